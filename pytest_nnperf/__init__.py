@@ -1,0 +1,49 @@
+"""Exact counts and paired latency verdicts for models that run on onnxruntime.
+
+pytest imports this package in every run, so its names are loaded on first use.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .api import Comparison, Result, analyze, compare, profile
+    from .core.checks import Check, OpChange
+    from .core.errors import NnperfError, NnperfWarning
+    from .core.results import Op, Timing
+    from .counting.registry import register_formula
+    from .counting.values import Cost, OpCall
+
+__version__ = "0.1.0"
+__all__ = [
+    "Check",
+    "Comparison",
+    "Cost",
+    "NnperfError",
+    "NnperfWarning",
+    "Op",
+    "OpCall",
+    "OpChange",
+    "Result",
+    "Timing",
+    "analyze",
+    "compare",
+    "profile",
+    "register_formula",
+]
+_HOMES = ("core.errors", "core.checks", "core.results", "counting.values", "counting.registry", "api")
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for home in _HOMES:
+            module = importlib.import_module(f"{__name__}.{home}")
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

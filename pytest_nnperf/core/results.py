@@ -1,0 +1,239 @@
+"""What was counted and timed for one model."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from .serial import to_plain
+
+Shape = tuple[int, ...]
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    text: str
+
+    @property
+    def in_framework(self) -> bool:
+        """Whether this is torch's or the exporter's own code, as opposed to the model's."""
+        return self.file.startswith(("torch/", "onnxscript/", "onnx_ir/", "pytest_nnperf/", "<"))
+
+
+class TensorInfo(NamedTuple):
+    name: str
+    dtype: str
+    shape: Shape | None
+
+
+class LiveTensor(NamedTuple):
+    name: str
+    producer: str
+    shape: Shape | None
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    """One node of the graph. Costs are summed over its `calls`; None means unknown."""
+
+    name: str
+    op_type: str
+    domain: str = ""
+    scope: str = ""
+    source: str | None = None
+    stack: tuple[Frame, ...] = ()
+    attributes: str = ""
+    dtype: str = ""
+    input_shapes: tuple[Shape | None, ...] = ()
+    output_shapes: tuple[Shape | None, ...] = ()
+    macs: int | None = 0
+    elementwise_flops: int | None = 0
+    params: int = 0
+    weight_bytes: int = 0
+    output_bytes: int | None = 0
+    workspace_bytes: int = 0
+    live_bytes: int = 0
+    calls: int = 1
+    parent: int | None = None
+    producers: tuple[int, ...] = ()
+    depends_on_values: bool = False
+    uncounted: str | None = None
+
+    time_s: float | None = None
+    cpu_time_s: float | None = None
+    accelerator_time_s: float | None = None
+    mean_time_s: float | None = None
+    first_time_s: float | None = None
+    start_s: float | None = None
+    device: str | None = None
+    kernel: str | None = None
+    fused_into: str | None = None
+
+    @property
+    def flops(self) -> int | None:
+        return None if self.macs is None else 2 * self.macs
+
+    @property
+    def activation_bytes(self) -> int | None:
+        return None if self.output_bytes is None else self.output_bytes + self.workspace_bytes
+
+    @property
+    def memory_bytes(self) -> int | None:
+        activations = self.activation_bytes
+        return None if activations is None else activations + self.weight_bytes
+
+    @property
+    def label(self) -> str:
+        """The name, with its scope in front where the name does not show it."""
+        return self.name if self.scope in self.name else f"{self.scope}/{self.name}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**to_plain(self), "flops": self.flops}
+
+
+def quantile(values: Iterable[float], share: float) -> float:
+    ordered = sorted(values)
+    position = share * (len(ordered) - 1)
+    below = int(position)
+    above = min(below + 1, len(ordered) - 1)
+    return ordered[below] + (ordered[above] - ordered[below]) * (position - below)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Wall times of whole runs after warm-up, with the profiler off."""
+
+    device: str
+    runtime: str
+    threads: int
+    session_start_s: float
+    first_run_s: float
+    warmup_runs: int
+    count: int
+    min_s: float
+    median_s: float
+    mean_s: float
+    p95_s: float
+    max_s: float
+    stdev_s: float
+    samples_s: tuple[float, ...] = field(default=(), repr=False)
+    """At most 200 evenly spaced quantiles of the runs."""
+    transfer_s: float | None = None
+    """What copying inputs and outputs adds to a run on an accelerator."""
+
+
+def summarize(samples: Sequence[float]) -> dict[str, Any]:
+    """The statistics fields of `Timing`."""
+    ordered = sorted(samples)
+    kept = min(len(ordered), 200)
+    return {
+        "count": len(ordered),
+        "min_s": ordered[0],
+        "median_s": statistics.median(ordered),
+        "mean_s": statistics.fmean(ordered),
+        "p95_s": quantile(ordered, 0.95),
+        "max_s": ordered[-1],
+        "stdev_s": statistics.stdev(ordered) if len(ordered) > 1 else 0.0,
+        "samples_s": tuple(ordered[i * (len(ordered) - 1) // max(kept - 1, 1)] for i in range(kept)),
+    }
+
+
+class Span(NamedTuple):
+    """One execution of one kernel."""
+
+    op: int
+    """An index into `Measurement.rows`."""
+    start_s: float
+    duration_s: float
+    cpu_s: float
+    """The duration without nested kernels and without waiting for a device."""
+    accelerator_s: float | None
+    thread: int
+
+
+class Roofline(NamedTuple):
+    """The best rates measured on the device."""
+
+    flops_per_s: float
+    bytes_per_s: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What the runtime's profiler saw, apart from the times that sit on each op."""
+
+    run_s: tuple[float, ...]
+    kernels: dict[str, int]
+    glue: tuple[Op, ...] = ()
+    """Kernels that the runtime added, such as layout changes and copies, by type."""
+    attributed: float = 1.0
+    """The share of kernel time that was traced to the user's nodes or to known glue."""
+    arena_peak_bytes: int | None = None
+    roofline: Roofline | None = None
+    steps: tuple[tuple[Span, ...], ...] = field(default=(), repr=False, metadata={"stored": False})
+
+
+@dataclass(frozen=True, repr=False)
+class Measurement:
+    """Counts for one model on one set of inputs, with times if it was run. Totals leave out `uncounted`."""
+
+    model: str
+    macs: int
+    elementwise_flops: int
+    params: int
+    weight_bytes: int
+    peak_activation_bytes: int
+    ops: tuple[Op, ...]
+    inputs: tuple[TensorInfo, ...] = ()
+    outputs: tuple[TensorInfo, ...] = ()
+    peak_tensors: tuple[LiveTensor, ...] = ()
+    notes: tuple[str, ...] = ()
+    timing: Timing | None = None
+    profile: Profile | None = None
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.macs
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.weight_bytes + self.peak_activation_bytes
+
+    @cached_property
+    def uncounted(self) -> tuple[str, ...]:
+        """The types of the ops that have no formula or no knowable shape. `Op.uncounted` gives each reason."""
+        return tuple(dict.fromkeys(op.op_type for op in self.ops if op.uncounted))
+
+    @property
+    def depends_on_values(self) -> bool:
+        return any(op.depends_on_values for op in self.ops)
+
+    @cached_property
+    def rows(self) -> tuple[Op, ...]:
+        """The ops, then rows for runtime glue and for weights that no op reads, so that rows add up to totals."""
+        rows = self.ops + (self.profile.glue if self.profile else ())
+        spare_bytes = self.weight_bytes - sum(op.weight_bytes for op in self.ops)
+        if spare_bytes:
+            spare = self.params - sum(op.params for op in self.ops)
+            rows += (Op("(unused weights)", "(unused)", "unused", params=spare, weight_bytes=spare_bytes, calls=0),)
+        return rows
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data."""
+        data: dict[str, Any] = to_plain(self)
+        for entry, op in zip(data["ops"], self.ops, strict=True):
+            entry["flops"] = op.flops
+        derived = {"flops": self.flops, "uncounted": list(self.uncounted), "depends_on_values": self.depends_on_values}
+        return data | derived
+
+    def __repr__(self) -> str:
+        extra = f", uncounted={self.uncounted}" if self.uncounted else ""
+        if self.timing:
+            extra += f", median_s={self.timing.median_s:.3g}"
+        return f"Result({self.model!r}, flops={self.flops:_}, params={self.params:_}, ops={len(self.ops)}{extra})"
