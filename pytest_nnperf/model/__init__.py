@@ -1,0 +1,1 @@
+"""Reading models from files and frameworks, and preparing their inputs."""

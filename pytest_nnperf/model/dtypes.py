@@ -1,0 +1,49 @@
+"""ONNX element types: names, sizes and numpy equivalents."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import TensorProto
+
+Array = NDArray[Any]
+
+_CODES: dict[str, int] = dict(TensorProto.DataType.items())
+NAMES = {code: {"FLOAT": "float32", "DOUBLE": "float64"}.get(name, name.lower()) for name, code in _CODES.items()}
+FLOAT, INT32, INT64, BOOL, STRING = (_CODES[name] for name in ("FLOAT", "INT32", "INT64", "BOOL", "STRING"))
+FLOATS = frozenset(code for code, name in NAMES.items() if "float" in name or "complex" in name)
+
+
+def _bits(name: str) -> int:
+    """The first number in a type's name is its width. A string counts as one pointer."""
+    digits = "".join(char if char.isdigit() else " " for char in name).split()
+    return int(digits[0]) if digits else {"bool": 8, "string": 64}.get(name, 0)
+
+
+BITS = {code: _bits(name) for code, name in NAMES.items()}
+QUANTISED = frozenset(code for code, name in NAMES.items() if "int" in name and BITS[code] <= 16)
+NATIVE = frozenset(range(1, _CODES["BFLOAT16"]))
+"""The types that numpy has without extensions."""
+
+
+def byte_size(dtype: int, shape: Sequence[int]) -> int:
+    return (prod(shape) * BITS.get(dtype, 0) + 7) // 8
+
+
+def to_numpy(dtype: int) -> np.dtype[Any]:
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(dtype))
+
+
+def from_numpy(dtype: np.dtype[Any]) -> int:
+    """The ONNX type, or 0 if there is none."""
+    if dtype.kind in "USO":
+        return STRING
+    try:
+        return int(onnx.helper.np_dtype_to_tensor_dtype(dtype.newbyteorder("=")))
+    except (KeyError, ValueError):
+        return 0
