@@ -1,0 +1,5 @@
+"""Shapes, operation counts and memory. Nothing here runs a model."""
+
+from . import formulas
+
+__all__ = ["formulas"]

@@ -1,0 +1,146 @@
+"""If, Loop, Scan and SequenceMap: which subgraphs run, how often, and on what."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from ..model import dtypes
+from ..model.graph import Graph
+from .formulas.sequence import members, sequence_of
+from .observed import Execution
+from .values import OpCall, UnknownError, Value
+
+# A loop whose trips are not all alike is followed one trip at a time, up to this many.
+MAX_DISTINCT_TRIPS = 100_000
+
+
+class Visit(Protocol):
+    def __call__(self, graph: Graph, inputs: Sequence[Value], times: int, varies: bool) -> tuple[list[Value], int]:
+        """Counts a subgraph `times` over. Returns its outputs and its peak bytes."""
+
+
+@dataclass
+class Flow:
+    op: OpCall
+    seen: Execution | None
+    visit: Visit
+    may_repeat: Callable[[Graph], bool]
+    """Whether a trip through the graph is like any other that starts from the same shapes."""
+    varies: bool = False
+    peak_bytes: int = 0
+
+    def enter(self, graph: Graph, inputs: Sequence[Value], times: int = 1, held_bytes: int = 0) -> list[Value]:
+        outputs, peak = self.visit(graph, inputs, times, self.varies)
+        self.peak_bytes = max(self.peak_bytes, held_bytes + peak)
+        return outputs
+
+    def observed_visits(self, key: str) -> int:
+        if self.seen is None:
+            raise UnknownError
+        self.varies = True
+        return self.seen.visits[key]
+
+    def decided_by(self, value: Value) -> int | None:
+        if value.data is None:
+            return None
+        self.varies |= value.fed or value.varies
+        return int(value.data.ravel()[0])
+
+
+def _if(flow: Flow) -> list[Value]:
+    graphs = flow.op.node.graphs
+    taken = flow.decided_by(flow.op.input(0))
+    if taken is None:
+        taken = flow.observed_visits("then_branch")
+    return flow.enter(graphs["then_branch" if taken else "else_branch"], [])
+
+
+def _stacked(value: Value, trips: int, axis: int = 0) -> Value:
+    if value.shape is None:
+        return Value(value.dtype)
+    axis %= len(value.shape) + 1
+    return Value(value.dtype, (*value.shape[:axis], trips, *value.shape[axis:]))
+
+
+def _bytes(values: Sequence[Value]) -> int:
+    return sum(value.nbytes or 0 for value in values)
+
+
+def _same(before: Sequence[Value], after: Sequence[Value]) -> bool:
+    return all(
+        old.items is None and old.shape == new.shape and np.array_equal(old.data, new.data)  # type: ignore[arg-type]
+        for old, new in zip(before, after, strict=True)
+    )
+
+
+def _loop(flow: Flow) -> list[Value]:
+    op, body = flow.op, flow.op.node.graphs["body"]
+    state = [op.input(index) for index in range(2, len(op.inputs))]
+    limit = flow.decided_by(op.input(0)) if op.has(0) else None
+    going = op.input(1) if op.has(1) else Value(dtypes.BOOL, (), np.array(True))
+    # Trips are worked out from the values where they can be, so that a fixed count is not marked as varying.
+    seen = None if flow.seen is None else flow.seen.visits["body"]
+    trips, scanned = 0, list[Value]()
+    while limit is None or trips < limit:
+        decision = flow.decided_by(going)
+        if decision is None or (op.has(0) and limit is None):
+            decision = trips < flow.observed_visits("body")
+        if not decision or trips == seen:
+            break
+        if trips >= MAX_DISTINCT_TRIPS and seen is None:
+            raise UnknownError
+        held = (_bytes(state) if trips else 0) + trips * _bytes(scanned)
+        index = Value(dtypes.INT64, (), np.array(trips))
+        results = flow.enter(body, [index, going, *state], 1, held)
+        before = [going, *state]
+        going, state, scanned = results[0], results[1 : 1 + len(state)], results[1 + len(state) :]
+        trips += 1
+        if limit is not None and trips < limit and flow.may_repeat(body) and _same(before, [going, *state]):
+            flow.enter(body, [index, going, *state], limit - trips, _bytes(state) + (limit - 1) * _bytes(scanned))
+            trips = limit
+    empty = [Value(dtypes.FLOAT, (0,))] * (len(op.node.outputs) - len(state))
+    return [*state, *([_stacked(value, trips) for value in scanned] or empty)]
+
+
+def _scan(flow: Flow) -> list[Value]:
+    op, body = flow.op, flow.op.node.graphs["body"]
+    batched = op.node.opset < 9  # Opset 8 has sequence lengths first, and a batch axis on everything.
+    first_scanned = len(op.inputs) - op.attr("num_scan_inputs")
+    state = [Value(op.dtype(slot), op.shape(slot)[batched:]) for slot in range(batched, first_scanned)]
+    axes = op.attr("scan_input_axes") or [0] * op.attr("num_scan_inputs")
+    slices, length = [], 0
+    for slot, axis in enumerate(axes, first_scanned):
+        shape = list(op.shape(slot)[batched:])
+        length = shape.pop(axis)
+        slices.append(Value(op.dtype(slot), tuple(shape)))
+    batch = op.shape(first_scanned)[0] if batched else 1
+    trips = flow.observed_visits("body") if batched and op.has(0) else batch * length
+    passes = [trips] if flow.may_repeat(body) or not trips else [1] * trips
+    for times in passes:
+        results = flow.enter(body, [*state, *slices], times, _bytes(state))
+    scanned = results[len(state) :]
+    axes = op.attr("scan_output_axes") or [0] * len(scanned)
+    outputs = [*state, *(_stacked(value, length, axis) for value, axis in zip(scanned, axes, strict=True))]
+    flow.peak_bytes += _bytes(outputs[len(state) :]) * batch
+    return [_stacked(value, batch) for value in outputs] if batched else outputs
+
+
+def _sequence_map(flow: Flow) -> list[Value]:
+    op, body = flow.op, flow.op.node.graphs["body"]
+    count = len(members(op.input(0)))
+    inputs = [op.input(slot) for slot in range(len(op.inputs))]
+    columns = [[value] * count if value.shape is not None else members(value) for value in inputs]
+    rows = [flow.enter(body, row) for row in zip(*columns, strict=True)]
+    return [sequence_of(row[index] for row in rows) for index in range(len(op.node.outputs))]
+
+
+RULES: dict[str, Callable[[Flow], list[Value]]] = {
+    "If": _if,
+    "Loop": _loop,
+    "Scan": _scan,
+    "SequenceMap": _sequence_map,
+}

@@ -1,0 +1,139 @@
+"""Fused attention. Both products are dense, even when causal, and count once per query head."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from ...model.graph import MICROSOFT, STANDARD
+from ..registry import formula, shape_rule
+from ..values import Cost, OpCall, Value
+
+_PER_SCORE = 6  # Scaling, then a softmax.
+_PROJECTING = "Attention QAttention DecoderMaskedSelfAttention"
+_MULTI_HEAD = "MultiHeadAttention DecoderMaskedMultiHeadAttention"
+_GROUPED = "GroupQueryAttention SparseAttention"
+
+
+class _Sizes(NamedTuple):
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    key_size: int
+    value_size: int
+    cache: int = 0
+    """The length of the cache that comes out, which may be a buffer longer than `keys`."""
+
+    def cost(self, op: OpCall) -> Cost:
+        scores = self.batch * self.heads * self.queries * self.keys
+        return Cost(scores * (self.key_size + self.value_size), _PER_SCORE * scores, op.bytes_for(scores))
+
+    def outputs(self, dtype: int, cache_heads: int) -> list[Value]:
+        """The result, the key and value caches, and the scores."""
+        shapes = (
+            (self.batch, self.queries, self.heads * self.value_size),
+            (self.batch, cache_heads, self.cache, self.key_size),
+            (self.batch, cache_heads, self.cache, self.value_size),
+            (self.batch, self.heads, self.queries, self.keys),
+        )
+        return [Value(dtype, shape) for shape in shapes]
+
+
+@formula("Attention")
+@formula("FlexAttention", "ai.onnx.preview")
+def attention(op: OpCall) -> Cost:
+    """MACs: query heads x queries x keys, cached or new, x (key size + value size). Elementwise: 6 per score."""
+    query, key, value = map(op.shape, range(3))
+    keys = key[-2] + (op.shape(4)[2] if op.has(4) else 0)
+    if len(query) == 4:
+        return _Sizes(query[0], query[1], query[2], keys, query[3], value[3]).cost(op)
+    heads = op.attr("q_num_heads")
+    return _Sizes(query[0], heads, query[1], keys, query[2] // heads, value[2] // op.attr("kv_num_heads")).cost(op)
+
+
+def _projected(op: OpCall) -> _Sizes:
+    (batch, queries, _), heads = op.shape(), op.attr("num_heads")
+    width, _, value_width = op.attr("qkv_hidden_sizes") or [op.shape(1)[1] // 3] * 3
+    past_slot = 8 if op.op_type == "QAttention" else 4
+    past = op.shape(past_slot)[3] if op.has(past_slot) else 0
+    shared = past_slot == 4 and op.attr("past_present_share_buffer") and op.has(6)
+    keys = (op.ints(6)[0] if shared else past) + queries
+    return _Sizes(batch, heads, queries, keys, width // heads, value_width // heads, past if shared else keys)
+
+
+@formula(_PROJECTING, MICROSOFT)
+def projecting_attention(op: OpCall) -> Cost:
+    """As Attention, plus the input projection: tokens x weights MACs, and its bias."""
+    cost, tokens = _projected(op).cost(op), prod(op.shape()[:2])
+    bias = tokens * op.shape(1)[1] * op.has(2)
+    return Cost(cost.macs + tokens * op.size(1), cost.elementwise_flops + bias, cost.workspace_bytes)
+
+
+@shape_rule(_PROJECTING, MICROSOFT)
+def _projecting_shapes(op: OpCall) -> list[Value]:
+    sizes, dtype = _projected(op), op.dtype(2 if op.op_type == "QAttention" else 0)
+    present = (2, sizes.batch, sizes.heads, sizes.cache, sizes.key_size)
+    return [sizes.outputs(dtype, sizes.heads)[0], Value(dtype, present)]
+
+
+def _multi_head(op: OpCall) -> _Sizes:
+    query, heads = op.shape(), op.attr("num_heads")
+    if len(query) == 5:  # Packed: batch, queries, heads, 3, size.
+        keys, key_size, value_size = query[1], query[4], query[4]
+    elif not op.has(1):
+        keys, key_size, value_size = query[1], query[2] // (3 * heads), query[2] // (3 * heads)
+    else:
+        key, key_size = op.shape(1), query[2] // heads
+        keys = key[2 if len(key) == 4 else 1]
+        value_size = key_size if len(key) == 5 else op.shape(2)[-1] // (heads if len(key) == 3 else 1)
+    past_slot = 6 if op.op_type == "MultiHeadAttention" else 5
+    past = op.shape(past_slot)[2] if op.has(past_slot) else 0
+    shared = op.has(past_slot) and op.has(past_slot + 2)
+    keys += op.ints(past_slot + 2)[0] if shared else past
+    return _Sizes(query[0], heads, query[1], keys, key_size, value_size, past if shared else keys)
+
+
+@formula(_MULTI_HEAD, MICROSOFT)
+def multi_head_attention(op: OpCall) -> Cost:
+    """As Attention."""
+    return _multi_head(op).cost(op)
+
+
+@shape_rule(_MULTI_HEAD, MICROSOFT)
+def _multi_head_shapes(op: OpCall) -> list[Value]:
+    return _multi_head(op).outputs(op.dtype(), op.attr("num_heads"))
+
+
+def _grouped(op: OpCall) -> _Sizes:
+    (batch, queries, width), heads = op.shape(), op.attr("num_heads")
+    size = width // (heads if op.has(1) else heads + 2 * op.attr("kv_num_heads"))
+    slot = 6 if op.op_type == "GroupQueryAttention" else 7
+    observed = len(op.outputs) > 1 and op.input(slot).data is None
+    keys = op.output_shape(1)[2] if observed else op.ints(slot)[0]
+    return _Sizes(batch, heads, queries, keys, size, size, max(keys, op.shape(3)[2] if op.has(3) else 0))
+
+
+@formula(_GROUPED, MICROSOFT)
+def group_query_attention(op: OpCall) -> Cost:
+    """As Attention, with `total_sequence_length` keys, however long the cache's buffer is."""
+    return _grouped(op).cost(op)
+
+
+@shape_rule(_GROUPED, MICROSOFT)
+def _grouped_shapes(op: OpCall) -> list[Value]:
+    outputs = _grouped(op).outputs(op.dtype(), op.attr("kv_num_heads"))
+    for index in (1, 2):
+        if op.has(index + 2):  # The cache may be quantised and packed.
+            outputs[index] = Value(op.dtype(index + 2), (*(outputs[index].shape or ())[:3], op.shape(index + 2)[3]))
+    return outputs
+
+
+@formula("LinearAttention", (STANDARD, MICROSOFT))
+def linear_attention(op: OpCall) -> Cost:
+    """MACs per token: one state for each update, delta-rule read and query head. Elementwise: the decay."""
+    heads, state_heads = op.attr("q_num_heads"), op.attr("kv_num_heads")
+    cells = prod(op.shape()[:2]) * (op.shape()[2] // heads) * (op.shape(2)[2] // state_heads)
+    rule = op.attr("update_rule", "gated_delta")
+    passes = state_heads * (1 + ("delta" in rule)) + max(heads, state_heads)
+    return Cost(cells * passes, cells * state_heads * ("gated" in rule))

@@ -1,0 +1,90 @@
+"""Ops that only move, select, convert or describe data. They cost a declared zero."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...model.graph import MICROSOFT, ML
+from ..inference import like
+from ..registry import formula, shape_rule
+from ..values import Cost, OpCall, Value
+from .convolution import NCHWC
+
+
+@formula(
+    "BitCast Cast CastLike CenterCropPad Compress Concat Constant ConstantOfShape Crop DepthToSpace Dropout "
+    "DynamicSlice Expand EyeLike Flatten Gather GatherElements GatherND Identity ImageDecoder MaxUnpool MemcpyFromHost "
+    "MemcpyToHost OneHot Pack Pad Reshape ReverseSequence Shape Size Slice SpaceToDepth Split Squeeze TensorScatter "
+    "Tile Transpose Trilu Unpack Unsqueeze RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer"
+)
+@formula("ExpandDims GatherND Pad QLinearConcat Trilu UnfoldTensor Tokenizer RelativePositionBias", MICROSOFT)
+@formula("ReorderInput ReorderOutput", NCHWC)
+@formula(
+    "ArrayFeatureExtractor CastMap CategoryMapper DictVectorizer FeatureVectorizer LabelEncoder OneHotEncoder ZipMap",
+    ML,
+)
+def move(op: OpCall) -> Cost:
+    """Nothing: data is moved, converted or looked up."""
+    return Cost()
+
+
+@formula("If Loop Scan SequenceMap")
+def control(op: OpCall) -> Cost:
+    """Nothing of its own: the ops of its subgraphs are counted as often as they run."""
+    return Cost()
+
+
+@formula("Col2Im")
+def fold_columns(op: OpCall) -> Cost:
+    """Elementwise: 1 per input element."""
+    return Cost(elementwise_flops=op.size())
+
+
+@shape_rule("Identity")
+def _identity(op: OpCall) -> list[Value]:
+    return [op.input(0)]
+
+
+@shape_rule("Dropout")
+def _dropout(op: OpCall) -> list[Value] | None:
+    """Before opset 10, onnx infers nothing for the mask."""
+    return [Value(op.dtype(), op.shape())] * 2 if op.node.opset < 10 else None
+
+
+@shape_rule("Compress")
+def _compressed(op: OpCall) -> list[Value] | None:
+    if op.input(1).data is None:
+        return None
+    shape = list(op.shape()) if "axis" in op.node.attributes else [op.size()]
+    axis = op.attr("axis", 0)
+    shape[axis] = int(np.count_nonzero(op.data(1)[: shape[axis]]))
+    return [Value(op.dtype(), tuple(shape))]
+
+
+@shape_rule("Reshape")
+def _reshaped(op: OpCall) -> list[Value] | None:
+    """onnx does not notice a target of the wrong size, as when a batch size was frozen into the model."""
+    if op.has(1) and op.input(0).shape is not None and op.input(1).data is not None:
+        target = op.ints(1)
+        if min(target, default=1) > 0 and np.prod(target, dtype=object) != op.size():
+            raise ValueError(f"it cannot be reshaped to {target}")
+    return None
+
+
+@shape_rule("QLinearConcat", MICROSOFT)
+def _concatenated(op: OpCall) -> list[Value]:
+    return [Value(op.dtype(2), like(op, "Concat", *map(op.shape, range(2, len(op.inputs), 3))))]
+
+
+@shape_rule("GatherBlockQuantized", MICROSOFT)
+def _gathered(op: OpCall) -> list[Value]:
+    shape = list(op.shape())
+    if op.bytes_for(2) == 2:  # Several values are packed in each byte of the last axis.
+        shape[-1] *= 8 // op.attr("bits", 4)
+    axis = op.attr("gather_axis", 0) % len(shape)
+    return [Value(op.dtype(2), (*shape[:axis], *op.shape(1), *shape[axis + 1 :]))]
+
+
+@shape_rule("ZipMap", ML)
+def _zipped(op: OpCall) -> list[Value]:
+    return [Value(op.dtype(), items=(Value(op.dtype(), op.shape()),), shuffled=True)]

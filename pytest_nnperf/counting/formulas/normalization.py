@@ -1,0 +1,81 @@
+"""Normalisation layers, and what onnxruntime fuses into them."""
+
+from __future__ import annotations
+
+from ...model import dtypes
+from ...model.graph import MICROSOFT, ML
+from ..registry import formula, shape_rule
+from ..values import Cost, OpCall, Value
+
+_STANDARDISE = 5  # Sum, subtract, square, sum, divide.
+_ROOT_MEAN_SQUARE = 3  # Square, sum, divide.
+
+
+def _per_output(op: OpCall, fixed: int, *optional_slots: int) -> Cost:
+    return Cost(elementwise_flops=op.output_size() * (fixed + sum(map(op.has, optional_slots))))
+
+
+@formula("BatchNormalization")
+def batch_norm(op: OpCall) -> Cost:
+    """Elementwise: 2 per output, or 7 in training mode."""
+    return _per_output(op, 2 + _STANDARDISE * bool(op.attr("training_mode")))
+
+
+@formula("LayerNormalization InstanceNormalization GroupNormalization MeanVarianceNormalization")
+@formula("GroupNorm", MICROSOFT)
+def layer_norm(op: OpCall) -> Cost:
+    """Elementwise: 5 per output, and 1 for each of scale and bias."""
+    return _per_output(op, _STANDARDISE + bool(op.attr("activation")), 1, 2)
+
+
+@formula("RMSNormalization SimplifiedLayerNormalization LpNormalization")
+@formula("BranchwiseRMSNorm GatedRMSNorm", MICROSOFT)
+@formula("Normalizer", ML)
+def rms_norm(op: OpCall) -> Cost:
+    """Elementwise: 3 per output, and 1 for each of scale and gate."""
+    return _per_output(op, _ROOT_MEAN_SQUARE, 1, 2)
+
+
+@formula("SkipLayerNormalization SkipSimplifiedLayerNormalization SkipGroupNorm", MICROSOFT)
+def skip_norm(op: OpCall) -> Cost:
+    """Elementwise: the norm's 5 (or 3, simplified) per output, and 1 for each of skip, scale and biases."""
+    return _per_output(op, _ROOT_MEAN_SQUARE if "Simplified" in op.op_type else _STANDARDISE, 1, 2, 3, 4)
+
+
+@formula("EmbedLayerNormalization QEmbedLayerNormalization", MICROSOFT)
+def embed_norm(op: OpCall) -> Cost:
+    """Elementwise: 7 per output for the norm, and 1 for each embedding added."""
+    return _per_output(op, _STANDARDISE + 2, 3, 4)
+
+
+@formula("LRN")
+def local_response_norm(op: OpCall) -> Cost:
+    """Elementwise: `size` + 4 per output."""
+    return _per_output(op, op.attr("size") + 4)
+
+
+@shape_rule("SimplifiedLayerNormalization")
+@shape_rule("SkipLayerNormalization SkipSimplifiedLayerNormalization", MICROSOFT)
+def _with_statistics(op: OpCall) -> list[Value]:
+    shape = op.shape()
+    axis = op.attr("axis", -1) % len(shape)
+    whole, statistic = Value(op.dtype(), shape), Value(dtypes.FLOAT, shape[:axis] + (1,) * (len(shape) - axis))
+    return [whole, statistic, statistic, whole]
+
+
+@shape_rule("LayerNormalization")
+def _layer_norm_shapes(op: OpCall) -> list[Value] | None:
+    """onnxruntime's optimisers write this op into models whose opset is too old to have it."""
+    return _with_statistics(op) if op.node.opset < 17 else None
+
+
+@shape_rule("GroupNormalization")
+@shape_rule("SkipGroupNorm", MICROSOFT)
+def _unchanged(op: OpCall) -> list[Value]:
+    return [Value(op.dtype(), op.shape())] * 2
+
+
+@shape_rule("EmbedLayerNormalization QEmbedLayerNormalization", MICROSOFT)
+def _embedded(op: OpCall) -> list[Value]:
+    hidden = Value(op.dtype(2) if op.op_type[0] == "E" else dtypes.FLOAT, (*op.shape(), op.shape(2)[1]))
+    return [hidden, Value(dtypes.INT32, op.shape()[:1]), hidden]
