@@ -1,0 +1,99 @@
+"""Reading the runtime's profile: kernel events, grouped by run, with nesting resolved."""
+
+from __future__ import annotations
+
+import bisect
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+_SUFFIX = "_kernel_time"
+
+
+@dataclass(slots=True, eq=False)
+class Event:
+    """One execution of a kernel. Times are in microseconds."""
+
+    name: str
+    start: int
+    duration: int
+    thread: int
+    args: dict[str, Any]
+    parent: Event | None = None
+    nested: int = 0
+    device_time: float | None = None
+
+    @property
+    def op_type(self) -> str:
+        return str(self.args.get("op_name", ""))
+
+
+@dataclass
+class Run:
+    start: int
+    duration: int
+    events: list[Event] = field(default_factory=list)
+
+
+def read(path: Path) -> list[Run]:
+    """The runs that are whole. The runtime stops recording, without an error, after a million events."""
+    entries = json.loads(path.read_bytes(), strict=False)
+    path.unlink()
+    return parse(entries)
+
+
+def parse(entries: list[dict[str, Any]]) -> list[Run]:
+    runs = sorted((Run(e["ts"], e["dur"]) for e in entries if e["name"] == "model_run"), key=lambda run: run.start)
+    starts = [run.start for run in runs]
+    events: list[Event] = []
+    latest: dict[str, Event] = {}
+    for entry in entries:
+        name, args = entry["name"], entry.get("args", {})
+        if entry.get("cat") == "Node" and name.endswith(_SUFFIX):
+            latest[name] = Event(name.removesuffix(_SUFFIX), entry["ts"], entry["dur"], entry["tid"], args)
+            events.append(latest[name])
+        elif entry.get("cat") == "Kernel" and (host := latest.get(args.get("parent_name", ""))):
+            host.device_time = (host.device_time or 0) + entry["dur"]  # CUDA lists each after its host event.
+    events.sort(key=lambda event: (event.start, -event.duration))
+    open_events: dict[int, list[Event]] = {}
+    for event in events:
+        stack = open_events.setdefault(event.thread, [])
+        while stack and event.start + event.duration > stack[-1].start + stack[-1].duration:
+            stack.pop()
+        if stack and stack[-1].op_type in (
+            "If",
+            "Loop",
+            "Scan",
+            "SequenceMap",
+            "BeamSearch",
+            "GreedySearch",
+            "Sampling",
+        ):
+            event.parent = stack[-1]
+            event.parent.nested += event.duration
+        stack.append(event)
+        position = bisect.bisect_right(starts, event.start) - 1
+        if position >= 0 and event.start <= runs[position].start + runs[position].duration:
+            runs[position].events.append(event)
+    _add_webgpu_times(entries, runs)
+    return runs
+
+
+def _add_webgpu_times(entries: list[dict[str, Any]], runs: list[Run]) -> None:
+    """WebGPU's events have a clock of their own, so they are matched to host events by name and order."""
+    durations: dict[str, list[float]] = {}
+    for entry in entries:
+        if entry.get("cat") == "Api" and "&" in entry["name"]:
+            durations.setdefault(entry["name"].partition("&")[0], []).append(entry["dur"])
+    hosts: dict[str, list[Event]] = {}
+    for event in (event for run in runs for event in run.events if event.name in durations):
+        hosts.setdefault(event.name, []).append(event)
+    for name, events in hosts.items():
+        # A kernel may take several programs. Any that ran only once, to prepare weights, come first.
+        each = max(len(durations[name]) // len(events), 1)
+        remaining = durations[name]
+        for event in reversed(events):
+            if remaining:
+                event.device_time = sum(remaining[-each:])
+                del remaining[-each:]
