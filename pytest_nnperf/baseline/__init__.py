@@ -1,0 +1,1 @@
+"""Baseline files and their weightless twins."""

@@ -1,0 +1,1 @@
+"""Budgets, tolerances, verdicts and op alignment."""
