@@ -1,0 +1,1 @@
+"""Views of results as neutral tables, and one renderer per format."""

@@ -1,0 +1,190 @@
+"""The geometry of the page's charts. The template turns it into SVG."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..core.results import Measurement, Op, quantile
+from ..core.units import format_bytes, format_change, format_count, format_seconds
+from ..gate.align import Pair
+from ..model import dtypes
+from . import grouping
+from .figures import FIGURES
+from .grouping import Group
+from .tables import percent, printable
+from .views import has_times
+
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 420, 230, 62, 400, 12, 190
+_BINS = 32
+_MOST_POINTS = 600
+_NARROWEST_BAR = 0.0005
+_BITS = {name: dtypes.BITS[code] for code, name in dtypes.NAMES.items()}
+
+
+class Mark(NamedTuple):
+    kind: str
+    """An "area", a "line" or a "dot"."""
+    style: str
+    points: Sequence[tuple[float, float]]
+    tip: str = ""
+
+
+@dataclass
+class Axis:
+    title: str
+    low: float
+    high: float
+    format: Callable[[float], str]
+    logarithmic: bool = False
+
+    def share(self, value: float) -> float:
+        scale = math.log if self.logarithmic else float
+        value = min(max(value, self.low), self.high)
+        return (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low) or 1)
+
+    def ticks(self) -> list[float]:
+        if not self.logarithmic:
+            return [self.low + (self.high - self.low) * step / 4 for step in range(5)]
+        powers = range(math.ceil(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
+        return [10.0**power for power in powers[:: len(powers) // 6 + 1]]
+
+
+@dataclass
+class Chart:
+    title: str
+    x: Axis
+    y: Axis
+    caption: str = ""
+    marks: list[Mark] = field(default_factory=list)
+    legend: dict[str, str] = field(default_factory=dict)
+
+    def at(self, x: float, y: float) -> tuple[float, float]:
+        return round(LEFT + self.x.share(x) * (RIGHT - LEFT), 1), round(BOTTOM - self.y.share(y) * (BOTTOM - TOP), 1)
+
+    def add(self, kind: str, style: str, points: Sequence[tuple[float, float]], tip: str = "") -> None:
+        self.marks.append(Mark(kind, style, [self.at(*point) for point in points], printable(tip)))
+
+    def add_steps(self, style: str, edges: Sequence[float], heights: Sequence[float]) -> None:
+        corners = [(edges[index + side], height) for index, height in enumerate(heights) for side in (0, 1)]
+        self.add("area", style, [(edges[0], 0), *corners, (edges[-1], 0)])
+
+
+def latency(result: Measurement, old: Measurement | None) -> Chart | None:
+    sides = {
+        name: side.timing
+        for name, side in (("old", old), ("new", result))
+        if side and side.timing and side.timing.samples_s
+    }
+    if not sides:
+        return None
+    low = 0.98 * min(timing.min_s for timing in sides.values())
+    high = 1.02 * max(quantile(timing.samples_s, 0.97) for timing in sides.values())
+    x, shares = Axis("wall time of one run", low, high, format_seconds), {}
+    for name, timing in sides.items():
+        bins = [min(int(x.share(sample) * _BINS), _BINS - 1) for sample in timing.samples_s]
+        shares[name] = [bins.count(index) / len(bins) for index in range(_BINS)]
+    y = Axis("share of runs", 0, max(map(max, shares.values())), "{:.0%}".format)
+    chart = Chart("Latency", x, y, "The slowest 3% of runs are in the last bin.")
+    for name, timing in sides.items():
+        chart.add_steps(name, [low + (high - low) * index / _BINS for index in range(_BINS + 1)], shares[name])
+        chart.legend[name] = (
+            f"{name + ': ' if len(sides) > 1 else ''}median {format_seconds(timing.median_s)}, {timing.count} runs"
+        )
+    return chart
+
+
+def memory(result: Measurement, old: Measurement | None) -> Chart | None:
+    sides = {
+        name: [op.live_bytes for op in side.ops if op.calls] for name, side in (("old", old), ("new", result)) if side
+    }
+    sides = {name: live for name, live in sides.items() if any(live)}
+    if not sides:
+        return None
+    x = Axis("ops, in stored order", 0, max(map(len, sides.values())), "{:.0f}".format)
+    y = Axis("", 0, max(map(max, sides.values())), format_bytes)
+    chart = Chart("Memory over the run", x, y, "Activations alive while each op runs, without weights.")
+    for name, live in sides.items():
+        edges = [*range(0, len(live), len(live) // _MOST_POINTS + 1), len(live)]
+        chart.add_steps(name, edges, [max(live[start:end]) for start, end in itertools.pairwise(edges)])
+        chart.legend[name] = f"{name + ': ' if len(sides) > 1 else ''}peak {format_bytes(max(live))}"
+    return chart
+
+
+def _traffic_bytes(op: Op) -> float:
+    """Inputs, weights and outputs, each moved once. Inputs are taken to be as wide as the output."""
+    elements = sum(math.prod(shape) for shape in op.input_shapes if shape is not None)
+    data = max(elements - op.params, 0) * _BITS.get(op.dtype, 32) / 8
+    return op.calls * (data + op.weight_bytes + (op.output_bytes or 0))
+
+
+def roofline(result: Measurement, changed: set[str]) -> Chart | None:
+    limits = result.profile and result.profile.roofline
+    timed = sorted((op for op in result.ops if op.time_s and op.time_s > 0), key=lambda op: -(op.time_s or 0))
+    work = [(op, (op.flops or 0) + (op.elementwise_flops or 0), _traffic_bytes(op)) for op in timed[:_MOST_POINTS]]
+    points = [(op, flops / moved, flops / (op.time_s or 1)) for op, flops, moved in work if flops > 0 and moved > 0]
+    if not limits or min(limits) <= 0 or not points:
+        return None
+    peak, bandwidth = limits
+    ridge = peak / bandwidth
+    intensities, rates = [point[1] for point in points], [point[2] for point in points]
+    x = Axis("FLOPs per byte", min(*intensities, ridge / 10) / 2, max(*intensities, ridge * 4) * 2, "{:g}".format, True)
+    y = Axis(
+        "FLOP/s", min(max(min(rates), peak / 1e4), x.low * bandwidth) / 2, max(*rates, peak) * 2, format_count, True
+    )
+    caption = (
+        f"Measured here: {format_count(peak)}FLOP/s in float32 and {format_bytes(bandwidth)}/s. "
+        "Ops that work in cache or in integers can beat it."
+    )
+    chart = Chart("Roofline", x, y, caption, legend={"new": "op", **({"worse": "changed op"} if changed else {})})
+    chart.add("line", "roof", [(x.low, x.low * bandwidth), (ridge, peak), (x.high, peak)])
+    for op, intensity, rate in sorted(points, key=lambda point: point[0].name in changed):
+        tip = f"{op.label} ({op.op_type}): {format_count(rate)}FLOP/s, {intensity:.3g} FLOPs per byte"
+        chart.add("dot", "worse" if op.name in changed else "new", [(intensity, rate)], tip)
+    return chart
+
+
+class Bar(NamedTuple):
+    label: str
+    tip: str
+    depth: int
+    left: float
+    width: float
+    style: str
+
+
+def flame(result: Measurement, old: Measurement | None, pairs: Sequence[Pair]) -> tuple[str, list[Bar]]:
+    """Scopes as nested bars, as wide as their share and coloured by their change. Returns the figure's name too."""
+    root = grouping.tree(pairs, grouping.scope_path)
+    timed = has_times(result, old) and FIGURES["time"].of(root.new)
+    figure = FIGURES["time" if timed else "flops" if result.macs else "elementwise_flops"]
+    whole = figure.of(root.new)
+
+    def bars(group: Group, depth: int, left: float) -> Iterator[Bar]:
+        value, before = figure.of(group.new) or 0, figure.of(group.old)
+        style, tip = "plain", f"{group.name}: {figure.format(value)} ({percent(value / whole)})"
+        if old and before is not None:
+            growth = value / before if before else math.inf
+            tip += f", {format_change(growth)}" if before else ", new"
+            noise = 0.1 if timed else 0.0
+            visible = abs(value - before) > noise * whole / 50
+            style = (
+                "much-worse"
+                if growth > 1.5
+                else "worse"
+                if growth > 1 + noise
+                else "better"
+                if growth < 1 - noise
+                else "same"
+            )
+            style = style if visible else "same"
+        if value / whole >= _NARROWEST_BAR:
+            yield Bar(printable(group.label), printable(tip), depth, left, value / whole, style)
+            for child in group.children.values():
+                yield from bars(child, depth + 1, left)
+                left += (figure.of(child.new) or 0) / whole
+
+    return figure.title, list(bars(root, 0, 0.0)) if whole else []

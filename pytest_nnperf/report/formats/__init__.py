@@ -1,0 +1,1 @@
+"""One renderer per format. Names from a model stay text in each of them."""

@@ -1,0 +1,47 @@
+"""CSV and JSON, with raw numbers: seconds, bytes and whole counts."""
+
+from __future__ import annotations
+
+import csv
+import io
+from collections.abc import Sequence
+from typing import Any
+
+from ..tables import Block, Table, Text, printable
+
+
+def _keys(table: Table) -> list[str]:
+    extra = [key for key in ("depth", "value") if any(key in row for row in table.rows)]
+    return list(dict.fromkeys([column.key for column in table.columns] + extra))
+
+
+def _csv_cell(value: object) -> object:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def render_csv(blocks: Sequence[Block]) -> str:
+    """Tables only, without total rows, with an empty line between them. An unknown value is an empty cell."""
+    out = io.StringIO()
+    writer = csv.writer(out, lineterminator="\n")
+    tables = [block for block in blocks if isinstance(block, Table)]
+    for table in tables:
+        keys = _keys(table)
+        writer.writerows([[]] * (table is not tables[0]) + [keys])
+        writer.writerows([_csv_cell(row.get(key)) for key in keys] for row in table.rows)
+    if not tables:
+        writer.writerows([["note"], *([_csv_cell(block.text)] for block in blocks if isinstance(block, Text))])
+    return out.getvalue()
+
+
+def as_data(blocks: Sequence[Block]) -> dict[str, Any]:
+    tables = []
+    for table in (block for block in blocks if isinstance(block, Table)):
+        keys = _keys(table)
+        rows = [{key: row.get(key) for key in keys} for row in table.all_rows]
+        total = rows.pop() if table.total else None
+        tables.append({"name": table.name, "rows": rows, "total": total})
+    return {"tables": tables, "text": [block.text for block in blocks if isinstance(block, Text)]}

@@ -1,0 +1,49 @@
+"""GitHub-flavoured Markdown."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from ..tables import Block, Table, Text, printable
+
+_LONGEST_CELL = 200
+# An underscore inside a word is plain text already, so names stay searchable.
+_MARKUP = re.compile(r"[\\`*|$]|~(?=.*~)|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|^[#+-](?= )|^#+|\](?=[(:\[])|!(?=\[)")
+_LINKS = re.compile(r"(@|:(?=//)|www(?=\.)|#(?=[0-9]))")
+
+
+def escape(text: str) -> str:
+    """No markup, HTML, link or mention survives."""
+    text = _MARKUP.sub(lambda match: "".join("\\" + char for char in match[0]), printable(text))
+    text = _LINKS.sub("\\1\N{ZERO WIDTH SPACE}", text)
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def _table(table: Table) -> Iterator[str]:
+    def cell(text: str) -> str:
+        return escape(text if len(text) <= _LONGEST_CELL else text[: _LONGEST_CELL - 3] + "...")
+
+    if table.title:
+        yield f"**{escape(table.title)}**\n"
+    yield "| " + " | ".join(escape(column.title) for column in table.columns) + " |"
+    yield "|" + "|".join("--:" if column.numeric else ":--" for column in table.columns) + "|"
+    for row in table.all_rows:
+        indent = "&nbsp;&nbsp;" * row.get("depth", 0)
+        yield "| " + " | ".join(indent * (each.key == "name") + cell(each.text(row)) for each in table.columns) + " |"
+    if table.footnote:
+        yield f"\n{escape(table.footnote)}"
+
+
+def _text(block: Text) -> str:
+    if block.kind in ("command", "code"):
+        text = "\n".join(map(printable, block.text.split("\n") if block.kind == "code" else [block.text]))
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+        return f"{escape(block.lead)}\n\n{fence}\n{text}\n{fence}"
+    return "### " * (block.kind == "heading") + escape(" ".join(block.text.split())[:2000])
+
+
+def render(blocks: Sequence[Block]) -> str:
+    return (
+        "\n\n".join("\n".join(_table(block)) if isinstance(block, Table) else _text(block) for block in blocks) + "\n"
+    )

@@ -1,0 +1,80 @@
+"""One self-contained HTML page."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from ...core.checks import Record
+from .. import charts, grouping
+from ..options import Options
+from ..run import Run, has_failed, needs_a_look, overview, stale_blocks, tally
+from ..summary import advice, headline, totals
+from ..tables import Block, Table, Text, printable
+from ..verdict import status, verdict_blocks
+from ..views import View
+
+_FULL_DETAIL_UP_TO = 20
+"""In a larger run, tests that simply passed list their costliest ops only."""
+
+
+@cache
+def _template() -> Any:
+    import jinja2
+
+    loader = jinja2.PackageLoader("pytest_nnperf.report")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["printable"] = printable
+    environment.tests["table"] = lambda block: isinstance(block, Table)
+    return environment.get_template("page.html")
+
+
+def _section(record: Record, options: Options, in_full: bool) -> dict[str, Any]:
+    result, old = record.result, record.reference
+    pairs = grouping.accounted_pairs(result, old, options)
+    figure, bars = charts.flame(result, old, pairs)
+    changed = {change.name for change in record.op_diff if change.new}
+    drawn = (charts.latency(result, old), charts.memory(result, old), charts.roofline(result, changed))
+    # The old model's ops have times only if there was something to explain.
+    compared = old if record.op_diff else None
+    own = pairs if compared else [(None, op) for _, op in pairs if op]
+    kinds = ["op", "graph", *["scope"] * in_full, *["code"] * (in_full and any(op.stack for op in result.ops))]
+    listed = options if in_full else replace(options, top=25, order_by="time" if result.profile else "flops")
+    return {
+        "title": record.title,
+        "status": status(record)
+        if record.checks and (record.outcome == "passed" or not record.passed)
+        else record.outcome,
+        "style": "fail" if has_failed(record) else "look" if needs_a_look(record) else "pass",
+        "has_verdict": bool(record.checks) or record.outcome != "passed",
+        "open": in_full,
+        "headline": headline(result),
+        "blocks": [*verdict_blocks(record, None), *(Text(f"Advice: {line}") for line in advice(result))],
+        "flame": {
+            "figure": figure,
+            "bars": bars,
+            "depth": max((bar.depth for bar in bars), default=0) + 1,
+            "diff": bool(old),
+        },
+        "charts": [chart for chart in drawn if chart],
+        "tables": [
+            replace(totals(result, old), title="Totals"),
+            *(View(kind, result, compared, listed, own).table() for kind in kinds),
+        ],
+    }
+
+
+def render_blocks(title: str, blocks: Sequence[Block], sections: Sequence[dict[str, Any]] = ()) -> str:
+    return str(_template().render(title=title, blocks=blocks, sections=sections, geometry=charts))
+
+
+def render(run: Run, options: Options, title: str | None = None) -> str:
+    """With a title, the page is of one model and has no overview."""
+    records = run.in_order()
+    few = len(records) <= _FULL_DETAIL_UP_TO
+    sections = [_section(record, options, few or needs_a_look(record)) for record in records]
+    blocks: list[Block] = [Text(f"{nodeid} could not be measured: {message}") for nodeid, message in run.errors.items()]
+    blocks += [overview(records)] if records and title is None else []
+    return render_blocks(title or tally(run), blocks + stale_blocks(run.stale), sections)

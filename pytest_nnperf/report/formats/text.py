@@ -1,0 +1,117 @@
+"""Plain text that fits the terminal. No name is ever shortened: a long one takes a line of its own."""
+
+from __future__ import annotations
+
+import shutil
+import textwrap
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+from ..tables import Block, Column, Table, Text, printable
+
+_GAP, _MARGIN = "  ", "  "
+_NARROWEST_NAME = 8
+_ROOMY_NAME = 28
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(0 if unicodedata.combining(char) else 1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
+
+
+def _fold(text: str, width: int, indent: str) -> Iterator[str]:
+    """Breaks at spaces where it can, and anywhere where it must."""
+    room = max(width - len(indent), 10)
+    for line in textwrap.wrap(text, room, break_on_hyphens=False) or [""]:
+        while _width(line) > room:
+            cut = max(end for end in range(1, len(line)) if _width(line[:end]) <= room)
+            yield indent + line[:cut]
+            line = line[cut:]
+        yield indent + line
+
+
+def _layout(columns: Sequence[Column], widths: dict[str, int], width: int) -> tuple[list[Column], list[Column]]:
+    """The columns that stay on the line, and those that go below it. Narrows the name in `widths` if it must."""
+    inline, below = list(columns), list[Column]()
+
+    def excess(name_width: int) -> int:
+        taken = sum(min(widths[each.key], name_width) if each.key == "name" else widths[each.key] for each in inline)
+        return len(_MARGIN) + taken + len(_GAP) * (len(inline) - 1) - width
+
+    for narrow, name_width in (("wrap", width), ("drop", _ROOMY_NAME), ("keep", _NARROWEST_NAME)):
+        movable = [each for each in inline if each.narrow == narrow and each.key != "name"]
+        while movable and excess(name_width) > 0:
+            wide = [each for each in movable if not each.numeric and widths[each.key] > 24]
+            column = (wide or movable)[-1]
+            movable.remove(column)
+            inline.remove(column)
+            if narrow != "drop":
+                below.append(column)
+    widths["name"] = min(widths["name"], max(widths["name"] - excess(widths["name"]), _NARROWEST_NAME))
+    return inline, sorted(below, key=columns.index)
+
+
+def _table(table: Table, width: int) -> Iterator[str]:
+    rows = table.all_rows
+    cells = [{column.key: column.text(row) for column in table.columns} for row in rows]
+    for row, texts in zip(rows, cells, strict=True):
+        texts["name"] = "  " * min(row.get("depth", 0), 12) + texts["name"]
+    header = {column.key: column.title for column in table.columns}
+    widths = {key: max(_width(texts[key]) for texts in (header, *cells)) for key in header}
+    inline, below = _layout(table.columns, widths, width)
+    name_at = next(index for index, column in enumerate(inline) if column.key == "name")
+
+    def line(texts: dict[str, str], columns: Sequence[Column]) -> str:
+        padded = []
+        for column in columns:
+            text = texts[column.key]
+            padding = " " * (widths[column.key] - _width(text))
+            padded.append(padding + text if column.numeric else text + padding)
+        return _MARGIN + _GAP.join(padded)
+
+    if table.title:
+        yield from _fold(printable(table.title), width, "")
+    yield line(header | {"name": header["name"][: widths["name"]]}, inline).rstrip()
+    for texts in cells:
+        name = texts["name"].lstrip(" ")
+        lead = line(texts, inline[:name_at]) + _GAP * bool(name_at) + " " * (len(texts["name"]) - len(name))
+        if _width(texts["name"]) > widths["name"]:
+            first, *rest = _fold(name, width, " " * len(lead))
+            yield from (lead + first[len(lead) :], *rest)
+            texts = texts | {column.key: "" for column in inline[: name_at + 1]}
+        if shown := line(texts, inline).rstrip():
+            yield shown
+        extra = [f"{each.title} " * (each.narrow == "keep") + texts[each.key] for each in below if texts[each.key]]
+        if extra:
+            yield from _fold("  ".join(extra), width, " " * (len(lead) + 2))
+    if table.footnote:
+        yield from _fold(table.footnote, width, _MARGIN)
+
+
+def _text(block: Text, width: int) -> Iterator[str]:
+    if block.kind == "command":
+        command = printable(block.text)
+        together = f"{block.lead} {command}"
+        yield from [together] if len(together) <= width else [block.lead, _MARGIN + command]
+    elif block.kind == "code":
+        yield from (block.lead, "", *map(printable, block.text.split("\n")))
+    else:
+        yield from _fold(printable(block.text), width, "")
+
+
+def inert(line: str) -> str:
+    """CI runners obey log lines that start with `::`, and `##[` anywhere."""
+    line = line.replace("##[", "# #[")
+    return line.replace("::", ": :", 1) if line.lstrip().startswith("::") else line
+
+
+def render(blocks: Sequence[Block], width: int | None = None) -> str:
+    width = max(width or shutil.get_terminal_size().columns, 40)
+    lines: list[str] = []
+    for before, block in zip([None, *blocks], blocks, strict=False):
+        both_notes = all(isinstance(each, Text) and each.kind == "note" for each in (before, block))
+        if before and not both_notes:
+            lines.append("")
+        lines += _table(block, width) if isinstance(block, Table) else _text(block, width)
+    return "\n".join(map(inert, lines)) + "\n"

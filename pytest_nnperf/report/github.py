@@ -1,0 +1,40 @@
+"""GitHub Actions annotations on the lines to blame."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from ..core.checks import Record
+from .run import has_failed
+from .tables import printable
+from .verdict import moved_text
+
+
+def _escaped(text: str, also: str = "") -> str:
+    return "".join(f"%{ord(char):02X}" if char in "%" + also else char for char in printable(text))
+
+
+def error_commands(records: list[Record], in_repository: Callable[[str], str | None]) -> Iterator[str]:
+    """One for each failed model. `in_repository` gives a file's path from the repository's root, if it is in there."""
+    for record in records:
+        if not has_failed(record) or record.passed:
+            continue
+        message = f"{record.title}: {moved_text(record)}."
+        suspects = [change.new for change in record.op_diff if change.new]
+        if not record.op_diff and any(check.kind == "budget" for check in record.failures):
+            suspects = sorted(record.result.ops, key=lambda op: (op.macs or 0, op.params), reverse=True)[:1]
+        if suspects:
+            message += f" Largest cause: {suspects[0].label} ({suspects[0].op_type})."
+        # The innermost line may be in a library. The line of the project's that called it is the next best.
+        places = [
+            place
+            for op in suspects[:1]
+            for place in (op.source or "", *(f"{each.file}:{each.line}" for each in op.stack[::-1]))
+        ]
+        where = ""
+        for place in (*places, record.location):
+            file, _, line = place.rpartition(":")
+            if line.isdecimal() and (path := in_repository(file)):
+                where = f"file={_escaped(path, ':,')},line={line},"
+                break
+        yield f"::error {where}title=nnperf::{_escaped(message)}"

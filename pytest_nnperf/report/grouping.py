@@ -1,0 +1,97 @@
+"""Arranging ops in rows: by type, by scope, by line of code, or one by one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from ..core.results import Measurement, Op
+from ..gate.align import Pair
+from ..gate.diff import pair_rows
+from .options import Options
+
+Step = tuple[str, str, str]
+"""One level on the way to an op: its full name, its short label and its source text."""
+
+
+@dataclass
+class Group:
+    name: str
+    label: str
+    text: str = ""
+    own: list[Pair] = field(default_factory=list)
+    pairs: list[Pair] = field(default_factory=list)
+    """Its own ops, and those of every group below it."""
+    children: dict[str, Group] = field(default_factory=dict)
+
+    @property
+    def new(self) -> list[Op]:
+        return [op for _, op in self.pairs if op]
+
+    @property
+    def old(self) -> list[Op]:
+        return [op for op, _ in self.pairs if op]
+
+
+def either(pair: Pair) -> Op:
+    op = pair[1] or pair[0]
+    assert op
+    return op
+
+
+def accounted_pairs(result: Measurement, old: Measurement | None, options: Options) -> list[Pair]:
+    pairs: list[Pair] = pair_rows(old, result) if old else [(None, op) for op in result.rows]
+    kept = [tuple(op if op and options.accounts_for(op) else None for op in pair) for pair in pairs]
+    return [(before, after) for before, after in kept if before or after]
+
+
+def tree(pairs: Iterable[Pair], path: Callable[[Op], Sequence[Step]]) -> Group:
+    root = Group("(model)", "(model)")
+    for pair in pairs:
+        group = root
+        group.pairs.append(pair)
+        for name, label, text in path(either(pair)):
+            if name not in group.children:
+                group.children[name] = Group(name, label, text)
+            group = group.children[name]
+            group.pairs.append(pair)
+        group.own.append(pair)
+    return root
+
+
+def type_path(op: Op) -> list[Step]:
+    name = op.name if op.domain in ("runtime", "unattributed", "unused") else op.op_type
+    return [(name, name, "")]
+
+
+def scope_path(op: Op) -> list[Step]:
+    """Where the scope is part of the op's name, the op itself is the leaf, as in tfprof."""
+    from_name = op.name.strip("/").startswith(op.scope) and op.op_type != "Constant"
+    full = op.name.strip("/") if from_name else op.scope
+    parts = re.finditer("[^/]+" if "/" in full else "[^.]+", full)
+    return [(full[: part.end()], part[0], "") for part in parts][:64]
+
+
+def code_path(op: Op, all_frames: bool) -> list[Step]:
+    frames = [frame for frame in op.stack if all_frames or not frame.in_framework][:64]
+    if not frames:
+        name = op.source or "(no source)"
+        return [(name, name, "")]
+    return [
+        (f"{file}:{line}:{function}", f"{file.rpartition('/')[2]}:{line}:{function}", text)
+        for file, line, function, text in frames
+    ]
+
+
+def run_order(pairs: Sequence[Pair]) -> Group:
+    """One row for each op that ran, by start time; untimed, for each op in stored order."""
+    root, start = Group("(model)", "(model)", pairs=list(pairs)), 0.0
+    starts = {op.name: op.start_s for _, op in pairs if op and op.kernel}
+    keyed: list[tuple[float, int, Group]] = []
+    for pair in pairs:
+        op = either(pair)
+        start = (pair[1] and starts.get(op.fused_into or op.name)) or start
+        keyed.append((start, len(keyed), Group(op.label, op.label, own=[pair], pairs=[pair])))
+    root.children = {str(index): group for _, index, group in sorted(keyed, key=lambda entry: entry[:2])}
+    return root

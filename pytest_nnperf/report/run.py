@@ -1,0 +1,159 @@
+"""A whole run: its JSON report, its overview, and its comment for a pull request."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..core import schemas
+from ..core.checks import IMPROVED, INCONCLUSIVE, PASS, Record
+from ..core.errors import NnperfError
+from ..core.serial import from_plain, parse_json
+from ..core.units import format_bytes, format_count, format_seconds, plural
+from .tables import Block, Column, Row, Table, Text, first_rows
+from .verdict import moved_text, verdict_blocks
+
+SCHEMA_VERSION = 1
+
+
+@dataclass
+class Run:
+    records: list[Record] = field(default_factory=list)
+    errors: dict[str, str] = field(default_factory=dict)
+    """Why a test could not measure its model, by node id."""
+    stale: list[str] = field(default_factory=list)
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.errors) or any(map(has_failed, self.records))
+
+    def in_order(self) -> list[Record]:
+        """Failures first, then whatever else needs a look."""
+        return sorted(self.records, key=lambda each: (not has_failed(each), not needs_a_look(each), each.title))
+
+
+def has_failed(record: Record) -> bool:
+    return record.outcome in ("failed", "error")
+
+
+def needs_a_look(record: Record) -> bool:
+    return has_failed(record) or any(check.verdict != PASS for check in record.checks)
+
+
+def to_json(run: Run) -> str:
+    """One test per line, so that only one is ever held twice."""
+    ordered = sorted(run.records, key=lambda record: record.title)
+    tests = ",\n".join(json.dumps(record.to_dict(), allow_nan=False) for record in ordered)
+    errors = json.dumps([{"nodeid": nodeid, "message": message} for nodeid, message in sorted(run.errors.items())])
+    head = f'"schema_version": {SCHEMA_VERSION}, "errors": {errors}, "stale": {json.dumps(run.stale)}'
+    return f'{{{head}, "tests": [\n{tests}\n]}}\n'
+
+
+def _without_ops(data: Any) -> Any:
+    """Checking thousands of ops against the schema takes seconds, and reading them checks their types anyway."""
+    if isinstance(data, dict):
+        return {
+            key: value[:1] if key == "ops" and isinstance(value, list) else _without_ops(value)
+            for key, value in data.items()
+        }
+    return [_without_ops(item) for item in data] if isinstance(data, list) else data
+
+
+def parse(content: bytes) -> Run:
+    """Raises ValueError with the cause."""
+    data = parse_json(content)
+    version = data.get("schema_version") if isinstance(data, dict) else None
+    if isinstance(version, int) and version > SCHEMA_VERSION:
+        raise ValueError(f"it is in format version {version}, from a newer pytest-nnperf; upgrade pytest-nnperf")
+    if problem := schemas.violation("report", _without_ops(data)):
+        raise ValueError(f"it does not match the report schema ({problem})")
+    try:
+        records = [from_plain(Record, entry) for entry in data["tests"]]
+    except TypeError as error:
+        raise ValueError(f"it does not match the report schema ({error})") from None
+    return Run(records, {each["nodeid"]: each["message"] for each in data.get("errors", ())}, data.get("stale", []))
+
+
+def read(paths: Iterable[Path]) -> Run:
+    """Merges reports. A test that failed in any of them stays failed; one listed twice on one device is kept once."""
+    merged, records = Run(), dict[object, Record]()
+    for path in paths:
+        try:
+            part = parse(path.read_bytes())
+        except OSError as error:
+            raise NnperfError(f"Could not read the report {path}: {error.strerror}. Check the path.") from None
+        except ValueError as error:
+            raise NnperfError(
+                f"The report {path} cannot be used: {error}. Write it with --nnperf-report=FILE.json."
+            ) from None
+        for record in part.records:
+            key = record.nodeid, record.name, record.result.timing and record.result.timing.device
+            if key not in records or not has_failed(records[key]):
+                records[key] = record
+        merged.errors |= part.errors
+        merged.stale = sorted({*merged.stale, *part.stale})
+    merged.records = list(records.values())
+    return merged
+
+
+def tally(run: Run) -> str:
+    failed = sum(map(has_failed, run.records))
+    passed = sum(record.outcome == "passed" for record in run.records)
+    counts = {"failed": failed, "could not be measured": len(run.errors), "passed": passed}
+    counts["skipped or expected to fail"] = len(run.records) - failed - passed
+    for verdict in (IMPROVED, INCONCLUSIVE):
+        counts[verdict] = sum(any(check.verdict == verdict for check in record.checks) for record in run.records)
+    return "nnperf: " + (
+        ", ".join(f"{count} {what}" for what, count in counts.items() if count) or "no model was measured"
+    )
+
+
+def overview(records: Sequence[Record], limit: int | None = None) -> Table:
+    rows: list[Row] = []
+    for record in records:
+        result, uncounted = record.result, f"uncounted: {' '.join(record.result.uncounted)}"
+        remarks = ", ".join(filter(None, (moved_text(record), uncounted * bool(result.uncounted))))
+        row = {"name": record.title, "outcome": record.outcome, "flops": result.flops, "params": result.params}
+        row |= {"memory": result.memory_bytes, "checks": remarks}
+        rows.append(
+            row | ({"latency": result.timing.median_s, "device": result.timing.device} if result.timing else {})
+        )
+    columns = [
+        Column("name", "test"),
+        Column("outcome", "outcome"),
+        Column("flops", "FLOPs", format_count, True),
+        Column("params", "params", format_count, True, "drop"),
+        Column("memory", "memory", format_bytes, True, "drop"),
+        Column("latency", "latency", format_seconds, True),
+        Column("device", "device", narrow="drop"),
+        Column("checks", "checks", narrow="wrap"),
+    ]
+    shown, footnote = first_rows(rows, limit)
+    return Table("overview", "", columns, shown, None, footnote)
+
+
+def stale_blocks(stale: Sequence[str], limit: int | None = None) -> list[Block]:
+    rows, footnote = first_rows([{"name": path} for path in stale], limit)
+    title = f"{plural(len(stale), 'stale baseline')}, which no test uses"
+    table = Table("stale", title, [Column("name", "file")], rows, None, footnote)
+    return [table, Text("pytest --nnperf --nnperf-prune", "command", "Remove them with:")] if stale else []
+
+
+def run_blocks(run: Run, limit: int | None = None, rows: int | None = 12) -> list[Block]:
+    """The tally and the overview, then the details of up to `limit` tests that need a look."""
+    records = run.in_order()
+    blocks: list[Block] = [Text(tally(run), "heading")]
+    blocks += [
+        Text(f"{nodeid} could not be measured: {message}") for nodeid, message in list(run.errors.items())[:limit]
+    ]
+    if records:
+        blocks.append(overview(records, limit and 5 * limit))
+    noted = list(filter(needs_a_look, records))
+    for record in noted[:limit]:
+        blocks += [Text(f"{record.title}: {record.outcome}", "heading"), *verdict_blocks(record, rows)]
+    if limit is not None and len(noted) > limit:
+        blocks.append(Text(f"{len(noted) - limit} more to look at are in the test log and in the HTML report."))
+    return blocks + stale_blocks(run.stale, limit)

@@ -1,0 +1,145 @@
+"""The summary view: totals, latency, the costliest ops, and advice that the figures support."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from ..core.metrics import COUNTS
+from ..core.results import Measurement, summarize
+from ..core.units import format_bytes, format_change, format_count, format_seconds, plural
+from ..gate.counts import ratio
+from . import grouping
+from .options import Options
+from .tables import Block, Column, Row, Table, Text
+from .views import View, caveats, has_times
+
+_STATISTICS = ("min_s", "median_s", "mean_s", "p95_s", "max_s", "stdev_s")
+_MOVING = ("Transpose", "Cast", "Concat", "Split", "Slice", "Pad", "Reshape", "Expand", "Tile")
+_LABELS = {
+    "flops": "FLOPs (2 x MACs)",
+    "elementwise_flops": "elementwise FLOPs",
+    "params": "parameters",
+    "weight_bytes": "weights",
+    "peak_activation_bytes": "peak activations",
+}
+
+
+def _facts(result: Measurement) -> Iterator[tuple[str, float, Callable[[Any], str]]]:
+    yield "MACs", result.macs, format_count
+    for metric in COUNTS:
+        yield _LABELS.get(metric.name, metric.name), getattr(result, metric.name), metric.format
+    if result.profile and result.profile.arena_peak_bytes is not None:
+        yield "runtime's arena peak", result.profile.arena_peak_bytes, format_bytes
+    yield "nodes", len(result.ops), "{:,}".format
+    if result.profile:
+        yield "kernels executed", sum(result.profile.kernels.values()), "{:,}".format
+    if timing := result.timing:
+        yield "session start", timing.session_start_s, format_seconds
+        yield "first run", timing.first_run_s, format_seconds
+        yield "warm-up runs", timing.warmup_runs, str
+        if timing.transfer_s is not None:
+            yield "input and output transfers", timing.transfer_s, format_seconds
+        yield "achieved FLOP/s", result.flops / (timing.median_s or 1), format_count
+
+
+def totals(result: Measurement, old: Measurement | None) -> Table:
+    before = {name: value for name, value, _ in _facts(old)} if old else {}
+    rows: list[Row] = []
+    for name, value, formatter in _facts(result):
+        row = {"name": name, "shown": formatter(value), "value": value}
+        if name in before:
+            change = ratio(value, before[name])
+            row |= {"old": formatter(before[name]), "change": format_change(change) if change else ""}
+        rows.append(row)
+    columns = [Column("name", "total"), Column("shown", "new" if old else "value", numeric=True)]
+    if old:
+        columns[1:] = [Column("old", "old", numeric=True), columns[1], Column("change", "change", numeric=True)]
+    return Table("totals", "", columns, rows)
+
+
+def _latency(result: Measurement, old: Measurement | None) -> Table:
+    rows: list[Row] = []
+    for prefix, side in (("old", old), ("new" if old else "", result)):
+        if side and side.timing:
+            rows.append(
+                {key: getattr(side.timing, key) for key in ("count", *_STATISTICS)} | {"name": prefix or "profiler off"}
+            )
+        if side and side.profile and side.profile.run_s:
+            figures = summarize(side.profile.run_s)
+            rows.append(
+                {key: figures[key] for key in ("count", *_STATISTICS)} | {"name": f"{prefix}, profiler on".lstrip(", ")}
+            )
+    columns = [
+        Column(key, key.removesuffix("_s"), format_seconds, True, "drop" if key == "mean_s" else "keep")
+        for key in _STATISTICS
+    ]
+    return Table("latency", "Latency", [Column("name", ""), Column("count", "runs", numeric=True), *columns], rows)
+
+
+def advice(result: Measurement) -> list[str]:
+    total_s = sum(op.time_s or 0.0 for op in result.rows)
+    if (
+        not total_s
+        or not result.timing
+        or not result.profile
+        or any(op.kernel and op.time_s is None for op in result.rows)
+    ):
+        return []
+    lines = []
+    groups = grouping.tree(((None, op) for op in result.ops), lambda op: [(op.kernel or op.op_type, "", "")]).children
+    for kind, group in groups.items():
+        share = sum(op.time_s or 0.0 for op in group.new) / total_s
+        work = sum(op.flops or 0 for op in group.new) / (result.flops or 1)
+        if share >= 0.2 and result.flops and work < share / 4 and kind not in _MOVING:
+            lines.append(
+                f"{kind} takes {share:.0%} of the time for {work:.0%} of the FLOPs. Fewer FLOPs elsewhere will not "
+                "help it: try a smaller input to it, a form that the runtime fuses, or another op."
+            )
+    moving = [op for op in result.rows if op.time_s and (op.domain == "runtime" or op.kernel in _MOVING)]
+    if (share := sum(op.time_s or 0.0 for op in moving) / total_s) >= 0.15:
+        kinds = ", ".join(dict.fromkeys(op.op_type for op in sorted(moving, key=lambda op: -(op.time_s or 0))[:3]))
+        lines.append(
+            f"Layout changes and copies ({kinds}) take {share:.0%} of the time. "
+            "Keep one layout and one type between layers."
+        )
+    left = [op for op in result.ops if op.kernel and op.device == "cpu"]
+    if left and result.timing.device != "cpu":
+        kinds = ", ".join(list(dict.fromkeys(op.op_type for op in left))[:5])
+        share = sum(op.time_s or 0.0 for op in left) / total_s
+        lines.append(
+            f"{plural(len(left), 'op')} left on the CPU ({kinds}): {share:.0%} of the time, plus their copies."
+        )
+    if statistics.median(result.profile.run_s) > 2 * result.timing.median_s:
+        lines.append(
+            "The profiler more than doubles this model's time, so the times of its small ops are mostly overhead."
+        )
+    return lines
+
+
+def headline(result: Measurement) -> str:
+    inputs = ", ".join(f"{name} {dtype}{list(shape or ())}" for name, dtype, shape in result.inputs[:4])
+    timing = result.timing
+    where = f" on {timing.device}, {plural(timing.threads, 'thread')}, onnxruntime {timing.runtime}" if timing else ""
+    return f"{result.model}{where}" + f" ({inputs}{', ...' * (len(result.inputs) > 4)})" * bool(inputs)
+
+
+def summary(result: Measurement, old: Measurement | None, options: Options) -> list[Block]:
+    pairs = grouping.accounted_pairs(result, old, options)
+    timed, top = has_times(result, old), 10 if options.top is None else options.top
+
+    def top_ops(name: str, title: str, key: str) -> Table:
+        chosen = replace(options, select=options.select or ("type", key), order_by=key, top=top)
+        return replace(View("graph", result, old, chosen, pairs).table(), name=name, title=title, footnote="")
+
+    blocks: list[Block] = [Text(headline(result), "heading"), totals(result, old)]
+    if result.timing:
+        blocks.append(_latency(result, old))
+    blocks += [
+        top_ops("top_time", "Top ops by time", "time") if timed else top_ops("top_flops", "Top ops by FLOPs", "flops"),
+        top_ops("top_memory", "Top ops by memory", "bytes"),
+        View("op", result, old, options, pairs).table(),
+    ]
+    return [*blocks, *caveats(result), *(Text(f"Advice: {line}") for line in advice(result))]

@@ -1,0 +1,79 @@
+"""Neutral tables and text. Views make them, and each format renders them."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Row = Mapping[str, Any]
+"""Raw values by column key. A row of a tree also has a `depth`, and a `label` to show in place of its name."""
+
+
+@dataclass(frozen=True)
+class Column:
+    key: str
+    title: str
+    format: Callable[[Any], str] = str
+    numeric: bool = False
+    narrow: str = "keep"
+    """What happens to it when a terminal is too narrow: "keep", "drop", or "wrap" to a line of its own."""
+
+    def text(self, row: Row) -> str:
+        """Empty if the row has no such cell, and "?" if its value is unknown."""
+        if self.key not in row:
+            return ""
+        value = row.get("label", row["name"]) if self.key == "name" else row[self.key]
+        return "?" if value is None else printable(self.format(value))
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    title: str
+    columns: Sequence[Column]
+    rows: Sequence[Row]
+    total: Row | None = None
+    footnote: str = ""
+
+    @property
+    def all_rows(self) -> list[Row]:
+        return [*self.rows, self.total] if self.total else list(self.rows)
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    kind: str = "note"
+    """A "heading", a "note", a "command", which stays on one line, or lines of "code"."""
+    lead: str = ""
+    """Words that introduce a command."""
+
+
+Block = Table | Text
+
+
+def printable(text: str) -> str:
+    """Control codes, line breaks and direction marks in a model's names are shown as escapes, never obeyed."""
+    if text.isprintable():
+        return text
+    return "".join(
+        char if char.isprintable() or unicodedata.category(char) == "Zs" else char.encode("unicode_escape").decode()
+        for char in text
+    )
+
+
+def signed(formatter: Callable[[float], str]) -> Callable[[float], str]:
+    return lambda value: ("+" if value > 0 else "-") + formatter(abs(value)) if value else "0"
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}"
+
+
+def first_rows(rows: Sequence[Row], limit: int | None, hint: str = "") -> tuple[Sequence[Row], str]:
+    """At most `limit` rows, and a footnote that says how many were left out."""
+    if limit is None or len(rows) <= limit:
+        return rows, ""
+    return rows[:limit], f"... and {len(rows) - limit:,} more{hint}"
