@@ -1,0 +1,85 @@
+"""The command line's arguments."""
+
+from __future__ import annotations
+
+import argparse
+from importlib import metadata
+from pathlib import Path
+
+from ..core import settings
+from ..report import options
+
+_NOT_SETTINGS = ("baseline_dir", "baseline", "machine", "outputs")
+SETTINGS = tuple(name for name in settings.HELP if name not in _NOT_SETTINGS)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _add_output(command: argparse.ArgumentParser, formats: tuple[str, ...]) -> None:
+    command.add_argument("--format", choices=formats, help="default: by the suffix of --output, or else text")
+    command.add_argument("--output", "-o", type=Path, metavar="FILE", help="write here and not to the terminal")
+
+
+def _add_inputs(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("inputs and outputs")
+    group.add_argument("--dim", action="append", default=[], metavar="NAME=N", help="the size of a dynamic axis")
+    group.add_argument("--shape", action="append", default=[], metavar="INPUT=1,3,224,224", help="an input's shape")
+    group.add_argument("--inputs", metavar="FILE.npz", help="input arrays (default: generated)")
+    group.add_argument("--output-name", action="append", default=[], metavar="NAME", help="compute only this output")
+
+
+def _add_settings(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("settings (these beat [tool.nnperf] in pyproject.toml)")
+    group.add_argument("--no-timing", action="store_true", help="count only")
+    for name in SETTINGS:
+        group.add_argument(flag(name), action="append", metavar="VALUE", help=settings.HELP[name])
+
+
+def _add_view(command: argparse.ArgumentParser, default: str) -> None:
+    group = command.add_argument_group("view")
+    group.add_argument("--view", choices=options.VIEWS, help=f"default: {default}")
+    for name, summary in options.HELP.items():
+        if name == "all_frames":
+            group.add_argument(flag(name), action="store_true", help=summary)
+        elif name in options.WHOLE_NUMBERS:
+            group.add_argument(flag(name), type=int, metavar="N", help=summary)
+        else:
+            group.add_argument(
+                flag(name), action="append" if name in options.LISTS else "store", metavar="X", help=summary
+            )
+
+
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(
+        prog="nnperf",
+        description="Count, time and compare models that run on onnxruntime.",
+        epilog="Exit codes: 0, 1 for a regression, 2 for an error.",
+    )
+    root.add_argument("--version", action="version", version=f"%(prog)s {metadata.version('pytest-nnperf')}")
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *positionals: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary.capitalize() + ".", allow_abbrev=False)
+        for positional in positionals:
+            added.add_argument(positional, metavar=positional.upper())
+        return added
+
+    for added, default in (
+        (command("profile", "show where a model's time, FLOPs and memory go", "model"), "summary"),
+        (command("diff", "check a new model against an old one", "old", "new"), "the checks and the changed ops"),
+    ):
+        _add_output(added, options.FORMATS)
+        _add_inputs(added)
+        _add_view(added, default)
+        _add_settings(added)
+    inspect = command("inspect", "list a model's inputs, outputs and ops, with a test to paste", "model")
+    _add_output(inspect, options.FORMATS[:-1])
+    _add_inputs(inspect)
+    report = command("report", "merge the JSON reports of pytest runs, and render them")
+    report.add_argument("results", nargs="+", type=Path, metavar="RESULTS.json")
+    _add_output(report, options.FORMATS)
+    _add_view(report, "the verdicts")
+    _add_output(command("devices", "list the devices that work here, and why the others do not"), options.FORMATS[:-1])
+    return root

@@ -1,0 +1,139 @@
+"""One function per command. Each returns its output and its exit code."""
+
+from __future__ import annotations
+
+import re
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from .. import api
+from ..core.errors import NnperfError
+from ..core.files import write_atomically
+from ..core.progress import ProgressLine
+from ..core.settings import Settings, from_flag, project_settings
+from ..model.inputs import read_npz
+from ..model.load import open_model
+from ..report import inspection, options, render, run
+from ..report.tables import Block, Column, Table, Text
+from ..runtime import devices as runtime_devices
+from .arguments import SETTINGS, flag
+
+_SUFFIXES = {".md": "markdown", ".csv": "csv", ".json": "json", ".html": "html", ".htm": "html"}
+_FILE_WIDTH = 120
+
+
+def _format(arguments: Namespace) -> str:
+    suffix = arguments.output.suffix.lower() if arguments.output else ""
+    return str(arguments.format or _SUFFIXES.get(suffix, "text"))
+
+
+def _settings(arguments: Namespace) -> Settings:
+    settings = project_settings(Path.cwd())
+    for name in SETTINGS:
+        if texts := getattr(arguments, name, None):
+            settings = settings.merged({name: from_flag(name, texts, flag(name))}, flag(name))
+    return settings.merged({"outputs": arguments.output_name or None}, "--output-name")
+
+
+def _view_options(arguments: Namespace) -> dict[str, Any]:
+    chosen = {name: getattr(arguments, name, None) for name in options.HELP}
+    return chosen | {"width": chosen["width"] or (_FILE_WIDTH if arguments.output else None)}
+
+
+def _pairs(texts: list[str], option: str, pattern: str, example: str) -> dict[str, list[int]]:
+    pairs = {}
+    for text in texts:
+        name, _, value = text.rpartition("=")
+        if not name or not re.fullmatch(pattern, value.strip()):
+            raise NnperfError(f"{option} {text!r} is not of the form {example}.")
+        pairs[name.strip()] = [int(number) for number in re.findall("[0-9]+", value)]
+    return pairs
+
+
+def _dims(arguments: Namespace) -> dict[str, int]:
+    return {name: sizes[0] for name, sizes in _pairs(arguments.dim, "--dim", "[0-9]{1,18}", "batch=2").items()}
+
+
+def _shapes(arguments: Namespace) -> dict[str, Any]:
+    pattern = r"[\[(]?([0-9]{1,18}( *[,x] *[0-9]{1,18})*,?)?[\])]?"
+    return {
+        name: tuple(sizes) for name, sizes in _pairs(arguments.shape, "--shape", pattern, "input=1,3,224,224").items()
+    }
+
+
+def _inputs(arguments: Namespace) -> Any:
+    shapes = _shapes(arguments)
+    if arguments.inputs and shapes:
+        return read_npz(arguments.inputs, Path.cwd()) | shapes
+    return arguments.inputs or shapes or None
+
+
+def _progress() -> ProgressLine:
+    return ProgressLine(
+        (lambda text: print(text, end="", file=sys.stderr, flush=True)) if sys.stderr.isatty() else None
+    )
+
+
+def _plain(blocks: list[Block], arguments: Namespace) -> tuple[str, int]:
+    return render.render_blocks(blocks, _format(arguments), options.parse_options(_view_options(arguments))), 0
+
+
+def profile(arguments: Namespace) -> tuple[str, int]:
+    chosen = _view_options(arguments)
+    options.parse_options(chosen)  # A misspelt option should not cost a whole measurement.
+    with _progress() as progress:
+        given = _inputs(arguments), _dims(arguments), _settings(arguments)
+        result = api.measure(arguments.model, *given, not arguments.no_timing, progress)
+    return result.view(arguments.view or "summary", format=_format(arguments), **chosen), 0
+
+
+def diff(arguments: Namespace) -> tuple[str, int]:
+    chosen = _view_options(arguments)
+    options.parse_options(chosen)
+    with _progress() as progress:
+        given = _inputs(arguments), _dims(arguments), _settings(arguments)
+        comparison = api.contrast(arguments.old, arguments.new, *given, not arguments.no_timing, progress)
+    return comparison.view(arguments.view or "diff", format=_format(arguments), **chosen), int(not comparison.passed)
+
+
+def inspect(arguments: Namespace) -> tuple[str, int]:
+    settings = _settings(arguments)
+    model, _ = open_model(arguments.model, _inputs(arguments), settings, Path.cwd())
+    keywords = {"inputs": arguments.inputs or _shapes(arguments), "outputs": list(settings.outputs)}
+    given = {name: value for name, value in keywords.items() if value}
+    return _plain(inspection.inspect(model, arguments.model, _dims(arguments), given), arguments)
+
+
+def report(arguments: Namespace) -> tuple[str, int]:
+    merged, chosen = run.read(arguments.results), options.parse_options(_view_options(arguments))
+    return render.render_run(merged, _format(arguments), chosen, arguments.view), int(merged.failed)
+
+
+def devices(arguments: Namespace) -> tuple[str, int]:
+    rows = [
+        {"name": device.name, "works": "yes" if works else "no", "provider": device.provider.full_name, "note": note}
+        for device, works, note in runtime_devices.survey()
+    ]
+    columns = [
+        Column("name", "device"),
+        Column("works", "works"),
+        Column("provider", "provider"),
+        Column("note", "", narrow="wrap"),
+    ]
+    try:
+        automatic = f'device="auto" takes {runtime_devices.choose("auto").name}.'
+    except NnperfError as error:
+        automatic = f'device="auto" fails: {" ".join(str(error).split())}'
+    return _plain(
+        [Table("devices", "", columns, sorted(rows, key=lambda row: row["works"] == "no")), Text(automatic)], arguments
+    )
+
+
+def deliver(output: str, arguments: Namespace) -> None:
+    path = arguments.output
+    if path is None or str(path) in ("-", "/dev/stdout"):
+        print(output, end="", flush=True)
+    else:
+        write_atomically(path, output.encode(errors="backslashreplace"))

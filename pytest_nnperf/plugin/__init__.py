@@ -1,0 +1,79 @@
+"""pytest's entry point. It loads in every run, so it imports only pytest and the standard library."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from ..core.errors import NnperfError
+from . import flags, markers
+from .collected import Collected
+from .outcome import STATE, TestState
+from .results import Results
+
+if TYPE_CHECKING:
+    from ..api import Result
+
+__all__ = ["nnperf", "nnperf_device"]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    flags.add_to(parser)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    markers.register(config)
+    try:
+        config.stash[flags.MODE] = mode = flags.Mode(config)
+    except NnperfError as error:
+        raise pytest.UsageError(str(error)) from None
+    collected = Collected(config)
+    config.pluginmanager.register(collected, "nnperf-collected")
+    if not hasattr(config, "workerinput"):  # Under xdist, only the controller writes.
+        config.pluginmanager.register(Results(config, mode, collected), "nnperf-results")
+
+
+@pytest.fixture
+def nnperf(request: pytest.FixtureRequest) -> Callable[..., Result]:
+    """`nnperf(model, inputs=None, *, name=None, dims=None, reference=None, **settings)` measures a model.
+
+    Budgets and baselines are enforced when the test's body ends, so that one failure lists every violated check.
+    """
+    from .fixture import Gate
+
+    return Gate(request.node)
+
+
+@pytest.fixture
+def nnperf_device(request: pytest.FixtureRequest) -> str:
+    """The name of the device that this test's models are timed on, such as "cpu" or "cuda:1"."""
+    from ..runtime.devices import choose
+
+    return choose(markers.settings_for(request.node).device).name
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
+    item.stash[STATE] = state = TestState(item)
+    with state.telling_errors():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    state = item.stash.setdefault(STATE, TestState(item))
+    with state.telling_errors():
+        yield
+        state.enforce()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[Any]) -> Generator[None, Any, Any]:
+    report = yield
+    if STATE in item.stash:
+        item.stash[STATE].attach_to(report)
+        if call.when == "teardown":
+            del item.stash[STATE]
+    return report

@@ -1,0 +1,98 @@
+"""Which tests exist, as far as this run can tell. A baseline is stale only if the run proves that nothing uses it."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from .flags import MODE
+from .outcome import identify, relative_file
+
+_SELECTING = (
+    "keyword",
+    "markexpr",
+    "deselect",
+    "lf",
+    "stepwise",
+    "stepwise_skip",
+    "collectonly",
+    "setuponly",
+    "setupplan",
+)
+
+
+class Collected:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config, self._wanted = config, config.stash[MODE].asked
+        self._tests: set[str] = set()
+        self._files: set[str] = set()
+        self._doubtful: set[str] = set()
+        """Files, classes and functions that were skipped or that failed, so that their tests are unknown."""
+        self._partial = False
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        report = yield
+        if self._wanted:
+            self._partial |= report.failed
+            file = relative_file(self._config, collector.path)
+            if not report.passed:
+                self._doubtful.add(file)
+            elif isinstance(collector, pytest.Module) and not isinstance(collector, pytest.Package):
+                self._files.add(file)
+        return report
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if self._wanted:
+            test = identify(item)
+            self._tests.add(test)
+            # An empty list of parameters, as when model files are absent, leaves one skipped test in place of all.
+            if any("empty parameter set" in str(mark.kwargs.get("reason")) for mark in item.own_markers):
+                self._doubtful.add(test.partition("[")[0])
+
+    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
+        self._partial |= bool(items)
+
+    def pytest_sessionfinish(self) -> None:
+        if hasattr(self._config, "workeroutput") and self._wanted:
+            sets = [sorted(each) for each in (self._tests, self._files, self._doubtful)]
+            self._config.workeroutput["nnperf"] = [*sets, self._partial]
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        tests, files, doubtful, partial = getattr(node, "workeroutput", {}).get("nnperf", [(), (), (), True])
+        self._tests.update(tests)
+        self._files.update(files)
+        self._doubtful.update(doubtful)
+        self._partial |= partial or bool(error)
+
+    def is_partial(self, session: pytest.Session, exitstatus: int) -> bool:
+        config = self._config
+        selecting = any(config.getoption(name, None) for name in _SELECTING) or any(
+            "::" in each for each in config.args
+        )
+        finished = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
+        stopped = (
+            session.shouldstop or session.shouldfail or 0 < (config.getoption("maxfail") or 0) <= session.testsfailed
+        )
+        return bool(self._partial or selecting or not finished or stopped)
+
+    def is_stale(self, test: str, name: str | None, used_by_passed: Mapping[str, Sequence[str | None]]) -> bool:
+        if test in self._tests:
+            return test in used_by_passed and name not in used_by_passed[test]
+        file = test.partition("::")[0]
+        if file in self._doubtful or test.partition("[")[0] in self._doubtful:
+            return False
+        if file in self._files:
+            return True
+        path = self._config.rootpath / file
+        folders = (Path(self._config.invocation_params.dir, argument).resolve() for argument in self._config.args)
+        try:
+            return not path.exists() and any(
+                folder.is_dir() and path.resolve().is_relative_to(folder) for folder in folders
+            )
+        except (OSError, ValueError):
+            return False

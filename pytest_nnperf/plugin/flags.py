@@ -1,0 +1,81 @@
+"""Command-line flags, and the settings that hold for the whole run."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import subprocess
+from functools import cached_property
+from pathlib import Path
+
+import pytest
+
+from ..core.errors import NnperfError
+from ..core.settings import HELP, Settings, from_flag, project_settings
+
+REPORT_FORMATS = {".json": "json", ".md": "markdown", ".html": "html"}
+
+
+def _flag(name: str) -> str:
+    return "--nnperf-" + name.replace("_", "-")
+
+
+def add_to(parser: pytest.Parser) -> None:
+    group = parser.getgroup("nnperf", "neural network performance")
+    group.addoption("--nnperf", action="store_true", help="time models, and check them against their baselines")
+    group.addoption("--nnperf-update", action="store_true", help="record baselines; implies --nnperf")
+    group.addoption("--nnperf-prune", action="store_true", help="remove the baselines that no test uses")
+    group.addoption(
+        "--nnperf-report",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="write a .json, .md or .html report; repeatable",
+    )
+    for name, summary in HELP.items():
+        group.addoption(_flag(name), action="append", metavar="VALUE", help=summary)
+
+
+class Mode:
+    """What this run was asked to do. Raises NnperfError for a wrong flag."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._root = config.rootpath
+        self._flags: dict[str, list[str]] = {name: texts for name in HELP if (texts := config.getoption(_flag(name)))}
+        self.update: bool = config.getoption("--nnperf-update")
+        self.prune: bool = config.getoption("--nnperf-prune")
+        self.timed = bool(config.getoption("--nnperf") or self.update or "baseline_python" in self._flags)
+        self.reports: list[Path] = [config.invocation_params.dir / path for path in config.getoption("--nnperf-report")]
+        for path in self.reports:
+            if path.suffix.lower() not in REPORT_FORMATS:
+                raise NnperfError(f"--nnperf-report={path.name}: the name must end in {', '.join(REPORT_FORMATS)}.")
+        if self.asked:
+            _ = self.settings  # Refuse a wrong setting before any test runs.
+
+    @property
+    def asked(self) -> bool:
+        return bool(self.timed or self.prune or self.reports or self._flags)
+
+    @cached_property
+    def settings(self) -> Settings:
+        settings = project_settings(self._root)
+        for name, texts in self._flags.items():
+            settings = settings.merged({name: from_flag(name, texts, _flag(name))}, _flag(name))
+        return settings
+
+    def update_command(self, target: str) -> str:
+        """It repeats the flags that decide what is recorded, and where."""
+        flags = [
+            f"{_flag(name)}={text}"
+            for name, texts in self._flags.items()
+            if name != "baseline_python"
+            for text in texts
+        ]
+        words = ["pytest", "--nnperf-update", *flags, target]
+        return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+    def shown(self, path: Path) -> str:
+        return (path.relative_to(self._root) if path.is_relative_to(self._root) else path).as_posix()
+
+
+MODE = pytest.StashKey[Mode]()
