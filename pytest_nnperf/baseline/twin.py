@@ -177,7 +177,7 @@ def load(content: bytes, max_bytes: int) -> Model:
             ):
                 raise ValueError("it refers to another file")
             for entry in tensor.external_data:
-                figures = [float(each) for each in entry.value.split(",")]
+                figures = [float(each) for each in str(entry.value).split(",")]
                 if len(figures) != 4 or not all(map(math.isfinite, figures)) or tensor.data_type == dtypes.STRING:
                     raise ValueError("a tensor's statistics are damaged")
                 entry.key, entry.value = DEFERRED, str(len(loaders))

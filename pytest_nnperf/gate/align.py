@@ -12,7 +12,7 @@ from ..core.results import Op
 Pair = tuple[Op | None, Op | None]
 Match = tuple[int, int]
 _NUMBERS = re.compile(r"_?\d+")
-_WINDOW = 128
+_EXACT_EDITS, _WINDOW = 700, 64
 
 
 def signature(op: Op) -> Hashable:
@@ -23,8 +23,8 @@ def signature(op: Op) -> Hashable:
     )  # fmt: skip
 
 
-def _search(old: Sequence[int], new: Sequence[int], start: Match) -> tuple[list[Match], Match]:
-    """Myers' search for a longest common subsequence, stopped after `_WINDOW` edits so that time stays linear.
+def _search(old: Sequence[int], new: Sequence[int], start: Match, most_edits: int) -> tuple[list[Match], Match]:
+    """Myers' search for a longest common subsequence, stopped after so many edits so that time stays linear.
 
     Returns the matches on the path that got furthest, and where it ended.
     """
@@ -32,7 +32,7 @@ def _search(old: Sequence[int], new: Sequence[int], start: Match) -> tuple[list[
     # By diagonal: how far along `old` a path has come, where its last run of matches began, and the path before it.
     paths: dict[int, tuple[int, int, int, object]] = {}
     best: tuple[int, int, int, object] = (start[0], start[0], start[0] - start[1], None)
-    for edits in range(_WINDOW + 1):
+    for edits in range(most_edits + 1):
         for diagonal in range(start[0] - start[1] - edits, start[0] - start[1] + edits + 1, 2):
             removal, addition = paths.get(diagonal - 1), paths.get(diagonal + 1)
             if removal and removal[0] >= rows:
@@ -78,18 +78,26 @@ def _anchors(old: Sequence[int], new: Sequence[int]) -> list[Match]:
     return found[::-1]
 
 
+def _equal_run(old: Sequence[int], new: Sequence[int]) -> int:
+    return next((at for at, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))
+
+
 def _common(old: Sequence[int], new: Sequence[int]) -> list[Match]:
     """Positions that hold the same key, in order."""
     shared = set(old) & set(new)
     old_at, new_at = ([index for index, key in enumerate(keys) if key in shared] for keys in (old, new))
     left, right = [old[index] for index in old_at], [new[index] for index in new_at]
-    matches, end = _search(left, right, (0, 0))
+    matches, end = _search(left, right, (0, 0), _EXACT_EDITS)
     if end != (len(left), len(right)):
+        head = _equal_run(left, right)
+        tail = _equal_run(left[head:][::-1], right[head:][::-1])
+        middle = _anchors(left[head : len(left) - tail], right[head : len(right) - tail])
+        ending = [(len(left) - back, len(right) - back) for back in range(tail, -1, -1)]
         matches, x, y = [], 0, 0
-        for stop_x, stop_y in [*_anchors(left, right), (len(left), len(right))]:
+        for stop_x, stop_y in [*((head + a, head + b) for a, b in middle), *ending]:
             part_left, part_right, at = left[x:stop_x], right[y:stop_y], (0, 0)
             while at[0] < len(part_left) and at[1] < len(part_right):
-                found, at = _search(part_left, part_right, at)
+                found, at = _search(part_left, part_right, at, _WINDOW)
                 matches += [(x + a, y + b) for a, b in found]
             matches.append((stop_x, stop_y))
             x, y = stop_x + 1, stop_y + 1

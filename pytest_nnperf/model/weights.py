@@ -58,7 +58,7 @@ def _classify(model: Model, tensor: int, stored: Stored, shaping: Set[int], data
         computes_shape = tensor in shaping and data.isdisjoint(node.outputs) and stored.size <= 8
         if not configures and not computes_shape:
             return Weight(elements, size)
-    return None if uses else Weight(elements, size)
+    return None if uses or stored.size == 1 else Weight(elements, size)
 
 
 def _takes_scale(model: Model, node: Node, slot: int) -> bool:

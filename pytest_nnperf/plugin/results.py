@@ -184,7 +184,7 @@ class Results:
 
         remarks: dict[str, list[str]] = {}
         for record in sorted(self._all_records, key=lambda record: record.title):
-            moved = moved_text(record)
+            moved = "" if self._mode.update and record.outcome == "passed" else moved_text(record)
             if not self._mode.update and record.accept and any(check.verdict == IMPROVED for check in record.checks):
                 moved += "; improved: update to lock it in" * (not has_failed(record))
             line = f"{record.outcome} {record.title}: {figures_line(record.result)}" + f" ({moved})" * bool(moved)

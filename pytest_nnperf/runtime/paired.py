@@ -70,8 +70,8 @@ class Replay:
         return max(samples.take(session, calls, dropped), 1e-9)
 
     def round(self) -> float:
-        """Sessions are made afresh as often as that takes no more time than the timing itself."""
-        due = self._stale or self._measured_s >= 0.7 * self._setup_s or self._setup_s < 0.05
+        """Sessions are made afresh for every round if that is quick, and otherwise before it would take half the time."""
+        due = self._stale or self._measured_s >= 1.3 * self._setup_s or self._setup_s < 0.1
         if not self._sessions or (due and self._left_s() > 2 * self._setup_s + 6 * self._round_s):
             self._start_sessions()
         started = time.perf_counter()

@@ -32,8 +32,8 @@ def profile(
     """The same measurements with times on their ops. Several models are run in turn, so that noise hits them alike."""
     settings = subjects[0][0].settings
     events = max(sum(op.calls for op in counts.ops if op.op_type != "Constant") for _, counts in subjects)
-    fewest, most, target_s = (7, 40, 0.5) if thorough else (3, 20, 0.05)
-    most = settings.runs or max(min(most, _MAX_EVENTS * (1 + 3 * thorough) // max(events, 1)), fewest)
+    fewest, most, target_s = (4, 40, 0.3) if thorough else (3, 20, 0.05)
+    most = settings.runs or max(min(most, _MAX_EVENTS * (1 + 3 * thorough) // max(events, 1)), 2 * fewest)
     most = max(min(most, 300_000 // max(events, 1) - _WARMUP_RUNS), 1)
     with contextlib.ExitStack() as stack:
         opened = [_open(stack, stage) for stage, _ in subjects]

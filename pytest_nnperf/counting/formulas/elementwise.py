@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import prod
+from math import ceil, prod
 
 import numpy as np
 
@@ -143,4 +143,11 @@ def _halved(op: OpCall) -> list[Value]:
     return [Value(op.dtype(), (*op.shape()[:-1], op.shape()[-1] // 2))]
 
 
-shape_rule("Range GatherND GridSample", MICROSOFT)(standard_outputs)
+@shape_rule("Range", (STANDARD, MICROSOFT))
+def _range(op: OpCall) -> list[Value]:
+    start, limit, step = (op.data(slot).item() if op.has(slot) else 1 for slot in range(3))
+    steps = -((start - limit) // step) if isinstance(start, int) else ceil((float(limit) - float(start)) / float(step))
+    return [Value(op.dtype(), (max(steps, 0),))]
+
+
+shape_rule("GatherND GridSample", MICROSOFT)(standard_outputs)

@@ -1,0 +1,5 @@
+"""Scripts that show the speed and false-alarm figures. Run them from the repository's root: python -m benchmarks.NAME"""
+
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"

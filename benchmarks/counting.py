@@ -1,0 +1,108 @@
+"""From a file to its counts, beside onnx-tool; and how our time grows with the number of nodes.
+
+    python -m benchmarks.counting [FOLDER]
+
+Each measurement is the first call in a fresh process, after imports. The tools take turns, and medians are shown.
+FOLDER keeps the exported models for another run.
+"""
+
+import contextlib
+import io
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from examples import networks
+
+from . import corpus
+
+REPEATS = 7
+
+
+def peak_megabytes():
+    line = next(each for each in Path("/proc/self/status").read_text().splitlines() if each.startswith("VmHWM"))
+    return int(line.split()[1]) * 1024 / 1e6
+
+
+def measure_here(tool, path):
+    ids = np.ones((2, 64), np.int64)
+    is_text = "MiniLM" in path
+    inputs = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), ids) if is_text else {}
+    inputs = inputs or {"x": np.zeros((1, 3, 224, 224), "f4")}
+    if tool == "nnperf":
+        from pytest_nnperf import analyze
+
+        def count():
+            return analyze(path, inputs).macs
+    else:
+        import onnx_tool
+
+        def count():
+            graph = onnx_tool.Model(path).graph
+            graph.shape_infer(inputs)
+            graph.profile()
+            return int(np.ravel(graph.macs)[0])
+
+    before, started = peak_megabytes(), time.perf_counter()
+    with contextlib.redirect_stdout(io.StringIO()):
+        macs = count()
+    print(json.dumps([time.perf_counter() - started, peak_megabytes() - before, macs]))
+
+
+def beside_onnx_tool(folder):
+    print("| Model | nnperf | onnx-tool | Speed-up | Added memory: nnperf | onnx-tool |\n" + "|---" * 6 + "|")
+    paths = {"ResNet-50": corpus.exported("resnet50", folder), "MiniLM": corpus.minilm()}
+    for name, path in (paths | {"MobileNetV2": corpus.exported("mobilenetv2", folder)}).items():
+        samples = {"nnperf": [], "onnx-tool": []}
+        for tool in list(samples) * REPEATS:
+            output = subprocess.check_output([sys.executable, "-W", "ignore", "-m", __spec__.name, "--one", tool, str(path)])
+            samples[tool].append(json.loads(output))
+        (ours, our_mb, _), (theirs, their_mb, _) = (map(statistics.median, zip(*each, strict=True)) for each in samples.values())
+        print(f"| {name} | {ours * 1e3:.0f} ms | {theirs * 1e3:.0f} ms | {theirs / ours:.1f}x | {our_mb:.0f} MB | {their_mb:.0f} MB |")
+
+
+def chain(nodes, edited):
+    """Identical blocks, the worst case for alignment. The edit inserts a block and widens another in every hundred."""
+    b, x, number = networks.Builder(), "x", 0
+    for index in range(nodes // 5):
+        for width in [8, 24] if edited and index % 100 == 30 else [16 if edited and index % 100 == 70 else 8]:
+            inner = b.op("Relu", f"block.{number}/Relu", b.linear(f"block.{number}/up", x, 8, width))
+            x, number = b.linear(f"block.{number}/down", inner, width, 8), number + 1
+    return b.model("chain", [1, 8], x)
+
+
+def growth(folder):
+    from pytest_nnperf import analyze, compare
+
+    print("\n| Nodes | Count one model | Align two | Both, per node | Ops in the diff |\n" + "|---" * 5 + "|")
+    for nodes in (5_000, 15_000, 50_000):
+        for edited in (False, True):
+            onnx.save(chain(nodes, edited), folder / f"chain{edited}.onnx")
+        old, counting, aligning = analyze(folder / "chainFalse.onnx"), [], []
+        for _ in range(3):
+            started = time.perf_counter()
+            new = analyze(folder / "chainTrue.onnx")
+            counted = time.perf_counter()
+            changes = len(compare(old, new).op_diff)
+            counting.append(counted - started)
+            aligning.append(time.perf_counter() - counted)
+        count_s, align_s = statistics.median(counting), statistics.median(aligning)
+        print(f"| {nodes:,} | {count_s:.2f} s | {align_s:.2f} s | {(count_s + align_s) / nodes * 1e6:.0f} us | {changes} |")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--one"]:
+        measure_here(*sys.argv[2:])
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            kept = Path(sys.argv[1] if sys.argv[1:] else scratch)
+            kept.mkdir(exist_ok=True)
+            beside_onnx_tool(kept)
+            growth(kept)

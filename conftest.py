@@ -1,0 +1,5 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It only counts if set before onnxruntime is imported.
+
+pytest_plugins = ["pytester"]

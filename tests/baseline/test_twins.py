@@ -1,0 +1,157 @@
+import contextlib
+import gzip
+import random
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, numpy_helper
+
+from examples import networks
+from pytest_nnperf import NnperfError
+from pytest_nnperf.baseline import twin
+from pytest_nnperf.model.build import build
+from tests import models
+from tests.models import make, node, rand
+
+LIMIT = 1 << 30
+
+
+def unpacked(model):
+    return gzip.decompress(twin.make(build(model, "model")))
+
+
+def test_a_twin_holds_no_weight_bias_name_or_metadata():
+    model = models.mlp((32, 64, 3, 1), source="/home/me/secret.py")
+    model.doc_string = model.graph.doc_string = model.graph.node[0].doc_string = "secret"
+    model.metadata_props.add(key="secret", value="secret")
+    content = unpacked(model)
+    assert b"secret" not in content and b"layer" not in content
+    assert not any(tensor.raw_data or tensor.float_data for tensor in onnx.load_from_string(content).graph.initializer)
+    drawn = twin.load(gzip.compress(content), LIMIT)
+    for original, stored in zip(model.graph.initializer, drawn.stored.values(), strict=True):
+        assert not np.isclose(numpy_helper.to_array(original), stored.array(), rtol=1e-3, atol=0).all()
+
+
+def test_weights_in_constant_nodes_and_subgraphs_are_left_out_too():
+    weight = rand(7, 5)
+    constant = make([node("Constant", [], ["w"], value=numpy_helper.from_array(weight)), node("MatMul", ["x", "w"], ["y"])], {"x": [3, 7]})
+    assert all(weight.tobytes()[:8] not in unpacked(each) for each in (constant, models.branching()))
+
+
+def test_drawn_weights_have_the_recorded_spread():
+    weight = np.random.default_rng(0).normal(3, 0.5, (300, 300)).astype("f4")
+    model = make([node("MatMul", ["x", "w"], ["y"])], {"x": [1, 300]}, {"w": weight})
+    (drawn,) = (each.array() for each in twin.load(twin.make(build(model, "model")), LIMIT).stored.values())
+    assert (drawn.mean(), drawn.std()) == pytest.approx((3, 0.5), rel=0.05)
+
+
+def half_precision():
+    return make([node("MatMul", ["x", "w"], ["y"])], {"x": rand(4, 64, dtype="f2")}, {"w": rand(64, 64, dtype="f2")})
+
+
+def four_bit():
+    product = node("MatMulNBits", ["x", "w", "s"], ["y"], domain=models.MICROSOFT, K=64, N=32, bits=4, block_size=32)
+    return make([product], {"x": [4, 64]}, {"w": rand(32, 2, 16, dtype="u1"), "s": rand(64)})
+
+
+def save_quantised(path, static):
+    from onnxruntime import quantization
+
+    onnx.save(models.mlp(), path)
+    if not static:
+        return quantization.quantize_dynamic(path, path)
+    batches = iter([{"x": rand(4, 32)}])
+    reader = type("Reader", (), {"get_next": lambda self: next(batches, None)})()
+    return quantization.quantize_static(path, path, reader, per_channel=True)
+
+
+KINDS = {
+    "fp16": lambda path: onnx.save(half_precision(), path),
+    "four-bit": lambda path: onnx.save(four_bit(), path),
+    "dynamic-int8": lambda path: save_quantised(path, static=False),
+    "qdq": lambda path: save_quantised(path, static=True),
+    "external": lambda path: onnx.save(models.mlp(), path, save_as_external_data=True, location="w.bin", size_threshold=0),
+    "if": lambda path: onnx.save(models.branching(), path),
+    "loop": lambda path: onnx.save(models.looping(), path),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_model_gets_a_proven_twin_that_runs_the_same_kernels(project, clock, kind):
+    clock.seconds = lambda spec: 1e-3
+    KINDS[kind](project.path / "model.onnx")
+    project.record()
+    assert project.twin.exists()
+    project.edit_baseline(lambda data: data.update(graph_sha256="0" * 64))  # So that the twin is profiled too.
+    (test,) = project.check().tests
+    assert {check["metric"]: check["verdict"] for check in test["checks"]}["latency"] == "pass"
+    assert test["reference"]["profile"]["kernels"] == test["result"]["profile"]["kernels"]
+
+
+def test_trained_values_in_attributes_mean_no_twin():
+    regressor = node("LinearRegressor", ["x"], ["y"], domain="ai.onnx.ml", coefficients=[0.3, 0.7])
+    with pytest.raises(twin.NoTwinError, match="attributes"):
+        unpacked(make([regressor], {"x": [1, 2]}))
+
+
+def test_the_graphs_digest_ignores_weights_but_not_structure():
+    digests = [twin.graph_digest(build(each, "m")) for each in (networks.lstm(), networks.lstm(seed=1), networks.lstm(classes=31))]
+    assert digests[0] == digests[1] != digests[2]
+    assert twin.graph_digest(build(models.looping(3), "m")) != twin.graph_digest(build(models.looping(4), "m"))
+
+
+def tampered(edit):
+    proto = onnx.load_from_string(unpacked(models.mlp()))
+    edit(proto, proto.graph.initializer[0])
+    return gzip.compress(proto.SerializeToString())
+
+
+def point_outside(proto, tensor):
+    tensor.data_location = TensorProto.EXTERNAL
+    tensor.external_data[0].key, tensor.external_data[0].value = "location", "../../secret"
+
+
+def nested(depth):
+    def field(number, content):
+        return bytes([number << 3 | 2]) + bytes([len(content) & 0x7F | 0x80, len(content) >> 7 & 0x7F | 0x80, len(content) >> 14]) + content
+
+    graph = b""
+    for _ in range(depth):
+        graph = field(1, field(5, field(6, graph)))
+    return gzip.compress(field(7, graph))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (lambda: gzip.compress(bytes(twin.MAX_UNPACKED_BYTES + 1), 1), "unpacks to more than the limit of 32.0 MiB"),
+        (lambda: tampered(lambda proto, tensor: tensor.dims.extend([10**6, 10**6])), "more than the limit of 1.00 GiB"),
+        (lambda: tampered(point_outside), "refers to another file"),
+        (lambda: tampered(lambda proto, tensor: proto.functions.add()), "holds functions"),
+        (lambda: tampered(lambda proto, tensor: proto.graph.MergeFromString(b"\n\x00" * 500_001)), "more nodes than the limit"),
+        (lambda: tampered(lambda proto, tensor: setattr(tensor.external_data[0], "value", "nan,1,1,1")), "statistics"),
+        (lambda: nested(500), "nested too deeply"),
+        (lambda: tampered(lambda proto, tensor: None)[:-20], "truncated"),
+        (lambda: b"\x80\x04cos\nsystem\n", "damaged"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_strangers_twin_is_refused(content, message):
+    with pytest.raises(ValueError, match=message):
+        twin.load(content(), LIMIT)
+
+
+def test_a_mutated_twin_loads_or_is_refused():
+    rng, original, loaded = random.Random(0), unpacked(models.branching()), 0
+    for _ in range(1000):
+        content = bytearray(original)
+        content[rng.randrange(len(content))] = rng.randrange(256)
+        try:
+            model = twin.load(gzip.compress(content), 1 << 24)
+        except ValueError:
+            continue
+        loaded += 1
+        with contextlib.suppress(NnperfError):
+            assert all(each.array().shape == each.shape for each in model.stored.values())
+    assert 0 < loaded < 1000

@@ -1,0 +1,154 @@
+import json
+import os
+import textwrap
+
+import onnx
+import onnxruntime  # noqa: F401  pytester unloads what a run imports, and native modules cannot be loaded twice.
+import pytest
+
+import pytest_nnperf.cli.commands
+import pytest_nnperf.plugin.fixture
+from pytest_nnperf.runtime import devices, machine, session
+from tests import models
+
+ONE_TEST = """
+def test_model(nnperf):
+    nnperf("model.onnx")
+"""
+OTHER_PLUGINS = ("randomly", "benchmark", "xdist", "pytest_cov", "rerunfailures", "anyio")
+
+
+def pytest_configure():
+    """Loads what the plugin imports on first use, for the same reason."""
+    import filelock  # noqa: F401
+    import jinja2  # noqa: F401
+    import jsonschema  # noqa: F401
+    import tomli  # noqa: F401
+
+    import pytest_nnperf.report.github  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path_factory):
+    for name in list(os.environ):
+        if name.startswith("GITHUB_"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+class FakeClock:
+    """A session's calls take a time that follows from its model's size, times `factor`. The model still runs once."""
+
+    def __init__(self):
+        self.factor = 1.0
+        self.seconds = lambda spec: 1e-3 + 1e-9 * os.path.getsize(spec.model)
+
+    def measure(self, real, running, calls, dropped=0, with_copies=False):
+        real(running, 1, 0, with_copies)
+        return [(seconds, seconds) for seconds in (self.seconds(running._spec) * self.factor for _ in range(calls))]
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    fake, real = FakeClock(), session.Session.measure
+    monkeypatch.setattr(session.Session, "measure", lambda *arguments: fake.measure(real, *arguments))
+    monkeypatch.setattr("pytest_nnperf.runtime.timing._MAX_RUNS", 12)
+    monkeypatch.setattr("pytest_nnperf.runtime.profiler._MAX_EVENTS", 1)
+    yield fake
+    machine._roofline.cache_clear()
+
+
+@pytest.fixture
+def fresh_devices():
+    caches = (devices.choose, devices.problem)
+    for each in caches:
+        each.cache_clear()
+    yield
+    for each in caches:
+        each.cache_clear()
+
+
+class Project:
+    """A user's repository: model.onnx and a test of it."""
+
+    def __init__(self, pytester):
+        self.pytester, self.path = pytester, pytester.path
+        self.baseline = self.path / "baselines" / "test_it" / "test_model.json"
+        self.save(models.mlp())
+        self.test(ONE_TEST)
+        self.configure("")
+
+    def save(self, model, name="model.onnx"):
+        onnx.save(model, self.path / name)
+
+    def test(self, source, name="test_it.py"):
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.path / name).write_text("import pytest\n" + textwrap.dedent(source), encoding="utf-8")
+
+    def configure(self, settings):
+        text = f'[tool.pytest.ini_options]\n[tool.nnperf]\ndevice = "cpu"\n{textwrap.dedent(settings)}'
+        (self.path / "pyproject.toml").write_text(text, encoding="utf-8")
+
+    def run(self, *arguments, keep=(), apart=False):
+        """`keep` names other plugins to leave on. `apart` uses a process of its own, and so the real clock."""
+        off = [f"-pno:{name}" for name in OTHER_PLUGINS if name not in keep]
+        runner = self.pytester.runpytest_subprocess if apart else self.pytester.runpytest_inprocess
+        result = runner("-rN", *off, *map(str, arguments))
+        result.text = result.stdout.str() + "\n" + result.stderr.str()
+        result.words = " ".join(result.text.split())
+        assert "INTERNALERROR" not in result.text
+        assert "pytest_nnperf/" not in result.text, "our traceback reached the user"
+        return result
+
+    def record(self, *arguments, **options):
+        result = self.run("--nnperf-update", *arguments, **options)
+        assert result.ret == 0, result.text
+        return result
+
+    def check(self, *arguments, **options):
+        """Runs the gate. The result has the report's entries, and the first one's verdicts by metric."""
+        result = self.run("--nnperf", "--nnperf-report=report.json", *arguments, **options)
+        result.report = json.loads((self.path / "report.json").read_text())
+        result.tests = result.report["tests"]
+        result.verdicts = {each["metric"]: each["verdict"] for test in result.tests[:1] for each in test["checks"]}
+        return result
+
+    def files(self):
+        folder = self.path / "baselines"
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+    def edit_baseline(self, edit):
+        data = json.loads(self.baseline.read_text())
+        edit(data)
+        self.baseline.write_text(json.dumps(data))
+
+    @property
+    def twin(self):
+        return next(self.baseline.parent.glob("test_model.*.twin"))
+
+
+@pytest.fixture
+def project(pytester, clock, monkeypatch):
+    monkeypatch.setattr(machine, "_roofline", _fixed_roofline)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # A test file may be rewritten within one tick of the clock.
+    return Project(pytester)
+
+
+def _fixed_roofline(device, threads):
+    return pytest_nnperf.core.results.Roofline(1e11, 1e10)
+
+
+_fixed_roofline.cache_clear = lambda: None
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the nnperf command. Returns its exit code, its output and its errors."""
+
+    def run(*arguments):
+        code = pytest_nnperf.cli.main(list(map(str, arguments)))
+        return code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,104 @@
+"""Runtime upgrades, and models with no proven twin."""
+
+import json
+import sys
+
+import onnxruntime
+import pytest
+
+from tests import models
+
+
+@pytest.fixture
+def upgraded(project, monkeypatch):
+    monkeypatch.setattr(onnxruntime, "__version__", "1.0.0")
+    project.record()
+    monkeypatch.setattr(onnxruntime, "__version__", "2.0.0")
+    return project
+
+
+def test_an_upgrade_that_keeps_the_speed_passes_and_is_recorded(upgraded):
+    result = upgraded.check()
+    assert (result.ret, result.verdicts["drift"]) == (0, "pass")
+    assert "onnxruntime 1.0.0 to 2.0.0" in upgraded.record().text
+    assert "drift" not in upgraded.check().verdicts
+
+
+def test_a_slower_runtime_fails_with_both_versions_and_the_kernels_that_came_and_went(upgraded, clock):
+    def as_if_fused(data):
+        (stored,) = data["times"].values()
+        stored["kernels"] = {"OneFusedKernel": 1}
+        stored["op_times_us"] = [0] * 6
+
+    upgraded.edit_baseline(as_if_fused)
+    clock.factor = 2
+    result = upgraded.check()
+    assert (result.ret, result.verdicts["latency"], result.verdicts["drift"]) == (1, "pass", "fail")
+    assert "Recorded on onnxruntime 1.0.0, now on 2.0.0" in result.words
+    assert "Kernels that went: 1 OneFusedKernel" in result.words and "Kernels that came: 2 FusedGemm" in result.words
+
+
+def test_an_upgrade_with_no_time_for_this_machine_is_inconclusive(upgraded):
+    result = upgraded.check("--nnperf-machine=other")
+    result.assert_outcomes(passed=1, warnings=1)
+    assert result.verdicts["drift"] == "inconclusive" and "--nnperf-baseline-python" in result.text
+
+
+def test_the_old_side_can_run_in_another_interpreter(project):
+    project.save(models.power(2))
+    project.record()
+    project.save(models.power(2.5))
+    result = project.check(f"--nnperf-baseline-python={sys.executable}", apart=True)
+    assert (result.verdicts["latency"], result.tests[0]["op_diff"][0]["name"]) == ("fail", "power")
+
+
+def test_an_interpreter_that_is_absent_is_an_error(project):
+    project.record()
+    result = project.run("--nnperf-baseline-python=/absent/python")
+    assert result.ret == 1 and "baseline_python '/absent/python' cannot be used" in result.text
+
+
+@pytest.fixture
+def unproven(project):
+    project.save(models.weight_shaped())
+    assert "no proven twin: the model's output shape depends on its weights" in project.record().text
+    assert list(project.files()) == ["test_it/test_model.json"]
+    return project
+
+
+def test_with_no_twin_drift_is_checked_in_its_place(unproven, clock):
+    result = unproven.check()
+    assert result.ret == 0 and "latency" not in result.verdicts
+    assert "drift is checked in its place" in result.words and "reference=" in result.words
+    clock.factor = 2
+    assert unproven.check().verdicts["drift"] == "fail"
+
+
+def test_with_no_twin_and_no_time_only_the_very_same_model_passes(unproven):
+    assert unproven.check("--nnperf-machine=other").verdicts["latency"] == "pass"
+    unproven.save(models.weight_shaped(seed=1))
+    result = unproven.check("--nnperf-machine=other")
+    assert (result.ret, result.verdicts["latency"]) == (1, "missing")
+    assert "reference=" in result.words and '"off"' in result.words
+    assert unproven.check("--nnperf-machine=other", "--nnperf-tolerance=latency=off").ret == 0
+
+
+def test_a_twin_that_runs_at_another_speed_is_not_proven(project, clock):
+    folders = {}
+    clock.seconds = lambda spec: 1e-3 * (1 + folders.setdefault(spec.model, len(folders)))
+    assert "time changes by +100.0%" in project.record().text
+    assert json.loads(project.baseline.read_text())["twin_sha256"] is None
+
+
+def test_a_count_that_does_not_repeat_is_reported_and_not_gated(project, monkeypatch):
+    import dataclasses
+
+    from pytest_nnperf.gate import record
+
+    real = record.count_model
+    monkeypatch.setattr(record, "count_model", lambda *arguments: dataclasses.replace(real(*arguments), macs=1))
+    project.save(models.branching())
+    assert "does not repeat: flops" in project.record().text
+    project.edit_baseline(lambda data: data["counts"].update(flops=2))
+    result = project.check()
+    assert (result.ret, result.verdicts["flops"]) == (0, "inconclusive")

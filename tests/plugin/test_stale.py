@@ -1,0 +1,75 @@
+import pytest
+
+TWO = """
+def test_first(nnperf): nnperf("model.onnx")
+@pytest.mark.parametrize("x", {ids})
+def test_second(nnperf, x): nnperf("model.onnx")
+"""
+FIRST = "def test_first(nnperf): nnperf('model.onnx')\n"
+
+
+@pytest.fixture
+def suite(project):
+    project.test(TWO.format(ids=[1, 2]))
+    project.test(FIRST, "more/test_more.py")
+    project.record()
+    return project
+
+
+def test_stale_baselines_are_listed_and_only_pruning_removes_them(suite):
+    before = suite.files()
+    (suite.path / "baselines" / "notes.json").write_text("{}")
+    suite.test(TWO.format(ids=[1]))
+    (suite.path / "more" / "test_more.py").unlink()
+    stale = ["baselines/more/test_more/test_first.json", "baselines/test_it/test_second[2].json"]
+    result = suite.check()
+    assert (result.ret, result.report["stale"]) == (0, stale) and stale[0] in result.text
+    suite.record()
+    assert before.items() <= suite.files().items()
+    assert suite.run("--nnperf", "--nnperf-fail-on=stale").ret == 1
+    assert f"pruned {stale[1]}" in suite.run("--nnperf", "--nnperf-prune").text
+    assert len(suite.files()) == 5 and not (suite.path / "baselines" / "more").exists()
+    assert suite.run("--nnperf", "--nnperf-fail-on=stale").ret == 0
+
+
+def test_a_name_that_a_passing_test_no_longer_uses_is_stale(suite):
+    suite.test("def test_first(nnperf): nnperf('model.onnx', name='renamed')", "more/test_more.py")
+    assert "pruned baselines/more/test_more/test_first.json" in suite.record("--nnperf-prune").text
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [("-k", "first"), ("-m", "none"), ("test_it.py",), ("more",), ("test_it.py::test_first",), ("--deselect", "test_it.py::test_second"), ("--ignore=more",), ("--co",)],
+    ids=" ".join,
+)
+def test_selecting_some_tests_makes_nothing_stale(suite, arguments):
+    before = suite.files()
+    assert "stale baseline" not in suite.run("--nnperf", *arguments).text
+    suite.run("--nnperf-prune", *arguments)
+    assert suite.files() == before
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "pytest.skip('no GPU', allow_module_level=True)",
+        "import not_installed",
+        "def broken(:",
+        "pytestmark = pytest.mark.skip\n" + TWO.format(ids=[1, 2]),
+        FIRST + TWO.format(ids=[]),
+        "@pytest.fixture(autouse=True)\ndef broken(): 1 / 0\n" + TWO.format(ids=[1, 2]),
+        TWO.format(ids=[1, 2]).replace('nnperf("model.onnx")', "assert False"),
+        TWO.format(ids=[1, 2]).replace("model.onnx", "absent.onnx"),
+        TWO.format(ids=[1, 2]).replace('nnperf("model.onnx")', "raise KeyboardInterrupt"),
+    ],
+    ids=["module skip", "import error", "syntax error", "skip", "no parameters", "fixture error", "failure", "no model", "interrupt"],
+)
+def test_skips_errors_and_collection_failures_make_nothing_stale(suite, source):
+    before = suite.files()
+    suite.test(source)
+    for arguments in [(), ("-x",), ("--lf",), ("--continue-on-collection-errors",)]:
+        try:
+            suite.run("--nnperf-prune", *arguments)
+        except KeyboardInterrupt:
+            assert "KeyboardInterrupt" in source
+        assert suite.files() == before
