@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from onnx import AttributeProto, helper
@@ -99,25 +100,25 @@ def _owners(walk: Walk) -> dict[Node, Weight]:
     return owned
 
 
-def _attribute_text(attribute: AttributeProto) -> str:
-    if attribute.type == AttributeProto.INTS:
-        text = ",".join(map(str, attribute.ints))
-    elif attribute.type == AttributeProto.FLOAT:
+@lru_cache(maxsize=1024)
+def _attribute_text(content: bytes) -> str:
+    attribute = AttributeProto.FromString(content)
+    if attribute.type == AttributeProto.FLOAT:
         text = f"{attribute.f:.6g}"
     elif attribute.type == AttributeProto.FLOATS:  # They may be trained values.
         text = f"[{len(attribute.floats)}]"
-    elif attribute.type in (AttributeProto.INT, AttributeProto.STRING, AttributeProto.STRINGS):
+    elif attribute.type in (AttributeProto.INT, AttributeProto.INTS, AttributeProto.STRING, AttributeProto.STRINGS):
         value = helper.get_attribute_value(attribute)
         items = value if isinstance(value, list) else [value]
         text = ",".join(item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in items)
     else:
         return ""
-    return text if len(text) <= 48 else "#" + hashlib.sha256(text.encode()).hexdigest()[:8]
+    return f"{attribute.name}={text if len(text) <= 48 else '#' + hashlib.sha256(text.encode()).hexdigest()[:8]}"
 
 
 def _attributes(node: Node) -> str:
-    texts = ((name, _attribute_text(attribute)) for name, attribute in sorted(node.attributes.items()))
-    return " ".join(f"{name}={text}" for name, text in texts if text)
+    texts = (_attribute_text(attribute.SerializeToString()) for attribute in node.attributes.values())
+    return " ".join(sorted(filter(None, texts)))
 
 
 def _shapes(tensors: Sequence[int], values: Sequence[Value | None]) -> tuple[Shape | None, ...]:

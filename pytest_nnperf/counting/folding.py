@@ -99,7 +99,9 @@ def _by_reference(op: OpCall) -> list[Any]:
     proto.attribute.extend(node.attributes.values())
     untyped = helper.make_empty_tensor_value_info
     graph = helper.make_graph([proto], "fold", list(map(untyped, feeds)), list(map(untyped, proto.output)))
-    return list(ReferenceEvaluator(graph, opsets={STANDARD: node.opset}).run(None, feeds))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return list(ReferenceEvaluator(graph, opsets={STANDARD: node.opset}).run(None, feeds))
 
 
 def fold(op: OpCall) -> Sequence[Value]:
@@ -114,8 +116,7 @@ def fold(op: OpCall) -> Sequence[Value]:
     try:
         if node.op_type != "NonZero" and sum(map(op.output_size, range(len(op.outputs)))) > MAX_ELEMENTS:
             return op.outputs
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore")
+        with np.errstate(all="ignore"):
             if node.op_type in _EXACT:
                 results = [_EXACT[node.op_type](op)]
             elif fed and any(value.dtype in dtypes.FLOATS for value in present):

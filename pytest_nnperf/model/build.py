@@ -30,6 +30,8 @@ from .graph import ABSENT, STANDARD, Graph, Model, Node, Stored
 from .skim import DEFERRED, MAX_NESTING, Loader
 
 MAX_NODES = 500_000
+_GRAPH, _TENSOR, _EXTERNAL = AttributeProto.GRAPH, AttributeProto.TENSOR, TensorProto.EXTERNAL  # Slow to look up.
+_WITH_SUBGRAPHS = ("If", "Loop", "Scan", "SequenceMap")
 _LITERALS = {"float": dtypes.FLOAT, "int": dtypes.INT64, "string": dtypes.STRING}
 
 
@@ -101,7 +103,7 @@ class _Builder:
         return number
 
     def tensor(self, proto: TensorProto) -> Stored:
-        shape = tuple(proto.dims)
+        shape = tuple(proto.dims[:])
         if min(shape, default=0) < 0 or not dtypes.BITS.get(proto.data_type):
             raise self.invalid(f"the tensor {proto.name!r} has a negative size or an unknown type")
         entries = proto.external_data
@@ -110,7 +112,7 @@ class _Builder:
             if not index.isdecimal() or int(index) >= len(self.loaders):
                 raise self.invalid(f"the tensor {proto.name!r} has no data")
             return Stored(proto.data_type, shape, self.loaders[int(index)])
-        if proto.data_location == TensorProto.EXTERNAL:
+        if proto.data_location == _EXTERNAL:
             return Stored(proto.data_type, shape, partial(_load_external, proto, self.folder))
         return Stored(proto.data_type, shape, lambda: proto)
 
@@ -169,22 +171,22 @@ class _Builder:
         for position, proto in _sorted(protos):
             op_type, domain = proto.op_type, STANDARD if proto.domain == "ai.onnx" else proto.domain
             name = context.prefix + (proto.name or f"{op_type}_{position}")
-            inputs = tuple([self.find(each, scope) if each else ABSENT for each in proto.input])
+            inputs = tuple([self.find(each, scope) if each else ABSENT for each in proto.input[:]])
             attributes = self.attributes(proto, context)
             function = self.functions.get((proto.domain, op_type, proto.overload)) if self.functions else None
             if function is not None:
                 nodes += self.inline(function, proto, inputs, attributes, scope, replace(context, prefix=name + "/"))
                 continue
             graphs = {}
-            for key in [key for key, attribute in attributes.items() if attribute.HasField("g")]:
+            for key in [key for key, attribute in attributes.items() if attribute.type == _GRAPH]:
                 graphs[key] = self.graph(attributes.pop(key).g, scope, replace(context, depth=context.depth + 1))
-            outputs = tuple([self.define(each, scope) for each in proto.output])
+            outputs = tuple([self.define(each, scope) for each in proto.output[:]])
             if op_type == "Constant" and domain == STANDARD:
                 if len(attributes) != 1 or len(outputs) != 1:
                     raise self.invalid(f"the Constant {name!r} does not hold exactly one value")
                 self.stored[outputs[0]] = self.literal(attributes.popitem()[1], context)
             for key, attribute in attributes.items():
-                if attribute.type == AttributeProto.TENSOR and attribute.t.external_data:
+                if attribute.type == _TENSOR and attribute.t.external_data:
                     attributes[key] = helper.make_attribute(key, self.tensor(attribute.t).load())
             reads = tuple(filter(None, inputs)) + tuple(each for inner in graphs.values() for each in inner.captured())
             origin = proto if context.caller is None or proto.metadata_props else context.caller
@@ -202,7 +204,7 @@ class _Builder:
     @staticmethod
     def attributes(proto: NodeProto, context: _Context) -> dict[str, AttributeProto]:
         found = {}
-        for attribute in proto.attribute:
+        for attribute in proto.attribute[:]:
             if not attribute.ref_attr_name:
                 found[attribute.name] = attribute
             elif attribute.ref_attr_name in context.arguments:
@@ -242,9 +244,9 @@ class _Builder:
 
 
 def _names_read(proto: NodeProto) -> list[str]:
-    names = list(proto.input)
-    for attribute in proto.attribute:
-        if attribute.type == AttributeProto.GRAPH:
+    names = proto.input[:]
+    for attribute in proto.attribute if proto.domain or proto.op_type in _WITH_SUBGRAPHS else ():
+        if attribute.type == _GRAPH:
             inner = attribute.g
             own = {each.name for each in inner.input} | {each.name for each in inner.initializer}
             own.update(name for node in inner.node for name in node.output)
@@ -255,10 +257,10 @@ def _names_read(proto: NodeProto) -> list[str]:
 def _sorted(protos: Sequence[NodeProto]) -> list[tuple[int, NodeProto]]:
     """Stored order, changed only as far as needed to put producers first: onnxruntime accepts unsorted files."""
     nodes = list(protos)
-    producer = {name: position for position, node in enumerate(nodes) for name in node.output if name}
-    waits = [{producer[name] for name in _names_read(node) if name in producer} for node in nodes]
-    if all(max(wait, default=-1) < position for position, wait in enumerate(waits)):
+    producer = {name: position for position, node in enumerate(nodes) for name in node.output[:] if name}
+    if all(producer.get(name, -1) < position for position, node in enumerate(nodes) for name in _names_read(node)):
         return list(enumerate(nodes))
+    waits = [{producer[name] for name in _names_read(node) if name in producer} for node in nodes]
     readers: dict[int, list[int]] = {}
     for position, wait in enumerate(waits):
         for earlier in wait:

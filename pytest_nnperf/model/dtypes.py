@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -35,6 +36,7 @@ def byte_size(dtype: int, shape: Sequence[int]) -> int:
     return (prod(shape) * BITS.get(dtype, 0) + 7) // 8
 
 
+@cache
 def to_numpy(dtype: int) -> np.dtype[Any]:
     return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(dtype))
 

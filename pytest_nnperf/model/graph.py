@@ -8,6 +8,7 @@ from functools import cached_property
 from math import prod
 from typing import Any
 
+import numpy as np
 from onnx import AttributeProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from ..core.errors import NnperfError, brief, suggest
@@ -42,6 +43,8 @@ class Stored:
     def array(self) -> dtypes.Array:
         tensor = self.load()
         try:
+            if self.dtype == dtypes.INT64 and (content := tensor.raw_data):  # Shapes: there can be thousands.
+                return np.frombuffer(content, "<i8").reshape(self.shape)
             return numpy_helper.to_array(tensor)
         except (ValueError, TypeError, KeyError) as error:
             raise NnperfError(f"The tensor {tensor.name!r} is damaged ({brief(error)}). Export it again.") from None

@@ -46,7 +46,7 @@ def portable_path(path: str, root: Path) -> str:
 def locate(model: Model, node: Node, root: Path) -> tuple[str, str | None, tuple[Frame, ...]]:
     """The scope, the `file:line` to blame, and the stack with its outermost frame first."""
     origin = node.origin
-    metadata = {entry.key: str(entry.value) for entry in origin.metadata_props}
+    metadata = {entry.key: str(entry.value) for entry in origin.metadata_props[:]}
     if STACK_KEY in metadata:
         frames = _TRACEBACK_FRAME.findall(metadata[STACK_KEY])
     elif origin.doc_string:

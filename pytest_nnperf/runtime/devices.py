@@ -109,9 +109,7 @@ def problem(device: Device) -> str | None:
     if device.is_cpu:
         return None
     if device.plugin_library is None and provider.full_name not in ort.get_available_providers():
-        replaces = provider.package.startswith("onnxruntime-") and "-ep-" not in provider.package
-        install = providers.reinstall(provider.package) if replaces else f"pip install {provider.package}"
-        return providers.overwritten_build() or f"This onnxruntime has no {provider.full_name}. Run: {install}"
+        return providers.overwritten_build() or f"This onnxruntime has no {provider.full_name}. {provider.remedy}"
     ends = [helper.make_tensor_value_info(name, dtypes.FLOAT, [4, 4]) for name in "xy"]
     graph = helper.make_graph([helper.make_node("MatMul", ["x", "x"], ["y"])], "probe", ends[:1], ends[1:])
     with tempfile.TemporaryDirectory(prefix="nnperf-") as folder, warnings.catch_warnings():
@@ -123,7 +121,9 @@ def problem(device: Device) -> str | None:
             if provider.package == "onnxruntime-gpu" and hasattr(ort, "preload_dlls"):
                 with contextlib.redirect_stdout(io.StringIO()):
                     ort.preload_dlls()
-            Session(device.spec(path, Settings()), {"x": (np.ones((4, 4), "f4"), dtypes.FLOAT)}).measure(1)
+            inputs = {"x": (np.ones((4, 4), "f4"), dtypes.FLOAT)}
+            with contextlib.closing(Session(device.spec(path, Settings()), inputs)) as session:
+                session.measure(1)
         except Exception as error:
             return (
                 f"It did not start: {brief(error, width=240).rstrip('.')}. "

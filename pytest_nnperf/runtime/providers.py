@@ -34,6 +34,12 @@ class Provider:
     """Providers that take the nodes which this one cannot, before the CPU does."""
     options: Mapping[str, str] = field(default_factory=dict, hash=False)
 
+    @property
+    def remedy(self) -> str:
+        if self.package in _BUILDS:
+            return f"Run: {reinstall(self.package)}"
+        return f"Run: pip install {self.package}" if "-ep-" in self.package else f"It comes with {self.package}."
+
 
 CPU = Provider("cpu", CPU_PROVIDER, "onnxruntime", queues=False)
 PROVIDERS = (
@@ -54,7 +60,7 @@ PROVIDERS = (
         waits_by_reading=True, options={"migraphx_model_cache_dir": ENGINE_CACHE},
     ),
     Provider(
-        "coreml", "CoreMLExecutionProvider", "onnxruntime (on macOS)", queues=False,
+        "coreml", "CoreMLExecutionProvider", "onnxruntime for macOS", queues=False,
         options={"ModelCacheDirectory": ENGINE_CACHE},
     ),
     Provider(
@@ -63,8 +69,15 @@ PROVIDERS = (
     ),
     CPU,
 )  # fmt: skip
-_BUILDS = {provider.package: provider.full_name for provider in reversed(PROVIDERS) if provider.package[11:12] == "-"}
-_BUILDS["onnxruntime-webgpu"] = _BUILDS.pop("onnxruntime-ep-webgpu")
+_BUILDS = {
+    "onnxruntime-gpu": "CUDAExecutionProvider",
+    "onnxruntime-rocm": "ROCMExecutionProvider",
+    "onnxruntime-migraphx": "MIGraphXExecutionProvider",
+    "onnxruntime-directml": "DmlExecutionProvider",
+    "onnxruntime-openvino": "OpenVINOExecutionProvider",
+    "onnxruntime-webgpu": "WebGpuExecutionProvider",
+}
+"""The packages that take the place of onnxruntime, and the provider that each is sure to have."""
 
 
 def reinstall(package: str) -> str:

@@ -182,7 +182,8 @@ class Session:
         return str(self._session.end_profiling())
 
     def close(self) -> None:
-        self.__dict__.clear()
+        self._call = self._with_copies = list  # Freeing device buffers after their session crashes WebGPU.
+        self._session = None
 
 
 def serve(inputs_path: str) -> None:
