@@ -84,7 +84,8 @@ def contrast(
             for side in (old, new)
         )
         return _recast(conclude(before, after, counts.against_baseline(before, after, settings), settings), Comparison)
-    reference, subject = (prepare(side, inputs, dims, settings, Path.cwd()) for side in (old, new))
+    subject = prepare(new, inputs, dims, settings, Path.cwd())
+    reference = prepare(old, inputs, dims, settings, Path.cwd(), is_old=True)
     if not timed:
         return _recast(judge_reference(subject, reference, {}, None), Comparison)
     with Trial(subject, progress) as trial:

@@ -19,13 +19,18 @@ OTHER_PLUGINS = ("randomly", "benchmark", "xdist", "pytest_cov", "rerunfailures"
 
 
 def pytest_configure():
-    """Loads what the plugin imports on first use, for the same reason."""
+    """Loads what the plugin imports on first use, for the same reason, and lets WebGPU run without a GPU."""
     import filelock  # noqa: F401
     import jinja2  # noqa: F401
     import jsonschema  # noqa: F401
     import tomli  # noqa: F401
 
     import pytest_nnperf.report.github  # noqa: F401
+
+    software_vulkan = "/usr/lib/chromium/vk_swiftshader_icd.json"
+    if os.path.exists(software_vulkan) and not os.path.exists("/dev/dri"):
+        os.environ.setdefault("VK_ICD_FILENAMES", software_vulkan)
+    os.environ.setdefault("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
 
 
 @pytest.fixture(autouse=True)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
-import uuid
+import zlib
 from pathlib import Path
 
 from .errors import NnperfError
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    partial = path.parent / f".nnperf-{uuid.uuid4().hex[:12]}.tmp"
+    # The name repeats, so that the next write clears away what a kill left.
+    partial = path.parent / f".nnperf-{zlib.crc32(os.fsencode(path.name)):08x}.tmp"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        partial.unlink(missing_ok=True)
         with partial.open("xb") as file:
             file.write(content)
             file.flush()

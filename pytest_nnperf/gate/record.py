@@ -120,8 +120,9 @@ def plan_update(trial: Trial, recorded: Recorded, judgement: Judgement, test: st
         weights = old.weights_sha256 and twin.weights_digest(subject.model)
         kept = replace(old, runtime=time.runtime, weights_sha256=weights, times=old.times | {key: time})
         return Update(document.dump(kept), recorded.twin_content, ", ".join(reasons))
-    # A twin that was only lost takes nothing else with it: other machines' times still describe this model.
-    times = old.times if old and same_model and recorded.problem else {}
+    # Other machines' times still describe the model, unless it was seen to change speed.
+    unjudged = any(check.verdict == MISSING for check in judgement.checks)
+    times = old.times if old and same_model and unjudged else {}
     new = replace(new, unrepeatable=_unrepeatable(trial), times=times | {key: time})
     if judgement.op_diff:
         reasons.append(f"{plural(len(judgement.op_diff), 'op')} changed")

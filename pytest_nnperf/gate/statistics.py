@@ -96,7 +96,8 @@ def same_speed(source: Rounds, progress: Progress = quiet) -> tuple[bool, Estima
         found = estimate(ratios)
         if len(ratios) >= MIN_ROUNDS and low <= found.low and found.high <= high:
             break
-        if len(ratios) >= 2 * MIN_ROUNDS and (found.low > high**2 or found.high < low**2):
+        is_plain = low**0.5 <= found.ratio <= high**0.5 or found.low > high**2 or found.high < low**2
+        if len(ratios) >= 2 * MIN_ROUNDS and is_plain:
             break
     close = low <= found.ratio <= high
     return close or (found.low <= 1 <= found.high and low**3 <= found.ratio <= high**3), found

@@ -38,10 +38,10 @@ class Subject:
     root: Path
 
 
-def prepare(source: Any, inputs: Any, dims: Any, settings: Settings, root: Path) -> Subject:
+def prepare(source: Any, inputs: Any, dims: Any, settings: Settings, root: Path, *, is_old: bool = False) -> Subject:
     libraries = tuple(str(find_file(path, root, "custom-op library")) for path in settings.custom_op_libraries)
     settings = replace(settings, custom_op_libraries=libraries)
-    model, feeds = load(source, inputs, dims, settings, root)
+    model, feeds = load(source, inputs, dims, settings, root, is_old=is_old)
     return Subject(model, feeds, count_model(model, feeds, settings, root), settings, root)
 
 

@@ -151,7 +151,7 @@ def _check_shape(name: str, shape: Shape, dims: Dims | None) -> None:
     raise NnperfError(f"{problem} Pass that shape, or export the model with a dynamic axis there.")
 
 
-def _check_dims(model: Model, dims: Any, declared: Mapping[str, Dims | None]) -> dict[str, int]:
+def _check_dims(model: Model, dims: Any, declared: Mapping[str, Dims | None], is_old: bool) -> dict[str, int]:
     if not isinstance(dims, Mapping):
         raise NnperfError(f"dims={dims!r} is not a dict. Write dims={{'batch': 2}}.")
     symbols = dict.fromkeys(
@@ -161,11 +161,11 @@ def _check_dims(model: Model, dims: Any, declared: Mapping[str, Dims | None]) ->
         if not isinstance(dim, int)
     )
     for symbol, size in dims.items():
-        if symbol not in symbols:
+        if symbol not in symbols and not is_old:
             raise NnperfError(f"dims: {model.name} has no dynamic axis {symbol!r}. {suggest(symbol, symbols)}")
         if not _is_whole(size) or size < 0:
             raise NnperfError(f"dims: {symbol!r} is {size!r}. Give a whole number, 0 or more.")
-    return {symbol: int(size) for symbol, size in dims.items()}
+    return {symbol: int(size) for symbol, size in dims.items() if symbol in symbols}
 
 
 def axis_name(name: str, axis: int, dim: str | None) -> str:
@@ -181,11 +181,12 @@ def _sum_of(symbol: str, symbols: Mapping[str, int]) -> int | None:
     return None
 
 
-def resolve(model: Model, inputs: Any = None, dims: Any = None, root: Path = Path()) -> Feeds:
+def resolve(model: Model, inputs: Any = None, dims: Any = None, root: Path = Path(), *, is_old: bool = False) -> Feeds:
+    """`dims` is written for the new model, so the old one of a pair may lack some of its axes."""
     named = _by_name(model, inputs, root)
     tensors = {model.names[t]: t for t in model.graph.inputs if t not in model.stored or model.names[t] in named}
     declared = {name: declared_dims(model.declared.get(tensor)) for name, tensor in tensors.items()}
-    symbols = _check_dims(model, {} if dims is None else dims, declared)
+    symbols = _check_dims(model, {} if dims is None else dims, declared, is_old)
     from_dims = dict(symbols)
     kinds, shapes, given = {}, {}, {}
     for name, tensor in tensors.items():

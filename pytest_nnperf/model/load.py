@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import io
 import os
 from collections.abc import Callable
@@ -74,6 +75,12 @@ def _packages(source: object) -> set[str]:
     return {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
 
 
+def _require(extra: str, converter: str) -> None:
+    for package in (extra, converter):
+        if importlib.util.find_spec(package) is None:
+            raise NnperfError(f"A {extra} model needs {package}. Run: pip install {package}, or install our extra '{extra}'.")
+
+
 def _is_tensorflow(source: object) -> bool:
     if not isinstance(source, Path):
         return bool(_packages(source) & {"tensorflow", "keras", "tf_keras"})
@@ -90,11 +97,13 @@ def open_model(source: Any, inputs: Any, settings: Settings, root: Path) -> tupl
     if isinstance(source, str | os.PathLike):
         source = find_file(source, root, "model")
     if _is_tensorflow(source):
+        _require("tensorflow", "tf2onnx")
         from .tensorflow import convert
 
         proto, name = convert(source, inputs, settings.outputs, root)
         model = _from_proto(proto, name)
-    elif "torch" in _packages(source):
+    elif "torch" in _packages(source) or (isinstance(source, Path) and source.suffix == ".pt2"):
+        _require("torch", "onnxscript")
         from .pytorch import export
 
         proto, name, inputs = export(source, inputs, settings, root)
@@ -118,6 +127,6 @@ def open_model(source: Any, inputs: Any, settings: Settings, root: Path) -> tupl
     return model.with_outputs(settings.outputs), inputs
 
 
-def load(source: Any, inputs: Any, dims: Any, settings: Settings, root: Path) -> tuple[Model, Feeds]:
+def load(source: Any, inputs: Any, dims: Any, settings: Settings, root: Path, *, is_old: bool = False) -> tuple[Model, Feeds]:
     model, inputs = open_model(source, inputs, settings, root)
-    return model, resolve(model, inputs, dims, root)
+    return model, resolve(model, inputs, dims, root, is_old=is_old)

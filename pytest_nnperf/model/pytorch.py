@@ -123,16 +123,24 @@ def _convert(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> onnx
     return proto
 
 
+def _load_program(path: Path) -> Any:
+    try:
+        with _quietly():
+            return torch.export.load(path)
+    except Exception as error:
+        raise NnperfError(f"{path.name} is not an exported program ({brief(error)}). Save it with torch.export.save.") from None
+
+
 def export(source: Any, inputs: Any, settings: Settings, root: Path) -> tuple[onnx.ModelProto, str, list[Any]]:
     """The model, its name, and its inputs in order."""
+    if isinstance(source, Path):
+        source = _load_program(source)
     is_program = isinstance(source, torch.export.ExportedProgram)
     name = "exported program" if is_program else type(source).__name__
     if not is_program and not isinstance(source, torch.nn.Module):
         raise NnperfError(f"A torch {name} is not a model. Pass the torch.nn.Module.")
     if isinstance(source, torch.jit.ScriptModule):
         raise NnperfError("torch's exporter does not take TorchScript. Pass the torch.nn.Module that it was made from.")
-    if importlib.util.find_spec("onnxscript") is None:
-        raise NnperfError("Exporting a torch module needs onnxscript. Run: pip install 'pytest-nnperf[torch]'")
     args, kwargs = _arguments(source, inputs, root)
     tensors = _input_tensors(source, args, kwargs)
 

@@ -47,6 +47,7 @@ SCALES = _slots(
     MatMulIntegerToFloat=(2, 3, 4, 5),
     MatMulNBits=(2, 3, 4),
     MatMulBnb4=(2,),
+    MatMulNBitsMlp_MatMulNBitsQkv=(4, 7, 10),
     QGemm=(1, 2, 4, 5, 7, 8),
     QAttention=(3, 4, 6, 7),
     QLinearWhere=(2, 3, 5, 6, 7, 8),

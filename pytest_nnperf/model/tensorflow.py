@@ -209,13 +209,8 @@ def convert(source: Any, inputs: Any, outputs: Sequence[str], root: Path) -> tup
     if isinstance(inputs, str | os.PathLike):
         inputs = read_npz(inputs, root)
     with _quietly():
-        try:
-            import tensorflow  # noqa: F401
-            import tf2onnx
-        except ImportError as error:
-            raise NnperfError(
-                f"{name} is a TensorFlow model, which needs {error.name}. Run: pip install 'pytest-nnperf[tensorflow]'"
-            ) from None
+        import tf2onnx
+
         tf2onnx.utils.INTERNAL_NAME = 1  # Its counter for new nodes, so that names repeat from one run to the next.
         try:
             proto = _convert(_open(source) if isinstance(source, Path) else source, inputs, outputs)

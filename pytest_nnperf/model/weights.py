@@ -16,7 +16,7 @@ _LEARNED_ATTRIBUTES = (
     "coefficients", "intercepts", "support_vectors", "rho", "offset", "scale", "imputed_value_floats",
     "nodes_values", "nodes_splits", "leaf_weights", "class_weights", "target_weights",
 )  # fmt: skip
-_CONTRACTING = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose"})
+_CONTRACTING = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "MatMulInteger", "ConvInteger"})
 
 
 class Weight(NamedTuple):
@@ -51,7 +51,8 @@ def _classify(model: Model, tensor: int, stored: Stored, shaping: Set[int], data
     for node, slot in uses:
         if (logical := _packed_elements(node, slot, stored)) is not None:
             return Weight(logical, size)
-    if not stored.shape or stored.dtype not in dtypes.FLOATS | dtypes.QUANTISED:
+    is_integer_bias = stored.dtype == dtypes.INT32 and any(_scales_layer(model, node) for node, _ in uses)
+    if not stored.shape or not (stored.dtype in dtypes.FLOATS | dtypes.QUANTISED or is_integer_bias):
         return None
     for node, slot in uses:
         configures = any(slot in table.get(node.op_type, ()) for table in (roles.SHAPING, roles.SETTINGS))
@@ -75,6 +76,8 @@ def _packed_elements(node: Node, slot: int, stored: Stored) -> int | None:
     if dtypes.NAMES[stored.dtype] == "uint8":
         if node.op_type == "GatherBlockQuantized" and slot == 0:
             return int(stored.size * 8 // (node.attr("bits") or 4))
+        if node.op_type in ("MatMulNBitsMlp", "MatMulNBitsQkv") and slot in (3, 6, 9):
+            return int(stored.shape[0] * node.attr("K", 0))
         if node.op_type == "QMoE" and slot in (2, 5, 8):
             return int(stored.size * 8 // (node.attr("expert_weight_bits") or 4))
     return None

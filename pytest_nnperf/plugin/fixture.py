@@ -61,7 +61,7 @@ class Gate:
         if not self._mode.timed:
             measured = self._measured(judge_alone(subject, budgets, None), name)
         else:
-            other = None if reference is None else prepare(reference, inputs, dims, chosen, root)
+            other = None if reference is None else prepare(reference, inputs, dims, chosen, root, is_old=True)
             with ProgressLine(self._terminal_writer()) as progress, Trial(subject, progress) as trial:
                 if other:
                     measured = self._measured(judge_reference(subject, other, budgets, trial), name, other.model.name)

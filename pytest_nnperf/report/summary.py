@@ -35,7 +35,7 @@ def _facts(result: Measurement) -> Iterator[tuple[str, float, Callable[[Any], st
         yield "runtime's arena peak", result.profile.arena_peak_bytes, format_bytes
     yield "nodes", len(result.ops), "{:,}".format
     if result.profile:
-        yield "kernels executed", sum(result.profile.kernels.values()), "{:,}".format
+        yield "nodes executed, after fusion", sum(result.profile.kernels.values()), "{:,}".format
     if timing := result.timing:
         yield "session start", timing.session_start_s, format_seconds
         yield "first run", timing.first_run_s, format_seconds

@@ -23,10 +23,10 @@ _TITLES = {"op": "By op type", "scope": "By scope", "code": "By line of code", "
 _NAMES = {"op": "op type", "scope": "scope", "code": "code", "graph": "op"}
 # A column with a question mark is dropped if the terminal is too narrow for it.
 _TIMED_COLUMNS = {
-    "op": "occurrences time flops params? bytes? device?",
+    "op": "occurrences time flops device params? bytes?",
     "scope": "time flops params? bytes? occurrences?",
     "code": "time flops params? bytes?",
-    "graph": "type start first? average bytes? calls? flops? kernel?",
+    "graph": "type start first average bytes calls flops? kernel?",
 }
 _UNTIMED_COLUMNS = {
     "op": "occurrences flops elementwise_flops? params bytes",

@@ -57,6 +57,7 @@ class Replay:
             sessions[index] = self._open.enter_context(sides[index].stage.open())
         for index in self._random.sample(range(2), 2):
             latency = sides[index].warm_up(sessions[index], self._budget_s / 40)
+            latency = latency or sessions[index].measure(1)[0][0]  # With no warm-up, one call must size the visits.
             self._latencies[index] = min(sides[index].wall_s, default=latency)
         self._sessions = [(sides[index], sessions[index]) for index in range(2)]
         self._setup_s, self._measured_s, self._stale = time.perf_counter() - started, 0.0, False
@@ -64,7 +65,7 @@ class Replay:
     def _visit(self, index: int) -> float:
         samples, session = self._sessions[index]
         latency = max(self._latencies[index], 1e-6)
-        calls = min(math.ceil(_VISIT_S / latency), _MAX_CALLS) if self._latencies[index] else 1
+        calls = min(math.ceil(_VISIT_S / latency), _MAX_CALLS)
         # Weights that the other side pushed out of the cache come back over a few calls.
         dropped = 0 if max(self._latencies) > _SLOW_S else 1 + min(int(2e-3 / latency), 3)
         return max(samples.take(session, calls, dropped), 1e-9)

@@ -23,7 +23,7 @@ from .timing import Progress, quiet
 from .trace import Event, Run
 
 _MAX_EVENTS = 6000  # Writing and parsing an event costs about 20 microseconds.
-_WARMUP_RUNS = 2
+_WARMUP_RUNS, _MAX_RUNS = 2, 100
 
 
 def profile(
@@ -33,7 +33,7 @@ def profile(
     settings = subjects[0][0].settings
     events = max(sum(op.calls for op in counts.ops if op.op_type != "Constant") for _, counts in subjects)
     fewest, most, target_s = (4, 40, 0.3) if thorough else (3, 20, 0.05)
-    most = settings.runs or max(min(most, _MAX_EVENTS * (1 + 3 * thorough) // max(events, 1)), 2 * fewest)
+    most = min(settings.runs or 0, _MAX_RUNS) or max(min(most, _MAX_EVENTS * (1 + 3 * thorough) // max(events, 1)), 2 * fewest)
     most = max(min(most, 300_000 // max(events, 1) - _WARMUP_RUNS), 1)
     with contextlib.ExitStack() as stack:
         opened = [_open(stack, stage) for stage, _ in subjects]

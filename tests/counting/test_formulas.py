@@ -126,6 +126,12 @@ def test_four_bit_weights_count_their_elements_and_their_scales_count_only_as_by
     assert result.ops[1].params == 48
 
 
+def test_an_integer_bias_is_a_weight():
+    nodes = [node("MatMulInteger", ["x", "w"], ["t"]), node("Add", ["t", "b"], ["y"])]
+    model = make(nodes, {"x": rand(3, 7, dtype="u1")}, {"w": rand(7, 5, dtype="i1"), "b": rand(5, dtype="i4")})
+    assert analyze(model).params == 40
+
+
 def test_scalars_and_shape_constants_are_not_parameters():
     nodes = [node("Resize", ["x", "", "scales"], ["t"]), node("Mul", ["t", "half"], ["y"])]
     assert analyze(make(nodes, {"x": [1, 1, 4, 4]}, {"scales": np.array([1, 1, 2, 2], "f4"), "half": np.float32(0.5)})).params == 0

@@ -15,6 +15,7 @@ from tests.models import MICROSOFT, make, node, rand, run
 
 SCALE, ZERO = np.array(0.1, "f4"), np.array(0, "u1")
 Q = [SCALE, ZERO]
+VERSION = tuple(map(int, ort.__version__.split(".")[:2]))
 
 
 def u8(*shape):
@@ -82,6 +83,12 @@ CASES = [
         "MoE", [rand(5, 8), rand(5, 4), rand(4, 16, 8), None, rand(4, 8, 16)], 1,
         dict(k=2, activation_type="relu"), 5 * 2 * 2 * 128,
     ),
+    (
+        "LinearAttention", [rand(2, 3, 16), rand(2, 3, 8), rand(2, 3, 12), None, rand(2, 3, 2), rand(2, 3, 2)], 2,
+        dict(q_num_heads=4, kv_num_heads=2), 6 * 4 * 6 * (2 + 2 + 4),
+    ),
+    ("LinearAttentionGate", [rand(2, 3, 4), rand(4), rand(4), rand(2, 3, 4)], 2, {}, 0),
+    ("CausalConvWithState", [rand(2, 6, 5), rand(6, 1, 4)], 2, dict(activation="silu"), 2 * 6 * 5 * 4),
     ("CDist", [rand(3, 7), rand(5, 7)], 1, dict(metric="euclidean"), 105),
     ("SkipLayerNormalization", [rand(2, 3, 8), rand(2, 3, 8), rand(8), rand(8)], 1, {}, 0),
     ("SkipSimplifiedLayerNormalization", [rand(2, 3, 8), rand(2, 3, 8), rand(8)], 1, {}, 0),
@@ -114,10 +121,24 @@ def test_against_its_spec_and_a_run(op_type, inputs, outputs, attributes, macs):
     try:
         real = run(model, feeds)
     except Exception:
-        if tuple(map(int, ort.__version__.split(".")[:2])) < (1, 24):
+        if VERSION < (1, 32):
             pytest.skip("this onnxruntime is too old to run the op in this form")
         raise
     assert [(each.dtype, each.shape) for each in result.outputs] == [(each.dtype.name, each.shape) for each in real]
+
+
+@pytest.mark.skipif(VERSION < (1, 32), reason="its shapes come from a run")
+def test_gated_delta_net():
+    feeds = {"q": rand(5, 2, 4), "k": rand(5, 2, 4), "v": rand(5, 2, 6), "decay": rand(5, 2), "beta": rand(5, 2)}
+    net = node("GatedDeltaNet", ["q", "k", "v", "", "decay", "beta"], ["y"], domain=MICROSOFT)
+    assert analyze(make([net], feeds), feeds).macs == 5 * 4 * 6 * (2 + 2 + 2)
+
+
+def test_the_fused_projections_that_only_an_accelerator_runs():
+    stored = {"norm": rand(64), "w": u8(5, 2, 16), "s": rand(10)}
+    mlp = node("MatMulNBitsMlp", ["x", "", "norm", "w", "s", "", "w", "s"], ["y"], domain=MICROSOFT, K=64, N=5)
+    result = analyze(make([mlp], {"x": [3, 64]}, stored))
+    assert (result.macs, result.params, result.outputs[0].shape) == (3 * 64 * 10, 64 + 5 * 64, (3, 5))
 
 
 @pytest.mark.parametrize("network", ["transformer", "lstm"])

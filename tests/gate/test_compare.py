@@ -82,6 +82,10 @@ def test_a_result_is_immutable_and_plain_as_json():
     assert (data["flops"], data["timing"], data["ops"][0]["flops"]) == (2 * models.mlp_macs(), None, 2 * 4 * 32 * 64)
 
 
+def test_the_old_model_need_not_have_the_new_ones_dynamic_axes():
+    assert compare(models.mlp(batch=4), models.mlp(batch="N"), dims={"N": 4}, timing=False).passed
+
+
 def test_a_misspelt_setting_is_refused():
     with pytest.raises(NnperfError, match="unknown setting 'thraeds'. Did you mean 'threads'"):
         analyze(models.mlp(), thraeds=2)

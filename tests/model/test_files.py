@@ -120,6 +120,13 @@ def test_a_torch_checkpoint(tmp_path):
         analyze(tmp_path / "model.pt")
 
 
+def test_a_frameworks_model_without_the_framework_names_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    (tmp_path / "saved_model.pb").touch()
+    with pytest.raises(NnperfError, match="pip install tensorflow"):
+        analyze(tmp_path)
+
+
 def test_a_wrong_path_a_folder_and_a_wrong_object(external):
     with pytest.raises(NnperfError, match="was not found.*Did you mean 'model.onnx'"):
         analyze(external.with_name("modle.onnx"))

@@ -94,6 +94,8 @@ def test_a_kill_during_an_update_leaves_a_usable_baseline(project, renames):
     project.save(models.mlp((32, 128, 16)))
     killer = f"""
         import os
+        from pytest_nnperf.runtime.session import Session
+        Session.measure = lambda self, calls, *rest: [(1e-3, 1e-3)] * calls
         real, done = os.replace, []
         def replace(source, target):
             if len(done) < {renames} or "baselines" not in str(target):
@@ -104,7 +106,7 @@ def test_a_kill_during_an_update_leaves_a_usable_baseline(project, renames):
         os.replace = replace
     """
     project.test(killer, "conftest.py")
-    assert project.run("--nnperf-update", "--nnperf-max-time=1", apart=True).ret == 137
+    assert project.run("--nnperf-update", apart=True).ret == 137
     (project.path / "conftest.py").unlink()
     project.save(models.mlp((32, 128, 16) if renames == 2 else (32, 64, 16)))
     project.check().assert_outcomes(passed=1)

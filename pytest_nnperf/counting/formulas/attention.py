@@ -129,11 +129,36 @@ def _grouped_shapes(op: OpCall) -> list[Value]:
     return outputs
 
 
+def _recurrence(op: OpCall, cells: int, state_heads: int, output_heads: int) -> Cost:
+    """`cells` is tokens x the size of one head's state."""
+    rule = op.attr("update_rule", "gated_delta")
+    return Cost(cells * (state_heads * (1 + ("delta" in rule)) + output_heads), cells * state_heads * ("gated" in rule))
+
+
+def _linear_heads(op: OpCall) -> tuple[int, int, int, int]:
+    """The heads of the state and of the output, then the sizes of a key and of a value."""
+    heads, state_heads = op.attr("q_num_heads"), op.attr("kv_num_heads")
+    return state_heads, max(heads, state_heads), op.shape()[2] // heads, op.shape(2)[2] // state_heads
+
+
 @formula("LinearAttention", (STANDARD, MICROSOFT))
 def linear_attention(op: OpCall) -> Cost:
     """MACs per token: one state for each update, delta-rule read and query head. Elementwise: the decay."""
-    heads, state_heads = op.attr("q_num_heads"), op.attr("kv_num_heads")
-    cells = prod(op.shape()[:2]) * (op.shape()[2] // heads) * (op.shape(2)[2] // state_heads)
-    rule = op.attr("update_rule", "gated_delta")
-    passes = state_heads * (1 + ("delta" in rule)) + max(heads, state_heads)
-    return Cost(cells * passes, cells * state_heads * ("gated" in rule))
+    state_heads, output_heads, key_size, value_size = _linear_heads(op)
+    return _recurrence(op, prod(op.shape()[:2]) * key_size * value_size, state_heads, output_heads)
+
+
+@shape_rule("LinearAttention", MICROSOFT)
+def _linear_shapes(op: OpCall) -> list[Value]:
+    (batch, tokens, _), (state_heads, output_heads, key_size, value_size) = op.shape(), _linear_heads(op)
+    window = [op.attr("state_window")] if op.attr("state_window") else []
+    shapes = (batch, tokens, output_heads * value_size), (*window, batch, state_heads, key_size, value_size)
+    return [Value(op.dtype(), shape) for shape in shapes]
+
+
+@formula("GatedDeltaNet", MICROSOFT)
+def gated_delta_net(op: OpCall) -> Cost:
+    """As LinearAttention."""
+    *tokens, output_heads, value_size = op.output_shape()
+    state_heads, key_size = (op.shape(2)[-2], op.shape(1)[-1]) if op.has(1) else (op.shape(6)[-3], op.shape(6)[-1])
+    return _recurrence(op, prod(tokens) * key_size * value_size, state_heads, output_heads)

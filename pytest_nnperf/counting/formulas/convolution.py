@@ -67,6 +67,14 @@ def _conv_shape(op: OpCall) -> list[Value]:
     return [Value(op.dtype(7 if op.op_type == "QLinearConv" else 0), in_channels_first(op, rule))]
 
 
+@shape_rule("CausalConvWithState", MICROSOFT)
+def _causal_shapes(op: OpCall) -> list[Value] | None:
+    """Other layouts of the state are left to a run."""
+    if any(op.attr(name) for name in op.node.attributes if name not in ("activation", "ndim")) or len(op.shape()) != 3:
+        return None
+    return [Value(op.dtype(), shape) for shape in (op.shape(), (*op.shape()[:2], op.shape(1)[2] - 1))]
+
+
 @shape_rule("ConvTranspose")
 @shape_rule("ConvTransposeWithDynamicPads", MICROSOFT)
 def _conv_transpose_shape(op: OpCall) -> list[Value]:

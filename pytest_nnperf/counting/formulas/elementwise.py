@@ -56,7 +56,7 @@ def three_per_output(op: OpCall) -> Cost:
 
 
 @formula("DynamicQuantizeLinear")
-@formula("BiasSplitGelu", MICROSOFT)
+@formula("BiasSplitGelu LinearAttentionGate", MICROSOFT)
 def four_per_output(op: OpCall) -> Cost:
     """Elementwise: 4 per output."""
     return Cost(elementwise_flops=4 * op.output_size())
@@ -116,7 +116,7 @@ def optimiser(op: OpCall) -> Cost:
 @shape_rule(f"{_UNARY} Affine ImageScaler MeanVarianceNormalization MemcpyFromHost MemcpyToHost")
 @shape_rule(
     "Gelu QuickGelu FastGelu BiasGelu BiasAdd BiasSoftmax QLinearSigmoid QLinearLeakyRelu QLinearSoftmax Inverse "
-    "RotaryEmbedding MRotaryEmbedding MoE QMoE GroupNorm Trilu GatedRMSNorm",
+    "RotaryEmbedding MRotaryEmbedding MoE QMoE GroupNorm Trilu GatedRMSNorm GatedAdd ScaledSiLU",
     MICROSOFT,
 )
 @shape_rule("Scaler Imputer Normalizer", ML)
@@ -136,6 +136,11 @@ def _requantised(op: OpCall) -> list[Value]:
 def _quantised_broadcast(op: OpCall) -> list[Value]:
     slots = (0, 1, 4) if op.op_type == "QLinearWhere" else (0, 3)
     return [Value(op.dtype(slots[-1]), np.broadcast_shapes(*map(op.shape, slots)))]
+
+
+@shape_rule("LinearAttentionGate", MICROSOFT)
+def _two_gates(op: OpCall) -> list[Value]:
+    return same_shape(op) * 2
 
 
 @shape_rule("BiasSplitGelu", MICROSOFT)

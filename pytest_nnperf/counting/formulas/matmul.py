@@ -72,6 +72,19 @@ def _packed_product(op: OpCall) -> list[Value]:
     return [Value(op.dtype(), (*op.shape()[:-1], columns))]
 
 
+@formula("MatMulNBitsMlp MatMulNBitsQkv", MICROSOFT)
+def several_projections(op: OpCall) -> Cost:
+    """MACs: inputs x the columns of all projections. Elementwise: 4 per input for the norm."""
+    columns = 2 * op.attr("N") if op.op_type.endswith("Mlp") else op.attr("Nq") + 2 * op.attr("Nkv")
+    return Cost(op.size() * columns, 4 * op.size() * op.has(2))
+
+
+@shape_rule("MatMulNBitsMlp MatMulNBitsQkv", MICROSOFT)
+def _projection_shapes(op: OpCall) -> list[Value]:
+    widths = ("N", "K") if op.op_type.endswith("Mlp") else ("Nq", "Nkv", "Nkv", "K")
+    return [Value(op.dtype(), (*op.shape()[:-1], op.attr(name))) for name in widths]
+
+
 def _einsum_terms(op: OpCall) -> tuple[list[list[str]], list[str], dict[str, int]]:
     """Each operand's labels, the output's labels, and each label's size. Ellipsis axes get labels of their own."""
     left, arrow, right = op.attr("equation").replace(" ", "").partition("->")

@@ -31,8 +31,8 @@ def _fold(text: str, width: int, indent: str) -> Iterator[str]:
         yield indent + line
 
 
-def _layout(columns: Sequence[Column], widths: dict[str, int], width: int) -> tuple[list[Column], list[Column]]:
-    """The columns that stay on the line, and those that go below it. Narrows the name in `widths` if it must."""
+def _layout(columns: Sequence[Column], widths: dict[str, int], width: int) -> tuple[list[Column], list[Column], str]:
+    """The columns on the line, those below it, and the gap between them. Narrows the name in `widths` if it must."""
     inline, below = list(columns), list[Column]()
 
     def excess(name_width: int) -> int:
@@ -48,8 +48,11 @@ def _layout(columns: Sequence[Column], widths: dict[str, int], width: int) -> tu
             inline.remove(column)
             if narrow != "drop":
                 below.append(column)
+    below.sort(key=columns.index)
+    if 0 < excess(widths["name"]) < len(inline):  # A narrower gap is enough to keep each row on one line.
+        return inline, below, " "
     widths["name"] = min(widths["name"], max(widths["name"] - excess(widths["name"]), _NARROWEST_NAME))
-    return inline, sorted(below, key=columns.index)
+    return inline, below, _GAP
 
 
 def _table(table: Table, width: int) -> Iterator[str]:
@@ -59,7 +62,7 @@ def _table(table: Table, width: int) -> Iterator[str]:
         texts["name"] = "  " * min(row.get("depth", 0), 12) + texts["name"]
     header = {column.key: column.title for column in table.columns}
     widths = {key: max(_width(texts[key]) for texts in (header, *cells)) for key in header}
-    inline, below = _layout(table.columns, widths, width)
+    inline, below, gap = _layout(table.columns, widths, width)
     name_at = next(index for index, column in enumerate(inline) if column.key == "name")
 
     def line(texts: dict[str, str], columns: Sequence[Column]) -> str:
@@ -68,14 +71,14 @@ def _table(table: Table, width: int) -> Iterator[str]:
             text = texts[column.key]
             padding = " " * (widths[column.key] - _width(text))
             padded.append(padding + text if column.numeric else text + padding)
-        return _MARGIN + _GAP.join(padded)
+        return _MARGIN + gap.join(padded)
 
     if table.title:
         yield from _fold(printable(table.title), width, "")
     yield line(header | {"name": header["name"][: widths["name"]]}, inline).rstrip()
     for texts in cells:
         name = texts["name"].lstrip(" ")
-        lead = line(texts, inline[:name_at]) + _GAP * bool(name_at) + " " * (len(texts["name"]) - len(name))
+        lead = line(texts, inline[:name_at]) + gap * bool(name_at) + " " * (len(texts["name"]) - len(name))
         if _width(texts["name"]) > widths["name"]:
             first, *rest = _fold(name, width, " " * len(lead))
             yield from (lead + first[len(lead) :], *rest)
