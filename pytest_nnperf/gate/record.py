@@ -91,7 +91,8 @@ def _what_moved(judgement: Judgement) -> list[str]:
     return [
         f"{check.metric} {format_change(check.ratio) if check.ratio else 'changed'}"
         for check in judgement.checks
-        if check.kind == "baseline" and check.verdict != MISSING
+        if check.kind == "baseline"
+        and check.verdict != MISSING
         and (check.verdict in (FAIL, IMPROVED) or (isinstance(check.current, int) and check.ratio != 1))
     ]
 

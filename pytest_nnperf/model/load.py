@@ -78,7 +78,9 @@ def _packages(source: object) -> set[str]:
 def _require(extra: str, converter: str) -> None:
     for package in (extra, converter):
         if importlib.util.find_spec(package) is None:
-            raise NnperfError(f"A {extra} model needs {package}. Run: pip install {package}, or install our extra '{extra}'.")
+            raise NnperfError(
+                f"A {extra} model needs {package}. Run: pip install {package}, or install our extra '{extra}'."
+            )
 
 
 def _is_tensorflow(source: object) -> bool:
@@ -127,6 +129,8 @@ def open_model(source: Any, inputs: Any, settings: Settings, root: Path) -> tupl
     return model.with_outputs(settings.outputs), inputs
 
 
-def load(source: Any, inputs: Any, dims: Any, settings: Settings, root: Path, *, is_old: bool = False) -> tuple[Model, Feeds]:
+def load(
+    source: Any, inputs: Any, dims: Any, settings: Settings, root: Path, *, is_old: bool = False
+) -> tuple[Model, Feeds]:
     model, inputs = open_model(source, inputs, settings, root)
     return model, resolve(model, inputs, dims, root, is_old=is_old)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import importlib.util
 import io
 import logging
 import os
@@ -65,8 +64,9 @@ def _evaluating(module: Any) -> Iterator[Any]:
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """The exporter's chatter is not the user's concern, and its warnings would be errors under `-W error`."""
-    disabled = logging.root.manager.disable
+    disabled, tracing = logging.root.manager.disable, logging.getLogger("torch.__trace")
     logging.disable(logging.CRITICAL)
+    handlers, tracing.handlers = tracing.handlers, []  # This logger ignores `disable`, and pytest listens to it.
     try:
         with (
             warnings.catch_warnings(),
@@ -79,6 +79,7 @@ def _quietly() -> Iterator[None]:
             yield
     finally:
         logging.disable(disabled)
+        tracing.handlers = handlers
 
 
 def _failure(name: str, error: BaseException) -> NnperfError:
@@ -128,7 +129,9 @@ def _load_program(path: Path) -> Any:
         with _quietly():
             return torch.export.load(path)
     except Exception as error:
-        raise NnperfError(f"{path.name} is not an exported program ({brief(error)}). Save it with torch.export.save.") from None
+        raise NnperfError(
+            f"{path.name} is not an exported program ({brief(error)}). Save it with torch.export.save."
+        ) from None
 
 
 def export(source: Any, inputs: Any, settings: Settings, root: Path) -> tuple[onnx.ModelProto, str, list[Any]]:

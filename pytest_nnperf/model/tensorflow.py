@@ -188,6 +188,36 @@ def _unconverted(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
                 yield from _unconverted(attribute.g)
 
 
+def _expand_erfc(graph: onnx.GraphProto) -> None:
+    """Keras writes GELU with Erfc, which tf2onnx lacks. It is 1 - Erf."""
+    make = onnx.helper.make_node
+    for position, node in reversed(list(enumerate(graph.node))):
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _expand_erfc(attribute.g)
+        if node.op_type == "Erfc":
+            one, cast, erf = (f"{node.name}/{part}" for part in ("one", "CastLike", "Erf"))
+            pieces = [
+                make("Constant", [], [one], one, value_float=1.0),
+                make("CastLike", [one, node.input[0]], [cast], cast),
+                make("Erf", node.input, [erf], erf),
+                make("Sub", [cast, erf], node.output, node.name),
+            ]
+            del graph.node[position]
+            for piece in reversed(pieces):
+                graph.node.insert(position, piece)
+
+
+def _scope_added_nodes(graph: onnx.GraphProto) -> None:
+    """The nodes that tf2onnx adds, as for an Einsum, have no scope. Each takes that of the node that it leads to."""
+    scopes: dict[str, str] = {}
+    for node in reversed(graph.node):
+        if re.fullmatch(r"[^/]+__[0-9]+", node.name):
+            known = (name.rpartition("/")[0] or scopes.get(name) for name in node.output)
+            node.name = "/".join(filter(None, (next(filter(None, known), None), node.name)))
+        scopes.update(dict.fromkeys(node.input, node.name.rpartition("/")[0]))
+
+
 def _name_batch_axes(proto: onnx.ModelProto) -> None:
     """tf2onnx numbers open axes with a counter that runs across conversions, so `dims` could not name them."""
     names = {}
@@ -221,6 +251,7 @@ def convert(source: Any, inputs: Any, outputs: Sequence[str], root: Path) -> tup
                 f"{name} could not be converted from TensorFlow: {type(error).__name__}: {brief(error)}\n"
                 "Check that the file is whole, and the names and shapes of its inputs and outputs."
             ) from None
+    _expand_erfc(proto.graph)
     if left := list(_unconverted(proto.graph)):
         kinds = Counter(node.op_type for node in left)
         listed = ", ".join(f"{kind} (at {next(node.name for node in left if node.op_type == kind)})" for kind in kinds)
@@ -229,5 +260,6 @@ def convert(source: Any, inputs: Any, outputs: Sequence[str], root: Path) -> tup
             f"tf2onnx left these ops of {name} unconverted, and onnxruntime cannot run them: {listed}. "
             f"Replace those layers, or cut the model before them.{recurrent}"
         )
+    _scope_added_nodes(proto.graph)
     _name_batch_axes(proto)
     return proto, name

@@ -24,6 +24,8 @@ from .devices import Device, choose
 from .stage import Stage
 from .timing import measure
 
+_LONG_ENOUGH_S = 5e-3
+
 
 @cache
 def _processor() -> str:
@@ -53,7 +55,10 @@ def machine_key(device: Device, settings: Settings) -> str:
 
 @cache
 def _roofline(device: Device, threads: int) -> Roofline:
-    """The best rates that the runtime reaches here: a float32 matrix product, and a pass over 64 MiB."""
+    """The best rates that the runtime reaches here: a float32 matrix product, and a pass over 64 MiB.
+
+    A slow device gets smaller sizes, or the measurement would take minutes.
+    """
     settings = replace(Settings(), threads=threads, max_time=2.0)
 
     def best_s(op_type: str, shape: list[int], weight: dtypes.Array) -> float:
@@ -64,11 +69,15 @@ def _roofline(device: Device, threads: int) -> Roofline:
         with device.exclusive(), Stage(model, resolve(model), device, settings) as stage:
             return min(measure(stage).wall_s)
 
-    side, elements = 512 if device.is_cpu else 1024, 1 << 24
-    return Roofline(
-        flops_per_s=2 * side**3 / best_s("MatMul", [side, side], np.full((side, side), 0.5, "f4")),
-        bytes_per_s=2 * 4 * elements / best_s("Add", [elements], np.array(0.5, "f4")),
-    )
+    for side in (512,) if device.is_cpu else (128, 512, 2048):
+        product_s = best_s("MatMul", [side, side], np.full((side, side), 0.5, "f4"))
+        if product_s > _LONG_ENOUGH_S:
+            break
+    for elements in (1 << 24,) if device.is_cpu else (1 << 20, 1 << 24):
+        pass_s = best_s("Add", [elements], np.array(0.5, "f4"))
+        if pass_s > _LONG_ENOUGH_S:
+            break
+    return Roofline(flops_per_s=2 * side**3 / product_s, bytes_per_s=2 * 4 * elements / pass_s)
 
 
 def with_roofline(result: Measurement) -> Measurement:

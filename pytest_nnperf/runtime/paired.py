@@ -71,7 +71,7 @@ class Replay:
         return max(samples.take(session, calls, dropped), 1e-9)
 
     def round(self) -> float:
-        """Sessions are made afresh for every round if that is quick, and otherwise before it would take half the time."""
+        """Sessions are made afresh for each round if that is quick, and otherwise in under half of the time."""
         due = self._stale or self._measured_s >= 1.3 * self._setup_s or self._setup_s < 0.1
         if not self._sessions or (due and self._left_s() > 2 * self._setup_s + 6 * self._round_s):
             self._start_sessions()

@@ -33,7 +33,9 @@ def profile(
     settings = subjects[0][0].settings
     events = max(sum(op.calls for op in counts.ops if op.op_type != "Constant") for _, counts in subjects)
     fewest, most, target_s = (4, 40, 0.3) if thorough else (3, 20, 0.05)
-    most = min(settings.runs or 0, _MAX_RUNS) or max(min(most, _MAX_EVENTS * (1 + 3 * thorough) // max(events, 1)), 2 * fewest)
+    most = min(settings.runs or 0, _MAX_RUNS) or max(
+        min(most, _MAX_EVENTS * (1 + 3 * thorough) // max(events, 1)), 2 * fewest
+    )
     most = max(min(most, 300_000 // max(events, 1) - _WARMUP_RUNS), 1)
     with contextlib.ExitStack() as stack:
         opened = [_open(stack, stage) for stage, _ in subjects]

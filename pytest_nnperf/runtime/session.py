@@ -39,7 +39,6 @@ class Spec:
     threads: int = 1
     optimization: str = "all"
     memory_pattern: bool = True
-    memory_reuse: bool = True
     libraries: list[str] = field(default_factory=list)
     profile_prefix: str | None = None
     optimized_path: str | None = None
@@ -67,7 +66,7 @@ def _options(ort: Any, spec: Spec) -> Any:
     # A worker that spins after its run steals the CPU from the session timed next.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{_LEVELS[spec.optimization]}")
-    options.enable_mem_pattern, options.enable_mem_reuse = spec.memory_pattern, spec.memory_reuse
+    options.enable_mem_pattern = spec.memory_pattern
     for library in spec.libraries:
         options.register_custom_ops_library(library)
     if spec.profile_prefix:

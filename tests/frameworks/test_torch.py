@@ -1,0 +1,159 @@
+import sys
+
+import pytest
+
+from pytest_nnperf import NnperfError, analyze, compare
+from tests import needs
+
+needs.packages("torch", "onnxscript")
+import torch  # noqa: E402
+from torch import nn  # noqa: E402
+from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
+
+from pytest_nnperf.model import pytorch  # noqa: E402
+
+IMAGE = torch.randn(2, 3, 16, 16)
+SCALE = 2
+
+
+class Cnn(nn.Module):
+    def __init__(self, kernel=3):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 8, kernel, padding="same"), nn.BatchNorm2d(8)
+        self.depthwise, self.up = nn.Conv2d(8, 8, 3, groups=8), nn.ConvTranspose2d(8, 4, 2, stride=2)
+        self.drop, self.head, self.calls = nn.Dropout(), nn.Linear(4, 10), 0
+
+    def forward(self, x):
+        self.calls += 1
+        x = self.conv(x)
+        x = self.norm(x).relu()
+        return self.head(self.drop(self.up(self.depthwise(x)).mean((2, 3))))
+
+
+class Keywords(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(8, 4)
+
+    def forward(self, x, other=None, double=False):
+        x = self.project(x.repeat(SCALE, 1)).sum(0) + other.sum()
+        return x * 2 if double else x
+
+
+def torch_flops(module, *inputs):
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            module.eval()(*inputs)
+    finally:
+        torch.backends.mha.set_fastpath_enabled(True)
+    return counter.get_total_flops()
+
+
+@pytest.fixture
+def exports(monkeypatch, tmp_path):
+    """Counts real exports, with an empty cache."""
+    made, real = [], pytorch._convert
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(pytorch, "_convert", lambda *arguments: made.append(1) or real(*arguments))
+    return made
+
+
+def test_flops_equal_torchs_counter_on_a_cnn_and_a_transformer():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 2)
+    for module, x in ((Cnn(), IMAGE), (encoder, torch.randn(2, 10, 32))):
+        result = analyze(module, x)
+        assert (result.flops, result.uncounted) == (torch_flops(module, x), ())
+
+
+def test_the_module_is_exported_in_eval_mode_and_left_as_it_was():
+    module = Cnn()
+    module.drop.eval()
+    before, random_state = {key: value.clone() for key, value in module.state_dict().items()}, torch.get_rng_state()
+    result = analyze(module, (IMAGE,))
+    assert not {"Dropout", "BatchNormalization"} & {op.op_type for op in result.ops}
+    assert (module.training, module.norm.training, module.drop.training, module.calls) == (True, True, False, 0)
+    assert all(torch.equal(before[key], value) for key, value in module.state_dict().items())
+    assert torch.equal(random_state, torch.get_rng_state())
+
+
+def test_a_conv_with_a_folded_batch_norm_is_blamed_on_the_conv():
+    change = compare(Cnn(3), Cnn(5), IMAGE, timing=False).op_diff[0]
+    line = Cnn.forward.__code__.co_firstlineno + 2
+    assert (change.op_type, change.new.scope) == ("Conv", "conv")
+    assert change.new.source.endswith(f"test_torch.py:{line}")
+
+
+def test_keyword_inputs_in_any_order_and_exported_programs(tmp_path):
+    x, other = torch.randn(3, 8), torch.randn(5)
+    program = torch.export.export(Keywords(), (x,), {"other": other})
+    torch.export.save(program, tmp_path / "saved.pt2")
+    results = [
+        analyze(tmp_path / "saved.pt2"),
+        analyze(Keywords(), {"double": True, "other": other, "x": x}),
+        analyze(Keywords(), (x, other.numpy())),
+        analyze(program),
+    ]
+    for result in results:
+        assert result.macs == 6 * 8 * 4
+        assert {each.name: each.shape for each in result.inputs} == {"x": (3, 8), "other": (5,)}
+
+
+def test_a_second_run_uses_the_cache_and_any_edit_is_seen(exports, monkeypatch, tmp_path):
+    module, inputs = Keywords(), (torch.randn(3, 8), torch.randn(5))
+    first = analyze(module, inputs)
+    assert analyze(module, (torch.randn(3, 8), torch.randn(5))).ops == first.ops and len(exports) == 1
+    monkeypatch.setattr(sys.modules[__name__], "SCALE", 3)
+    assert analyze(module, inputs).macs == first.macs * 3 // 2
+    with torch.no_grad():
+        module.project.weight.add_(1)
+    analyze(module, inputs)
+    analyze(module, (torch.randn(4, 8), inputs[1]))
+    assert len(exports) == 4
+    for entry in tmp_path.rglob("*.export"):
+        entry.write_bytes(entry.read_bytes()[:-9])
+    assert analyze(module, inputs).macs == first.macs * 3 // 2 and len(exports) == 5
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x + 1 if x.sum() > 0 else x - 1
+
+
+@pytest.mark.parametrize(
+    ("module", "inputs", "message"),
+    [
+        (Branching(), torch.ones(2), r"could not export Branching at test_torch.py:\d+.*\n.*torch.cond"),
+        (nn.Linear(3, 3), torch.ones(2, 4), "could not export Linear"),
+        (nn.Linear(3, 3), None, "needs example inputs"),
+        (nn.Linear(3, 3), (1, 3), r"not a shape. Pass torch.randn\(1, 3\)"),
+        (torch.ones(1), None, "not a model"),
+    ],
+    ids=["branch", "shape", "none", "tuple", "tensor"],
+)
+def test_a_failed_export_gives_its_cause_in_a_few_lines(module, inputs, message):
+    with pytest.raises(NnperfError, match=message) as caught:
+        analyze(module, inputs)
+    assert len(str(caught.value)) < 600
+
+
+def test_editing_one_layer_fails_with_its_module_and_line(project):
+    source = """
+        from torch import nn
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.stem, self.middle = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, {}, padding="same")
+            def forward(self, x):
+                x = self.stem(x).relu()
+                return self.middle(x)
+    """
+    project.test("import torch, net\ndef test_model(nnperf): nnperf(net.Net(), torch.randn(1, 3, 16, 16))")
+    project.test(source.format(3), "net.py")
+    project.record("-Werror", apart=True)
+    project.test(source.format(7), "net.py")
+    result = project.run("--nnperf", apart=True)
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["  ~  middle/* net.py:10"])
+    assert "Captured log" not in result.text

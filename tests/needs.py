@@ -1,0 +1,18 @@
+"""Tests that need something optional skip without it, with the reason. CI sets NNPERF_NO_SKIPS, and they fail."""
+
+import importlib.util
+import os
+
+import pytest
+
+
+def lacking(reason):
+    if os.environ.get("NNPERF_NO_SKIPS"):
+        pytest.fail(f"CI must not skip this: {reason}")
+    pytest.skip(reason, allow_module_level=True)
+
+
+def packages(*names):
+    for name in names:
+        if importlib.util.find_spec(name) is None:
+            lacking(f"{name} is not installed")

@@ -1,0 +1,121 @@
+"""Choosing devices, and the CUDA and TensorRT paths against a stand-in."""
+
+import json
+
+import onnxruntime
+import pytest
+
+from pytest_nnperf import NnperfError, compare, profile
+from pytest_nnperf.runtime import devices, providers
+from tests import models
+from tests.runtime import stand_in
+
+pytestmark = pytest.mark.usefixtures("fresh_devices")
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    return stand_in.Gpu(monkeypatch)
+
+
+@pytest.fixture
+def cpu_wheel(monkeypatch):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [stand_in.CPU])
+    monkeypatch.setattr(providers, "plugin_libraries", dict)
+    monkeypatch.setattr(providers, "_installed_builds", list)
+
+
+@pytest.mark.parametrize(
+    ("name", "package"),
+    [
+        ("cuda", "onnxruntime-gpu"),
+        ("CUDAExecutionProvider", "onnxruntime-gpu"),
+        ("dml", "onnxruntime-directml"),
+        ("webgpu", "onnxruntime-ep-webgpu"),
+    ],
+)
+def test_an_absent_device_names_the_package_to_install(cpu_wheel, name, package):
+    with pytest.raises(NnperfError, match=f"pip install {package}"):
+        profile(models.mlp(), device=name)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("cdua", "Did you mean 'cuda'"), ("cuda:x", "Unknown device"), ("cpu:1", "takes no device index")],
+)
+def test_a_misspelt_device(name, message):
+    with pytest.raises(NnperfError, match=message):
+        devices.choose(name)
+
+
+@pytest.mark.parametrize("name", ["auto", "cuda"])
+def test_a_gpu_build_overwritten_by_the_cpu_wheel(cpu_wheel, monkeypatch, name):
+    monkeypatch.setattr(providers, "_installed_builds", lambda: ["onnxruntime-gpu"])
+    with pytest.raises(
+        NnperfError, match="overwritten it. Run: pip uninstall -y onnxruntime onnxruntime-gpu && pip install"
+    ):
+        devices.choose(name)
+    assert devices.choose("cpu").is_cpu
+
+
+def test_auto_takes_cuda_and_not_the_provider_that_compiles(gpu):
+    assert profile(models.mlp()).timing.device == "cuda"
+
+
+def test_a_listed_device_that_does_not_start_is_passed_over_by_auto_and_is_an_error_by_name(gpu, monkeypatch, cli):
+    monkeypatch.setattr(providers, "plugin_libraries", dict)
+    gpu.starts = False
+    assert devices.choose("auto").is_cpu
+    with pytest.raises(NnperfError, match="fell back to the CPU.*onnxruntime-gpu"):
+        devices.choose("cuda")
+    assert "fell back to the CPU" in " ".join(cli("devices")[1].split())
+
+
+def test_timing_waits_for_the_device_after_warm_up_and_reports_transfers_apart(gpu):
+    timing = profile(models.mlp(), device="cuda:1", provider_options={"use_tf32": False}).timing
+    assert (timing.min_s, timing.max_s, timing.transfer_s) == pytest.approx(
+        (stand_in.WORK_S, stand_in.WORK_S, stand_in.COPY_S)
+    )
+    assert timing.device == "cuda:1" and timing.first_run_s >= 1
+    timed = gpu.sessions[1]
+    assert (timed.options, timed.binding.outputs) == ({"device_id": "1", "use_tf32": "0"}, {"y": ("cuda", 1)})
+    with pytest.raises(NnperfError, match="'cuda:2' cannot be used"):
+        devices.choose("cuda:2")
+
+
+def test_kernel_events_give_accelerator_time_per_op(gpu):
+    gpu.has_cupti = True
+    result = profile(models.mlp(), device="cuda", optimization="none")
+    for op in result.ops:
+        assert op.accelerator_time_s == pytest.approx(stand_in.KERNEL_US / 1e6)
+        assert op.time_s == op.cpu_time_s + op.accelerator_time_s
+    lanes = {
+        each["args"]["name"] for each in json.loads(result.view(format="trace"))["traceEvents"] if each["ph"] == "M"
+    }
+    assert lanes >= {"model: cuda", "host thread 0", "device queue"}
+
+
+def test_without_kernel_events_accelerator_time_is_unknown_and_not_zero(gpu):
+    result = profile(models.mlp(), device="cuda")
+    assert {(op.time_s, op.accelerator_time_s) for op in result.ops} == {(None, None)}
+    assert json.loads(result.view("op", format="json"))["tables"][0]["total"]["accelerator_time"] is None
+
+
+def test_ops_left_on_the_cpu_get_advice(gpu):
+    gpu.has_cupti, gpu.on_cpu = True, {"Relu"}
+    assert "2 ops left on the CPU (Relu)" in profile(models.mlp(), device="cuda", optimization="none").view()
+
+
+def test_a_change_in_placement_alone_is_in_the_diff(gpu):
+    before = profile(models.mlp(), device="cuda", optimization="none")
+    gpu.on_cpu = {"Relu"}
+    found = compare(before, profile(models.mlp(), device="cuda", optimization="none"))
+    assert [each.op_type for each in found.op_diff] == ["Relu", "Relu"]
+    assert "device cuda -> cpu" in found.view()
+
+
+def test_engines_are_cached_between_rounds_and_never_shared_between_models(gpu):
+    found = compare(models.mlp(), models.mlp(seed=1), device="tensorrt")
+    folders = [each.options["trt_engine_cache_path"] for each in gpu.sessions[1:]]
+    assert found.passed and len(folders) >= 4 and len(set(folders)) == 2
+    assert {op.time_s for op in found.new.ops} == {None}
