@@ -1,4 +1,4 @@
-"""Scripts that show the speed and false-alarm figures. Run them from the repository's root: python -m benchmarks.NAME"""
+"""Scripts that show the speed and false-alarm figures. From the repository's root: python -m benchmarks.NAME"""
 
 import os
 

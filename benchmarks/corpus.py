@@ -25,7 +25,9 @@ def exported(name, folder):
         for layer in module.modules():  # MobileNetV2's own initialisation underflows to zero.
             if isinstance(layer, torch.nn.Conv2d):
                 torch.nn.init.kaiming_normal_(layer.weight)
-        options = {"dynamo": True, "external_data": False} if name == "resnet50" else {"dynamo": False, "opset_version": 17}
+        options = (
+            {"dynamo": True, "external_data": False} if name == "resnet50" else {"dynamo": False, "opset_version": 17}
+        )
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             torch.onnx.export(module, (torch.randn(1, 3, 224, 224),), path, input_names=["x"], verbose=False, **options)

@@ -62,10 +62,15 @@ def beside_onnx_tool(folder):
     for name, path in (paths | {"MobileNetV2": corpus.exported("mobilenetv2", folder)}).items():
         samples = {"nnperf": [], "onnx-tool": []}
         for tool in list(samples) * REPEATS:
-            output = subprocess.check_output([sys.executable, "-W", "ignore", "-m", __spec__.name, "--one", tool, str(path)])
+            output = subprocess.check_output(
+                [sys.executable, "-W", "ignore", "-m", __spec__.name, "--one", tool, str(path)]
+            )
             samples[tool].append(json.loads(output))
-        (ours, our_mb, _), (theirs, their_mb, _) = (map(statistics.median, zip(*each, strict=True)) for each in samples.values())
-        print(f"| {name} | {ours * 1e3:.0f} ms | {theirs * 1e3:.0f} ms | {theirs / ours:.1f}x | {our_mb:.0f} MB | {their_mb:.0f} MB |")
+        (ours, our_mb, _), (theirs, their_mb, _) = (
+            map(statistics.median, zip(*each, strict=True)) for each in samples.values()
+        )
+        times = f"{ours * 1e3:.0f} ms | {theirs * 1e3:.0f} ms | {theirs / ours:.1f}x"
+        print(f"| {name} | {times} | {our_mb:.0f} MB | {their_mb:.0f} MB |")
 
 
 def chain(nodes, edited):
@@ -94,7 +99,8 @@ def growth(folder):
             counting.append(counted - started)
             aligning.append(time.perf_counter() - counted)
         count_s, align_s = statistics.median(counting), statistics.median(aligning)
-        print(f"| {nodes:,} | {count_s:.2f} s | {align_s:.2f} s | {(count_s + align_s) / nodes * 1e6:.0f} us | {changes} |")
+        each_us = (count_s + align_s) / nodes * 1e6
+        print(f"| {nodes:,} | {count_s:.2f} s | {align_s:.2f} s | {each_us:.0f} us | {changes} |")
 
 
 if __name__ == "__main__":

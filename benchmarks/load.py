@@ -4,7 +4,9 @@ import contextlib
 import subprocess
 import sys
 
-_LOOP = "import random, time, numpy\nend = time.monotonic() + {seconds}\n{setup}\nwhile time.monotonic() < end:\n {step}"
+_LOOP = (
+    "import random, time, numpy\nend = time.monotonic() + {seconds}\n{setup}\nwhile time.monotonic() < end:\n {step}"
+)
 _BURN = ("", "sum(range(20000))")
 _BURST = (
     "",

@@ -92,7 +92,12 @@ def trial(folder, name, variant):
     assert check.metric == "latency", f"{name} has no proven twin"
     first = judgement.op_diff[0].name if judgement.op_diff else None
     seconds = time.perf_counter() - started
-    return {"verdict": check.verdict, "ratio": check.ratio, "blamed": first == workloads.CULPRITS.get(edit), "s": seconds}
+    return {
+        "verdict": check.verdict,
+        "ratio": check.ratio,
+        "blamed": first == workloads.CULPRITS.get(edit),
+        "s": seconds,
+    }
 
 
 def peer_trials(folder, names, variant):
@@ -128,9 +133,19 @@ def report(trials, truth):
             *(share(of("peer", variants), failed) for variants in (["unchanged"], tens)),
         ]
         print(f"| {condition or 'all'} | {' | '.join(cells)} |")
-    for title, variants in (("all failures", list(VARIANTS)[1:]), ("those with no added FLOPs", ["exponent+10", "tan+20"])):
-        print(f"\nCulprit ranked first, {title}:", share(list(filter(failed, pick(variants=variants))), lambda e: e["blamed"]))
-    print("\n| Model | Latency | True size of each edit | Quiet: median time to pass | to fail | to either |\n" + "|---" * 6 + "|")
+    for title, variants in (
+        ("all failures", list(VARIANTS)[1:]),
+        ("those with no added FLOPs", ["exponent+10", "tan+20"]),
+    ):
+        print(
+            f"\nCulprit ranked first, {title}:",
+            share(list(filter(failed, pick(variants=variants))), lambda e: e["blamed"]),
+        )
+    print(
+        "\n| Model | Latency | True size of each edit | Quiet: median time to pass | to fail | to either |\n"
+        + "|---" * 6
+        + "|"
+    )
     for name, changes in truth.items():
         latency, quiet = changes["unchanged"][1], pick(condition="quiet", model=name)
         times = []

@@ -53,7 +53,8 @@ def mlp(widths=(32, 64, 16), batch=4, seed=0, source=None):
                 trace = (
                     f'File "{source}", line 5, in forward\n    return self.body(x)\n'
                     f'  File "{source}", line {10 + index}, in body\n    x = self.layer{index}(x)\n'
-                    '  File "/env/site-packages/torch/nn/modules/linear.py", line 134, in forward\n    return F.linear(x)'
+                    '  File "/env/site-packages/torch/nn/modules/linear.py", line 134, in forward\n'
+                    "    return F.linear(x)"
                 )
                 nodes[-1].metadata_props.add(key="pkg.torch.onnx.stack_trace", value=trace)
     nodes[-1].output[0] = "y"

@@ -2,7 +2,24 @@ import re
 
 from pytest_nnperf.baseline.naming import relative_path
 
-IDS = ["a/b", "a\\b", "a_b", "A_b", "a b", "../../up", "模型", "模块", "é", "e\u0301", "x" * 300, "x" * 301, "a:b*?", "a.", "", "]@b"]
+IDS = [
+    "a/b",
+    "a\\b",
+    "a_b",
+    "A_b",
+    "a b",
+    "../../up",
+    "模型",
+    "模块",
+    "é",
+    "e\u0301",
+    "x" * 300,
+    "x" * 301,
+    "a:b*?",
+    "a.",
+    "",
+    "]@b",
+]
 
 
 def test_a_plain_test_has_a_plain_name():
@@ -11,7 +28,13 @@ def test_a_plain_test_has_a_plain_name():
 
 
 def test_odd_ids_never_collide_and_obey_windows_rules():
-    tests = [f"t.py::test[{each}]" for each in IDS] + ["t.py::TestA::test", "t.py::Testa::test", "t.py::con", "aux/a:b.py::test", "../t.py::test"]
+    tests = [f"t.py::test[{each}]" for each in IDS] + [
+        "t.py::TestA::test",
+        "t.py::Testa::test",
+        "t.py::con",
+        "aux/a:b.py::test",
+        "../t.py::test",
+    ]
     paths = [relative_path(test, name) for test in tests for name in (None, *IDS[:-2])]
     assert len({str(path).casefold() for path in paths}) == len(paths)
     for part in (part for path in paths for part in path.parts):

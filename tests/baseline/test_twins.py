@@ -35,7 +35,10 @@ def test_a_twin_holds_no_weight_bias_name_or_metadata():
 
 def test_weights_in_constant_nodes_and_subgraphs_are_left_out_too():
     weight = rand(7, 5)
-    constant = make([node("Constant", [], ["w"], value=numpy_helper.from_array(weight)), node("MatMul", ["x", "w"], ["y"])], {"x": [3, 7]})
+    constant = make(
+        [node("Constant", [], ["w"], value=numpy_helper.from_array(weight)), node("MatMul", ["x", "w"], ["y"])],
+        {"x": [3, 7]},
+    )
     assert all(weight.tobytes()[:8] not in unpacked(each) for each in (constant, models.branching()))
 
 
@@ -71,7 +74,9 @@ KINDS = {
     "four-bit": lambda path: onnx.save(four_bit(), path),
     "dynamic-int8": lambda path: save_quantised(path, static=False),
     "qdq": lambda path: save_quantised(path, static=True),
-    "external": lambda path: onnx.save(models.mlp(), path, save_as_external_data=True, location="w.bin", size_threshold=0),
+    "external": lambda path: onnx.save(
+        models.mlp(), path, save_as_external_data=True, location="w.bin", size_threshold=0
+    ),
     "if": lambda path: onnx.save(models.branching(), path),
     "loop": lambda path: onnx.save(models.looping(), path),
 }
@@ -96,7 +101,10 @@ def test_trained_values_in_attributes_mean_no_twin():
 
 
 def test_the_graphs_digest_ignores_weights_but_not_structure():
-    digests = [twin.graph_digest(build(each, "m")) for each in (networks.lstm(), networks.lstm(seed=1), networks.lstm(classes=31))]
+    digests = [
+        twin.graph_digest(build(each, "m"))
+        for each in (networks.lstm(), networks.lstm(seed=1), networks.lstm(classes=31))
+    ]
     assert digests[0] == digests[1] != digests[2]
     assert twin.graph_digest(build(models.looping(3), "m")) != twin.graph_digest(build(models.looping(4), "m"))
 
@@ -114,7 +122,11 @@ def point_outside(proto, tensor):
 
 def nested(depth):
     def field(number, content):
-        return bytes([number << 3 | 2]) + bytes([len(content) & 0x7F | 0x80, len(content) >> 7 & 0x7F | 0x80, len(content) >> 14]) + content
+        return (
+            bytes([number << 3 | 2])
+            + bytes([len(content) & 0x7F | 0x80, len(content) >> 7 & 0x7F | 0x80, len(content) >> 14])
+            + content
+        )
 
     graph = b""
     for _ in range(depth):
@@ -129,7 +141,10 @@ def nested(depth):
         (lambda: tampered(lambda proto, tensor: tensor.dims.extend([10**6, 10**6])), "more than the limit of 1.00 GiB"),
         (lambda: tampered(point_outside), "refers to another file"),
         (lambda: tampered(lambda proto, tensor: proto.functions.add()), "holds functions"),
-        (lambda: tampered(lambda proto, tensor: proto.graph.MergeFromString(b"\n\x00" * 500_001)), "more nodes than the limit"),
+        (
+            lambda: tampered(lambda proto, tensor: proto.graph.MergeFromString(b"\n\x00" * 500_001)),
+            "more nodes than the limit",
+        ),
         (lambda: tampered(lambda proto, tensor: setattr(tensor.external_data[0], "value", "nan,1,1,1")), "statistics"),
         (lambda: nested(500), "nested too deeply"),
         (lambda: tampered(lambda proto, tensor: None)[:-20], "truncated"),

@@ -18,7 +18,10 @@ FLOPS, PARAMS, BYTES, LATENCY, TOLERANCE = PARSERS
 @pytest.mark.parametrize(
     ("parse", "typed", "meant"),
     [
-        *((LATENCY, each, 0.005) for each in ("5ms", "5 MS", " 5\N{NO-BREAK SPACE}ms ", "5000 \N{MICRO SIGN}s", "0.005 s", 0.005)),
+        *(
+            (LATENCY, each, 0.005)
+            for each in ("5ms", "5 MS", " 5\N{NO-BREAK SPACE}ms ", "5000 \N{MICRO SIGN}s", "0.005 s", 0.005)
+        ),
         (BYTES, "64MB", 64_000_000),
         (BYTES, "64 MiB", 64 << 20),
         (BYTES, np.int64(1024), 1024),

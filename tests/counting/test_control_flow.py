@@ -27,14 +27,20 @@ def test_a_loop_that_never_runs_costs_nothing():
 
 def test_a_state_that_grows_is_counted_trip_by_trip():
     body = loop_body([node("Concat", ["h", "x"], ["longer"], axis=0), node("MatMul", ["longer", "w"], ["next"])])
-    model = make([node("Loop", ["trips", "start", "x"], ["y"], body=body)], {"x": [1, 5]}, START | {"trips": np.int64(3)})
+    model = make(
+        [node("Loop", ["trips", "start", "x"], ["y"], body=body)], {"x": [1, 5]}, START | {"trips": np.int64(3)}
+    )
     assert analyze(model).macs == (2 + 3 + 4) * 25
 
 
 def test_shapes_that_follow_the_trip_number():
     steps = [node("Unsqueeze", ["i", "zero"], ["end"]), node("Slice", ["x", "zero", "end"], ["rows"])]
     body = loop_body([*steps, node("MatMul", ["rows", "w"], ["unused"]), node("Identity", ["h"], ["next"])])
-    model = make([node("Loop", ["trips", "start", "x"], ["y"], body=body)], {"x": [9, 5]}, START | {"trips": np.int64(4), "zero": [0]})
+    model = make(
+        [node("Loop", ["trips", "start", "x"], ["y"], body=body)],
+        {"x": [9, 5]},
+        START | {"trips": np.int64(4), "zero": [0]},
+    )
     assert analyze(model).macs == (0 + 1 + 2 + 3) * 25
 
 
@@ -43,7 +49,10 @@ def test_a_loop_that_stops_on_its_data_counts_its_real_trips(first, trips):
     stop = [node("ReduceSum", ["next"], ["sum"], keepdims=0), node("Less", ["sum", "limit"], ["again"])]
     body = loop_body([node("MatMul", ["h", "w"], ["next"]), node("Relu", ["next"], ["each"])], ["next", "each"], stop)
     stored = START | {"w": 2 * np.eye(5, dtype="f4"), "limit": np.float32(30)}
-    result = analyze(make([node("Loop", ["", "start", "x"], ["y", "all"], body=body)], {"x": [1, 5]}, stored, ["y", "all"]), np.full((1, 5), first, "f4"))
+    result = analyze(
+        make([node("Loop", ["", "start", "x"], ["y", "all"], body=body)], {"x": [1, 5]}, stored, ["y", "all"]),
+        np.full((1, 5), first, "f4"),
+    )
     assert (result.macs, result.outputs[1].shape, result.depends_on_values) == (trips * 25, (trips, 1, 5), True)
 
 
@@ -56,7 +65,9 @@ def test_a_branch_on_data_inside_a_loop_inside_a_loop():
     steps = [node("Loop", ["trips", "start", "state"], ["after"], body=inner), node("Identity", ["on"], ["still"])]
     outer = graph(steps, inputs, [info("still", [], "?"), info("after")])
     stored = START | {"w": 2 * np.eye(5, dtype="f4"), "limit": np.float32(70), "trips": np.int64(3)}
-    result = analyze(make([node("Loop", ["trips", "start", "x"], ["y"], body=outer)], {"x": [1, 5]}, stored), np.ones((1, 5), "f4"))
+    result = analyze(
+        make([node("Loop", ["trips", "start", "x"], ["y"], body=outer)], {"x": [1, 5]}, stored), np.ones((1, 5), "f4")
+    )
     calls = {op.op_type: op.calls for op in result.ops}
     assert (result.macs, calls["If"], calls["MatMul"], result.uncounted) == (4 * 25, 9, 4, ())
 
@@ -64,7 +75,9 @@ def test_a_branch_on_data_inside_a_loop_inside_a_loop():
 def test_scan_runs_once_for_each_position_along_its_axis():
     steps = [node("MatMul", ["row", "w"], ["p"]), node("Add", ["h", "p"], ["next"])]
     body = graph(steps, [info("h"), info("row")], [info("next"), info("p")])
-    scan = node("Scan", ["h0", "x"], ["y", "all"], body=body, num_scan_inputs=1, scan_input_axes=[1], scan_output_axes=[-1])
+    scan = node(
+        "Scan", ["h0", "x"], ["y", "all"], body=body, num_scan_inputs=1, scan_input_axes=[1], scan_output_axes=[-1]
+    )
     result = analyze(make([scan], {"h0": [2, 5], "x": [2, 7, 3]}, {"w": rand(3, 5)}, ["y", "all"]))
     assert (result.macs, result.outputs[1].shape) == (7 * 30, (2, 5, 7))
 

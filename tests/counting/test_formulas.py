@@ -28,7 +28,9 @@ def test_gemm_with_both_transposes():
 
 @pytest.mark.parametrize(("convention", "positions"), [("input", 4 * 5), ("output", 8 * 10)])
 def test_both_conv_transpose_conventions(convention, positions):
-    result = one("ConvTranspose", [1, 6, 4, 5], (6, 2, 2, 2), strides=[2, 2], group=3, settings={"conv_transpose": convention})
+    result = one(
+        "ConvTranspose", [1, 6, 4, 5], (6, 2, 2, 2), strides=[2, 2], group=3, settings={"conv_transpose": convention}
+    )
     assert result.macs == 2 * 2 * 6 * 2 * positions
 
 
@@ -42,7 +44,9 @@ def test_a_separable_convolution_is_depthwise_plus_pointwise():
 @pytest.mark.parametrize("layout", [0, 1])
 def test_recurrent_layers(op_type, gates, layout):
     weights = (2, gates * 7, 3), (2, gates * 7, 7), (2, 2 * gates * 7)
-    result = one(op_type, [2, 5, 3] if layout else [5, 2, 3], *weights, hidden_size=7, direction="bidirectional", layout=layout)
+    result = one(
+        op_type, [2, 5, 3] if layout else [5, 2, 3], *weights, hidden_size=7, direction="bidirectional", layout=layout
+    )
     assert (result.macs, result.params) == (5 * 2 * 2 * gates * 7 * 10, 2 * gates * 7 * 12)
     assert result.peak_activation_bytes == 4 * (5 * 2 * 2 * 7 + gates * 2 * 7)
 
@@ -50,7 +54,9 @@ def test_recurrent_layers(op_type, gates, layout):
 @pytest.mark.skipif(onnx.defs.onnx_opset_version() < 23, reason="needs an onnx with Attention")
 def test_attention_counts_cached_keys_for_each_query_head():
     shapes = {"q": [2, 3, 32], "k": [2, 3, 16], "v": [2, 3, 12], "pk": [2, 2, 5, 8], "pv": [2, 2, 5, 6]}
-    attention = node("Attention", ["q", "k", "v", "", "pk", "pv"], ["y", "ck", "cv"], q_num_heads=4, kv_num_heads=2, is_causal=1)
+    attention = node(
+        "Attention", ["q", "k", "v", "", "pk", "pv"], ["y", "ck", "cv"], q_num_heads=4, kv_num_heads=2, is_causal=1
+    )
     assert analyze(make([attention], shapes, opset=23)).macs == 2 * 4 * 3 * 8 * (8 + 6)
 
 
@@ -100,7 +106,10 @@ def test_a_function_is_counted_for_each_call_with_its_own_attributes():
     inner = node("Gemm", ["a", "b"], ["c"], "product")
     inner.attribute.add(name="transB", ref_attr_name="flip", type=onnx.AttributeProto.INT)
     layer = helper.make_function("local", "Layer", ["a", "b"], ["c"], [inner], [helper.make_opsetid("", 20)], ["flip"])
-    calls = [node("Layer", ["x", "u"], ["t"], "first", domain="local"), node("Layer", ["t", "v"], ["y"], "second", domain="local", flip=1)]
+    calls = [
+        node("Layer", ["x", "u"], ["t"], "first", domain="local"),
+        node("Layer", ["t", "v"], ["y"], "second", domain="local", flip=1),
+    ]
     result = analyze(make(calls, {"x": [2, 3]}, {"u": rand(3, 5), "v": rand(7, 5)}, functions=[layer]))
     assert [(op.name, op.macs) for op in result.ops] == [("first/product", 30), ("second/product", 70)]
 
@@ -134,11 +143,20 @@ def test_an_integer_bias_is_a_weight():
 
 def test_scalars_and_shape_constants_are_not_parameters():
     nodes = [node("Resize", ["x", "", "scales"], ["t"]), node("Mul", ["t", "half"], ["y"])]
-    assert analyze(make(nodes, {"x": [1, 1, 4, 4]}, {"scales": np.array([1, 1, 2, 2], "f4"), "half": np.float32(0.5)})).params == 0
+    assert (
+        analyze(
+            make(nodes, {"x": [1, 1, 4, 4]}, {"scales": np.array([1, 1, 2, 2], "f4"), "half": np.float32(0.5)})
+        ).params
+        == 0
+    )
 
 
 def test_weights_count_wherever_they_are_stored():
-    nodes = [node("Constant", [], ["c"], value_floats=[1.0, 2.0, 3.0]), node("Add", ["x", "c"], ["t"]), node("MatMul", ["t", "s"], ["y"])]
+    nodes = [
+        node("Constant", [], ["c"], value_floats=[1.0, 2.0, 3.0]),
+        node("Add", ["x", "c"], ["t"]),
+        node("MatMul", ["t", "s"], ["y"]),
+    ]
     model = make(nodes, {"x": [2, 3]}, {"unused": rand(4)})
     values, indices = (onnx.numpy_helper.from_array(each, "s") for each in (rand(2), np.array([0, 7])))
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [3, 5]))
@@ -148,13 +166,16 @@ def test_weights_count_wherever_they_are_stored():
 
 
 def test_a_linear_model_keeps_its_parameters_in_attributes():
-    regressor = node("LinearRegressor", ["x"], ["y"], domain="ai.onnx.ml", coefficients=[1.0] * 6, intercepts=[0.0] * 2, targets=2)
+    regressor = node(
+        "LinearRegressor", ["x"], ["y"], domain="ai.onnx.ml", coefficients=[1.0] * 6, intercepts=[0.0] * 2, targets=2
+    )
     result = analyze(make([regressor], {"x": [5, 3]}))
     assert (result.macs, result.params, result.uncounted) == (30, 8, ())
 
 
 @pytest.mark.parametrize(
-    ("name", "params"), [("bvlc_alexnet", 60_965_224), ("vgg19", 143_667_240), ("squeezenet", 1_235_496), ("resnet50", 25_610_152)]
+    ("name", "params"),
+    [("bvlc_alexnet", 60_965_224), ("vgg19", 143_667_240), ("squeezenet", 1_235_496), ("resnet50", 25_610_152)],
 )
 def test_published_networks_have_their_published_sizes(name, params):
     result = analyze(networks.published(name))

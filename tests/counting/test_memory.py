@@ -16,7 +16,11 @@ needs_arena = pytest.mark.skipif(not HAS_ARENA_FIGURES, reason="onnxruntime repo
 
 
 def test_a_tensor_lives_from_its_producer_to_its_last_reader():
-    nodes = [node("Relu", ["x"], ["skip"]), node("MatMul", ["skip", "up"], ["wide"]), node("Relu", ["wide"], ["active"])]
+    nodes = [
+        node("Relu", ["x"], ["skip"]),
+        node("MatMul", ["skip", "up"], ["wide"]),
+        node("Relu", ["wide"], ["active"]),
+    ]
     nodes += [node("MatMul", ["active", "down"], ["narrow"]), node("Add", ["narrow", "skip"], ["y"])]
     result = analyze(make(nodes, {"x": [1, 10]}, {"up": rand(10, 100), "down": rand(100, 10)}))
     assert [op.live_bytes // 4 for op in result.ops] == [10, 110, 210, 120, 30]
@@ -35,7 +39,9 @@ def test_a_subgraph_keeps_outer_tensors_alive_and_adds_its_own():
 
 
 @needs_arena
-@pytest.mark.parametrize(("model", "shape"), [(networks.transformer(), (2, 32, 128)), (models.mlp((64, 512, 128, 8), 16), (16, 64))])
+@pytest.mark.parametrize(
+    ("model", "shape"), [(networks.transformer(), (2, 32, 128)), (models.mlp((64, 512, 128, 8), 16), (16, 64))]
+)
 def test_liveness_over_the_executed_graph_equals_the_runtimes_own_peak(model, shape, tmp_path):
     options = ort.SessionOptions()
     options.enable_mem_pattern = options.enable_mem_reuse = False
@@ -43,7 +49,9 @@ def test_liveness_over_the_executed_graph_equals_the_runtimes_own_peak(model, sh
     options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "ran.onnx"), 3
     session = ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     session.run(None, {"x": rand(*shape)})
-    events = [each for each in json.loads(Path(session.end_profiling()).read_text()) if each["name"].endswith("_kernel_time")]
+    events = [
+        each for each in json.loads(Path(session.end_profiling()).read_text()) if each["name"].endswith("_kernel_time")
+    ]
     used = [int(each["args"]["mem_bytes_requested_in_use"]) for each in events]
     measured = max(used) - (used[0] - int(events[0]["args"]["mem_requested_in_use_delta"]))
     ran = onnx.load(tmp_path / "ran.onnx")

@@ -51,7 +51,8 @@ CASES = [
         [rand(5, 2, 3), u8(1, 3, 28), u8(1, 7, 28), *[None] * 5, rand(1), u8(1), rand(1), u8(1)],
         3, dict(hidden_size=7), 5 * 2 * 28 * 10,
     ),
-    ("Attention", [rand(2, 5, 12), rand(12, 48), rand(48)], 1, dict(num_heads=4), 10 * 12 * 48 + attention_macs(2, 4, 5, 5, 8)),
+    ("Attention", [rand(2, 5, 12), rand(12, 48), rand(48)], 1, dict(num_heads=4),
+     10 * 12 * 48 + attention_macs(2, 4, 5, 5, 8)),
     (
         "Attention", [rand(2, 5, 12), rand(12, 40), rand(40)], 1, dict(num_heads=4, qkv_hidden_sizes=[16, 16, 8]),
         10 * 12 * 40 + attention_macs(2, 4, 5, 5, 6),
@@ -60,9 +61,12 @@ CASES = [
         "Attention", [rand(2, 1, 16), rand(16, 48), rand(48), None, rand(2, 2, 4, 6, 4)], 2,
         dict(num_heads=4, unidirectional=1), 2 * 16 * 48 + attention_macs(2, 4, 1, 7, 8),
     ),
-    ("QAttention", [u8(2, 5, 16), u8(16, 48), rand(48), SCALE, SCALE], 1, dict(num_heads=4), 10 * 16 * 48 + attention_macs(2, 4, 5, 5, 8)),
-    ("MultiHeadAttention", [rand(2, 3, 16), rand(2, 5, 16), rand(2, 5, 8)], 1, dict(num_heads=4), attention_macs(2, 4, 3, 5, 6)),
-    ("MultiHeadAttention", [rand(2, 3, 16), rand(2, 4, 5, 4), rand(2, 4, 5, 4)], 1, dict(num_heads=4), attention_macs(2, 4, 3, 5, 8)),
+    ("QAttention", [u8(2, 5, 16), u8(16, 48), rand(48), SCALE, SCALE], 1, dict(num_heads=4),
+     10 * 16 * 48 + attention_macs(2, 4, 5, 5, 8)),
+    ("MultiHeadAttention", [rand(2, 3, 16), rand(2, 5, 16), rand(2, 5, 8)], 1, dict(num_heads=4),
+     attention_macs(2, 4, 3, 5, 6)),
+    ("MultiHeadAttention", [rand(2, 3, 16), rand(2, 4, 5, 4), rand(2, 4, 5, 4)], 1, dict(num_heads=4),
+     attention_macs(2, 4, 3, 5, 8)),
     (
         "MultiHeadAttention", [*[rand(2, 1, 16)] * 3, None, None, None, rand(2, 4, 6, 4), rand(2, 4, 6, 4)], 3,
         dict(num_heads=4), attention_macs(2, 4, 1, 7, 8),
@@ -92,7 +96,8 @@ CASES = [
     ("CDist", [rand(3, 7), rand(5, 7)], 1, dict(metric="euclidean"), 105),
     ("SkipLayerNormalization", [rand(2, 3, 8), rand(2, 3, 8), rand(8), rand(8)], 1, {}, 0),
     ("SkipSimplifiedLayerNormalization", [rand(2, 3, 8), rand(2, 3, 8), rand(8)], 1, {}, 0),
-    ("EmbedLayerNormalization", [i32([1, 2, 3]), None, rand(9, 8), rand(9, 8), None, rand(8), rand(8), i32([1, 1, 1])], 2, {}, 0),
+    ("EmbedLayerNormalization", [i32([1, 2, 3]), None, rand(9, 8), rand(9, 8), None, rand(8), rand(8), i32([1, 1, 1])],
+     2, {}, 0),
     ("RotaryEmbedding", [rand(1, 3, 16), np.array([0]), rand(8, 4), rand(8, 4)], 1, {}, 0),
     ("GatherBlockQuantized", [u8(9, 16), np.array([[1, 2]]), rand(9, 1)], 1, dict(block_size=32), 0),
     *((name, [rand(2, 8)], 1, {}, 0) for name in ("Gelu", "FastGelu", "QuickGelu")),
@@ -113,7 +118,10 @@ CASES = [
 
 @pytest.mark.parametrize(("op_type", "inputs", "outputs", "attributes", "macs"), CASES, ids=[case[0] for case in CASES])
 def test_against_its_spec_and_a_run(op_type, inputs, outputs, attributes, macs):
-    names, results = ["" if value is None else f"x{i}" for i, value in enumerate(inputs)], [f"y{i}" for i in range(outputs)]
+    names, results = (
+        ["" if value is None else f"x{i}" for i, value in enumerate(inputs)],
+        [f"y{i}" for i in range(outputs)],
+    )
     feeds = {name: value for name, value in zip(names, inputs, strict=True) if name}
     model = make([node(op_type, names, results, domain=MICROSOFT, **attributes)], feeds, outputs=results)
     result = count(*load(model, feeds, None, Settings(), Path()), "input", Path())

@@ -84,13 +84,22 @@ def test_einsum(seed):
     terms = ["".join(rng.sample("abcde", rng.randint(1, 3))) for _ in range(rng.randint(2, 4))]
     dots, lead = ("...", (2, 3)) if seed % 2 else ("", ())
     used = sorted(set("".join(terms)))
-    output = rng.sample(used, rng.randint(0, len(used))) if seed % 3 else [x for x in used if "".join(terms).count(x) == 1]
+    output = (
+        rng.sample(used, rng.randint(0, len(used))) if seed % 3 else [x for x in used if "".join(terms).count(x) == 1]
+    )
     equation = ",".join(dots + term for term in terms) + f"->{dots}{''.join(output)}" * bool(seed % 3)
     operands = [ones(*lead, *(sizes[label] for label in term)) for term in terms]
-    result = analyze(make([node("Einsum", list("pqrs"[: len(terms)]), ["y"], equation=equation)], dict(zip("pqrs", operands, strict=False))))
+    result = analyze(
+        make(
+            [node("Einsum", list("pqrs"[: len(terms)]), ["y"], equation=equation)],
+            dict(zip("pqrs", operands, strict=False)),
+        )
+    )
     macs, held, value = 0, terms[0], operands[0]
     for position in range(1, len(terms)):
-        kept = "".join(x for x in used if x in held + terms[position] and x in "".join([*output, *terms[position + 1 :]]))
+        kept = "".join(
+            x for x in used if x in held + terms[position] and x in "".join([*output, *terms[position + 1 :]])
+        )
         product = np.einsum(f"{dots}{held},{dots}{terms[position]}->{dots}{kept}", value, operands[position])
         macs, held, value = macs + product.sum(), kept, np.ones_like(product)
     assert (result.outputs[0].shape, result.macs) == (np.einsum(equation, *operands).shape, macs)

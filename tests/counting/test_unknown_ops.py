@@ -26,19 +26,28 @@ def test_ops_after_it_are_counted_if_the_file_declares_its_shape():
 
 
 @pytest.mark.parametrize(
-    "stale", [dict(shape=["N", 5], value_info=[info("m", [1, 5])]), dict(value_info=[info("t", [1, 5]), info("m", [1, 5])])]
+    "stale",
+    [dict(shape=["N", 5], value_info=[info("m", [1, 5])]), dict(value_info=[info("t", [1, 5]), info("m", [1, 5])])],
 )
 def test_a_declared_shape_that_looks_stale_is_not_trusted(stale):
     assert analyze(with_unknown_op(**stale), (3, 5)).ops[2].macs is None
 
 
 def test_a_reshape_to_a_fixed_size_makes_shapes_known_again():
-    nodes = [node("Mystery", ["x"], ["m"], domain="com.example"), node("Reshape", ["m", "to"], ["t"]), node("MatMul", ["t", "w"], ["y"])]
+    nodes = [
+        node("Mystery", ["x"], ["m"], domain="com.example"),
+        node("Reshape", ["m", "to"], ["t"]),
+        node("MatMul", ["t", "w"], ["y"]),
+    ]
     assert analyze(make(nodes, {"x": [15]}, {"to": [3, 5], "w": rand(5, 5)})).macs == 75
 
 
 def test_the_rest_of_the_model_is_still_run_for_its_shapes():
-    nodes = [node("Mystery", ["x"], ["m"], domain="com.example"), node("Relu", ["x"], ["r"]), node("NonZero", ["r"], ["y"])]
+    nodes = [
+        node("Mystery", ["x"], ["m"], domain="com.example"),
+        node("Relu", ["x"], ["r"]),
+        node("NonZero", ["r"], ["y"]),
+    ]
     result = analyze(make(nodes, {"x": [4]}, outputs=["m", "y"]), np.array([1, -1, 1, 1], "f4"))
     assert (result.uncounted, result.outputs[1].shape) == (("Mystery",), (1, 3))
 

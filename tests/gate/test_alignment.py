@@ -90,11 +90,15 @@ def test_the_largest_cause_comes_first():
     old, new = networks.transformer((512, 512)), networks.transformer((640, 1024))
     found = compare(old, new, (1, 16, 128), timing=False)
     assert not found.passed
-    assert [each.name for each in found.op_diff[:4]] == [f"block.{i}/ffn/{part}/MatMul" for i in (1, 0) for part in ("up", "down")]
+    assert [each.name for each in found.op_diff[:4]] == [
+        f"block.{i}/ffn/{part}/MatMul" for i in (1, 0) for part in ("up", "down")
+    ]
 
 
 def test_an_edit_to_a_branch_that_did_not_run_is_reported():
-    found = compare(models.branching(11), models.branching(12), timing=False, tolerance={"params": "off", "weight_bytes": "off"})
+    found = compare(
+        models.branching(11), models.branching(12), timing=False, tolerance={"params": "off", "weight_bytes": "off"}
+    )
     assert found.passed
     assert {each.name for each in found.op_diff} == {"costly.0", "costly.1"}
     assert "2 ops changed in a branch that did not run" in found.view()

@@ -39,7 +39,11 @@ def test_a_path_bytes_and_a_proto_give_the_same_counts(tmp_path, external):
 
 def test_counting_does_not_load_weights(tmp_path):
     big = onnx.numpy_helper.from_array(np.zeros((2048, 2048), "f4"))
-    nodes = [node("Constant", [], ["c"], value=big), node("MatMul", ["x", "c"], ["t"]), node("MatMul", ["t", "w"], ["y"])]
+    nodes = [
+        node("Constant", [], ["c"], value=big),
+        node("MatMul", ["x", "c"], ["t"]),
+        node("MatMul", ["t", "w"], ["y"]),
+    ]
     onnx.save(make(nodes, {"x": [1, 2048]}, {"w": np.zeros((2048, 2048), "f4")}), tmp_path / "big.onnx")
     tracemalloc.start()
     result, (_, peak) = analyze(tmp_path / "big.onnx"), tracemalloc.get_traced_memory()
@@ -50,7 +54,9 @@ def test_counting_does_not_load_weights(tmp_path):
 
 def test_a_model_over_2_gb_counts_without_its_data():
     model = make([node("MatMul", ["x", "w"], ["y"])], {"x": [1, 40000]})
-    weight = model.graph.initializer.add(name="w", dims=[40000, 40000], data_type=TensorProto.FLOAT, data_location=TensorProto.EXTERNAL)
+    weight = model.graph.initializer.add(
+        name="w", dims=[40000, 40000], data_type=TensorProto.FLOAT, data_location=TensorProto.EXTERNAL
+    )
     weight.external_data.add(key="location", value="absent.bin")
     assert analyze(model).weight_bytes == 6_400_000_000
 
@@ -73,7 +79,11 @@ def test_the_working_copy_computes_what_the_model_does(tmp_path, monkeypatch, in
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "'weights.bin' is missing from .* Put it beside"), (b"1234", "truncated"), (b"version https://git-lfs.github.com/spec/v1", "git lfs pull")],
+    [
+        (None, "'weights.bin' is missing from .* Put it beside"),
+        (b"1234", "truncated"),
+        (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+    ],
 )
 def test_faulty_external_data_still_counts_but_cannot_be_timed(external, content, message):
     data = external.with_name("weights.bin")
@@ -146,7 +156,9 @@ def test_a_model_newer_than_the_runtime_counts_but_cannot_be_timed(field):
 
 
 def test_a_model_that_fails_at_run_time_names_the_users_node():
-    model = make([node("Gather", ["table", "ids"], ["y"], "embed/lookup")], {"ids": np.array([0])}, {"table": rand(4, 2)})
+    model = make(
+        [node("Gather", ["table", "ids"], ["y"], "embed/lookup")], {"ids": np.array([0])}, {"table": rand(4, 2)}
+    )
     with pytest.raises(NnperfError, match="failed at run time.*embed/lookup.*out of") as caught:
         profile(model, np.array([9]), device="cpu")
     assert len(str(caught.value)) < 500
@@ -161,7 +173,9 @@ def test_a_cycle_and_a_function_that_calls_itself_are_refused():
         analyze(make([call], {"x": [1]}, functions=[function]))
 
 
-@pytest.mark.parametrize("model", [models.mlp((4, 300, 4), source="net.py"), models.looping(), models.branching()], ids=["mlp", "loop", "if"])
+@pytest.mark.parametrize(
+    "model", [models.mlp((4, 300, 4), source="net.py"), models.looping(), models.branching()], ids=["mlp", "loop", "if"]
+)
 def test_a_mutated_file_is_counted_or_refused_and_never_crashes(model):
     from pathlib import Path
 

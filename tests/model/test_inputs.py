@@ -8,14 +8,26 @@ from tests.models import info, make, node, rand
 
 IMAGE = make([node("Conv", ["image", "w"], ["y"], "stem")], {"image": ["batch", 3, 8, 8]}, {"w": rand(2, 3, 1, 1)})
 TEXT = make(
-    [node("Gather", ["table", "ids"], ["t"]), node("Gather", ["kinds", "token_type_ids"], ["k"]), node("Add", ["t", "k"], ["y"])],
+    [
+        node("Gather", ["table", "ids"], ["t"]),
+        node("Gather", ["kinds", "token_type_ids"], ["k"]),
+        node("Add", ["t", "k"], ["y"]),
+    ],
     {name: info(name, ["batch", "sequence"], "i8") for name in ("ids", "token_type_ids", "attention_mask")},
     {"table": rand(30, 4), "kinds": rand(2, 4)},
 )
 
 
 @pytest.mark.parametrize(
-    "inputs", [(2, 3, 8, 8), rand(2, 3, 8, 8), [rand(2, 3, 8, 8)], [(2, 3, 8, 8)], {"image": (2, 3, 8, 8)}, {"image": rand(2, 3, 8, 8).tolist()}]
+    "inputs",
+    [
+        (2, 3, 8, 8),
+        rand(2, 3, 8, 8),
+        [rand(2, 3, 8, 8)],
+        [(2, 3, 8, 8)],
+        {"image": (2, 3, 8, 8)},
+        {"image": rand(2, 3, 8, 8).tolist()},
+    ],
 )
 def test_each_way_of_giving_inputs(inputs):
     assert analyze(IMAGE, inputs).macs == 2 * 2 * 64 * 3

@@ -22,7 +22,9 @@ def test_a_conv_with_a_folded_batch_norm_takes_its_scope_from_its_weight():
     conv = node("Conv", ["x", "block.conv.weight"], ["y"], "node_Conv_3")
     conv.metadata_props.add(key="pkg.torch.onnx.name_scopes", value="['', 'block', 'block.bn', 'batch_norm']")
     conv.metadata_props.add(key="pkg.onnxscript.rewriter.rule_name", value="FuseBatchNormIntoConv")
-    assert analyze(make([conv], {"x": [1, 1, 2, 2]}, {"block.conv.weight": rand(1, 1, 1, 1)})).ops[0].scope == "block.conv"
+    assert (
+        analyze(make([conv], {"x": [1, 1, 2, 2]}, {"block.conv.weight": rand(1, 1, 1, 1)})).ops[0].scope == "block.conv"
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,12 @@ BUDGETED = "@pytest.mark.{}\ndef test_model(nnperf):\n    nnperf('model.onnx', b
 
 
 @pytest.mark.parametrize(
-    ("marker", "exact"), [("flops", COUNTS.flops), ("params", COUNTS.params), ("memory", COUNTS.weight_bytes + COUNTS.peak_activation_bytes)]
+    ("marker", "exact"),
+    [
+        ("flops", COUNTS.flops),
+        ("params", COUNTS.params),
+        ("memory", COUNTS.weight_bytes + COUNTS.peak_activation_bytes),
+    ],
 )
 def test_a_budget_is_inclusive_and_a_broken_one_lists_the_costliest_ops(project, marker, exact):
     project.test(BUDGETED.format(f"{marker}_budget({exact})"))
@@ -16,7 +21,10 @@ def test_a_budget_is_inclusive_and_a_broken_one_lists_the_costliest_ops(project,
     project.test(BUDGETED.format(f"{marker}_budget({exact - 1})"))
     result = project.run()
     result.assert_outcomes(failed=1)
-    result.stdout.fnmatch_lines([f"  {marker} budget *{exact - 1:,} *{exact:,} *FAIL", "Costliest ops*", "  op *", "  net/layer.0/MatMul*"], consecutive=False)
+    result.stdout.fnmatch_lines(
+        [f"  {marker} budget *{exact - 1:,} *{exact:,} *FAIL", "Costliest ops*", "  op *", "  net/layer.0/MatMul*"],
+        consecutive=False,
+    )
     assert ("Alive at the peak" in result.text) == (marker == "memory")
 
 
@@ -43,7 +51,10 @@ def test_a_budget_on_a_test_that_measured_nothing_fails(project):
     assert "has a params_budget, but measured no model" in result.text
 
 
-@pytest.mark.parametrize(("marker", "message"), [("flops_budget('1,500 G')", "flops_budget: '1,500 G' is ambiguous"), ("flops_budget", "takes one value")])
+@pytest.mark.parametrize(
+    ("marker", "message"),
+    [("flops_budget('1,500 G')", "flops_budget: '1,500 G' is ambiguous"), ("flops_budget", "takes one value")],
+)
 def test_a_wrong_budget(project, marker, message):
     project.test(BUDGETED.format(marker))
     result = project.run()
@@ -66,7 +77,9 @@ def test_a_latency_budget_measures_again_before_it_fails(project, clock):
     assert project.check().verdicts == {"latency": "pass"}
 
 
-@pytest.mark.parametrize(("marker", "passes"), [("flops_budget", False), ("memory_budget", False), ("params_budget", True)])
+@pytest.mark.parametrize(
+    ("marker", "passes"), [("flops_budget", False), ("memory_budget", False), ("params_budget", True)]
+)
 def test_an_uncounted_op_fails_the_budgets_that_it_could_hide_in(project, marker, passes):
     project.save(models.with_unknown_op(value_info=[models.info("m", [3, 5])]))
     project.test(BUDGETED.format(f"{marker}(1e9)"))

@@ -17,7 +17,9 @@ HARMLESS = {
     "reformatted": lambda text: json.dumps(dict(reversed(json.loads(text).items())), indent="\t").encode(),
 }
 HARMFUL = {
-    "merge-conflict markers": lambda text: text.replace('  "runtime"', '<<<<<<< HEAD\n=======\n>>>>>>> main\n  "runtime"'),
+    "merge-conflict markers": lambda text: text.replace(
+        '  "runtime"', '<<<<<<< HEAD\n=======\n>>>>>>> main\n  "runtime"'
+    ),
     "truncated": lambda text: text[: len(text) // 2],
     "empty": lambda text: "",
     "newer pytest-nnperf": lambda text: text.replace('"schema_version": 1', '"schema_version": 2'),
@@ -54,7 +56,8 @@ def test_a_damaged_baseline_is_explained_and_repaired(project, cause):
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [(None, "it is missing"), (b"other", "does not match"), (b"version https://git-lfs", "Git LFS pointer")]
+    ("content", "cause"),
+    [(None, "it is missing"), (b"other", "does not match"), (b"version https://git-lfs", "Git LFS pointer")],
 )
 def test_a_twin_that_is_missing_or_does_not_match(project, content, cause):
     project.record()

@@ -205,7 +205,11 @@ def test_a_call_beats_a_marker_beats_a_flag_beats_the_project_file(project):
 
 @pytest.mark.parametrize(
     ("flag", "message"),
-    [("--nnperf-threads=many", "threads"), ("--nnperf-tolerance=5%", "KEY=VALUE"), ("--nnperf-report=out.txt", ".json, .md, .html")],
+    [
+        ("--nnperf-threads=many", "threads"),
+        ("--nnperf-tolerance=5%", "KEY=VALUE"),
+        ("--nnperf-report=out.txt", ".json, .md, .html"),
+    ],
 )
 def test_a_wrong_flag_stops_the_run_before_any_test(project, flag, message):
     result = project.run(flag)

@@ -46,7 +46,9 @@ def test_github_gets_a_step_summary_and_an_annotation_on_the_blamed_line(regress
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary))
     monkeypatch.setenv("GITHUB_WORKSPACE", str(regressed.path.parent))
     result = regressed.run("--nnperf", "--nnperf-tolerance=latency=off", "--nnperf-report=out/comment.md")
-    result.stdout.fnmatch_lines([f"::error file={regressed.path.name}/net.py,line=12,title=nnperf::*test_worse*layer.2/MatMul*"])
+    result.stdout.fnmatch_lines(
+        [f"::error file={regressed.path.name}/net.py,line=12,title=nnperf::*test_worse*layer.2/MatMul*"]
+    )
     text = summary.read_text()
     assert text.startswith("earlier step\n") and "1 failed, 1 passed" in text
     comment = (regressed.path / "out" / "comment.md").read_text()
@@ -77,7 +79,9 @@ def test_shards_merge_and_render_in_every_format(regressed, cli):
 def test_the_comment_stays_small_with_hundreds_of_failures(regressed):
     regressed.check()
     fine, worse = run.read([regressed.path / "report.json"]).records
-    many = [replace(each, nodeid=f"{each.nodeid}[{'x' * 300}{index}]") for index in range(400) for each in (fine, worse)]
+    many = [
+        replace(each, nodeid=f"{each.nodeid}[{'x' * 300}{index}]") for index in range(400) for each in (fine, worse)
+    ]
     comment = render.comment(run.Run(many))
     assert len(comment.encode()) <= render.MAX_COMMENT_BYTES
     assert "400 failed, 400 passed" in comment and "test_fine" not in comment and "more to look at" in comment
@@ -89,7 +93,10 @@ def test_a_report_that_cannot_be_written_fails_the_run(project):
     assert result.ret == 1 and "Could not write" in result.text
 
 
-@pytest.mark.parametrize(("content", "message"), [("{", "truncated"), ("[]", "schema"), ('{"schema_version": 2}', "newer"), (None, "Could not read")])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("{", "truncated"), ("[]", "schema"), ('{"schema_version": 2}', "newer"), (None, "Could not read")],
+)
 def test_a_faulty_report_is_an_error(project, cli, content, message):
     if content:
         (project.path / "report.json").write_text(content)

@@ -39,7 +39,16 @@ def test_a_name_that_a_passing_test_no_longer_uses_is_stale(suite):
 
 @pytest.mark.parametrize(
     "arguments",
-    [("-k", "first"), ("-m", "none"), ("test_it.py",), ("more",), ("test_it.py::test_first",), ("--deselect", "test_it.py::test_second"), ("--ignore=more",), ("--co",)],
+    [
+        ("-k", "first"),
+        ("-m", "none"),
+        ("test_it.py",),
+        ("more",),
+        ("test_it.py::test_first",),
+        ("--deselect", "test_it.py::test_second"),
+        ("--ignore=more",),
+        ("--co",),
+    ],
     ids=" ".join,
 )
 def test_selecting_some_tests_makes_nothing_stale(suite, arguments):
@@ -62,7 +71,17 @@ def test_selecting_some_tests_makes_nothing_stale(suite, arguments):
         TWO.format(ids=[1, 2]).replace("model.onnx", "absent.onnx"),
         TWO.format(ids=[1, 2]).replace('nnperf("model.onnx")', "raise KeyboardInterrupt"),
     ],
-    ids=["module skip", "import error", "syntax error", "skip", "no parameters", "fixture error", "failure", "no model", "interrupt"],
+    ids=[
+        "module skip",
+        "import error",
+        "syntax error",
+        "skip",
+        "no parameters",
+        "fixture error",
+        "failure",
+        "no model",
+        "interrupt",
+    ],
 )
 def test_skips_errors_and_collection_failures_make_nothing_stale(suite, source):
     before = suite.files()

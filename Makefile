@@ -1,0 +1,58 @@
+# Each target makes the environment that it needs. `make test PYTHON=python3.13 VENV=.venv-3.13` uses another Python.
+PYTHON ?= python3
+VENV ?= .venv
+# The torch release that the tests are known to pass on. Users may have any that the extra allows.
+TORCH ?= torch==2.13.0
+EXTRAS = dev,torch,tensorflow,webgpu
+SOFTWARE_VULKAN ?= $(wildcard /usr/lib/chromium/vk_swiftshader_icd.json)
+export ORT_DISABLE_TELEMETRY = 1
+
+.PHONY: demo test lint test-webgpu test-oldest
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/demo.py
+
+test: lint test-webgpu
+	$(VENV)/bin/pytest examples --nnperf --nnperf-device=cpu --nnperf-fail-on=stale
+	$(VENV)/bin/pytest -n 2 -rs
+
+lint: $(VENV)/ready
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+# Only onnxruntime-webgpu reports device times per op. It takes the place of onnxruntime, so it lives apart.
+ifeq ($(SOFTWARE_VULKAN)$(VK_ICD_FILENAMES)$(NNPERF_NO_SKIPS),)
+test-webgpu:
+	@echo "Skipping the tests on onnxruntime-webgpu: no Vulkan driver. Install chromium-common and libvulkan1."
+else
+test-webgpu: .venv-webgpu/ready
+	.venv-webgpu/bin/pytest -rs tests/runtime/test_accelerators.py
+endif
+
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/pytest -n 2
+
+define environment
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet $(1)
+endef
+
+.venv-demo/ready: pyproject.toml
+	$(call environment,-e .)
+	touch $@
+
+$(VENV)/ready: pyproject.toml
+	$(call environment,$(TORCH) -e '.[$(EXTRAS)]')
+	touch $@
+
+.venv-webgpu/ready: pyproject.toml
+	$(call environment,-e .)
+	$(@D)/bin/pip uninstall --quiet --yes onnxruntime
+	$(@D)/bin/pip install --quiet onnxruntime-webgpu
+	touch $@
+
+.venv-oldest/ready: pyproject.toml
+	$(call environment,onnxruntime==1.20.1 onnx==1.17.0 -e '.[dev]')
+	touch $@

@@ -1,0 +1,34 @@
+# Save as .github/workflows/nnperf.yml. The step summary and the annotations need no set-up.
+name: Model performance
+on: pull_request
+
+permissions:
+  contents: read
+  pull-requests: write
+
+jobs:
+  nnperf:
+    runs-on: ubuntu-latest
+    env:
+      ORT_DISABLE_TELEMETRY: "1"
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          lfs: true
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install -r requirements.txt
+      - run: pytest --nnperf --nnperf-report=nnperf.md --nnperf-report=nnperf.html
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: nnperf
+          path: nnperf.html
+      - name: Comment on the pull request
+        # A pull request from a fork has no token that may write.
+        if: ${{ !cancelled() && hashFiles('nnperf.md') != '' && !github.event.pull_request.head.repo.fork }}
+        env:
+          GH_TOKEN: ${{ github.token }}
+          NUMBER: ${{ github.event.pull_request.number }}
+        run: gh pr comment "$NUMBER" --body-file nnperf.md --edit-last --create-if-none

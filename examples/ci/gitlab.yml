@@ -1,0 +1,33 @@
+# Save as .gitlab-ci.yml. Two shards run side by side, and a last job merges their reports.
+stages: [test, report]
+
+default:
+  image: python:3.12
+  before_script:
+    - pip install -r requirements.txt
+
+variables:
+  ORT_DISABLE_TELEMETRY: "1"
+
+nnperf:
+  stage: test
+  parallel:
+    matrix:
+      - SHARD: [vision, text]
+  script:
+    - pytest "tests/$SHARD" --nnperf --nnperf-report="nnperf-$SHARD.json" --junitxml="junit-$SHARD.xml"
+  artifacts:
+    when: always
+    paths: [nnperf-*.json]
+    reports:
+      junit: junit-*.xml
+
+nnperf-report:
+  stage: report
+  when: always
+  script:
+    - nnperf report nnperf-*.json --output nnperf.html
+  artifacts:
+    when: always
+    expose_as: Model performance
+    paths: [nnperf.html]

@@ -1,0 +1,111 @@
+"""What was released stays. Add to these lists; never remove or rename an entry."""
+
+import dataclasses
+import inspect
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import pytest_nnperf
+from pytest_nnperf.baseline import document
+from pytest_nnperf.cli.arguments import parser
+from pytest_nnperf.core.settings import HELP
+from pytest_nnperf.plugin.fixture import Gate
+from pytest_nnperf.report import options, run
+from pytest_nnperf.report.figures import FIGURES
+from tests import models
+
+V1 = Path(__file__).parent / "v1"
+MEMBERS = {
+    "Result": "model macs flops elementwise_flops params weight_bytes peak_activation_bytes memory_bytes ops uncounted "
+    "depends_on_values inputs outputs peak_tensors notes timing profile view to_dict",
+    "Op": "name op_type domain scope source stack attributes dtype input_shapes output_shapes macs flops "
+    "elementwise_flops params weight_bytes output_bytes workspace_bytes live_bytes calls parent producers "
+    "depends_on_values uncounted time_s cpu_time_s accelerator_time_s mean_time_s first_time_s start_s device kernel "
+    "fused_into",
+    "Timing": "device runtime threads session_start_s first_run_s warmup_runs count min_s median_s mean_s p95_s max_s "
+    "stdev_s samples_s transfer_s",
+    "Comparison": "passed checks op_diff old new notes failures view to_dict",
+    "Check": "metric kind verdict baseline current ratio tolerance interval note",
+    "OpChange": "name op_type change old new delta",
+    "Cost": "macs elementwise_flops workspace_bytes",
+    "OpCall": "attr has shape size output_shape output_size input_shapes output_shapes",
+}
+SETTINGS = (
+    "baseline_dir baseline baseline_python tolerance device threads optimization provider_options max_time runs warmup "
+    "delay outputs machine fail_on allow_uncounted conv_transpose custom_op_libraries cache_dir"
+)
+VIEW_OPTIONS = (
+    "select order_by depth top min_time min_flops min_bytes min_params start show hide op_types devices step "
+    "all_frames width"
+)
+COLUMNS = (
+    "time cpu_time accelerator_time first average start flops elementwise_flops params weight_bytes bytes occurrences "
+    "calls type kernel device shapes source"
+)
+
+
+def test_the_public_names():
+    functions = {"analyze", "profile", "compare", "register_formula", "NnperfError", "NnperfWarning"}
+    assert set(pytest_nnperf.__all__) == functions | set(MEMBERS)
+    assert all(getattr(pytest_nnperf, name) for name in pytest_nnperf.__all__)
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_the_public_members(name):
+    kind = getattr(pytest_nnperf, name)
+    fields = [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    assert set(MEMBERS[name].split()) <= {*fields, *dir(kind)}
+
+
+@pytest.mark.parametrize(
+    ("function", "parameters"),
+    [
+        (pytest_nnperf.analyze, "model inputs dims settings"),
+        (pytest_nnperf.profile, "model inputs dims settings"),
+        (pytest_nnperf.compare, "old new inputs dims timing settings"),
+        (pytest_nnperf.register_formula, "op_type function domain shapes revision"),
+        (pytest_nnperf.Result.view, "self kind format options"),
+        (Gate.__call__, "self model inputs name dims reference settings"),
+    ],
+)
+def test_the_signatures(function, parameters):
+    assert list(inspect.signature(function).parameters) == parameters.split()
+
+
+def test_settings_flags_markers_fixtures_and_commands(project):
+    assert (list(HELP), list(options.HELP), list(FIGURES)) == (SETTINGS.split(), VIEW_OPTIONS.split(), COLUMNS.split())
+    flags = project.run("--help").text
+    assert all(f"--nnperf-{name.replace('_', '-')}" in flags for name in ("update", "prune", "report", *HELP))
+    markers = project.run("--markers").text
+    assert all(
+        f"mark.{name}(" in markers
+        for name in ("flops_budget", "params_budget", "memory_budget", "latency_budget", "nnperf")
+    )
+    assert all(name in parser().format_help() for name in ("profile", "diff", "inspect", "report", "devices"))
+
+
+def test_a_version_1_baseline_opens_whole_and_still_gates(project):
+    shutil.copytree(V1 / "baselines", project.path / "baselines")
+    content = project.baseline.read_bytes()
+    assert json.loads(document.dump(document.parse(content))) == json.loads(content)
+    result = project.check()
+    assert (result.ret, result.verdicts["flops"], result.verdicts["latency"]) == (0, "pass", "pass")
+    project.save(models.mlp((32, 4096, 16)))
+    assert project.check().verdicts["latency"] == "fail"
+
+
+def holds(larger, smaller):
+    if isinstance(smaller, dict):
+        return all(key in larger and holds(larger[key], value) for key, value in smaller.items())
+    if isinstance(smaller, list):
+        return len(larger) == len(smaller) and all(map(holds, larger, smaller))
+    return larger == smaller
+
+
+def test_a_version_1_report_opens_whole(cli):
+    assert holds(json.loads(run.to_json(run.read([V1 / "report.json"]))), json.loads((V1 / "report.json").read_text()))
+    code, out, _ = cli("report", V1 / "report.json")
+    assert code == 1 and "32x64 -> 32x128" in out

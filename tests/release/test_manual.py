@@ -1,0 +1,113 @@
+"""The manual's examples run, on small models that stand in for the files they name."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from docs import op_table
+from examples import networks
+from pytest_nnperf.core.settings import HELP
+from pytest_nnperf.counting import registry
+from pytest_nnperf.report import options
+from tests import models, needs
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    found = [
+        (page, block)
+        for page in PAGES
+        for block in re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
+    ]
+    return [pytest.param(block, id=f"{page.stem}-{index}") for index, (page, block) in enumerate(found)]
+
+
+@pytest.fixture
+def files(project, monkeypatch):
+    monkeypatch.setattr(registry, "FORMULAS", dict(registry.FORMULAS))
+    monkeypatch.setattr(registry, "SHAPE_RULES", dict(registry.SHAPE_RULES))
+    (project.path / "models").mkdir()
+    for name in ("encoder", "encoder_v1"):
+        project.save(networks.transformer(), f"models/{name}.onnx")
+    minilm = networks.transformer()
+    for dim, name in zip(
+        minilm.graph.input[0].type.tensor_type.shape.dim, ("batch_size", "sequence_length"), strict=False
+    ):
+        dim.dim_param = name
+    for name in ("minilm", "minilm_wide"):
+        project.save(minilm, f"{name}.onnx")
+    project.save(models.mlp(source="net.py"), "resnet50.onnx")
+    return project
+
+
+@pytest.mark.parametrize("source", blocks("python"))
+def test_python_examples(files, source):
+    frameworks = [name for name in ("torch", "keras") if f"import {name}" in source]
+    needs.packages(*frameworks)
+    if "def test_" not in source:
+        exec(source, {"__name__": "example"})
+        return
+    files.test(source)
+    result = files.record(apart=bool(frameworks))
+    assert result.parseoutcomes()["passed"] >= source.count("def test_")
+
+
+@pytest.mark.parametrize("session", blocks("console"))
+def test_commands(files, cli, session):
+    commands = re.findall(r"^\$ (nnperf|pytest) (.*)", session, re.M)
+    assert commands
+    for program, arguments in commands:
+        words = shlex.split(arguments, comments=True)
+        if program == "pytest":
+            files.record()
+        assert (files.run(*words).ret if program == "pytest" else cli(*words)[0]) == 0
+
+
+@pytest.mark.parametrize("text", blocks("toml"))
+def test_settings_examples(files, text):
+    (files.path / "pyproject.toml").write_text(text)
+    files.record("--nnperf-device=cpu")
+
+
+@pytest.mark.parametrize("service", ["github", "gitlab"])
+def test_the_ci_examples_commands_run(project, service):
+    config = yaml.safe_load((ROOT / "examples" / "ci" / f"{service}.yml").read_text())
+    if service == "github":
+        steps, shards = [step.get("run", "") for step in config["jobs"]["nnperf"]["steps"]], [""]
+    else:
+        steps, shards = (
+            config["nnperf"]["script"] + config["nnperf-report"]["script"],
+            config["nnperf"]["parallel"]["matrix"][0]["SHARD"],
+        )
+    project.configure("tolerance = { latency = 'off' }")
+    for shard in shards:
+        project.test("def test_model(nnperf): nnperf('model.onnx')", f"tests/{shard}/test_{shard}_model.py")
+    project.record()
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    for step in filter(lambda each: each.startswith(("pytest", "nnperf")), steps):
+        for shard in shards:
+            subprocess.run(step, shell=True, check=True, env=os.environ | {"SHARD": shard, "PATH": path})
+    assert "2 passed" in (project.path / "nnperf.html").read_text(encoding="utf-8")
+
+
+def test_the_op_table_is_the_registrys():
+    assert op_table.table() in (ROOT / "docs" / "counting.md").read_text("utf-8"), "run: python -m docs.op_table"
+
+
+def test_every_setting_and_view_option_is_in_the_manual():
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    assert [name for name in (*HELP, *options.HELP) if f"`{name}`" not in text] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
