@@ -32,11 +32,11 @@ from .workloads import with_branch
 
 # Each variant's edit, size and tolerance, and its trials per condition on a small model and on ResNet-50.
 VARIANTS = {
-    "unchanged": (None, 0, "5%", 50, 3),
-    "matmul+5": ("matmul", 0.05, "3%", 8, 1),
-    "matmul+10": ("matmul", 0.10, "5%", 6, 1),
-    "exponent+10": ("exponent", 0.10, "5%", 6, 1),
-    "tan+20": ("tan", 0.20, "5%", 3, 1),
+    "unchanged": (None, 0, "5%", 50, 7),
+    "matmul+5": ("matmul", 0.05, "3%", 8, 2),
+    "matmul+10": ("matmul", 0.10, "5%", 6, 2),
+    "exponent+10": ("exponent", 0.10, "5%", 6, 2),
+    "tan+20": ("tan", 0.20, "5%", 3, 2),
 }
 GATE_TEST = """
 import pytest
@@ -75,7 +75,7 @@ def build(folder, name):
         else:
             model = power(power_rows, 2.5) if edit else base
         onnx.save(model, folder / f"{name}.{variant}.onnx")
-        truth[variant] = workloads.true_change(base, model, 1.5)
+        truth[variant] = workloads.true_change(base, model, 3, pairs=80)
     return truth
 
 

@@ -88,10 +88,10 @@ def runner(model):
     return lambda: session.run(None, feeds)
 
 
-def true_change(old, new, seconds):
+def true_change(old, new, seconds, pairs=0):
     """The slowdown and the old time, by a long interleaved measurement that uses none of the plugin's code."""
     contents, ratios, olds, end = [old.SerializeToString(), new.SerializeToString()], [], [], time.monotonic() + seconds
-    while time.monotonic() < end:
+    while time.monotonic() < end or 2 * len(ratios) < pairs:
         started = time.monotonic()
         calls = list(map(runner, contents))
         stop = time.monotonic() + max(0.05, 3 * (time.monotonic() - started))
@@ -110,13 +110,14 @@ def true_change(old, new, seconds):
     return statistics.median(ratios) - 1, statistics.median(olds)
 
 
-def calibrate(pair, target, seconds=1.0):
+def calibrate(pair, target):
     """The number of rows at which `pair(rows)` gives an old and a new model that differ by `target`."""
     _, latency = true_change(*pair(1), 0.01)
     probe = max(int(latency * 1e6), 8)  # Large enough to stand well clear of the noise.
-    change, _ = true_change(*pair(probe), seconds)
-    rows = max(round(probe * target / change), 1)
-    for _ in range(2 if latency < 0.01 else 0):
-        change, _ = true_change(*pair(rows), seconds)
+    rows = max(round(probe * target / true_change(*pair(probe), 1)[0]), 1)
+    for _ in range(5):
+        change, _ = true_change(*pair(rows), 2, pairs=50)
+        if abs(change / target - 1) < 0.05:
+            break
         rows = max(round(rows * (target / max(change, target / 2)) ** 0.8), 1)
     return rows

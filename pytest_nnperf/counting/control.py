@@ -1,4 +1,4 @@
-"""If, Loop, Scan and SequenceMap: which subgraphs run, how often, and on what."""
+"""If, Loop, Scan, SequenceMap and text generation: which subgraphs run, how often, and on what."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import Protocol
 
 import numpy as np
 
-from ..model import dtypes
-from ..model.graph import Graph
+from ..model import dtypes, roles
+from ..model.graph import MICROSOFT, STANDARD, Graph
 from .formulas.sequence import members, sequence_of
 from .observed import Execution
-from .values import OpCall, UnknownError, Value
+from .values import UNKNOWN, OpCall, UnknownError, Value
 
 # A loop whose trips are not all alike is followed one trip at a time, up to this many.
 MAX_DISTINCT_TRIPS = 100_000
@@ -32,6 +32,7 @@ class Flow:
     """Whether a trip through the graph is like any other that starts from the same shapes."""
     varies: bool = False
     peak_bytes: int = 0
+    elementwise_flops: int = 0
 
     def enter(self, graph: Graph, inputs: Sequence[Value], times: int = 1, held_bytes: int = 0) -> list[Value]:
         outputs, peak = self.visit(graph, inputs, times, self.varies)
@@ -138,9 +139,22 @@ def _sequence_map(flow: Flow) -> list[Value]:
     return [sequence_of(row[index] for row in rows) for index in range(len(op.node.outputs))]
 
 
-RULES: dict[str, Callable[[Flow], list[Value]]] = {
-    "If": _if,
-    "Loop": _loop,
-    "Scan": _scan,
-    "SequenceMap": _sequence_map,
+def _generation(flow: Flow) -> list[Value]:
+    """The runtime's search decides what each step is fed and when to stop, so only a run can tell."""
+    for key, graph in flow.op.node.graphs.items():
+        for step in range(flow.observed_visits(key)):
+            assert flow.seen
+            inputs = [Value(*flow.seen.arguments[tensor][step]) for tensor in graph.inputs]
+            logits = flow.enter(graph, inputs, held_bytes=_bytes(inputs))[0].shape
+            if logits and len(logits) == 3:
+                flow.elementwise_flops += 5 * logits[0] * logits[2]
+    return [UNKNOWN] * len(flow.op.node.outputs)
+
+
+RULES: dict[tuple[str, str], Callable[[Flow], list[Value]]] = {
+    (STANDARD, "If"): _if,
+    (STANDARD, "Loop"): _loop,
+    (STANDARD, "Scan"): _scan,
+    (STANDARD, "SequenceMap"): _sequence_map,
+    **{(MICROSOFT, op_type): _generation for op_type in roles.GENERATING},
 }

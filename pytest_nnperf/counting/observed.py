@@ -14,6 +14,8 @@ class Execution:
     """The type and shape of each output that is present and is a tensor."""
     visits: Counter[str] = field(default_factory=Counter)
     """How often each of the node's subgraphs ran."""
+    arguments: dict[int, list[tuple[int, Shape]]] = field(default_factory=dict)
+    """Where no rule gives them: the type and shape of each input of those subgraphs, visit by visit."""
 
 
 Observed = dict[int, list[Execution]]

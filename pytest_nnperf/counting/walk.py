@@ -247,17 +247,18 @@ class Walk:
 
         flow = control.Flow(op, seen, visit, may_repeat)
         op.outputs = [UNKNOWN] * len(op.node.outputs)
-        if op.node.domain != STANDARD or op.op_type not in control.RULES or not times:
+        rule = control.RULES.get((op.node.domain, op.op_type))
+        if rule is None or not times:
             return None, False
         try:
-            outputs = control.RULES[op.op_type](flow)
+            outputs = rule(flow)
         except UnknownError:
             self.tallies[op.node].uncounted = NO_TRIPS
             return None, True
         op.outputs = [
             outputs[index]._replace(fed=outputs[index].fed or flow.varies) for index in range(len(op.outputs))
         ]
-        return Cost(workspace_bytes=flow.peak_bytes), flow.varies
+        return Cost(0, flow.elementwise_flops, flow.peak_bytes), flow.varies
 
     def _complete(self, op: OpCall, seen: Execution | None) -> bool:
         """Replaces outputs with what a run showed, or with declared shapes. Returns whether any changed."""

@@ -27,11 +27,11 @@ from onnx import (
 from ..core.errors import NnperfError
 from . import dtypes
 from .graph import ABSENT, STANDARD, Graph, Model, Node, Stored
+from .roles import WITH_SUBGRAPHS
 from .skim import DEFERRED, MAX_NESTING, Loader
 
 MAX_NODES = 500_000
 _GRAPH, _TENSOR, _EXTERNAL = AttributeProto.GRAPH, AttributeProto.TENSOR, TensorProto.EXTERNAL  # Slow to look up.
-_WITH_SUBGRAPHS = ("If", "Loop", "Scan", "SequenceMap")
 _LITERALS = {"float": dtypes.FLOAT, "int": dtypes.INT64, "string": dtypes.STRING}
 
 
@@ -245,7 +245,7 @@ class _Builder:
 
 def _names_read(proto: NodeProto) -> list[str]:
     names = proto.input[:]
-    for attribute in proto.attribute if proto.domain or proto.op_type in _WITH_SUBGRAPHS else ():
+    for attribute in proto.attribute if proto.domain or proto.op_type in WITH_SUBGRAPHS else ():
         if attribute.type == _GRAPH:
             inner = attribute.g
             own = {each.name for each in inner.input} | {each.name for each in inner.initializer}

@@ -20,6 +20,7 @@ from .roles import RANDOM
 NODE_TAG = re.compile(r"<n(\d+)>")
 TENSOR_TAG = re.compile(r"<t(\d+)>")
 VISIT_TAG = re.compile(r"<v(\d+):(\w+)>")
+ARGUMENT_TAG = re.compile(r"<a(\d+):(\d+)>")
 
 _INLINE_LIMIT_BYTES = 1 << 30
 _PAGE_BYTES = 1 << 16
@@ -28,10 +29,14 @@ Fill = Callable[[int, Stored, TensorProto], None]
 
 
 def tensor_names(model: Model) -> list[str]:
-    """The emitted name of each tensor. The model's own inputs and outputs keep theirs."""
-    names = [f"<t{number}>" for number in range(len(model.names))]
-    for number in (0, *model.graph.inputs, *model.graph.outputs):
-        names[number] = model.names[number]
+    """The emitted name of each tensor.
+
+    The model's own inputs and outputs keep theirs. So do those of subgraphs that BeamSearch and its kin feed by name.
+    """
+    names = ["", *(f"<t{number}>" for number in range(1, len(model.names)))]
+    for graph in (model.graph, *(graph for node in model.nodes if node.domain for graph in node.graphs.values())):
+        for number in (*graph.inputs, *graph.outputs):
+            names[number] = model.names[number]
     return names
 
 
@@ -45,6 +50,7 @@ def emit(model: Model, fill: Fill, *, observing: bool = False) -> ModelProto:
     """The model without metadata or doc strings, and with its random ops seeded.
 
     `observing` drops declared shapes, which may be stale, and gives each subgraph a node that marks a visit to it.
+    Where no rule gives the shapes of a subgraph's inputs, it adds nodes that show them.
     """
     names = tensor_names(model)
 
@@ -78,6 +84,9 @@ def emit(model: Model, fill: Fill, *, observing: bool = False) -> ModelProto:
                 tag = f"<v{number}:{key}>"
                 inner.node.append(helper.make_node("Constant", [], [tag + "in"], value=_ZERO))
                 inner.node.append(helper.make_node("Identity", [tag + "in"], [tag + "out"], name=tag))
+                for tensor in graph.inputs if node.domain else ():
+                    tag = f"<a{number}:{tensor}>"
+                    inner.node.append(helper.make_node("Identity", [names[tensor]], [tag + "out"], name=tag))
 
     def write_graph(graph: Graph, target: GraphProto) -> None:
         target.name = "graph"

@@ -85,6 +85,9 @@ REARRANGING = frozenset({"Identity", "Cast", "Reshape", "Transpose", "Squeeze", 
 """Ops that hand on the values of their first input."""
 MEASURING = frozenset({"Shape", "Size"})
 """Ops that read the shape of their input and not its values."""
+GENERATING = ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch")
+"""Ops that run a subgraph once for each token."""
+WITH_SUBGRAPHS = ("If", "Loop", "Scan", "SequenceMap", *GENERATING)
 RANDOM = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 )

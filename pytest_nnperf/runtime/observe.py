@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from ..core.results import Measurement
+from ..core.results import Measurement, Shape
 from ..core.settings import Settings
 from ..counting.count import count
 from ..counting.observed import Execution, Observed
 from ..model import dtypes
 from ..model.build import MissingWeightsError
-from ..model.emit import NODE_TAG, VISIT_TAG
+from ..model.emit import ARGUMENT_TAG, NODE_TAG, VISIT_TAG
 from ..model.graph import Model
 from ..model.inputs import Feeds
 
@@ -46,8 +47,13 @@ def observe(model: Model, feeds: Feeds, settings: Settings) -> Observed | str:
     for event in runs[0].events:
         if visit := VISIT_TAG.fullmatch(event.name):
             observed[int(visit[1])][-1].visits[visit[2]] += 1
+        elif tag := ARGUMENT_TAG.fullmatch(event.name):
+            observed[int(tag[1])][-1].arguments.setdefault(int(tag[2]), []).extend(_outputs(event.args))
         elif tag := NODE_TAG.fullmatch(event.name):
-            listed = event.args.get("output_type_shape", ())
-            outputs = [(_TYPES.get(kind.lower(), 0), tuple(shape)) for each in listed for kind, shape in each.items()]
-            observed.setdefault(int(tag[1]), []).append(Execution(outputs))
+            observed.setdefault(int(tag[1]), []).append(Execution(_outputs(event.args)))
     return observed
+
+
+def _outputs(details: dict[str, Any]) -> list[tuple[int, Shape]]:
+    listed = details.get("output_type_shape", ())
+    return [(_TYPES.get(kind.lower(), 0), tuple(shape)) for each in listed for kind, shape in each.items()]

@@ -13,6 +13,7 @@ from .timing import Samples
 
 _VISIT_S = 1e-3
 _SLOW_S = 10e-3  # A call this long refills the caches by itself, and needs no dropped call before it.
+_ROUND_S = 60e-3  # One call of each side that takes this long is a round by itself.
 _MAX_CALLS = 100
 
 
@@ -71,13 +72,13 @@ class Replay:
         return max(samples.take(session, calls, dropped), 1e-9)
 
     def round(self) -> float:
-        """Sessions are made afresh for each round if that is quick, and otherwise in under half of the time."""
-        due = self._stale or self._measured_s >= 1.3 * self._setup_s or self._setup_s < 0.1
+        """Sessions are made afresh for each round if that is quick, and otherwise in a third of the time at most."""
+        due = self._stale or self._measured_s >= 2 * self._setup_s or self._setup_s < 0.1
         if not self._sessions or (due and self._left_s() > 2 * self._setup_s + 6 * self._round_s):
             self._start_sessions()
         started = time.perf_counter()
         pair_s = sum(self._latencies)
-        pairs = 4 if pair_s < 2 * _SLOW_S else 2 if 20 * pair_s < self._budget_s else 1
+        pairs = 4 if pair_s < 2 * _SLOW_S else 2 if pair_s < min(_ROUND_S, self._budget_s / 20) else 1
         ratios, first = [], self._rounds % 2
         for pair in range(pairs):
             first = 1 - first if pair % 2 or pairs == 1 else self._random.randrange(2)  # ABBA or BAAB.

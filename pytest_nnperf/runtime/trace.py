@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..model.roles import WITH_SUBGRAPHS
+
 _SUFFIX = "_kernel_time"
 
 
@@ -61,15 +63,7 @@ def parse(entries: list[dict[str, Any]]) -> list[Run]:
         stack = open_events.setdefault(event.thread, [])
         while stack and event.start + event.duration > stack[-1].start + stack[-1].duration:
             stack.pop()
-        if stack and stack[-1].op_type in (
-            "If",
-            "Loop",
-            "Scan",
-            "SequenceMap",
-            "BeamSearch",
-            "GreedySearch",
-            "Sampling",
-        ):
+        if stack and stack[-1].op_type in WITH_SUBGRAPHS:
             event.parent = stack[-1]
             event.parent.nested += event.duration
         stack.append(event)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ...model.graph import MICROSOFT, ML
+from ...model.roles import GENERATING
 from ..inference import like
 from ..registry import formula, shape_rule
 from ..values import Cost, OpCall, Value
@@ -31,6 +32,12 @@ def move(op: OpCall) -> Cost:
 @formula("If Loop Scan SequenceMap")
 def control(op: OpCall) -> Cost:
     """Nothing of its own: the ops of its subgraphs are counted as often as they run."""
+    return Cost()
+
+
+@formula(" ".join(GENERATING), MICROSOFT)
+def generation(op: OpCall) -> Cost:
+    """Its subgraphs, for each step that ran. Elementwise: a softmax over the scores of each step."""
     return Cost()
 
 
