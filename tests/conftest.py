@@ -104,6 +104,7 @@ class Project:
         result.words = " ".join(result.text.split())
         assert "INTERNALERROR" not in result.text
         assert "pytest_nnperf/" not in result.text, "our traceback reached the user"
+        assert "During handling of the above" not in result.text, "a message was shown twice"
         return result
 
     def record(self, *arguments, **options):

@@ -45,6 +45,10 @@ def _search(old: Sequence[int], new: Sequence[int], start: Match, most_edits: in
             x = begin = start[0] if not before else before[0] + (before is removal)
             while x < rows and x - diagonal < columns and old[x] == new[x - diagonal]:
                 x += 1
+                if x - begin == 3:  # A long run, as repeated blocks give on many diagonals. Slices compare it faster.
+                    for stride in (128, 16):
+                        while x + stride <= rows and old[x : x + stride] == new[x - diagonal : x - diagonal + stride]:
+                            x += stride
             paths[diagonal] = path = (x, begin, diagonal, before)
             if 2 * x - diagonal > 2 * best[0] - best[2]:
                 best = path

@@ -27,6 +27,7 @@ SHAPING = _slots(
     GroupQueryAttention_Attention_DecoderMaskedSelfAttention=(6,),
     DecoderMaskedMultiHeadAttention_SparseAttention=(7,),
     MultiHeadAttention=(8,),
+    PagedAttention=(5, 6),
 )
 """Inputs whose values decide a shape, a branch or a number of trips."""
 
@@ -45,8 +46,9 @@ SCALES = _slots(
     QLinearSigmoid_QLinearLeakyRelu_QLinearSoftmax_QLinearAveragePool_QLinearGlobalAveragePool=(1, 2, 3, 4),
     MatMulInteger_ConvInteger_DynamicQuantizeMatMul_GatherBlockQuantized=(2, 3),
     MatMulIntegerToFloat=(2, 3, 4, 5),
-    MatMulNBits=(2, 3, 4),
-    MatMulBnb4=(2,),
+    MatMulNBits_MatMulBlockQuantizedFp4Weight=(2, 3, 4),
+    MatMulBnb4_MatMulPacked=(2,),
+    MatMulBlockQuantizedFp8Weight=(2, 3),
     MatMulNBitsMlp_MatMulNBitsQkv=(4, 7, 10),
     QGemm=(1, 2, 4, 5, 7, 8),
     QAttention=(3, 4, 6, 7),
@@ -73,7 +75,7 @@ LEARNED = _slots(
 """Inputs that take a weight or a bias, whatever its type and size."""
 
 INDEXING = _slots(
-    Gather_GatherElements_GatherND_GatherBlockQuantized_Scatter_ScatterElements_ScatterND_MaxUnpool=(1,),
+    Gather_GatherElements_GatherND_GatherBlockQuantized_GatherPacked_Scatter_ScatterElements_ScatterND_MaxUnpool=(1,),
     NegativeLogLikelihoodLoss_SoftmaxCrossEntropyLoss_SequenceAt_ArrayFeatureExtractor=(1,),
     EmbedLayerNormalization_QEmbedLayerNormalization=(0, 1),
     OneHot=(0,),

@@ -71,12 +71,15 @@ def _takes_scale(model: Model, node: Node, slot: int) -> bool:
 
 def _packed_elements(node: Node, slot: int, stored: Stored) -> int | None:
     """The logical size of a weight that holds several values in each byte."""
-    if node.op_type in ("MatMulNBits", "MatMulBnb4") and slot == 1:
+    if node.op_type in ("MatMulNBits", "MatMulBnb4", "MatMulPacked") and slot == 1:
         return int(node.attr("K", 0) * node.attr("N", 0))
     if dtypes.NAMES[stored.dtype] == "uint8":
         if node.op_type == "GatherBlockQuantized" and slot == 0:
             return int(stored.size * 8 // (node.attr("bits") or 4))
-        if node.op_type in ("MatMulNBitsMlp", "MatMulNBitsQkv") and slot in (3, 6, 9):
+        if node.op_type == "MatMulBlockQuantizedFp4Weight" and slot == 1:
+            return 2 * stored.size
+        by_rows = {"MatMulNBitsMlp": (3, 6, 9), "MatMulNBitsQkv": (3, 6, 9), "GatherPacked": (0,)}
+        if slot in by_rows.get(node.op_type, ()):
             return int(stored.shape[0] * node.attr("K", 0))
         if node.op_type == "QMoE" and slot in (2, 5, 8):
             return int(stored.size * 8 // (node.attr("expert_weight_bits") or 4))

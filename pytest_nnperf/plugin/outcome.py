@@ -62,9 +62,7 @@ class TestState:
             yield
         except NnperfError as error:
             self.error = "\n".join(map(printable, str(error).split("\n")))
-        else:
-            return
-        pytest.fail(self.error, pytrace=False)
+            raise pytest.fail.Exception(self.error, pytrace=False) from None
 
     def failure_text(self) -> str:
         failed = [each.record for each in self.measured if each.fails]

@@ -18,7 +18,7 @@ from .grouping import Group
 from .tables import percent, printable
 from .views import has_times
 
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 420, 230, 62, 400, 12, 190
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 420, 230, 62, 392, 12, 190
 _BINS = 32
 _MOST_POINTS = 600
 _NARROWEST_BAR = 0.0005

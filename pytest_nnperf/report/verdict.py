@@ -156,8 +156,9 @@ def _peak_table(result: Measurement, limit: int | None) -> Table:
         Column("name", "tensor"),
         Column("bytes", "size", format_bytes, True),
         Column("shape", "shape"),
-        Column("producer", "made by", narrow="wrap"),
     ]
+    if not all(tensor.name.startswith(tensor.producer) for tensor in result.peak_tensors):
+        columns.append(Column("producer", "made by", narrow="wrap"))
     title = f"Alive at the peak of {format_bytes(result.peak_activation_bytes)}"
     if result.profile and result.profile.arena_peak_bytes is not None:
         title += f" (the runtime's arena peaked at {format_bytes(result.profile.arena_peak_bytes)})"

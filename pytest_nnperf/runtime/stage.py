@@ -142,6 +142,8 @@ class Stage:
         fix = "Check that the model runs in onnxruntime by itself."
         if "not a registered function/op" in text:
             fix = "Name the op's library in the custom_op_libraries setting."
+        elif any(library in text for library in self.settings.custom_op_libraries):
+            fix = "Each of custom_op_libraries must be a shared library that was built for this onnxruntime."
         elif "fell back" in text:
             fix = f"Check provider_options, and that {self.device.provider.package} is installed."
         return f"{runtime} could not load {model.name} on {self.device.name}: {self.explain(error)}\n{fix}"

@@ -138,7 +138,8 @@ def test_against_its_spec_and_a_run(op_type, inputs, outputs, attributes, macs):
 @pytest.mark.skipif(VERSION < (1, 32), reason="its shapes come from a run")
 def test_gated_delta_net():
     feeds = {"q": rand(5, 2, 4), "k": rand(5, 2, 4), "v": rand(5, 2, 6), "decay": rand(5, 2), "beta": rand(5, 2)}
-    net = node("GatedDeltaNet", ["q", "k", "v", "", "decay", "beta"], ["y"], domain=MICROSOFT)
+    feeds["starts"] = i32(0, 5)
+    net = node("GatedDeltaNet", ["q", "k", "v", "starts", "decay", "beta"], ["y"], domain=MICROSOFT)
     assert analyze(make([net], feeds), feeds).macs == 5 * 4 * 6 * (2 + 2 + 2)
 
 
@@ -147,6 +148,35 @@ def test_the_fused_projections_that_only_an_accelerator_runs():
     mlp = node("MatMulNBitsMlp", ["x", "", "norm", "w", "s", "", "w", "s"], ["y"], domain=MICROSOFT, K=64, N=5)
     result = analyze(make([mlp], {"x": [3, 64]}, stored))
     assert (result.macs, result.params, result.outputs[0].shape) == (3 * 64 * 10, 64 + 5 * 64, (3, 5))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "stored", "attributes"),
+    [
+        ("MatMulBlockQuantizedFp4Weight", {"w": u8(5, 32), "s": u8(5, 4), "t": SCALE}, {}),
+        ("MatMulBlockQuantizedFp8Weight", {"w": u8(5, 64), "s": rand(5, 1)}, {}),
+        ("MatMulPacked", {"w": u8(5, 36)}, dict(K=64, N=5)),
+    ],
+)
+def test_the_packed_products_that_only_an_accelerator_runs(op_type, stored, attributes):
+    product = node(op_type, ["x", *stored], ["y"], domain=MICROSOFT, **attributes)
+    result = analyze(make([product], {"x": [3, 64]}, stored))
+    assert (result.macs, result.params, result.outputs[0].shape) == (3 * 64 * 5, 5 * 64, (3, 5))
+
+
+def test_a_packed_embedding():
+    lookup = node("GatherPacked", ["table", "x"], ["y"], domain=MICROSOFT, K=64)
+    result = analyze(make([lookup], {"x": i32(1, 2, 3)}, {"table": u8(5, 36)}))
+    assert (result.params, result.outputs[0][1:]) == (5 * 64, ("bfloat16", (3, 64)))
+
+
+def test_paged_attention_needs_the_real_lengths():
+    cache = rand(4, 16, 2, 4)
+    feeds = dict(q=rand(5, 16), k=rand(5, 8), v=rand(5, 8), ks=cache, vs=cache, starts=i32(0, 2, 5), past=i32(7, 0))
+    feeds["blocks"] = i32([0], [1])
+    model = make([node("PagedAttention", feeds, ["y"], domain=MICROSOFT, num_heads=4, kv_num_heads=2)], feeds)
+    assert analyze(model, feeds).macs == attention_macs(1, 4, 2, 9, 8) + attention_macs(1, 4, 3, 3, 8)
+    assert analyze(model).uncounted == ("PagedAttention",)
 
 
 @pytest.mark.parametrize("network", ["transformer", "lstm"])

@@ -111,13 +111,16 @@ def test_no_session_or_scratch_folder_outlives_its_test(project, monkeypatch, tm
 
     import onnxruntime
 
+    def sessions():
+        return {each for each in gc.get_objects() if type(each) is onnxruntime.InferenceSession}
+
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    gc.collect()
+    before = sessions()
     gc.disable()
     try:
         project.record()
         project.check()
-        alive = [each for each in gc.get_objects() if type(each) is onnxruntime.InferenceSession]
+        alive = sessions() - before
     finally:
         gc.enable()
     assert not alive and not list(tmp_path.glob("nnperf-*"))

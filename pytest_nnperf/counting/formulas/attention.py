@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
 from ...model.graph import MICROSOFT, STANDARD
 from ..registry import formula, shape_rule
-from ..values import Cost, OpCall, Value
+from ..values import Cost, OpCall, UnknownError, Value
 
 _PER_SCORE = 6  # Scaling, then a softmax.
 _PROJECTING = "Attention QAttention DecoderMaskedSelfAttention"
@@ -127,6 +128,31 @@ def _grouped_shapes(op: OpCall) -> list[Value]:
         if op.has(index + 2):  # The cache may be quantised and packed.
             outputs[index] = Value(op.dtype(index + 2), (*(outputs[index].shape or ())[:3], op.shape(index + 2)[3]))
     return outputs
+
+
+def _paged_sizes(op: OpCall) -> tuple[int, int, int]:
+    """Query heads, and the sizes of a key and of a value."""
+    heads = op.attr("num_heads")
+    size = op.shape()[1] // (heads if op.has(1) else heads + 2 * op.attr("kv_num_heads"))
+    return heads, size, op.attr("v_head_size") or size
+
+
+@formula("PagedAttention", MICROSOFT)
+def paged_attention(op: OpCall) -> Cost:
+    """As Attention, summed over the packed sequences."""
+    (heads, key_size, value_size), starts = _paged_sizes(op), op.ints(5)
+    if starts[0] or starts[-1] != op.shape()[0]:  # These lengths do not describe the tokens.
+        raise UnknownError
+    lengths = zip(pairwise(starts), op.ints(6), strict=True)
+    scores = heads * sum((end - start) * (past + end - start) for (start, end), past in lengths)
+    return Cost(scores * (key_size + value_size), _PER_SCORE * scores)
+
+
+@shape_rule("PagedAttention", MICROSOFT)
+def _paged_shapes(op: OpCall) -> list[Value]:
+    heads, _, value_size = _paged_sizes(op)
+    caches = (Value(op.dtype(slot), op.shape(slot)) for slot in (3, 4) if op.has(slot))
+    return [Value(op.dtype(), (op.shape()[0], heads * value_size)), *caches]
 
 
 def _recurrence(op: OpCall, cells: int, state_heads: int, output_heads: int) -> Cost:

@@ -34,7 +34,7 @@ def one_per_output(op: OpCall) -> Cost:
 
 @formula("QuantizeLinear DequantizeLinear", (STANDARD, MICROSOFT))
 @formula("Affine ImageScaler SwiGLU GeGLU DequantizePacked")
-@formula("BiasGelu BiasAdd GatedAdd ScaledSiLU SwiGLU GatherBlockQuantized", MICROSOFT)
+@formula("BiasGelu BiasAdd GatedAdd ScaledSiLU SwiGLU GatherBlockQuantized GatherPacked", MICROSOFT)
 @formula("Scaler", ML)
 def two_per_output(op: OpCall) -> Cost:
     """Elementwise: 2 per output."""

@@ -13,8 +13,11 @@ from ..values import Cost, OpCall, Value
 
 _BIAS_SLOT = {
     "DynamicQuantizeMatMul": 4, "MatMulIntegerToFloat": 6, "MatMulNBits": 5, "GemmFastGelu": 2, "GroupedMatMul": 3,
-    "Gemm": 2, "FusedGemm": 2, "GemmFloat8": 2, "QGemm": 6,
+    "Gemm": 2, "FusedGemm": 2, "GemmFloat8": 2, "QGemm": 6, "MatMulBlockQuantizedFp8Weight": 4,
+    "MatMulBlockQuantizedFp4Weight": 5,
 }  # fmt: skip
+
+_ROW_PER_OUTPUT = "MatMulPacked MatMulBlockQuantizedFp4Weight MatMulBlockQuantizedFp8Weight"
 
 
 def _product(op: OpCall, inner: int) -> Cost:
@@ -28,6 +31,7 @@ def _product(op: OpCall, inner: int) -> Cost:
     "MatMulInteger16 MatMulIntegerToFloat DynamicQuantizeMatMul MatMulNBits MatMulBnb4 MatMulFpQ4 GemmFastGelu",
     MICROSOFT,
 )
+@formula(_ROW_PER_OUTPUT, MICROSOFT)
 def matmul(op: OpCall) -> Cost:
     """MACs: outputs x inner size. Elementwise: 1 per output for a bias, 1 for a fused activation."""
     return _product(op, op.shape()[-1])
@@ -70,6 +74,11 @@ def _converting_product(op: OpCall) -> list[Value]:
 def _packed_product(op: OpCall) -> list[Value]:
     columns = op.ints(2)[-1] if op.op_type == "MatMulFpQ4" else op.attr("N" if op.attr("transB", 1) else "K")
     return [Value(op.dtype(), (*op.shape()[:-1], columns))]
+
+
+@shape_rule(_ROW_PER_OUTPUT, MICROSOFT)
+def _row_per_output(op: OpCall) -> list[Value]:
+    return [Value(op.dtype(), (*op.shape()[:-1], op.shape(1)[0]))]
 
 
 @formula("MatMulNBitsMlp MatMulNBitsQkv", MICROSOFT)

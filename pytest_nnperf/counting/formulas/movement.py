@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+from onnx import TensorProto
 
 from ...model.graph import MICROSOFT, ML
 from ...model.roles import GENERATING
@@ -90,6 +91,11 @@ def _gathered(op: OpCall) -> list[Value]:
         shape[-1] *= 8 // op.attr("bits", 4)
     axis = op.attr("gather_axis", 0) % len(shape)
     return [Value(op.dtype(2), (*shape[:axis], *op.shape(1), *shape[axis + 1 :]))]
+
+
+@shape_rule("GatherPacked", MICROSOFT)
+def _unpacked_rows(op: OpCall) -> list[Value]:
+    return [Value(op.attr("output_dtype", TensorProto.BFLOAT16), (*op.shape(1), op.attr("K")))]
 
 
 @shape_rule("ZipMap", ML)
