@@ -73,11 +73,11 @@ def beside_onnx_tool(folder):
         print(f"| {name} | {times} | {our_mb:.0f} MB | {their_mb:.0f} MB |")
 
 
-def chain(nodes, edited):
-    """Identical blocks, the worst case for alignment. The edit inserts a block and widens another in every hundred."""
+def chain(nodes, edit_every=None):
+    """Identical blocks, the worst case for alignment. In each stretch, the edit inserts a block and widens another."""
     b, x, number = networks.Builder(), "x", 0
     for index in range(nodes // 5):
-        for width in [8, 24] if edited and index % 100 == 30 else [16 if edited and index % 100 == 70 else 8]:
+        for width in {30: [8, 24], 70: [16]}.get(edit_every and index % edit_every, [8]):
             inner = b.op("Relu", f"block.{number}/Relu", b.linear(f"block.{number}/up", x, 8, width))
             x, number = b.linear(f"block.{number}/down", inner, width, 8), number + 1
     return b.model("chain", [1, 8], x)
@@ -86,21 +86,26 @@ def chain(nodes, edited):
 def growth(folder):
     from pytest_nnperf import analyze, compare
 
-    print("\n| Nodes | Count one model | Align two | Both, per node | Ops in the diff |\n" + "|---" * 5 + "|")
-    for nodes in (5_000, 15_000, 50_000):
-        for edited in (False, True):
-            onnx.save(chain(nodes, edited), folder / f"chain{edited}.onnx")
-        old, counting, aligning = analyze(folder / "chainFalse.onnx"), [], []
-        for _ in range(3):
+    def timed(function, *arguments):
+        """The fastest of five calls, since noise only adds time, and the last result."""
+        times = []
+        for _ in range(5):
             started = time.perf_counter()
-            new = analyze(folder / "chainTrue.onnx")
-            counted = time.perf_counter()
-            changes = len(compare(old, new).op_diff)
-            counting.append(counted - started)
-            aligning.append(time.perf_counter() - counted)
-        count_s, align_s = statistics.median(counting), statistics.median(aligning)
-        each_us = (count_s + align_s) / nodes * 1e6
-        print(f"| {nodes:,} | {count_s:.2f} s | {align_s:.2f} s | {each_us:.0f} us | {changes} |")
+            result = function(*arguments)
+            times.append(time.perf_counter() - started)
+        return f"{min(times):.2f} s ({min(times) / nodes * 1e6:.0f} us a node)", result
+
+    print(
+        "\n| Nodes | Count | Align, after two edits | Align, after two edits in every 500 nodes |\n" + "|---" * 4 + "|"
+    )
+    for nodes in (5_000, 15_000, 50_000):
+        onnx.save(chain(nodes), folder / "chain.onnx")
+        cell, old = timed(analyze, folder / "chain.onnx")
+        cells = [f"{nodes:,}", cell]
+        for edit_every in (nodes, 100):
+            cell, comparison = timed(compare, old, analyze(chain(nodes, edit_every)))
+            cells.append(f"{cell}; {len(comparison.op_diff)} ops differ")
+        print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from pathlib import Path
 from onnx import AttributeProto, helper
 
 from ..core.errors import NnperfError
+from ..core.garbage import collector_paused
 from ..core.results import LiveTensor, Measurement, Op, Shape, TensorInfo
 from ..model import dtypes
 from ..model.graph import Graph, Model, Node
@@ -34,6 +35,7 @@ def revisions(model: Model) -> dict[str, int]:
     return {"*": METHOD_REVISION} | found
 
 
+@collector_paused()
 def count(model: Model, feeds: Feeds, conv_transpose: str, root: Path, observe: Observer | None = None) -> Measurement:
     """Infers shapes, and calls on `observe` only if some cannot be inferred."""
     walk = Walk(model, feeds, conv_transpose, None)

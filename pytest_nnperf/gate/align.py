@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 
+from ..core.garbage import collector_paused
 from ..core.results import Op
 
 Pair = tuple[Op | None, Op | None]
@@ -148,6 +149,7 @@ _STRATEGIES = (
 )
 
 
+@collector_paused()
 def align(old: Sequence[Op], new: Sequence[Op]) -> list[Pair]:
     """Every op of both models once, in the new model's order. None stands for an op that one side lacks."""
     numbers: dict[Hashable, int] = {}

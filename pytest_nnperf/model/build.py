@@ -25,6 +25,7 @@ from onnx import (
 )
 
 from ..core.errors import NnperfError
+from ..core.garbage import collector_paused
 from . import dtypes
 from .graph import ABSENT, STANDARD, Graph, Model, Node, Stored
 from .roles import WITH_SUBGRAPHS
@@ -276,6 +277,7 @@ def _sorted(protos: Sequence[NodeProto]) -> list[tuple[int, NodeProto]]:
     return [(position, nodes[position]) for position in order]
 
 
+@collector_paused()
 def build(proto: ModelProto, name: str, loaders: Sequence[Loader] = (), folder: Path | None = None) -> Model:
     """`loaders` serve the placeholders left by skimming; `folder` holds any external data."""
     builder = _Builder(proto, name, loaders, folder)

@@ -6,6 +6,7 @@ On tensors of ones, each multiply-accumulate adds exactly one to some output, so
 import random
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from pytest_nnperf import analyze
@@ -107,6 +108,8 @@ def test_einsum(seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_pool_shapes(seed):
+    if seed % 2 and onnxruntime.__version__.startswith("1.20."):
+        pytest.skip("with ceil_mode, onnxruntime 1.20 keeps a window that starts in the padding, against the spec")
     rng = random.Random(seed)
     _, draw, kernel, attributes = window(rng)
     attributes |= {"pads": [rng.randrange(size) for size in kernel * 2], "ceil_mode": seed % 2}
