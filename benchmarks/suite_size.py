@@ -39,5 +39,5 @@ if __name__ == "__main__":
         run(scratch, 500, "--nnperf-update")
         print("| Models | Time | Per model | Peak memory |\n|---|---|---|---|")
         for count in (50, 150, 500):
-            seconds, megabytes = run(scratch, count, "--nnperf", "--nnperf-report=report.json")
+            seconds, megabytes = run(scratch, count, "--nnperf", "--nnperf-report=report.md")
             print(f"| {count} | {seconds:.1f} s | {seconds / count * 1e3:.0f} ms | {megabytes:.0f} MB |")
