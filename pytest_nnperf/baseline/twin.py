@@ -20,7 +20,7 @@ from ..model.build import MAX_NODES, build
 from ..model.emit import copy_values, emit
 from ..model.graph import Model, Stored
 from ..model.skim import DEFERRED, Loader
-from ..model.weights import attribute_weights, find_weights
+from ..model.weights import Weight, attribute_weights, find_weights
 
 MAX_UNPACKED_BYTES = 32 << 20
 _STATISTICS = "nnperf.statistics"
@@ -36,12 +36,13 @@ class NoTwinError(NnperfError):
     """This model cannot have a twin."""
 
 
-def _is_kept(stored: Stored, is_weight: bool, params: int) -> bool:
+def _is_kept(stored: Stored, weight: Weight | None) -> bool:
     """Constants that are no weights are kept, and so is a scale or a zero point that serves a whole tensor."""
     if stored.dtype == dtypes.STRING or not stored.size:
         return True
-    if is_weight:
-        if stored.size != 1 or not params:
+    if weight is not None:
+        is_scale = weight.bytes and not weight.params
+        if stored.size != 1 or is_scale:
             return stored.size == 1 and stored.dtype != dtypes.INT32
         return bool(np.isclose(abs(float(stored.array().item())), _WELL_KNOWN, rtol=1e-4, atol=0).any())
     if stored.nbytes <= _KEPT_PACKED_BYTES:
@@ -80,9 +81,7 @@ def make(model: Model) -> bytes:
     weights = find_weights(model, roles.shaping_tensors(model))
 
     def fill(number: int, stored: Stored, target: TensorProto) -> None:
-        if _is_kept(
-            stored, number in weights, number in weights and (weights[number].params or not weights[number].bytes)
-        ):
+        if _is_kept(stored, weights.get(number)):
             copy_values(stored, target)
         else:
             _describe(stored, target)
@@ -171,10 +170,8 @@ def load(content: bytes, max_bytes: int) -> Model:
             total += dtypes.byte_size(tensor.data_type, [abs(size) or 1 for size in tensor.dims[:64]])
             if total > max_bytes or len(tensor.dims) > 32:
                 raise ValueError(f"its tensors would take more than the limit of {format_bytes(max_bytes)}")
-            if tensor.data_location != TensorProto.DEFAULT or [each.key for each in tensor.external_data] not in (
-                [],
-                [_STATISTICS],
-            ):
+            keys = [each.key for each in tensor.external_data]
+            if tensor.data_location != TensorProto.DEFAULT or keys not in ([], [_STATISTICS]):
                 raise ValueError("it refers to another file")
             for entry in tensor.external_data:
                 figures = [float(each) for each in str(entry.value).split(",")]

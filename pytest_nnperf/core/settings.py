@@ -53,7 +53,7 @@ class Settings:
     allow_uncounted: tuple[str, ...] = _setting((), "op types that may go without a count")
     conv_transpose: str = _setting("input", "count ConvTranspose on its input or output size")
     custom_op_libraries: tuple[str, ...] = _setting((), "shared libraries of custom ops for onnxruntime")
-    cache_dir: str | None = _setting(None, "folder for exported models and compiled engines")
+    cache_dir: str | None = _setting(None, "folder for cached torch exports")
 
     def merged(self, given: Mapping[str, Any], origin: str) -> Settings:
         """These settings with `given` on top. Tables merge by key. `origin` names the source in errors."""

@@ -89,12 +89,9 @@ def _failure(name: str, error: BaseException) -> NnperfError:
         traceback = error.__traceback__
         while traceback:
             code = traceback.tb_frame.f_code
-            if not any(
-                f"{os.sep}{package}{os.sep}" in code.co_filename for package in ("torch", "pytest_nnperf", "onnxscript")
-            ):
-                place = (
-                    f" at {Path(code.co_filename).name}:{traceback.tb_lineno}" if code.co_name == "forward" else place
-                )
+            file = Path(code.co_filename)
+            if code.co_name == "forward" and {"torch", "onnxscript"}.isdisjoint(file.parts):
+                place = f" at {file.name}:{traceback.tb_lineno}"
             traceback = traceback.tb_next
         if error.__cause__ is None:
             break

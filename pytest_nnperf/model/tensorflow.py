@@ -118,12 +118,9 @@ def _from_keras(model: Any, inputs: Any) -> onnx.ModelProto:
             for index, name in enumerate(names)
         ]
         specs = [tf.TensorSpec(each.shape, each.dtype, name) for each, name in zip(declared, names, strict=True)]
-        structure = (
-            getattr(model, "_inputs_struct", None)
-            if len(specs) > 1 or isinstance(getattr(model, "_inputs_struct", None), dict)
-            else 0
-        )
-        structure = list(specs) if structure is None else structure
+        structure = getattr(model, "_inputs_struct", specs)
+        if len(specs) == 1 and not isinstance(structure, dict):
+            structure = 0  # Any leaf stands for one bare tensor.
     elif inputs is None:
         raise NnperfError(f"The Keras model {model.name!r} does not declare its inputs. Pass example inputs or shapes.")
     else:

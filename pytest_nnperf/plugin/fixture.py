@@ -18,8 +18,8 @@ from ..core.metrics import COUNTS
 from ..core.progress import ProgressLine
 from ..gate import recorded
 from ..gate.judge import judge_alone, judge_reference
-from ..gate.record import plan_update
 from ..gate.trial import Subject, Trial, prepare
+from ..gate.update import plan_update
 from ..runtime.machine import with_roofline
 from . import markers
 from .flags import MODE

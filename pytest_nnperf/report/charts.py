@@ -156,6 +156,12 @@ class Bar(NamedTuple):
     style: str
 
 
+def _colour(growth: float, noise: float) -> str:
+    if growth > 1 + noise:
+        return "much-worse" if growth > 1.5 else "worse"
+    return "better" if growth < 1 - noise else "same"
+
+
 def flame(result: Measurement, old: Measurement | None, pairs: Sequence[Pair]) -> tuple[str, list[Bar]]:
     """Scopes as nested bars, as wide as their share and coloured by their change. Returns the figure's name too."""
     root = grouping.tree(pairs, grouping.scope_path)
@@ -171,16 +177,7 @@ def flame(result: Measurement, old: Measurement | None, pairs: Sequence[Pair]) -
             tip += f", {format_change(growth)}" if before else ", new"
             noise = 0.1 if timed else 0.0
             visible = abs(value - before) > noise * whole / 50
-            style = (
-                "much-worse"
-                if growth > 1.5
-                else "worse"
-                if growth > 1 + noise
-                else "better"
-                if growth < 1 - noise
-                else "same"
-            )
-            style = style if visible else "same"
+            style = _colour(growth, noise) if visible else "same"
         if value / whole >= _NARROWEST_BAR:
             yield Bar(printable(group.label), printable(tip), depth, left, value / whole, style)
             for child in group.children.values():

@@ -100,9 +100,8 @@ def _difference(change: OpChange) -> str:
         for what, (before, after) in others.items()
         if before != after
     ]
-    return ", ".join(parts or [shapes_text(new)] * bool(new.output_shapes)) + " (did not run)" * (
-        not new.calls and new.parent is not None
-    )
+    idle = not new.calls and new.parent is not None
+    return ", ".join(parts or [shapes_text(new)] * bool(new.output_shapes)) + " (did not run)" * idle
 
 
 def diff_tables(judgement: Judgement, limit: int | None, hint: str = "") -> list[Table]:
@@ -219,9 +218,8 @@ def verdict_blocks(judgement: Judgement, limit: int | None = 12, hint: str = "")
             MISSING: "Record it with:",
             IMPROVED: "Improved: update to lock it in:",
         }
-        blocks += [Text(judgement.accept, "command", lead) for verdict, lead in leads.items() if verdict in verdicts][
-            :1
-        ]
+        if lead := next((lead for verdict, lead in leads.items() if verdict in verdicts), None):
+            blocks.append(Text(judgement.accept, "command", lead))
     return blocks
 
 

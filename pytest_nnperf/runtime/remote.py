@@ -22,20 +22,19 @@ from . import session
 from .session import Spec
 
 
+def _storable(array: dtypes.Array, kind: int) -> dtypes.Array:
+    """A form that plain numpy loads without pickle."""
+    if kind == dtypes.STRING:
+        return array.astype(str)
+    return array if kind in dtypes.NATIVE else array.view(f"u{array.itemsize}")
+
+
 class Interpreter:
     def __init__(self, python: str, inputs: Mapping[str, tuple[dtypes.Array, int]], folder: Path) -> None:
         self.python, self._log = python, folder / "interpreter.log"
         self._kinds = [(name, kind) for name, (_, kind) in inputs.items()]
         self._numbers = itertools.count()
-        arrays = [
-            array.astype(str)
-            if kind == dtypes.STRING
-            else array
-            if kind in dtypes.NATIVE
-            else array.view(f"u{array.itemsize}")
-            for array, kind in inputs.values()
-        ]
-        np.savez(folder / "inputs.npz", *arrays)
+        np.savez(folder / "inputs.npz", *(_storable(*each) for each in inputs.values()))
         # run_path keeps the script's folder off sys.path, and our PYTHONPATH must not lend it our onnxruntime.
         start = "import runpy, sys; del sys.argv[0], sys.path[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
         command = [shutil.which(python) or python, "-c", start, session.__file__, str(folder / "inputs.npz")]

@@ -101,13 +101,12 @@ class Samples:
         )
 
 
-def measure(stage: Stage, progress: Progress = quiet, budget_s: float | None = None) -> Samples:
+def measure(stage: Stage, progress: Progress = quiet) -> Samples:
     """Warm-up, then `runs` runs, or else as many as a quarter of a second holds and at least ten."""
     settings, samples = stage.settings, Samples(stage)
-    budget_s = settings.max_time if budget_s is None else budget_s
-    deadline = time.perf_counter() + budget_s
+    deadline = time.perf_counter() + settings.max_time
     with stage.open() as session:
-        samples.warm_up(session, budget_s / 8)
+        samples.warm_up(session, settings.max_time / 8)
         started = time.perf_counter()
 
         def enough() -> bool:

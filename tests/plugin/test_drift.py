@@ -93,10 +93,10 @@ def test_a_twin_that_runs_at_another_speed_is_not_proven(project, clock):
 def test_a_count_that_does_not_repeat_is_reported_and_not_gated(project, monkeypatch):
     import dataclasses
 
-    from pytest_nnperf.gate import record
+    from pytest_nnperf.gate import update
 
-    real = record.count_model
-    monkeypatch.setattr(record, "count_model", lambda *arguments: dataclasses.replace(real(*arguments), macs=1))
+    real = update.count_model
+    monkeypatch.setattr(update, "count_model", lambda *arguments: dataclasses.replace(real(*arguments), macs=1))
     project.save(models.branching())
     assert "does not repeat: flops" in project.record().text
     project.edit_baseline(lambda data: data["counts"].update(flops=2))
