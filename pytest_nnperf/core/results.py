@@ -169,7 +169,7 @@ class Profile:
     """What the runtime's profiler saw, apart from the times that sit on each op."""
 
     run_s: tuple[float, ...]
-    kernels: dict[str, int]
+    kernels: dict[str, int] = field(hash=False)
     glue: tuple[Op, ...] = ()
     """Kernels that the runtime added, such as layout changes and copies, by type."""
     attributed: float = 1.0

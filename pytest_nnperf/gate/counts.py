@@ -11,6 +11,7 @@ from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, PASS, Check
 from ..core.metrics import BUDGETS, COUNTS
 from ..core.results import Measurement
 from ..core.settings import Settings
+from ..counting.walk import NO_FORMULA
 
 Budgets = Mapping[str, float]
 """Limits by marker name."""
@@ -36,7 +37,14 @@ def _uncounted(result: Measurement, settings: Settings) -> Counter[str]:
     )
 
 
-def _uncounted_advice(op_types: Collection[str]) -> str:
+def _uncounted_advice(op_types: Collection[str], result: Measurement) -> str:
+    unknown = list(dict.fromkeys(op.op_type for op in result.ops if op.uncounted == NO_FORMULA))
+    shapeless = [op_type for op_type in op_types if op_type not in unknown]
+    if unknown and shapeless:
+        return (
+            f"Not counted: {', '.join(op_types)}. Shapes are unknown after {', '.join(unknown)}. Give them with "
+            "pytest_nnperf.register_formula(..., shapes=), or name the library in custom_op_libraries."
+        )
     return (
         f"Not counted: {', '.join(op_types)}. Teach the counter with pytest_nnperf.register_formula, "
         f"or accept the gap with allow_uncounted={list(op_types)}."
@@ -67,7 +75,9 @@ def against_baseline(
             )
     was, now = _uncounted(old, settings), _uncounted(new, settings)
     if now - was:
-        checks.append(Check("uncounted", "baseline", FAIL, was.total(), now.total(), note=_uncounted_advice(now - was)))
+        checks.append(
+            Check("uncounted", "baseline", FAIL, was.total(), now.total(), note=_uncounted_advice(now - was, new))
+        )
     return checks
 
 
@@ -83,6 +93,6 @@ def against_budgets(result: Measurement, budgets: Budgets, settings: Settings) -
     for marker, limit in budgets.items():
         budget = BUDGETS[marker]
         if budget.field:
-            note = _uncounted_advice(hidden) if hidden and budget.needs_all_ops else ""
+            note = _uncounted_advice(hidden, result) if hidden and budget.needs_all_ops else ""
             checks.append(budget_check(budget.metric, limit, getattr(result, budget.field), note))
     return checks

@@ -82,7 +82,8 @@ def _same_model(old: Baseline, new: Baseline) -> bool:
         entries = [document.op_entry(replace(op, source=None)) for op in baseline.counts.ops]
         totals = [getattr(baseline.counts, metric.name) for metric in COUNTS]
         counted = None if old.unrepeatable else (entries, totals)
-        return baseline.graph_sha256, set(baseline.counts.inputs), baseline.settings, baseline.revisions, counted
+        owner = baseline.test, baseline.name
+        return owner, baseline.graph_sha256, set(baseline.counts.inputs), baseline.settings, baseline.revisions, counted
 
     return described(old) == described(new)
 
@@ -129,7 +130,7 @@ def plan_update(trial: Trial, recorded: Recorded, judgement: Judgement, test: st
         reasons.append(f"{plural(len(judgement.op_diff), 'op')} changed")
     if recorded.problem:
         reasons.append("new" if recorded.problem.startswith("There is no") else "repaired")
-    reasons = reasons or ["the graph or the settings changed"]
+    reasons = reasons or ["the graph, the settings or the test's name changed"]
     try:
         content = _proven_twin(trial)
         new = replace(new, twin_sha256=hashlib.sha256(content).hexdigest())

@@ -30,6 +30,7 @@ from ..core.files import write_atomically
 _REVISION = 1
 _MOST_BYTES = 2 << 30
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_ASKS_IF_EXPORTING = re.compile(rb"\bis_(in_onnx_export|exporting|compiling|tracing)\b")
 _PLAIN = (bool, int, float, str, type(None))
 
 
@@ -110,7 +111,10 @@ def fingerprint(source: Any, args: Any, kwargs: Any) -> str | None:
         if "_higher_order_ops" in file or "_dynamo" in file:
             return None
         with contextlib.suppress(OSError):
-            recorder.digest.update(Path(file).read_bytes())
+            text = Path(file).read_bytes()
+            if "-packages" not in file and _ASKS_IF_EXPORTING.search(text):  # The eager run took another path.
+                return None
+            recorder.digest.update(text)
     return recorder.digest.hexdigest()
 
 

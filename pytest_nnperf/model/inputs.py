@@ -197,6 +197,8 @@ def resolve(model: Model, inputs: Any = None, dims: Any = None, root: Path = Pat
             )
         if name not in named:
             continue
+        if isinstance(named[name], tuple) and any(size is None for size in named[name]):
+            raise NnperfError(f"The input {name!r} has the shape {named[name]}. Give each axis its real size.")
         if is_shape(named[name]):
             shapes[name] = tuple(map(int, named[name]))
         else:

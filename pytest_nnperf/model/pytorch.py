@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import inspect
 import io
 import logging
 import os
@@ -23,6 +24,7 @@ from ..core.settings import Settings
 from . import export_cache
 from .inputs import read_npz
 from .provenance import REWRITE_KEY, SCOPES_KEY, STACK_KEY
+from .untrained import Nudger
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 
@@ -43,7 +45,11 @@ def _arguments(source: Any, inputs: Any, root: Path) -> tuple[tuple[Any, ...], d
     args = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
     if args and all(isinstance(each, int) for each in args):
         raise NnperfError(f"A torch module takes example tensors, not a shape. Pass torch.randn{args}.")
-    return pytree.tree_map(_as_tensor, args), {}
+    args = pytree.tree_map(_as_tensor, args)
+    keywords = inspect.signature(source.forward).parameters if isinstance(source, torch.nn.Module) else ()
+    if len(args) > 1 and isinstance(args[-1], dict) and all(key in keywords for key in args[-1]):
+        return args[:-1], args[-1]  # As torch.onnx.export takes them.
+    return args, {}
 
 
 @contextlib.contextmanager
@@ -104,8 +110,27 @@ def _failure(name: str, error: BaseException) -> NnperfError:
     )
 
 
+def _nudge_untrained(program: Any) -> None:
+    from onnxscript import ir
+
+    nudger, parameters = Nudger(), set(program.exported_program.graph_signature.parameters)
+    done: dict[object, Any] = {}  # Tied weights stay equal.
+    for name, value in program.model.graph.initializers.items():
+        weight = getattr(value.const_value, "raw", None)
+        is_learned = name in parameters or name.endswith(("running_mean", "running_var"))
+        if is_learned and isinstance(weight, torch.Tensor) and weight.is_floating_point():
+            key = weight.data_ptr(), weight.shape
+            if key not in done:
+                done[key] = nudger.nudged(weight.detach().cpu().float().numpy(), torch.finfo(weight.dtype).eps)
+            if done[key] is not None:
+                value.const_value = ir.tensor(done[key].astype(value.const_value.dtype.numpy()), name=name)
+
+
 def _convert(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> onnx.ModelProto:
+    if args and isinstance(args[-1], dict) and not kwargs:
+        args = (*args, {})  # The exporter takes a last dict for keywords.
     program = torch.onnx.export(source, args, kwargs=kwargs, dynamo=True, optimize=False, verbose=False)
+    _nudge_untrained(program)
     # Folding a BatchNorm into the layer before it leaves that layer with the BatchNorm's scope and stack.
     layers = {}
     for node in program.model.graph:

@@ -18,6 +18,7 @@ import onnx
 
 from ..core.errors import NnperfError, brief, suggest
 from .inputs import is_shape, read_npz
+from .untrained import Nudger
 
 OPSET = 17
 _NOT_OUTPUTS = frozenset({"Const", "Placeholder", "NoOp", "Assert", "PlaceholderWithDefault", "Assign", "SaveV2"})
@@ -34,6 +35,22 @@ def _quietly() -> Iterator[None]:
             yield
     finally:
         logging.disable(disabled)
+
+
+@contextlib.contextmanager
+def _nudging_untrained(source: Any) -> Iterator[None]:
+    """The variables get their own values back afterwards."""
+    nudger, changed = Nudger(), []
+    try:
+        for variable in {id(each): each for each in getattr(source, "variables", ())}.values():
+            value = np.array(variable.numpy())
+            if value.dtype.kind == "f" and (nudged := nudger.nudged(value, np.finfo(value.dtype).eps)) is not None:
+                changed.append((variable, value))
+                variable.assign(nudged)
+        yield
+    finally:
+        for variable, value in changed:
+            variable.assign(value)
 
 
 def _tensor(name: str) -> str:
@@ -168,11 +185,11 @@ def _convert(source: Any, inputs: Any, outputs: Sequence[str]) -> onnx.ModelProt
             return source(*args, **kwargs)
 
         return _from_function(call, specs)
-    return (
-        _from_keras(source, inputs)
-        if hasattr(source, "layers") and hasattr(source, "get_config")
-        else _from_saved_model(source)
-    )
+    if hasattr(source, "get_config"):
+        return _from_keras(source, inputs)
+    if hasattr(source, "get_concrete_function"):
+        raise NnperfError("A tf.function has no fixed inputs. Pass its get_concrete_function(tf.TensorSpec(...)).")
+    return _from_saved_model(source)
 
 
 def _unconverted(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
@@ -240,7 +257,11 @@ def convert(source: Any, inputs: Any, outputs: Sequence[str], root: Path) -> tup
 
         tf2onnx.utils.INTERNAL_NAME = 1  # Its counter for new nodes, so that names repeat from one run to the next.
         try:
-            proto = _convert(_open(source) if isinstance(source, Path) else source, inputs, outputs)
+            source = _open(source) if isinstance(source, Path) else source
+            if not getattr(source, "built", True):  # It makes its variables when it is first called.
+                _convert(source, inputs, outputs)
+            with _nudging_untrained(source):
+                proto = _convert(source, inputs, outputs)
         except NnperfError:
             raise
         except Exception as error:

@@ -16,6 +16,7 @@ _LEARNED_ATTRIBUTES = (
     "coefficients", "intercepts", "support_vectors", "rho", "offset", "scale", "imputed_value_floats",
     "nodes_values", "nodes_splits", "leaf_weights", "class_weights", "target_weights",
 )  # fmt: skip
+_UNPACKING = frozenset({"BitShift", "BitwiseAnd", "Mod"})
 _CONTRACTING = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "MatMulInteger", "ConvInteger"})
 
 
@@ -52,7 +53,8 @@ def _classify(model: Model, tensor: int, stored: Stored, shaping: Set[int], data
         if (logical := _packed_elements(node, slot, stored)) is not None:
             return Weight(logical, size)
     is_integer_bias = stored.dtype == dtypes.INT32 and any(_scales_layer(model, node) for node, _ in uses)
-    if not stored.shape or not (stored.dtype in dtypes.FLOATS | dtypes.QUANTISED or is_integer_bias):
+    is_packed = stored.size > 64 and tensor not in shaping and any(node.op_type in _UNPACKING for node, _ in uses)
+    if not stored.shape or not (stored.dtype in dtypes.FLOATS | dtypes.QUANTISED or is_integer_bias or is_packed):
         return None
     for node, slot in uses:
         configures = any(slot in table.get(node.op_type, ()) for table in (roles.SHAPING, roles.SETTINGS))

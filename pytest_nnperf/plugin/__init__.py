@@ -65,7 +65,10 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     state = item.stash.setdefault(STATE, TestState(item))
     with state.telling_errors():
-        yield
+        try:
+            yield
+        finally:
+            state.ended = True
         state.enforce()
 
 

@@ -80,6 +80,16 @@ class Collected:
         )
         return bool(self._partial or selecting or not finished or stopped)
 
+    def owner(self, path: str, test: str, name: str | None) -> str:
+        """The test that would use a baseline. It is the one that the baseline names, unless the file was renamed."""
+        from ..baseline.naming import relative_path
+
+        if f"/{path}".endswith(f"/{relative_path(test, name)}"):
+            return test
+        folder, _, file = path.removesuffix(".json").rpartition("/")
+        users = (each for each in self._tests if f"/{path}".endswith(f"/{relative_path(each, name)}"))
+        return next(users, f"{folder}.py::{file}")
+
     def is_stale(self, test: str, name: str | None, used_by_passed: Mapping[str, Sequence[str | None]]) -> bool:
         if test in self._tests:
             return test in used_by_passed and name not in used_by_passed[test]

@@ -45,6 +45,8 @@ class Gate:
     ) -> Result:
         __tracebackhide__ = True
         state, root = self._item.stash[STATE], self._config.rootpath
+        if state.ended:
+            raise NnperfError("nnperf was called in a teardown, where it cannot fail the test. Call it in the test.")
         if name is not None and (not isinstance(name, str) or not name):
             raise NnperfError(f"name={name!r} is not a name. Give a short string, such as name='decoder'.")
         taken = [each.record.name for each in state.measured]

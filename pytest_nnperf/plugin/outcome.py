@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..core.errors import NnperfError
+from ..core.errors import NnperfError, brief
 from ..report.tables import printable
 from . import markers
 from .flags import MODE
@@ -36,6 +36,11 @@ def relative_file(config: pytest.Config, path: os.PathLike[str]) -> str:
     return os.path.relpath(path, config.rootpath).replace(os.sep, "/")
 
 
+def failure_line(report: pytest.TestReport | pytest.CollectReport) -> str:
+    crash = getattr(report.longrepr, "reprcrash", None)
+    return brief(crash.message if crash else report.longreprtext.strip().rpartition("\n")[2].removeprefix("E "))
+
+
 @dataclass
 class Measured:
     record: Record
@@ -54,6 +59,7 @@ class TestState:
     baselines_used: list[str | None] = field(default_factory=list)
     error: str | None = None
     told: bool = False
+    ended: bool = False
 
     @contextlib.contextmanager
     def telling_errors(self) -> Iterator[None]:
@@ -95,6 +101,8 @@ class TestState:
                 report.longrepr.addsection("nnperf", message)  # type: ignore[union-attr]
             else:
                 report.sections.append(("nnperf", message))
+        if report.failed and not (self.measured or self.error) and "nnperf" in getattr(self.item, "fixturenames", ()):
+            self.error = failure_line(report)
         if report.when == "teardown" and (self.names or self.error):
             payload = {
                 "error": self.error,

@@ -18,7 +18,7 @@ from ..core.errors import NnperfError, NnperfWarning
 from ..report.tables import printable
 from .collected import Collected
 from .flags import REPORT_FORMATS, Mode
-from .outcome import PAYLOAD
+from .outcome import PAYLOAD, failure_line
 
 if TYPE_CHECKING:
     from ..core.checks import Record
@@ -39,6 +39,7 @@ class Results:
         self._records: dict[tuple[object, str], list[Record]] = {}
         self._errors: dict[str, str] = {}
         self._used_by_passed: dict[str, list[str | None]] = {}
+        self._partly_run: set[str] = set()
         self._lines: list[str] = []
         self._problems: list[str] = []
         self._stale: list[str] = []
@@ -47,10 +48,16 @@ class Results:
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput["nnperf_width"] = shutil.get_terminal_size().columns
 
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed and self._mode.asked:
+            self._errors[report.nodeid] = failure_line(report)
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         key = (getattr(report, "worker_id", None), report.nodeid)
         so_far = self._outcomes.pop(key, "passed")
         is_subtest = hasattr(report, "context")
+        if is_subtest and not report.passed:
+            self._partly_run.add(report.nodeid)
         outcome = so_far if is_subtest and not report.failed else _outcome(report)
         if report.when != "setup" and so_far != "passed" and not (report.failed and so_far != "failed"):
             outcome = so_far
@@ -61,7 +68,7 @@ class Results:
         payload = json.loads(vars(report).pop(PAYLOAD, "null")) or {"error": None, "used": [], "measured": []}
         if outcome == "rerun":
             return
-        if outcome == "passed" and hasattr(report, "nnperf_test"):
+        if outcome == "passed" and hasattr(report, "nnperf_test") and report.nodeid not in self._partly_run:
             self._used_by_passed[report.nnperf_test] = payload["used"]
         self._errors.pop(report.nodeid, None)
         if payload["error"] and outcome in ("failed", "error"):
@@ -140,13 +147,17 @@ class Results:
         if self._collected.is_partial(session, exitstatus):
             self._lines += ["nothing was pruned: this run selected or finished only some tests"] * mode.prune
             return
+        if not mode.settings.baseline:
+            self._lines += ["nothing was pruned: baselines are switched off"] * mode.prune
+            return
         if not folder.is_dir():
             return
         from ..baseline import store
 
         in_use = {self._config.rootpath / record.against for record in self._all_records}
         for path, test, name in list(store.scan(folder, in_use)):
-            if not self._collected.is_stale(test, name, self._used_by_passed):
+            owner = self._collected.owner(path.relative_to(folder).as_posix(), test, name)
+            if not self._collected.is_stale(owner, name, self._used_by_passed):
                 continue
             if mode.prune:
                 store.remove(path, folder)
@@ -162,7 +173,7 @@ class Results:
         from ..report.render import comment, render_run
         from ..report.run import Run
 
-        run = Run(self._all_records, self._errors, self._stale)
+        run = Run(self._all_records, self._errors, self._stale, list(self._problems))
         for path in self._mode.reports:
             content = render_run(run, REPORT_FORMATS[path.suffix.lower()], Options())
             try:

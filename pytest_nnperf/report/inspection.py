@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
+from ..core.errors import NnperfError, suggest
 from ..core.units import format_bytes, format_count, format_shape
 from ..model import dtypes, roles
 from ..model.graph import Model, declared_dims
@@ -62,6 +63,10 @@ def inspect(model: Model, path: str, dims: Mapping[str, int], arguments: Mapping
         for axis, dim in enumerate(_axes(model, tensor) or ()):
             if isinstance(dim, str):
                 sizes.setdefault(dim, dims.get(dim, 64 if axis else 1))
+    if any("past" in dim for dim in sizes):  # With a cache, the total length is the past one plus the new one.
+        sizes |= {dim: 128 for dim in sizes if "total" in dim and dim not in dims}
+    for dim in dims.keys() - sizes.keys():
+        raise NnperfError(f"--dim: {model.name} has no dynamic axis {dim!r}. {suggest(dim, sizes)}")
     params = sum(weight.params for weight in weights)
     facts = {
         "opsets": ", ".join(f"{domain or 'ai.onnx'} {version}" for domain, version in model.opsets.items()),

@@ -67,10 +67,8 @@ class Options:
         if self.step is None:
             return result
         if not result.profile or self.step >= len(result.profile.steps):
-            count = len(result.profile.steps) if result.profile else 0
-            raise NnperfError(
-                f"There is no step {self.step}: {units.plural(count, 'run')} kept. Profile with runs={self.step + 1}."
-            )
+            kept = f"{units.plural(len(result.profile.steps), 'run')} kept" if result.profile else "it was only counted"
+            raise NnperfError(f"There is no step {self.step}: {kept}. Use profile() with runs={self.step + 1}.")
         spans, rows = result.profile.steps[self.step], list(result.rows)
         by_row: dict[int, list[Any]] = {index: [] for index in range(len(rows))}
         for span in spans:

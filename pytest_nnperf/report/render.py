@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
-from ..core.checks import Judgement, Record
+from ..core.checks import Judgement, OpChange, Record
 from ..core.errors import NnperfError, suggest
 from . import views
 from .formats import data, markdown, page, text, timeline
@@ -17,6 +17,7 @@ from .summary import summary
 from .tables import Block, Text
 from .verdict import status, verdict_blocks
 
+J = TypeVar("J", bound=Judgement)
 MAX_COMMENT_BYTES = 60_000
 """GitHub refuses comments over 65,536 characters."""
 
@@ -39,12 +40,22 @@ def render_blocks(
     return markdown.render(blocks) if format == "markdown" else data.render_csv(blocks)
 
 
+def _filtered(judgement: J, options: Options) -> J:
+    """The verdict stands, and its list of changed ops is cut down."""
+
+    def shown(change: OpChange) -> bool:
+        new, old = ([op] if op else [] for op in (change.new, change.old))
+        return options.accounts_for(change.op) and options.shows(change.op.label, new, old)
+
+    return replace(judgement, op_diff=tuple(filter(shown, judgement.op_diff)))
+
+
 def _view_blocks(kind: str, judgement: Judgement, options: Options) -> list[Block]:
     result, old = judgement.result, judgement.reference
     if kind == "diff":
         assert old
         title = Text(f"{result.model} {status(judgement)} against {old.model}", "heading")
-        return [title, *verdict_blocks(judgement, 25 if options.top is None else options.top)]
+        return [title, *verdict_blocks(_filtered(judgement, options), 25 if options.top is None else options.top)]
     return summary(result, old, options) if kind == "summary" else views.view(kind, result, old, options)
 
 
@@ -88,6 +99,7 @@ def render_run(run: Run, format: str, options: Options, kind: str | None = None)
             shown = record if record.op_diff else replace(record, reference=None)
             blocks += [Text(record.title, "heading"), *_view_blocks(kind, shown, options)]
         return render_blocks(blocks, format, options)
+    run = replace(run, records=[_filtered(record, options) for record in run.records])
     if format in ("json", "markdown"):
         return to_json(run) if format == "json" else comment(run)
     return render_blocks([overview(run.in_order())] if format == "csv" else run_blocks(run), format, options)

@@ -25,10 +25,17 @@ class Run:
     errors: dict[str, str] = field(default_factory=dict)
     """Why a test could not measure its model, by node id."""
     stale: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    """Why the run failed, apart from its tests."""
 
     @property
     def failed(self) -> bool:
-        return bool(self.errors) or any(map(has_failed, self.records))
+        return bool(self.errors or self.problems) or any(map(has_failed, self.records))
+
+    def trouble(self) -> list[Text]:
+        """The failures that have no record."""
+        unmeasured = (f"{nodeid} could not be measured: {message}" for nodeid, message in self.errors.items())
+        return [Text(line) for line in (*self.problems, *unmeasured)]
 
     def in_order(self) -> list[Record]:
         """Failures first, then whatever else needs a look."""
@@ -49,6 +56,7 @@ def to_json(run: Run) -> str:
     tests = ",\n".join(json.dumps(record.to_dict(), allow_nan=False) for record in ordered)
     errors = json.dumps([{"nodeid": nodeid, "message": message} for nodeid, message in sorted(run.errors.items())])
     head = f'"schema_version": {SCHEMA_VERSION}, "errors": {errors}, "stale": {json.dumps(run.stale)}'
+    head += f', "problems": {json.dumps(run.problems)}'
     return f'{{{head}, "tests": [\n{tests}\n]}}\n'
 
 
@@ -74,7 +82,8 @@ def parse(content: bytes) -> Run:
         records = [from_plain(Record, entry) for entry in data["tests"]]
     except TypeError as error:
         raise ValueError(f"it does not match the report schema ({error})") from None
-    return Run(records, {each["nodeid"]: each["message"] for each in data.get("errors", ())}, data.get("stale", []))
+    errors = {each["nodeid"]: each["message"] for each in data.get("errors", ())}
+    return Run(records, errors, data.get("stale", []), data.get("problems", []))
 
 
 def read(paths: Iterable[Path]) -> Run:
@@ -95,6 +104,7 @@ def read(paths: Iterable[Path]) -> Run:
                 records[key] = record
         merged.errors |= part.errors
         merged.stale = sorted({*merged.stale, *part.stale})
+        merged.problems = sorted({*merged.problems, *part.problems})
     merged.records = list(records.values())
     return merged
 
@@ -106,9 +116,8 @@ def tally(run: Run) -> str:
     counts["skipped or expected to fail"] = len(run.records) - failed - passed
     for verdict in (IMPROVED, INCONCLUSIVE):
         counts[verdict] = sum(any(check.verdict == verdict for check in record.checks) for record in run.records)
-    return "nnperf: " + (
-        ", ".join(f"{count} {what}" for what, count in counts.items() if count) or "no model was measured"
-    )
+    listed = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+    return f"nnperf: {listed or 'no model was measured'}" + ", and the run failed" * bool(run.problems)
 
 
 def overview(records: Sequence[Record], limit: int | None = None) -> Table:
@@ -145,10 +154,7 @@ def stale_blocks(stale: Sequence[str], limit: int | None = None) -> list[Block]:
 def run_blocks(run: Run, limit: int | None = None, rows: int | None = 12) -> list[Block]:
     """The tally and the overview, then the details of up to `limit` tests that need a look."""
     records = run.in_order()
-    blocks: list[Block] = [Text(tally(run), "heading")]
-    blocks += [
-        Text(f"{nodeid} could not be measured: {message}") for nodeid, message in list(run.errors.items())[:limit]
-    ]
+    blocks: list[Block] = [Text(tally(run), "heading"), *run.trouble()[:limit]]
     if records:
         blocks.append(overview(records, limit and 5 * limit))
     noted = list(filter(needs_a_look, records))

@@ -49,12 +49,13 @@ def totals(result: Measurement, old: Measurement | None) -> Table:
     before = {name: value for name, value, _ in _facts(old)} if old else {}
     rows: list[Row] = []
     for name, value, formatter in _facts(result):
-        row = {"name": name, "shown": formatter(value), "value": value}
+        row: dict[str, Any] = {"name": name, "value": formatter(value), "raw": {"value": value}}
         if name in before:
             change = ratio(value, before[name])
             row |= {"old": formatter(before[name]), "change": format_change(change) if change else ""}
+            row["raw"] |= {"old": before[name], "change": None if change is None else change - 1}
         rows.append(row)
-    columns = [Column("name", "total"), Column("shown", "new" if old else "value", numeric=True)]
+    columns = [Column("name", "total"), Column("value", "new" if old else "value", numeric=True)]
     if old:
         columns[1:] = [Column("old", "old", numeric=True), columns[1], Column("change", "change", numeric=True)]
     return Table("totals", "", columns, rows)

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 Row = Mapping[str, Any]
-"""Raw values by column key. A row of a tree also has a `depth`, and a `label` to show in place of its name."""
+"""Raw values by column key. A row of a tree also has a `depth`, and a `label` to show in place of its name.
+
+A row whose cells are text already gives their numbers in a dict under `raw`.
+"""
 
 
 @dataclass(frozen=True)

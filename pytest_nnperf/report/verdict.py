@@ -63,6 +63,10 @@ def checks_table(judgement: Judgement) -> Table:
             "change": change_text(check),
             "allowed": "" if check.tolerance is None else f"+{check.tolerance * 100:g}%",
             "verdict": word.upper() if check in judgement.failures else word,
+            "raw": {
+                "baseline": check.baseline, "current": check.current, "allowed": check.tolerance,
+                "change": None if check.ratio is None else check.ratio - 1, "verdict": check.verdict,
+            },
         })  # fmt: skip
     kinds = " / ".join(dict.fromkeys(check.kind for check in judgement.checks))
     columns = [

@@ -19,6 +19,7 @@ NO_TRACES = (
     "This model carries no Python stack traces. To get them, pass the torch module itself, or export with "
     "torch.onnx.export(..., dynamo=True); the legacy exporter records them only with verbose=True."
 )
+NO_MATCH = "No op matches op_types and devices. Names must match in full and in case, such as Relu and cuda."
 _TITLES = {"op": "By op type", "scope": "By scope", "code": "By line of code", "graph": "In run order"}
 _NAMES = {"op": "op type", "scope": "scope", "code": "code", "graph": "op"}
 # A column with a question mark is dropped if the terminal is too narrow for it.
@@ -206,4 +207,6 @@ def caveats(result: Measurement) -> list[Block]:
 def view(kind: str, result: Measurement, old: Measurement | None, options: Options) -> list[Block]:
     if kind == "code" and not any(op.stack or op.source for op in result.ops):
         return [Text(NO_TRACES)]
-    return [View(kind, result, old, options).table(), *caveats(result)]
+    shown = View(kind, result, old, options)
+    unmatched = [Text(NO_MATCH)] * (not shown.root.pairs and bool(options.op_types or options.devices))
+    return [shown.table(), *unmatched, *caveats(result)]

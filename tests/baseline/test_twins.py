@@ -170,3 +170,9 @@ def test_a_mutated_twin_loads_or_is_refused():
         with contextlib.suppress(NnperfError):
             assert all(each.array().shape == each.shape for each in model.stored.values())
     assert 0 < loaded < 1000
+
+
+def test_a_packed_integer_weight_that_the_graph_unpacks_is_left_out():
+    packed = rand(32, 32, dtype="i4")
+    nodes = [node("Mod", ["w", "base"], ["q"]), node("Cast", ["q"], ["f"], to=1), node("MatMul", ["x", "f"], ["y"])]
+    assert packed.tobytes() not in unpacked(make(nodes, {"x": [2, 32]}, {"w": packed, "base": np.int32(16)}))

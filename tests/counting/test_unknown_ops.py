@@ -86,3 +86,12 @@ def test_registering_an_op_twice_is_an_error():
 def test_a_missing_custom_op_library_is_named():
     with pytest.raises(NnperfError, match="custom-op library 'libmine.so' was not found"):
         analyze(with_unknown_op(), custom_op_libraries=["libmine.so"])
+
+
+def test_ops_that_only_lack_a_shape_are_not_offered_to_allow_uncounted(project):
+    project.save(with_unknown_op())
+    project.test(
+        "@pytest.mark.flops_budget(1e9)\ndef test_model(nnperf): nnperf('model.onnx', allow_uncounted='Mystery')"
+    )
+    result = project.run()
+    assert result.ret == 1 and "Shapes are unknown after Mystery" in result.words

@@ -105,3 +105,20 @@ def test_attention_and_gelu_convert_and_every_product_keeps_its_layers_scope():
     result = profile(keras.Model(x, keras.layers.Dense(3, "gelu")(mixed)), device="cpu", runs=2)
     assert (result.macs, result.uncounted) == (4 * 5 * 64 + 2 * 25 * 8 + 5 * 8 * 3, ())
     assert sum(op.macs for op in result.ops if "attention" in op.scope) == 4 * 5 * 64 + 2 * 25 * 8
+
+
+def test_a_fresh_model_counts_all_its_weights_and_is_left_as_it_was(tmp_path):
+    layers = [layer for _ in range(2) for layer in (keras.layers.Dense(16), keras.layers.LayerNormalization())]
+    model = keras.Sequential([keras.Input((32,)), *layers])
+    before = model.get_weights()
+    model.export(tmp_path / "saved", verbose=False)
+    assert analyze(model).params == analyze(tmp_path / "saved").params == model.count_params()
+    assert all(map(np.array_equal, before, model.get_weights()))
+
+
+def test_a_bare_layer_and_a_function():
+    assert analyze(keras.layers.Dense(3), (2, 5)).params == 18
+    function = tf.function(lambda x: x @ x)
+    assert analyze(function.get_concrete_function(tf.TensorSpec([3, 3]))).macs == 27
+    with pytest.raises(NnperfError, match="get_concrete_function"):
+        analyze(function)

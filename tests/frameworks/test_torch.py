@@ -1,3 +1,5 @@
+import copy
+import runpy
 import sys
 
 import pytest
@@ -157,3 +159,45 @@ def test_editing_one_layer_fails_with_its_module_and_line(project):
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(["  ~  middle/* net.py:10"])
     assert "Captured log" not in result.text
+
+
+def test_training_alone_changes_no_count():
+    layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 3, enable_nested_tensor=False)
+    norms = nn.Sequential(nn.Conv2d(3, 8, 1, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.BatchNorm2d(8))
+    for fresh, x in ((encoder, torch.randn(2, 5, 32)), (norms, IMAGE)):
+        trained = copy.deepcopy(fresh)
+        for tensor in trained.state_dict().values():
+            if tensor.is_floating_point():
+                tensor += torch.rand_like(tensor) / 100
+        found = compare(fresh, trained, x, timing=False)
+        assert {check.ratio for check in found.checks} == {1} and not found.op_diff
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_equal_weights_count_apart_and_tied_ones_once(dtype):
+    norms = [nn.LayerNorm(8) for _ in range(3)]
+    norms[2].weight = norms[0].weight
+    assert analyze(nn.Sequential(*norms).to(dtype), torch.randn(2, 8, dtype=dtype)).params == 5 * 8
+
+
+class TakesDict(nn.Module):
+    def forward(self, batch):
+        return batch["a"] @ batch["b"]
+
+
+def test_a_last_dict_is_an_argument_unless_its_keys_name_arguments():
+    assert analyze(TakesDict(), ({"a": torch.ones(2, 3), "b": torch.ones(3, 4)},)).macs == 24
+    assert analyze(Keywords(), (torch.ones(3, 8), {"other": torch.ones(5)})).macs == 6 * 8 * 4
+
+
+def test_an_edit_that_only_the_exporter_runs_is_seen(tmp_path):
+    source = tmp_path / "asking.py"
+    source.write_text(
+        "import torch\nREPEATS = [1]\nclass Net(torch.nn.Module):\n def forward(self, x):\n"
+        "  for _ in range(REPEATS[0] if torch.onnx.is_in_" "onnx_export() else 0):\n   x = x @ x\n  return x + 1"
+    )  # fmt: skip
+    names = runpy.run_path(source)
+    assert analyze(names["Net"](), torch.ones(2, 2)).macs == 8
+    names["REPEATS"][0] = 3
+    assert analyze(names["Net"](), torch.ones(2, 2)).macs == 24

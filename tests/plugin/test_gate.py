@@ -214,3 +214,9 @@ def test_a_call_beats_a_marker_beats_a_flag_beats_the_project_file(project):
 def test_a_wrong_flag_stops_the_run_before_any_test(project, flag, message):
     result = project.run(flag)
     assert result.ret == pytest.ExitCode.USAGE_ERROR and message in result.text
+
+
+def test_a_call_in_a_teardown_is_refused_because_it_could_not_fail_the_test(project):
+    project.test("@pytest.fixture\ndef late(nnperf):\n yield\n nnperf('model.onnx')\ndef test_model(late): pass")
+    result = project.run("--nnperf-update")
+    assert result.ret == 1 and "called in a teardown" in result.text and not project.files()

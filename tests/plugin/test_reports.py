@@ -115,3 +115,21 @@ def test_a_mutated_report_is_refused_or_renders(regressed):
             read += 1
             assert render.render_run(parsed, FORMATS[index % len(FORMATS)], Options())
     assert 30 < read < 570
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("def test_early(nnperf): raise RuntimeError('export failed')", "RuntimeError: export failed"),
+        ("import absent_package", "No module named 'absent_package'"),
+        ("", "fail_on includes 'stale'"),
+    ],
+    ids=["before measuring", "collection", "stale"],
+)
+def test_a_run_that_failed_with_no_failed_model_never_reads_as_passed(project, cli, source, cause):
+    project.test("def test_old(nnperf): nnperf('model.onnx')", "test_other.py")
+    project.record()
+    project.test(source, "test_other.py")
+    assert project.check(*["--nnperf-fail-on=stale"] * (not source)).ret != 0
+    code, out, _ = cli("report", "report.json", "--width", 200)
+    assert code == 1 and cause in out

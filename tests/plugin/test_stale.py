@@ -92,3 +92,32 @@ def test_skips_errors_and_collection_failures_make_nothing_stale(suite, source):
         except KeyboardInterrupt:
             assert "KeyboardInterrupt" in source
         assert suite.files() == before
+
+
+def test_a_run_with_baselines_off_prunes_nothing(suite):
+    before = suite.files()
+    assert "nothing was pruned" in suite.run("--nnperf", "--nnperf-prune", "--nnperf-baseline=false").text
+    assert suite.files() == before
+
+
+@pytest.mark.skipif(not hasattr(pytest, "Subtests"), reason="subtests came with pytest 9")
+def test_a_skipped_subtest_keeps_its_baseline(project):
+    source = "def test_all(nnperf, subtests):\n for name in 'ab':\n  with subtests.test(name):\n   {}\n   {}"
+    call = "nnperf('model.onnx', name=name)"
+    project.test(source.format("", call))
+    project.record()
+    before = project.files()
+    project.test(source.format("name == 'a' and pytest.skip()", call))
+    project.run("--nnperf", "--nnperf-prune")
+    assert project.files() == before and len(before) == 4
+
+
+def test_a_baseline_that_was_renamed_belongs_to_the_test_of_its_new_name(project):
+    project.record()
+    for path in list(project.baseline.parent.iterdir()):
+        for name in ("test_new", "test_nobody"):
+            path.with_name(path.name.replace("test_model", name)).write_bytes(path.read_bytes())
+    project.test("def test_model(nnperf): nnperf('model.onnx')\ndef test_new(): pytest.skip()")
+    assert project.check().report["stale"] == ["baselines/test_it/test_nobody.json"]
+    project.test("def test_new(nnperf): nnperf('model.onnx')")
+    assert "recorded baselines/test_it/test_new.json" in project.record().text

@@ -67,3 +67,18 @@ def test_inspect_needs_no_sizes_and_prints_a_test_that_runs(project, cli):
     assert all(each in out for each in ("batch x sequence x 128", "ai.onnx 20", "396,544", "LayerNormalization"))
     project.test(out[out.index("def test_") :])
     project.run().assert_outcomes(passed=1)
+
+
+def test_a_diff_takes_filters_and_its_csv_holds_raw_numbers(project, cli):
+    project.save(models.mlp((32, 128, 16)), "wider.onnx")
+    arguments = ("diff", "model.onnx", "wider.onnx", "--no-timing", "--format", "csv")
+    code, out, _ = cli(*arguments, "--op-types", "MatMul", "--hide", "layer.0")
+    assert code == 1 and "flops,24576,49152,1.0,0.01,fail" in out
+    assert [line.split(",")[1] for line in out.splitlines() if line.startswith("changed")] == ["net/layer.1/MatMul"]
+    assert "MACs,12288,24576,1.0" in cli(*arguments, "--view", "summary")[1]
+    assert "No op matches" in cli("profile", "model.onnx", "--view", "op", "--op-types", "relu")[1]
+
+
+def test_inspect_refuses_an_axis_that_the_model_lacks(project, cli):
+    code, _, err = cli("inspect", "model.onnx", "--dim", "batch=2")
+    assert code == 2 and "no dynamic axis 'batch'" in err

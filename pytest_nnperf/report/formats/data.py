@@ -7,12 +7,15 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
-from ..tables import Block, Table, Text, printable
+from ..tables import Block, Row, Table, Text, printable
 
 
 def _keys(table: Table) -> list[str]:
-    extra = [key for key in ("depth", "value") if any(key in row for row in table.rows)]
-    return list(dict.fromkeys([column.key for column in table.columns] + extra))
+    return [column.key for column in table.columns] + ["depth"] * any("depth" in row for row in table.rows)
+
+
+def _raw(row: Row, key: str) -> Any:
+    return row.get("raw", {}).get(key, row.get(key))
 
 
 def _csv_cell(value: object) -> object:
@@ -31,7 +34,7 @@ def render_csv(blocks: Sequence[Block]) -> str:
     for table in tables:
         keys = _keys(table)
         writer.writerows([[]] * (table is not tables[0]) + [keys])
-        writer.writerows([_csv_cell(row.get(key)) for key in keys] for row in table.rows)
+        writer.writerows([_csv_cell(_raw(row, key)) for key in keys] for row in table.rows)
     if not tables:
         writer.writerows([["note"], *([_csv_cell(block.text)] for block in blocks if isinstance(block, Text))])
     return out.getvalue()
@@ -41,7 +44,7 @@ def as_data(blocks: Sequence[Block]) -> dict[str, Any]:
     tables = []
     for table in (block for block in blocks if isinstance(block, Table)):
         keys = _keys(table)
-        rows = [{key: row.get(key) for key in keys} for row in table.all_rows]
+        rows = [{key: _raw(row, key) for key in keys} for row in table.all_rows]
         total = rows.pop() if table.total else None
         tables.append({"name": table.name, "rows": rows, "total": total})
     return {"tables": tables, "text": [block.text for block in blocks if isinstance(block, Text)]}

@@ -75,6 +75,6 @@ def render(run: Run, options: Options, title: str | None = None) -> str:
     records = run.in_order()
     few = len(records) <= _FULL_DETAIL_UP_TO
     sections = [_section(record, options, few or needs_a_look(record)) for record in records]
-    blocks: list[Block] = [Text(f"{nodeid} could not be measured: {message}") for nodeid, message in run.errors.items()]
+    blocks: list[Block] = [*run.trouble()]
     blocks += [overview(records)] if records and title is None else []
     return render_blocks(title or tally(run), blocks + stale_blocks(run.stale), sections)

@@ -1,0 +1,30 @@
+"""Making a fresh model convert to the same graph as a trained one.
+
+Converters merge equal tensors, and drop a bias of zeros or a scale of ones. A fresh model is full of those, so its
+counts would grow with training alone.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from . import dtypes
+
+
+class Nudger:
+    """Sees each of a model's weights once."""
+
+    def __init__(self) -> None:
+        self._seen: set[object] = set()
+        self._random = np.random.default_rng(0)
+
+    def nudged(self, weight: dtypes.Array, epsilon: float) -> dtypes.Array | None:
+        """The weight, moved by a few rounding errors, if it is uniform or like an earlier one. Otherwise None."""
+        flat = weight.ravel()
+        sample = flat[:: flat.size // 256 + 1]
+        key = weight.shape, sample.tobytes()
+        if key not in self._seen and (sample != sample[:1]).any():
+            self._seen.add(key)
+            return None
+        steps = self._random.uniform(1, 16, weight.shape)
+        return np.asarray(weight + (np.abs(weight) * epsilon + 1e-6) * steps, weight.dtype)
