@@ -113,13 +113,14 @@ def plan_update(trial: Trial, recorded: Recorded, judgement: Judgement, test: st
     }
     reasons, same_model = _what_moved(judgement), old is not None and _same_model(old, new)
     if old and same_model and not recorded.problem and "latency" not in moved:
-        if key in old.times and old.times[key].runtime == time.runtime and not moved:
-            return None
-        was = old.times[key].runtime if key in old.times else None
-        reasons += [
-            "time stored for this machine" if was in (None, time.runtime) else f"onnxruntime {was} to {time.runtime}"
-        ]
         weights = old.weights_sha256 and twin.weights_digest(subject.model)
+        was = old.times[key].runtime if key in old.times else None
+        if weights != old.weights_sha256:  # With no twin, other machines pass only the very model that was recorded.
+            reasons.append("new weights")
+        elif was == time.runtime and not moved:
+            return None
+        upgraded = was not in (None, time.runtime)
+        reasons.append(f"onnxruntime {was} to {time.runtime}" if upgraded else "time stored for this machine")
         kept = replace(old, runtime=time.runtime, weights_sha256=weights, times=old.times | {key: time})
         return Update(document.dump(kept), recorded.twin_content, ", ".join(reasons))
     # Other machines' times still describe the model, unless it was seen to change speed.

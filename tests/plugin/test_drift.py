@@ -102,3 +102,13 @@ def test_a_count_that_does_not_repeat_is_reported_and_not_gated(project, monkeyp
     project.edit_baseline(lambda data: data["counts"].update(flops=2))
     result = project.check()
     assert (result.ret, result.verdicts["flops"]) == (0, "inconclusive")
+
+
+def test_with_no_twin_an_update_accepts_new_weights_for_other_machines_too(project):
+    project.save(models.weight_shaped())
+    project.record()
+    project.save(models.weight_shaped(seed=1))
+    assert project.check("--nnperf-machine=other").verdicts["latency"] == "missing"
+    assert "new weights" in project.record().text
+    assert project.check("--nnperf-machine=other").verdicts["latency"] == "pass"
+    assert "no baseline was changed" in project.record().text
