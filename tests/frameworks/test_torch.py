@@ -193,6 +193,7 @@ def test_a_last_dict_is_an_argument_unless_its_keys_name_arguments():
 
 def test_an_edit_that_only_the_exporter_runs_is_seen(tmp_path):
     source = tmp_path / "asking.py"
+    # The function's name is split, or this file's own modules would not be cached either.
     source.write_text(
         "import torch\nREPEATS = [1]\nclass Net(torch.nn.Module):\n def forward(self, x):\n"
         "  for _ in range(REPEATS[0] if torch.onnx.is_in_" "onnx_export() else 0):\n   x = x @ x\n  return x + 1"
