@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from .core.checks import Judgement
 from .core.results import Measurement
+from .core.serial import recast
 from .core.settings import Settings
 from .gate import counts
 from .gate.judge import conclude, judge_reference
@@ -16,8 +17,6 @@ from .report.options import parse_options
 from .report.render import render_model
 from .runtime.machine import with_roofline
 from .runtime.timing import Progress, quiet
-
-T = TypeVar("T")
 
 
 def _view(judgement: Judgement, kind: str, format: str, options: dict[str, Any]) -> str:
@@ -59,12 +58,8 @@ class Comparison(Judgement):
         return self.view()
 
 
-def _recast(value: Any, kind: type[T]) -> T:
-    return kind(**{each.name: getattr(value, each.name) for each in fields(value)})
-
-
 def as_result(measurement: Measurement) -> Result:
-    return _recast(measurement, Result)
+    return recast(measurement, Result)
 
 
 def measure(model: Any, inputs: Any, dims: Any, settings: Settings, timed: bool, progress: Progress = quiet) -> Result:
@@ -83,13 +78,13 @@ def contrast(
             side if isinstance(side, Measurement) else measure(side, inputs, dims, settings, False)
             for side in (old, new)
         )
-        return _recast(conclude(before, after, counts.against_baseline(before, after, settings), settings), Comparison)
+        return recast(conclude(before, after, counts.against_baseline(before, after, settings), settings), Comparison)
     subject = prepare(new, inputs, dims, settings, Path.cwd())
     reference = prepare(old, inputs, dims, settings, Path.cwd(), is_old=True)
     if not timed:
-        return _recast(judge_reference(subject, reference, {}, None), Comparison)
+        return recast(judge_reference(subject, reference, {}, None), Comparison)
     with Trial(subject, progress) as trial:
-        return _recast(judge_reference(subject, reference, {}, trial), Comparison)
+        return recast(judge_reference(subject, reference, {}, trial), Comparison)
 
 
 def analyze(model: Any, inputs: Any = None, *, dims: dict[str, int] | None = None, **settings: Any) -> Result:

@@ -173,7 +173,7 @@ def axis_name(name: str, axis: int, dim: str | None) -> str:
     return dim if dim and dim not in ("?", "None", "-1") else f"{name}[{axis}]"
 
 
-def _sum_of(symbol: str, symbols: Mapping[str, int]) -> int | None:
+def summed_axis(symbol: str, symbols: Mapping[str, int]) -> int | None:
     """The size of an axis with a name like "past + 1", whose parts are known."""
     parts = [part.strip() for part in symbol.split("+")]
     if len(parts) > 1 and all(part in symbols or part.isdecimal() for part in parts):
@@ -231,18 +231,18 @@ def _settle_open_axes(
         axes[name] = [dim if isinstance(dim, int) else axis_name(name, axis, dim) for axis, dim in enumerate(dims)]
     chosen = dict(symbols)
     leading = dict.fromkeys(dims[0] for dims in axes.values() if dims and isinstance(dims[0], str))
-    assumed = [symbol for symbol in leading if symbol not in symbols and _sum_of(symbol, symbols) is None]
+    assumed = [symbol for symbol in leading if symbol not in symbols and summed_axis(symbol, symbols) is None]
     symbols.update(dict.fromkeys(assumed, 1))
     unbound = {}
     for dim in (dim for dims in axes.values() for dim in dims if isinstance(dim, str) and dim not in symbols):
-        size = _sum_of(dim, symbols)
+        size = summed_axis(dim, symbols)
         if size is None:
             unbound[dim] = 64
         else:
             symbols[dim] = size
     if unbound:
         example = chosen | dict.fromkeys(assumed, 1) | unbound
-        pasted = {dim: size for dim, size in example.items() if dim in chosen or _sum_of(dim, example) is None}
+        pasted = {dim: size for dim, size in example.items() if dim in chosen or summed_axis(dim, example) is None}
         text = ", ".join(f'"{dim}": {size}' for dim, size in pasted.items())
         raise NnperfError(
             f"{model.name} has dynamic axes with no size: {', '.join(unbound)}. Paste this, with your own sizes:\n"

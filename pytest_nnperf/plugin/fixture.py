@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from ..core.checks import Judgement, Record
 from ..core.errors import NnperfError
 from ..core.metrics import COUNTS
 from ..core.progress import ProgressLine
+from ..core.serial import recast
 from ..gate import recorded
 from ..gate.judge import judge_alone, judge_reference
 from ..gate.trial import Subject, Trial, prepare
@@ -95,10 +96,9 @@ class Gate:
         return measured
 
     def _measured(self, judgement: Judgement, name: str | None, against: str = "") -> Measured:
-        shared = {each.name: getattr(judgement, each.name) for each in fields(Judgement)}
         line = (self._item.location[1] or 0) + 1
         location = f"{relative_file(self._config, self._item.path)}:{line}"
-        record = Record(**shared, nodeid=self._item.nodeid, name=name, against=against, location=location)
+        record = recast(judgement, Record, nodeid=self._item.nodeid, name=name, against=against, location=location)
         return Measured(record, any(check.kind == "budget" or not self._mode.update for check in record.failures))
 
     def _add_properties(self, record: Record) -> None:

@@ -12,7 +12,7 @@ from ..core.errors import NnperfError, suggest
 from ..core.units import format_bytes, format_count, format_shape
 from ..model import dtypes, roles
 from ..model.graph import Model, declared_dims
-from ..model.inputs import axis_name
+from ..model.inputs import axis_name, summed_axis
 from ..model.weights import attribute_weights, find_weights
 from .tables import Block, Column, Row, Table, Text
 
@@ -77,12 +77,8 @@ def inspect(model: Model, path: str, dims: Mapping[str, int], arguments: Mapping
         "weights": format_bytes(sum(weight.bytes for weight in weights)),
     }
     kinds = Counter(f"{node.domain}.{node.op_type}".lstrip(".") for node in model.nodes)
-    derived = {
-        dim
-        for dim in sizes
-        if "+" in dim and all(part.strip() in sizes or part.strip().isdecimal() for part in dim.split("+"))
-    }
-    given = {} if arguments.get("inputs") else {dim: size for dim, size in sizes.items() if dim not in derived}
+    free = {dim: size for dim, size in sizes.items() if summed_axis(dim, sizes) is None}
+    given = {} if arguments.get("inputs") else free
     return [
         Text(model.name, "heading"),
         _tensors(model, "input", model.required_inputs),

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from ..core.checks import Judgement, OpChange, Record
 from ..core.errors import NnperfError, suggest
+from ..core.serial import recast
 from . import views
 from .formats import data, markdown, page, text, timeline
 from .options import FORMATS, VIEWS, Options
@@ -68,8 +69,7 @@ def render_model(judgement: Judgement, kind: str, format: str, options: Options)
     if format == "trace":
         return timeline.render([("old", old), ("new", result)] if old else [(result.model, result)], options)
     if format == "html":
-        shared = {each.name: getattr(judgement, each.name) for each in fields(Judgement)}
-        record = Record(**shared, nodeid=result.model, outcome="passed" if judgement.passed else "failed")
+        record = recast(judgement, Record, nodeid=result.model, outcome="passed" if judgement.passed else "failed")
         return page.render(Run([record]), options, f"{result.model} against {old.model}" if old else result.model)
     facts = None
     if format == "json":
