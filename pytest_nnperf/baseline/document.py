@@ -50,6 +50,8 @@ class Baseline:
     unrepeatable: tuple[str, ...] = ()
     """Metrics that came out differently when counted twice."""
     times: dict[str, StoredTime] = field(default_factory=dict)
+    project: str | None = None
+    """See `naming.project_of`."""
 
 
 _AS_THEY_ARE = (
@@ -75,6 +77,8 @@ def dump(baseline: Baseline) -> bytes:
         "times": to_plain(baseline.times),
         "ops": [op_entry(op) for op in counts.ops],
     }
+    if baseline.project is not None:
+        header["project"] = baseline.project
 
     def line(value: object) -> str:
         return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
@@ -112,7 +116,7 @@ def parse(content: bytes) -> Baseline:
         times = {key: from_plain(StoredTime, entry) for key, entry in data["times"].items()}
     except TypeError as error:
         raise ValueError(f"it does not match the baseline schema ({error})") from None
-    plain = {name: data[name] for name in _AS_THEY_ARE}
+    plain = {name: data[name] for name in _AS_THEY_ARE} | {"project": data.get("project")}
     return Baseline(counts=replace(counts, ops=ops), unrepeatable=tuple(data["unrepeatable"]), times=times, **plain)
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import re
 import unicodedata
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 _PLAIN_TEST = re.compile(r"[a-z0-9_]+(\[[a-z0-9_.=+-]*\])?")
 _PLAIN_NAME = re.compile(r"[a-z0-9_-]+")
@@ -42,3 +43,16 @@ def relative_path(test_id: str, name: str | None) -> PurePosixPath:
         stem = f"{_readable(stem.replace('::', '.'))}~{_digest(test, name)}"
     folders = [_folder(part) for part in file.removesuffix(".py").split("/") if part]
     return PurePosixPath(*folders, stem + ".json")
+
+
+def project_of(root: Path, folder: Path) -> str | None:
+    """What tells a project's baselines from another's in a shared folder: its rootdir, as seen from that folder.
+
+    None if the folder is inside the rootdir.
+    """
+    root, folder = Path(os.path.abspath(root)), Path(os.path.abspath(folder))
+    if folder.is_relative_to(root):
+        return None
+    if folder.anchor != root.anchor or Path(os.path.commonpath([root, folder])) == Path(root.anchor):
+        return root.name  # The way from one to the other would be a path of this machine.
+    return Path(os.path.relpath(root, folder)).as_posix()

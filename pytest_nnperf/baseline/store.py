@@ -13,6 +13,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ..core.errors import NnperfError
 from ..core.files import write_atomically
@@ -98,12 +99,19 @@ def remove(path: Path, folder: Path) -> None:
         parent.rmdir()
 
 
-def scan(folder: Path, skip: set[Path]) -> Iterator[tuple[Path, str, str | None]]:
-    """Each baseline under the folder, with its test and name. Files that are not ours are passed over."""
+class Listed(NamedTuple):
+    path: Path
+    test: str
+    name: str | None
+    project: str | None
+
+
+def scan(folder: Path, skip: set[Path]) -> Iterator[Listed]:
+    """Each baseline under the folder. Files that are not ours are passed over."""
     for path in sorted(folder.rglob("*.json")):
         if path not in skip:
             with contextlib.suppress(ValueError):
                 data = parse_json(_read(path, folder, MAX_JSON_BYTES))
                 if isinstance(data, dict) and "graph_sha256" in data and isinstance(data.get("test"), str):
                     name = data.get("name")
-                    yield path, data["test"], name if isinstance(name, str) else None
+                    yield Listed(path, data["test"], name if isinstance(name, str) else None, data.get("project"))

@@ -6,7 +6,7 @@ import gzip
 import hashlib
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from functools import partial
 
 import numpy as np
@@ -18,7 +18,7 @@ from ..core.units import format_bytes
 from ..model import dtypes, roles
 from ..model.build import MAX_NODES, build
 from ..model.emit import copy_values, emit
-from ..model.graph import Model, Stored
+from ..model.graph import Model, Node, Stored
 from ..model.skim import DEFERRED, Loader
 from ..model.weights import Weight, attribute_weights, find_weights
 
@@ -27,6 +27,7 @@ _STATISTICS = "nnperf.statistics"
 _KEPT_BYTES = 4 << 20
 _KEPT_PACKED_BYTES = 128 << 10
 _FEW = 16
+_MOST_AXES = 8
 _SAMPLE = 1 << 16
 # Exporters sometimes give these the shape [1], and the runtime fuses an activation only if they are exact.
 _WELL_KNOWN = np.array([0, 1, 2, 3, 6, 0.5, 1 / 6, 2**0.5, 0.5**0.5, 0.044715, (2 / math.pi) ** 0.5, 1.702])
@@ -36,15 +37,43 @@ class NoTwinError(NnperfError):
     """This model cannot have a twin."""
 
 
-def _is_kept(stored: Stored, weight: Weight | None) -> bool:
-    """Constants that are no weights are kept, and so is a scale or a zero point that serves a whole tensor."""
-    if stored.dtype == dtypes.STRING or not stored.size:
+def _is_kept(model: Model, tensor: int, weight: Weight | None, shaping: Set[int]) -> bool:
+    """Whether a twin holds a tensor's values. It holds only what the graph needs in order to run as the model does."""
+    stored = model.stored[tensor]
+    if not stored.size:
         return True
     if weight is not None:
-        is_scale = weight.bytes and not weight.params
-        if stored.size != 1 or is_scale:
-            return stored.size == 1 and stored.dtype != dtypes.INT32
-        return bool(np.isclose(abs(float(stored.array().item())), _WELL_KNOWN, rtol=1e-4, atol=0).any())
+        return _is_needed_scalar(stored, weight)
+    if stored.dtype == dtypes.STRING:
+        return stored.size == 1 or tensor in shaping
+    is_few_integers = stored.dtype not in dtypes.FLOATS and stored.size <= _MOST_AXES
+    if stored.size == 1 or is_few_integers or tensor in shaping or _only_steers(model, tensor):
+        return _packs_small(stored)
+    return False
+
+
+def _is_needed_scalar(stored: Stored, weight: Weight) -> bool:
+    """A scale or a zero point that serves a whole tensor, or a well-known number."""
+    if stored.size != 1:
+        return False
+    if weight.bytes and not weight.params:
+        return stored.dtype != dtypes.INT32  # That is a quantised bias.
+    return bool(np.isclose(abs(float(stored.array().item())), _WELL_KNOWN, rtol=1e-4, atol=0).any())
+
+
+def _only_steers(model: Model, tensor: int) -> bool:
+    """Whether each use of a tensor is as a setting, a mask, or positions in something other than a stored table."""
+
+    def steers(node: Node, slot: int) -> bool:
+        if slot in roles.INDEXING.get(node.op_type, ()):  # Positions in a codebook are a compressed weight.
+            return node.inputs[0] not in model.stored
+        return any(slot in table.get(node.op_type, ()) for table in (roles.SHAPING, roles.SETTINGS, roles.MASKING))
+
+    uses = roles.uses(model, tensor, roles.REARRANGING | {"Slice", "Tile"})
+    return bool(uses) and all(steers(node, slot) for node, slot in uses)
+
+
+def _packs_small(stored: Stored) -> bool:
     if stored.nbytes <= _KEPT_PACKED_BYTES:
         return True
     return stored.nbytes <= _KEPT_BYTES and len(zlib.compress(stored.array().tobytes(), 1)) <= _KEPT_PACKED_BYTES
@@ -78,11 +107,16 @@ def make(model: Model) -> bytes:
     """The content of a twin file."""
     if any(attribute_weights(node).params for node in model.nodes):
         raise NoTwinError("its ops keep trained values in their attributes, which a twin would reveal")
-    weights = find_weights(model, roles.shaping_tensors(model))
+    shaping = roles.shaping_tensors(model)
+    weights = find_weights(model, shaping)
 
     def fill(number: int, stored: Stored, target: TensorProto) -> None:
-        if _is_kept(stored, weights.get(number)):
+        if _is_kept(model, number, weights.get(number), shaping):
             copy_values(stored, target)
+        elif stored.dtype == dtypes.STRING:
+            _describe(stored, target)
+            texts = stored.load().string_data
+            target.string_data.extend([b"x" * (sum(map(len, texts)) // stored.size)] * stored.size)
         else:
             _describe(stored, target)
             target.external_data.add(key=_STATISTICS, value=_statistics(stored))

@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import api
 from ..core.errors import NnperfError
-from ..core.files import write_atomically
+from ..core.files import write_output
 from ..core.progress import ProgressLine
 from ..core.settings import Settings, from_flag, project_settings
 from ..model.inputs import read_npz
@@ -136,4 +136,4 @@ def deliver(output: str, arguments: Namespace) -> None:
     if path is None or str(path) in ("-", "/dev/stdout"):
         print(output, end="", flush=True)
     else:
-        write_atomically(path, output.encode(errors="backslashreplace"))
+        write_output(path, output)

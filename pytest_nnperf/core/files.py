@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import zlib
 from pathlib import Path
 
@@ -20,6 +21,8 @@ def write_atomically(path: Path, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
+        if path.is_file() and not path.is_symlink():
+            shutil.copymode(path, partial)
         os.replace(partial, path)
     except OSError as error:
         raise NnperfError(
@@ -29,6 +32,18 @@ def write_atomically(path: Path, content: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def write_output(path: Path, text: str) -> None:
+    """Writes to a path that the user named. A pipe, a device or a link there is written to, and not replaced."""
+    content = text.encode(errors="backslashreplace")
+    if path.is_file() or not path.exists():
+        write_atomically(Path(os.path.realpath(path)), content)
+        return
+    try:
+        path.write_bytes(content)
+    except OSError as error:
+        raise NnperfError(f"Could not write {path}: {error.strerror}. Name a file that can be written.") from None
 
 
 def cache_folder(setting: str | None, purpose: str) -> Path:

@@ -12,11 +12,11 @@ from onnx import AttributeProto, helper
 from ..core.errors import NnperfError
 from ..core.garbage import collector_paused
 from ..core.results import LiveTensor, Measurement, Op, Shape, TensorInfo
-from ..model import dtypes
+from ..model import dtypes, roles
 from ..model.graph import Graph, Model, Node
 from ..model.inputs import Feeds
 from ..model.provenance import locate
-from ..model.weights import Weight, attribute_weights
+from ..model.weights import Weight, attribute_weights, is_integer_table
 from . import memory
 from .observed import Observed
 from .registry import find_formula
@@ -25,6 +25,8 @@ from .walk import NO_FORMULA, Walk
 
 METHOD_REVISION = 1
 """Raised when a change outside the formulas alters counts: shapes, what is a weight, or liveness."""
+_INTEGER_TABLES_REVISION = 2
+"""Integer tables are weights from this revision. The counts of models without one are as they were."""
 Observer = Callable[[Model], Observed | str]
 """Runs a model once. Returns the reason instead if it cannot be loaded."""
 
@@ -32,7 +34,9 @@ Observer = Callable[[Model], Observed | str]
 def revisions(model: Model) -> dict[str, int]:
     """What a baseline stores to tell a corrected formula from a changed model. An op with no formula has 0."""
     found = {node.op_type: formula.revision if (formula := find_formula(node)) else 0 for node in model.nodes}
-    return {"*": METHOD_REVISION} | found
+    data = roles.input_dependent(model)
+    has_table = any(is_integer_table(model, tensor, stored, data) for tensor, stored in model.stored.items())
+    return {"*": max(METHOD_REVISION, _INTEGER_TABLES_REVISION) if has_table else METHOD_REVISION} | found
 
 
 @collector_paused()

@@ -82,7 +82,7 @@ def _same_model(old: Baseline, new: Baseline) -> bool:
         entries = [document.op_entry(replace(op, source=None)) for op in baseline.counts.ops]
         totals = [getattr(baseline.counts, metric.name) for metric in COUNTS]
         counted = None if old.unrepeatable else (entries, totals)
-        owner = baseline.test, baseline.name
+        owner = baseline.project, baseline.test, baseline.name
         return owner, baseline.graph_sha256, set(baseline.counts.inputs), baseline.settings, baseline.revisions, counted
 
     return described(old) == described(new)
@@ -98,7 +98,9 @@ def _what_moved(judgement: Judgement) -> list[str]:
     ]
 
 
-def plan_update(trial: Trial, recorded: Recorded, judgement: Judgement, test: str, name: str | None) -> Update | None:
+def plan_update(
+    trial: Trial, recorded: Recorded, judgement: Judgement, test: str, name: str | None, project: str | None
+) -> Update | None:
     """The files to write, or None if those on disk still hold."""
     subject, old = trial.subject, recorded.baseline
     key, time = machine_key(trial.device, trial.settings), _stored_time(trial, judgement.result)
@@ -106,6 +108,7 @@ def plan_update(trial: Trial, recorded: Recorded, judgement: Judgement, test: st
     new = Baseline(
         test, name, subject.counts, counting_settings(subject), revisions(subject.model), digest, time.runtime
     )
+    new = replace(new, project=project)
     moved = {
         check.metric
         for check in judgement.checks

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
+
 from .graph import Model, Node
 
 
@@ -83,6 +85,16 @@ INDEXING = _slots(
 )
 """Inputs that must be valid positions in another tensor."""
 
+MASKING = _slots(
+    Where_Not=(0,),
+    And_Or_Xor=(0, 1),
+    Attention_DecoderMaskedSelfAttention=(3,),
+    MultiHeadAttention=(4,),
+)
+"""Inputs that say which elements of another tensor count."""
+
+LOOKING_UP = frozenset({"Gather", "GatherElements", "GatherND", "ArrayFeatureExtractor"})
+"""Ops that pick entries of their first input."""
 REARRANGING = frozenset({"Identity", "Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand"})
 """Ops that hand on the values of their first input."""
 MEASURING = frozenset({"Shape", "Size"})
@@ -95,12 +107,12 @@ RANDOM = frozenset(
 )
 
 
-def uses(model: Model, tensor: int) -> list[tuple[Node, int]]:
-    """The nodes and positions that a tensor's values reach, looking through ops that only rearrange them."""
+def uses(model: Model, tensor: int, through: Set[str] = REARRANGING) -> list[tuple[Node, int]]:
+    """The nodes and positions that a tensor's values reach, looking through ops that hand on their first input."""
     found, pending = [], [tensor]
     while pending:
         for node, slot in model.consumers.get(pending.pop(), ()):
-            if slot == 0 and node.op_type in REARRANGING and node.outputs and node.outputs[0] in model.consumers:
+            if slot == 0 and node.op_type in through and node.outputs and node.outputs[0] in model.consumers:
                 pending.append(node.outputs[0])
             else:
                 found.append((node, slot))

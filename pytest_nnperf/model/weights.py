@@ -18,6 +18,9 @@ _LEARNED_ATTRIBUTES = (
 )  # fmt: skip
 _UNPACKING = frozenset({"BitShift", "BitwiseAnd", "Mod"})
 _CONTRACTING = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "MatMulInteger", "ConvInteger"})
+_TABLE_TYPES = frozenset(dtypes.NAMES) - dtypes.FLOATS - dtypes.QUANTISED - {dtypes.STRING}
+_FEW_ENTRIES = 8
+"""A table this small holds the sizes of a shape, or a choice of settings."""
 
 
 class Weight(NamedTuple):
@@ -39,7 +42,19 @@ def find_weights(model: Model, shaping: Set[int]) -> dict[int, Weight]:
     return found
 
 
+def is_integer_table(model: Model, tensor: int, stored: Stored, data: Set[int]) -> bool:
+    """Whether wide integers or booleans are looked up by the model's inputs, as the rows of an embedding are."""
+    if stored.dtype not in _TABLE_TYPES or stored.size <= _FEW_ENTRIES:
+        return False
+    return any(
+        node.op_type in roles.LOOKING_UP and slot == 0 and not data.isdisjoint(node.inputs[1:])
+        for node, slot in roles.uses(model, tensor)
+    )
+
+
 def _classify(model: Model, tensor: int, stored: Stored, shaping: Set[int], data: Set[int]) -> Weight | None:
+    if is_integer_table(model, tensor, stored, data):
+        return Weight(stored.size, stored.nbytes)
     if stored.dtype in (dtypes.INT64, dtypes.BOOL, dtypes.STRING) and (tensor in shaping or len(stored.shape) < 2):
         return None
     uses = roles.uses(model, tensor)

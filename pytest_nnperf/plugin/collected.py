@@ -101,8 +101,13 @@ class Collected:
         path = self._config.rootpath / file
         folders = (Path(self._config.invocation_params.dir, argument).resolve() for argument in self._config.args)
         try:
-            return not path.exists() and any(
-                folder.is_dir() and path.resolve().is_relative_to(folder) for folder in folders
-            )
+            was_searched = any(folder.is_dir() and path.resolve().is_relative_to(folder) for folder in folders)
+            return was_searched and not path.exists() and not self._is_in_inner_project(file)
         except (OSError, ValueError):
             return False
+
+    def _is_in_inner_project(self, file: str) -> bool:
+        """Whether a project below the rootdir has such a test file. Its baselines may not name their project."""
+        root = self._config.rootpath
+        inner = (config.parent for pattern in ("*", "*/*") for config in root.glob(f"{pattern}/pyproject.toml"))
+        return any((folder / file).exists() for folder in inner)

@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from ..api import Result, as_result
-from ..baseline.naming import relative_path
+from ..baseline.naming import project_of, relative_path
 from ..core.checks import Judgement, Record
 from ..core.errors import NnperfError
 from ..core.metrics import COUNTS
@@ -84,6 +84,13 @@ class Gate:
         test, folder = identify(self._item), self._config.rootpath / subject.settings.baseline_dir
         path = folder / relative_path(test, name)
         found = recorded.find(subject, path, folder, self._mode.shown(path))
+        project = project_of(self._config.rootpath, folder)
+        theirs = found.baseline and found.baseline.project
+        if theirs not in (None, project) and (folder / str(theirs) / test.partition("::")[0]).exists():
+            raise NnperfError(
+                f"{self._mode.shown(path)} belongs to a test of the same name in the project {theirs}. "
+                "Give each project a baseline_dir of its own, or rename one of the tests."
+            )
         judgement = recorded.judge_baseline(subject, found, budgets, trial)
         measured = self._measured(judgement, name, self._mode.shown(path))
         measured.folder = subject.settings.baseline_dir
@@ -92,7 +99,7 @@ class Gate:
             target = f"{file}::{test.partition('::')[2]}"
             measured.record = replace(measured.record, accept=self._mode.update_command(target))
         elif not measured.fails:
-            measured.update = plan_update(trial, found, judgement, test, name)
+            measured.update = plan_update(trial, found, judgement, test, name, project)
         return measured
 
     def _measured(self, judgement: Judgement, name: str | None, against: str = "") -> Measured:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import json
 import os
 import shutil
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
     from ..core.checks import Record
 
 
+_UNFINISHED = "The run did not finish, so some tests have no verdict."
+
+
 def _outcome(report: pytest.TestReport) -> str:
     if report.failed:
         return "failed" if report.when == "call" else "error"
@@ -43,6 +47,27 @@ class Results:
         self._lines: list[str] = []
         self._problems: list[str] = []
         self._stale: list[str] = []
+        self._finished: set[tuple[object, str]] = set()
+        self._dead_workers: list[str] = []
+
+    def pytest_sessionstart(self) -> None:
+        """A run that is killed writes nothing, and must not leave an earlier run's report to be read as its own."""
+        earlier = [path for path in self._mode.reports if path.is_file()]
+        if earlier and not self._config.getoption("collectonly"):
+            from ..core.files import write_output
+            from ..report.options import Options
+            from ..report.render import render_run
+            from ..report.run import Run
+
+            for path in earlier:
+                with contextlib.suppress(NnperfError):
+                    content = render_run(Run(problems=[_UNFINISHED]), REPORT_FORMATS[path.suffix.lower()], Options())
+                    write_output(path, content)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        if error:
+            self._dead_workers.append(f"An xdist worker died ({node.gateway.id}), so its test has no verdict.")
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -68,6 +93,7 @@ class Results:
         payload = json.loads(vars(report).pop(PAYLOAD, "null")) or {"error": None, "used": [], "measured": []}
         if outcome == "rerun":
             return
+        self._finished.add(key)
         if outcome == "passed" and hasattr(report, "nnperf_test") and report.nodeid not in self._partly_run:
             self._used_by_passed[report.nnperf_test] = payload["used"]
         self._errors.pop(report.nodeid, None)
@@ -132,7 +158,9 @@ class Results:
         except OSError as error:
             self._problems.append(f"Could not prune {error.filename}: {error.strerror}.")
         if mode.reports or ((records or self._errors) and os.environ.get("GITHUB_STEP_SUMMARY")):
-            self._write_reports()
+            ended = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
+            finished = ended and len(self._finished) >= session.testscollected
+            self._write_reports(self._dead_workers or ([] if finished else [_UNFINISHED]))
         if self._problems and session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if self._config.getoption("no_summary", False) and (
@@ -152,10 +180,13 @@ class Results:
             return
         if not folder.is_dir():
             return
-        from ..baseline import store
+        from ..baseline import naming, store
 
         in_use = {self._config.rootpath / record.against for record in self._all_records}
-        for path, test, name in list(store.scan(folder, in_use)):
+        own = naming.project_of(self._config.rootpath, folder)
+        for path, test, name, project in list(store.scan(folder, in_use)):
+            if project != own:
+                continue
             owner = self._collected.owner(path.relative_to(folder).as_posix(), test, name)
             if not self._collected.is_stale(owner, name, self._used_by_passed):
                 continue
@@ -167,17 +198,17 @@ class Results:
         if self._stale and "stale" in mode.settings.fail_on:
             self._problems.append("The run fails because there are stale baselines, and fail_on includes 'stale'.")
 
-    def _write_reports(self) -> None:
-        from ..core.files import write_atomically
+    def _write_reports(self, endings: list[str]) -> None:
+        from ..core.files import write_output
         from ..report.options import Options
         from ..report.render import comment, render_run
         from ..report.run import Run
 
-        run = Run(self._all_records, self._errors, self._stale, list(self._problems))
+        run = Run(self._all_records, self._errors, self._stale, [*self._problems, *endings])
         for path in self._mode.reports:
             content = render_run(run, REPORT_FORMATS[path.suffix.lower()], Options())
             try:
-                write_atomically(path, content.encode(errors="backslashreplace"))
+                write_output(path, content)
                 self._lines.append(f"report: {self._mode.shown(path)}")
             except NnperfError as error:
                 self._problems.append(str(error))

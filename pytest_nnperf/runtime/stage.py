@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..core import scratch
 from ..core.errors import NnperfError, brief
 from ..core.settings import Settings
 from ..model import emit
@@ -86,8 +87,7 @@ class Stage:
         self._numbers = itertools.count()
         with contextlib.ExitStack() as cleanup:
             try:
-                scratch = tempfile.TemporaryDirectory(prefix="nnperf-", ignore_cleanup_errors=True)
-                self.folder = Path(cleanup.enter_context(scratch))
+                self.folder = cleanup.enter_context(scratch.folder())
                 emit.write(model, self.folder / "model.onnx", observing=observing)
             except OSError as error:
                 raise NnperfError(

@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 from examples import networks
-from pytest_nnperf import NnperfError
+from pytest_nnperf import NnperfError, analyze
 from pytest_nnperf.baseline import twin
 from pytest_nnperf.model.build import build
 from tests import models
@@ -176,3 +176,48 @@ def test_a_packed_integer_weight_that_the_graph_unpacks_is_left_out():
     packed = rand(32, 32, dtype="i4")
     nodes = [node("Mod", ["w", "base"], ["q"]), node("Cast", ["q"], ["f"], to=1), node("MatMul", ["x", "f"], ["y"])]
     assert packed.tobytes() not in unpacked(make(nodes, {"x": [2, 32]}, {"w": packed, "base": np.int32(16)}))
+
+
+def looked_up(table):
+    nodes = [node("Gather", ["table", "ids"], ["rows"]), node("Cast", ["rows"], ["y"], to=1)]
+    return make(nodes, {"ids": np.zeros(4, "i8")}, {"table": table})
+
+
+def secret(*shape, dtype="i4"):
+    return np.random.default_rng(0).integers(0, 2 if dtype == "?" else 900, shape).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", ["i4", "i8", "u4", "u8", "?"])
+@pytest.mark.parametrize("shape", [(200, 64), (300,)])
+def test_a_table_that_the_inputs_look_up_is_a_weight_whatever_its_type(dtype, shape):
+    table = secret(*shape, dtype=dtype)
+    assert table.tobytes()[:64] not in unpacked(looked_up(table))
+    assert analyze(looked_up(table)).params == table.size
+
+
+@pytest.mark.parametrize(
+    ("nodes", "others"),
+    [
+        ([node("Cast", ["s"], ["f"], to=1), node("Mul", ["x", "f"], ["y"])], {}),
+        ([node("Cast", ["x"], ["i"], to=7), node("Equal", ["i", "s"], ["y"])], {}),
+        ([node("Gather", ["codebook", "s"], ["w"]), node("Mul", ["x", "w"], ["y"])], {"codebook": rand(900)}),
+        ([node("Relu", ["x"], ["y"])], {}),
+    ],
+    ids=["scales", "thresholds", "codes", "unused"],
+)
+def test_a_constant_that_does_not_steer_the_graph_is_left_out_though_it_is_no_weight(nodes, others):
+    values = secret(64, dtype="i8")
+    assert values.tobytes()[:32] not in unpacked(make(nodes, {"x": [64]}, {"s": values} | others))
+
+
+def test_a_vocabulary_is_left_out():
+    words = np.array([f"customer{index}" for index in range(40)], object)
+    model = make([node("Gather", ["words", "ids"], ["y"])], {"ids": np.zeros(4, "i8")}, {"words": words})
+    assert b"customer" not in unpacked(model)
+
+
+def test_masks_and_positions_in_the_data_are_kept():
+    mask, order = secret(64, dtype="?"), np.random.default_rng(0).permutation(64)
+    nodes = [node("Gather", ["x", "order"], ["g"]), node("Where", ["mask", "g", "x"], ["y"])]
+    content = unpacked(make(nodes, {"x": [64]}, {"mask": mask, "order": order}))
+    assert mask.tobytes() in content and order.tobytes() in content

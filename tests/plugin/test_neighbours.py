@@ -123,4 +123,4 @@ def test_no_session_or_scratch_folder_outlives_its_test(project, monkeypatch, tm
         alive = sessions() - before
     finally:
         gc.enable()
-    assert not alive and not list(tmp_path.glob("nnperf-*"))
+    assert not alive and not list(tmp_path.glob("nnperf-*/*"))

@@ -121,3 +121,40 @@ def test_a_baseline_that_was_renamed_belongs_to_the_test_of_its_new_name(project
     assert project.check().report["stale"] == ["baselines/test_it/test_nobody.json"]
     project.test("def test_new(nnperf): nnperf('model.onnx')")
     assert "recorded baselines/test_it/test_new.json" in project.record().text
+
+
+@pytest.fixture
+def package(project, monkeypatch):
+    """Makes a package that keeps its baselines in the outer project's folder, and goes there."""
+
+    def enter(name, source, file="test_it.py"):
+        project.test(source.replace("model.onnx", "../model.onnx"), f"{name}/{file}")
+        settings = "[tool.pytest.ini_options]\n[tool.nnperf]\nbaseline_dir = '../baselines'\ndevice = 'cpu'"
+        (project.path / name / "pyproject.toml").write_text(settings)
+        monkeypatch.chdir(project.path / name)
+
+    return enter
+
+
+@pytest.mark.parametrize("file", ["test_it.py", "test_other.py"])
+def test_a_package_prunes_only_its_own_baselines_from_a_shared_folder(project, package, file, monkeypatch):
+    project.record()
+    package("a", FIRST, file)
+    project.record()
+    others = project.files()
+    package("b", TWO.format(ids=[1]).replace("first", "third"))
+    project.record()
+    package("b", "def test_nothing(): pass")
+    assert project.run("--nnperf", "--nnperf-prune").text.count("pruned ") == 2
+    monkeypatch.chdir(project.path)
+    project.run("--nnperf", "--nnperf-prune", "--ignore=a", "--ignore=b")
+    assert project.files() == others
+
+
+def test_a_package_does_not_take_the_baseline_of_a_like_named_test_in_another(project, package):
+    package("a", FIRST)
+    project.record()
+    before = project.files()
+    package("b", FIRST)
+    result = project.run("--nnperf-update")
+    assert result.ret == 1 and "in the project ../a" in result.words and project.files() == before

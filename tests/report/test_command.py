@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -82,3 +83,17 @@ def test_a_diff_takes_filters_and_its_csv_holds_raw_numbers(project, cli):
 def test_inspect_refuses_an_axis_that_the_model_lacks(project, cli):
     code, _, err = cli("inspect", "model.onnx", "--dim", "batch=2")
     assert code == 2 and "no dynamic axis 'batch'" in err
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="it needs a named pipe")
+def test_output_goes_through_a_pipe_or_a_link_and_keeps_a_files_permissions(project, cli):
+    os.mkfifo("pipe")
+    reader = os.open("pipe", os.O_RDWR | os.O_NONBLOCK)
+    target, link = project.path / "target.txt", project.path / "link.txt"
+    target.touch(0o600)
+    link.symlink_to(target)
+    for name in ("pipe", link):
+        assert cli("profile", "model.onnx", "--no-timing", "--output", name)[0] == 0
+    assert (project.path / "pipe").is_fifo() and b"MatMul" in os.read(reader, 9999)
+    assert link.is_symlink() and "MatMul" in target.read_text() and target.stat().st_mode & 0o777 == 0o600
+    os.close(reader)

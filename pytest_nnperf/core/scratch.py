@@ -1,0 +1,57 @@
+"""Scratch folders that do not outlive this process, whatever ends it. They may hold a copy of a model's weights."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+# No handler runs on SIGKILL, so another process does the removing. Its input closes when this process has gone.
+# A worker that is still being stopped may add a file, so it tries for a while.
+_JANITOR = """
+import os, sys, time
+os.read(0, 1)
+import shutil
+for _ in range(50):
+    shutil.rmtree(sys.argv[1], ignore_errors=True)
+    if not os.path.exists(sys.argv[1]):
+        break
+    time.sleep(0.1)
+"""
+
+
+@cache
+def _root(parent: str) -> str:
+    root = tempfile.mkdtemp(prefix="nnperf-", dir=parent)
+    janitor = subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", _JANITOR, root],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,  # A signal to our process group must not reach it.
+    )
+    atexit.register(_finish, root, janitor, os.getpid())
+    return root
+
+
+def _finish(root: str, janitor: subprocess.Popen[bytes], owner: int) -> None:
+    if os.getpid() == owner:  # A forked child inherits its parent's exit handlers.
+        shutil.rmtree(root, ignore_errors=True)
+        janitor.kill()
+        janitor.communicate()
+
+
+@contextlib.contextmanager
+def folder() -> Iterator[Path]:
+    """A new empty folder under TMPDIR, which only this user can read."""
+    root = _root(tempfile.gettempdir())
+    os.makedirs(root, mode=0o700, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=root, ignore_cleanup_errors=True) as path:
+        yield Path(path)
