@@ -19,9 +19,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from benchmarks import corpus
 from examples import networks
-
-from . import corpus
 
 REPEATS = 7
 

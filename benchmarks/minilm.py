@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from . import corpus
+from benchmarks import corpus
 
 TEST = f"""
 def test_minilm(nnperf):

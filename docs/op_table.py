@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pytest_nnperf.counting.registry import FORMULAS
+from pytest_nnperf.subjects.onnx.counting.registry import FORMULAS
 
 MARK = "<!-- The rest of this page is written by `python -m docs.op_table`. -->\n"
 

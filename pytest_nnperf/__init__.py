@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from .core.checks import Check, OpChange
     from .core.errors import NnperfError, NnperfWarning
     from .core.results import Op, Timing
-    from .counting.registry import register_formula
-    from .counting.values import Cost, OpCall
+    from .subjects.onnx.counting.registry import register_formula
+    from .subjects.onnx.counting.values import Cost, OpCall
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,7 +33,14 @@ __all__ = [
     "profile",
     "register_formula",
 ]
-_HOMES = ("core.errors", "core.checks", "core.results", "counting.values", "counting.registry", "api")
+_HOMES = (
+    "core.errors",
+    "core.checks",
+    "core.results",
+    "subjects.onnx.counting.values",
+    "subjects.onnx.counting.registry",
+    "api",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -13,10 +13,10 @@ from .core.settings import Settings
 from .gate import counts
 from .gate.judge import conclude, judge_reference
 from .gate.trial import Trial, prepare
+from .measure.machine import with_roofline
+from .measure.timing import Progress, quiet
 from .report.options import parse_options
 from .report.render import render_model
-from .runtime.machine import with_roofline
-from .runtime.timing import Progress, quiet
 
 
 def _view(judgement: Judgement, kind: str, format: str, options: dict[str, Any]) -> str:

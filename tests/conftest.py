@@ -8,7 +8,8 @@ import pytest
 
 import pytest_nnperf.cli.commands
 import pytest_nnperf.plugin.fixture
-from pytest_nnperf.runtime import devices, machine, session
+from pytest_nnperf.measure import machine
+from pytest_nnperf.subjects.onnx.runtime import devices, session
 from tests import models
 
 ONE_TEST = """
@@ -58,8 +59,8 @@ class FakeClock:
 def clock(monkeypatch):
     fake, real = FakeClock(), session.Session.measure
     monkeypatch.setattr(session.Session, "measure", lambda *arguments: fake.measure(real, *arguments))
-    monkeypatch.setattr("pytest_nnperf.runtime.timing._MAX_RUNS", 12)
-    monkeypatch.setattr("pytest_nnperf.runtime.profiler._MAX_EVENTS", 1)
+    monkeypatch.setattr("pytest_nnperf.measure.timing._MAX_RUNS", 12)
+    monkeypatch.setattr("pytest_nnperf.subjects.onnx.runtime.profiler._MAX_EVENTS", 1)
     yield fake
     machine._roofline.cache_clear()
 

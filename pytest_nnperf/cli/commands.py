@@ -13,11 +13,11 @@ from ..core.errors import NnperfError
 from ..core.files import write_output
 from ..core.progress import ProgressLine
 from ..core.settings import Settings, from_flag, project_settings
-from ..model.inputs import read_npz
-from ..model.load import open_model
 from ..report import inspection, options, render, run
 from ..report.tables import Block, Column, Table, Text
-from ..runtime import devices as runtime_devices
+from ..subjects.onnx.model.inputs import read_npz
+from ..subjects.onnx.model.load import open_model
+from ..subjects.onnx.runtime import devices as runtime_devices
 from .arguments import SETTINGS, flag
 
 _SUFFIXES = {".md": "markdown", ".csv": "csv", ".json": "json", ".html": "html", ".htm": "html"}

@@ -51,6 +51,12 @@ def _checked(data: Any, *kinds: type) -> Any:
     return data
 
 
+def _chosen(data: Any, choices: tuple[str, ...]) -> Any:
+    if data not in choices:
+        raise TypeError(f"expected one of {', '.join(choices)}, found {str(data)[:40]!r}")
+    return data
+
+
 @cache
 def _reader(hint: Any) -> Callable[[Any], Any]:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
@@ -60,6 +66,8 @@ def _reader(hint: Any) -> Callable[[Any], Any]:
             return lambda data: _checked(data, *arguments, int)
         present = _reader(options[0])
         return lambda data: None if data is None else present(data)
+    if origin is typing.Literal:
+        return lambda data: _chosen(data, arguments)
     if origin is tuple:
         item = _reader(arguments[0])
         return lambda data: tuple(map(item, _checked(data, list)))

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from fractions import Fraction
 
-from ..baseline.document import describe_inputs
 from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, PASS, Check
 from ..core.metrics import BUDGETS, COUNTS
 from ..core.results import Measurement
 from ..core.settings import Settings
-from ..counting.walk import NO_FORMULA
+from ..references.baseline.document import describe_inputs
+from ..subjects.onnx.counting.walk import NO_FORMULA
 
 Budgets = Mapping[str, float]
 """Limits by marker name."""

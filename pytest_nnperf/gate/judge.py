@@ -8,10 +8,10 @@ from ..core.checks import PASS, Check, Judgement
 from ..core.results import Measurement
 from ..core.settings import Settings
 from ..core.units import plural, some_of
-from ..runtime.stage import Stage
+from ..subjects.onnx.runtime.stage import Stage
 from . import counts
 from .counts import Budgets
-from .diff import op_diff
+from .diff.changes import op_diff
 from .trial import Subject, Trial
 
 

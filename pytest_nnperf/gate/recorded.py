@@ -6,18 +6,19 @@ from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 
-from ..baseline import store, twin
-from ..baseline.document import Baseline, StoredTime
 from ..core.checks import FAIL, INCONCLUSIVE, MISSING, PASS, Check, Judgement
 from ..core.errors import NnperfError
 from ..core.metrics import COUNTS
 from ..core.results import Measurement
 from ..core.units import format_bytes
-from ..counting.count import count, revisions
-from ..model.graph import Model
-from ..runtime.machine import machine_key
-from ..runtime.observe import count_model
-from ..runtime.stage import LoadError, RunError, Stage
+from ..measure.machine import machine_key
+from ..references import twin
+from ..references.baseline import store
+from ..references.baseline.document import Baseline, StoredTime
+from ..subjects.onnx.counting.count import count, revisions
+from ..subjects.onnx.model.graph import Model
+from ..subjects.onnx.runtime.observe import count_model
+from ..subjects.onnx.runtime.stage import LoadError, RunError, Stage
 from . import counts
 from .counts import Budgets
 from .judge import budget_checks, conclude, explain

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, PASS
-from ..runtime.timing import Progress, quiet
+from ..measure.timing import Progress, quiet
 
 MIN_ROUNDS, MAX_ROUNDS, CONFIRMING_ROUNDS = 5, 100, 3
 TWIN_MARGIN = 0.03

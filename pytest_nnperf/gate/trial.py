@@ -13,14 +13,15 @@ from ..core.checks import INCONCLUSIVE, Check
 from ..core.results import Measurement
 from ..core.settings import Settings
 from ..core.units import format_seconds, plural
-from ..model.graph import Model
-from ..model.inputs import Feeds, find_file
-from ..model.load import load
-from ..runtime import devices, profiler, timing
-from ..runtime.observe import count_model
-from ..runtime.paired import Replay
-from ..runtime.stage import Stage
-from ..runtime.timing import Progress, Samples
+from ..measure import timing
+from ..measure.paired import Replay
+from ..measure.timing import Progress, Samples
+from ..subjects.onnx.model.graph import Model
+from ..subjects.onnx.model.inputs import Feeds, find_file
+from ..subjects.onnx.model.load import load
+from ..subjects.onnx.runtime import devices, profiler
+from ..subjects.onnx.runtime.observe import count_model
+from ..subjects.onnx.runtime.stage import Stage
 from . import statistics
 from .counts import budget_check
 

@@ -5,18 +5,19 @@ from __future__ import annotations
 import hashlib
 from dataclasses import replace
 
-from ..baseline import document, twin
-from ..baseline.document import Baseline, StoredTime
-from ..baseline.store import Update
 from ..core.checks import FAIL, IMPROVED, MISSING, Judgement
 from ..core.errors import NnperfError
 from ..core.metrics import COUNTS
 from ..core.results import Measurement
 from ..core.units import format_change, format_shape, plural
-from ..counting.count import revisions
-from ..runtime.machine import machine_key
-from ..runtime.observe import count_model
-from ..runtime.paired import Replay
+from ..measure.machine import machine_key
+from ..measure.paired import Replay
+from ..references import twin
+from ..references.baseline import document
+from ..references.baseline.document import Baseline, StoredTime
+from ..references.baseline.store import Update
+from ..subjects.onnx.counting.count import revisions
+from ..subjects.onnx.runtime.observe import count_model
 from . import statistics
 from .recorded import Recorded, counting_settings, twin_limit
 from .trial import Trial

@@ -49,7 +49,7 @@ def nnperf(request: pytest.FixtureRequest) -> Callable[..., Result]:
 @pytest.fixture
 def nnperf_device(request: pytest.FixtureRequest) -> str:
     """The name of the device that this test's models are timed on, such as "cpu" or "cuda:1"."""
-    from ..runtime.devices import choose
+    from ..subjects.onnx.runtime.devices import choose
 
     return choose(markers.settings_for(request.node).device).name
 

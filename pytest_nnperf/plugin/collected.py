@@ -82,7 +82,7 @@ class Collected:
 
     def owner(self, path: str, test: str, name: str | None) -> str:
         """The test that would use a baseline. It is the one that the baseline names, unless the file was renamed."""
-        from ..baseline.naming import relative_path
+        from ..references.baseline.naming import relative_path
 
         if f"/{path}".endswith(f"/{relative_path(test, name)}"):
             return test

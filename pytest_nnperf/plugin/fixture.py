@@ -11,7 +11,6 @@ from typing import Any
 import pytest
 
 from ..api import Result, as_result
-from ..baseline.naming import project_of, relative_path
 from ..core.checks import Judgement, Record
 from ..core.errors import NnperfError
 from ..core.metrics import COUNTS
@@ -21,7 +20,8 @@ from ..gate import recorded
 from ..gate.judge import judge_alone, judge_reference
 from ..gate.trial import Subject, Trial, prepare
 from ..gate.update import plan_update
-from ..runtime.machine import with_roofline
+from ..measure.machine import with_roofline
+from ..references.baseline.naming import project_of, relative_path
 from . import markers
 from .flags import MODE
 from .outcome import STATE, Measured, identify, relative_file

@@ -18,8 +18,8 @@ from . import markers
 from .flags import MODE
 
 if TYPE_CHECKING:
-    from ..baseline.store import Update
     from ..core.checks import Record
+    from ..references.baseline.store import Update
 
 PAYLOAD = "nnperf_payload"
 

@@ -117,7 +117,7 @@ class Results:
         return record
 
     def _write_baseline(self, packed: dict[str, Any], test: str, name: str | None) -> None:
-        from ..baseline import naming, store
+        from ..references.baseline import naming, store
 
         folder = self._config.rootpath / packed["folder"]
         path = folder / naming.relative_path(test, name)
@@ -180,7 +180,7 @@ class Results:
             return
         if not folder.is_dir():
             return
-        from ..baseline import naming, store
+        from ..references.baseline import naming, store
 
         in_use = {self._config.rootpath / record.against for record in self._all_records}
         own = naming.project_of(self._config.rootpath, folder)

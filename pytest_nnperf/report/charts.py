@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from ..core.results import Measurement, Op, quantile
 from ..core.units import format_bytes, format_change, format_count, format_seconds
-from ..gate.align import Pair
-from ..model import dtypes
+from ..gate.diff.align import Pair
+from ..subjects.onnx.model import dtypes
 from . import grouping
 from .figures import FIGURES
 from .grouping import Group

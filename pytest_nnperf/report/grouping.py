@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ..core.results import Measurement, Op
-from ..gate.align import Pair
-from ..gate.diff import pair_rows
+from ..gate.diff.align import Pair
+from ..gate.diff.changes import pair_rows
 from .options import Options
 
 Step = tuple[str, str, str]

@@ -10,10 +10,10 @@ from pathlib import PurePath
 
 from ..core.errors import NnperfError, suggest
 from ..core.units import format_bytes, format_count, format_shape
-from ..model import dtypes, roles
-from ..model.graph import Model, declared_dims
-from ..model.inputs import axis_name, summed_axis
-from ..model.weights import attribute_weights, find_weights
+from ..subjects.onnx.model import dtypes, roles
+from ..subjects.onnx.model.graph import Model, declared_dims
+from ..subjects.onnx.model.inputs import axis_name, summed_axis
+from ..subjects.onnx.model.weights import attribute_weights, find_weights
 from .tables import Block, Column, Row, Table, Text
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..core.errors import NnperfError
 from ..core.results import Measurement
-from ..gate.align import Pair
+from ..gate.diff.align import Pair
 from . import grouping
 from .figures import FIGURES, Figure
 from .grouping import Group

@@ -1,6 +1,6 @@
 import re
 
-from pytest_nnperf.baseline.naming import relative_path
+from pytest_nnperf.references.baseline.naming import relative_path
 
 IDS = [
     "a/b",

@@ -9,8 +9,8 @@ from onnx import TensorProto, numpy_helper
 
 from examples import networks
 from pytest_nnperf import NnperfError, analyze
-from pytest_nnperf.baseline import twin
-from pytest_nnperf.model.build import build
+from pytest_nnperf.references import twin
+from pytest_nnperf.subjects.onnx.model.build import build
 from tests import models
 from tests.models import make, node, rand
 

@@ -9,8 +9,8 @@ import pytest
 from examples import networks
 from pytest_nnperf import analyze
 from pytest_nnperf.core.settings import Settings
-from pytest_nnperf.counting.count import count
-from pytest_nnperf.model.load import load
+from pytest_nnperf.subjects.onnx.counting.count import count
+from pytest_nnperf.subjects.onnx.model.load import load
 from tests.models import MICROSOFT, make, node, rand, run
 
 SCALE, ZERO = np.array(0.1, "f4"), np.array(0, "u1")

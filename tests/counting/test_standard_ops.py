@@ -8,7 +8,7 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 from pytest_nnperf import analyze
-from pytest_nnperf.counting.registry import FORMULAS
+from pytest_nnperf.subjects.onnx.counting.registry import FORMULAS
 
 
 def plain(value):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from pytest_nnperf import Cost, NnperfError, analyze, register_formula
-from pytest_nnperf.counting import registry
+from pytest_nnperf.subjects.onnx.counting import registry
 from tests.models import info, make, node, rand, with_unknown_op
 
 

@@ -13,7 +13,7 @@ from torch import nn  # noqa: E402
 from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
-from pytest_nnperf.model import pytorch  # noqa: E402
+from pytest_nnperf.subjects.onnx.model import pytorch  # noqa: E402
 
 IMAGE = torch.randn(2, 3, 16, 16)
 SCALE = 2

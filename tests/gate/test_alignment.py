@@ -4,7 +4,7 @@ import pytest
 
 from examples import networks
 from pytest_nnperf import Op, compare
-from pytest_nnperf.gate.align import _common, align, signature
+from pytest_nnperf.gate.diff.align import _common, align, signature
 from tests import models
 
 

@@ -13,7 +13,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from pytest_nnperf import NnperfError, analyze, profile
-from pytest_nnperf.model import emit, load
+from pytest_nnperf.subjects.onnx.model import emit, load
 from tests import models
 from tests.models import make, node, rand
 
@@ -180,7 +180,7 @@ def test_a_mutated_file_is_counted_or_refused_and_never_crashes(model):
     from pathlib import Path
 
     from pytest_nnperf.core.settings import Settings
-    from pytest_nnperf.counting.count import count
+    from pytest_nnperf.subjects.onnx.counting.count import count
 
     rng, original, counted = random.Random(0), model.SerializeToString(), 0
     for _ in range(600):

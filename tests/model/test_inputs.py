@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from pytest_nnperf import NnperfError, analyze, profile
-from pytest_nnperf.model.build import build
-from pytest_nnperf.model.inputs import resolve
+from pytest_nnperf.subjects.onnx.model.build import build
+from pytest_nnperf.subjects.onnx.model.inputs import resolve
 from tests.models import info, make, node, rand
 
 IMAGE = make([node("Conv", ["image", "w"], ["y"], "stem")], {"image": ["batch", 3, 8, 8]}, {"w": rand(2, 3, 1, 1)})

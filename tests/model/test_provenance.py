@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from pytest_nnperf import analyze
-from pytest_nnperf.model.provenance import portable_path
+from pytest_nnperf.subjects.onnx.model.provenance import portable_path
 from tests import models
 from tests.models import make, node, rand
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from pytest_nnperf.baseline import document
+from pytest_nnperf.references.baseline import document
 
 HARMLESS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),

@@ -19,7 +19,7 @@ WATCH_WRITES = """
 import os
 def pytest_configure(config):
     if hasattr(config, "workerinput"):
-        from pytest_nnperf.baseline import store
+        from pytest_nnperf.references.baseline import store
         store.write = store.remove = lambda *arguments: os._exit(1)
 """
 ROOMY = "tolerance = { latency = '100%', drift = 'off' }"

@@ -94,7 +94,7 @@ def test_a_kill_during_an_update_leaves_a_usable_baseline(project, renames):
     project.save(models.mlp((32, 128, 16)))
     killer = f"""
         import os
-        from pytest_nnperf.runtime.session import Session
+        from pytest_nnperf.subjects.onnx.runtime.session import Session
         Session.measure = lambda self, calls, *rest: [(1e-3, 1e-3)] * calls
         real, done = os.replace, []
         def replace(source, target):

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 import pytest_nnperf
-from pytest_nnperf.baseline import document
 from pytest_nnperf.cli.arguments import parser
 from pytest_nnperf.core.settings import HELP
 from pytest_nnperf.plugin.fixture import Gate
+from pytest_nnperf.references.baseline import document
 from pytest_nnperf.report import options, run
 from pytest_nnperf.report.figures import FIGURES
 from tests import models

@@ -13,8 +13,8 @@ import yaml
 from docs import op_table
 from examples import networks
 from pytest_nnperf.core.settings import HELP
-from pytest_nnperf.counting import registry
 from pytest_nnperf.report import options
+from pytest_nnperf.subjects.onnx.counting import registry
 from tests import models, needs
 
 ROOT = Path(__file__).parents[2]

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 from pytest_nnperf import NnperfError, compare, profile
-from pytest_nnperf.runtime import devices
+from pytest_nnperf.subjects.onnx.runtime import devices
 from tests import models, needs
 from tests.models import make, node, rand
 

@@ -5,7 +5,7 @@ import pytest
 
 from examples import networks
 from pytest_nnperf import profile
-from pytest_nnperf.runtime import trace
+from pytest_nnperf.subjects.onnx.runtime import trace
 from tests import models
 from tests.baseline.test_twins import save_quantised
 from tests.models import make, node, rand

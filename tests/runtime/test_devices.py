@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 from pytest_nnperf import NnperfError, compare, profile
-from pytest_nnperf.runtime import devices, providers
+from pytest_nnperf.subjects.onnx.runtime import devices, providers
 from tests import models
 from tests.runtime import stand_in
 

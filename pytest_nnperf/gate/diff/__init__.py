@@ -1,0 +1,1 @@
+"""Which ops differ between two results."""

@@ -1,0 +1,1 @@
+"""Running subjects: worker processes, clocks, paired rounds and profiles. It decides nothing."""

@@ -1,0 +1,1 @@
+"""Where the old side of a comparison comes from."""

@@ -1,0 +1,118 @@
+"""Baselines on disk.
+
+A twin's file name holds the start of its digest, and the JSON names it only by that digest. So an update can write the
+new twin, replace the JSON and then remove the old twin, and be killed at any point without harm.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ...core.errors import NnperfError
+from ...core.files import write_atomically
+from ...core.serial import parse_json
+from ...core.units import format_bytes
+from .. import twin
+from . import document
+from .document import Baseline
+
+MAX_JSON_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Update:
+    """The files of one baseline, ready to be written."""
+
+    content: bytes
+    twin: bytes | None
+    summary: str
+
+
+def twin_path(path: Path, sha256: str) -> Path:
+    return path.with_name(f"{path.stem}.{sha256[:8]}.twin")
+
+
+def _read(path: Path, folder: Path, limit: int) -> bytes:
+    try:
+        if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):
+            raise ValueError("it is a link that leaves the baselines folder")
+        if not path.is_file():
+            raise ValueError("it is not a file" if path.exists() else "it is missing; commit it with the .json file")
+        if path.stat().st_size > limit:
+            raise ValueError(f"it is larger than the limit of {format_bytes(limit)}")
+        return path.read_bytes()
+    except OSError as error:
+        raise ValueError(f"it cannot be read ({error.strerror})") from None
+
+
+def read(path: Path, folder: Path) -> Baseline | None:
+    """None if there is no such file. Raises ValueError with the cause if it cannot be used."""
+    return document.parse(_read(path, folder, MAX_JSON_BYTES)) if os.path.lexists(path) else None
+
+
+def read_twin(path: Path, folder: Path, sha256: str) -> bytes:
+    content = _read(twin_path(path, sha256), folder, twin.MAX_UNPACKED_BYTES)
+    if content.startswith(b"version https://git-lfs"):
+        raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
+    if hashlib.sha256(content).hexdigest() != sha256:
+        raise ValueError("it does not match the baseline's checksum")
+    return content
+
+
+def _twins(path: Path) -> list[Path]:
+    pattern = re.compile(re.escape(path.stem) + r"\.[0-9a-f]{8}\.twin")
+    return [path.parent / name for name in os.listdir(path.parent) if pattern.fullmatch(name)]
+
+
+def write(path: Path, folder: Path, update: Update) -> None:
+    if not Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(folder)):
+        raise NnperfError(f"{path.parent} is a link that leaves the baselines folder. Remove the link.")
+    kept = twin_path(path, hashlib.sha256(update.twin).hexdigest()) if update.twin else None
+    is_new = kept is not None and not os.path.lexists(kept)
+    try:
+        if kept and update.twin:
+            write_atomically(kept, update.twin)
+        write_atomically(path, update.content)
+    except NnperfError:
+        if kept and is_new:
+            with contextlib.suppress(OSError):
+                kept.unlink()
+        raise
+    for other in _twins(path):
+        if other != kept:
+            other.unlink()
+
+
+def remove(path: Path, folder: Path) -> None:
+    """Removes a baseline, its twin, and the folders that this leaves empty."""
+    for file in (path, *_twins(path)):
+        file.unlink()
+    for parent in path.parents:
+        if parent == folder or any(parent.iterdir()):
+            break
+        parent.rmdir()
+
+
+class Listed(NamedTuple):
+    path: Path
+    test: str
+    name: str | None
+    project: str | None
+
+
+def scan(folder: Path, skip: set[Path]) -> Iterator[Listed]:
+    """Each baseline under the folder. Files that are not ours are passed over."""
+    for path in sorted(folder.rglob("*.json")):
+        if path not in skip:
+            with contextlib.suppress(ValueError):
+                data = parse_json(_read(path, folder, MAX_JSON_BYTES))
+                if isinstance(data, dict) and "graph_sha256" in data and isinstance(data.get("test"), str):
+                    name = data.get("name")
+                    yield Listed(path, data["test"], name if isinstance(name, str) else None, data.get("project"))

@@ -1,0 +1,1 @@
+"""What can be measured. Only this package knows about onnx, onnxruntime and torch."""

@@ -1,0 +1,204 @@
+"""From a model and its inputs to counts."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+from onnx import AttributeProto, helper
+
+from ....core.errors import NnperfError
+from ....core.garbage import collector_paused
+from ....core.results import LiveTensor, Measurement, Op, Shape, TensorInfo
+from ..model import dtypes, roles
+from ..model.graph import Graph, Model, Node
+from ..model.inputs import Feeds
+from ..model.provenance import locate
+from ..model.weights import Weight, attribute_weights, is_integer_table
+from . import memory
+from .observed import Observed
+from .registry import find_formula
+from .values import Value
+from .walk import NO_FORMULA, Walk
+
+METHOD_REVISION = 1
+"""Raised when a change outside the formulas alters counts: shapes, what is a weight, or liveness."""
+_INTEGER_TABLES_REVISION = 2
+"""Integer tables are weights from this revision. The counts of models without one are as they were."""
+Observer = Callable[[Model], Observed | str]
+"""Runs a model once. Returns the reason instead if it cannot be loaded."""
+
+
+def revisions(model: Model) -> dict[str, int]:
+    """What a baseline stores to tell a corrected formula from a changed model. An op with no formula has 0."""
+    found = {node.op_type: formula.revision if (formula := find_formula(node)) else 0 for node in model.nodes}
+    data = roles.input_dependent(model)
+    has_table = any(is_integer_table(model, tensor, stored, data) for tensor, stored in model.stored.items())
+    return {"*": max(METHOD_REVISION, _INTEGER_TABLES_REVISION) if has_table else METHOD_REVISION} | found
+
+
+@collector_paused()
+def count(model: Model, feeds: Feeds, conv_transpose: str, root: Path, observe: Observer | None = None) -> Measurement:
+    """Infers shapes, and calls on `observe` only if some cannot be inferred."""
+    walk = Walk(model, feeds, conv_transpose, None)
+    notes = list(feeds.notes)
+    if observe and not all(value.known for node in model.nodes for value in _results(walk, node)):
+        seen = observe(model)
+        if isinstance(seen, str):
+            if walk.problems:
+                raise NnperfError(f"{model.name} does not fit its inputs: {walk.problems[0]}. Check their shapes.")
+            notes.append(f"Some shapes need a run, and the model could not be run: {seen}")
+            seen = _observe_without_unknown_ops(model, observe)
+        if seen:
+            walk = Walk(model, feeds, conv_transpose, seen)
+    stuck = (node for node, tally in walk.tallies.items() if tally.uncounted == NO_FORMULA)
+    if any(not value.known for node in stuck for value in _results(walk, node)):
+        declared = Walk(model, feeds, conv_transpose, walk.observed, trust_declared=True)
+        if declared.used_declared and not declared.has_stale_declarations():
+            walk = declared
+            notes.append("Shapes after ops with no formula are the ones that the file declares.")
+    return _measurement(walk, root, notes)
+
+
+def _results(walk: Walk, node: Node) -> list[Value]:
+    tally = walk.tallies[node]
+    if not tally.uncounted:
+        return []
+    if tally.uncounted != NO_FORMULA:
+        return [Value()]
+    return [value for tensor, value in zip(node.outputs, tally.outputs, strict=False) if tensor]
+
+
+def _observe_without_unknown_ops(model: Model, observe: Observer) -> Observed:
+    """Runs the part of the model that needs no op without a formula."""
+    blocked: set[int] = set()
+    for node in model.graph.nodes:
+        if not blocked.isdisjoint(node.reads) or not all(map(find_formula, Graph([node], [], [], []).walk())):
+            blocked.update(node.outputs)
+    ends = [
+        tensor
+        for node in model.graph.nodes
+        for tensor in node.outputs
+        if tensor and tensor not in blocked and tensor not in model.stored
+    ]
+    if not blocked or not ends:
+        return {}
+    part = model.computing(ends)
+    seen = observe(part)
+    return {} if isinstance(seen, str) else {model.numbers[part.nodes[number]]: runs for number, runs in seen.items()}
+
+
+def _owners(walk: Walk) -> dict[Node, Weight]:
+    """Each weight belongs to the first op that applies it to data, or else to the first op that reads it."""
+    model, owned = walk.model, dict[Node, Weight]()
+    for tensor, weight in walk.weights.items():
+        owner, current = model.producers.get(tensor), tensor
+        while readers := model.consumers.get(current):
+            owner = readers[0][0]
+            if not owner.outputs or not walk.values.get(owner.outputs[0], Value()).constant:
+                break
+            current = owner.outputs[0]
+        if owner is not None:
+            params, size = owned.get(owner, (0, 0))
+            owned[owner] = Weight(params + weight.params, size + weight.bytes)
+    return owned
+
+
+@lru_cache(maxsize=1024)
+def _attribute_text(content: bytes) -> str:
+    attribute = AttributeProto.FromString(content)
+    if attribute.type == AttributeProto.FLOAT:
+        text = f"{attribute.f:.6g}"
+    elif attribute.type == AttributeProto.FLOATS:  # They may be trained values.
+        text = f"[{len(attribute.floats)}]"
+    elif attribute.type in (AttributeProto.INT, AttributeProto.INTS, AttributeProto.STRING, AttributeProto.STRINGS):
+        value = helper.get_attribute_value(attribute)
+        items = value if isinstance(value, list) else [value]
+        text = ",".join(item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in items)
+    else:
+        return ""
+    return f"{attribute.name}={text if len(text) <= 48 else '#' + hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
+def _attributes(node: Node) -> str:
+    texts = (_attribute_text(attribute.SerializeToString()) for attribute in node.attributes.values())
+    return " ".join(sorted(filter(None, texts)))
+
+
+def _shapes(tensors: Sequence[int], values: Sequence[Value | None]) -> tuple[Shape | None, ...]:
+    return tuple([value.shape for tensor, value in zip(tensors, values, strict=False) if tensor and value is not None])
+
+
+def _measurement(walk: Walk, root: Path, notes: list[str]) -> Measurement:
+    model, owned, numbers = walk.model, _owners(walk), walk.model.numbers
+    parents = {inner: numbers[node] for node in model.nodes for graph in node.graphs.values() for inner in graph.nodes}
+    totals = [sum(weight[part] for weight in walk.weights.values()) for part in (0, 1)]
+    ops = []
+    for node, tally in walk.tallies.items():
+        scope, source, stack = locate(model, node, root)
+        params, weight_bytes = owned.get(node, (0, 0))
+        if node.domain:
+            inside = attribute_weights(node)
+            params, weight_bytes = params + inside.params, weight_bytes + inside.bytes
+            totals = [totals[0] + inside.params, totals[1] + inside.bytes]
+        producers = (model.producers.get(tensor) for tensor in node.reads)
+        op = Op(
+            name=node.name,
+            op_type=node.op_type,
+            domain=node.domain,
+            scope=scope,
+            source=source,
+            stack=stack,
+            attributes=_attributes(node) if node.attributes else "",
+            dtype=dtypes.NAMES.get(tally.outputs[0].dtype, "") if tally.outputs else "",
+            input_shapes=_shapes(node.inputs, tally.inputs or ()),
+            output_shapes=_shapes(node.outputs, tally.outputs),
+            macs=None if tally.uncounted else tally.macs,
+            elementwise_flops=None if tally.uncounted else tally.elementwise_flops,
+            params=params,
+            weight_bytes=weight_bytes,
+            output_bytes=tally.output_bytes,
+            workspace_bytes=tally.workspace_bytes,
+            live_bytes=tally.live_bytes,
+            calls=tally.calls,
+            parent=parents.get(node),
+            producers=tuple({numbers[producer]: None for producer in producers if producer}),
+            depends_on_values=tally.varies,
+            uncounted=tally.uncounted,
+        )
+        ops.append(op)
+    if any(op.depends_on_values for op in ops):
+        notes.append("Some counts depend on input values (shapes, branches or trips); they hold for these inputs.")
+    return Measurement(
+        model=model.name,
+        macs=sum(op.macs or 0 for op in ops),
+        elementwise_flops=sum(op.elementwise_flops or 0 for op in ops),
+        params=totals[0],
+        weight_bytes=totals[1],
+        peak_activation_bytes=walk.peak_bytes,
+        ops=tuple(ops),
+        inputs=walk.feeds.infos,
+        outputs=tuple(
+            TensorInfo(model.names[tensor], dtypes.NAMES.get(value.dtype, ""), value.shape)
+            for tensor, value in zip(model.graph.outputs, walk.outputs, strict=True)
+        ),
+        peak_tensors=_peak_tensors(walk),
+        notes=tuple(notes),
+    )
+
+
+def _peak_tensors(walk: Walk) -> tuple[LiveTensor, ...]:
+    model, nodes = walk.model, walk.model.graph.nodes
+    if not walk.peak_bytes:
+        return ()
+    position = max(range(len(nodes)), key=lambda index: walk.tallies[nodes[index]].live_bytes)
+    tensors = [
+        LiveTensor(model.names[tensor], model.producers[tensor].name, value.shape, value.nbytes)
+        for tensor in memory.alive_at(model.graph, position)
+        if (value := walk.values[tensor]).nbytes and not value.constant
+    ]
+    if workspace := walk.tallies[nodes[position]].workspace_bytes:
+        tensors.append(LiveTensor("(workspace)", nodes[position].name, None, workspace))
+    return tuple(sorted(tensors, key=lambda tensor: -tensor.bytes))

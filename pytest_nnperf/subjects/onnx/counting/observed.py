@@ -1,0 +1,22 @@
+"""What one unoptimised run showed, in the form that the counter takes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ....core.results import Shape
+
+
+@dataclass
+class Execution:
+    outputs: list[tuple[int, Shape]]
+    """The type and shape of each output that is present and is a tensor."""
+    visits: Counter[str] = field(default_factory=Counter)
+    """How often each of the node's subgraphs ran."""
+    arguments: dict[int, list[tuple[int, Shape]]] = field(default_factory=dict)
+    """Where no rule gives them: the type and shape of each input of those subgraphs, visit by visit."""
+
+
+Observed = dict[int, list[Execution]]
+"""Each node's executions in order, by node number."""

@@ -1,0 +1,113 @@
+"""Seeded values for inputs that the user did not give, valid for the way the model uses them."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Mapping
+
+import numpy as np
+
+from ....core.errors import NnperfError
+from ....core.results import Shape
+from ....core.units import format_bytes
+from . import dtypes, roles
+from .graph import Model, Node, declared_dims
+
+MAX_GENERATED_BYTES = 16 << 30
+# Small indices stay valid for the baseline's side too when a vocabulary has grown since it was recorded.
+_MAX_INDEX = 100
+_KEEPS_RANGE = roles.REARRANGING | {"Slice", "Split", "Concat", "Tile", "Gather", "Where", "Clip", "Pad"}
+_SHIFTS = frozenset({"Add", "Sub", "Mul"})
+
+
+def generate(model: Model, name: str, types: Mapping[str, tuple[int, Shape]]) -> dtypes.Array:
+    """The same name, type and shape give the same values on every machine."""
+    dtype, shape = types[name]
+    if (size := dtypes.byte_size(dtype, shape)) > MAX_GENERATED_BYTES:
+        raise NnperfError(
+            f"The input {name!r} would take {format_bytes(size)}, over the limit of "
+            f"{format_bytes(MAX_GENERATED_BYTES)} for generated tensors. Check its shape."
+        )
+    kind = dtypes.to_numpy(dtype)
+    random = np.random.default_rng(zlib.crc32(name.encode()))
+    tensor = next(tensor for tensor in model.graph.inputs if model.names[tensor] == name)
+    if dtype == dtypes.STRING:
+        return np.full(shape, "text", object)
+    if "mask" in name.lower():
+        return np.ones(shape, kind)
+    if dtype == dtypes.BOOL:
+        return np.full(shape, "use_cache" not in name or _past_length(types) > 0)
+    bound = _index_bound(model, tensor)
+    if dtype in dtypes.FLOATS:
+        return np.asarray(random.random(shape, np.float32)).astype(kind)
+    if (length := _length(model, tensor, types)) is not None:
+        return np.full(shape, length, kind)
+    if "position" in name.lower() and shape:
+        return np.broadcast_to(np.arange(shape[-1]) % (bound or shape[-1] or 1), shape).astype(kind, order="C")
+    if bound is None and dtypes.BITS[dtype] > 16:
+        return np.ones(shape, kind)
+    # With no index to respect, a narrow integer is pixels or quantised data. It may be a divisor, so never 0.
+    low, high = (1, 2 ** (dtypes.BITS[dtype] - 1)) if bound is None else (0, max(1, min(bound, _MAX_INDEX)))
+    return np.asarray(random.integers(low, high, shape)).astype(kind)
+
+
+def _index_bound(model: Model, tensor: int) -> int | None:
+    """How many positions the tensor may index: None if it is no index, 0 if only zero is known to be safe."""
+    bounds, seen, pending = [], {tensor}, [(tensor, True)]
+    while pending:
+        current, exact = pending.pop()
+        for node, slot in model.consumers.get(current, ()):
+            onward = [inner for graph in node.graphs.values() for inner in graph.inputs]
+            if slot in roles.INDEXING.get(node.op_type, ()):
+                bounds.append(_table_rows(model, node, slot) if exact else 0)
+            elif node.op_type in _KEEPS_RANGE | _SHIFTS:
+                onward = list(node.outputs)
+            for following in set(onward) - seen:
+                seen.add(following)
+                pending.append((following, exact and node.op_type not in _SHIFTS))
+    return min(bounds, default=None)
+
+
+def _table_rows(model: Model, node: Node, slot: int) -> int:
+    embedding = node.op_type.endswith("EmbedLayerNormalization")
+    if not embedding and node.op_type not in ("Gather", "GatherBlockQuantized"):
+        return 0
+    table = node.inputs[slot + 2 if embedding else 0]
+    while table in model.producers and model.producers[table].op_type in ("DequantizeLinear", "Cast", "Identity"):
+        table = model.producers[table].inputs[0]
+    shape = model.stored[table].shape if table in model.stored else ()
+    axis: int = node.attr("axis", node.attr("gather_axis", 0))
+    return shape[axis] if -len(shape) <= axis < len(shape) else 0
+
+
+def _past_length(types: Mapping[str, tuple[int, Shape]]) -> int:
+    return next((shape[-2] for name, (_, shape) in types.items() if "past" in name and len(shape) >= 4), 0)
+
+
+def _length(model: Model, tensor: int, types: Mapping[str, tuple[int, Shape]]) -> int | None:
+    """The full length of the data, if the tensor holds sequence lengths."""
+
+    def shape_of(number: int) -> Shape:
+        return types.get(model.names[number], (0, ()))[1]
+
+    def longest(axis_of: Node | None = None) -> int:
+        if axis_of and shape_of(axis_of.inputs[0]):
+            return shape_of(axis_of.inputs[0])[int(axis_of.attr("layout", 0))]
+        for other in model.required_inputs:
+            shape, dims = shape_of(other), declared_dims(model.declared.get(other)) or ()
+            open_axes = [size for size, dim in zip(shape[1:], dims[1:], strict=False) if not isinstance(dim, int)]
+            if len(shape) > 1:
+                return (open_axes or shape[1:])[0]
+        return 1
+
+    name = model.names[tensor].lower()
+    for node, slot in roles.uses(model, tensor):
+        if node.op_type in ("LSTM", "GRU", "RNN") and slot == 4:
+            return longest(node)
+        if node.op_type == "GroupQueryAttention" and slot in (5, 6):
+            past, new = shape_of(node.inputs[3]), shape_of(node.inputs[0])
+            return (past[2] if past else 0) + (new[1] if new else longest()) - (slot == 5)
+    if re.search(r"(^|[^a-z]|seq)len(gth)?s?($|[^a-z])", name):
+        return 0 if "past" in name else longest()
+    return None

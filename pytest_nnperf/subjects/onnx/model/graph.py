@@ -1,0 +1,176 @@
+"""The graph that everything else works on: functions inlined, nodes sorted, tensors numbered."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
+
+from ....core.errors import NnperfError, brief, suggest
+from ....core.results import Shape
+from . import dtypes
+
+ABSENT = 0
+"""The number of an optional input or output that was left out."""
+STANDARD = ""
+MICROSOFT = "com.microsoft"
+ML = "ai.onnx.ml"
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A tensor that the model holds. Its values are read only on request."""
+
+    dtype: int
+    shape: Shape
+    load: Callable[[], TensorProto]
+    stored_elements: int | None = None
+    """Set for a sparse tensor, which loads as a dense one."""
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return dtypes.byte_size(self.dtype, self.shape)
+
+    def array(self) -> dtypes.Array:
+        tensor = self.load()
+        try:
+            if self.dtype == dtypes.INT64 and (content := tensor.raw_data):  # Shapes: there can be thousands.
+                return np.frombuffer(content, "<i8").reshape(self.shape)
+            return numpy_helper.to_array(tensor)
+        except (ValueError, TypeError, KeyError) as error:
+            raise NnperfError(f"The tensor {tensor.name!r} is damaged ({brief(error)}). Export it again.") from None
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    name: str
+    op_type: str
+    domain: str
+    opset: int
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    attributes: dict[str, AttributeProto]
+    graphs: dict[str, Graph]
+    origin: NodeProto
+    """The node whose metadata says where this one came from."""
+    reads: tuple[int, ...]
+    """The inputs that are present, and the outer tensors that its subgraphs use."""
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        if name not in self.attributes:
+            return default
+        value = helper.get_attribute_value(self.attributes[name])
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+@dataclass(eq=False)
+class Graph:
+    nodes: list[Node]
+    inputs: list[int]
+    outputs: list[int]
+    initializers: list[int]
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, each followed by the nodes of its subgraphs."""
+        for node in self.nodes:
+            yield node
+            for graph in node.graphs.values():
+                yield from graph.walk()
+
+    def captured(self) -> list[int]:
+        own = {*self.inputs, *self.initializers, *(tensor for node in self.nodes for tensor in node.outputs)}
+        used = [*(tensor for node in self.nodes for tensor in node.reads), *self.outputs]
+        return [tensor for tensor in dict.fromkeys(used) if tensor not in own]
+
+
+@dataclass(eq=False)
+class Model:
+    name: str
+    graph: Graph
+    ir_version: int
+    opsets: dict[str, int]
+    names: list[str]
+    """Each tensor's name in the file, by number."""
+    stored: dict[int, Stored]
+    declared: dict[int, TypeProto]
+    """Types as the file states them. Their shapes may be stale."""
+    notes: list[str] = field(default_factory=list)
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """All nodes. A node's position here is its number, and the position of its `Op` in a result."""
+        return list(self.graph.walk())
+
+    @cached_property
+    def numbers(self) -> dict[Node, int]:
+        return {node: number for number, node in enumerate(self.nodes)}
+
+    @cached_property
+    def producers(self) -> dict[int, Node]:
+        return {tensor: node for node in self.nodes for tensor in node.outputs if tensor}
+
+    @cached_property
+    def consumers(self) -> dict[int, list[tuple[Node, int]]]:
+        """For each tensor, the nodes that take it as an input, and in which position."""
+        found: dict[int, list[tuple[Node, int]]] = {}
+        for node in self.nodes:
+            for slot, tensor in enumerate(node.inputs):
+                if tensor:
+                    found.setdefault(tensor, []).append((node, slot))
+        return found
+
+    @property
+    def required_inputs(self) -> list[int]:
+        return [tensor for tensor in self.graph.inputs if tensor not in self.stored]
+
+    def with_outputs(self, names: Collection[str]) -> Model:
+        """Only what is needed to compute the named tensors."""
+        if not names:
+            return self
+        known = {self.names[tensor]: tensor for node in self.graph.nodes for tensor in node.outputs if tensor}
+        declared = {self.names[tensor]: tensor for tensor in self.graph.outputs}
+        known |= declared
+        wanted = []
+        for name in names:
+            tensor = known.get(name) or known.get(f"{name}:0")
+            if tensor is None:
+                raise NnperfError(f"{self.name} has no output {name!r}. {suggest(name, declared)}")
+            wanted.append(tensor)
+        return self.computing(dict.fromkeys(wanted))
+
+    def computing(self, outputs: Iterable[int]) -> Model:
+        wanted = list(outputs)
+        needed = set(wanted)
+        kept = []
+        for node in reversed(self.graph.nodes):
+            if not needed.isdisjoint(node.outputs):
+                kept.append(node)
+                needed.update(node.reads)
+        graph = Graph(
+            kept[::-1],
+            [tensor for tensor in self.graph.inputs if tensor in needed or tensor not in self.stored],
+            wanted,
+            [tensor for tensor in self.graph.initializers if tensor in needed],
+        )
+        for node in graph.walk():
+            needed.update(node.outputs, *(inner.initializers for inner in node.graphs.values()))
+        return replace(self, graph=graph, stored={key: value for key, value in self.stored.items() if key in needed})
+
+
+def declared_dims(declared: TypeProto | None) -> list[int | str | None] | None:
+    """Each axis as a size, a symbol, or None if it is open and has no name. None if even the rank is open."""
+    if declared is None or not declared.tensor_type.HasField("shape"):
+        return None
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in declared.tensor_type.shape.dim
+    ]

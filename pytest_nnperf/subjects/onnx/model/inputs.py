@@ -1,0 +1,253 @@
+"""Settling the type and shape of each input from what the user gave and what the model declares."""
+
+from __future__ import annotations
+
+import numbers
+import os
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ....core.errors import NnperfError, brief, suggest
+from ....core.results import Shape, TensorInfo
+from ....core.units import format_shape
+from . import dtypes
+from .generate import generate
+from .graph import Model, declared_dims
+
+Dims = Sequence[int | str | None]
+
+
+@dataclass(eq=False)
+class Feeds:
+    """The inputs of one run. Values that were not given are generated when first needed."""
+
+    model: Model
+    types: dict[str, tuple[int, Shape]]
+    given: dict[str, dtypes.Array]
+    symbols: dict[str, int]
+    notes: list[str]
+
+    def array(self, name: str) -> dtypes.Array:
+        return self.given[name] if name in self.given else generate(self.model, name, self.types)
+
+    @cached_property
+    def arrays(self) -> dict[str, dtypes.Array]:
+        return {name: self.array(name) for name in self.types}
+
+    @property
+    def infos(self) -> tuple[TensorInfo, ...]:
+        return tuple(TensorInfo(name, dtypes.NAMES[dtype], shape) for name, (dtype, shape) in self.types.items())
+
+
+def find_file(path: str | os.PathLike[str], root: Path, what: str) -> Path:
+    """Tried from the working directory, then from `root`."""
+    given = Path(os.path.expanduser(path))
+    tried = list(dict.fromkeys((given.absolute(), root / given)))
+    for candidate in tried:
+        if os.path.exists(candidate):
+            return candidate
+    siblings = [each.name for place in tried if os.path.isdir(place.parent) for each in place.parent.iterdir()]
+    hint = suggest(given.name, siblings)
+    raise NnperfError(
+        f"The {what} {str(path)!r} was not found. Looked for {' and '.join(map(str, tried))}. "
+        + (hint if hint.startswith("Did") else "Check the path.")
+    )
+
+
+def is_shape(value: object) -> bool:
+    return isinstance(value, tuple) and all(_is_whole(item) for item in value)
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def read_npz(path: str | os.PathLike[str], root: Path) -> dict[str, dtypes.Array]:
+    found = find_file(path, root, "inputs file")
+    try:
+        with found.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            return dict(archive)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise NnperfError(
+            f"{found} is not an .npz file of plain arrays ({brief(error)}). Save it with numpy.savez(path, NAME=array)."
+        ) from None
+
+
+def _by_name(model: Model, inputs: Any, root: Path) -> dict[str, Any]:
+    required = [model.names[tensor] for tensor in model.required_inputs]
+    if isinstance(inputs, str | os.PathLike):
+        inputs = read_npz(inputs, root)
+        if list(inputs) == [f"arr_{index}" for index in range(len(inputs))] and "arr_0" not in required:
+            inputs = list(inputs.values())
+    if inputs is None:
+        return {}
+    if not isinstance(inputs, Mapping):
+        items = inputs if isinstance(inputs, list | tuple) and not (inputs and is_shape(inputs)) else [inputs]
+        if len(items) > len(required):
+            raise NnperfError(
+                f"{len(items)} inputs were given, but {model.name} takes {len(required)}: {', '.join(required)}. "
+                "Write a shape as a tuple and values as a numpy array."
+            )
+        inputs = dict(zip(required, items, strict=False))
+    known = {model.names[tensor] for tensor in model.graph.inputs}
+    named = {}
+    for key, value in inputs.items():
+        name = key if key in known else f"{key}:0"  # TensorFlow names a node's first output so.
+        if name not in known:
+            listed = f"Its inputs are: {', '.join(required)}."
+            hint = suggest(key, required)
+            raise NnperfError(f"{model.name} has no input {key!r}. {listed} {hint * hint.startswith('Did')}".strip())
+        if value is not None:
+            named[name] = value
+    return named
+
+
+def _as_array(name: str, value: Any, dtype: int) -> dtypes.Array:
+    expected = dtypes.to_numpy(dtype)
+    try:
+        if hasattr(value, "detach"):
+            value = value.detach().cpu()
+            value = value.float().numpy().astype(expected) if "bfloat16" in str(value.dtype) else value.numpy()
+        array = np.asarray(value)
+        if not hasattr(value, "dtype"):  # Python numbers have no width of their own.
+            same_kind = array.dtype.kind in "iu" and expected.kind in "iu"
+            array = (
+                np.asarray(value, expected) if same_kind or np.can_cast(array.dtype, expected, "same_kind") else array
+            )
+    except (ValueError, TypeError, OverflowError) as error:
+        raise NnperfError(f"The input {name!r} is not an array ({brief(error)}). Pass an array or a shape.") from None
+    if dtypes.from_numpy(array.dtype) != dtype:
+        raise NnperfError(
+            f"The input {name!r} has dtype {array.dtype}, but the model takes {dtypes.NAMES[dtype]}. "
+            f"Convert it with .astype({expected.name!r})."
+        )
+    return np.asarray(array, expected, order="C")
+
+
+def _check_shape(name: str, shape: Shape, dims: Dims | None) -> None:
+    def fits(candidate: Iterable[int]) -> bool:
+        return all(not isinstance(dim, int) or dim == size for dim, size in zip(dims or (), candidate, strict=True))
+
+    if min(shape, default=0) < 0:
+        raise NnperfError(f"The input {name!r} has the shape {shape}. Give each axis its real size.")
+    if dims is None or (len(shape) == len(dims) and fits(shape)):
+        return
+    wanted = format_shape(["?" if dim is None else dim for dim in dims])
+    problem = f"The input {name!r} has shape {format_shape(shape)}, but the model takes {wanted}."
+    if len(shape) != len(dims):
+        batch = len(shape) + 1 == len(dims) and fits((dims[0] if isinstance(dims[0], int) else 1, *shape))
+        fix = "Add the batch axis: x[None]." if batch else "Reshape it."
+        raise NnperfError(f"{problem} Its rank is {len(shape)}, not {len(dims)}. {fix}")
+    last = len(shape) - 1
+    for order in ((0, last, *range(1, last)), (0, *range(2, last + 1), 1)) if last > 1 else ():
+        if fits(shape[axis] for axis in order):
+            raise NnperfError(f"{problem} The layout differs (NCHW against NHWC): use x.transpose{order}.")
+    raise NnperfError(f"{problem} Pass that shape, or export the model with a dynamic axis there.")
+
+
+def _check_dims(model: Model, dims: Any, declared: Mapping[str, Dims | None], is_old: bool) -> dict[str, int]:
+    if not isinstance(dims, Mapping):
+        raise NnperfError(f"dims={dims!r} is not a dict. Write dims={{'batch': 2}}.")
+    symbols = dict.fromkeys(
+        axis_name(name, axis, dim)
+        for name, axes in declared.items()
+        for axis, dim in enumerate(axes or ())
+        if not isinstance(dim, int)
+    )
+    for symbol, size in dims.items():
+        if symbol not in symbols and not is_old:
+            raise NnperfError(f"dims: {model.name} has no dynamic axis {symbol!r}. {suggest(symbol, symbols)}")
+        if not _is_whole(size) or size < 0:
+            raise NnperfError(f"dims: {symbol!r} is {size!r}. Give a whole number, 0 or more.")
+    return {symbol: int(size) for symbol, size in dims.items() if symbol in symbols}
+
+
+def axis_name(name: str, axis: int, dim: str | None) -> str:
+    """The key for an open axis in `dims`."""
+    return dim if dim and dim not in ("?", "None", "-1") else f"{name}[{axis}]"
+
+
+def summed_axis(symbol: str, symbols: Mapping[str, int]) -> int | None:
+    """The size of an axis with a name like "past + 1", whose parts are known."""
+    parts = [part.strip() for part in symbol.split("+")]
+    if len(parts) > 1 and all(part in symbols or part.isdecimal() for part in parts):
+        return sum(symbols[part] if part in symbols else int(part) for part in parts)
+    return None
+
+
+def resolve(model: Model, inputs: Any = None, dims: Any = None, root: Path = Path(), *, is_old: bool = False) -> Feeds:
+    """`dims` is written for the new model, so the old one of a pair may lack some of its axes."""
+    named = _by_name(model, inputs, root)
+    tensors = {model.names[t]: t for t in model.graph.inputs if t not in model.stored or model.names[t] in named}
+    declared = {name: declared_dims(model.declared.get(tensor)) for name, tensor in tensors.items()}
+    symbols = _check_dims(model, {} if dims is None else dims, declared, is_old)
+    from_dims = dict(symbols)
+    kinds, shapes, given = {}, {}, {}
+    for name, tensor in tensors.items():
+        kinds[name] = model.declared[tensor].tensor_type.elem_type if tensor in model.declared else 0
+        if not dtypes.BITS.get(kinds[name]):
+            raise NnperfError(
+                f"The input {name!r} of {model.name} is not a plain tensor. Export it with tensor inputs."
+            )
+        if name not in named:
+            continue
+        if isinstance(named[name], tuple) and any(size is None for size in named[name]):
+            raise NnperfError(f"The input {name!r} has the shape {named[name]}. Give each axis its real size.")
+        if is_shape(named[name]):
+            shapes[name] = tuple(map(int, named[name]))
+        else:
+            given[name] = _as_array(name, named[name], kinds[name])
+            shapes[name] = given[name].shape
+        _check_shape(name, shapes[name], declared[name])
+        for axis, (dim, size) in enumerate(zip(declared[name] or (), shapes[name], strict=False)):
+            if not isinstance(dim, int):
+                symbol = axis_name(name, axis, dim)
+                if from_dims.get(symbol, size) != size:
+                    raise NnperfError(
+                        f"dims sets {symbol!r} to {from_dims[symbol]}, but the input {name!r} has {size} there. "
+                        "Make them agree, or drop it from dims."
+                    )
+                symbols.setdefault(symbol, size)
+    notes = _settle_open_axes(model, {name: declared[name] for name in tensors if name not in shapes}, symbols, shapes)
+    return Feeds(model, {name: (kinds[name], shapes[name]) for name in tensors}, given, symbols, notes)
+
+
+def _settle_open_axes(
+    model: Model, declared: Mapping[str, Dims | None], symbols: dict[str, int], shapes: dict[str, Shape]
+) -> list[str]:
+    """Fills in `shapes` for the inputs that the user left out. Returns notes on what was assumed."""
+    axes: dict[str, list[int | str]] = {}
+    for name, dims in declared.items():
+        if dims is None:
+            raise NnperfError(
+                f"{model.name} does not declare the rank of {name!r}. Pass inputs={{{name!r}: (1, ...)}}."
+            )
+        axes[name] = [dim if isinstance(dim, int) else axis_name(name, axis, dim) for axis, dim in enumerate(dims)]
+    chosen = dict(symbols)
+    leading = dict.fromkeys(dims[0] for dims in axes.values() if dims and isinstance(dims[0], str))
+    assumed = [symbol for symbol in leading if symbol not in symbols and summed_axis(symbol, symbols) is None]
+    symbols.update(dict.fromkeys(assumed, 1))
+    unbound = {}
+    for dim in (dim for dims in axes.values() for dim in dims if isinstance(dim, str) and dim not in symbols):
+        size = summed_axis(dim, symbols)
+        if size is None:
+            unbound[dim] = 64
+        else:
+            symbols[dim] = size
+    if unbound:
+        example = chosen | dict.fromkeys(assumed, 1) | unbound
+        pasted = {dim: size for dim, size in example.items() if dim in chosen or summed_axis(dim, example) is None}
+        text = ", ".join(f'"{dim}": {size}' for dim, size in pasted.items())
+        raise NnperfError(
+            f"{model.name} has dynamic axes with no size: {', '.join(unbound)}. Paste this, with your own sizes:\n"
+            f"    dims={{{text}}}\n(on the command line: --dim NAME=SIZE)"
+        )
+    for name, sizes in axes.items():
+        shapes[name] = tuple(symbols[dim] if isinstance(dim, str) else dim for dim in sizes)
+    return [f"The leading axis {symbol!r} was not given, so it is 1. Set it with dims." for symbol in assumed]

@@ -1,0 +1,136 @@
+"""Opening whatever the user calls a model."""
+
+from __future__ import annotations
+
+import importlib.util
+import io
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from google.protobuf.message import DecodeError
+from onnx import ModelProto
+
+from ....core.errors import NnperfError
+from ....core.settings import Settings
+from .build import build
+from .graph import Model
+from .inputs import Feeds, find_file, resolve
+from .skim import TruncatedError, skim_file, skim_proto
+
+_EXPORT = "Load it into its model and pass that, or export it to ONNX."
+_SIGNATURES = (
+    (0, b"version https://git-lfs", "is a Git LFS pointer. Run `git lfs pull`, or set `lfs: true` in CI."),
+    (0, b"PK\x03\x04", f"is a zip archive such as a PyTorch checkpoint, not an ONNX model. {_EXPORT}"),
+    *((0, bytes([0x80, n]), f"is a pickled checkpoint, not an ONNX model. {_EXPORT}") for n in range(2, 6)),
+    (0, b"\x89HDF", f"is an HDF5 checkpoint, not an ONNX model. {_EXPORT}"),
+    (0, b"GGUF", "is a GGUF checkpoint, not an ONNX model. Export the model to ONNX."),
+    (0, b"\x1f\x8b", "is compressed with gzip. Unpack it first."),
+    (0, b"\x93NUMPY", "is a numpy array, not a model. Pass the .onnx file."),
+    (0, b"<", "is a web page, not an ONNX model. Download the raw file."),
+    (4, b"ORTM", "is in onnxruntime's .ort format. Pass the .onnx file that it was made from."),
+    (4, b"TFL3", "is a TensorFlow Lite model. Convert it with `python -m tf2onnx.convert --tflite`."),
+    (6, b'\x00\x00{"', f"is a safetensors checkpoint, not an ONNX model. {_EXPORT}"),
+)  # fmt: skip
+
+
+def _read(reopen: Callable[[], BinaryIO], name: str, folder: Path | None) -> Model:
+    try:
+        with reopen() as file:
+            head = file.read(64)
+        if not head:
+            raise NnperfError(f"{name} is empty. Export or download the model again.")
+        for offset, signature, problem in _SIGNATURES:
+            if head.startswith(signature, offset) and (offset or head[0] != 8):
+                raise NnperfError(f"{name} {problem}")
+        proto, loaders = skim_file(reopen)
+    except OSError as error:
+        raise NnperfError(f"Could not read {name}: {error.strerror}. Check its permissions.") from None
+    except DecodeError as error:
+        cut = isinstance(error, TruncatedError) and head[0] == 8
+        problem = "is truncated" if cut else "is damaged or is not an ONNX model"
+        raise NnperfError(f"{name} {problem}. Export or download it again.") from None
+    if not proto.graph.output:
+        raise NnperfError(
+            f"{name} holds no graph with outputs: it is truncated or is not an ONNX model. Export it again."
+        )
+    return build(proto, name, loaders, folder)
+
+
+def read_file(path: Path) -> Model:
+    return _read(lambda: path.open("rb"), path.name, path.parent)
+
+
+def _from_proto(proto: ModelProto, name: str) -> Model:
+    if not proto.graph.output:
+        raise NnperfError("The ModelProto has no graph with outputs. Pass a whole model.")
+    skeleton, loaders = skim_proto(proto)
+    return build(skeleton, name, loaders)
+
+
+def _packages(source: object) -> set[str]:
+    """The packages that an object's classes come from. This avoids importing a framework to ask it."""
+    return {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
+
+
+def _require(extra: str, converter: str) -> None:
+    for package in (extra, converter):
+        if importlib.util.find_spec(package) is None:
+            raise NnperfError(
+                f"A {extra} model needs {package}. Run: pip install {package}, or install our extra '{extra}'."
+            )
+
+
+def _is_tensorflow(source: object) -> bool:
+    if not isinstance(source, Path):
+        return bool(_packages(source) & {"tensorflow", "keras", "tf_keras"})
+    if source.is_dir():
+        return (source / "saved_model.pb").exists()
+    if source.suffix == ".pb":  # ONNX files are sometimes named so too. A GraphDef starts with its first node.
+        with source.open("rb") as file:
+            return file.read(1) == b"\n" or source.name == "saved_model.pb"
+    return source.suffix == ".keras"
+
+
+def open_model(source: Any, inputs: Any, settings: Settings, root: Path) -> tuple[Model, Any]:
+    """The model, cut down to `settings.outputs`, and the inputs in the form that it takes them."""
+    if isinstance(source, str | os.PathLike):
+        source = find_file(source, root, "model")
+    if _is_tensorflow(source):
+        _require("tensorflow", "tf2onnx")
+        from .tensorflow import convert
+
+        proto, name = convert(source, inputs, settings.outputs, root)
+        model = _from_proto(proto, name)
+    elif "torch" in _packages(source) or (isinstance(source, Path) and source.suffix == ".pt2"):
+        _require("torch", "onnxscript")
+        from .pytorch import export
+
+        proto, name, inputs = export(source, inputs, settings, root)
+        model = _from_proto(proto, name)
+    elif isinstance(source, Path):
+        if source.is_dir():
+            found = sorted(each.name for each in source.glob("*.onnx"))
+            raise NnperfError(
+                f"{source} is a folder. Name a model file in it{f', such as {found[0]}' if found else ''}."
+            )
+        model = read_file(source)
+    elif isinstance(source, bytes | bytearray | memoryview):
+        model = _read(partial(io.BytesIO, bytes(source)), "model", None)
+    elif isinstance(source, ModelProto):
+        model = _from_proto(source, source.graph.name or "model")
+    else:
+        raise NnperfError(
+            f"A {type(source).__name__} is not a model. Pass a path, bytes, an onnx.ModelProto, a torch module or "
+            "exported program, or a TensorFlow or Keras model."
+        )
+    return model.with_outputs(settings.outputs), inputs
+
+
+def load(
+    source: Any, inputs: Any, dims: Any, settings: Settings, root: Path, *, is_old: bool = False
+) -> tuple[Model, Feeds]:
+    model, inputs = open_model(source, inputs, settings, root)
+    return model, resolve(model, inputs, dims, root, is_old=is_old)

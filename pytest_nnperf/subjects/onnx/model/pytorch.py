@@ -1,0 +1,199 @@
+"""Exporting torch modules and exported programs to ONNX."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import io
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch.utils import _pytree as pytree
+
+from ....core.errors import NnperfError, brief
+from ....core.files import cache_folder
+from ....core.settings import Settings
+from . import export_cache
+from .inputs import read_npz
+from .provenance import REWRITE_KEY, SCOPES_KEY, STACK_KEY
+from .untrained import Nudger
+
+_LAYERS = ("Conv", "ConvTranspose", "Gemm")
+
+
+def _as_tensor(value: Any) -> Any:
+    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+
+
+def _arguments(source: Any, inputs: Any, root: Path) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(inputs, str | os.PathLike):
+        inputs = read_npz(inputs, root)
+    if inputs is None:
+        if getattr(source, "example_inputs", None) is None:
+            raise NnperfError("A torch module needs example inputs: nnperf(module, torch.randn(1, 3, 224, 224)).")
+        return source.example_inputs[0], dict(source.example_inputs[1])
+    if isinstance(inputs, Mapping):
+        return (), pytree.tree_map(_as_tensor, dict(inputs))
+    args = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+    if args and all(isinstance(each, int) for each in args):
+        raise NnperfError(f"A torch module takes example tensors, not a shape. Pass torch.randn{args}.")
+    args = pytree.tree_map(_as_tensor, args)
+    keywords = inspect.signature(source.forward).parameters if isinstance(source, torch.nn.Module) else ()
+    if len(args) > 1 and isinstance(args[-1], dict) and all(key in keywords for key in args[-1]):
+        return args[:-1], args[-1]  # As torch.onnx.export takes them.
+    return args, {}
+
+
+@contextlib.contextmanager
+def _evaluating(module: Any) -> Iterator[Any]:
+    """A copy in eval mode that shares the parameters, so that whatever `forward` does to the module is lost with it."""
+    modes = {part: part.training for part in module.modules()}
+    try:
+        stand_in = copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
+    except Exception:  # A module may hold anything, such as a lock or a computed weight.
+        stand_in = module
+    try:
+        yield stand_in.eval()
+    finally:
+        for part, training in modes.items():
+            part.training = training
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter's chatter is not the user's concern, and its warnings would be errors under `-W error`."""
+    disabled, tracing = logging.root.manager.disable, logging.getLogger("torch.__trace")
+    logging.disable(logging.CRITICAL)
+    handlers, tracing.handlers = tracing.handlers, []  # This logger ignores `disable`, and pytest listens to it.
+    try:
+        with (
+            warnings.catch_warnings(),
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+            torch.random.fork_rng(devices=[]),
+            torch.no_grad(),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(disabled)
+        tracing.handlers = handlers
+
+
+def _failure(name: str, error: BaseException) -> NnperfError:
+    """The root cause and the user's line, in place of the exporter's pages of advice."""
+    place = ""
+    while True:
+        traceback = error.__traceback__
+        while traceback:
+            code = traceback.tb_frame.f_code
+            file = Path(code.co_filename)
+            if code.co_name == "forward" and {"torch", "onnxscript"}.isdisjoint(file.parts):
+                place = f" at {file.name}:{traceback.tb_lineno}"
+            traceback = traceback.tb_next
+        if error.__cause__ is None:
+            break
+        error = error.__cause__
+    fix = "Check the example inputs, and that torch.export.export accepts the module."
+    if "data-dependent" in str(error):
+        fix = "The module branches on a tensor's value. Write that with torch.cond or torch.where."
+    return NnperfError(
+        f"torch could not export {name}{place}: {type(error).__name__}: {brief(error, lines=2, width=300)}\n{fix}"
+    )
+
+
+def _nudge_untrained(program: Any) -> None:
+    from onnxscript import ir
+
+    nudger, parameters = Nudger(), set(program.exported_program.graph_signature.parameters)
+    done: dict[object, Any] = {}  # Tied weights stay equal.
+    for name, value in program.model.graph.initializers.items():
+        weight = getattr(value.const_value, "raw", None)
+        is_learned = name in parameters or name.endswith(("running_mean", "running_var"))
+        if is_learned and isinstance(weight, torch.Tensor) and weight.is_floating_point():
+            key = weight.data_ptr(), weight.shape
+            if key not in done:
+                done[key] = nudger.nudged(weight.detach().cpu().float().numpy(), torch.finfo(weight.dtype).eps)
+            if done[key] is not None:
+                value.const_value = ir.tensor(done[key].astype(value.const_value.dtype.numpy()), name=name)
+
+
+def _convert(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> onnx.ModelProto:
+    if args and isinstance(args[-1], dict) and not kwargs:
+        args = (*args, {})  # The exporter takes a last dict for keywords.
+    program = torch.onnx.export(source, args, kwargs=kwargs, dynamo=True, optimize=False, verbose=False)
+    _nudge_untrained(program)
+    # Folding a BatchNorm into the layer before it leaves that layer with the BatchNorm's scope and stack.
+    layers = {}
+    for node in program.model.graph:
+        before = node.inputs[0].producer() if node.op_type == "BatchNormalization" else None
+        if before is not None and before.op_type in _LAYERS:
+            layers[node.metadata_props.get(SCOPES_KEY)] = dict(before.metadata_props)
+    program.optimize()
+    for node in program.model.graph:
+        if node.op_type in _LAYERS and (own := layers.get(node.metadata_props.get(SCOPES_KEY))):
+            node.metadata_props.update({key: own[key] for key in (SCOPES_KEY, STACK_KEY) if key in own})
+            node.metadata_props.pop(REWRITE_KEY, None)
+    proto: onnx.ModelProto = program.model_proto
+    return proto
+
+
+def _load_program(path: Path) -> Any:
+    try:
+        with _quietly():
+            return torch.export.load(path)
+    except Exception as error:
+        raise NnperfError(
+            f"{path.name} is not an exported program ({brief(error)}). Save it with torch.export.save."
+        ) from None
+
+
+def export(source: Any, inputs: Any, settings: Settings, root: Path) -> tuple[onnx.ModelProto, str, list[Any]]:
+    """The model, its name, and its inputs in order."""
+    if isinstance(source, Path):
+        source = _load_program(source)
+    is_program = isinstance(source, torch.export.ExportedProgram)
+    name = "exported program" if is_program else type(source).__name__
+    if not is_program and not isinstance(source, torch.nn.Module):
+        raise NnperfError(f"A torch {name} is not a model. Pass the torch.nn.Module.")
+    if isinstance(source, torch.jit.ScriptModule):
+        raise NnperfError("torch's exporter does not take TorchScript. Pass the torch.nn.Module that it was made from.")
+    args, kwargs = _arguments(source, inputs, root)
+    tensors = _input_tensors(source, args, kwargs)
+
+    def prepared() -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext(source) if is_program else _evaluating(source)
+
+    def examples() -> Any:
+        """`forward` may change its inputs in place."""
+        return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), (args, kwargs))
+
+    folder = cache_folder(settings.cache_dir, "exports")
+    with _quietly():
+        with prepared() as module:
+            key = export_cache.fingerprint(module, *examples())
+        proto = export_cache.fetch(folder, key)
+        if proto is None:
+            try:
+                with prepared() as module:
+                    proto = _convert(module, *examples())
+            except Exception as error:
+                raise _failure(name, error) from None
+            export_cache.store(folder, key, proto)
+    return proto, name, tensors
+
+
+def _input_tensors(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """In the order of the graph's inputs. Anything that is not a tensor is fixed into the graph."""
+    if isinstance(source, torch.export.ExportedProgram):
+        order = source.call_spec.in_spec.child(1).context
+        kwargs = {key: kwargs[key] for key in order if key in kwargs} | kwargs
+    return [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]

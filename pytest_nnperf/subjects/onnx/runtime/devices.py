@@ -1,0 +1,177 @@
+"""Choosing a device, and proving that it really starts."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import tempfile
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from ....core.errors import NnperfError, brief, suggest
+from ....core.settings import Settings
+from ..model import dtypes
+from . import providers
+from .providers import CPU, ENGINE_CACHE, PROVIDERS, Provider
+from .session import Session, Spec, plugin_devices
+
+_ALIASES = {"dml": "directml", "trt": "tensorrt"}
+_SOFTWARE_VENDORS = (0, 0x1414, 0x1AE0, 0x10005)  # None, Microsoft's WARP, SwiftShader, Mesa's lavapipe.
+
+
+@dataclass(frozen=True)
+class Device:
+    provider: Provider
+    index: int = 0
+    plugin_library: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.provider.name}:{self.index}" if self.index else self.provider.name
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.provider == CPU
+
+    def spec(self, model: Path, settings: Settings, **extra: Any) -> Spec:
+        """Engines are cached beside the staged model: providers key them by names, which two models may share."""
+        provider, engines = self.provider, model.parent / "engines"
+        options = {key: str(engines) if value == ENGINE_CACHE else value for key, value in provider.options.items()}
+        if options:
+            engines.mkdir(exist_ok=True)
+        if provider.index_option and self.plugin_library is None:
+            options[provider.index_option] = str(self.index)
+        fields: dict[str, Any] = {
+            "providers": list(dict.fromkeys((provider.full_name, *provider.helpers, CPU.full_name))),
+            "provider_options": options | dict(settings.provider_options),
+            "plugin_library": self.plugin_library,
+            "device_index": self.index,
+            "device_memory": provider.device_memory,
+            "waits_by_reading": provider.waits_by_reading,
+            "threads": settings.threads,
+            "optimization": settings.optimization,
+            "memory_pattern": provider.memory_pattern,
+            "libraries": list(settings.custom_op_libraries),
+        }
+        return Spec(str(model), **fields | extra)
+
+    def hardware(self) -> str | None:
+        """The vendor's and the device's ids, if onnxruntime sees a real accelerator behind the provider."""
+        if not hasattr(providers.import_onnxruntime(), "get_ep_devices"):
+            return None
+        found = [each.device for each in plugin_devices(self.provider.full_name, self.plugin_library or "")]
+        real = [each for each in found if each.type.name != "CPU" and each.vendor_id not in _SOFTWARE_VENDORS]
+        return f"{real[self.index].vendor_id:04x}:{real[self.index].device_id:04x}" if self.index < len(real) else None
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Keeps other processes on this host, such as xdist workers, from timing on the same accelerator."""
+        if self.is_cpu:
+            yield
+            return
+        import filelock
+
+        # Keyed by index alone: cuda:0 and tensorrt:0 are one GPU.
+        path = Path(tempfile.gettempdir()) / f"nnperf-accelerator-{self.index}.lock"
+        with filelock.FileLock(path, mode=0o666):
+            yield
+
+
+def _known_providers() -> list[Provider]:
+    """Ours, then any other that this onnxruntime or a plugin offers."""
+    ort = providers.import_onnxruntime()
+    registered = [each.ep_name for each in ort.get_ep_devices()] if hasattr(ort, "get_ep_devices") else []
+    names = dict.fromkeys((*ort.get_available_providers(), *providers.plugin_libraries(), *registered))
+    others = [name for name in names if name not in ("AzureExecutionProvider", *(each.full_name for each in PROVIDERS))]
+    short = {name: name.removesuffix("ExecutionProvider").lower() for name in others}
+    return [*PROVIDERS, *(Provider(short[name], name, "its package", waits_by_reading=True) for name in others)]
+
+
+def _device(provider: Provider, index: int = 0) -> Device:
+    library = providers.plugin_libraries().get(provider.full_name)
+    compiled_in = provider in PROVIDERS or provider.full_name in providers.import_onnxruntime().get_all_providers()
+    return Device(provider, index, library or (None if compiled_in else ""))
+
+
+@cache
+def problem(device: Device) -> str | None:
+    """Why the device cannot be used, or None if a small model ran on it."""
+    ort, provider = providers.import_onnxruntime(), device.provider
+    if device.index and device.plugin_library is None and not provider.index_option:
+        return f"{provider.name} takes no device index. Write {provider.name!r}."
+    if device.is_cpu:
+        return None
+    if device.plugin_library is None and provider.full_name not in ort.get_available_providers():
+        return providers.overwritten_build() or f"This onnxruntime has no {provider.full_name}. {provider.remedy}"
+    ends = [helper.make_tensor_value_info(name, dtypes.FLOAT, [4, 4]) for name in "xy"]
+    graph = helper.make_graph([helper.make_node("MatMul", ["x", "x"], ["y"])], "probe", ends[:1], ends[1:])
+    with tempfile.TemporaryDirectory(prefix="nnperf-") as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        path = Path(folder) / "probe.onnx"
+        model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+        path.write_bytes(model.SerializeToString())
+        try:
+            if provider.package == "onnxruntime-gpu" and hasattr(ort, "preload_dlls"):
+                with contextlib.redirect_stdout(io.StringIO()):
+                    ort.preload_dlls()
+            inputs = {"x": (np.ones((4, 4), "f4"), dtypes.FLOAT)}
+            with contextlib.closing(Session(device.spec(path, Settings()), inputs)) as session:
+                session.measure(1)
+        except Exception as error:
+            return (
+                f"It did not start: {brief(error, width=240).rstrip('.')}. "
+                f"Check the driver, and that {provider.package} and the libraries it needs are installed."
+            )
+    return None
+
+
+def _skipped_by_auto(device: Device) -> str | None:
+    if not device.provider.automatic:
+        return "used only by name"
+    if device.provider.name == "webgpu":
+        try:
+            return None if device.hardware() else "software adapter, used only by name"
+        except Exception as error:
+            return brief(error)
+    return None
+
+
+@cache
+def choose(name: str) -> Device:
+    """The device for a `device` setting. It never stands in one device for another."""
+    wanted, _, index = name.strip().partition(":")
+    if wanted.lower() == "auto" and not index:
+        if clash := providers.overwritten_build():
+            raise NnperfError(f"{clash}\nOr set device='cpu' to time on the CPU.")
+        automatic = (_device(provider) for provider in PROVIDERS if provider.automatic)
+        return next((each for each in automatic if not _skipped_by_auto(each) and not problem(each)), Device(CPU))
+    known = {key.lower(): provider for provider in _known_providers() for key in (provider.name, provider.full_name)}
+    provider = known.get(_ALIASES.get(wanted.lower(), wanted.lower()))
+    if provider is None or (index and not index.isdecimal()):
+        hint = suggest("cuda" if wanted.lower() == "gpu" else wanted, ["auto", *known])
+        raise NnperfError(f"Unknown device {name!r}. {hint} `nnperf devices` lists those that work here.")
+    device = _device(provider, int(index or 0))
+    if reason := problem(device):
+        raise NnperfError(f"The device {name!r} cannot be used. {reason}")
+    return device
+
+
+def survey() -> list[tuple[Device, bool, str]]:
+    """Each device, whether it works, and a remark."""
+    rows = []
+    for device in map(_device, _known_providers()):
+        reason = problem(device)
+        rows.append((device, reason is None, reason or ("" if device.is_cpu else _skipped_by_auto(device) or "")))
+    return rows
+
+
+def short_name(full_name: str) -> str:
+    known = (provider.name for provider in PROVIDERS if provider.full_name == full_name)
+    return next(known, full_name.removesuffix("ExecutionProvider").lower())

@@ -1,0 +1,203 @@
+"""Time per op, from the runtime's profiler. It explains a verdict and never makes one: the profiler slows each op."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ....core.errors import NnperfError
+from ....core.results import Measurement, Op, Profile, Span, quantile
+from ....core.units import plural, some_of
+from ....measure.timing import Progress, quiet
+from ..model.graph import Model
+from ..model.load import read_file
+from . import trace
+from .attribution import UNATTRIBUTED, Attribution
+from .devices import short_name
+from .stage import LoadError, Running, Stage
+from .trace import Event, Run
+
+_MAX_EVENTS = 6000  # Writing and parsing an event costs about 20 microseconds.
+_WARMUP_RUNS, _MAX_RUNS = 2, 100
+
+
+def profile(
+    subjects: Sequence[tuple[Stage, Measurement]], progress: Progress = quiet, *, thorough: bool = False
+) -> list[Measurement]:
+    """The same measurements with times on their ops. Several models are run in turn, so that noise hits them alike."""
+    settings = subjects[0][0].settings
+    events = max(sum(op.calls for op in counts.ops if op.op_type != "Constant") for _, counts in subjects)
+    fewest, most, target_s = (4, 40, 0.3) if thorough else (3, 20, 0.05)
+    most = min(settings.runs or 0, _MAX_RUNS) or max(
+        min(most, _MAX_EVENTS * (1 + 3 * thorough) // max(events, 1)), 2 * fewest
+    )
+    most = max(min(most, 300_000 // max(events, 1) - _WARMUP_RUNS), 1)
+    with contextlib.ExitStack() as stack:
+        opened = [_open(stack, stage) for stage, _ in subjects]
+        started, runs = time.perf_counter(), 0
+        while runs < most + _WARMUP_RUNS:
+            progress(f"profiling, run {runs + 1}")
+            for session, _ in opened[:: -1 if runs % 2 else 1]:
+                session.measure(1, with_copies=True)
+            runs += 1
+            spent = time.perf_counter() - started
+            enough = runs >= fewest + _WARMUP_RUNS and spent > target_s
+            if not settings.runs and (enough or spent * (1 + 1 / runs) > settings.max_time / 5):
+                break
+        traces = [(trace.read(session.end_profiling()), _read_optimized(path)) for session, path in opened]
+    return [_with_times(stage, counts, *found) for (stage, counts), found in zip(subjects, traces, strict=True)]
+
+
+def _open(stack: contextlib.ExitStack, stage: Stage) -> tuple[Running, Path | None]:
+    path = stage.scratch("optimized") + ".onnx"
+    if not stage.device.provider.options:  # A model with compiled nodes cannot be saved.
+        with contextlib.suppress(LoadError):
+            session = stack.enter_context(stage.open(profile_prefix=stage.scratch("profile"), optimized_path=path))
+            return session, Path(path)
+    return stack.enter_context(stage.open(profile_prefix=stage.scratch("profile"))), None
+
+
+def _read_optimized(path: Path | None) -> Model | None:
+    try:
+        return read_file(path) if path else None
+    except NnperfError:
+        return None
+
+
+def _device(event: Event) -> str:
+    return short_name(event.args.get("provider", ""))
+
+
+def _with_times(stage: Stage, counts: Measurement, runs: list[Run], optimized: Model | None) -> Measurement:
+    if not runs:
+        note = "No time per op: one run executes more ops than the runtime's profiler can record."
+        return replace(counts, notes=(*counts.notes, note))
+    device, attribution = stage.device, Attribution(stage.model, counts.ops, optimized)
+    first_run = runs[0].events
+    if not device.is_cpu and first_run and all(_device(event) == "cpu" for event in first_run):
+        raise NnperfError(
+            f"Every op of {counts.model} fell back to the CPU: {device.name} runs none of them. Set device='cpu', or "
+            f"check that {device.provider.package} supports the model's ops and types."
+        )
+    has_device_times = any(event.device_time is not None for run in runs for event in run.events)
+    queued = device.provider.queues and not device.is_cpu
+    rows, glue_rows = list(counts.ops), dict[tuple[str, int], int]()
+    kernels: dict[int, Event] = {}
+
+    def row_of(event: Event) -> int:
+        row = attribution.owner(event)
+        if row < 0:
+            if (event.op_type, row) not in glue_rows:
+                glue_rows[event.op_type, row] = len(rows)
+                kind = "unattributed" if row == UNATTRIBUTED else "runtime"
+                rows.append(Op(f"({kind} {event.op_type})", event.op_type, kind, calls=0))
+            row = glue_rows[event.op_type, row]
+        if row not in kernels or event.duration > kernels[row].duration:
+            kernels[row] = event
+        return row
+
+    steps = [_spans(run, list(map(row_of, run.events)), has_device_times) for run in runs]
+    skipped = min(_WARMUP_RUNS, len(runs) - 1)
+    sums = [_by_row(spans) for spans in steps]
+    for row, event in kernels.items():
+        # Without device events, the host's time in a queued kernel says nothing about what the op costs.
+        unknown = queued and _device(event) != "cpu" and not has_device_times
+        rows[row] = _timed(rows[row], event, [step.get(row) for step in sums], skipped, unknown)
+        if row >= len(counts.ops):
+            rows[row] = replace(rows[row], calls=sum(span.op == row for span in steps[-1]))
+    fused = attribution.fused()
+    hidden = any(op.domain == "unattributed" for op in rows) or (queued and not has_device_times)
+    for row, op in enumerate(counts.ops):
+        if row not in kernels:
+            host = rows[fused[row]] if row in fused else None
+            zero = None if hidden and op.op_type != "Constant" and (host is None or host.time_s is None) else 0.0
+            times = dict.fromkeys(("time_s", "cpu_time_s", "accelerator_time_s", "mean_time_s", "first_time_s"), zero)
+            rows[row] = replace(op, **times, fused_into=host and host.name, device=host and host.device)  # type: ignore[arg-type]
+    kernel_s = [(op.cpu_time_s or 0.0) + (op.accelerator_time_s or 0.0) for op in rows]
+    lost_s = sum(spent for op, spent in zip(rows, kernel_s, strict=True) if op.domain == "unattributed")
+    summary = Profile(
+        run_s=tuple(run.duration / 1e6 for run in runs[skipped:]),
+        kernels=dict(sorted(Counter(kind for _, kind in {(e.name, e.op_type) for e in first_run}).items())),
+        glue=tuple(rows[len(counts.ops) :]),
+        attributed=1 - lost_s / (sum(kernel_s) or 1),
+        arena_peak_bytes=arena_peak(
+            [event for run in runs for event in run.events if _device(event) == device.provider.name]
+        ),
+        steps=tuple(steps[skipped:]),
+    )
+    notes = _placement_notes(device.name, rows, queued and not has_device_times) if not device.is_cpu else []
+    return replace(counts, ops=tuple(rows[: len(counts.ops)]), profile=summary, notes=(*counts.notes, *notes))
+
+
+def _spans(run: Run, rows: Sequence[int], has_device_times: bool) -> tuple[Span, ...]:
+    spans, backlog = [], 0.0
+    for event, row in zip(run.events, rows, strict=True):
+        host = float(max(event.duration - event.nested, 0))
+        if event.op_type == "MemcpyToHost":  # It waits for all the work queued so far, which is counted already.
+            host, backlog = max(host - backlog, 0), 0
+        backlog += event.device_time or 0
+        on_device = (event.device_time or 0) / 1e6 if has_device_times else None
+        spans.append(
+            Span(row, (event.start - run.start) / 1e6, event.duration / 1e6, host / 1e6, on_device, event.thread)
+        )
+    return tuple(spans)
+
+
+def _by_row(spans: Sequence[Span]) -> dict[int, tuple[float, float, float]]:
+    """For one run: each row's first start, its CPU time and its accelerator time."""
+    totals: dict[int, tuple[float, float, float]] = {}
+    for span in spans:
+        start, cpu, accelerator = totals.get(span.op, (span.start_s, 0.0, 0.0))
+        totals[span.op] = (start, cpu + span.cpu_s, accelerator + (span.accelerator_s or 0.0))
+    return totals
+
+
+def _timed(op: Op, kernel: Event, runs: Sequence[tuple[float, float, float] | None], skipped: int, unknown: bool) -> Op:
+    """An op's time is its lower quartile over the runs, which noise moves far less than the mean."""
+    warm = [run or (0.0, 0.0, 0.0) for run in runs[skipped:]]
+    cpu_s, accelerator_s = (quantile((run[part] for run in warm), 0.25) for part in (1, 2))
+    starts = [run[0] for run in runs[skipped:] if run]
+    op = replace(
+        op, device=_device(kernel), kernel=kernel.op_type, start_s=statistics.fmean(starts) if starts else None
+    )
+    if unknown:
+        return replace(op, cpu_time_s=None if kernel.op_type.startswith("Memcpy") else cpu_s)
+    return replace(
+        op,
+        time_s=cpu_s + accelerator_s,
+        cpu_time_s=cpu_s,
+        accelerator_time_s=accelerator_s,
+        mean_time_s=statistics.fmean(run[1] + run[2] for run in warm),
+        first_time_s=sum(runs[0][1:]) if runs[0] else 0.0,
+    )
+
+
+def arena_peak(events: Sequence[Event]) -> int | None:
+    """The most bytes in use in the runtime's arena, beyond what it held before the first op. From onnxruntime 1.28."""
+    figures = [event.args for event in events if "mem_bytes_in_use" in event.args]
+    if not figures:
+        return None
+    base = int(figures[0]["mem_bytes_in_use"]) - int(figures[0]["mem_in_use_delta"])
+    peak = max(int(each["mem_bytes_in_use"]) for each in figures)
+    high_water = [int(each["mem_in_use_peak"]) for each in figures]
+    # The high-water mark includes scratch space, but may date from loading the weights.
+    return max(peak, max(high_water) if max(high_water) > high_water[0] else 0) - base
+
+
+def _placement_notes(device: str, rows: Sequence[Op], no_device_times: bool) -> list[str]:
+    notes = []
+    left = [op.name for op in rows if op.device == "cpu" and op.kernel and op.domain != "runtime"]
+    if left:
+        notes.append(f"{plural(len(left), 'op')} ran on the CPU, not on {device}: {some_of(left)}")
+    if copies := [f"{op.calls} {op.op_type}" for op in rows if op.op_type.startswith("Memcpy")]:
+        notes.append(f"Copies between host and device inside the graph: {', '.join(copies)}.")
+    if no_device_times:
+        notes.append(
+            f"This onnxruntime build reports no device events for {device}, so accelerator time per op is unknown."
+        )
+    return notes
