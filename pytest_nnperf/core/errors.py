@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
+_MOST_LISTED = 24  # A longer list of choices buries the message.
+
 
 class NnperfError(Exception):
     """A mistake in what was asked for. The message gives the cause and the fix."""
@@ -14,15 +16,21 @@ class NnperfWarning(UserWarning):
     """Something was not checked, or could not be decided."""
 
 
+def nearest(word: object, choices: Iterable[str]) -> str | None:
+    """The choice that the word is most likely a misspelling of, if any is close."""
+    close = difflib.get_close_matches(str(word).lower().replace("-", "_"), list(choices), n=1)
+    return close[0] if close else None
+
+
 def suggest(word: object, choices: Iterable[str]) -> str:
     """A sentence that names the nearest choice, or lists the choices."""
     known = list(choices)
-    nearest = difflib.get_close_matches(str(word).lower().replace("-", "_"), known, n=1)
-    if nearest:
-        return f"Did you mean {nearest[0]!r}?"
+    if (meant := nearest(word, known)) is not None:
+        return f"Did you mean {meant!r}?"
     if not known:
         return "There are none."
-    return f"Choose from: {', '.join(known[:24])}{', ...' if len(known) > 24 else ''}."
+    more = ", ..." if len(known) > _MOST_LISTED else ""
+    return f"Choose from: {', '.join(known[:_MOST_LISTED])}{more}."
 
 
 def brief(error: object, *, lines: int = 3, width: int = 400) -> str:

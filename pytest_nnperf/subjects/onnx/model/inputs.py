@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ....core.errors import NnperfError, brief, suggest
+from ....core.errors import NnperfError, brief, nearest, suggest
 from ....core.results import Shape, TensorInfo
 from ....core.units import format_shape
 from . import dtypes
@@ -21,6 +21,8 @@ from .generate import generate
 from .graph import Model, declared_dims
 
 Dims = Sequence[int | str | None]
+EXAMPLE_AXIS_SIZE = 64
+"""Stands for an open axis in code that the user is asked to paste and edit."""
 
 
 @dataclass(eq=False)
@@ -53,11 +55,9 @@ def find_file(path: str | os.PathLike[str], root: Path, what: str) -> Path:
         if os.path.exists(candidate):
             return candidate
     siblings = [each.name for place in tried if os.path.isdir(place.parent) for each in place.parent.iterdir()]
-    hint = suggest(given.name, siblings)
-    raise NnperfError(
-        f"The {what} {str(path)!r} was not found. Looked for {' and '.join(map(str, tried))}. "
-        + (hint if hint.startswith("Did") else "Check the path.")
-    )
+    meant = nearest(given.name, siblings)
+    fix = "Check the path." if meant is None else f"Did you mean {meant!r}?"
+    raise NnperfError(f"The {what} {str(path)!r} was not found. Looked for {' and '.join(map(str, tried))}. {fix}")
 
 
 def is_shape(value: object) -> bool:
@@ -100,9 +100,10 @@ def _by_name(model: Model, inputs: Any, root: Path) -> dict[str, Any]:
     for key, value in inputs.items():
         name = key if key in known else f"{key}:0"  # TensorFlow names a node's first output so.
         if name not in known:
-            listed = f"Its inputs are: {', '.join(required)}."
-            hint = suggest(key, required)
-            raise NnperfError(f"{model.name} has no input {key!r}. {listed} {hint * hint.startswith('Did')}".strip())
+            message = f"{model.name} has no input {key!r}. Its inputs are: {', '.join(required)}."
+            if (meant := nearest(key, required)) is not None:
+                message += f" Did you mean {meant!r}?"
+            raise NnperfError(message)
         if value is not None:
             named[name] = value
     return named
@@ -145,9 +146,11 @@ def _check_shape(name: str, shape: Shape, dims: Dims | None) -> None:
         fix = "Add the batch axis: x[None]." if batch else "Reshape it."
         raise NnperfError(f"{problem} Its rank is {len(shape)}, not {len(dims)}. {fix}")
     last = len(shape) - 1
-    for order in ((0, last, *range(1, last)), (0, *range(2, last + 1), 1)) if last > 1 else ():
-        if fits(shape[axis] for axis in order):
-            raise NnperfError(f"{problem} The layout differs (NCHW against NHWC): use x.transpose{order}.")
+    if last > 1:
+        channels_first, channels_last = (0, last, *range(1, last)), (0, *range(2, last + 1), 1)
+        for order in (channels_first, channels_last):
+            if fits(shape[axis] for axis in order):
+                raise NnperfError(f"{problem} The layout differs (NCHW against NHWC): use x.transpose{order}.")
     raise NnperfError(f"{problem} Pass that shape, or export the model with a dynamic axis there.")
 
 
@@ -237,7 +240,7 @@ def _settle_open_axes(
     for dim in (dim for dims in axes.values() for dim in dims if isinstance(dim, str) and dim not in symbols):
         size = summed_axis(dim, symbols)
         if size is None:
-            unbound[dim] = 64
+            unbound[dim] = EXAMPLE_AXIS_SIZE
         else:
             symbols[dim] = size
     if unbound:
