@@ -1,0 +1,82 @@
+"""What a model takes and holds, as plain data, read without counting or running it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ....core.errors import NnperfError, suggest
+from . import dtypes, roles
+from .graph import Model, declared_dims
+from .inputs import EXAMPLE_AXIS_SIZE, axis_name, summed_axis
+from .weights import attribute_weights, find_weights
+
+
+@dataclass(frozen=True)
+class DeclaredTensor:
+    name: str
+    dtype: str | None
+    axes: tuple[int | str, ...] | None
+    """Each axis's size, or its key in `dims` if it is dynamic. None if the rank is not declared."""
+
+
+@dataclass(frozen=True)
+class Outline:
+    name: str
+    inputs: tuple[DeclaredTensor, ...]
+    outputs: tuple[DeclaredTensor, ...]
+    opsets: dict[str, int]
+    ir_version: int
+    dynamic_axes: tuple[str, ...]
+    example_dims: dict[str, int]
+    """A size for each dynamic axis that is not the sum of others."""
+    params: int
+    weight_bytes: int
+    op_counts: dict[str, int]
+    """The number of nodes of each op type, the most common first."""
+
+
+def outline(model: Model, dims: Mapping[str, int]) -> Outline:
+    """Describes the model. `dims` replaces example sizes, and must name only its dynamic axes."""
+    inputs = tuple(_declared(model, tensor) for tensor in model.required_inputs)
+    sizes = _example_sizes(inputs, dims)
+    for dim in dims:
+        if dim not in sizes:
+            raise NnperfError(f"--dim: {model.name} has no dynamic axis {dim!r}. {suggest(dim, sizes)}")
+    weights = [*find_weights(model, roles.shaping_tensors(model)).values(), *map(attribute_weights, model.nodes)]
+    op_types = Counter(f"{node.domain}.{node.op_type}".lstrip(".") for node in model.nodes)
+    return Outline(
+        name=model.name,
+        inputs=inputs,
+        outputs=tuple(_declared(model, tensor) for tensor in model.graph.outputs),
+        opsets={domain or "ai.onnx": version for domain, version in model.opsets.items()},
+        ir_version=model.ir_version,
+        dynamic_axes=tuple(sizes),
+        example_dims={dim: size for dim, size in sizes.items() if summed_axis(dim, sizes) is None},
+        params=sum(weight.params for weight in weights),
+        weight_bytes=sum(weight.bytes for weight in weights),
+        op_counts=dict(op_types.most_common()),
+    )
+
+
+def _declared(model: Model, tensor: int) -> DeclaredTensor:
+    name, declared = model.names[tensor], model.declared.get(tensor)
+    dtype = dtypes.NAMES.get(0 if declared is None else declared.tensor_type.elem_type)
+    dims = declared_dims(declared)
+    if dims is None:
+        return DeclaredTensor(name, dtype, None)
+    axes = tuple(dim if isinstance(dim, int) else axis_name(name, axis, dim) for axis, dim in enumerate(dims))
+    return DeclaredTensor(name, dtype, axes)
+
+
+def _example_sizes(inputs: Sequence[DeclaredTensor], dims: Mapping[str, int]) -> dict[str, int]:
+    """A size for every dynamic axis. A leading one is taken for the batch."""
+    sizes: dict[str, int] = {}
+    for tensor in inputs:
+        for axis, dim in enumerate(tensor.axes or ()):
+            if isinstance(dim, str):
+                sizes.setdefault(dim, dims.get(dim, 1 if axis == 0 else EXAMPLE_AXIS_SIZE))
+    if any("past" in dim for dim in sizes):  # With a cache, the total length is the past one plus the new one.
+        sizes |= {dim: 2 * EXAMPLE_AXIS_SIZE for dim in sizes if "total" in dim and dim not in dims}
+    return sizes
