@@ -4,18 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Protocol
 
 import numpy as np
 
+from ....core.results import Shape
 from ..model import dtypes, roles
 from ..model.graph import MICROSOFT, STANDARD, Graph
+from .formulas.elementwise import PER_SOFTMAX_ELEMENT
 from .formulas.sequence import members, sequence_of
 from .observed import Execution
 from .values import UNKNOWN, OpCall, UnknownError, Value
 
 # A loop whose trips are not all alike is followed one trip at a time, up to this many.
 MAX_DISTINCT_TRIPS = 100_000
+
+
+class _If(IntEnum):
+    COND = 0
+
+
+class _Loop(IntEnum):
+    MAX_TRIP_COUNT = 0
+    COND = 1
+    FIRST_STATE = 2
+
+
+class _BatchedScan(IntEnum):
+    """Scan before opset 9, which has a batch axis on everything."""
+
+    SEQUENCE_LENS = 0
+    FIRST_STATE = 1
 
 
 class Visit(Protocol):
@@ -54,7 +74,7 @@ class Flow:
 
 def _if(flow: Flow) -> list[Value]:
     graphs = flow.op.node.graphs
-    taken = flow.decided_by(flow.op.input(0))
+    taken = flow.decided_by(flow.op.input(_If.COND))
     if taken is None:
         taken = flow.observed_visits("then_branch")
     return flow.enter(graphs["then_branch" if taken else "else_branch"], [])
@@ -80,15 +100,15 @@ def _same(before: Sequence[Value], after: Sequence[Value]) -> bool:
 
 def _loop(flow: Flow) -> list[Value]:
     op, body = flow.op, flow.op.node.graphs["body"]
-    state = [op.input(index) for index in range(2, len(op.inputs))]
-    limit = flow.decided_by(op.input(0)) if op.has(0) else None
-    going = op.input(1) if op.has(1) else Value(dtypes.BOOL, (), np.array(True))
+    state = [op.input(index) for index in range(_Loop.FIRST_STATE, len(op.inputs))]
+    limit = flow.decided_by(op.input(_Loop.MAX_TRIP_COUNT)) if op.has(_Loop.MAX_TRIP_COUNT) else None
+    going = op.input(_Loop.COND) if op.has(_Loop.COND) else Value(dtypes.BOOL, (), np.array(True))
     # Trips are worked out from the values where they can be, so that a fixed count is not marked as varying.
     seen = None if flow.seen is None else flow.seen.visits["body"]
     trips, scanned = 0, list[Value]()
     while limit is None or trips < limit:
         decision = flow.decided_by(going)
-        if decision is None or (op.has(0) and limit is None):
+        if decision is None or (op.has(_Loop.MAX_TRIP_COUNT) and limit is None):
             decision = trips < flow.observed_visits("body")
         if not decision or trips == seen:
             break
@@ -109,17 +129,22 @@ def _loop(flow: Flow) -> list[Value]:
 
 def _scan(flow: Flow) -> list[Value]:
     op, body = flow.op, flow.op.node.graphs["body"]
-    batched = op.node.opset < 9  # Opset 8 has sequence lengths first, and a batch axis on everything.
+    batched = op.node.opset < 9
+    first_state = _BatchedScan.FIRST_STATE if batched else 0
+
+    def unbatched(slot: int) -> Shape:
+        return op.shape(slot)[1:] if batched else op.shape(slot)
+
     first_scanned = len(op.inputs) - op.attr("num_scan_inputs")
-    state = [Value(op.dtype(slot), op.shape(slot)[batched:]) for slot in range(batched, first_scanned)]
+    state = [Value(op.dtype(slot), unbatched(slot)) for slot in range(first_state, first_scanned)]
     axes = op.attr("scan_input_axes") or [0] * op.attr("num_scan_inputs")
     slices, length = [], 0
     for slot, axis in enumerate(axes, first_scanned):
-        shape = list(op.shape(slot)[batched:])
+        shape = list(unbatched(slot))
         length = shape.pop(axis)
         slices.append(Value(op.dtype(slot), tuple(shape)))
     batch = op.shape(first_scanned)[0] if batched else 1
-    trips = flow.observed_visits("body") if batched and op.has(0) else batch * length
+    trips = flow.observed_visits("body") if batched and op.has(_BatchedScan.SEQUENCE_LENS) else batch * length
     passes = [trips] if flow.may_repeat(body) or not trips else [1] * trips
     for times in passes:
         results = flow.enter(body, [*state, *slices], times, _bytes(state))
@@ -147,7 +172,8 @@ def _generation(flow: Flow) -> list[Value]:
             inputs = [Value(*flow.seen.arguments[tensor][step]) for tensor in graph.inputs]
             logits = flow.enter(graph, inputs, held_bytes=_bytes(inputs))[0].shape
             if logits and len(logits) == 3:
-                flow.elementwise_flops += 5 * logits[0] * logits[2]
+                batch, _, vocabulary = logits
+                flow.elementwise_flops += PER_SOFTMAX_ELEMENT * batch * vocabulary
     return [UNKNOWN] * len(flow.op.node.outputs)
 
 

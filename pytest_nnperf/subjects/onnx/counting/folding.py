@@ -15,10 +15,12 @@ from ..model.graph import STANDARD
 from .values import OpCall, Value
 
 MAX_ELEMENTS = 1 << 18
+"""Larger tensors are not computed, so that counting stays quick and takes little memory."""
+_REDUCE_AXES = 1  # The position of a reduction's `axes` input.
 
 
 def _axes(op: OpCall) -> tuple[int, ...] | None:
-    axes = op.ints(1) if op.has(1) else op.attr("axes")
+    axes = op.ints(_REDUCE_AXES) if op.has(_REDUCE_AXES) else op.attr("axes")
     return tuple(axes) if axes else None
 
 

@@ -16,6 +16,7 @@ from .values import UNKNOWN, OpCall, UnknownError, Value
 
 # The first versions of a few ops have no inference function. Later ones have, and give the same shapes.
 _FALLBACK_OPSET = 18
+_MAX_OPSET = 1 << 20  # A file may declare any 64-bit version, but onnx's lookup takes a C int.
 INVALID_CALL = (
     onnx.shape_inference.InferenceError,
     onnx.checker.ValidationError,
@@ -33,7 +34,7 @@ INVALID_CALL = (
 def _schema(op_type: str, domain: str, opset: int) -> Any:
     for version in (opset, max(opset, _FALLBACK_OPSET)):
         try:
-            schema = onnx.defs.get_schema(op_type, min(version, 1 << 20), domain)
+            schema = onnx.defs.get_schema(op_type, min(version, _MAX_OPSET), domain)
         except onnx.defs.SchemaError:
             continue
         if schema.has_type_and_shape_inference_function:

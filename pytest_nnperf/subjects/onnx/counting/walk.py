@@ -22,6 +22,8 @@ NO_FORMULA = "no formula"
 NO_SHAPE = "a shape is unknown"
 NO_TRIPS = "how often it runs is unknown"
 _FREE = Cost()
+_MAX_SHAPING_WEIGHT = 64
+"""A weight with more elements is not read even if a shape follows from it: that is the model's work, not a setting."""
 _CARRIES_DATA = frozenset({"Identity", "Optional", "OptionalGetElement"})
 
 
@@ -75,7 +77,7 @@ class Walk:
 
     def _stored_data(self, tensor: int) -> dtypes.Array | None:
         stored = self.model.stored[tensor]
-        is_weight = tensor in self.weights and stored.size > 64
+        is_weight = tensor in self.weights and stored.size > _MAX_SHAPING_WEIGHT
         if tensor not in self.shaping or stored.size > folding.MAX_ELEMENTS or is_weight:
             return None
         try:

@@ -27,7 +27,9 @@ def _bits(name: str) -> int:
 
 
 BITS = {code: _bits(name) for code, name in NAMES.items()}
-QUANTISED = frozenset(code for code, name in NAMES.items() if "int" in name and BITS[code] <= 16)
+MAX_QUANTISED_BITS = 16
+"""Wider integers hold indices, sizes and sums."""
+QUANTISED = frozenset(code for code, name in NAMES.items() if "int" in name and BITS[code] <= MAX_QUANTISED_BITS)
 NATIVE = frozenset(range(1, _CODES["BFLOAT16"]))
 """The types that numpy has without extensions."""
 

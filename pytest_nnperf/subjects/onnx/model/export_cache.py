@@ -29,6 +29,7 @@ from ....core.files import write_atomically
 
 _REVISION = 1
 _MOST_BYTES = 2 << 30
+_DIGEST_BYTES = hashlib.sha256().digest_size
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _ASKS_IF_EXPORTING = re.compile(rb"\bis_(in_onnx_export|exporting|compiling|tracing)\b")
 _PLAIN = (bool, int, float, str, type(None))
@@ -125,11 +126,10 @@ def fetch(folder: Path, key: str | None) -> onnx.ModelProto | None:
     try:
         content = memoryview((folder / f"{key}.export").read_bytes())
         os.utime(folder / f"{key}.export")
-        return (
-            onnx.ModelProto.FromString(bytes(content[32:]))
-            if hashlib.sha256(content[32:]).digest() == content[:32]
-            else None
-        )
+        digest, payload = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+        if hashlib.sha256(payload).digest() != digest:
+            return None
+        return onnx.ModelProto.FromString(bytes(payload))
     except (OSError, DecodeError):
         return None
 

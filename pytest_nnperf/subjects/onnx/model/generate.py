@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Mapping
+from enum import IntEnum
 
 import numpy as np
 
@@ -19,6 +20,29 @@ MAX_GENERATED_BYTES = 16 << 30
 _MAX_INDEX = 100
 _KEEPS_RANGE = roles.REARRANGING | {"Slice", "Split", "Concat", "Tile", "Gather", "Where", "Clip", "Pad"}
 _SHIFTS = frozenset({"Add", "Sub", "Mul"})
+_CACHE_RANK = 4  # Batch, heads, length and head size.
+
+
+class _Gather(IntEnum):
+    DATA = 0
+
+
+class _Embed(IntEnum):
+    INPUT_IDS = 0
+    WORD_EMBEDDING = 2
+    POSITION_EMBEDDING = 3
+
+
+class _Recurrent(IntEnum):
+    X = 0
+    SEQUENCE_LENS = 4
+
+
+class _GroupQuery(IntEnum):
+    QUERY = 0
+    PAST_KEY = 3
+    SEQLENS_K = 5
+    TOTAL_SEQUENCE_LENGTH = 6
 
 
 def generate(model: Model, name: str, types: Mapping[str, tuple[int, Shape]]) -> dtypes.Array:
@@ -45,7 +69,7 @@ def generate(model: Model, name: str, types: Mapping[str, tuple[int, Shape]]) ->
         return np.full(shape, length, kind)
     if "position" in name.lower() and shape:
         return np.broadcast_to(np.arange(shape[-1]) % (bound or shape[-1] or 1), shape).astype(kind, order="C")
-    if bound is None and dtypes.BITS[dtype] > 16:
+    if bound is None and dtypes.BITS[dtype] > dtypes.MAX_QUANTISED_BITS:
         return np.ones(shape, kind)
     # With no index to respect, a narrow integer is pixels or quantised data. It may be a divisor, so never 0.
     low, high = (1, 2 ** (dtypes.BITS[dtype] - 1)) if bound is None else (0, max(1, min(bound, _MAX_INDEX)))
@@ -73,7 +97,11 @@ def _table_rows(model: Model, node: Node, slot: int) -> int:
     embedding = node.op_type.endswith("EmbedLayerNormalization")
     if not embedding and node.op_type not in ("Gather", "GatherBlockQuantized"):
         return 0
-    table = node.inputs[slot + 2 if embedding else 0]
+    if embedding:
+        # The segment ids are bounded by the table of positions.
+        table = node.inputs[_Embed.WORD_EMBEDDING if slot == _Embed.INPUT_IDS else _Embed.POSITION_EMBEDDING]
+    else:
+        table = node.inputs[_Gather.DATA]
     while table in model.producers and model.producers[table].op_type in ("DequantizeLinear", "Cast", "Identity"):
         table = model.producers[table].inputs[0]
     shape = model.stored[table].shape if table in model.stored else ()
@@ -82,7 +110,7 @@ def _table_rows(model: Model, node: Node, slot: int) -> int:
 
 
 def _past_length(types: Mapping[str, tuple[int, Shape]]) -> int:
-    return next((shape[-2] for name, (_, shape) in types.items() if "past" in name and len(shape) >= 4), 0)
+    return next((shape[-2] for name, (_, shape) in types.items() if "past" in name and len(shape) >= _CACHE_RANK), 0)
 
 
 def _length(model: Model, tensor: int, types: Mapping[str, tuple[int, Shape]]) -> int | None:
@@ -92,8 +120,8 @@ def _length(model: Model, tensor: int, types: Mapping[str, tuple[int, Shape]]) -
         return types.get(model.names[number], (0, ()))[1]
 
     def longest(axis_of: Node | None = None) -> int:
-        if axis_of and shape_of(axis_of.inputs[0]):
-            return shape_of(axis_of.inputs[0])[int(axis_of.attr("layout", 0))]
+        if axis_of and shape_of(axis_of.inputs[_Recurrent.X]):
+            return shape_of(axis_of.inputs[_Recurrent.X])[int(axis_of.attr("layout", 0))]
         for other in model.required_inputs:
             shape, dims = shape_of(other), declared_dims(model.declared.get(other)) or ()
             open_axes = [size for size, dim in zip(shape[1:], dims[1:], strict=False) if not isinstance(dim, int)]
@@ -103,11 +131,12 @@ def _length(model: Model, tensor: int, types: Mapping[str, tuple[int, Shape]]) -
 
     name = model.names[tensor].lower()
     for node, slot in roles.uses(model, tensor):
-        if node.op_type in ("LSTM", "GRU", "RNN") and slot == 4:
+        if node.op_type in ("LSTM", "GRU", "RNN") and slot == _Recurrent.SEQUENCE_LENS:
             return longest(node)
-        if node.op_type == "GroupQueryAttention" and slot in (5, 6):
-            past, new = shape_of(node.inputs[3]), shape_of(node.inputs[0])
-            return (past[2] if past else 0) + (new[1] if new else longest()) - (slot == 5)
+        if node.op_type == "GroupQueryAttention" and slot in (_GroupQuery.SEQLENS_K, _GroupQuery.TOTAL_SEQUENCE_LENGTH):
+            past, new = shape_of(node.inputs[_GroupQuery.PAST_KEY]), shape_of(node.inputs[_GroupQuery.QUERY])
+            total = (past[2] if past else 0) + (new[1] if new else longest())
+            return total - 1 if slot == _GroupQuery.SEQLENS_K else total  # seqlens_k is the last position.
     if re.search(r"(^|[^a-z]|seq)len(gth)?s?($|[^a-z])", name):
         return 0 if "past" in name else longest()
     return None

@@ -93,6 +93,9 @@ MASKING = _slots(
 )
 """Inputs that say which elements of another tensor count."""
 
+EXPERT_WEIGHTS = _slots(MoE=(2, 4, 6), QMoE=(2, 5, 8))
+"""The weights of the experts' layers: fc1, fc2 and fc3."""
+
 LOOKING_UP = frozenset({"Gather", "GatherElements", "GatherND", "ArrayFeatureExtractor"})
 """Ops that pick entries of their first input."""
 REARRANGING = frozenset({"Identity", "Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand"})
@@ -127,7 +130,8 @@ def shaping_tensors(model: Model) -> set[int]:
         pending += [node.inputs[slot] for slot in SHAPING.get(node.op_type, ()) if slot < len(node.inputs)]
         for graph in node.graphs.values():
             loop = node.op_type == "Loop"
-            for outer, inner in zip(node.outputs, graph.outputs[loop:], strict=False):
+            results = graph.outputs[1:] if loop else graph.outputs  # A loop's body returns its condition first.
+            for outer, inner in zip(node.outputs, results, strict=False):
                 sources.setdefault(outer, []).append(inner)
             if loop:
                 pending += graph.outputs[:1]

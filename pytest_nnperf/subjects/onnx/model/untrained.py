@@ -10,6 +10,10 @@ import numpy as np
 
 from . import dtypes
 
+_SAMPLED_VALUES = 256  # Enough to tell trained weights apart without reading all of a large one.
+_MAX_STEPS = 16  # Rounding errors to move by: enough to make weights differ, too few to change what they do.
+_MIN_STEP = 1e-6  # Zero has no rounding error to scale.
+
 
 class Nudger:
     """Sees each of a model's weights once."""
@@ -21,10 +25,10 @@ class Nudger:
     def nudged(self, weight: dtypes.Array, epsilon: float) -> dtypes.Array | None:
         """The weight, moved by a few rounding errors, if it is uniform or like an earlier one. Otherwise None."""
         flat = weight.ravel()
-        sample = flat[:: flat.size // 256 + 1]
+        sample = flat[:: flat.size // _SAMPLED_VALUES + 1]
         key = weight.shape, sample.tobytes()
         if key not in self._seen and (sample != sample[:1]).any():
             self._seen.add(key)
             return None
-        steps = self._random.uniform(1, 16, weight.shape)
-        return np.asarray(weight + (np.abs(weight) * epsilon + 1e-6) * steps, weight.dtype)
+        steps = self._random.uniform(1, _MAX_STEPS, weight.shape)
+        return np.asarray(weight + (np.abs(weight) * epsilon + _MIN_STEP) * steps, weight.dtype)

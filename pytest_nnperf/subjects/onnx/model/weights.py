@@ -21,6 +21,8 @@ _CONTRACTING = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "MatMulInte
 _TABLE_TYPES = frozenset(dtypes.NAMES) - dtypes.FLOATS - dtypes.QUANTISED - {dtypes.STRING}
 _FEW_ENTRIES = 8
 """A table this small holds the sizes of a shape, or a choice of settings."""
+_MAX_SHIFT_TABLE = 64
+"""Integers that meet a shift or a mask are the shifts or masks themselves up to this many, and packed weights above."""
 
 
 class Weight(NamedTuple):
@@ -68,12 +70,14 @@ def _classify(model: Model, tensor: int, stored: Stored, shaping: Set[int], data
         if (logical := _packed_elements(node, slot, stored)) is not None:
             return Weight(logical, size)
     is_integer_bias = stored.dtype == dtypes.INT32 and any(_scales_layer(model, node) for node, _ in uses)
-    is_packed = stored.size > 64 and tensor not in shaping and any(node.op_type in _UNPACKING for node, _ in uses)
+    is_packed = (
+        stored.size > _MAX_SHIFT_TABLE and tensor not in shaping and any(node.op_type in _UNPACKING for node, _ in uses)
+    )
     if not stored.shape or not (stored.dtype in dtypes.FLOATS | dtypes.QUANTISED or is_integer_bias or is_packed):
         return None
     for node, slot in uses:
         configures = any(slot in table.get(node.op_type, ()) for table in (roles.SHAPING, roles.SETTINGS))
-        computes_shape = tensor in shaping and data.isdisjoint(node.outputs) and stored.size <= 8
+        computes_shape = tensor in shaping and data.isdisjoint(node.outputs) and stored.size <= _FEW_ENTRIES
         if not configures and not computes_shape:
             return Weight(elements, size)
     return None if uses or stored.size == 1 else Weight(elements, size)
@@ -98,7 +102,7 @@ def _packed_elements(node: Node, slot: int, stored: Stored) -> int | None:
         by_rows = {"MatMulNBitsMlp": (3, 6, 9), "MatMulNBitsQkv": (3, 6, 9), "GatherPacked": (0,)}
         if slot in by_rows.get(node.op_type, ()):
             return int(stored.shape[0] * node.attr("K", 0))
-        if node.op_type == "QMoE" and slot in (2, 5, 8):
+        if node.op_type == "QMoE" and slot in roles.EXPERT_WEIGHTS["QMoE"]:
             return int(stored.size * 8 // (node.attr("expert_weight_bits") or 4))
     return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import IntEnum
 from itertools import pairwise
 from math import prod
 from typing import NamedTuple
@@ -14,6 +15,66 @@ _PER_SCORE = 6  # Scaling, then a softmax.
 _PROJECTING = "Attention QAttention DecoderMaskedSelfAttention"
 _MULTI_HEAD = "MultiHeadAttention DecoderMaskedMultiHeadAttention"
 _GROUPED = "GroupQueryAttention SparseAttention"
+
+
+class _QKV(IntEnum):
+    """The first inputs of every op that does not project them itself."""
+
+    QUERY = 0
+    KEY = 1
+    VALUE = 2
+
+
+class _Attention(IntEnum):
+    PAST_KEY = 4
+
+
+class _Projecting(IntEnum):
+    INPUT = 0
+    WEIGHTS = 1
+    BIAS = 2
+    PAST = 4
+    PAST_SEQUENCE_LENGTH = 6
+
+
+class _QAttention(IntEnum):
+    PAST = 8
+
+
+class _MultiHead(IntEnum):
+    PAST_KEY = 6
+    PAST_SEQUENCE_LENGTH = 8
+
+
+class _MaskedMultiHead(IntEnum):
+    PAST_KEY = 5
+    PAST_SEQUENCE_LENGTH = 7
+
+
+class _Grouped(IntEnum):
+    PAST_KEY = 3
+    PAST_VALUE = 4
+    TOTAL_SEQUENCE_LENGTH = 6
+
+
+class _Sparse(IntEnum):
+    TOTAL_SEQUENCE_LENGTH = 7
+
+
+class _Output(IntEnum):
+    PRESENT_KEY = 1
+    PRESENT_VALUE = 2
+
+
+class _Paged(IntEnum):
+    KEY_CACHE = 3
+    VALUE_CACHE = 4
+    CUMULATIVE_SEQUENCE_LENGTH = 5
+    PAST_SEQLENS = 6
+
+
+class _GatedDeltaNet(IntEnum):
+    INITIAL_STATE = 6
 
 
 class _Sizes(NamedTuple):
@@ -45,8 +106,8 @@ class _Sizes(NamedTuple):
 @formula("FlexAttention", "ai.onnx.preview")
 def attention(op: OpCall) -> Cost:
     """MACs: query heads x queries x keys, cached or new, x (key size + value size). Elementwise: 6 per score."""
-    query, key, value = map(op.shape, range(3))
-    keys = key[-2] + (op.shape(4)[2] if op.has(4) else 0)
+    query, key, value = map(op.shape, _QKV)
+    keys = key[-2] + (op.shape(_Attention.PAST_KEY)[2] if op.has(_Attention.PAST_KEY) else 0)
     if len(query) == 4:
         return _Sizes(query[0], query[1], query[2], keys, query[3], value[3]).cost(op)
     heads = op.attr("q_num_heads")
@@ -55,11 +116,12 @@ def attention(op: OpCall) -> Cost:
 
 def _projected(op: OpCall) -> _Sizes:
     (batch, queries, _), heads = op.shape(), op.attr("num_heads")
-    width, _, value_width = op.attr("qkv_hidden_sizes") or [op.shape(1)[1] // 3] * 3
-    past_slot = 8 if op.op_type == "QAttention" else 4
+    width, _, value_width = op.attr("qkv_hidden_sizes") or [op.shape(_Projecting.WEIGHTS)[1] // 3] * 3
+    quantised = op.op_type == "QAttention"
+    past_slot = _QAttention.PAST if quantised else _Projecting.PAST
     past = op.shape(past_slot)[3] if op.has(past_slot) else 0
-    shared = past_slot == 4 and op.attr("past_present_share_buffer") and op.has(6)
-    keys = (op.ints(6)[0] if shared else past) + queries
+    shared = not quantised and op.attr("past_present_share_buffer") and op.has(_Projecting.PAST_SEQUENCE_LENGTH)
+    keys = (op.ints(_Projecting.PAST_SEQUENCE_LENGTH)[0] if shared else past) + queries
     return _Sizes(batch, heads, queries, keys, width // heads, value_width // heads, past if shared else keys)
 
 
@@ -67,13 +129,13 @@ def _projected(op: OpCall) -> _Sizes:
 def projecting_attention(op: OpCall) -> Cost:
     """As Attention, plus the input projection: tokens x weights MACs, and its bias."""
     cost, tokens = _projected(op).cost(op), prod(op.shape()[:2])
-    bias = tokens * op.shape(1)[1] * op.has(2)
-    return Cost(cost.macs + tokens * op.size(1), cost.elementwise_flops + bias, cost.workspace_bytes)
+    bias = tokens * op.shape(_Projecting.WEIGHTS)[1] if op.has(_Projecting.BIAS) else 0
+    return Cost(cost.macs + tokens * op.size(_Projecting.WEIGHTS), cost.elementwise_flops + bias, cost.workspace_bytes)
 
 
 @shape_rule(_PROJECTING, MICROSOFT)
 def _projecting_shapes(op: OpCall) -> list[Value]:
-    sizes, dtype = _projected(op), op.dtype(2 if op.op_type == "QAttention" else 0)
+    sizes, dtype = _projected(op), op.dtype(_Projecting.BIAS if op.op_type == "QAttention" else _Projecting.INPUT)
     present = (2, sizes.batch, sizes.heads, sizes.cache, sizes.key_size)
     return [sizes.outputs(dtype, sizes.heads)[0], Value(dtype, present)]
 
@@ -82,16 +144,19 @@ def _multi_head(op: OpCall) -> _Sizes:
     query, heads = op.shape(), op.attr("num_heads")
     if len(query) == 5:  # Packed: batch, queries, heads, 3, size.
         keys, key_size, value_size = query[1], query[4], query[4]
-    elif not op.has(1):
+    elif not op.has(_QKV.KEY):
         keys, key_size, value_size = query[1], query[2] // (3 * heads), query[2] // (3 * heads)
     else:
-        key, key_size = op.shape(1), query[2] // heads
+        key, key_size = op.shape(_QKV.KEY), query[2] // heads
         keys = key[2 if len(key) == 4 else 1]
-        value_size = key_size if len(key) == 5 else op.shape(2)[-1] // (heads if len(key) == 3 else 1)
-    past_slot = 6 if op.op_type == "MultiHeadAttention" else 5
+        value_size = key_size if len(key) == 5 else op.shape(_QKV.VALUE)[-1] // (heads if len(key) == 3 else 1)
+    if op.op_type == "MultiHeadAttention":
+        past_slot, length_slot = _MultiHead.PAST_KEY.value, _MultiHead.PAST_SEQUENCE_LENGTH.value
+    else:
+        past_slot, length_slot = _MaskedMultiHead.PAST_KEY.value, _MaskedMultiHead.PAST_SEQUENCE_LENGTH.value
     past = op.shape(past_slot)[2] if op.has(past_slot) else 0
-    shared = op.has(past_slot) and op.has(past_slot + 2)
-    keys += op.ints(past_slot + 2)[0] if shared else past
+    shared = op.has(past_slot) and op.has(length_slot)
+    keys += op.ints(length_slot)[0] if shared else past
     return _Sizes(query[0], heads, query[1], keys, key_size, value_size, past if shared else keys)
 
 
@@ -108,11 +173,12 @@ def _multi_head_shapes(op: OpCall) -> list[Value]:
 
 def _grouped(op: OpCall) -> _Sizes:
     (batch, queries, width), heads = op.shape(), op.attr("num_heads")
-    size = width // (heads if op.has(1) else heads + 2 * op.attr("kv_num_heads"))
-    slot = 6 if op.op_type == "GroupQueryAttention" else 7
+    size = width // (heads if op.has(_QKV.KEY) else heads + 2 * op.attr("kv_num_heads"))
+    slot = _Grouped.TOTAL_SEQUENCE_LENGTH if op.op_type == "GroupQueryAttention" else _Sparse.TOTAL_SEQUENCE_LENGTH
     observed = len(op.outputs) > 1 and op.input(slot).data is None
-    keys = op.output_shape(1)[2] if observed else op.ints(slot)[0]
-    return _Sizes(batch, heads, queries, keys, size, size, max(keys, op.shape(3)[2] if op.has(3) else 0))
+    keys = op.output_shape(_Output.PRESENT_KEY)[2] if observed else op.ints(slot)[0]
+    past = op.shape(_Grouped.PAST_KEY)[2] if op.has(_Grouped.PAST_KEY) else 0
+    return _Sizes(batch, heads, queries, keys, size, size, max(keys, past))
 
 
 @formula(_GROUPED, MICROSOFT)
@@ -124,26 +190,26 @@ def group_query_attention(op: OpCall) -> Cost:
 @shape_rule(_GROUPED, MICROSOFT)
 def _grouped_shapes(op: OpCall) -> list[Value]:
     outputs = _grouped(op).outputs(op.dtype(), op.attr("kv_num_heads"))
-    for index in (1, 2):
-        if op.has(index + 2):  # The cache may be quantised and packed.
-            outputs[index] = Value(op.dtype(index + 2), (*(outputs[index].shape or ())[:3], op.shape(index + 2)[3]))
+    for past, present in ((_Grouped.PAST_KEY, _Output.PRESENT_KEY), (_Grouped.PAST_VALUE, _Output.PRESENT_VALUE)):
+        if op.has(past):  # The cache may be quantised and packed.
+            outputs[present] = Value(op.dtype(past), (*(outputs[present].shape or ())[:3], op.shape(past)[3]))
     return outputs
 
 
 def _paged_sizes(op: OpCall) -> tuple[int, int, int]:
     """Query heads, and the sizes of a key and of a value."""
     heads = op.attr("num_heads")
-    size = op.shape()[1] // (heads if op.has(1) else heads + 2 * op.attr("kv_num_heads"))
+    size = op.shape()[1] // (heads if op.has(_QKV.KEY) else heads + 2 * op.attr("kv_num_heads"))
     return heads, size, op.attr("v_head_size") or size
 
 
 @formula("PagedAttention", MICROSOFT)
 def paged_attention(op: OpCall) -> Cost:
     """As Attention, summed over the packed sequences."""
-    (heads, key_size, value_size), starts = _paged_sizes(op), op.ints(5)
+    (heads, key_size, value_size), starts = _paged_sizes(op), op.ints(_Paged.CUMULATIVE_SEQUENCE_LENGTH)
     if starts[0] or starts[-1] != op.shape()[0]:  # These lengths do not describe the tokens.
         raise UnknownError
-    lengths = zip(pairwise(starts), op.ints(6), strict=True)
+    lengths = zip(pairwise(starts), op.ints(_Paged.PAST_SEQLENS), strict=True)
     scores = heads * sum((end - start) * (past + end - start) for (start, end), past in lengths)
     return Cost(scores * (key_size + value_size), _PER_SCORE * scores)
 
@@ -151,20 +217,22 @@ def paged_attention(op: OpCall) -> Cost:
 @shape_rule("PagedAttention", MICROSOFT)
 def _paged_shapes(op: OpCall) -> list[Value]:
     heads, _, value_size = _paged_sizes(op)
-    caches = (Value(op.dtype(slot), op.shape(slot)) for slot in (3, 4) if op.has(slot))
+    caches = (Value(op.dtype(slot), op.shape(slot)) for slot in (_Paged.KEY_CACHE, _Paged.VALUE_CACHE) if op.has(slot))
     return [Value(op.dtype(), (op.shape()[0], heads * value_size)), *caches]
 
 
 def _recurrence(op: OpCall, cells: int, state_heads: int, output_heads: int) -> Cost:
     """`cells` is tokens x the size of one head's state."""
     rule = op.attr("update_rule", "gated_delta")
-    return Cost(cells * (state_heads * (1 + ("delta" in rule)) + output_heads), cells * state_heads * ("gated" in rule))
+    delta_reads = state_heads if "delta" in rule else 0
+    decay = cells * state_heads if "gated" in rule else 0
+    return Cost(cells * (state_heads + delta_reads + output_heads), decay)
 
 
 def _linear_heads(op: OpCall) -> tuple[int, int, int, int]:
     """The heads of the state and of the output, then the sizes of a key and of a value."""
     heads, state_heads = op.attr("q_num_heads"), op.attr("kv_num_heads")
-    return state_heads, max(heads, state_heads), op.shape()[2] // heads, op.shape(2)[2] // state_heads
+    return state_heads, max(heads, state_heads), op.shape()[2] // heads, op.shape(_QKV.VALUE)[2] // state_heads
 
 
 @formula("LinearAttention", (STANDARD, MICROSOFT))
@@ -186,5 +254,9 @@ def _linear_shapes(op: OpCall) -> list[Value]:
 def gated_delta_net(op: OpCall) -> Cost:
     """As LinearAttention."""
     *tokens, output_heads, value_size = op.output_shape()
-    state_heads, key_size = (op.shape(2)[-2], op.shape(1)[-1]) if op.has(1) else (op.shape(6)[-3], op.shape(6)[-1])
+    if op.has(_QKV.KEY):
+        state_heads, key_size = op.shape(_QKV.VALUE)[-2], op.shape(_QKV.KEY)[-1]
+    else:
+        state = op.shape(_GatedDeltaNet.INITIAL_STATE)
+        state_heads, key_size = state[-3], state[-1]
     return _recurrence(op, prod(tokens) * key_size * value_size, state_heads, output_heads)

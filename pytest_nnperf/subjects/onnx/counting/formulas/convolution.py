@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from enum import IntEnum
 from math import prod
 
 from .....core.results import Shape
@@ -12,17 +13,49 @@ from ..registry import formula, shape_rule
 from ..values import Cost, OpCall, Value
 
 NCHWC = "com.microsoft.nchwc"
-_BIAS_SLOT = {"QLinearConv": 8, "DeformConv": 3, "ConvInteger": 9, "ConvTransposeWithDynamicPads": 3}
+
+
+class _Conv(IntEnum):
+    X = 0
+    W = 1
+    B = 2
+    Z = 3  # The residual that a fused convolution adds.
+
+
+class _QLinearConv(IntEnum):
+    W = 3
+    Y_ZERO_POINT = 7
+    B = 8
+
+
+class _DeformConv(IntEnum):
+    B = 3
+
+
+class _DynamicPads(IntEnum):
+    PADS = 2
+    B = 3
+
+
+_BIAS_SLOT: dict[str, int | None] = {
+    "QLinearConv": _QLinearConv.B,
+    "DeformConv": _DeformConv.B,
+    "ConvInteger": None,
+    "ConvTransposeWithDynamicPads": _DynamicPads.B,
+}
 
 
 def _weight(op: OpCall) -> Shape:
-    return op.shape(3 if op.op_type == "QLinearConv" else 1)
+    return op.shape(_QLinearConv.W if op.op_type == "QLinearConv" else _Conv.W)
 
 
 def _epilogue(op: OpCall) -> int:
-    residual = op.has(3) and (op.op_type.endswith("FusedConv") or op.node.domain == NCHWC)
-    activation: bool = op.attr("activation", "none") != "none"
-    return op.output_size() * (op.has(_BIAS_SLOT.get(op.op_type, 2)) + residual + activation)
+    """The elementwise work after the product: 1 per output for each of bias, residual and activation."""
+    bias_slot = _BIAS_SLOT.get(op.op_type, _Conv.B)
+    bias = bias_slot is not None and op.has(bias_slot)
+    residual = op.has(_Conv.Z) and (op.op_type.endswith("FusedConv") or op.node.domain == NCHWC)
+    activation = op.attr("activation", "none") != "none"
+    return op.output_size() * [bias, residual, activation].count(True)
 
 
 @formula("Conv ConvInteger QLinearConv DeformConv CausalConvWithState")
@@ -38,7 +71,7 @@ def conv(op: OpCall) -> Cost:
 def conv_transpose(op: OpCall) -> Cost:
     """MACs: input positions x weights, or output positions with `conv_transpose="output"`. Elementwise: the bias."""
     batch, _, *positions = op.shape() if op.conv_transpose == "input" else op.output_shape()
-    return Cost(batch * prod(positions) * op.size(1), _epilogue(op))
+    return Cost(batch * prod(positions) * op.size(_Conv.W), _epilogue(op))
 
 
 def in_channels_first(op: OpCall, rule: Callable[[Shape], Shape]) -> Shape:
@@ -64,7 +97,8 @@ def _conv_shape(op: OpCall) -> list[Value]:
             shape = (shape[0], weight[1] * op.attr("group", 1), *shape[2:])
         return like(op, "Conv", shape, weight)
 
-    return [Value(op.dtype(7 if op.op_type == "QLinearConv" else 0), in_channels_first(op, rule))]
+    dtype = op.dtype(_QLinearConv.Y_ZERO_POINT if op.op_type == "QLinearConv" else _Conv.X)
+    return [Value(dtype, in_channels_first(op, rule))]
 
 
 @shape_rule("CausalConvWithState", MICROSOFT)
@@ -72,16 +106,16 @@ def _causal_shapes(op: OpCall) -> list[Value] | None:
     """Other layouts of the state are left to a run."""
     if any(op.attr(name) for name in op.node.attributes if name not in ("activation", "ndim")) or len(op.shape()) != 3:
         return None
-    return [Value(op.dtype(), shape) for shape in (op.shape(), (*op.shape()[:2], op.shape(1)[2] - 1))]
+    return [Value(op.dtype(), shape) for shape in (op.shape(), (*op.shape()[:2], op.shape(_Conv.W)[2] - 1))]
 
 
 @shape_rule("ConvTranspose")
 @shape_rule("ConvTransposeWithDynamicPads", MICROSOFT)
 def _conv_transpose_shape(op: OpCall) -> list[Value]:
     """As onnxruntime computes it. onnx differs where SAME padding would be negative."""
-    (batch, _, *positions), (_, channels, *kernel) = op.shape(), op.shape(1)
+    (batch, _, *positions), (_, channels, *kernel) = op.shape(), op.shape(_Conv.W)
     rank = len(positions)
-    pads = op.ints(2) if op.op_type != "ConvTranspose" else op.attr("pads", [0] * 2 * rank)
+    pads = op.ints(_DynamicPads.PADS) if op.op_type != "ConvTranspose" else op.attr("pads", [0] * 2 * rank)
     strides, dilations = (op.attr(name, [1] * rank) for name in ("strides", "dilations"))
     sizes = []
     for axis, size in enumerate(positions):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import IntEnum
 from math import ceil, prod
 
 import numpy as np
@@ -21,6 +22,47 @@ _BINARY = (
     "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Mod Mul Or Pow "
     "PRelu Sub Xor"
 )
+PER_SOFTMAX_ELEMENT = 5
+"""Maximum, subtract, exponent, sum, divide."""
+
+
+class _FastGelu(IntEnum):
+    BIAS = 1
+
+
+class _Loss(IntEnum):
+    TARGET = 1
+
+
+class _Scatter(IntEnum):
+    UPDATES = 2
+
+
+class _Suppression(IntEnum):
+    BOXES = 0
+    SCORES = 1
+
+
+class _Quantize(IntEnum):
+    SCALE = 1
+    ZERO_POINT = 2
+
+
+class _QLinearBinary(IntEnum):
+    A = 0
+    B = 3
+
+
+class _QLinearWhere(IntEnum):
+    CONDITION = 0
+    X = 1
+    Y = 4
+
+
+class _Range(IntEnum):
+    START = 0
+    LIMIT = 1
+    DELTA = 2
 
 
 @formula(f"{_UNARY} {_BINARY} IsInf IsNaN Where Range")
@@ -44,7 +86,8 @@ def two_per_output(op: OpCall) -> Cost:
 @formula("FastGelu", MICROSOFT)
 def fast_gelu(op: OpCall) -> Cost:
     """Elementwise: 1 per output, and 1 for a bias."""
-    return Cost(elementwise_flops=(1 + op.has(1)) * op.output_size())
+    per_output = 2 if op.has(_FastGelu.BIAS) else 1
+    return Cost(elementwise_flops=per_output * op.output_size())
 
 
 @formula("RotaryEmbedding", (STANDARD, MICROSOFT))
@@ -65,7 +108,8 @@ def four_per_output(op: OpCall) -> Cost:
 @formula("Sum Max Min Mean")
 def variadic(op: OpCall) -> Cost:
     """Elementwise: 1 per output for each input after the first, and 1 more for a mean."""
-    return Cost(elementwise_flops=(len(op.inputs) - (op.op_type != "Mean")) * op.output_size())
+    per_output = len(op.inputs) if op.op_type == "Mean" else len(op.inputs) - 1
+    return Cost(elementwise_flops=per_output * op.output_size())
 
 
 @formula("ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceLogSum ArgMax ArgMin Hardmax")
@@ -86,25 +130,28 @@ def two_per_input(op: OpCall) -> Cost:
 @formula("QLinearSoftmax BiasSoftmax", MICROSOFT)
 def softmax(op: OpCall) -> Cost:
     """Elementwise: 5 per element (maximum, subtract, exponent, sum, divide), and 1 for a bias."""
-    return Cost(elementwise_flops=(5 + (op.op_type == "BiasSoftmax")) * op.size())
+    bias = 1 if op.op_type == "BiasSoftmax" else 0
+    return Cost(elementwise_flops=(PER_SOFTMAX_ELEMENT + bias) * op.size())
 
 
 @formula("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss")
 def loss(op: OpCall) -> Cost:
     """Elementwise: 2 per target, after a softmax if there is one."""
-    return Cost(elementwise_flops=2 * op.size(1) + 5 * op.size() * op.op_type.startswith("Softmax"))
+    per_score = PER_SOFTMAX_ELEMENT if op.op_type == "SoftmaxCrossEntropyLoss" else 0
+    return Cost(elementwise_flops=2 * op.size(_Loss.TARGET) + per_score * op.size())
 
 
 @formula("Scatter ScatterElements ScatterND")
 def scatter(op: OpCall) -> Cost:
     """Elementwise: 1 per update if there is a reduction, and otherwise nothing."""
-    return Cost(elementwise_flops=op.size(2) * (op.attr("reduction", "none") != "none"))
+    per_update = 0 if op.attr("reduction", "none") == "none" else 1
+    return Cost(elementwise_flops=per_update * op.size(_Scatter.UPDATES))
 
 
 @formula("NonMaxSuppression")
 def suppression(op: OpCall) -> Cost:
     """Elementwise: 1 per score, and 1 per box for each box selected."""
-    return Cost(elementwise_flops=op.size(1) + op.output_shape()[0] * op.shape()[1])
+    return Cost(elementwise_flops=op.size(_Suppression.SCORES) + op.output_shape()[0] * op.shape(_Suppression.BOXES)[1])
 
 
 @formula("Adagrad Adam Momentum", "ai.onnx.preview.training")
@@ -128,13 +175,14 @@ def same_shape(op: OpCall) -> list[Value]:
 @shape_rule("QuantizeLinear DequantizeLinear", MICROSOFT)
 def _requantised(op: OpCall) -> list[Value]:
     if op.op_type == "DequantizeLinear":
-        return [Value(op.dtype(1), op.shape())]
-    return [Value(op.dtype(2) if op.has(2) else dtypes.from_numpy(np.dtype("uint8")), op.shape())]
+        return [Value(op.dtype(_Quantize.SCALE), op.shape())]
+    dtype = op.dtype(_Quantize.ZERO_POINT) if op.has(_Quantize.ZERO_POINT) else dtypes.from_numpy(np.dtype("uint8"))
+    return [Value(dtype, op.shape())]
 
 
 @shape_rule("QLinearAdd QLinearMul QLinearWhere", MICROSOFT)
 def _quantised_broadcast(op: OpCall) -> list[Value]:
-    slots = (0, 1, 4) if op.op_type == "QLinearWhere" else (0, 3)
+    slots: list[int] = list(_QLinearWhere) if op.op_type == "QLinearWhere" else list(_QLinearBinary)
     return [Value(op.dtype(slots[-1]), np.broadcast_shapes(*map(op.shape, slots)))]
 
 
@@ -150,7 +198,7 @@ def _halved(op: OpCall) -> list[Value]:
 
 @shape_rule("Range", (STANDARD, MICROSOFT))
 def _range(op: OpCall) -> list[Value]:
-    start, limit, step = (op.data(slot).item() if op.has(slot) else 1 for slot in range(3))
+    start, limit, step = (op.data(slot).item() if op.has(slot) else 1 for slot in _Range)
     steps = -((start - limit) // step) if isinstance(start, int) else ceil((float(limit) - float(start)) / float(step))
     return [Value(op.dtype(), (max(steps, 0),))]
 

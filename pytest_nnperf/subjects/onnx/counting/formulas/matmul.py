@@ -2,14 +2,44 @@
 
 from __future__ import annotations
 
+from enum import IntEnum
 from math import prod
 
 from .....core.results import Shape
 from ...model import dtypes
 from ...model.graph import MICROSOFT
+from ...model.roles import EXPERT_WEIGHTS
 from ..inference import like
 from ..registry import formula, shape_rule
 from ..values import Cost, OpCall, Value
+from .elementwise import PER_SOFTMAX_ELEMENT
+
+
+class _MatMul(IntEnum):
+    A = 0
+    B = 1
+
+
+class _QGemm(IntEnum):
+    B = 3
+    Y_ZERO_POINT = 8
+
+
+class _IntegerToFloat(IntEnum):
+    A_SCALE = 2
+
+
+class _FpQ4(IntEnum):
+    B_SHAPE = 2
+
+
+class _Projections(IntEnum):
+    NORM_SCALE = 2
+
+
+class _MoE(IntEnum):
+    ROUTER_PROBS = 1
+
 
 _BIAS_SLOT = {
     "DynamicQuantizeMatMul": 4, "MatMulIntegerToFloat": 6, "MatMulNBits": 5, "GemmFastGelu": 2, "GroupedMatMul": 3,
@@ -23,7 +53,7 @@ _ROW_PER_OUTPUT = "MatMulPacked MatMulBlockQuantizedFp4Weight MatMulBlockQuantiz
 def _product(op: OpCall, inner: int) -> Cost:
     bias = op.op_type in _BIAS_SLOT and op.has(_BIAS_SLOT[op.op_type])
     activation = op.op_type in ("FusedGemm", "FusedMatMulActivation", "GemmFastGelu")
-    return Cost(op.output_size() * inner, op.output_size() * (bias + activation))
+    return Cost(op.output_size() * inner, op.output_size() * [bias, activation].count(True))
 
 
 @formula("MatMul MatMulInteger QLinearMatMul GroupedMatMul")
@@ -41,7 +71,7 @@ def matmul(op: OpCall) -> Cost:
 @formula("FusedGemm QGemm GemmFloat8 FusedMatMul TransposeMatMul FusedMatMulActivation", MICROSOFT)
 def transposed_matmul(op: OpCall) -> Cost:
     """As MatMul, after the transposes. Scaling by `alpha` and `beta` is free."""
-    return _product(op, _operand(op, 0, "A")[-1])
+    return _product(op, _operand(op, _MatMul.A, "A")[-1])
 
 
 def _operand(op: OpCall, slot: int, letter: str) -> Shape:
@@ -55,37 +85,41 @@ def _operand(op: OpCall, slot: int, letter: str) -> Shape:
 
 @shape_rule("FusedGemm FusedMatMul TransposeMatMul FusedMatMulActivation GemmFastGelu DynamicQuantizeMatMul", MICROSOFT)
 def _same_type_product(op: OpCall) -> list[Value]:
-    return [Value(op.dtype(), like(op, "MatMul", _operand(op, 0, "A"), _operand(op, 1, "B")))]
+    return [Value(op.dtype(), like(op, "MatMul", _operand(op, _MatMul.A, "A"), _operand(op, _MatMul.B, "B")))]
 
 
 @shape_rule("MatMulInteger16 MatMulIntegerToFloat GemmFloat8 QGemm", MICROSOFT)
 def _converting_product(op: OpCall) -> list[Value]:
     if op.op_type == "QGemm":
-        dtype = op.dtype(8) if op.has(8) else dtypes.FLOAT
+        dtype = op.dtype(_QGemm.Y_ZERO_POINT) if op.has(_QGemm.Y_ZERO_POINT) else dtypes.FLOAT
     elif op.op_type == "MatMulIntegerToFloat":
-        dtype = op.dtype(2)
+        dtype = op.dtype(_IntegerToFloat.A_SCALE)
     else:
         dtype = op.attr("dtype", dtypes.INT32 if op.op_type == "MatMulInteger16" else dtypes.FLOAT)
-    right = _operand(op, 3 if op.op_type == "QGemm" else 1, "B")
-    return [Value(dtype, like(op, "MatMul", _operand(op, 0, "A"), right))]
+    right = _operand(op, _QGemm.B if op.op_type == "QGemm" else _MatMul.B, "B")
+    return [Value(dtype, like(op, "MatMul", _operand(op, _MatMul.A, "A"), right))]
 
 
 @shape_rule("MatMulNBits MatMulBnb4 MatMulFpQ4", MICROSOFT)
 def _packed_product(op: OpCall) -> list[Value]:
-    columns = op.ints(2)[-1] if op.op_type == "MatMulFpQ4" else op.attr("N" if op.attr("transB", 1) else "K")
+    if op.op_type == "MatMulFpQ4":
+        columns = op.ints(_FpQ4.B_SHAPE)[-1]
+    else:
+        columns = op.attr("N" if op.attr("transB", 1) else "K")
     return [Value(op.dtype(), (*op.shape()[:-1], columns))]
 
 
 @shape_rule(_ROW_PER_OUTPUT, MICROSOFT)
 def _row_per_output(op: OpCall) -> list[Value]:
-    return [Value(op.dtype(), (*op.shape()[:-1], op.shape(1)[0]))]
+    return [Value(op.dtype(), (*op.shape()[:-1], op.shape(_MatMul.B)[0]))]
 
 
 @formula("MatMulNBitsMlp MatMulNBitsQkv", MICROSOFT)
 def several_projections(op: OpCall) -> Cost:
     """MACs: inputs x the columns of all projections. Elementwise: 4 per input for the norm."""
     columns = 2 * op.attr("N") if op.op_type.endswith("Mlp") else op.attr("Nq") + 2 * op.attr("Nkv")
-    return Cost(op.size() * columns, 4 * op.size() * op.has(2))
+    norm = 4 * op.size() if op.has(_Projections.NORM_SCALE) else 0
+    return Cost(op.size() * columns, norm)
 
 
 @shape_rule("MatMulNBitsMlp MatMulNBitsQkv", MICROSOFT)
@@ -101,7 +135,9 @@ def _einsum_terms(op: OpCall) -> tuple[list[list[str]], list[str], dict[str, int
 
     def labels(term: str, ellipsis_rank: int) -> list[str]:
         before, dots, after = term.partition("...")
-        return [*before, *(f".{axis}" for axis in range(ellipsis_rank * bool(dots), 0, -1)), *after]
+        if not dots:
+            return list(term)
+        return [*before, *(f".{axis}" for axis in range(ellipsis_rank, 0, -1)), *after]
 
     for term, shape in zip(left.split(","), map(op.shape, range(len(op.inputs))), strict=True):
         spare = len(shape) - len(term.replace("...", ""))
@@ -144,9 +180,9 @@ def mixture_of_experts(op: OpCall) -> Cost:
     """MACs: tokens x `k` x the weights of one expert. Elementwise: a softmax over the router's scores."""
     quantised = op.op_type == "QMoE"
     per_byte = 8 // op.attr("expert_weight_bits", 4) if quantised else 1
-    slots = (2, 5, 8) if quantised else (2, 4, 6)
+    slots = EXPERT_WEIGHTS[op.op_type]
     expert = sum(prod(op.shape(slot)[1:]) * per_byte for slot in slots if op.has(slot))
-    return Cost(prod(op.shape()[:-1]) * op.attr("k", 1) * expert, 5 * op.size(1))
+    return Cost(prod(op.shape()[:-1]) * op.attr("k", 1) * expert, PER_SOFTMAX_ELEMENT * op.size(_MoE.ROUTER_PROBS))
 
 
 @formula("CDist", MICROSOFT)
@@ -157,7 +193,7 @@ def pairwise_distance(op: OpCall) -> Cost:
 
 @shape_rule("CDist", MICROSOFT)
 def _pairs(op: OpCall) -> list[Value]:
-    return [Value(op.dtype(), (op.shape(0)[0], op.shape(1)[0]))]
+    return [Value(op.dtype(), (op.shape(_MatMul.A)[0], op.shape(_MatMul.B)[0]))]
 
 
 @formula("Det")

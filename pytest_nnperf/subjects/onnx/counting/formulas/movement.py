@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from enum import IntEnum
+
 import numpy as np
 from onnx import TensorProto
 
@@ -11,6 +13,24 @@ from ..inference import like
 from ..registry import formula, shape_rule
 from ..values import Cost, OpCall, Value
 from .convolution import NCHWC
+
+
+class _Compress(IntEnum):
+    CONDITION = 1
+
+
+class _Reshape(IntEnum):
+    DATA = 0
+    SHAPE = 1
+
+
+class _QLinearConcat(IntEnum):
+    FIRST_TENSOR = 2  # Each tensor is followed by its scale and its zero point.
+
+
+class _Gather(IntEnum):
+    INDICES = 1
+    SCALES = 2
 
 
 @formula(
@@ -61,19 +81,23 @@ def _dropout(op: OpCall) -> list[Value] | None:
 
 @shape_rule("Compress")
 def _compressed(op: OpCall) -> list[Value] | None:
-    if op.input(1).data is None:
+    if op.input(_Compress.CONDITION).data is None:
         return None
     shape = list(op.shape()) if "axis" in op.node.attributes else [op.size()]
     axis = op.attr("axis", 0)
-    shape[axis] = int(np.count_nonzero(op.data(1)[: shape[axis]]))
+    shape[axis] = int(np.count_nonzero(op.data(_Compress.CONDITION)[: shape[axis]]))
     return [Value(op.dtype(), tuple(shape))]
 
 
 @shape_rule("Reshape")
 def _reshaped(op: OpCall) -> list[Value] | None:
     """onnx does not notice a target of the wrong size, as when a batch size was frozen into the model."""
-    if op.has(1) and op.input(0).shape is not None and op.input(1).data is not None:
-        target = op.ints(1)
+    if (
+        op.has(_Reshape.SHAPE)
+        and op.input(_Reshape.DATA).shape is not None
+        and op.input(_Reshape.SHAPE).data is not None
+    ):
+        target = op.ints(_Reshape.SHAPE)
         if min(target, default=1) > 0 and np.prod(target, dtype=object) != op.size():
             raise ValueError(f"it cannot be reshaped to {target}")
     return None
@@ -81,7 +105,8 @@ def _reshaped(op: OpCall) -> list[Value] | None:
 
 @shape_rule("QLinearConcat", MICROSOFT)
 def _concatenated(op: OpCall) -> list[Value]:
-    return [Value(op.dtype(2), like(op, "Concat", *map(op.shape, range(2, len(op.inputs), 3))))]
+    tensors = range(_QLinearConcat.FIRST_TENSOR, len(op.inputs), 3)
+    return [Value(op.dtype(_QLinearConcat.FIRST_TENSOR), like(op, "Concat", *map(op.shape, tensors)))]
 
 
 @shape_rule("GatherBlockQuantized", MICROSOFT)
@@ -90,12 +115,12 @@ def _gathered(op: OpCall) -> list[Value]:
     if op.bytes_for(2) == 2:  # Several values are packed in each byte of the last axis.
         shape[-1] *= 8 // op.attr("bits", 4)
     axis = op.attr("gather_axis", 0) % len(shape)
-    return [Value(op.dtype(2), (*shape[:axis], *op.shape(1), *shape[axis + 1 :]))]
+    return [Value(op.dtype(_Gather.SCALES), (*shape[:axis], *op.shape(_Gather.INDICES), *shape[axis + 1 :]))]
 
 
 @shape_rule("GatherPacked", MICROSOFT)
 def _unpacked_rows(op: OpCall) -> list[Value]:
-    return [Value(op.attr("output_dtype", TensorProto.BFLOAT16), (*op.shape(1), op.attr("K")))]
+    return [Value(op.attr("output_dtype", TensorProto.BFLOAT16), (*op.shape(_Gather.INDICES), op.attr("K")))]
 
 
 @shape_rule("ZipMap", ML)

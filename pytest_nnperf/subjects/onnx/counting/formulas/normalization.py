@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from enum import IntEnum
+
 from ...model import dtypes
 from ...model.graph import MICROSOFT, ML
 from ..registry import formula, shape_rule
@@ -9,23 +11,52 @@ from ..values import Cost, OpCall, Value
 
 _STANDARDISE = 5  # Sum, subtract, square, sum, divide.
 _ROOT_MEAN_SQUARE = 3  # Square, sum, divide.
+_SCALE_AND_SHIFT = 2
+
+
+class _Norm(IntEnum):
+    SCALE = 1
+    BIAS = 2
+
+
+class _RMSNorm(IntEnum):
+    SCALE = 1
+    GATE = 2
+
+
+class _SkipNorm(IntEnum):
+    """SkipGroupNorm takes the same four in another order."""
+
+    SKIP = 1
+    GAMMA = 2
+    BETA = 3
+    BIAS = 4
+
+
+class _Embed(IntEnum):
+    WORD_EMBEDDING = 2
+    POSITION_EMBEDDING = 3
+    SEGMENT_EMBEDDING = 4
 
 
 def _per_output(op: OpCall, fixed: int, *optional_slots: int) -> Cost:
+    """`fixed` operations for each output, and one more for each of the optional inputs that is present."""
     return Cost(elementwise_flops=op.output_size() * (fixed + sum(map(op.has, optional_slots))))
 
 
 @formula("BatchNormalization")
 def batch_norm(op: OpCall) -> Cost:
     """Elementwise: 2 per output, or 7 in training mode."""
-    return _per_output(op, 2 + _STANDARDISE * bool(op.attr("training_mode")))
+    statistics = _STANDARDISE if op.attr("training_mode") else 0
+    return _per_output(op, statistics + _SCALE_AND_SHIFT)
 
 
 @formula("LayerNormalization InstanceNormalization GroupNormalization MeanVarianceNormalization")
 @formula("GroupNorm", MICROSOFT)
 def layer_norm(op: OpCall) -> Cost:
     """Elementwise: 5 per output, and 1 for each of scale and bias."""
-    return _per_output(op, _STANDARDISE + bool(op.attr("activation")), 1, 2)
+    activation = 1 if op.attr("activation") else 0
+    return _per_output(op, _STANDARDISE + activation, _Norm.SCALE, _Norm.BIAS)
 
 
 @formula("RMSNormalization SimplifiedLayerNormalization LpNormalization")
@@ -33,19 +64,19 @@ def layer_norm(op: OpCall) -> Cost:
 @formula("Normalizer", ML)
 def rms_norm(op: OpCall) -> Cost:
     """Elementwise: 3 per output, and 1 for each of scale and gate."""
-    return _per_output(op, _ROOT_MEAN_SQUARE, 1, 2)
+    return _per_output(op, _ROOT_MEAN_SQUARE, _RMSNorm.SCALE, _RMSNorm.GATE)
 
 
 @formula("SkipLayerNormalization SkipSimplifiedLayerNormalization SkipGroupNorm", MICROSOFT)
 def skip_norm(op: OpCall) -> Cost:
     """Elementwise: the norm's 5 (or 3, simplified) per output, and 1 for each of skip, scale and biases."""
-    return _per_output(op, _ROOT_MEAN_SQUARE if "Simplified" in op.op_type else _STANDARDISE, 1, 2, 3, 4)
+    return _per_output(op, _ROOT_MEAN_SQUARE if "Simplified" in op.op_type else _STANDARDISE, *_SkipNorm)
 
 
 @formula("EmbedLayerNormalization QEmbedLayerNormalization", MICROSOFT)
 def embed_norm(op: OpCall) -> Cost:
     """Elementwise: 7 per output for the norm, and 1 for each embedding added."""
-    return _per_output(op, _STANDARDISE + 2, 3, 4)
+    return _per_output(op, _STANDARDISE + _SCALE_AND_SHIFT, _Embed.POSITION_EMBEDDING, _Embed.SEGMENT_EMBEDDING)
 
 
 @formula("LRN")
@@ -77,5 +108,6 @@ def _unchanged(op: OpCall) -> list[Value]:
 
 @shape_rule("EmbedLayerNormalization QEmbedLayerNormalization", MICROSOFT)
 def _embedded(op: OpCall) -> list[Value]:
-    hidden = Value(op.dtype(2) if op.op_type[0] == "E" else dtypes.FLOAT, (*op.shape(), op.shape(2)[1]))
+    dtype = op.dtype(_Embed.WORD_EMBEDDING) if op.op_type == "EmbedLayerNormalization" else dtypes.FLOAT
+    hidden = Value(dtype, (*op.shape(), op.shape(_Embed.WORD_EMBEDDING)[1]))
     return [hidden, Value(dtypes.INT32, op.shape()[:1]), hidden]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import IntEnum
 from functools import partial
 from math import prod
 
@@ -15,6 +16,18 @@ from ..values import Cost, OpCall, Value
 from .convolution import NCHWC, in_channels_first
 
 _TAPS = {"nearest": 0, "linear": 2, "bilinear": 2, "trilinear": 2, "cubic": 4, "bicubic": 4}
+_PER_ROI_SAMPLE = 8  # Four bilinear taps, each a multiply and an add.
+_ADAPTIVE_SAMPLING_RATIO = 2  # The true ratio depends on each region's size, which only a run can tell.
+
+
+class _Resize(IntEnum):
+    SCALES_BEFORE_OPSET_11 = 1
+    SCALES = 2
+    SIZES = 3
+
+
+class _MaxUnpool(IntEnum):
+    OUTPUT_SHAPE = 2
 
 
 @formula("MaxPool AveragePool", (STANDARD, NCHWC))
@@ -49,7 +62,8 @@ def _pooled(op: OpCall, shape: Shape) -> Shape:
             sizes.append(-(-size // stride))
         elif op.attr("ceil_mode"):
             steps = -(-room // stride)
-            sizes.append(steps + (steps * stride < size + pads[axis]))
+            last_starts_in_padding = steps * stride >= size + pads[axis]
+            sizes.append(steps if last_starts_in_padding else steps + 1)
         else:
             sizes.append(int(room / stride) + 1)
     return (*shape[:2], *sizes)
@@ -80,9 +94,10 @@ def resample(op: OpCall) -> Cost:
 def _resized(op: OpCall) -> list[Value] | None:
     """onnxruntime multiplies by the scales in float32, which can round to another size than onnx's float64."""
     shape = list(op.shape())
-    if op.has(3) and op.size(3):
+    if op.has(_Resize.SIZES) and op.size(_Resize.SIZES):
         return None
-    scales = op.attr("scales") or op.data(2 if op.has(2) else 1)
+    scales_slot = _Resize.SCALES if op.has(_Resize.SCALES) else _Resize.SCALES_BEFORE_OPSET_11
+    scales = op.attr("scales") or op.data(scales_slot)
     for axis, scale in zip(op.attr("axes", range(len(shape))), scales, strict=True):
         shape[axis] = int(np.float32(scale) * np.float32(shape[axis]))
     return [Value(op.dtype(), tuple(shape))]
@@ -90,14 +105,16 @@ def _resized(op: OpCall) -> list[Value] | None:
 
 @shape_rule("MaxUnpool")
 def _unpooled(op: OpCall) -> list[Value] | None:
-    return [Value(op.dtype(), tuple(op.ints(2)))] if op.has(2) else None
+    if not op.has(_MaxUnpool.OUTPUT_SHAPE):
+        return None
+    return [Value(op.dtype(), tuple(op.ints(_MaxUnpool.OUTPUT_SHAPE)))]
 
 
 @formula("RoiAlign MaxRoiPool")
 def region_pool(op: OpCall) -> Cost:
     """Elementwise: 8 per sample for RoiAlign, with 2 x 2 samples per output if adaptive. MaxRoiPool: 1 per output."""
-    samples = (op.attr("sampling_ratio") or 2) ** 2
-    return Cost(elementwise_flops=op.output_size() * (8 * samples if op.op_type == "RoiAlign" else 1))
+    samples = (op.attr("sampling_ratio") or _ADAPTIVE_SAMPLING_RATIO) ** 2
+    return Cost(elementwise_flops=op.output_size() * (_PER_ROI_SAMPLE * samples if op.op_type == "RoiAlign" else 1))
 
 
 @formula("AffineGrid")

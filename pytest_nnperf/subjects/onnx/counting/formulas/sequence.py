@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from enum import IntEnum
 
 import numpy as np
 
@@ -16,6 +17,23 @@ formula(
     "SequenceEmpty SequenceConstruct SequenceInsert SequenceErase SequenceAt SequenceLength SplitToSequence "
     "ConcatFromSequence Optional OptionalGetElement OptionalHasElement"
 )(move)
+
+
+class _Sequence(IntEnum):
+    """Ops that read a sequence. SequenceAt and SequenceErase also take a position."""
+
+    INPUT_SEQUENCE = 0
+    POSITION = 1
+
+
+class _Insert(IntEnum):
+    INPUT_SEQUENCE = 0
+    TENSOR = 1
+    POSITION = 2
+
+
+class _Split(IntEnum):
+    SPLIT = 1
 
 
 def members(value: Value) -> list[Value]:
@@ -36,32 +54,34 @@ def _construct(op: OpCall) -> list[Value]:
 
 @shape_rule("SequenceInsert")
 def _insert(op: OpCall) -> list[Value]:
-    sequence = op.input(0)
+    sequence = op.input(_Insert.INPUT_SEQUENCE)
     if sequence.items is None:
         raise UnknownError
-    items, lost = list(sequence.items), op.has(2) and op.input(2).data is None
-    items.insert(op.ints(2)[0] if op.has(2) and not lost else len(items), op.input(1))
+    items = list(sequence.items)
+    lost = op.has(_Insert.POSITION) and op.input(_Insert.POSITION).data is None
+    position = op.ints(_Insert.POSITION)[0] if op.has(_Insert.POSITION) and not lost else len(items)
+    items.insert(position, op.input(_Insert.TENSOR))
     return [sequence_of(items, shuffled=lost or sequence.shuffled)]
 
 
 @shape_rule("SequenceErase")
 def _erase(op: OpCall) -> list[Value]:
-    items = members(op.input(0))
-    del items[op.ints(1)[0] if op.has(1) else -1]
+    items = members(op.input(_Sequence.INPUT_SEQUENCE))
+    del items[op.ints(_Sequence.POSITION)[0] if op.has(_Sequence.POSITION) else -1]
     return [sequence_of(items)]
 
 
 @shape_rule("SequenceAt")
 def _at(op: OpCall) -> list[Value]:
-    items = members(op.input(0))
-    if op.input(1).data is None and len({item.shape for item in items}) == 1:
+    items = members(op.input(_Sequence.INPUT_SEQUENCE))
+    if op.input(_Sequence.POSITION).data is None and len({item.shape for item in items}) == 1:
         return [Value(items[0].dtype, items[0].shape)]
-    return [items[op.ints(1)[0]]]
+    return [items[op.ints(_Sequence.POSITION)[0]]]
 
 
 @shape_rule("SequenceLength")
 def _length(op: OpCall) -> list[Value]:
-    sequence = op.input(0)
+    sequence = op.input(_Sequence.INPUT_SEQUENCE)
     return [
         Value(dtypes.INT64, (), None if sequence.items is None or sequence.shuffled else np.array(len(sequence.items)))
     ]
@@ -71,20 +91,22 @@ def _length(op: OpCall) -> list[Value]:
 def _split(op: OpCall) -> list[Value]:
     shape = op.shape()
     axis = op.attr("axis", 0) % len(shape)
-    if op.has(1) and op.input(1).data is None:
+    if op.has(_Split.SPLIT) and op.input(_Split.SPLIT).data is None:
         return [sequence_of([Value(op.dtype(), shape)], shuffled=True)]
-    if op.has(1) and op.shape(1):
-        sizes = op.ints(1)
+    if op.has(_Split.SPLIT) and op.shape(_Split.SPLIT):
+        sizes = op.ints(_Split.SPLIT)
     else:
-        step = op.ints(1)[0] if op.has(1) else 1
+        step = op.ints(_Split.SPLIT)[0] if op.has(_Split.SPLIT) else 1
         sizes = [min(step, shape[axis] - start) for start in range(0, shape[axis], step)]
-    keep = op.has(1) or op.attr("keepdims", 1)
-    return [sequence_of(Value(op.dtype(), (*shape[:axis], *[size] * keep, *shape[axis + 1 :])) for size in sizes)]
+    keeps_axis = op.has(_Split.SPLIT) or op.attr("keepdims", 1)
+    before, after = shape[:axis], shape[axis + 1 :]
+    shapes = [(*before, size, *after) if keeps_axis else (*before, *after) for size in sizes]
+    return [sequence_of(Value(op.dtype(), part) for part in shapes)]
 
 
 @shape_rule("ConcatFromSequence")
 def _concatenate(op: OpCall) -> list[Value]:
-    parts = OpCall(op.node, members(op.input(0)))
+    parts = OpCall(op.node, members(op.input(_Sequence.INPUT_SEQUENCE)))
     shapes = [parts.shape(index) for index in range(len(parts.inputs))]
     if op.attr("new_axis"):
         axis = op.attr("axis") % (len(shapes[0]) + 1)
