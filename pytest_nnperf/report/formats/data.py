@@ -11,7 +11,10 @@ from ..tables import Block, Row, Table, Text, printable
 
 
 def _keys(table: Table) -> list[str]:
-    return [column.key for column in table.columns] + ["depth"] * any("depth" in row for row in table.rows)
+    keys = [column.key for column in table.columns]
+    if any("depth" in row for row in table.rows):
+        keys.append("depth")
+    return keys
 
 
 def _raw(row: Row, key: str) -> Any:
@@ -33,7 +36,9 @@ def render_csv(blocks: Sequence[Block]) -> str:
     tables = [block for block in blocks if isinstance(block, Table)]
     for table in tables:
         keys = _keys(table)
-        writer.writerows([[]] * (table is not tables[0]) + [keys])
+        if table is not tables[0]:
+            writer.writerow([])
+        writer.writerow(keys)
         writer.writerows([_csv_cell(_raw(row, key)) for key in keys] for row in table.rows)
     if not tables:
         writer.writerows([["note"], *([_csv_cell(block.text)] for block in blocks if isinstance(block, Text))])

@@ -7,7 +7,9 @@ from collections.abc import Iterator, Sequence
 
 from ..tables import Block, Table, Text, printable
 
+# One long name or message must not use up the size that a comment or a job summary may have.
 _LONGEST_CELL = 200
+_LONGEST_PARAGRAPH = 2000
 # An underscore inside a word is plain text already, so names stay searchable.
 _MARKUP = re.compile(r"[\\`*|$]|~(?=.*~)|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|^[#+-](?= )|^#+|\](?=[(:\[])|!(?=\[)")
 _LINKS = re.compile(r"(@|:(?=//)|www(?=\.)|#(?=[0-9]))")
@@ -30,7 +32,8 @@ def _table(table: Table) -> Iterator[str]:
     yield "|" + "|".join("--:" if column.numeric else ":--" for column in table.columns) + "|"
     for row in table.all_rows:
         indent = "&nbsp;&nbsp;" * row.get("depth", 0)
-        yield "| " + " | ".join(indent * (each.key == "name") + cell(each.text(row)) for each in table.columns) + " |"
+        cells = [(indent if each.key == "name" else "") + cell(each.text(row)) for each in table.columns]
+        yield "| " + " | ".join(cells) + " |"
     if table.footnote:
         yield f"\n{escape(table.footnote)}"
 
@@ -40,7 +43,8 @@ def _text(block: Text) -> str:
         text = "\n".join(map(printable, block.text.split("\n") if block.kind == "code" else [block.text]))
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
         return f"{escape(block.lead)}\n\n{fence}\n{text}\n{fence}"
-    return "### " * (block.kind == "heading") + escape(" ".join(block.text.split())[:2000])
+    paragraph = escape(" ".join(block.text.split())[:_LONGEST_PARAGRAPH])
+    return f"### {paragraph}" if block.kind == "heading" else paragraph
 
 
 def render(blocks: Sequence[Block]) -> str:

@@ -12,17 +12,25 @@ from ..tables import Block, Column, Table, Text, printable
 _GAP, _MARGIN = "  ", "  "
 _NARROWEST_NAME = 8
 _ROOMY_NAME = 28
+_WIDE_COLUMN = 24  # Text wider than this leaves the line first, since that frees the most room.
+_DEEPEST_INDENT = 12  # Deeper rows are indented no further, to leave room for their names.
+_NARROWEST_FOLD = 10  # However deep the indent, a folded line holds this much.
+_NARROWEST_TERMINAL = 40  # No table is readable in less.
+
+
+def _char_width(char: str) -> int:
+    if unicodedata.combining(char):
+        return 0
+    return 2 if unicodedata.east_asian_width(char) in ("W", "F") else 1
 
 
 def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    return sum(0 if unicodedata.combining(char) else 1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
+    return len(text) if text.isascii() else sum(map(_char_width, text))
 
 
 def _fold(text: str, width: int, indent: str) -> Iterator[str]:
     """Breaks at spaces where it can, and anywhere where it must."""
-    room = max(width - len(indent), 10)
+    room = max(width - len(indent), _NARROWEST_FOLD)
     for line in textwrap.wrap(text, room, break_on_hyphens=False) or [""]:
         while _width(line) > room:
             cut = max(end for end in range(1, len(line)) if _width(line[:end]) <= room)
@@ -42,7 +50,7 @@ def _layout(columns: Sequence[Column], widths: dict[str, int], width: int) -> tu
     for narrow, name_width in (("wrap", width), ("drop", _ROOMY_NAME), ("keep", _NARROWEST_NAME)):
         movable = [each for each in inline if each.narrow == narrow and each.key != "name"]
         while movable and excess(name_width) > 0:
-            wide = [each for each in movable if not each.numeric and widths[each.key] > 24]
+            wide = [each for each in movable if not each.numeric and widths[each.key] > _WIDE_COLUMN]
             column = (wide or movable)[-1]
             movable.remove(column)
             inline.remove(column)
@@ -59,7 +67,7 @@ def _table(table: Table, width: int) -> Iterator[str]:
     rows = table.all_rows
     cells = [{column.key: column.text(row) for column in table.columns} for row in rows]
     for row, texts in zip(rows, cells, strict=True):
-        texts["name"] = "  " * min(row.get("depth", 0), 12) + texts["name"]
+        texts["name"] = "  " * min(row.get("depth", 0), _DEEPEST_INDENT) + texts["name"]
     header = {column.key: column.title for column in table.columns}
     widths = {key: max(_width(texts[key]) for texts in (header, *cells)) for key in header}
     inline, below, gap = _layout(table.columns, widths, width)
@@ -78,14 +86,18 @@ def _table(table: Table, width: int) -> Iterator[str]:
     yield line(header | {"name": header["name"][: widths["name"]]}, inline).rstrip()
     for texts in cells:
         name = texts["name"].lstrip(" ")
-        lead = line(texts, inline[:name_at]) + gap * bool(name_at) + " " * (len(texts["name"]) - len(name))
+        lead = line(texts, inline[:name_at]) + (gap if name_at else "") + " " * (len(texts["name"]) - len(name))
         if _width(texts["name"]) > widths["name"]:
             first, *rest = _fold(name, width, " " * len(lead))
             yield from (lead + first[len(lead) :], *rest)
             texts = texts | {column.key: "" for column in inline[: name_at + 1]}
         if shown := line(texts, inline).rstrip():
             yield shown
-        extra = [f"{each.title} " * (each.narrow == "keep") + texts[each.key] for each in below if texts[each.key]]
+        extra = [
+            f"{each.title} {texts[each.key]}" if each.narrow == "keep" else texts[each.key]
+            for each in below
+            if texts[each.key]
+        ]
         if extra:
             yield from _fold("  ".join(extra), width, " " * (len(lead) + 2))
     if table.footnote:
@@ -110,7 +122,7 @@ def inert(line: str) -> str:
 
 
 def render(blocks: Sequence[Block], width: int | None = None) -> str:
-    width = max(width or shutil.get_terminal_size().columns, 40)
+    width = max(width or shutil.get_terminal_size().columns, _NARROWEST_TERMINAL)
     lines: list[str] = []
     for before, block in zip([None, *blocks], blocks, strict=False):
         both_notes = all(isinstance(each, Text) and each.kind == "note" for each in (before, block))

@@ -13,6 +13,8 @@ from ..grouping import scope_path
 from ..options import Options
 
 Event = dict[str, Any]
+_US_PER_S = 1e6  # The format's times are in microseconds.
+_TICK_S = 1e-6
 
 
 def _spans(result: Measurement) -> Sequence[Span]:
@@ -24,7 +26,7 @@ def _spans(result: Measurement) -> Sequence[Span]:
     ran = [index for index, op in enumerate(rows) if (op.kernel if profile else op.calls)]
     spans, clock = [], 0.0
     for index in sorted(ran, key=lambda index: rows[index].start_s or 0.0):
-        length = rows[index].cpu_time_s or 1e-6
+        length = rows[index].cpu_time_s or _TICK_S
         spans.append(Span(index, clock, length, length, rows[index].accelerator_time_s, 0))
         clock += length
     return spans
@@ -42,7 +44,7 @@ class _Timeline:
         for span in _spans(result):
             op = result.rows[span.op]
             started = started or options.starts_at(op.label)
-            start = span.start_s * 1e6
+            start = span.start_s * _US_PER_S
             if op.output_shapes:
                 where = {"pid": self._lane("memory", None)["pid"], "ts": start}
                 self.events.append({"ph": "C", "name": "live activations", **where, "args": {"bytes": op.live_bytes}})
@@ -50,11 +52,11 @@ class _Timeline:
             if not started or deep or not options.accounts_for(op) or not options.shows(op.label, [op]):
                 continue
             lane = self._lane(op.device or "stored order (not timed)", span.thread)
-            self._draw(span.op, lane, start, span.duration_s * 1e6)
+            self._draw(span.op, lane, start, span.duration_s * _US_PER_S)
             if span.accelerator_s:  # The device's own clock is not ours, so its kernels are laid end to end.
                 device_free = max(device_free, start)
-                self._draw(span.op, self._lane(op.device or "", "device"), device_free, span.accelerator_s * 1e6)
-                device_free += span.accelerator_s * 1e6
+                self._draw(span.op, self._lane(op.device or "", "device"), device_free, span.accelerator_s * _US_PER_S)
+                device_free += span.accelerator_s * _US_PER_S
         self._keep_longest()
         self._connect()
 
