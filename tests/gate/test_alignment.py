@@ -4,7 +4,8 @@ import pytest
 
 from examples import networks
 from pytest_nnperf import Op, compare
-from pytest_nnperf.gate.diff.align import _common, align, signature
+from pytest_nnperf.gate.diff.align import align, signature
+from pytest_nnperf.gate.diff.myers import common_subsequence
 from tests import models
 
 
@@ -71,7 +72,7 @@ def test_the_search_finds_a_longest_common_subsequence(seed):
         above = longest[:]
         for index, b in enumerate(new):
             longest[index + 1] = above[index] + 1 if a == b else max(above[index + 1], longest[index])
-    matches = _common(old, new)
+    matches = common_subsequence(old, new)
     assert len(matches) == longest[-1]
     assert all(old[x] == new[y] for x, y in matches)
     assert all(sorted(set(side)) == list(side) for side in zip(*matches, strict=True))
