@@ -1,4 +1,8 @@
-"""Frozen dataclasses to plain JSON data and back, guided by their annotations."""
+"""Frozen dataclasses to plain JSON data and back, guided by their annotations.
+
+No library does this for us, since cattrs adds some 60 ms to every run's start, and msgspec takes NamedTuples only as
+arrays, so that objects would need these same walks around it.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,12 @@ from functools import cache
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+Reader = Callable[[Any], Any]
+"""Checks plain data against one annotation, and returns the value that it stands for."""
 MAX_JSON_DEPTH = 16
+_NUMBER_LIMIT = 1e40  # Far above any real count or time, and low enough that their products still fit a float.
+_QUOTED_CHARACTERS = 40
+_SCALARS = (str, int, float, types.NoneType)
 
 
 @cache
@@ -27,7 +36,8 @@ def recast(value: Any, kind: type[T], **others: Any) -> T:
 
 
 def to_plain(value: Any) -> Any:
-    if value is None or isinstance(value, str | int | float):
+    """Dataclasses and NamedTuples become dicts, and other tuples lists. Fields with `stored` False are left out."""
+    if isinstance(value, _SCALARS):
         return value
     kind: Any = type(value)
     if names := _stored_fields(kind):
@@ -43,42 +53,72 @@ def from_plain(kind: type[T], data: Any) -> T:
     return typing.cast(T, _reader(hint)(data))
 
 
+def _mismatch(expected: str, data: Any) -> TypeError:
+    return TypeError(f"expected {expected}, found {str(data)[:_QUOTED_CHARACTERS]!r}")
+
+
 def _checked(data: Any, *kinds: type) -> Any:
-    if type(data) not in kinds:
-        raise TypeError(f"expected {kinds[0].__name__}, found {str(data)[:40]!r}")
-    if type(data) in (int, float) and not abs(data) < 1e40:
+    """The data, if it is of exactly one of these types, so that True is no int."""
+    kind = type(data)
+    if kind not in kinds:
+        raise _mismatch(kinds[0].__name__, data)
+    if (kind is int or kind is float) and not abs(data) < _NUMBER_LIMIT:
         raise TypeError("a number is out of range")
     return data
 
 
-def _chosen(data: Any, choices: tuple[str, ...]) -> Any:
-    if data not in choices:
-        raise TypeError(f"expected one of {', '.join(choices)}, found {str(data)[:40]!r}")
-    return data
-
-
 @cache
-def _reader(hint: Any) -> Callable[[Any], Any]:
+def _reader(hint: Any) -> Reader:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if hint is Any:
+        return lambda data: data
     if origin in (types.UnionType, typing.Union):
-        options = [option for option in arguments if option is not type(None)]
-        if len(options) > 1:
-            return lambda data: _checked(data, *arguments, int)
-        present = _reader(options[0])
-        return lambda data: None if data is None else present(data)
+        return _union_reader(arguments)
     if origin is typing.Literal:
-        return lambda data: _chosen(data, arguments)
+        return _literal_reader(arguments)
     if origin is tuple:
-        item = _reader(arguments[0])
-        return lambda data: tuple(map(item, _checked(data, list)))
+        read_item = _reader(arguments[0])
+        return lambda data: tuple(map(read_item, _checked(data, list)))
     if origin is dict:
-        entry = _reader(arguments[1])
-        return lambda data: {key: entry(value) for key, value in _checked(data, dict).items()}
-    if names := _stored_fields(hint):
-        hints = typing.get_type_hints(hint)
-        readers = {name: _reader(hints[name]) for name in names}
-        return lambda data: hint(**{k: readers[k](v) for k, v in _checked(data, dict).items() if k in readers})
-    return lambda data: _checked(data, *((float, int) if hint is float else (hint,)))
+        read_value = _reader(arguments[1])
+        return lambda data: {key: read_value(value) for key, value in _checked(data, dict).items()}
+    if _stored_fields(hint):
+        return _record_reader(hint)
+    return _scalar_reader(hint)
+
+
+def _scalar_reader(*kinds: type) -> Reader:
+    accepted = (*kinds, int) if float in kinds else kinds  # JSON may write 1.0 as 1.
+    return lambda data: _checked(data, *accepted)
+
+
+def _union_reader(options: tuple[Any, ...]) -> Reader:
+    """Reads `X | None` for any X, or a union of scalars."""
+    present = [option for option in options if option is not types.NoneType]
+    if len(present) > 1:
+        return _scalar_reader(*options)
+    read_present = _reader(present[0])
+    return lambda data: None if data is None else read_present(data)
+
+
+def _literal_reader(choices: tuple[Any, ...]) -> Reader:
+    def read(data: Any) -> Any:
+        if not any(type(data) is type(choice) and data == choice for choice in choices):
+            raise _mismatch(f"one of {', '.join(map(str, choices))}", data)
+        return data
+
+    return read
+
+
+def _record_reader(kind: Any) -> Reader:
+    """Reads a dataclass or a NamedTuple, whose constructor raises the TypeError for a missing field."""
+    hints = typing.get_type_hints(kind)
+    readers = {name: _reader(hints[name]) for name in _stored_fields(kind)}
+
+    def read(data: Any) -> Any:
+        return kind(**{name: readers[name](value) for name, value in _checked(data, dict).items() if name in readers})
+
+    return read
 
 
 def parse_json(content: bytes) -> Any:
