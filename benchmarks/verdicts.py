@@ -20,13 +20,13 @@ from functools import partial
 from pathlib import Path
 
 import onnx
+from pytest_nnperf.gate.trial import Trial, prepare
 
 from benchmarks import load, workloads
 from benchmarks.workloads import with_branch
 from pytest_nnperf.core.metrics import COUNTS
 from pytest_nnperf.core.settings import Settings
 from pytest_nnperf.gate import recorded
-from pytest_nnperf.gate.trial import Trial, prepare
 from pytest_nnperf.references.baseline.naming import relative_path
 
 # Each variant's edit, size and tolerance, and its trials per condition on a small model and on ResNet-50.

@@ -9,10 +9,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api import Comparison, Result, analyze, compare, profile
-    from .core.checks import Check, OpChange
+    from .api import analyze, compare, profile
+    from .core.checks import Check, Comparison, OpChange
     from .core.errors import NnperfError, NnperfWarning
-    from .core.results import Op, Timing
+    from .core.results import Op, Result, Timing
     from .subjects.onnx.counting.registry import register_formula
     from .subjects.onnx.counting.values import Cost, OpCall
 

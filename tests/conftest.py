@@ -1,14 +1,18 @@
 import json
 import os
 import textwrap
+from pathlib import Path
 
+import numpy as np
 import onnx
 import onnxruntime  # noqa: F401  pytester unloads what a run imports, and native modules cannot be loaded twice.
 import pytest
 
 import pytest_nnperf.cli.commands
 import pytest_nnperf.plugin.fixture
-from pytest_nnperf.measure import machine
+from pytest_nnperf.core.results import Roofline
+from pytest_nnperf.measure import worker
+from pytest_nnperf.subjects.onnx import subject
 from pytest_nnperf.subjects.onnx.runtime import devices, session
 from tests import models
 
@@ -26,7 +30,9 @@ def pytest_configure():
     import jsonschema  # noqa: F401
     import tomli  # noqa: F401
 
-    import pytest_nnperf.report.github  # noqa: F401
+    import pytest_nnperf.plugin.summary
+    import pytest_nnperf.report.github
+    import pytest_nnperf.report.render  # noqa: F401
 
     software_vulkan = "/usr/lib/chromium/vk_swiftshader_icd.json"
     if os.path.exists(software_vulkan) and not os.path.exists("/dev/dri"):
@@ -49,20 +55,58 @@ class FakeClock:
     def __init__(self):
         self.factor = 1.0
         self.seconds = lambda spec: 1e-3 + 1e-9 * os.path.getsize(spec.model)
+        self.waiting = lambda spec: 0.0
+        """Wall time in which the thread does not run."""
+        self.kernel_us = None
+        """If set, it gives each kernel's time in a profile, from the spec and the op type."""
+        self.calls = []
+        """The session of each request to run."""
 
-    def measure(self, real, running, calls, dropped=0, with_copies=False):
+    def run(self, real, running, calls, dropped=0, with_copies=False):
         real(running, 1, 0, with_copies)
-        return [(seconds, seconds) for seconds in (self.seconds(running._spec) * self.factor for _ in range(calls))]
+        self.calls.append(running)
+        times = (self.seconds(running._spec) * self.factor for _ in range(calls))
+        return [(seconds + self.waiting(running._spec), seconds) for seconds in times]
+
+    def profile(self, real, running):
+        path = Path(real(running))
+        if self.kernel_us:
+            events = sorted(json.loads(path.read_text()), key=lambda event: event["ts"] + event["dur"])
+            now = run_start = 0
+            for event in events:
+                if event["name"].endswith("_kernel_time"):
+                    event.update(ts=now, dur=self.kernel_us(running._spec, event["args"]["op_name"]))
+                    now += event["dur"] + 1
+                elif event["name"] == "model_run":
+                    event.update(ts=run_start, dur=now - run_start)
+                    now = run_start = now + 1
+            path.write_text(json.dumps(events))
+        return str(path)
+
+    def slow_down_powers(self):
+        """As on a real machine, `models.power(2.5)` takes many times as long as `models.power(2)`, all in its Pow."""
+
+        def power_us(spec):
+            return 1000 if np.float32(2.5).tobytes() in Path(spec.model).read_bytes() else 10
+
+        self.kernel_us = lambda spec, op_type: power_us(spec) if op_type == "Pow" else 50
+        self.seconds = lambda spec: (100 + power_us(spec)) / 1e6
 
 
 @pytest.fixture
-def clock(monkeypatch):
-    fake, real = FakeClock(), session.Session.measure
-    monkeypatch.setattr(session.Session, "measure", lambda *arguments: fake.measure(real, *arguments))
+def no_workers(monkeypatch):
+    """Runners are hosted in this process, where a test can reach them, and a device's limits are given."""
+    monkeypatch.setattr(worker, "_connect", lambda program, huge_pages: worker._ThisProcess(program))
+    monkeypatch.setattr(subject, "device_limits", lambda *arguments: Roofline(1e11, 1e10))
+
+
+@pytest.fixture
+def clock(monkeypatch, no_workers):
+    fake, run, profile = FakeClock(), session.Session.run, session.Session.profile
+    monkeypatch.setattr(session.Session, "run", lambda *arguments: fake.run(run, *arguments))
+    monkeypatch.setattr(session.Session, "profile", lambda running: fake.profile(profile, running))
     monkeypatch.setattr("pytest_nnperf.measure.timing._MAX_RUNS", 12)
-    monkeypatch.setattr("pytest_nnperf.subjects.onnx.runtime.profiler._MAX_EVENTS", 1)
-    yield fake
-    machine._roofline.cache_clear()
+    return fake
 
 
 @pytest.fixture
@@ -137,17 +181,9 @@ class Project:
 
 @pytest.fixture
 def project(pytester, clock, monkeypatch):
-    monkeypatch.setattr(machine, "_roofline", _fixed_roofline)
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     monkeypatch.setattr("sys.dont_write_bytecode", True)  # A test file may be rewritten within one tick of the clock.
     return Project(pytester)
-
-
-def _fixed_roofline(device, threads):
-    return pytest_nnperf.core.results.Roofline(1e11, 1e10)
-
-
-_fixed_roofline.cache_clear = lambda: None
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..core import settings
 from ..report import options
 
-_NOT_SETTINGS = ("baseline_dir", "baseline", "machine", "outputs")
+_NOT_SETTINGS = ("baseline_dir", "baseline", "machine", "outputs", "twin")
 SETTINGS = tuple(name for name in settings.HELP if name not in _NOT_SETTINGS)
 
 

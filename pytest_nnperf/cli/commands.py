@@ -8,11 +8,11 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from .. import api
+from ..api import Request
 from ..core.errors import NnperfError
 from ..core.files import write_output
 from ..core.progress import ProgressLine
-from ..core.settings import Settings, from_flag, project_settings
+from ..core.settings import Settings, project_settings
 from ..report import inspection, options, render, run
 from ..report.tables import Block, Column, Table, Text
 from ..subjects.onnx.model.inputs import read_npz
@@ -30,10 +30,8 @@ def _format(arguments: Namespace) -> str:
 
 
 def _settings(arguments: Namespace) -> Settings:
-    settings = project_settings(Path.cwd())
-    for name in SETTINGS:
-        if texts := getattr(arguments, name, None):
-            settings = settings.merged({name: from_flag(name, texts, flag(name))}, flag(name))
+    texts = {name: uses for name in SETTINGS if (uses := getattr(arguments, name, None))}
+    settings = project_settings(Path.cwd()).with_flags(texts, flag)
     return settings.merged({"outputs": arguments.output_name or None}, "--output-name")
 
 
@@ -80,22 +78,23 @@ def _plain(blocks: list[Block], arguments: Namespace) -> tuple[str, int]:
     return render.render_blocks(blocks, _format(arguments), options.parse_options(_view_options(arguments))), 0
 
 
+def _request(arguments: Namespace, progress: ProgressLine) -> Request:
+    options.parse_options(_view_options(arguments))  # A misspelt option should not cost a whole measurement.
+    given = _inputs(arguments), _dims(arguments), _settings(arguments)
+    return Request(*given, not arguments.no_timing, progress, limits=_format(arguments) == "html")
+
+
 def profile(arguments: Namespace) -> tuple[str, int]:
-    chosen = _view_options(arguments)
-    options.parse_options(chosen)  # A misspelt option should not cost a whole measurement.
     with _progress() as progress:
-        given = _inputs(arguments), _dims(arguments), _settings(arguments)
-        result = api.measure(arguments.model, *given, not arguments.no_timing, progress)
-    return result.view(arguments.view or "summary", format=_format(arguments), **chosen), 0
+        result = _request(arguments, progress).measure(arguments.model)
+    return result.view(arguments.view or "summary", format=_format(arguments), **_view_options(arguments)), 0
 
 
 def diff(arguments: Namespace) -> tuple[str, int]:
-    chosen = _view_options(arguments)
-    options.parse_options(chosen)
     with _progress() as progress:
-        given = _inputs(arguments), _dims(arguments), _settings(arguments)
-        comparison = api.contrast(arguments.old, arguments.new, *given, not arguments.no_timing, progress)
-    return comparison.view(arguments.view or "diff", format=_format(arguments), **chosen), int(not comparison.passed)
+        comparison = _request(arguments, progress).compare(arguments.old, arguments.new)
+    output = comparison.view(arguments.view or "diff", format=_format(arguments), **_view_options(arguments))
+    return output, int(not comparison.passed)
 
 
 def inspect(arguments: Namespace) -> tuple[str, int]:

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Final, Literal
 
-from .results import Measurement, Op
-from .serial import to_plain
+from .metrics import METRICS
+from .results import Op, Result
+from .serial import from_plain, to_plain
 
-PASS, FAIL, IMPROVED, INCONCLUSIVE, MISSING = "pass", "fail", "improved", "inconclusive", "missing"
+# Released fields hold plain strings, so these are literals and not enums.
+Verdict = Literal["pass", "fail", "improved", "inconclusive", "missing"]
+PASS: Final = "pass"
+FAIL: Final = "fail"
+IMPROVED: Final = "improved"
+INCONCLUSIVE: Final = "inconclusive"
+MISSING: Final = "missing"
+Outcome = Literal["passed", "failed", "skipped", "xfailed", "xpassed", "error"]
 
 
 @dataclass(frozen=True)
@@ -16,8 +24,8 @@ class Check:
     """One metric against its baseline or its budget. For a budget, `baseline` is the limit."""
 
     metric: str
-    kind: str
-    verdict: str
+    kind: Literal["baseline", "budget"]
+    verdict: Verdict
     baseline: float | str | None = None
     current: float | str | None = None
     ratio: float | None = None
@@ -26,13 +34,23 @@ class Check:
     """The 95% interval of a paired latency ratio."""
     note: str = ""
 
+    @property
+    def moved(self) -> bool:
+        """Whether the metric was seen to differ from its baseline by more than its tolerance."""
+        return self.kind == "baseline" and self.verdict in (FAIL, IMPROVED)
+
+    @property
+    def op_field(self) -> str | None:
+        """The field of `Op` that explains a change in this metric, if one does."""
+        metric = METRICS.get(self.metric)
+        return metric.quantity.op_field if metric and metric.quantity else None
+
 
 @dataclass(frozen=True)
 class OpChange:
     name: str
     op_type: str
-    change: str
-    """One of "added", "removed" and "changed"."""
+    change: Literal["added", "removed", "changed"]
     old: Op | None = None
     new: Op | None = None
 
@@ -63,15 +81,24 @@ class OpChange:
 
 
 @dataclass(frozen=True)
-class Judgement:
-    """A model, what it was compared with, and every check."""
+class Comparison:
+    """A model, what it was compared with, every check, and the ops that changed, largest cause first."""
 
-    result: Measurement
-    reference: Measurement | None = None
+    result: Result
+    reference: Result | None = None
     checks: tuple[Check, ...] = ()
     op_diff: tuple[OpChange, ...] = field(default=(), repr=False)
     notes: tuple[str, ...] = ()
     fail_on: tuple[str, ...] = ()
+
+    @property
+    def old(self) -> Result:
+        assert self.reference
+        return self.reference
+
+    @property
+    def new(self) -> Result:
+        return self.result
 
     @property
     def failures(self) -> tuple[Check, ...]:
@@ -81,6 +108,12 @@ class Judgement:
     def passed(self) -> bool:
         return not self.failures
 
+    def view(self, kind: str = "diff", *, format: str = "text", **options: Any) -> str:
+        """The checks and the changed ops, or any view of `Result` with the change beside each figure."""
+        from ..report.render import view  # The one import from a higher layer: `view` is a released method.
+
+        return view(self, kind, format, options)
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "result": self.result.to_dict(),
@@ -89,16 +122,21 @@ class Judgement:
             "op_diff": [change.to_dict() for change in self.op_diff],
             "notes": list(self.notes),
             "fail_on": list(self.fail_on),
+            "passed": self.passed,
         }
+
+    def __str__(self) -> str:
+        return self.view("diff" if self.reference else "summary")
 
 
 @dataclass(frozen=True)
-class Record(Judgement):
-    """One entry of a report: one model in one test."""
+class Record:
+    """One entry of a report: the comparison of one model in one test."""
 
+    comparison: Comparison
     nodeid: str = ""
     name: str | None = None
-    outcome: str = "passed"
+    outcome: Outcome = "passed"
     against: str = ""
     """The baseline's path, or the reference model's name."""
     accept: str = ""
@@ -110,6 +148,15 @@ class Record(Judgement):
     def title(self) -> str:
         return self.nodeid if self.name is None else f"{self.nodeid} ({self.name})"
 
+    @property
+    def failed(self) -> bool:
+        return self.outcome in ("failed", "error")
+
     def to_dict(self) -> dict[str, Any]:
         own = ("nodeid", "name", "outcome", "against", "accept", "location")
-        return {name: getattr(self, name) for name in own} | super().to_dict()
+        return {name: getattr(self, name) for name in own} | self.comparison.to_dict()
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Record:
+        """Raises TypeError for data of the wrong form."""
+        return from_plain(cls, data | {"comparison": data})

@@ -4,50 +4,124 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 from . import units
+
+if TYPE_CHECKING:
+    from .results import Result
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """Something that each op has an amount of."""
+
+    op_field: str
+    title: str
+    format: Callable[[float], str]
+
+
+FLOPS = Quantity("flops", "FLOPs", units.format_count)
+ELEMENTWISE = Quantity("elementwise_flops", "elementwise", units.format_count)
+PARAMS = Quantity("params", "params", units.format_count)
+WEIGHTS = Quantity("weight_bytes", "weights", units.format_bytes)
+ACTIVATIONS = Quantity("activation_bytes", "memory", units.format_bytes)
+MEMORY = Quantity("memory_bytes", "memory", units.format_bytes)
+TIME = Quantity("time_s", "time", units.format_seconds)
+
+
+class Rule(Enum):
+    """How a metric is compared with its reference."""
+
+    EXACT = auto()
+    """Two counts, the old one stored in the baseline."""
+    PAIRED = auto()
+    """Both sides are measured today, in turn."""
+    STORED = auto()
+    """Today's measurement against one that this machine made earlier."""
+    MATCH = auto()
+    """Two descriptions, which must be the same."""
 
 
 @dataclass(frozen=True)
 class Metric:
     name: str
-    tolerance: float
-    format: Callable[[float], str]
-    op_field: str
-    """The field of `Op` that explains a change in this metric."""
+    label: str
+    rule: Rule
+    quantity: Quantity | None = None
+    """Its unit, and what explains a change in it."""
+    tolerance: float | None = None
+    """The default. A metric with none cannot be given one."""
+    result_field: str = ""
+    """The field of `Result` that holds it, where that is not its name."""
+
+    def of(self, result: Result) -> int | None:
+        """The count. None if the result lacks it, as a baseline from before this metric does."""
+        value: int | None = getattr(result, self.result_field or self.name)
+        return value
+
+    def format(self, value: float) -> str:
+        return self.quantity.format(value) if self.quantity else str(value)
 
 
-COUNTS = (
-    Metric("flops", 0.01, units.format_count, "flops"),
-    Metric("elementwise_flops", 0.01, units.format_count, "elementwise_flops"),
-    Metric("params", 0.01, units.format_count, "params"),
-    Metric("weight_bytes", 0.01, units.format_bytes, "weight_bytes"),
-    Metric("peak_activation_bytes", 0.01, units.format_bytes, "activation_bytes"),
-)
-TIMES = (
-    Metric("latency", 0.05, units.format_seconds, "time_s"),
-    Metric("drift", 0.50, units.format_seconds, "time_s"),
-)
-TOLERATED = {metric.name: metric for metric in COUNTS + TIMES}
-METRICS = TOLERATED | {"memory": Metric("memory", 0.0, units.format_bytes, "memory_bytes")}
+METRICS = {
+    metric.name: metric
+    for metric in (
+        Metric("flops", "FLOPs (2 x MACs)", Rule.EXACT, FLOPS, 0.01),
+        Metric("elementwise_flops", "elementwise FLOPs", Rule.EXACT, ELEMENTWISE, 0.01),
+        Metric("params", "parameters", Rule.EXACT, PARAMS, 0.01),
+        Metric("weight_bytes", "weights", Rule.EXACT, WEIGHTS, 0.01),
+        Metric("peak_activation_bytes", "peak activations", Rule.EXACT, ACTIVATIONS, 0.01),
+        Metric("memory", "weights and peak activations", Rule.EXACT, MEMORY, result_field="memory_bytes"),
+        Metric("latency", "latency", Rule.PAIRED, TIME, 0.05),
+        Metric("drift", "drift", Rule.STORED, TIME, 0.50),
+        Metric("inputs", "inputs", Rule.MATCH),
+        Metric("outputs", "outputs", Rule.MATCH),
+        Metric("uncounted", "uncounted ops", Rule.MATCH),
+    )
+}
+TOLERANCES = {name: metric.tolerance for name, metric in METRICS.items() if metric.tolerance is not None}
+COUNTS = tuple(METRICS[name] for name in TOLERANCES if METRICS[name].rule is Rule.EXACT)
+"""The counts that a baseline stores."""
 
 
 @dataclass(frozen=True)
-class Budget:
-    metric: str
+class BudgetMarker:
+    metric: Metric
     parse: Callable[[object, str], float]
     help: str
-    field: str | None
-    """The field of the result that it limits. None for a time."""
+    columns: tuple[str, ...]
+    """The columns of the view that explains a breach. The first gives its order."""
     needs_all_ops: bool = False
     """Whether an uncounted op could hide a breach."""
 
 
 BUDGETS = {
-    "flops_budget": Budget("flops", units.parse_flops, "most FLOPs, such as '1.5 GFLOPs'", "flops", True),
-    "params_budget": Budget("params", units.parse_params, "most parameters, such as '25M'", "params"),
-    "memory_budget": Budget(
-        "memory", units.parse_bytes, "most weights plus peak activations, such as '64 MiB'", "memory_bytes", True
+    "flops_budget": BudgetMarker(
+        METRICS["flops"], units.parse_flops, "most FLOPs, such as '1.5 GFLOPs'", ("flops",), needs_all_ops=True
     ),
-    "latency_budget": Budget("latency", units.parse_latency, "most median wall time, such as '5 ms'", None),
+    "params_budget": BudgetMarker(METRICS["params"], units.parse_params, "most parameters, such as '25M'", ("params",)),
+    "memory_budget": BudgetMarker(
+        METRICS["memory"],
+        units.parse_bytes,
+        "most weights plus peak activations, such as '64 MiB'",
+        ("weight_bytes", "bytes"),
+        needs_all_ops=True,
+    ),
+    "latency_budget": BudgetMarker(
+        METRICS["latency"], units.parse_latency, "most median wall time, such as '5 ms'", ("time", "flops")
+    ),
 }
+
+
+@dataclass(frozen=True)
+class Budget:
+    """An absolute limit. It is inclusive."""
+
+    marker: str
+    limit: float
+
+    @property
+    def metric(self) -> Metric:
+        return BUDGETS[self.marker].metric

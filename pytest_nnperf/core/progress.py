@@ -5,8 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+Progress = Callable[[str], None]
 _FIRST_AFTER_S, _EVERY_S = 1.0, 0.25
 _SAVE_CURSOR, _ERASE_TO_END, _RESTORE_CURSOR = "\x1b7", "\x1b[K", "\x1b8"
+
+
+def quiet(message: str) -> None:
+    """Shows no progress."""
 
 
 class ProgressLine:

@@ -6,11 +6,16 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .serial import to_plain
 
 Shape = tuple[int, ...]
+RowKind = Literal["op", "runtime", "unattributed", "unused"]
+"""One of the user's ops; a kernel that the runtime added; one that was not traced to an op; or unread weights."""
+NO_FORMULA = "no formula"
+"""One of the reasons in `Op.uncounted`."""
+_KEPT_SAMPLES = 200
 
 
 class Frame(NamedTuple):
@@ -74,6 +79,12 @@ class Op:
     device: str | None = None
     kernel: str | None = None
     fused_into: str | None = None
+    kind: RowKind = "op"
+
+    @classmethod
+    def extra_row(cls, kind: RowKind, name: str, op_type: str, **figures: Any) -> Op:
+        """A row that is none of the user's ops. Released reports show its kind as its domain too."""
+        return cls(name, op_type, domain=kind, kind=kind, calls=0, **figures)
 
     @property
     def flops(self) -> int | None:
@@ -131,7 +142,7 @@ class Timing:
 def summarize(samples: Sequence[float]) -> dict[str, Any]:
     """The statistics fields of `Timing`."""
     ordered = sorted(samples)
-    kept = min(len(ordered), 200)
+    kept = min(len(ordered), _KEPT_SAMPLES)
     return {
         "count": len(ordered),
         "min_s": ordered[0],
@@ -148,7 +159,7 @@ class Span(NamedTuple):
     """One execution of one kernel."""
 
     op: int
-    """An index into `Measurement.rows`."""
+    """An index into `Result.rows`."""
     start_s: float
     duration_s: float
     cpu_s: float
@@ -180,7 +191,7 @@ class Profile:
 
 
 @dataclass(frozen=True, repr=False)
-class Measurement:
+class Result:
     """Counts for one model on one set of inputs, with times if it was run. Totals leave out `uncounted`."""
 
     model: str
@@ -196,6 +207,8 @@ class Measurement:
     notes: tuple[str, ...] = ()
     timing: Timing | None = None
     profile: Profile | None = None
+    peak_rss_bytes: int | None = None
+    """The most resident memory that opening and running it added to a new process."""
 
     @property
     def flops(self) -> int:
@@ -221,8 +234,14 @@ class Measurement:
         spare_bytes = self.weight_bytes - sum(op.weight_bytes for op in self.ops)
         if spare_bytes:
             spare = self.params - sum(op.params for op in self.ops)
-            rows += (Op("(unused weights)", "(unused)", "unused", params=spare, weight_bytes=spare_bytes, calls=0),)
+            rows += (Op.extra_row("unused", "(unused weights)", "(unused)", params=spare, weight_bytes=spare_bytes),)
         return rows
+
+    def view(self, kind: str = "summary", *, format: str = "text", **options: Any) -> str:
+        """One of the views op, scope, code, graph and summary, as text, markdown, csv, json, html or trace."""
+        from .checks import Comparison
+
+        return Comparison(self).view(kind, format=format, **options)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data."""
@@ -237,3 +256,7 @@ class Measurement:
         if self.timing:
             extra += f", median_s={self.timing.median_s:.3g}"
         return f"Result({self.model!r}, flops={self.flops:_}, params={self.params:_}, ops={len(self.ops)}{extra})"
+
+
+def describe_tensors(tensors: Iterable[TensorInfo]) -> str:
+    return ", ".join(f"{name} {dtype}{list(shape or ())}" for name, dtype, shape in tensors)

@@ -24,4 +24,5 @@ def violation(name: str, data: object) -> str | None:
     if error is None:
         return None
     where = ".".join(map(str, error.absolute_path))
-    return f"{where}: " * bool(where) + brief(error.message, width=160)
+    message = brief(error.message, width=160)
+    return f"{where}: {message}" if where else message

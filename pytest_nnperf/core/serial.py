@@ -30,11 +30,6 @@ def _stored_fields(kind: Any) -> tuple[str, ...]:
     return tuple(getattr(kind, "_fields", ()))
 
 
-def recast(value: Any, kind: type[T], **others: Any) -> T:
-    """A dataclass as another that has all its fields. `others` adds fields or replaces them."""
-    return kind(**{each.name: getattr(value, each.name) for each in dataclasses.fields(value)} | others)
-
-
 def to_plain(value: Any) -> Any:
     """Dataclasses and NamedTuples become dicts, and other tuples lists. Fields with `stored` False are left out."""
     if isinstance(value, _SCALARS):

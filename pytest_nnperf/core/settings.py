@@ -2,131 +2,162 @@
 
 from __future__ import annotations
 
-import numbers
-import os
+import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from . import schemas, units
+from . import units
 from .errors import NnperfError, suggest
-from .metrics import TOLERATED
+from .metrics import TOLERANCES
+from .parsers import (
+    BOOLEAN,
+    DURATION,
+    SECONDS,
+    TEXT,
+    Parser,
+    WrongFormError,
+    list_of,
+    one_of,
+    option_text,
+    table_of,
+    whole_number,
+)
 
-_CHOICES = {
-    "optimization": ("none", "basic", "extended", "all"),
-    "conv_transpose": ("input", "output"),
-    "fail_on": ("inconclusive", "improved", "stale"),
-}
-_LISTS = ("outputs", "fail_on", "allow_uncounted", "custom_op_libraries")
-_TABLES = ("tolerance", "provider_options")
-_WHOLE_NUMBERS = ("threads", "runs", "warmup")
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+TwinKind = Literal["weightless", "exact"]
 
 
-def _setting(default: Any, summary: str) -> Any:
+def _setting(default: Any, parser: Parser, summary: str, *, committed: bool = False) -> Any:
+    """A `committed` setting is part of the subject: a baseline records it, and the old side runs with it."""
+    metadata = {"parser": parser, "help": summary, "committed": committed}
     if isinstance(default, dict):
-        return field(default_factory=default.copy, metadata={"help": summary})
-    return field(default=default, metadata={"help": summary})
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+class _Layer(NamedTuple):
+    values: Mapping[str, Any]
+    by_flag: bool
 
 
 @dataclass(frozen=True)
 class Settings:
-    baseline_dir: str = _setting("baselines", "folder of the baselines, under the rootdir")
-    baseline: bool = _setting(True, "false checks budgets only")
-    baseline_python: str | None = _setting(None, "interpreter whose onnxruntime runs the baseline's side")
+    baseline_dir: str = _setting("baselines", TEXT, "folder of the baselines, under the rootdir")
+    baseline: bool = _setting(True, BOOLEAN, "false checks budgets only")
+    baseline_python: str | None = _setting(None, TEXT, "interpreter whose onnxruntime runs the baseline's side")
     tolerance: Mapping[str, float | None] = _setting(
-        {name: metric.tolerance for name, metric in TOLERATED.items()}, "allowed change, such as latency=0.1,flops=off"
+        TOLERANCES,
+        table_of(units.parse_tolerance, "metric", "{'latency': '10%'}", list(TOLERANCES)),
+        "allowed change, such as latency=0.1,flops=off",
     )
-    device: str = _setting("auto", "auto, cpu, cuda, cuda:1, webgpu, ... or a provider's full name")
-    threads: int = _setting(1, "intra-op threads")
-    optimization: str = _setting("all", "graph optimisation level: none, basic, extended or all")
-    provider_options: Mapping[str, str] = _setting({}, "options for the execution provider, as KEY=VALUE")
-    max_time: float = _setting(30.0, "most seconds for one latency verdict")
-    runs: int | None = _setting(None, "timed runs (default: adaptive)")
-    warmup: int | None = _setting(None, "warm-up runs (default: adaptive)")
-    delay: float = _setting(0.0, "pause between timed runs, such as 10ms")
-    outputs: tuple[str, ...] = _setting((), "outputs to compute (default: all)")
-    machine: str | None = _setting(None, "label for machine-bound times (default: derived)")
-    fail_on: tuple[str, ...] = _setting((), "also fail on any of: inconclusive, improved, stale")
-    allow_uncounted: tuple[str, ...] = _setting((), "op types that may go without a count")
-    conv_transpose: str = _setting("input", "count ConvTranspose on its input or output size")
-    custom_op_libraries: tuple[str, ...] = _setting((), "shared libraries of custom ops for onnxruntime")
-    cache_dir: str | None = _setting(None, "folder for cached torch exports")
+    device: str = _setting("auto", TEXT, "auto, cpu, cuda, cuda:1, webgpu, ... or a provider's full name")
+    threads: int = _setting(1, whole_number(1, 1024), "intra-op threads", committed=True)
+    optimization: str = _setting(
+        "all",
+        one_of("none", "basic", "extended", "all"),
+        "graph optimisation level: none, basic, extended or all",
+        committed=True,
+    )
+    provider_options: Mapping[str, str] = _setting(
+        {},
+        table_of(option_text, "option", "{'use_tf32': False}"),
+        "options for the execution provider, as KEY=VALUE",
+        committed=True,
+    )
+    max_time: float = _setting(30.0, DURATION, "most seconds for one latency verdict, and for one run")
+    runs: int | None = _setting(None, whole_number(1), "timed runs (default: adaptive)")
+    warmup: int | None = _setting(None, whole_number(0), "warm-up runs (default: adaptive)")
+    delay: float = _setting(0.0, SECONDS, "pause between timed runs, such as 10ms")
+    outputs: tuple[str, ...] = _setting((), list_of(TEXT), "outputs to compute (default: all)")
+    machine: str | None = _setting(None, TEXT, "label for machine-bound times (default: derived)")
+    fail_on: tuple[str, ...] = _setting(
+        (), list_of(one_of("inconclusive", "improved", "stale")), "also fail on any of: inconclusive, improved, stale"
+    )
+    allow_uncounted: tuple[str, ...] = _setting((), list_of(TEXT), "op types that may go without a count")
+    conv_transpose: str = _setting(
+        "input", one_of("input", "output"), "count ConvTranspose on its input or output size"
+    )
+    custom_op_libraries: tuple[str, ...] = _setting((), list_of(TEXT), "shared libraries of custom ops for onnxruntime")
+    cache_dir: str | None = _setting(None, TEXT, "folder for cached torch exports")
+    twin: TwinKind = _setting(
+        "weightless", one_of("weightless", "exact"), "weightless, or exact to store the model itself in its baseline"
+    )
 
-    def merged(self, given: Mapping[str, Any], origin: str) -> Settings:
+    layers: tuple[_Layer, ...] = field(default=(), compare=False, repr=False)
+    """What was given, lowest precedence first."""
+
+    def merged(self, given: Mapping[str, Any], origin: str, *, by_flag: bool = False) -> Settings:
         """These settings with `given` on top. Tables merge by key. `origin` names the source in errors."""
-        if not given:
-            return self
-        for name in given:
+        values = {}
+        for name, value in given.items():
             if name not in HELP:
                 raise NnperfError(f"{origin}: unknown setting {name!r}. {suggest(name, HELP)}")
-        plain = {name: _plain(name, value) for name, value in given.items() if value is not None}
-        values = {name: _parse(name, value, f"{origin}: {name}") for name, value in plain.items()}
-        if problem := schemas.violation("settings", plain):
-            name = problem.split(":")[0].split(".")[0]
-            raise NnperfError(f"{origin}: {problem}. Expected: {HELP[name]}.")
-        for name in _TABLES:
-            if name in values:
-                values[name] = {**getattr(self, name), **values[name]}
-        return replace(self, **values)
+            if value is not None:
+                with _saying_what_is_expected(name):
+                    values[name] = _PARSERS[name].parse(value, f"{origin}: {name}")
+        return self._with(_Layer(values, by_flag)) if values else self
+
+    def with_flags(self, texts: Mapping[str, Sequence[str]], flag: Callable[[str], str]) -> Settings:
+        """`texts` has each use of each setting's flag, and `flag` gives the flag's name."""
+        settings = self
+        for name, uses in texts.items():
+            with _saying_what_is_expected(name):
+                value = _PARSERS[name].from_flag(uses, flag(name))
+            settings = settings.merged({name: value}, flag(name), by_flag=True)
+        return settings
+
+    def _with(self, layer: _Layer) -> Settings:
+        values: dict[str, Any] = {
+            name: {**getattr(self, name), **value} if isinstance(value, Mapping) else value
+            for name, value in layer.values.items()
+        }
+        return replace(self, layers=(*self.layers, layer), **values)
+
+    def names_tolerance(self, metric: str) -> bool:
+        """Whether the user has given this metric's tolerance."""
+        return any(metric in layer.values.get("tolerance", ()) for layer in self.layers)
+
+    def running(self) -> dict[str, Any]:
+        """The settings that say how a model runs."""
+        return {name: getattr(self, name) for name in _COMMITTED}
+
+    def committed(self) -> dict[str, Any]:
+        """How the repository says that the model runs: the same settings, as they would be with no flag."""
+        settings = Settings()
+        for layer in self.layers:
+            if not layer.by_flag:
+                settings = settings._with(layer)
+        return settings.running()
+
+    def as_recorded(self, committed: Mapping[str, Any]) -> Settings:
+        """The settings of the old side: those that were committed with it, and then whatever a flag sets today."""
+        flagged: dict[str, Any] = {}
+        for layer in self.layers:
+            for name, value in layer.values.items():
+                if layer.by_flag:
+                    flagged[name] = value
+                elif name in flagged and isinstance(value, Mapping):
+                    flagged[name] = {key: item for key, item in flagged[name].items() if key not in value}
+                else:
+                    flagged.pop(name, None)
+        old = replace(self, **Settings().running() | dict(committed))
+        return old._with(_Layer({name: flagged[name] for name in _COMMITTED if name in flagged}, by_flag=True))
 
 
-HELP: dict[str, str] = {each.name: each.metadata["help"] for each in fields(Settings)}
+_SETTINGS = {each.name: each.metadata for each in fields(Settings) if each.metadata}
+HELP: dict[str, str] = {name: about["help"] for name, about in _SETTINGS.items()}
+_PARSERS: dict[str, Parser] = {name: about["parser"] for name, about in _SETTINGS.items()}
+_COMMITTED = tuple(name for name, about in _SETTINGS.items() if about["committed"])
 
 
-def _plain(name: str, value: Any) -> Any:
-    """The value as TOML would hold it."""
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if name in _LISTS and isinstance(value, str):
-        return [value]
-    if isinstance(value, list | tuple | set | frozenset):
-        return [_plain("", item) for item in value]
-    if isinstance(value, Mapping):
-        return {str(key): _plain("", item) for key, item in value.items()}
-    return int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else value
-
-
-def _parse(name: str, value: Any, what: str) -> Any:
-    """Converts quantities and checks names. Wrong types are left for the schema to report."""
-    if name in _CHOICES:
-        for item in value if isinstance(value, list) else [value]:
-            if item not in _CHOICES[name]:
-                raise NnperfError(f"{what}: {item!r} is not a choice. {suggest(item, _CHOICES[name])}")
-    if name == "tolerance":
-        if not isinstance(value, dict):
-            raise NnperfError(f"{what}: {value!r} does not say which metric. Write a table: {{'latency': '10%'}}.")
-        for metric in value:
-            if metric not in TOLERATED:
-                raise NnperfError(f"{what}: unknown metric {metric!r}. {suggest(metric, TOLERATED)}")
-        return {metric: units.parse_tolerance(share, f"{what}.{metric}") for metric, share in value.items()}
-    if name in ("max_time", "delay"):
-        seconds = units.parse_seconds(value, what)
-        if name == "max_time" and not seconds:
-            raise NnperfError(f"{what}: {value!r} leaves no time to measure. Write it like '30 s'.")
-        return seconds
-    if name == "provider_options" and isinstance(value, dict):
-        return {key: str(int(item) if isinstance(item, bool) else item) for key, item in value.items()}
-    if name in _WHOLE_NUMBERS and isinstance(value, float) and value.is_integer():
-        return int(value)
-    return tuple(value) if isinstance(value, list) else value
-
-
-def from_flag(name: str, texts: list[str], flag: str) -> Any:
-    """The value of a setting from each use of its command-line flag."""
-    if name in _LISTS:
-        return [item.strip() for text in texts for item in text.split(",") if item.strip()]
-    if name in _TABLES:
-        pairs = [item.partition("=") for text in texts for item in re.split(r",(?=\s*[\w.]+\s*=)", text)]
-        if not all(sign for _, sign, _ in pairs):
-            raise NnperfError(f"{flag}: {texts[-1]!r} is not KEY=VALUE. Expected: {HELP[name]}.")
-        return {key.strip(): value.strip() for key, _, value in pairs}
-    text = texts[-1]
-    if name in _WHOLE_NUMBERS and re.fullmatch(r"-?[0-9]{1,9}", text.strip()):
-        return int(text)
-    return _BOOLEANS.get(text.lower(), text) if name == "baseline" else text
+@contextlib.contextmanager
+def _saying_what_is_expected(name: str) -> Iterator[None]:
+    try:
+        yield
+    except WrongFormError as error:
+        raise NnperfError(f"{error} Expected: {HELP[name]}.") from None
 
 
 def project_settings(start: Path) -> Settings:

@@ -135,7 +135,7 @@ def format_shape(shape: Sequence[int | str] | None) -> str:
 
 
 def some_of(names: Sequence[str], most: int = 5) -> str:
-    return ", ".join(names[:most]) + ", ..." * (len(names) > most)
+    return ", ".join(names if len(names) <= most else [*names[:most], "..."])
 
 
 def plural(count: int, noun: str) -> str:

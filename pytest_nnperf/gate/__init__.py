@@ -1,1 +1,1 @@
-"""Budgets, tolerances, verdicts and op alignment."""
+"""The gate: a pure plan, the measuring that it asks for, and a pure judgement of what was measured."""

@@ -3,32 +3,27 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
 
-from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, PASS, Check
-from ..core.metrics import BUDGETS, COUNTS
-from ..core.results import Measurement
+from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, PASS, Check, Verdict
+from ..core.metrics import BUDGETS, COUNTS, Budget, Rule
+from ..core.results import NO_FORMULA, Result, describe_tensors
 from ..core.settings import Settings
-from ..references.baseline.document import describe_inputs
-from ..subjects.onnx.counting.walk import NO_FORMULA
-
-Budgets = Mapping[str, float]
-"""Limits by marker name."""
 
 
 def ratio(current: float, baseline: float) -> float | None:
     return current / baseline if baseline else None if current else 1.0
 
 
-def within(current: float, baseline: float, tolerance: float) -> str:
+def within(current: float, baseline: float, tolerance: float) -> Verdict:
     """Exact, so that a change of just the tolerance passes."""
     slack = Fraction(baseline) * Fraction(str(tolerance))
     change = Fraction(current) - Fraction(baseline)
     return FAIL if change > slack else IMPROVED if -change > slack else PASS
 
 
-def _uncounted(result: Measurement, settings: Settings) -> Counter[str]:
+def _uncounted(result: Result, settings: Settings) -> Counter[str]:
     allowed = set(settings.allow_uncounted)
     return Counter(
         op.op_type
@@ -37,7 +32,7 @@ def _uncounted(result: Measurement, settings: Settings) -> Counter[str]:
     )
 
 
-def _uncounted_advice(op_types: Collection[str], result: Measurement) -> str:
+def _uncounted_advice(op_types: Collection[str], result: Result) -> str:
     unknown = list(dict.fromkeys(op.op_type for op in result.ops if op.uncounted == NO_FORMULA))
     shapeless = [op_type for op_type in op_types if op_type not in unknown]
     if unknown and shapeless:
@@ -51,28 +46,27 @@ def _uncounted_advice(op_types: Collection[str], result: Measurement) -> str:
     )
 
 
-def against_baseline(
-    old: Measurement, new: Measurement, settings: Settings, ungated: Mapping[str, str] | None = None
-) -> list[Check]:
+def inputs_check(old: Result, new: Result) -> Check | None:
+    """A failure if they differ, so that a smaller batch cannot hide a larger model."""
+    before, after = (describe_tensors(sorted(side.inputs, key=lambda each: each.name)) for side in (old, new))
+    if before == after:
+        return None
+    return Check("inputs", "baseline", FAIL, before, after, note=f"The inputs were {before}. Now they are {after}.")
+
+
+def against_reference(old: Result, new: Result, settings: Settings, ungated: Mapping[str, str]) -> list[Check]:
     """`ungated` gives the reason for each metric that is only reported."""
     checks = []
-    before, after = describe_inputs(old.inputs), describe_inputs(new.inputs)
-    if before != after:
-        checks.append(
-            Check("inputs", "baseline", FAIL, before, after, note=f"The inputs were {before}. Now they are {after}.")
-        )
     for metric in COUNTS:
-        tolerance = settings.tolerance[metric.name]
-        if tolerance is not None:
-            baseline, current = getattr(old, metric.name), getattr(new, metric.name)
-            verdict, note = within(current, baseline, tolerance), (ungated or {}).get(metric.name, "")
-            if note:
-                verdict = PASS if verdict == PASS else INCONCLUSIVE
-            checks.append(
-                Check(
-                    metric.name, "baseline", verdict, baseline, current, ratio(current, baseline), tolerance, note=note
-                )
-            )
+        tolerance, baseline, current = settings.tolerance[metric.name], metric.of(old), metric.of(new)
+        if tolerance is None or baseline is None or current is None:
+            continue
+        verdict, note = within(current, baseline, tolerance), ungated.get(metric.name, "")
+        if note and verdict != PASS:
+            verdict = INCONCLUSIVE
+        checks.append(
+            Check(metric.name, "baseline", verdict, baseline, current, ratio(current, baseline), tolerance, note=note)
+        )
     was, now = _uncounted(old, settings), _uncounted(new, settings)
     if now - was:
         checks.append(
@@ -81,18 +75,17 @@ def against_baseline(
     return checks
 
 
-def budget_check(metric: str, limit: float, current: float, note: str = "") -> Check:
-    """Budgets are inclusive. A note gives another reason to fail."""
-    return Check(
-        metric, "budget", FAIL if note or current > limit else PASS, limit, current, ratio(current, limit), note=note
-    )
+def budget_check(budget: Budget, current: float, fault: str = "") -> Check:
+    """`fault` is another reason to fail than being over the limit."""
+    verdict: Verdict = FAIL if fault or current > budget.limit else PASS
+    return Check(budget.metric.name, "budget", verdict, budget.limit, current, ratio(current, budget.limit), note=fault)
 
 
-def against_budgets(result: Measurement, budgets: Budgets, settings: Settings) -> list[Check]:
+def against_budgets(result: Result, budgets: Sequence[Budget], settings: Settings) -> list[Check]:
+    """The checks of those budgets that limit a count."""
     checks, hidden = [], _uncounted(result, settings)
-    for marker, limit in budgets.items():
-        budget = BUDGETS[marker]
-        if budget.field:
-            note = _uncounted_advice(hidden, result) if hidden and budget.needs_all_ops else ""
-            checks.append(budget_check(budget.metric, limit, getattr(result, budget.field), note))
+    for budget in budgets:
+        if budget.metric.rule is Rule.EXACT and (current := budget.metric.of(result)) is not None:
+            may_hide_a_breach = hidden and BUDGETS[budget.marker].needs_all_ops
+            checks.append(budget_check(budget, current, _uncounted_advice(hidden, result) if may_hide_a_breach else ""))
     return checks

@@ -1,38 +1,43 @@
-"""From paired rounds to a latency verdict."""
+"""From the log-ratios of independent rounds to a verdict."""
 
 from __future__ import annotations
 
 import math
 import statistics
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, PASS
-from ..measure.timing import Progress, quiet
+from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, PASS, Verdict
 
 MIN_ROUNDS, MAX_ROUNDS, CONFIRMING_ROUNDS = 5, 100, 3
-TWIN_MARGIN = 0.03
+_ROUNDS_FOR_A_GAIN = 20
+"""A pass that looks like an improvement is given this many rounds to show it."""
 _TRIM = 0.2
 _T_975 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
-
-
-class Rounds(Protocol):
-    def round(self) -> float:
-        """One log-ratio of the new time to the old."""
-
-    def has_time(self) -> bool: ...
-
-    def refresh(self) -> None:
-        """Makes the next round independent of those before it."""
+"""Student's t by degrees of freedom, from 1."""
+_WIDEST_REACH = 50
+"""Keeps an interval finite."""
 
 
 class Estimate(NamedTuple):
-    """New time over old time, with a 95% interval."""
+    """New over old, with a 95% interval."""
 
     ratio: float
     low: float
     high: float
     rounds: int
+
+
+class Decision(NamedTuple):
+    verdict: Verdict
+    """What the rounds so far support."""
+    estimate: Estimate
+    is_settled: bool
+    """Whether more rounds are not worth their time."""
+
+
+def _t_975(freedom: int) -> float:
+    return _T_975[freedom - 1] if freedom <= len(_T_975) else 1.96 + 2.7 / freedom
 
 
 def estimate(log_ratios: Sequence[float]) -> Estimate:
@@ -45,59 +50,43 @@ def estimate(log_ratios: Sequence[float]) -> Estimate:
         return Estimate(math.exp(centre), 0.0, math.inf, count)
     winsorised = [min(max(value, kept[0]), kept[-1]) for value in ordered]
     error = math.sqrt((count - 1) * statistics.variance(winsorised) / (len(kept) * freedom))
-    reach = min(error * (_T_975[freedom - 1] if freedom <= len(_T_975) else 1.96 + 2.7 / freedom), 50)
+    reach = min(error * _t_975(freedom), _WIDEST_REACH)
     return Estimate(math.exp(centre), math.exp(centre - reach), math.exp(centre + reach), count)
 
 
-def _side(found: Estimate, tolerance: float) -> str:
-    if found.low > 1 + tolerance:
+def _side(low: float, high: float, tolerance: float) -> Verdict:
+    if low > 1 + tolerance:
         return FAIL
-    if found.high < 1 - tolerance:
+    if high < 1 - tolerance:
         return IMPROVED
-    return PASS if found.high <= 1 + tolerance else INCONCLUSIVE
+    return PASS if high <= 1 + tolerance else INCONCLUSIVE
 
 
-def decide(source: Rounds, tolerance: float, progress: Progress = quiet) -> tuple[str, Estimate]:
-    """Adds rounds until the whole interval is on one side of the tolerance. A change must repeat in fresh rounds."""
-    ratios: list[float] = []
+def _is_confirmed(log_ratios: Sequence[float], change: Verdict, tolerance: float) -> bool:
+    """Whether earlier rounds showed the change, and the last three, which had no part in that, repeat it."""
 
-    def add_rounds(count: int) -> list[float]:
-        before = len(ratios)
-        while len(ratios) < before + count and source.has_time():
-            progress(f"comparing, round {len(ratios) + 1}")
-            ratios.append(source.round())
-        return ratios[before:]
+    def shows_it(log_ratio: float) -> bool:
+        return _side(math.exp(log_ratio), math.exp(log_ratio), tolerance) == change
 
-    add_rounds(MIN_ROUNDS)
-    while True:
-        found = estimate(ratios)
-        verdict = _side(found, tolerance)
-        if verdict in (FAIL, IMPROVED):
-            source.refresh()
-            fresh = add_rounds(CONFIRMING_ROUNDS)
-            found = estimate(ratios)
-            again = math.exp(statistics.median(fresh)) if fresh else found.ratio
-            repeated = again > 1 + tolerance if verdict == FAIL else again < 1 - tolerance
-            if repeated and _side(found, tolerance) == verdict and len(ratios) >= CONFIRMING_ROUNDS:
-                return verdict, found
-            verdict = PASS if found.high <= 1 + tolerance else INCONCLUSIVE
-        may_be_faster = found.ratio < 1 - tolerance and len(ratios) < 4 * MIN_ROUNDS
-        if (verdict == PASS and not may_be_faster) or len(ratios) >= MAX_ROUNDS or not add_rounds(1):
-            return verdict, found
+    earlier, fresh = log_ratios[:-CONFIRMING_ROUNDS], log_ratios[-CONFIRMING_ROUNDS:]
+    if not earlier:
+        return False
+    if len(earlier) < MIN_ROUNDS and all(map(shows_it, log_ratios)):  # Too few for an interval of their own.
+        return True
+    before = estimate(earlier)
+    return _side(before.low, before.high, tolerance) == change and shows_it(statistics.median(fresh))
 
 
-def same_speed(source: Rounds, progress: Progress = quiet) -> tuple[bool, Estimate]:
-    """Whether a twin runs as fast as its model. Noise alone does not refute it; a clear difference does."""
-    ratios: list[float] = []
-    low, high = 1 / (1 + TWIN_MARGIN), 1 + TWIN_MARGIN
-    while source.has_time() and len(ratios) < 8 * MIN_ROUNDS:
-        progress(f"proving the twin, round {len(ratios) + 1}")
-        ratios.append(source.round())
-        found = estimate(ratios)
-        if len(ratios) >= MIN_ROUNDS and low <= found.low and found.high <= high:
-            break
-        is_plain = low**0.5 <= found.ratio <= high**0.5 or found.low > high**2 or found.high < low**2
-        if len(ratios) >= 2 * MIN_ROUNDS and is_plain:
-            break
-    close = low <= found.ratio <= high
-    return close or (found.low <= 1 <= found.high and low**3 <= found.ratio <= high**3), found
+def decide(log_ratios: Sequence[float], tolerance: float) -> Decision:
+    """A verdict needs the whole interval on one side of the tolerance, and a change must also be confirmed."""
+    found = estimate(log_ratios)
+    verdict = _side(found.low, found.high, tolerance)
+    if verdict in (FAIL, IMPROVED) and not _is_confirmed(log_ratios, verdict, tolerance):
+        verdict = PASS if verdict == IMPROVED else INCONCLUSIVE
+    if verdict in (FAIL, IMPROVED):
+        wanted = MIN_ROUNDS + CONFIRMING_ROUNDS
+    elif verdict == PASS:
+        wanted = _ROUNDS_FOR_A_GAIN if found.ratio < 1 - tolerance else MIN_ROUNDS
+    else:
+        wanted = MAX_ROUNDS
+    return Decision(verdict, found, found.rounds >= wanted)

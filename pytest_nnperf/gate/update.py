@@ -1,151 +1,169 @@
-"""Recording a baseline: deciding whether it needs writing, and proving its twin."""
+"""What an update writes. Nothing here runs or reads anything."""
 
 from __future__ import annotations
 
 import hashlib
 from dataclasses import replace
 
-from ..core.checks import FAIL, IMPROVED, MISSING, Judgement
-from ..core.errors import NnperfError
+from ..core.checks import MISSING, Comparison
 from ..core.metrics import COUNTS
-from ..core.results import Measurement
-from ..core.units import format_change, format_shape, plural
-from ..measure.machine import machine_key
-from ..measure.paired import Replay
-from ..references import twin
+from ..core.units import format_change, plural
 from ..references.baseline import document
-from ..references.baseline.document import Baseline, StoredTime
+from ..references.baseline.document import Baseline, CountingSettings, StoredTime
 from ..references.baseline.store import Update
-from ..subjects.onnx.counting.count import revisions
-from ..subjects.onnx.runtime.observe import count_model
-from . import statistics
-from .recorded import Recorded, counting_settings, twin_limit
-from .trial import Trial
+from ..references.kinds import Damaged, Recorded, Unrecorded
+from ..references.recorded import Slot
+from .plan import Situation
+from .proof import Proof
+from .run import Finding
+
+_SHORTEST_STORED_S = 1e-9
 
 
-def _proven_twin(trial: Trial) -> bytes:
-    """A twin must do the same work as its model, give finite outputs of the same shapes, and take the same time."""
-    subject = trial.subject
-    content = twin.make(subject.model)
-    try:
-        model = twin.load(content, twin_limit(subject))
-        stage = trial.stage_other(model, subject.feeds)
-        with trial.stage.open() as real, stage.open() as drawn:
-            outputs = list(zip(real.outputs(), drawn.outputs(), strict=True))
-        for (shape, finite), (twin_shape, twin_finite) in outputs:
-            if shape != twin_shape:
-                sizes = f"{format_shape(twin_shape)}, not {format_shape(shape)}"
-                raise twin.NoTwinError(f"the model's output shape depends on its weights (the twin gave {sizes})")
-            if finite and not twin_finite:
-                raise twin.NoTwinError("with drawn weights, its outputs are not finite")
-        if subject.counts.depends_on_values:
-            counts = count_model(model, subject.feeds, subject.settings, subject.root)
-            if [(op.calls, op.macs) for op in counts.ops] != [(op.calls, op.macs) for op in subject.counts.ops]:
-                raise twin.NoTwinError("the work that the model does depends on its weights")
-        with Replay(trial.stage, stage, trial.settings.max_time) as replay:
-            same, found = statistics.same_speed(replay, trial.progress)
-    except twin.NoTwinError:
-        raise
-    except (NnperfError, ValueError):
-        raise twin.NoTwinError("the model does not run with drawn weights") from None
-    if not same:
-        raise twin.NoTwinError(f"with drawn weights, the model's time changes by {format_change(found.ratio)}")
-    return content
+def draft(finding: Finding, slot: Slot, revisions: dict[str, int]) -> Baseline:
+    """The baseline of the subject as it is now, without a twin."""
+    situation, settings, identity = finding.situation, finding.situation.settings, finding.situation.identity
+    assert identity
+    return Baseline(
+        test=slot.test,
+        name=slot.name,
+        counts=situation.counts,
+        settings=CountingSettings(settings.conv_transpose, settings.outputs),
+        revisions=revisions,
+        graph_sha256=identity.graph_sha256,
+        runtime=situation.runtime,
+        weights_sha256=identity.weights_sha256,
+        times={situation.machine: _stored_time(finding)},
+        project=slot.project,
+        committed=settings.committed(),
+        inputs_sha256=identity.inputs_sha256,
+        external_data=identity.external_data,
+        twin=settings.twin,
+    )
 
 
-def _stored_time(trial: Trial, result: Measurement) -> StoredTime:
-    assert result.timing
+def _stored_time(finding: Finding) -> StoredTime:
+    result, undisturbed_s = finding.evidence.new, finding.evidence.undisturbed_s
+    assert result.timing and undisturbed_s is not None
 
-    def rounded(value: float) -> float:
-        return float(f"{max(value, 1e-9):.3g}")
+    def rounded(seconds: float) -> float:
+        return float(f"{max(seconds, _SHORTEST_STORED_S):.3g}")
 
     return StoredTime(
         runtime=result.timing.runtime,
         median_s=rounded(result.timing.median_s),
-        undisturbed_s=rounded(trial.samples().undisturbed_s),
+        undisturbed_s=rounded(undisturbed_s),
         kernels=result.profile.kernels if result.profile else {},
         op_times_us=tuple(None if op.time_s is None else round(op.time_s * 1e6) for op in result.ops),
     )
 
 
-def _unrepeatable(trial: Trial) -> tuple[str, ...]:
-    subject = trial.subject
-    if not subject.counts.depends_on_values:
-        return ()
-    again = count_model(subject.model, subject.feeds, subject.settings, subject.root)
-    return tuple(each.name for each in COUNTS if getattr(again, each.name) != getattr(subject.counts, each.name))
-
-
-def _same_model(old: Baseline, new: Baseline) -> bool:
-    """Whether the old twin and times still describe the model. A source line that moved changes nothing."""
+def _is_same_model(old: Baseline, new: Baseline) -> bool:
+    """Whether the old times still describe the model. A source line that moved changes nothing."""
 
     def described(baseline: Baseline) -> object:
         entries = [document.op_entry(replace(op, source=None)) for op in baseline.counts.ops]
-        totals = [getattr(baseline.counts, metric.name) for metric in COUNTS]
-        counted = None if old.unrepeatable else (entries, totals)
-        owner = baseline.project, baseline.test, baseline.name
+        counted = None if old.unrepeatable else (entries, [metric.of(baseline.counts) for metric in COUNTS])
+        owner = baseline.test, baseline.name
         return owner, baseline.graph_sha256, set(baseline.counts.inputs), baseline.settings, baseline.revisions, counted
 
     return described(old) == described(new)
 
 
-def _what_moved(judgement: Judgement) -> list[str]:
+def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:
+    """Why the baseline on disk no longer describes the model. Empty if it does."""
+    reference, comparison = finding.situation.reference, finding.comparison
+    if not isinstance(reference, Recorded):
+        return ["new" if isinstance(reference, Unrecorded) else "repaired"]
+    old, reasons = reference.baseline, []
+    if not _is_same_model(old, new):
+        changes = len(comparison.op_diff)
+        reasons.append(f"{plural(changes, 'op')} changed" if changes else "the graph or the test's name changed")
+    elif any(check.metric != "drift" and check.moved for check in comparison.checks):
+        reasons.append("the same graph runs differently")
+    elif old.twin == "exact" and old.weights_sha256 != new.weights_sha256:
+        reasons.append("new weights")
+    if isinstance(reference.twin, Damaged):
+        reasons.append("repaired")
+    if old.schema_version != new.schema_version:
+        reasons.append(f"now in format {new.schema_version}")
+    elif (old.committed, old.twin, old.external_data, old.project) != (
+        new.committed,
+        new.twin,
+        new.external_data,
+        new.project,
+    ):
+        reasons.append("the settings or the model's storage changed")
+    return reasons
+
+
+def needs_proof(finding: Finding, new: Baseline) -> bool:
+    """A twin that was refused, or not shown to be as fast as its model, is tried again by every update."""
+    old = finding.situation.baseline
+    return bool(_reasons_to_replace(finding, new)) or not (old and old.twin_sha256 and old.twin_proven)
+
+
+def _what_moved(comparison: Comparison) -> list[str]:
+    """Counts are exact, so any change in one is told. A time is told only if it moved beyond its tolerance."""
+    count_names = {metric.name for metric in COUNTS}
     return [
         f"{check.metric} {format_change(check.ratio) if check.ratio else 'changed'}"
-        for check in judgement.checks
-        if check.kind == "baseline"
-        and check.verdict != MISSING
-        and (check.verdict in (FAIL, IMPROVED) or (isinstance(check.current, int) and check.ratio != 1))
+        for check in comparison.checks
+        if check.moved
+        or (check.kind == "baseline" and check.verdict != MISSING and check.metric in count_names and check.ratio != 1)
     ]
 
 
-def plan_update(
-    trial: Trial, recorded: Recorded, judgement: Judgement, test: str, name: str | None, project: str | None
-) -> Update | None:
-    """The files to write, or None if those on disk still hold."""
-    subject, old = trial.subject, recorded.baseline
-    key, time = machine_key(trial.device, trial.settings), _stored_time(trial, judgement.result)
-    digest = twin.graph_digest(subject.model)
-    new = Baseline(
-        test, name, subject.counts, counting_settings(subject), revisions(subject.model), digest, time.runtime
-    )
-    new = replace(new, project=project)
-    moved = {
-        check.metric
-        for check in judgement.checks
-        if check.kind == "baseline" and check.verdict in (FAIL, IMPROVED, MISSING)
-    }
-    reasons, same_model = _what_moved(judgement), old is not None and _same_model(old, new)
-    if old and same_model and not recorded.problem and "latency" not in moved:
-        weights = old.weights_sha256 and twin.weights_digest(subject.model)
-        was = old.times[key].runtime if key in old.times else None
-        if weights != old.weights_sha256:  # With no twin, other machines pass only the very model that was recorded.
-            reasons.append("new weights")
-        elif was == time.runtime and not moved:
-            return None
-        upgraded = was not in (None, time.runtime)
-        reasons.append(f"onnxruntime {was} to {time.runtime}" if upgraded else "time stored for this machine")
-        kept = replace(old, runtime=time.runtime, weights_sha256=weights, times=old.times | {key: time})
-        return Update(document.dump(kept), recorded.twin_content, ", ".join(reasons))
-    # Other machines' times still describe the model, unless it was seen to change speed.
-    unjudged = any(check.verdict == MISSING for check in judgement.checks)
-    times = old.times if old and same_model and unjudged else {}
-    new = replace(new, unrepeatable=_unrepeatable(trial), times=times | {key: time})
-    if judgement.op_diff:
-        reasons.append(f"{plural(len(judgement.op_diff), 'op')} changed")
-    if recorded.problem:
-        reasons.append("new" if recorded.problem.startswith("There is no") else "repaired")
-    reasons = reasons or ["the graph, the settings or the test's name changed"]
-    try:
-        content = _proven_twin(trial)
-        new = replace(new, twin_sha256=hashlib.sha256(content).hexdigest())
-    except twin.NoTwinError as error:
-        content = None
-        new = replace(new, no_twin_reason=str(error), weights_sha256=twin.weights_digest(subject.model))
-        reasons.append(
-            f"no proven twin: {error}. In its place, drift from stored times will be checked; "
-            "reference= gives a paired verdict"
+def _reasons_to_amend(situation: Situation, old: Baseline, new: Baseline, proof: Proof | None) -> list[str]:
+    reasons = []
+    if proof and proof.content and (not old.twin_sha256 or proof.is_complete):
+        reasons.append("the twin is now proven" if proof.is_complete else "there is now a twin")
+    elif proof and old.twin_sha256 and not proof.content:
+        reasons.append("the twin is now refused")
+    if not old.twin_sha256 and old.weights_sha256 != new.weights_sha256:
+        reasons.append("new weights")  # With no twin, other machines pass only the very model that was recorded.
+    stored = old.times.get(situation.machine)
+    if stored is None:
+        reasons.append("time stored for this machine")
+    elif stored.runtime != situation.runtime:
+        reasons.append(f"onnxruntime {stored.runtime} to {situation.runtime}")
+    return reasons
+
+
+def _caveats(proof: Proof) -> list[str]:
+    caveats = []
+    if proof.refusal:
+        caveats.append(
+            f"no proven twin: {proof.refusal}. In its place, drift from stored times will be checked; "
+            'twin="exact" or reference= gives a paired verdict'
         )
-    if new.unrepeatable:
-        reasons.append(f"not gated, as the count does not repeat: {', '.join(new.unrepeatable)}")
-    return Update(document.dump(new), content, ", ".join(reasons))
+    elif not proof.is_complete:
+        caveats.append(
+            "the twin is kept, but max_time was too short to prove its speed, so the next update tries again"
+        )
+    if proof.unrepeatable:
+        caveats.append(f"not gated, as the count does not repeat: {', '.join(proof.unrepeatable)}")
+    return caveats
+
+
+def plan_update(finding: Finding, new: Baseline, proof: Proof | None) -> Update | None:
+    """The files to write, or None if those on disk still hold. There is a proof if `needs_proof` asked for one."""
+    situation, old = finding.situation, finding.situation.baseline
+    moved, reasons = _what_moved(finding.comparison), _reasons_to_replace(finding, new)
+    if old and not reasons:
+        reasons = _reasons_to_amend(situation, old, new, proof)
+        if not reasons and not any(check.moved for check in finding.comparison.checks):
+            return None
+    changed_speed = any(check.metric == "latency" and check.moved for check in finding.comparison.checks)
+    if old and _is_same_model(old, new) and not changed_speed:  # Other machines' times still hold.
+        new = replace(new, times=old.times | new.times)
+    if proof:
+        content = proof.content
+        sha256 = hashlib.sha256(content).hexdigest() if content else None
+        new = replace(new, twin_sha256=sha256, no_twin_reason=proof.refusal, twin_proven=proof.is_complete)
+        new = replace(new, unrepeatable=proof.unrepeatable)
+    else:
+        assert old and isinstance(situation.reference, Recorded)
+        content = situation.reference.twin_content
+        new = replace(new, counts=old.counts, twin_sha256=old.twin_sha256, unrepeatable=old.unrepeatable)
+    return Update(document.dump(new), content, ", ".join([*moved, *reasons, *(_caveats(proof) if proof else ())]))

@@ -1,93 +1,234 @@
-"""Timing two models in turn, so that whatever disturbs one disturbs the other as much."""
+"""Timing two subjects in turn, so that whatever disturbs one disturbs the other as much.
+
+A process keeps the luck of where its pages lie for as long as it lives, and a session that of its buffers. Rounds that
+shared either would agree on the wrong value. So each round opens both sides anew and, where pages matter, in new
+processes.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import math
+import os
 import random
 import statistics
 import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple, TypeVar
 
-from ..subjects.onnx.runtime.stage import Running, Stage
-from .timing import Samples
+from ..core.progress import Progress
+from ..core.results import Result
+from ..subjects.base import Runner, Sample, Side
+from . import timing
+from .timing import SHORTEST_S, Clock, Samples, calls_in
+from .worker import Worker, start_worker
 
-_VISIT_S = 1e-3
-_SLOW_S = 10e-3  # A call this long refills the caches by itself, and needs no dropped call before it.
-_ROUND_S = 60e-3  # One call of each side that takes this long is a round by itself.
-_MAX_CALLS = 100
+T = TypeVar("T")
+
+_FITS_CORE_CACHE_BYTES = 1 << 20
+_SMALL_BYTES = 16 << 20
+_MEMORY_BOUND_OPERATIONS_PER_BYTE = 4
+
+_VISIT_S, _MAX_CALLS = 1e-3, 100
+_SLOW_CALL_S = 10e-3
+"""A call this long refills the caches by itself, and needs no dropped call before it."""
+_REFILL_S, _MAX_DROPPED = 2e-3, 4
+_MEMORY_BOUND_REFILL_S, _MEMORY_BOUND_MAX_DROPPED = 12e-3, 8
+"""The shared cache keeps the other side's weights until ours have been read several times."""
+_QUICK_PAIRS, _QUICK_PAIR_S = 4, 20e-3
+_MAX_PAIRS = 8
+
+# Shares of `max_time`.
+_WARMUP_SHARE = 1 / 40
+_ROUND_SHARE = 1 / 20
+_SLOW_OPENING_SHARE = 1 / 10
+_ROUND_MARGIN = 1.1
+
+_CROWDED_WAIT_SHARE = 0.25
+"""Threads that wait for a core for this share of a round are timing the scheduler."""
+_CROWDED_ROUNDS = 2
 
 
+class Round(NamedTuple):
+    log_ratio: float
+    """Of the new side's typical time to the old side's."""
+    is_crowded: bool = False
+
+
+@dataclass
 class Replay:
-    """A source of rounds. Each yields one log-ratio of the new model's time to the old one's."""
+    """What the rounds measured."""
 
-    def __init__(self, old: Stage, new: Stage, budget_s: float) -> None:
-        self.old, self.new = Samples(old), Samples(new)
-        self._budget_s = budget_s
-        self._deadline = time.perf_counter() + budget_s
+    old: Samples
+    new: Samples
+    rounds: list[Round] = field(default_factory=list)
+    on_one_thread: bool = False
+    """Whether the machine was too busy for the threads asked for, so that the rounds used one."""
+
+    @property
+    def log_ratios(self) -> list[float]:
+        return [each.log_ratio for each in self.rounds]
+
+
+def usable_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
+def together(jobs: Sequence[Callable[[], T]], workers: Sequence[Worker], on_cpu: bool) -> list[T]:
+    """Does one job for each worker: at the same time if each has a process and a core, or else in random order."""
+    if on_cpu and len(set(workers)) == len(jobs) <= len(usable_cores()) and all(each.is_apart for each in workers):
+        threads = ThreadPoolExecutor(len(jobs), "nnperf-opening")
+        try:
+            return [future.result() for future in [threads.submit(job) for job in jobs]]
+        finally:
+            threads.shutdown(wait=False)  # A job that is still running ends with its worker.
+    results = {index: jobs[index]() for index in random.Random().sample(range(len(jobs)), len(jobs))}
+    return [results[index] for index in range(len(jobs))]
+
+
+def _is_memory_bound(counts: Result) -> bool:
+    work = counts.macs + counts.elementwise_flops
+    return _FITS_CORE_CACHE_BYTES < counts.memory_bytes > work / _MEMORY_BOUND_OPERATIONS_PER_BYTE
+
+
+def needs_own_processes(*sides: Side) -> bool:
+    """Whether it matters where a process's pages lie. An accelerator's memory is not in them."""
+    on_cpu = all(side.subject.device.is_cpu for side in sides)
+    return on_cpu and any(side.counts.memory_bytes > _SMALL_BYTES or _is_memory_bound(side.counts) for side in sides)
+
+
+class _Open(NamedTuple):
+    runner: Runner
+    samples: Samples
+    call_s: float
+
+
+class _Rounds(contextlib.ExitStack):
+    """A source of rounds for an old and a new side."""
+
+    def __init__(self, old: Side, new: Side) -> None:
+        super().__init__()
+        self._sides, self._max_time = (old, new), new.subject.settings.max_time
+        self.replay = Replay(Samples.of(old.subject), Samples.of(new.subject))
+        self._clock = timing.clock_for(old.subject, new.subject)
+        self._on_cpu = new.subject.device.is_cpu
+        self._apart = needs_own_processes(old, new)
+        self._memory_bound = self._on_cpu and any(_is_memory_bound(side.counts) for side in self._sides)
         self._random = random.Random()
-        self._open = contextlib.ExitStack()
-        self._sessions: list[tuple[Samples, Running]] = []
-        self._latencies = [0.0, 0.0]
-        self._setup_s = self._measured_s = self._round_s = 0.0
-        self._rounds = 0
-        self._stale = True
+        self._processes = self.enter_context(contextlib.ExitStack())
+        self._workers: list[Worker] = []
+        self._open: list[_Open] = []
+        self._opening_s = 0.0
 
-    def __enter__(self) -> Replay:
-        return self
+    def _start_workers(self) -> None:
+        self._processes.close()
+        programs = [side.subject.program for side in self._sides]
+        self._workers = [
+            self._processes.enter_context(start_worker(program, huge_pages=self._apart))
+            for program in (programs if self._apart else dict.fromkeys(programs))
+        ]
+        if len(self._workers) == 1:
+            self._workers *= 2
 
-    def __exit__(self, *exception: object) -> None:
-        self._open.close()
+    def _open_side(self, side: Side, worker: Worker, samples: Samples, seed: int) -> _Open:
+        runner = side.subject.open(side.case, worker, seed=seed)
+        call_s = timing.warm_up(side.subject, runner, samples, self._max_time * _WARMUP_SHARE)
+        return _Open(runner, samples, call_s or runner.run(1)[0].wall_s)  # With no warm-up, one call sizes the visits.
 
-    def _left_s(self) -> float:
-        return self._deadline - time.perf_counter()
-
-    def has_time(self) -> bool:
-        """Whether another round fits before the deadline. The first one always does."""
-        return not self._rounds or self._left_s() > 1.1 * self._round_s
-
-    def refresh(self) -> None:
-        """Makes the next round use new sessions, if there is time for that."""
-        self._stale = True
-
-    def _start_sessions(self) -> None:
-        """Where its buffers happen to lie makes a session a little faster or slower for as long as it lives."""
+    def _open_sides(self) -> None:
         started = time.perf_counter()
-        self._open.close()
-        sides, sessions = (self.old, self.new), {}
-        for index in self._random.sample(range(2), 2):
-            sessions[index] = self._open.enter_context(sides[index].stage.open())
-        for index in self._random.sample(range(2), 2):
-            latency = sides[index].warm_up(sessions[index], self._budget_s / 40)
-            latency = latency or sessions[index].measure(1)[0][0]  # With no warm-up, one call must size the visits.
-            self._latencies[index] = min(sides[index].wall_s, default=latency)
-        self._sessions = [(sides[index], sessions[index]) for index in range(2)]
-        self._setup_s, self._measured_s, self._stale = time.perf_counter() - started, 0.0, False
+        if len(set(self._workers)) == 1:
+            for each in self._open:
+                each.runner.close()
+        else:
+            self._start_workers()
+        sides = zip(self._sides, self._workers, (self.replay.old, self.replay.new), strict=True)
+        jobs = [partial(self._open_side, *side, seed=len(self.replay.rounds)) for side in sides]
+        self._open = together(jobs, self._workers, self._on_cpu)
+        if self._clock is Clock.CPU:  # Cores differ in their neighbours, so both sides get the same one.
+            core = self._random.choice(usable_cores())
+            for worker in self._workers:
+                worker.confine(core)
+        self._opening_s = time.perf_counter() - started
 
-    def _visit(self, index: int) -> float:
-        samples, session = self._sessions[index]
-        latency = max(self._latencies[index], 1e-6)
-        calls = min(math.ceil(_VISIT_S / latency), _MAX_CALLS)
-        # Weights that the other side pushed out of the cache come back over a few calls.
-        dropped = 0 if max(self._latencies) > _SLOW_S else 1 + min(int(2e-3 / latency), 3)
-        return max(samples.take(session, calls, dropped), 1e-9)
+    def _visit(self, side: _Open) -> list[Sample]:
+        """A few timed calls, after some that bring back what the other side pushed out of the caches."""
+        if max(each.call_s for each in self._open) > _SLOW_CALL_S:
+            dropped = 0
+        elif self._memory_bound:
+            dropped = min(calls_in(_MEMORY_BOUND_REFILL_S, side.call_s), _MEMORY_BOUND_MAX_DROPPED)
+        else:
+            dropped = min(calls_in(_REFILL_S, side.call_s), _MAX_DROPPED)
+        runs = side.runner.run(min(calls_in(_VISIT_S, side.call_s), _MAX_CALLS), dropped)
+        side.samples.runs += runs
+        return runs
 
-    def round(self) -> float:
-        """Sessions are made afresh for each round if that is quick, and otherwise in a third of the time at most."""
-        due = self._stale or self._measured_s >= 2 * self._setup_s or self._setup_s < 0.1
-        if not self._sessions or (due and self._left_s() > 2 * self._setup_s + 6 * self._round_s):
-            self._start_sessions()
-        started = time.perf_counter()
-        pair_s = sum(self._latencies)
-        pairs = 4 if pair_s < 2 * _SLOW_S else 2 if pair_s < min(_ROUND_S, self._budget_s / 20) else 1
-        ratios, first = [], self._rounds % 2
-        for pair in range(pairs):
-            first = 1 - first if pair % 2 or pairs == 1 else self._random.randrange(2)  # ABBA or BAAB.
-            times = {index: self._visit(index) for index in (first, 1 - first)}
-            ratios.append(math.log(times[1] / times[0]))
-        self._round_s = time.perf_counter() - started
-        self._measured_s += self._round_s
-        self._rounds += 1
-        return statistics.median(ratios)
+    def _has_enough_pairs(self, pairs: int, spent_s: float) -> bool:
+        """A round that was slow to open is worth more visits. They come in twos, so that each side leads once."""
+        pair_s = sum(each.call_s for each in self._open)
+        if pair_s > self._max_time * _ROUND_SHARE:
+            return pairs >= 1
+        fewest = _QUICK_PAIRS if pair_s < _QUICK_PAIR_S else 2
+        return pairs % 2 == 0 and pairs >= fewest and (pairs >= _MAX_PAIRS or 2 * spent_s >= self._opening_s)
 
-    def time_transfers(self) -> None:
-        self.new.time_transfers(self._sessions[1][1])
+    def add_round(self) -> None:
+        keeps_runners = self._open and not self._on_cpu and self._opening_s > self._max_time * _SLOW_OPENING_SHARE
+        if not keeps_runners:
+            self._open_sides()
+        old, new = self._open
+        started, waited_s = time.perf_counter(), self._waited_s()
+        ratios: list[float] = []
+        old_leads = len(self.replay.rounds) % 2 == 0
+        while not self._has_enough_pairs(len(ratios), time.perf_counter() - started):
+            if old_leads:
+                old_runs, new_runs = self._visit(old), self._visit(new)
+            else:
+                new_runs, old_runs = self._visit(new), self._visit(old)
+            ratios.append(math.log(self._typical_s(new_runs) / self._typical_s(old_runs)))
+            old_leads = not old_leads
+        is_crowded = self._waited_s() - waited_s > _CROWDED_WAIT_SHARE * (time.perf_counter() - started)
+        self.replay.rounds.append(Round(statistics.median(ratios), is_crowded))
+        timing.time_transfers(self._sides[1].subject, new.runner, new.samples)
+
+    def _typical_s(self, runs: Sequence[Sample]) -> float:
+        return max(statistics.median(map(self._clock.read, runs)), SHORTEST_S)
+
+    def _waited_s(self) -> float:
+        return sum(worker.waited_s() for worker in set(self._workers)) if self._clock is Clock.WALL else 0.0
+
+
+def _on_one_thread(side: Side) -> Side:
+    return side.with_settings(replace(side.subject.settings, threads=1))
+
+
+def _can_use_one_thread(old: Side, new: Side) -> bool:
+    """Only if it takes nothing out of the comparison but the number of cores, and gives a clock that ignores others."""
+    alike = old.subject.settings.running() == new.subject.settings.running()
+    return alike and new.subject.settings.threads > 1 and timing.clock_for(_on_one_thread(new).subject) is Clock.CPU
+
+
+def replay(old: Side, new: Side, is_settled: Callable[[Replay], bool], progress: Progress) -> Replay:
+    """Adds rounds until they settle the question, or another would not fit in `max_time`. One always runs."""
+    deadline = time.perf_counter() + new.subject.settings.max_time
+
+    def is_too_crowded(found: Replay) -> bool:
+        return sum(each.is_crowded for each in found.rounds) >= _CROWDED_ROUNDS and _can_use_one_thread(old, new)
+
+    def run(sides: tuple[Side, Side], is_done: Callable[[Replay], bool]) -> Replay:
+        with _Rounds(*sides) as source:
+            while True:
+                progress(f"comparing, round {len(source.replay.rounds) + 1}")
+                started = time.perf_counter()
+                source.add_round()
+                now = time.perf_counter()
+                if is_done(source.replay) or now + _ROUND_MARGIN * (now - started) > deadline:
+                    return source.replay
+
+    found = run((old, new), lambda found: is_too_crowded(found) or is_settled(found))
+    if is_too_crowded(found) and time.perf_counter() < deadline:
+        single = run((_on_one_thread(old), _on_one_thread(new)), is_settled)
+        return replace(found, rounds=single.rounds, on_one_thread=True)
+    return found

@@ -1,126 +1,167 @@
-"""Timing one model by itself."""
+"""Clocks, warm-up, and timing one subject by itself."""
 
 from __future__ import annotations
 
+import math
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
+from ..core.progress import Progress
 from ..core.results import Timing, quantile, summarize
-from ..subjects.onnx.runtime.stage import Running, Stage
+from ..subjects.base import Runner, Sample, Side, Subject
+from .worker import start_worker
 
-Progress = Callable[[str], None]
 _TARGET_S = 0.25
-_MIN_RUNS, _MAX_RUNS = 10, 2000
-_MAX_WARMUP = 50
+_BATCH_S = 10e-3
+"""Calls are asked for in batches, since a worker that waits between calls starts each of them cold."""
+_MAX_RUNS = 2000
+_WARMUP_SHARE = 1 / 8
+"""Of `max_time`."""
+_QUICK_CALL_S = 1e-3
+"""A quicker call takes more runs to settle, and they cost little."""
+_WARMUP_RUNS, _QUICK_WARMUP_RUNS, _MAX_WARMUP_RUNS = 2, 4, 50
+_SETTLING_RUNS, _STILL_FALLING = 3, 0.9
+"""An accelerator is warm when so many runs in a row are not below this share of the best before them."""
+_MAX_TRANSFER_PAIRS = 50
+SHORTEST_S = 1e-6
+"""Stands in for a time of zero, which a coarse clock can give."""
 
 
-def quiet(message: str) -> None:
-    """Shows no progress."""
+class Clock(Enum):
+    WALL = auto()
+    CPU = auto()
+
+    def read(self, sample: Sample) -> float:
+        return sample.cpu_s if self is Clock.CPU else sample.wall_s
 
 
-def uses_cpu_clock(stage: Stage) -> bool:
+def clock_for(*subjects: Subject) -> Clock:
     """One thread's CPU time ignores other processes, but says nothing of more threads or of an accelerator.
 
     Windows updates it only every 15.6 ms.
     """
-    return stage.device.is_cpu and stage.settings.threads == 1 and sys.platform != "win32"
+    on_one_thread = all(subject.device.is_cpu and subject.settings.threads == 1 for subject in subjects)
+    return Clock.CPU if on_one_thread and sys.platform != "win32" else Clock.WALL
 
 
 @dataclass
 class Samples:
-    """Everything timed for one model, over one session or several."""
+    """Everything timed for one subject, over one runner or several."""
 
-    stage: Stage
+    device: str
+    threads: int
+    clock: Clock
     runtime: str = ""
-    starts_s: list[float] = field(default_factory=list)
-    first_runs_s: list[float] = field(default_factory=list)
+    openings: list[Sample] = field(default_factory=list)
+    first_runs: list[Sample] = field(default_factory=list)
     warmup_runs: int = 0
-    wall_s: list[float] = field(default_factory=list)
-    steady_s: list[float] = field(default_factory=list)
-    """CPU time where that clock can be used, and wall time otherwise."""
+    runs: list[Sample] = field(default_factory=list)
     transfer_s: float | None = None
 
-    def warm_up(self, session: Running, budget_s: float) -> float:
-        """Runs until the times have settled. Returns the fastest."""
-        fixed, on_cpu = self.stage.settings.warmup, self.stage.device.is_cpu
-        self.runtime = session.version
-        self.starts_s.append(session.start_s)
-        if fixed == 0:
-            return 0.0
-        times = [session.measure(1, with_copies=True)[0][0]]
-        self.first_runs_s.append(times[0])
-
-        def settled() -> bool:
-            if fixed is not None:
-                return len(times) >= fixed
-            if on_cpu:  # The second run still allocates: it is the first to use the memory plan.
-                return sum(times) > budget_s or len(times) >= (2 if times[-1] > 1e-3 else 4)
-            if len(times) < 4:  # Compilation and algorithm search can take several runs.
-                return len(times) > 1 and sum(times[1:]) > budget_s
-            still_falling = min(times[-3:]) < 0.9 * min(times[:-3])
-            return not still_falling or len(times) >= _MAX_WARMUP or sum(times[1:]) > budget_s
-
-        while not settled():
-            times.append(session.measure(1)[0][0])
-        self.warmup_runs = len(times)
-        return min(times)
-
-    def take(self, session: Running, calls: int, dropped: int = 0) -> float:
-        """Times some calls. Returns their median on the steady clock."""
-        samples = session.measure(calls, dropped)
-        steady = [sample[uses_cpu_clock(self.stage)] for sample in samples]
-        self.wall_s += [wall for wall, _ in samples]
-        self.steady_s += steady
-        return statistics.median(steady)
-
-    def time_transfers(self, session: Running) -> None:
-        """On an accelerator: how much longer a run takes when its inputs and outputs are copied."""
-        if not self.stage.device.is_cpu and self.transfer_s is None:
-            pairs = min(max(int(_TARGET_S / 2 / max(self.wall_s[-1], 1e-6)), 1), 50)
-            extra = [session.measure(1, with_copies=True)[0][0] - session.measure(1)[0][0] for _ in range(pairs)]
-            self.transfer_s = max(statistics.median(extra), 0.0)
+    @classmethod
+    def of(cls, subject: Subject) -> Samples:
+        return cls(subject.device.name, subject.settings.threads, clock_for(subject))
 
     @property
     def undisturbed_s(self) -> float:
         """Noise only ever adds time, so a low quantile is what repeats from one day to the next."""
-        return quantile(self.steady_s, 0.25)
+        return quantile(map(self.clock.read, self.runs), 0.25)
+
+    @property
+    def median_s(self) -> float:
+        return _median_wall_s(self.runs)
 
     def timing(self) -> Timing:
         return Timing(
-            device=self.stage.device.name,
+            device=self.device,
             runtime=self.runtime,
-            threads=self.stage.settings.threads,
-            session_start_s=statistics.median(self.starts_s),
-            first_run_s=statistics.median(self.first_runs_s or self.wall_s[:1]),
+            threads=self.threads,
+            session_start_s=_median_wall_s(self.openings),
+            first_run_s=_median_wall_s(self.first_runs or self.runs[:1]),
             warmup_runs=self.warmup_runs,
             transfer_s=self.transfer_s,
-            **summarize(self.wall_s),
+            **summarize([run.wall_s for run in self.runs]),
         )
 
 
-def measure(stage: Stage, progress: Progress = quiet) -> Samples:
-    """Warm-up, then `runs` runs, or else as many as a quarter of a second holds and at least ten."""
-    settings, samples = stage.settings, Samples(stage)
-    deadline = time.perf_counter() + settings.max_time
-    with stage.open() as session:
-        samples.warm_up(session, settings.max_time / 8)
+def _median_wall_s(samples: Sequence[Sample]) -> float:
+    return statistics.median(sample.wall_s for sample in samples)
+
+
+def _is_warm(subject: Subject, times: Sequence[float], budget_s: float) -> bool:
+    if subject.settings.warmup is not None:
+        return len(times) >= subject.settings.warmup
+    if subject.device.is_cpu:  # The second run still allocates: it is the first to use the memory plan.
+        return sum(times) > budget_s or len(times) >= (
+            _WARMUP_RUNS if times[-1] > _QUICK_CALL_S else _QUICK_WARMUP_RUNS
+        )
+    # Compilation and algorithm search can take several runs, and the first is no guide to the others.
+    if len(times) > 1 and sum(times[1:]) > budget_s:
+        return True
+    if len(times) <= _SETTLING_RUNS:
+        return False
+    still_falling = min(times[-_SETTLING_RUNS:]) < _STILL_FALLING * min(times[:-_SETTLING_RUNS])
+    return not still_falling or len(times) >= _MAX_WARMUP_RUNS
+
+
+def warm_up(subject: Subject, runner: Runner, samples: Samples, budget_s: float) -> float | None:
+    """Runs a new runner until its times have settled. Returns the fastest, or None if no warm-up is wanted."""
+    samples.runtime = runner.runtime
+    samples.openings.append(runner.opening)
+    if subject.settings.warmup == 0:
+        return None
+    runs = runner.run(1, with_copies=True)
+    samples.first_runs.append(runs[0])
+    while not _is_warm(subject, [run.wall_s for run in runs], budget_s):
+        runs += runner.run(1)
+    samples.warmup_runs = len(runs)
+    return min(map(samples.clock.read, runs))
+
+
+def time_transfers(subject: Subject, runner: Runner, samples: Samples) -> None:
+    """On an accelerator: how much longer a run takes when its inputs and outputs are copied."""
+    if subject.device.is_cpu or samples.transfer_s is not None:
+        return
+    pair_s = 2 * max(samples.runs[-1].wall_s, SHORTEST_S)
+    pairs = min(max(int(_TARGET_S / pair_s), 1), _MAX_TRANSFER_PAIRS)
+    extra = [runner.run(1, with_copies=True)[0].wall_s - runner.run(1)[0].wall_s for _ in range(pairs)]
+    samples.transfer_s = max(statistics.median(extra), 0.0)
+
+
+def time_alone(side: Side, fewest_runs: int, progress: Progress) -> Samples:
+    """Warm-up, then `runs` runs, or else as many as a quarter of a second holds and at least `fewest_runs`."""
+    subject, settings = side.subject, side.subject.settings
+    samples, deadline = Samples.of(subject), time.perf_counter() + settings.max_time
+    with start_worker(subject.program) as worker:
+        runner = subject.open(side.case, worker)
+        warm_up(subject, runner, samples, settings.max_time * _WARMUP_SHARE)
         started = time.perf_counter()
 
-        def enough() -> bool:
-            count, now = len(samples.wall_s), time.perf_counter()
+        def runs_left() -> int:
+            count, now = len(samples.runs), time.perf_counter()
             if settings.runs is not None:
-                return count >= settings.runs
-            if count and now + samples.wall_s[-1] + settings.delay > deadline:
-                return True
-            return count >= _MAX_RUNS or (count >= _MIN_RUNS and now - started > _TARGET_S)
+                return settings.runs - count
+            if count and now + samples.runs[-1].wall_s + settings.delay > deadline:
+                return 0
+            return (fewest_runs if now - started > _TARGET_S else max(_MAX_RUNS, fewest_runs)) - count
 
-        while not enough():
+        while (left := runs_left()) > 0:
+            progress(f"timing, run {len(samples.runs) + 1}")
             if settings.delay:
                 time.sleep(settings.delay)
-            progress(f"timing, run {len(samples.wall_s) + 1}")
-            samples.take(session, 1)
-        samples.time_transfers(session)
+                samples.runs += runner.run(1)
+            else:
+                samples.runs += runner.run(
+                    min(calls_in(_BATCH_S, samples.runs[-1].wall_s), left) if samples.runs else 1
+                )
+        time_transfers(subject, runner, samples)
     return samples
+
+
+def calls_in(span_s: float, call_s: float) -> int:
+    """How many calls fill a span of time. At least one."""
+    return math.ceil(span_s / max(call_s, SHORTEST_S))

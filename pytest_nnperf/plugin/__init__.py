@@ -11,10 +11,10 @@ from ..core.errors import NnperfError
 from . import flags, markers
 from .collected import Collected
 from .outcome import STATE, TestState
-from .results import Results
+from .results import RunLog
 
 if TYPE_CHECKING:
-    from ..api import Result
+    from ..core.results import Result
 
 __all__ = ["nnperf", "nnperf_device"]
 
@@ -32,7 +32,7 @@ def pytest_configure(config: pytest.Config) -> None:
     collected = Collected(config)
     config.pluginmanager.register(collected, "nnperf-collected")
     if not hasattr(config, "workerinput"):  # Under xdist, only the controller writes.
-        config.pluginmanager.register(Results(config, mode, collected), "nnperf-results")
+        config.pluginmanager.register(RunLog(config, mode, collected), "nnperf-results")
 
 
 @pytest.fixture

@@ -8,9 +8,11 @@ from typing import Any
 
 import pytest
 
+from ..references.baseline.naming import relative_path
 from .flags import MODE
 from .outcome import identify, relative_file
 
+ORDINARY_ENDS = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 _SELECTING = (
     "keyword",
     "markexpr",
@@ -74,7 +76,7 @@ class Collected:
         selecting = any(config.getoption(name, None) for name in _SELECTING) or any(
             "::" in each for each in config.args
         )
-        finished = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
+        finished = exitstatus in ORDINARY_ENDS
         stopped = (
             session.shouldstop or session.shouldfail or 0 < (config.getoption("maxfail") or 0) <= session.testsfailed
         )
@@ -82,8 +84,6 @@ class Collected:
 
     def owner(self, path: str, test: str, name: str | None) -> str:
         """The test that would use a baseline. It is the one that the baseline names, unless the file was renamed."""
-        from ..references.baseline.naming import relative_path
-
         if f"/{path}".endswith(f"/{relative_path(test, name)}"):
             return test
         folder, _, file = path.removesuffix(".json").rpartition("/")

@@ -7,11 +7,16 @@ import shlex
 import subprocess
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
 
 from ..core.errors import NnperfError
-from ..core.settings import HELP, Settings, from_flag, project_settings
+from ..core.settings import HELP, Settings, project_settings
+from ..references.baseline import naming
+
+if TYPE_CHECKING:
+    from ..references.shelf import Shelf
 
 REPORT_FORMATS = {".json": "json", ".md": "markdown", ".html": "html"}
 
@@ -40,7 +45,7 @@ class Mode:
     """What this run was asked to do. Raises NnperfError for a wrong flag."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self._root = config.rootpath
+        self._root, self._add_cleanup = config.rootpath, config.add_cleanup
         self._flags: dict[str, list[str]] = {name: texts for name in HELP if (texts := config.getoption(_flag(name)))}
         self.update: bool = config.getoption("--nnperf-update")
         self.prune: bool = config.getoption("--nnperf-prune")
@@ -58,10 +63,15 @@ class Mode:
 
     @cached_property
     def settings(self) -> Settings:
-        settings = project_settings(self._root)
-        for name, texts in self._flags.items():
-            settings = settings.merged({name: from_flag(name, texts, _flag(name))}, _flag(name))
-        return settings
+        return project_settings(self._root).with_flags(self._flags, _flag)
+
+    @cached_property
+    def shelf(self) -> Shelf:
+        from ..references.shelf import Shelf
+
+        shelf = Shelf()
+        self._add_cleanup(shelf.close)
+        return shelf
 
     def update_command(self, target: str) -> str:
         """It repeats the flags that decide what is recorded, and where."""
@@ -75,7 +85,7 @@ class Mode:
         return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
     def shown(self, path: Path) -> str:
-        return (path.relative_to(self._root) if path.is_relative_to(self._root) else path).as_posix()
+        return naming.shown(path, self._root)
 
 
 MODE = pytest.StashKey[Mode]()

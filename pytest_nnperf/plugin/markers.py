@@ -5,7 +5,7 @@ from __future__ import annotations
 import pytest
 
 from ..core.errors import NnperfError
-from ..core.metrics import BUDGETS
+from ..core.metrics import BUDGETS, Budget
 from ..core.settings import Settings
 from .flags import MODE
 
@@ -22,15 +22,15 @@ def _closest_first(item: pytest.Item, name: str) -> list[pytest.Mark]:
     return sorted(item.iter_markers(name), key=lambda mark: not any(mark is each for each in of_parameter))
 
 
-def budgets_for(item: pytest.Item) -> dict[str, float]:
-    limits = {}
+def budgets_for(item: pytest.Item) -> tuple[Budget, ...]:
+    budgets = []
     for name, budget in BUDGETS.items():
         for mark in _closest_first(item, name)[:1]:
             values = [*mark.args, *mark.kwargs.values()]
             if len(values) != 1 or set(mark.kwargs) - {"limit"}:
                 raise NnperfError(f"@pytest.mark.{name} takes one value: the {budget.help}.")
-            limits[name] = budget.parse(values[0], name)
-    return limits
+            budgets.append(Budget(name, budget.parse(values[0], name)))
+    return tuple(budgets)
 
 
 def settings_for(item: pytest.Item) -> Settings:

@@ -8,20 +8,22 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import pytest
 
+from ..core.checks import Record
 from ..core.errors import NnperfError, brief
-from ..report.tables import printable
+from ..core.serial import to_plain
+from ..report.tables import Block, printable
 from . import markers
 from .flags import MODE
 
 if TYPE_CHECKING:
-    from ..core.checks import Record
     from ..references.baseline.store import Update
 
 PAYLOAD = "nnperf_payload"
+_ROWS = 12
 
 
 def identify(item: pytest.Item) -> str:
@@ -41,8 +43,31 @@ def failure_line(report: pytest.TestReport | pytest.CollectReport) -> str:
     return brief(crash.message if crash else report.longreprtext.strip().rpartition("\n")[2].removeprefix("E "))
 
 
+class PackedUpdate(NamedTuple):
+    content: str
+    twin_base64: str
+    summary: str
+    folder: str
+
+
+class PackedEntry(NamedTuple):
+    record: Record
+    update: PackedUpdate | None
+
+
+class Payload(NamedTuple):
+    """What a test hands to whoever writes the results."""
+
+    test: str = ""
+    error: str | None = None
+    baselines_used: tuple[str | None, ...] = ()
+    entries: tuple[PackedEntry, ...] = ()
+
+
 @dataclass
-class Measured:
+class Entry:
+    """One call of the fixture."""
+
     record: Record
     fails: bool
     folder: str = ""
@@ -54,12 +79,24 @@ class TestState:
     __test__ = False
 
     item: pytest.Item
-    measured: list[Measured] = field(default_factory=list)
-    names: list[str | None] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
     baselines_used: list[str | None] = field(default_factory=list)
     error: str | None = None
+    was_called: bool = False
     told: bool = False
     ended: bool = False
+
+    def claim(self, name: str | None) -> None:
+        """Notes a call of the fixture. Raises NnperfError if it could not fail the test, or be told from another."""
+        __tracebackhide__ = True
+        if self.ended:
+            raise NnperfError("nnperf was called in a teardown, where it cannot fail the test. Call it in the test.")
+        if name is not None and (not isinstance(name, str) or not name):
+            raise NnperfError(f"name={name!r} is not a name. Give a short string, such as name='decoder'.")
+        taken = [each.record.name for each in self.entries]
+        if name in taken or (name is None and taken):
+            raise NnperfError("Each further call of nnperf in a test needs a name of its own, such as name='decoder'.")
+        self.was_called = True
 
     @contextlib.contextmanager
     def telling_errors(self) -> Iterator[None]:
@@ -71,24 +108,25 @@ class TestState:
             raise pytest.fail.Exception(self.error, pytrace=False) from None
 
     def failure_text(self) -> str:
-        failed = [each.record for each in self.measured if each.fails]
+        failed = [each.record for each in self.entries if each.fails]
         if not failed:
             return ""
         from ..report.formats import text
         from ..report.verdict import heading, verdict_blocks
 
         config = self.item.config
-        limit = None if config.get_verbosity() >= 2 else 12
+        limit = None if config.get_verbosity() >= 2 else _ROWS
         hint = " (-vv shows all)"
-        blocks = [block for each in failed for block in (heading(each), *verdict_blocks(each, limit, hint))]
+        blocks: list[Block] = []
+        for record in failed:
+            blocks += [heading(record), *verdict_blocks(record.comparison, limit, hint, record.accept)]
         return text.render(blocks, getattr(config, "workerinput", {}).get("nnperf_width")).rstrip()
 
     def enforce(self) -> None:
         budgets = markers.budgets_for(self.item)
-        if budgets and not self.measured:
-            raise NnperfError(
-                f"This test has a {' and a '.join(budgets)}, but measured no model. Call the nnperf fixture in it."
-            )
+        if budgets and not self.entries:
+            names = " and a ".join(budget.marker for budget in budgets)
+            raise NnperfError(f"This test has a {names}, but measured no model. Call the nnperf fixture in it.")
         if message := self.failure_text():
             self.told = True
             pytest.fail(message, pytrace=False)
@@ -101,33 +139,26 @@ class TestState:
                 report.longrepr.addsection("nnperf", message)  # type: ignore[union-attr]
             else:
                 report.sections.append(("nnperf", message))
-        if report.failed and not (self.measured or self.error) and "nnperf" in getattr(self.item, "fixturenames", ()):
+        if report.failed and not (self.entries or self.error) and "nnperf" in getattr(self.item, "fixturenames", ()):
             self.error = failure_line(report)
-        if report.when == "teardown" and (self.names or self.error):
-            payload = {
-                "error": self.error,
-                "used": self.baselines_used,
-                "measured": list(map(self._packed, self.measured)),
-            }
-            setattr(report, PAYLOAD, json.dumps(payload))
-        if report.when == "teardown" and self.item.config.stash[MODE].asked:
-            report.nnperf_test = identify(self.item)  # type: ignore[attr-defined]
-
-    def _packed(self, measured: Measured) -> dict[str, Any]:
-        record, update = measured.record, measured.update
-        if record.passed and not record.op_diff and not self.item.config.stash[MODE].reports:
-            # Nothing will show its ops, and a run may hold thousands of models.
-            result = replace(record.result, ops=tuple(op for op in record.result.ops if op.uncounted), profile=None)
-            record = replace(
-                record, result=result, reference=record.reference and replace(record.reference, ops=(), profile=None)
+        if report.when == "teardown" and (self.was_called or self.error or self.item.config.stash[MODE].asked):
+            payload = Payload(
+                identify(self.item), self.error, tuple(self.baselines_used), tuple(map(self._packed, self.entries))
             )
-        files = update and [base64.b64encode(content or b"").decode() for content in (update.content, update.twin)]
-        return {
-            "record": record.to_dict(),
-            "folder": measured.folder,
-            "files": files,
-            "summary": update and update.summary,
-        }
+            setattr(report, PAYLOAD, json.dumps(to_plain(payload)))
+
+    def _packed(self, entry: Entry) -> PackedEntry:
+        comparison, update = entry.record.comparison, entry.update
+        if comparison.passed and not comparison.op_diff and not self.item.config.stash[MODE].reports:
+            # Nothing will show its ops, and a run may hold thousands of models.
+            new, old = comparison.result, comparison.reference
+            new = replace(new, ops=tuple(op for op in new.ops if op.uncounted), profile=None)
+            comparison = replace(comparison, result=new, reference=old and replace(old, ops=(), profile=None))
+        files = None
+        if update:
+            twin = base64.b64encode(update.twin or b"").decode()
+            files = PackedUpdate(update.content.decode(), twin, update.summary, entry.folder)
+        return PackedEntry(replace(entry.record, comparison=comparison), files)
 
 
 STATE = pytest.StashKey[TestState]()

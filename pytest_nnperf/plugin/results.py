@@ -4,74 +4,67 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import json
 import os
 import shutil
 import warnings
-from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from ..core.checks import INCONCLUSIVE, Record
 from ..core.errors import NnperfError, NnperfWarning
+from ..core.files import write_output
+from ..references.baseline import naming
 from ..report.tables import printable
-from .collected import Collected
+from .attempt import Attempt, is_subtest
+from .collected import ORDINARY_ENDS, Collected
 from .flags import REPORT_FORMATS, Mode
-from .outcome import PAYLOAD, failure_line
+from .outcome import PackedUpdate, failure_line
 
 if TYPE_CHECKING:
-    from ..core.checks import Record
-
+    from ..report.run import Run
 
 _UNFINISHED = "The run did not finish, so some tests have no verdict."
 
 
-def _outcome(report: pytest.TestReport) -> str:
-    if report.failed:
-        return "failed" if report.when == "call" else "error"
-    if hasattr(report, "wasxfail"):
-        return "xfailed" if report.skipped else "xpassed"
-    return report.outcome
+def _write_report(path: Path, run: Run) -> None:
+    from ..report.options import Options
+    from ..report.render import render_run
+
+    write_output(path, render_run(run, REPORT_FORMATS[path.suffix.lower()], Options()))
 
 
-class Results:
+class RunLog:
+    """Tests only add to their attempts. Everything is decided and written when the run ends."""
+
     def __init__(self, config: pytest.Config, mode: Mode, collected: Collected) -> None:
         self._config, self._mode, self._collected = config, mode, collected
-        self._outcomes: dict[tuple[object, str], str] = {}
-        self._records: dict[tuple[object, str], list[Record]] = {}
+        self._attempts: list[Attempt] = []
+        self._running: dict[tuple[object, str], Attempt] = {}
         self._errors: dict[str, str] = {}
-        self._used_by_passed: dict[str, list[str | None]] = {}
-        self._partly_run: set[str] = set()
+        self._dead_workers: list[str] = []
+        self._records: list[Record] = []
         self._lines: list[str] = []
         self._problems: list[str] = []
         self._stale: list[str] = []
-        self._finished: set[tuple[object, str]] = set()
-        self._dead_workers: list[str] = []
 
     def pytest_sessionstart(self) -> None:
         """A run that is killed writes nothing, and must not leave an earlier run's report to be read as its own."""
-        earlier = [path for path in self._mode.reports if path.is_file()]
-        if earlier and not self._config.getoption("collectonly"):
-            from ..core.files import write_output
-            from ..report.options import Options
-            from ..report.render import render_run
+        for path in () if self._config.getoption("collectonly") else filter(Path.is_file, self._mode.reports):
             from ..report.run import Run
 
-            for path in earlier:
-                with contextlib.suppress(NnperfError):
-                    content = render_run(Run(problems=[_UNFINISHED]), REPORT_FORMATS[path.suffix.lower()], Options())
-                    write_output(path, content)
+            with contextlib.suppress(NnperfError):
+                _write_report(path, Run(problems=[_UNFINISHED]))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput["nnperf_width"] = shutil.get_terminal_size().columns
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
         if error:
             self._dead_workers.append(f"An xdist worker died ({node.gateway.id}), so its test has no verdict.")
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput["nnperf_width"] = shutil.get_terminal_size().columns
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed and self._mode.asked:
@@ -79,54 +72,59 @@ class Results:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         key = (getattr(report, "worker_id", None), report.nodeid)
-        so_far = self._outcomes.pop(key, "passed")
-        is_subtest = hasattr(report, "context")
-        if is_subtest and not report.passed:
-            self._partly_run.add(report.nodeid)
-        outcome = so_far if is_subtest and not report.failed else _outcome(report)
-        if report.when != "setup" and so_far != "passed" and not (report.failed and so_far != "failed"):
-            outcome = so_far
-        if report.when != "teardown":
-            self._outcomes[key] = outcome
+        if key not in self._running or (report.when == "setup" and not is_subtest(report)):
+            self._running[key] = Attempt(report.nodeid)
+            self._attempts.append(self._running[key])
+        self._running[key].add(report)
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if self._config.getoption("collectonly"):
             return
-        # pytest keeps every report until the run ends, so the payload is taken off it.
-        payload = json.loads(vars(report).pop(PAYLOAD, "null")) or {"error": None, "used": [], "measured": []}
-        if outcome == "rerun":
-            return
-        self._finished.add(key)
-        if outcome == "passed" and hasattr(report, "nnperf_test") and report.nodeid not in self._partly_run:
-            self._used_by_passed[report.nnperf_test] = payload["used"]
-        self._errors.pop(report.nodeid, None)
-        if payload["error"] and outcome in ("failed", "error"):
-            self._errors[report.nodeid] = payload["error"]
-        if payload["measured"]:
-            self._records[key] = [
-                self._receive(each, outcome, getattr(report, "nnperf_test", "")) for each in payload["measured"]
-            ]
+        mode = self._mode
+        attempts = [each for each in self._attempts if each.is_finished and not each.is_retried]
+        self._records = sorted((record for each in attempts for record in each.records), key=lambda each: each.title)
+        self._errors |= {each.nodeid: each.error for each in attempts if each.error}
+        if mode.update:
+            self._write_baselines(attempts)
+        self._warn_of_gaps()
+        if mode.timed or mode.prune:
+            self._find_stale(attempts, self._collected.is_partial(session, exitstatus))
+        is_finished = exitstatus in ORDINARY_ENDS and len(attempts) >= session.testscollected
+        self._write_reports(self._dead_workers or ([] if is_finished else [_UNFINISHED]))
+        if self._problems and session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        reporter = self._config.pluginmanager.get_plugin("terminalreporter")
+        if reporter and self._config.getoption("no_summary", False):
+            for problem in self._problems:
+                reporter.write_line("\n" + printable(problem), red=True)
 
-    def _receive(self, packed: dict[str, Any], outcome: str, test: str) -> Record:
-        from ..core.checks import INCONCLUSIVE, Record
-        from ..core.serial import from_plain
+    def _write_baselines(self, attempts: list[Attempt]) -> None:
+        for attempt in attempts:
+            for record, update in attempt.payload.entries:
+                if update and attempt.outcome in ("passed", "xpassed"):
+                    self._write_baseline(update, attempt.payload.test, record.name)
+        if self._records and not self._lines and not self._problems:
+            self._lines.append("no baseline was changed")
 
-        record = replace(from_plain(Record, packed["record"]), outcome=outcome)
-        if packed["files"] and outcome in ("passed", "xpassed"):
-            self._write_baseline(packed, test, record.name)
-        for check in record.checks:
-            if check.verdict == INCONCLUSIVE and outcome == "passed" and not self._mode.update:
-                self._warn(f"{record.title}: {check.metric} is inconclusive. {check.note}", record)
-        return record
+    def _write_baseline(self, update: PackedUpdate, test: str, name: str | None) -> None:
+        from ..references.baseline import store
 
-    def _write_baseline(self, packed: dict[str, Any], test: str, name: str | None) -> None:
-        from ..references.baseline import naming, store
-
-        folder = self._config.rootpath / packed["folder"]
+        folder = self._config.rootpath / update.folder
         path = folder / naming.relative_path(test, name)
-        content, twin = map(base64.b64decode, packed["files"])
+        twin = base64.b64decode(update.twin_base64) or None
         try:
-            store.write(path, folder, store.Update(content, twin or None, packed["summary"]))
-            self._lines.append(f"recorded {self._mode.shown(path)}: {packed['summary']}")
+            store.write(path, folder, store.Update(update.content.encode(), twin, update.summary))
+            self._lines.append(f"recorded {self._mode.shown(path)}: {update.summary}")
         except (NnperfError, OSError) as error:
             self._problems.append(str(error))
+
+    def _warn_of_gaps(self) -> None:
+        if self._mode.timed and not self._records:
+            self._warn("--nnperf was given, but no test measured a model. Call the nnperf fixture in a test.")
+        for record in () if self._mode.update else self._records:
+            for check in record.comparison.checks:
+                if check.verdict == INCONCLUSIVE and record.outcome == "passed":
+                    self._warn(f"{record.title}: {check.metric} is inconclusive. {check.note}", record)
 
     def _warn(self, message: str, record: Record | None = None) -> None:
         """Straight into pytest's summary: only `fail_on`, and not `-W error`, makes "cannot tell" a failure."""
@@ -140,128 +138,85 @@ class Results:
         }
         self._config.hook.pytest_warning_recorded.call_historic(kwargs=arguments)
 
-    @property
-    def _all_records(self) -> list[Record]:
-        return [record for records in self._records.values() for record in records]
-
-    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        mode, records = self._mode, self._all_records
-        if self._config.getoption("collectonly"):
-            return
-        if mode.timed and not records:
-            self._warn("--nnperf was given, but no test measured a model. Call the nnperf fixture in a test.")
-        if mode.update and records and not self._lines and not self._problems:
-            self._lines.append("no baseline was changed")
-        try:
-            if mode.timed or mode.prune:
-                self._find_stale(session, exitstatus)
-        except OSError as error:
-            self._problems.append(f"Could not prune {error.filename}: {error.strerror}.")
-        if mode.reports or ((records or self._errors) and os.environ.get("GITHUB_STEP_SUMMARY")):
-            ended = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
-            finished = ended and len(self._finished) >= session.testscollected
-            self._write_reports(self._dead_workers or ([] if finished else [_UNFINISHED]))
-        if self._problems and session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        if self._config.getoption("no_summary", False) and (
-            reporter := self._config.pluginmanager.get_plugin("terminalreporter")
-        ):
-            for problem in self._problems:
-                reporter.write_line("\n" + printable(problem), red=True)
-
-    def _find_stale(self, session: pytest.Session, exitstatus: int) -> None:
-        mode = self._mode
-        folder = self._config.rootpath / mode.settings.baseline_dir
-        if self._collected.is_partial(session, exitstatus):
-            self._lines += ["nothing was pruned: this run selected or finished only some tests"] * mode.prune
-            return
-        if not mode.settings.baseline:
-            self._lines += ["nothing was pruned: baselines are switched off"] * mode.prune
+    def _find_stale(self, attempts: list[Attempt], is_partial: bool) -> None:
+        mode, root = self._mode, self._config.rootpath
+        folder = root / mode.settings.baseline_dir
+        if is_partial or not mode.settings.baseline:
+            why = "this run selected or finished only some tests" if is_partial else "baselines are switched off"
+            if mode.prune:
+                self._lines.append(f"nothing was pruned: {why}")
             return
         if not folder.is_dir():
             return
-        from ..references.baseline import naming, store
+        from ..references.baseline import store
 
-        in_use = {self._config.rootpath / record.against for record in self._all_records}
-        own = naming.project_of(self._config.rootpath, folder)
-        for path, test, name, project in list(store.scan(folder, in_use)):
-            if project != own:
-                continue
-            owner = self._collected.owner(path.relative_to(folder).as_posix(), test, name)
-            if not self._collected.is_stale(owner, name, self._used_by_passed):
-                continue
-            if mode.prune:
-                store.remove(path, folder)
-                self._lines.append(f"pruned {mode.shown(path)}")
-            else:
-                self._stale.append(mode.shown(path))
+        passed = (each.payload for each in attempts if each.outcome == "passed" and each.ran_whole)
+        used_by_passed = {payload.test: payload.baselines_used for payload in passed}
+        in_use = {root / record.against for record in self._records}
+        try:
+            for path, test, name, project in list(store.scan(folder, in_use)):
+                owner = self._collected.owner(path.relative_to(folder).as_posix(), test, name)
+                if project != naming.project_of(root, folder) or not self._collected.is_stale(
+                    owner, name, used_by_passed
+                ):
+                    continue
+                if mode.prune:
+                    store.remove(path, folder)
+                    self._lines.append(f"pruned {mode.shown(path)}")
+                else:
+                    self._stale.append(mode.shown(path))
+        except OSError as error:
+            self._problems.append(f"Could not prune {error.filename}: {error.strerror}.")
         if self._stale and "stale" in mode.settings.fail_on:
             self._problems.append("The run fails because there are stale baselines, and fail_on includes 'stale'.")
 
     def _write_reports(self, endings: list[str]) -> None:
-        from ..core.files import write_output
-        from ..report.options import Options
-        from ..report.render import comment, render_run
+        """`endings` say why the run is incomplete. pytest has told the terminal of those already."""
+        step_summary = os.environ.get("GITHUB_STEP_SUMMARY") if self._records or self._errors else None
+        if not self._mode.reports and not step_summary:
+            return
+        from ..report.render import comment
         from ..report.run import Run
 
-        run = Run(self._all_records, self._errors, self._stale, [*self._problems, *endings])
+        run = Run(self._records, self._errors, self._stale, [*self._problems, *endings])
         for path in self._mode.reports:
-            content = render_run(run, REPORT_FORMATS[path.suffix.lower()], Options())
             try:
-                write_output(path, content)
+                _write_report(path, run)
                 self._lines.append(f"report: {self._mode.shown(path)}")
             except NnperfError as error:
                 self._problems.append(str(error))
-        if (step_summary := os.environ.get("GITHUB_STEP_SUMMARY")) and (run.records or run.errors):
+        if step_summary:
             try:
                 with open(step_summary, "a", encoding="utf-8") as file:
                     file.write("\n" + comment(run))
             except OSError as error:
                 self._lines.append(f"could not add to GitHub's step summary: {error.strerror}")
 
-    def _model_lines(self) -> Iterator[tuple[str, dict[str, bool]]]:
-        from ..core.checks import IMPROVED, MISSING, PASS
-        from ..report.run import has_failed
-        from ..report.verdict import figures_line, moved_text
-
-        remarks: dict[str, list[str]] = {}
-        for record in sorted(self._all_records, key=lambda record: record.title):
-            moved = "" if self._mode.update and record.outcome == "passed" else moved_text(record)
-            if not self._mode.update and record.accept and any(check.verdict == IMPROVED for check in record.checks):
-                moved += "; improved: update to lock it in" * (not has_failed(record))
-            line = f"{record.outcome} {record.title}: {figures_line(record.result)}" + f" ({moved})" * bool(moved)
-            yield line, {"red": has_failed(record)}
-            if not has_failed(record):  # A failure has shown its own notes.
-                noted = [
-                    check.note
-                    for check in record.checks
-                    if check.verdict == PASS or not (self._mode.update or check.verdict == MISSING)
-                ]
-                for note in filter(None, (*noted, *record.notes, *record.result.notes)):
-                    remarks.setdefault(note, []).append(record.title)
-        for note, titles in remarks.items():
-            yield f"note on {titles[0]}{f' and {len(titles) - 1} more' * (len(titles) > 1)}: {note}", {}
-
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not (self._records or self._lines or self._stale or self._problems):
             return
-        terminalreporter.write_sep("=", "nnperf")
-        lines = list(self._model_lines()) if self._records else []
-        lines += [(line, {}) for line in self._lines]
-        lines += [(f"stale baseline, which --nnperf-prune removes: {path}", {"yellow": True}) for path in self._stale]
-        for line, style in (*lines, *((problem, {"red": True}) for problem in self._problems)):
-            terminalreporter.write_line(printable(line), **style)
-        if os.environ.get("GITHUB_ACTIONS") == "true" and self._records:
-            from ..report.github import error_commands
+        from ..report.github import error_commands
+        from .summary import model_line, note_lines
 
-            for line in error_commands(self._all_records, self._in_repository):
+        def write(line: str, **style: bool) -> None:
+            terminalreporter.write_line(printable(line), **style)
+
+        terminalreporter.write_sep("=", "nnperf")
+        for record in self._records:
+            write(model_line(record, updating=self._mode.update), red=record.failed)
+        for line in (*note_lines(self._records, updating=self._mode.update), *self._lines):
+            write(line)
+        for path in self._stale:
+            write(f"stale baseline, which --nnperf-prune removes: {path}", yellow=True)
+        for problem in self._problems:
+            write(problem, red=True)
+        if os.environ.get("GITHUB_ACTIONS") == "true":
+            for line in error_commands(self._records, self._in_repository):
                 terminalreporter.write_line(line)
 
     def _in_repository(self, file: str) -> str | None:
-        path, workspace = (
-            self._config.rootpath / file,
-            Path(os.environ.get("GITHUB_WORKSPACE") or self._config.rootpath),
-        )
+        path = self._config.rootpath / file
+        workspace = Path(os.environ.get("GITHUB_WORKSPACE") or self._config.rootpath)
         if not os.path.isfile(path):
             return None
         return path.relative_to(workspace).as_posix() if path.is_relative_to(workspace) else file

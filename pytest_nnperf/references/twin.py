@@ -3,27 +3,36 @@
 from __future__ import annotations
 
 import gzip
-import hashlib
 import math
 import zlib
 from collections.abc import Iterator, Set
-from functools import partial
 
 import numpy as np
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, GraphProto, ModelProto, TensorProto, numpy_helper
 
 from ..core.errors import NnperfError
+from ..core.results import Shape
+from ..core.settings import TwinKind
 from ..core.units import format_bytes
+from ..subjects.base import Subject
 from ..subjects.onnx.model import dtypes, roles
 from ..subjects.onnx.model.build import MAX_NODES, build
+from ..subjects.onnx.model.digests import tensors_digest
 from ..subjects.onnx.model.emit import copy_values, emit
-from ..subjects.onnx.model.graph import Model, Node, Stored
-from ..subjects.onnx.model.skim import DEFERRED, Loader
+from ..subjects.onnx.model.graph import Model, Node, Source, Stored
+from ..subjects.onnx.model.skim import DEFERRED
 from ..subjects.onnx.model.weights import Weight, attribute_weights, find_weights
+from ..subjects.onnx.subject import OnnxSubject
 
-MAX_UNPACKED_BYTES = 32 << 20
-_STATISTICS = "nnperf.statistics"
+NAME = "the baseline's twin"
+MAX_UNPACKED_BYTES: dict[TwinKind, int] = {"weightless": 32 << 20, "exact": 1 << 30}
+_COMPRESSION: dict[TwinKind, int] = {"weightless": 9, "exact": 6}
+_GZIP_WINDOW = 16 + zlib.MAX_WBITS
+_STATISTICS, _SEED = "nnperf.statistics", "nnperf.seed"
+_PERIOD = 65521
+"""Drawn values repeat after a prime number of them: that is quick, and the rows of a matrix still differ."""
+_MOST_RANK = 32
 _KEPT_BYTES = 4 << 20
 _KEPT_PACKED_BYTES = 128 << 10
 _FEW = 16
@@ -84,18 +93,20 @@ def _statistics(stored: Stored) -> str:
     flat = stored.array().ravel()
     values = flat[:: max(flat.size // _SAMPLE, 1) | 1].real.astype(np.float64)
     values = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)
+    is_float, is_few = stored.dtype in dtypes.FLOATS, flat.size <= _FEW
     with np.errstate(all="ignore"):
-        figures = [values.mean(), values.std(), values.min(), values.max()]
-        if (flat.size <= _FEW and figures[2] != figures[3]) or flat.size == 1:
+        mean, deviation, low, high = values.mean(), values.std(), values.min(), values.max()
+        if (is_few and low != high) or flat.size == 1:
             scale = 2.0 ** np.round(np.log2(np.abs(values).max() or 1))
-            low, high = (scale / 2 if figures[2] > 0 else -scale), (-scale / 2 if figures[3] < 0 else scale)
-            figures = [(low + high) / 2, (high - low) / 4, low, high]
-        if stored.dtype in dtypes.FLOATS:
-            return ",".join(f"{each:.2g}" for each in np.clip(np.nan_to_num(figures), -1e300, 1e300))
-    low, high = (int(flat.min()), int(flat.max())) if stored.dtype in dtypes.NATIVE else figures[2:]
-    if flat.size <= _FEW and low != high:
-        low, high = (max(figures[2], 0) if low >= 0 else figures[2] / 2), figures[3] // 2
-    return f"{figures[0]:.2g},{figures[1]:.2g},{int(low)},{int(high)}"
+            low, high = (scale / 2 if low > 0 else -scale), (-scale / 2 if high < 0 else scale)
+            mean, deviation = (low + high) / 2, (high - low) / 4
+        if is_float:
+            figures = np.clip(np.nan_to_num([mean, deviation, low, high]), -1e300, 1e300)
+            return ",".join(f"{each:.2g}" for each in figures)
+    least, most = (int(flat.min()), int(flat.max())) if stored.dtype in dtypes.NATIVE else (low, high)
+    if is_few and least != most:
+        least, most = (max(low, 0) if least >= 0 else low / 2), high // 2
+    return f"{mean:.2g},{deviation:.2g},{int(least)},{int(most)}"
 
 
 def _describe(stored: Stored, target: TensorProto) -> None:
@@ -103,63 +114,62 @@ def _describe(stored: Stored, target: TensorProto) -> None:
     target.data_type = stored.dtype
 
 
-def make(model: Model) -> bytes:
-    """The content of a twin file."""
+def make(subject: Subject) -> bytes:
+    """The content of a twin file. Raises NoTwinError if the subject cannot have the kind that its settings ask for."""
+    if not isinstance(subject, OnnxSubject):
+        raise NoTwinError("it is not a graph")
+    kind, model = subject.settings.twin, subject.model
+    too_large = NoTwinError(f"the twin would be over the limit of {format_bytes(MAX_UNPACKED_BYTES[kind])}")
+    if kind == "exact" and sum(stored.nbytes for stored in model.stored.values()) > MAX_UNPACKED_BYTES[kind]:
+        raise too_large
+    proto = _weightless(model) if kind == "weightless" else emit(model, lambda _, *tensor: copy_values(*tensor))
+    content = proto.SerializeToString(deterministic=True)
+    if len(content) > MAX_UNPACKED_BYTES[kind]:
+        raise too_large
+    return gzip.compress(content, _COMPRESSION[kind], mtime=0)
+
+
+def _weightless(model: Model) -> ModelProto:
     if any(attribute_weights(node).params for node in model.nodes):
         raise NoTwinError("its ops keep trained values in their attributes, which a twin would reveal")
     shaping = roles.shaping_tensors(model)
     weights = find_weights(model, shaping)
+    seeds: dict[tuple[int, Shape, str], int] = {}
 
     def fill(number: int, stored: Stored, target: TensorProto) -> None:
         if _is_kept(model, number, weights.get(number), shaping):
             copy_values(stored, target)
-        elif stored.dtype == dtypes.STRING:
-            _describe(stored, target)
-            texts = stored.load().string_data
-            target.string_data.extend([b"x" * (sum(map(len, texts)) // stored.size)] * stored.size)
-        else:
-            _describe(stored, target)
-            target.external_data.add(key=_STATISTICS, value=_statistics(stored))
-
-    content = emit(model, fill).SerializeToString(deterministic=True)
-    if len(content) > MAX_UNPACKED_BYTES:
-        raise NoTwinError(f"its graph alone is over the limit of {format_bytes(MAX_UNPACKED_BYTES)}")
-    return gzip.compress(content, mtime=0)
-
-
-def graph_digest(model: Model) -> str:
-    """Changes with the graph and with the constants that steer it, but not with the values of weights."""
-    shaping = roles.shaping_tensors(model)
-    weights = find_weights(model, shaping)
-
-    def fill(number: int, stored: Stored, target: TensorProto) -> None:
-        _describe(stored, target)
-        if number in weights or stored.size > 4096 or stored.dtype == dtypes.STRING:
             return
-        if number in shaping or any(node.op_type == "Pow" for node, _ in model.consumers.get(number, ())):
-            target.raw_data = stored.array().tobytes()
+        _describe(stored, target)
+        if stored.dtype == dtypes.STRING:
+            mean_length = sum(map(len, stored.load().string_data)) // stored.size
+            target.string_data.extend([b"x" * mean_length] * stored.size)
+        else:
+            # Tensors that were equal are drawn from one seed, since the runtime may share them.
+            seed = seeds.setdefault((stored.dtype, stored.shape, tensors_digest([stored])), len(seeds))
+            target.external_data.add(key=_STATISTICS, value=_statistics(stored))
+            target.external_data.add(key=_SEED, value=str(seed))
 
-    return hashlib.sha256(emit(model, fill).SerializeToString(deterministic=True)).hexdigest()
+    return emit(model, fill)
 
 
-def weights_digest(model: Model) -> str:
-    digest = hashlib.sha256()
-    for stored in model.stored.values():
-        array = stored.array()
-        digest.update(repr(array.tolist()).encode() if stored.dtype == dtypes.STRING else array.tobytes())
-    return digest.hexdigest()
-
-
-def _draw(dtype: int, shape: tuple[int, ...], figures: list[float], seed: int) -> TensorProto:
+def _drawn(dtype: int, shape: Shape, figures: list[float], seed: int) -> Source:
     """Uniform values with the recorded mean and deviation, inside the recorded range."""
     mean, deviation, low, high = figures
-    size = math.prod(shape)
-    # A prime period is quick to draw, and keeps the rows of a large matrix different from each other.
-    values = np.random.default_rng(seed).random(min(size, 65521))
-    with np.errstate(all="ignore"):
-        values = np.clip(mean + (values - 0.5) * deviation * 12**0.5, low, high)
-        values = (values if dtype in dtypes.FLOATS else np.round(values)).astype(dtypes.to_numpy(dtype))
-    return numpy_helper.from_array(np.resize(values, shape))
+
+    def period() -> dtypes.Array:
+        values = np.random.default_rng(seed).random(min(math.prod(shape), _PERIOD))
+        with np.errstate(all="ignore"):
+            values = np.clip(mean + (values - 0.5) * deviation * 12**0.5, low, high)
+            return np.asarray(values if dtype in dtypes.FLOATS else np.round(values)).astype(dtypes.to_numpy(dtype))
+
+    def stream() -> Iterator[bytes]:
+        block = numpy_helper.from_array(np.tile(period(), 8)).raw_data  # Eight periods end on a byte in any type.
+        size = dtypes.byte_size(dtype, shape)
+        for start in range(0, size, max(len(block), 1)):
+            yield block[: size - start]
+
+    return Source(lambda: numpy_helper.from_array(np.resize(period(), shape)), stream=stream)
 
 
 def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
@@ -172,12 +182,12 @@ def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
                 yield from _graphs(attribute.g)
 
 
-def _parse(content: bytes) -> ModelProto:
-    unpacker = zlib.decompressobj(wbits=31)
+def _parse(content: bytes, limit: int) -> ModelProto:
+    unpacker = zlib.decompressobj(wbits=_GZIP_WINDOW)
     try:
-        unpacked = unpacker.decompress(content, MAX_UNPACKED_BYTES + 1)
-        if len(unpacked) > MAX_UNPACKED_BYTES:
-            raise ValueError(f"it unpacks to more than the limit of {format_bytes(MAX_UNPACKED_BYTES)}")
+        unpacked = unpacker.decompress(content, limit + 1)
+        if len(unpacked) > limit:
+            raise ValueError(f"it unpacks to more than the limit of {format_bytes(limit)}")
         if not unpacker.eof:
             raise ValueError("it is truncated")
         return ModelProto.FromString(unpacked)
@@ -185,12 +195,12 @@ def _parse(content: bytes) -> ModelProto:
         raise ValueError("it is damaged, or nested too deeply") from None
 
 
-def load(content: bytes, max_bytes: int) -> Model:
+def load(content: bytes, max_bytes: int, kind: TwinKind = "weightless") -> Model:
     """The twin as a model. It may be a stranger's file: raises ValueError unless it is plain and within the limits."""
-    proto = _parse(content)
+    proto = _parse(content, MAX_UNPACKED_BYTES[kind])
     if proto.functions:
         raise ValueError("it holds functions")
-    loaders: list[Loader] = []
+    sources: list[Source] = []
     total = 0
     for graph in _graphs(proto.graph):
         attributes = [attribute for node in graph.node for attribute in node.attribute]
@@ -201,19 +211,22 @@ def load(content: bytes, max_bytes: int) -> Model:
         if any(node.op_type == "EPContext" for node in graph.node):
             raise ValueError("it refers to another file")
         for tensor in (*graph.initializer, *(t for each in attributes for t in (each.t, *each.tensors))):
-            total += dtypes.byte_size(tensor.data_type, [abs(size) or 1 for size in tensor.dims[:64]])
-            if total > max_bytes or len(tensor.dims) > 32:
+            total += dtypes.byte_size(tensor.data_type, [abs(size) or 1 for size in tensor.dims[:_MOST_RANK]])
+            if total > max_bytes or len(tensor.dims) > _MOST_RANK:
                 raise ValueError(f"its tensors would take more than the limit of {format_bytes(max_bytes)}")
-            keys = [each.key for each in tensor.external_data]
-            if tensor.data_location != TensorProto.DEFAULT or keys not in ([], [_STATISTICS]):
+            entries = {each.key: str(each.value) for each in tensor.external_data}
+            if tensor.data_location != TensorProto.DEFAULT or set(entries) - {_STATISTICS, _SEED}:
                 raise ValueError("it refers to another file")
-            for entry in tensor.external_data:
-                figures = [float(each) for each in str(entry.value).split(",")]
-                if len(figures) != 4 or not all(map(math.isfinite, figures)) or tensor.data_type == dtypes.STRING:
+            if entries:
+                figures = [float(each) for each in entries.get(_STATISTICS, "").split(",")]
+                seed = entries.get(_SEED, str(len(sources)))
+                is_whole = len(figures) == 4 and all(map(math.isfinite, figures)) and seed.isdecimal()
+                if not is_whole or tensor.data_type == dtypes.STRING:
                     raise ValueError("a tensor's statistics are damaged")
-                entry.key, entry.value = DEFERRED, str(len(loaders))
-                loaders.append(partial(_draw, tensor.data_type, tuple(tensor.dims), figures, len(loaders)))
+                del tensor.external_data[:]
+                tensor.external_data.add(key=DEFERRED, value=str(len(sources)))
+                sources.append(_drawn(tensor.data_type, tuple(tensor.dims), figures, int(seed)))
     try:
-        return build(proto, "the baseline's twin", loaders)
+        return build(proto, NAME, sources)
     except NnperfError as error:
         raise ValueError(str(error).removesuffix(". Export it again.")) from None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..core.results import Measurement, Op, quantile
+from ..core.results import Op, Result, quantile
 from ..core.units import format_bytes, format_change, format_count, format_seconds
 from ..gate.diff.align import Pair
 from ..subjects.onnx.model import dtypes
@@ -73,7 +73,7 @@ class Chart:
         self.add("area", style, [(edges[0], 0), *corners, (edges[-1], 0)])
 
 
-def latency(result: Measurement, old: Measurement | None) -> Chart | None:
+def latency(result: Result, old: Result | None) -> Chart | None:
     sides = {
         name: side.timing
         for name, side in (("old", old), ("new", result))
@@ -97,7 +97,7 @@ def latency(result: Measurement, old: Measurement | None) -> Chart | None:
     return chart
 
 
-def memory(result: Measurement, old: Measurement | None) -> Chart | None:
+def memory(result: Result, old: Result | None) -> Chart | None:
     sides = {
         name: [op.live_bytes for op in side.ops if op.calls] for name, side in (("old", old), ("new", result)) if side
     }
@@ -121,7 +121,7 @@ def _traffic_bytes(op: Op) -> float:
     return op.calls * (data + op.weight_bytes + (op.output_bytes or 0))
 
 
-def roofline(result: Measurement, changed: set[str]) -> Chart | None:
+def roofline(result: Result, changed: set[str]) -> Chart | None:
     limits = result.profile and result.profile.roofline
     timed = sorted((op for op in result.ops if op.time_s and op.time_s > 0), key=lambda op: -(op.time_s or 0))
     work = [(op, (op.flops or 0) + (op.elementwise_flops or 0), _traffic_bytes(op)) for op in timed[:_MOST_POINTS]]
@@ -162,7 +162,7 @@ def _colour(growth: float, noise: float) -> str:
     return "better" if growth < 1 - noise else "same"
 
 
-def flame(result: Measurement, old: Measurement | None, pairs: Sequence[Pair]) -> tuple[str, list[Bar]]:
+def flame(result: Result, old: Result | None, pairs: Sequence[Pair]) -> tuple[str, list[Bar]]:
     """Scopes as nested bars, as wide as their share and coloured by their change. Returns the figure's name too."""
     root = grouping.tree(pairs, grouping.scope_path)
     timed = has_times(result, old) and FIGURES["time"].of(root.new)

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..core import units
+from ..core import metrics, units
 from ..core.results import Op
-from .tables import Column, signed
+from .tables import Column, Narrow, signed
+
+_MOST_DISTINCT = 3
 
 
 @dataclass(frozen=True)
@@ -19,15 +21,15 @@ class Figure:
     format: Callable[[Any], str] = str
     adds_up: bool = False
     needs_timing: bool = False
-    narrow: str = "keep"
+    narrow: Narrow = "keep"
 
-    def column(self, narrow: str | None = None) -> Column:
+    def column(self, narrow: Narrow | None = None) -> Column:
         return Column(self.key, self.title, self.format, self.format is not str, narrow or self.narrow)
 
-    def delta_column(self, narrow: str = "keep") -> Column:
+    def delta_column(self, narrow: Narrow = "keep") -> Column:
         return Column(f"delta_{self.key}", f"+/-{self.title}", signed(self.format), True, narrow)
 
-    def self_column(self, narrow: str = "keep") -> Column:
+    def self_column(self, narrow: Narrow = "keep") -> Column:
         return Column(f"self_{self.key}", f"self {self.title}", self.format, True, narrow)
 
 
@@ -57,7 +59,7 @@ def _earliest(ops: Sequence[Op]) -> float | None:
 
 def _distinct(texts: Iterable[str | None]) -> str:
     found = list(dict.fromkeys(filter(None, texts)))
-    return "; ".join(found[:3]) + "; ..." * (len(found) > 3)
+    return "; ".join(found if len(found) <= _MOST_DISTINCT else [*found[:_MOST_DISTINCT], "..."])
 
 
 def shapes_text(op: Op) -> str:
@@ -69,6 +71,10 @@ def _timed(key: str, title: str, field: str) -> Figure:
     return Figure(key, title, _time(field), units.format_seconds, True, True)
 
 
+def _counted(key: str, quantity: metrics.Quantity) -> Figure:
+    return Figure(key, quantity.title, _count(quantity.op_field), quantity.format, True)
+
+
 FIGURES = {
     figure.key: figure
     for figure in (
@@ -78,12 +84,12 @@ FIGURES = {
         _timed("first", "first", "first_time_s"),
         _timed("average", "average", "mean_time_s"),
         Figure("start", "start", _earliest, units.format_seconds, needs_timing=True),
-        Figure("flops", "FLOPs", _count("flops"), units.format_count, True),
-        Figure("elementwise_flops", "elementwise", _count("elementwise_flops"), units.format_count, True),
-        Figure("params", "params", _count("params"), units.format_count, True),
-        Figure("weight_bytes", "weights", _count("weight_bytes"), units.format_bytes, True),
-        Figure("bytes", "memory", _count("activation_bytes"), units.format_bytes, True),
-        Figure("occurrences", "count", lambda ops: sum(op.domain != "unused" for op in ops), "{:,}".format, True),
+        _counted("flops", metrics.FLOPS),
+        _counted("elementwise_flops", metrics.ELEMENTWISE),
+        _counted("params", metrics.PARAMS),
+        _counted("weight_bytes", metrics.WEIGHTS),
+        _counted("bytes", metrics.ACTIVATIONS),
+        Figure("occurrences", "count", lambda ops: sum(op.kind != "unused" for op in ops), "{:,}".format, True),
         Figure("calls", "calls", _count("calls"), "{:,}".format, True),
         Figure("type", "type", lambda ops: _distinct(op.op_type for op in ops)),
         Figure("kernel", "kernel", lambda ops: _distinct(op.kernel for op in ops), needs_timing=True),

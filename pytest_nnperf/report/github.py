@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from ..core.checks import Record
-from .run import has_failed
 from .tables import printable
 from .verdict import moved_text
 
@@ -17,12 +16,13 @@ def _escaped(text: str, also: str = "") -> str:
 def error_commands(records: list[Record], in_repository: Callable[[str], str | None]) -> Iterator[str]:
     """One for each failed model. `in_repository` gives a file's path from the repository's root, if it is in there."""
     for record in records:
-        if not has_failed(record) or record.passed:
+        comparison = record.comparison
+        if not record.failed or comparison.passed:
             continue
-        message = f"{record.title}: {moved_text(record)}."
-        suspects = [change.new for change in record.op_diff if change.new]
-        if not record.op_diff and any(check.kind == "budget" for check in record.failures):
-            suspects = sorted(record.result.ops, key=lambda op: (op.macs or 0, op.params), reverse=True)[:1]
+        message = f"{record.title}: {moved_text(comparison)}."
+        suspects = [change.new for change in comparison.op_diff if change.new]
+        if not comparison.op_diff and any(check.kind == "budget" for check in comparison.failures):
+            suspects = sorted(comparison.result.ops, key=lambda op: (op.macs or 0, op.params), reverse=True)[:1]
         if suspects:
             message += f" Largest cause: {suspects[0].label} ({suspects[0].op_type})."
         # The innermost line may be in a library. The line of the project's that called it is the next best.

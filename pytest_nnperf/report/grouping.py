@@ -6,13 +6,14 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ..core.results import Measurement, Op
+from ..core.results import Op, Result
 from ..gate.diff.align import Pair
 from ..gate.diff.changes import pair_rows
 from .options import Options
 
 Step = tuple[str, str, str]
 """One level on the way to an op: its full name, its short label and its source text."""
+_DEEPEST = 64
 
 
 @dataclass
@@ -40,7 +41,7 @@ def either(pair: Pair) -> Op:
     return op
 
 
-def accounted_pairs(result: Measurement, old: Measurement | None, options: Options) -> list[Pair]:
+def accounted_pairs(result: Result, old: Result | None, options: Options) -> list[Pair]:
     pairs: list[Pair] = pair_rows(old, result) if old else [(None, op) for op in result.rows]
     kept = [tuple(op if op and options.accounts_for(op) else None for op in pair) for pair in pairs]
     return [(before, after) for before, after in kept if before or after]
@@ -61,7 +62,7 @@ def tree(pairs: Iterable[Pair], path: Callable[[Op], Sequence[Step]]) -> Group:
 
 
 def type_path(op: Op) -> list[Step]:
-    name = op.name if op.domain in ("runtime", "unattributed", "unused") else op.op_type
+    name = op.op_type if op.kind == "op" else op.name
     return [(name, name, "")]
 
 
@@ -70,11 +71,11 @@ def scope_path(op: Op) -> list[Step]:
     from_name = op.name.strip("/").startswith(op.scope) and op.op_type != "Constant"
     full = op.name.strip("/") if from_name else op.scope
     parts = re.finditer("[^/]+" if "/" in full else "[^.]+", full)
-    return [(full[: part.end()], part[0], "") for part in parts][:64]
+    return [(full[: part.end()], part[0], "") for part in parts][:_DEEPEST]
 
 
 def code_path(op: Op, all_frames: bool) -> list[Step]:
-    frames = [frame for frame in op.stack if all_frames or not frame.in_framework][:64]
+    frames = [frame for frame in op.stack if all_frames or not frame.in_framework][:_DEEPEST]
     if not frames:
         name = op.source or "(no source)"
         return [(name, name, "")]

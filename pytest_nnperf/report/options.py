@@ -9,7 +9,7 @@ from typing import Any
 
 from ..core import units
 from ..core.errors import NnperfError, suggest
-from ..core.results import Measurement, Op
+from ..core.results import Op, Result
 from .figures import FIGURES
 
 VIEWS = ("op", "scope", "code", "graph", "summary")
@@ -62,7 +62,7 @@ class Options:
                     return False
         return True
 
-    def at_step(self, result: Measurement) -> Measurement:
+    def at_step(self, result: Result) -> Result:
         """The result with the times of the chosen run in place of those over all runs."""
         if self.step is None:
             return result

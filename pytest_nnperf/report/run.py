@@ -11,12 +11,14 @@ from typing import Any
 from ..core import schemas
 from ..core.checks import IMPROVED, INCONCLUSIVE, PASS, Record
 from ..core.errors import NnperfError
-from ..core.serial import from_plain, parse_json
-from ..core.units import format_bytes, format_count, format_seconds, plural
+from ..core.metrics import FLOPS, MEMORY, PARAMS, TIME
+from ..core.serial import parse_json
+from ..core.units import plural
 from .tables import Block, Column, Row, Table, Text, first_rows
 from .verdict import moved_text, verdict_blocks
 
 SCHEMA_VERSION = 1
+_LISTED_PER_DETAILED = 5
 
 
 @dataclass
@@ -30,7 +32,7 @@ class Run:
 
     @property
     def failed(self) -> bool:
-        return bool(self.errors or self.problems) or any(map(has_failed, self.records))
+        return bool(self.errors or self.problems) or any(record.failed for record in self.records)
 
     def trouble(self) -> list[Text]:
         """The failures that have no record."""
@@ -39,15 +41,11 @@ class Run:
 
     def in_order(self) -> list[Record]:
         """Failures first, then whatever else needs a look."""
-        return sorted(self.records, key=lambda each: (not has_failed(each), not needs_a_look(each), each.title))
-
-
-def has_failed(record: Record) -> bool:
-    return record.outcome in ("failed", "error")
+        return sorted(self.records, key=lambda each: (not each.failed, not needs_a_look(each), each.title))
 
 
 def needs_a_look(record: Record) -> bool:
-    return has_failed(record) or any(check.verdict != PASS for check in record.checks)
+    return record.failed or any(check.verdict != PASS for check in record.comparison.checks)
 
 
 def to_json(run: Run) -> str:
@@ -70,6 +68,18 @@ def _without_ops(data: Any) -> Any:
     return [_without_ops(item) for item in data] if isinstance(data, list) else data
 
 
+def _with_row_kinds(entry: dict[str, Any]) -> dict[str, Any]:
+    """A report from before `Op.kind` tells the rows that are not ops only by their domain."""
+    profiles = (side.get("profile") for side in (entry["result"], entry.get("reference")) if side)
+    glue = [each.get("glue") for each in profiles if each]
+    rows = [row for each in glue if isinstance(each, list) for row in each]
+    rows += [change[side] for change in entry["op_diff"] for side in ("old", "new")]
+    for row in rows:
+        if isinstance(row, dict) and row.get("domain") in ("runtime", "unattributed", "unused"):
+            row.setdefault("kind", row["domain"])
+    return entry
+
+
 def parse(content: bytes) -> Run:
     """Raises ValueError with the cause."""
     data = parse_json(content)
@@ -79,7 +89,7 @@ def parse(content: bytes) -> Run:
     if problem := schemas.violation("report", _without_ops(data)):
         raise ValueError(f"it does not match the report schema ({problem})")
     try:
-        records = [from_plain(Record, entry) for entry in data["tests"]]
+        records = [Record.from_dict(_with_row_kinds(entry)) for entry in data["tests"]]
     except TypeError as error:
         raise ValueError(f"it does not match the report schema ({error})") from None
     errors = {each["nodeid"]: each["message"] for each in data.get("errors", ())}
@@ -99,8 +109,9 @@ def read(paths: Iterable[Path]) -> Run:
                 f"The report {path} cannot be used: {error}. Write it with --nnperf-report=FILE.json."
             ) from None
         for record in part.records:
-            key = record.nodeid, record.name, record.result.timing and record.result.timing.device
-            if key not in records or not has_failed(records[key]):
+            timing = record.comparison.result.timing
+            key = record.nodeid, record.name, timing and timing.device
+            if key not in records or not records[key].failed:
                 records[key] = record
         merged.errors |= part.errors
         merged.stale = sorted({*merged.stale, *part.stale})
@@ -110,21 +121,25 @@ def read(paths: Iterable[Path]) -> Run:
 
 
 def tally(run: Run) -> str:
-    failed = sum(map(has_failed, run.records))
+    failed = sum(record.failed for record in run.records)
     passed = sum(record.outcome == "passed" for record in run.records)
     counts = {"failed": failed, "could not be measured": len(run.errors), "passed": passed}
     counts["skipped or expected to fail"] = len(run.records) - failed - passed
     for verdict in (IMPROVED, INCONCLUSIVE):
-        counts[verdict] = sum(any(check.verdict == verdict for check in record.checks) for record in run.records)
+        counts[verdict] = sum(
+            any(check.verdict == verdict for check in record.comparison.checks) for record in run.records
+        )
     listed = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
-    return f"nnperf: {listed or 'no model was measured'}" + ", and the run failed" * bool(run.problems)
+    text = f"nnperf: {listed or 'no model was measured'}"
+    return f"{text}, and the run failed" if run.problems else text
 
 
 def overview(records: Sequence[Record], limit: int | None = None) -> Table:
     rows: list[Row] = []
     for record in records:
-        result, uncounted = record.result, f"uncounted: {' '.join(record.result.uncounted)}"
-        remarks = ", ".join(filter(None, (moved_text(record), uncounted * bool(result.uncounted))))
+        result = record.comparison.result
+        uncounted = f"uncounted: {' '.join(result.uncounted)}" if result.uncounted else ""
+        remarks = ", ".join(filter(None, (moved_text(record.comparison), uncounted)))
         row = {"name": record.title, "outcome": record.outcome, "flops": result.flops, "params": result.params}
         row |= {"memory": result.memory_bytes, "checks": remarks}
         rows.append(
@@ -133,10 +148,10 @@ def overview(records: Sequence[Record], limit: int | None = None) -> Table:
     columns = [
         Column("name", "test"),
         Column("outcome", "outcome"),
-        Column("flops", "FLOPs", format_count, True),
-        Column("params", "params", format_count, True, "drop"),
-        Column("memory", "memory", format_bytes, True, "drop"),
-        Column("latency", "latency", format_seconds, True),
+        Column("flops", FLOPS.title, FLOPS.format, True),
+        Column("params", PARAMS.title, PARAMS.format, True, "drop"),
+        Column("memory", MEMORY.title, MEMORY.format, True, "drop"),
+        Column("latency", "latency", TIME.format, True),
         Column("device", "device", narrow="drop"),
         Column("checks", "checks", narrow="wrap"),
     ]
@@ -156,10 +171,11 @@ def run_blocks(run: Run, limit: int | None = None, rows: int | None = 12) -> lis
     records = run.in_order()
     blocks: list[Block] = [Text(tally(run), "heading"), *run.trouble()[:limit]]
     if records:
-        blocks.append(overview(records, limit and 5 * limit))
+        blocks.append(overview(records, limit and _LISTED_PER_DETAILED * limit))
     noted = list(filter(needs_a_look, records))
     for record in noted[:limit]:
-        blocks += [Text(f"{record.title}: {record.outcome}", "heading"), *verdict_blocks(record, rows)]
+        blocks.append(Text(f"{record.title}: {record.outcome}", "heading"))
+        blocks += verdict_blocks(record.comparison, rows, accept=record.accept)
     if limit is not None and len(noted) > limit:
         blocks.append(Text(f"{len(noted) - limit} more to look at are in the test log and in the HTML report."))
     return blocks + stale_blocks(run.stale, limit)

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..core.metrics import COUNTS
-from ..core.results import Measurement, summarize
-from ..core.units import format_bytes, format_change, format_count, format_seconds, plural
+from ..core.results import Result, describe_tensors, summarize
+from ..core.units import format_bytes, format_change, format_count, format_seconds, plural, some_of
 from ..gate.counts import ratio
 from . import grouping
 from .options import Options
@@ -18,19 +18,17 @@ from .views import View, caveats, has_times
 
 _STATISTICS = ("min_s", "median_s", "mean_s", "p95_s", "max_s", "stdev_s")
 _MOVING = ("Transpose", "Cast", "Concat", "Split", "Slice", "Pad", "Reshape", "Expand", "Tile")
-_LABELS = {
-    "flops": "FLOPs (2 x MACs)",
-    "elementwise_flops": "elementwise FLOPs",
-    "params": "parameters",
-    "weight_bytes": "weights",
-    "peak_activation_bytes": "peak activations",
-}
+# Advice is given for an op type that takes this share of the time, and under a quarter as much of the FLOPs.
+_NOTABLE_SHARE, _WORK_PER_TIME = 0.2, 0.25
+_NOTABLE_MOVING_SHARE = 0.15
+_INPUTS_IN_HEADLINE = 4
 
 
-def _facts(result: Measurement) -> Iterator[tuple[str, float, Callable[[Any], str]]]:
+def _facts(result: Result) -> Iterator[tuple[str, float, Callable[[Any], str]]]:
     yield "MACs", result.macs, format_count
     for metric in COUNTS:
-        yield _LABELS.get(metric.name, metric.name), getattr(result, metric.name), metric.format
+        if (value := metric.of(result)) is not None:
+            yield metric.label, value, metric.format
     if result.profile and result.profile.arena_peak_bytes is not None:
         yield "runtime's arena peak", result.profile.arena_peak_bytes, format_bytes
     yield "nodes", len(result.ops), "{:,}".format
@@ -45,7 +43,7 @@ def _facts(result: Measurement) -> Iterator[tuple[str, float, Callable[[Any], st
         yield "achieved FLOP/s", result.flops / (timing.median_s or 1), format_count
 
 
-def totals(result: Measurement, old: Measurement | None) -> Table:
+def totals(result: Result, old: Result | None) -> Table:
     before = {name: value for name, value, _ in _facts(old)} if old else {}
     rows: list[Row] = []
     for name, value, formatter in _facts(result):
@@ -61,7 +59,7 @@ def totals(result: Measurement, old: Measurement | None) -> Table:
     return Table("totals", "", columns, rows)
 
 
-def _latency(result: Measurement, old: Measurement | None) -> Table:
+def _latency(result: Result, old: Result | None) -> Table:
     rows: list[Row] = []
     for prefix, side in (("old", old), ("new" if old else "", result)):
         if side and side.timing:
@@ -80,7 +78,7 @@ def _latency(result: Measurement, old: Measurement | None) -> Table:
     return Table("latency", "Latency", [Column("name", ""), Column("count", "runs", numeric=True), *columns], rows)
 
 
-def advice(result: Measurement) -> list[str]:
+def advice(result: Result) -> list[str]:
     total_s = sum(op.time_s or 0.0 for op in result.rows)
     if (
         not total_s
@@ -94,13 +92,13 @@ def advice(result: Measurement) -> list[str]:
     for kind, group in groups.items():
         share = sum(op.time_s or 0.0 for op in group.new) / total_s
         work = sum(op.flops or 0 for op in group.new) / (result.flops or 1)
-        if share >= 0.2 and result.flops and work < share / 4 and kind not in _MOVING:
+        if share >= _NOTABLE_SHARE and result.flops and work < share * _WORK_PER_TIME and kind not in _MOVING:
             lines.append(
                 f"{kind} takes {share:.0%} of the time for {work:.0%} of the FLOPs. Fewer FLOPs elsewhere will not "
                 "help it: try a smaller input to it, a form that the runtime fuses, or another op."
             )
-    moving = [op for op in result.rows if op.time_s and (op.domain == "runtime" or op.kernel in _MOVING)]
-    if (share := sum(op.time_s or 0.0 for op in moving) / total_s) >= 0.15:
+    moving = [op for op in result.rows if op.time_s and (op.kind == "runtime" or op.kernel in _MOVING)]
+    if (share := sum(op.time_s or 0.0 for op in moving) / total_s) >= _NOTABLE_MOVING_SHARE:
         kinds = ", ".join(dict.fromkeys(op.op_type for op in sorted(moving, key=lambda op: -(op.time_s or 0))[:3]))
         lines.append(
             f"Layout changes and copies ({kinds}) take {share:.0%} of the time. "
@@ -120,14 +118,14 @@ def advice(result: Measurement) -> list[str]:
     return lines
 
 
-def headline(result: Measurement) -> str:
-    inputs = ", ".join(f"{name} {dtype}{list(shape or ())}" for name, dtype, shape in result.inputs[:4])
+def headline(result: Result) -> str:
+    inputs = some_of([describe_tensors([each]) for each in result.inputs], _INPUTS_IN_HEADLINE)
     timing = result.timing
     where = f" on {timing.device}, {plural(timing.threads, 'thread')}, onnxruntime {timing.runtime}" if timing else ""
-    return f"{result.model}{where}" + f" ({inputs}{', ...' * (len(result.inputs) > 4)})" * bool(inputs)
+    return f"{result.model}{where} ({inputs})" if inputs else f"{result.model}{where}"
 
 
-def summary(result: Measurement, old: Measurement | None, options: Options) -> list[Block]:
+def summary(result: Result, old: Result | None, options: Options) -> list[Block]:
     pairs = grouping.accounted_pairs(result, old, options)
     timed, top = has_times(result, old), 10 if options.top is None else options.top
 

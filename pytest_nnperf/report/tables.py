@@ -5,13 +5,14 @@ from __future__ import annotations
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 Row = Mapping[str, Any]
 """Raw values by column key. A row of a tree also has a `depth`, and a `label` to show in place of its name.
 
 A row whose cells are text already gives their numbers in a dict under `raw`.
 """
+Narrow = Literal["keep", "drop", "wrap"]
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Column:
     title: str
     format: Callable[[Any], str] = str
     numeric: bool = False
-    narrow: str = "keep"
+    narrow: Narrow = "keep"
     """What happens to it when a terminal is too narrow: "keep", "drop", or "wrap" to a line of its own."""
 
     def text(self, row: Row) -> str:
@@ -48,8 +49,8 @@ class Table:
 @dataclass(frozen=True)
 class Text:
     text: str
-    kind: str = "note"
-    """A "heading", a "note", a "command", which stays on one line, or lines of "code"."""
+    kind: Literal["heading", "note", "command", "code"] = "note"
+    """A command stays on one line, and code keeps its lines."""
     lead: str = ""
     """Words that introduce a command."""
 

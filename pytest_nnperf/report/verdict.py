@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from enum import Enum
 from itertools import zip_longest
 from typing import Any
 
-from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check, Judgement, OpChange, Record
-from ..core.metrics import METRICS
-from ..core.results import Measurement
+from ..core import metrics
+from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check, Comparison, OpChange, Record
+from ..core.metrics import BUDGETS, METRICS, Rule
+from ..core.results import Result
 from ..core.units import format_bytes, format_change, format_count, format_seconds, format_shape
 from .figures import shapes_text
 from .options import Options
@@ -18,18 +20,9 @@ from .views import View, caveats, has_times
 
 _WORDS = {PASS: "ok", FAIL: "FAIL", IMPROVED: "improved", INCONCLUSIVE: "inconclusive", MISSING: "MISSING"}
 _MARKS = {"added": "+", "removed": "-", "changed": "~"}
-_BUDGET_COLUMNS = {
-    "flops": ("flops",),
-    "params": ("params",),
-    "memory": ("weight_bytes", "bytes"),
-    "latency": ("time", "flops"),
-}
-_DELTAS = (
-    ("flops", "FLOPs", format_count),
-    ("elementwise_flops", "elementwise", format_count),
-    ("memory_bytes", "memory", format_bytes),
-    ("time_s", "time", format_seconds),
-)
+_BUDGET_COLUMNS = {marker.metric.name: marker.columns for marker in BUDGETS.values()}
+_DELTAS = (metrics.FLOPS, metrics.ELEMENTWISE, metrics.MEMORY, metrics.TIME)
+_MOST_CAUSES = 8
 
 
 def _amount(check: Check, value: float | str | None) -> str:
@@ -41,19 +34,22 @@ def _amount(check: Check, value: float | str | None) -> str:
 def change_text(check: Check) -> str:
     if check.ratio is None:
         return "from 0" if check.baseline == 0 and check.current else ""
-    low, high = ((bound - 1) * 100 for bound in check.interval or (1, 1))
-    return format_change(check.ratio) + f" ({low:.1f}..{high:.1f})" * bool(check.interval)
+    if not check.interval:
+        return format_change(check.ratio)
+    low, high = ((bound - 1) * 100 for bound in check.interval)
+    return f"{format_change(check.ratio)} ({low:.1f}..{high:.1f})"
 
 
 def check_name(check: Check) -> str:
     return f"{check.metric} budget" if check.kind == "budget" else check.metric
 
 
-def checks_table(judgement: Judgement) -> Table:
+def checks_table(comparison: Comparison) -> Table:
     rows: list[Row] = []
-    for check in judgement.checks:
+    for check in comparison.checks:
         before, after = _amount(check, check.baseline), _amount(check, check.current)
-        if before == after and check.verdict == FAIL and isinstance(check.current, int):  # Rounding hides the breach.
+        is_count = check.metric in METRICS and METRICS[check.metric].rule is Rule.EXACT
+        if before == after and check.verdict == FAIL and is_count and check.ratio:  # Rounding hides the breach.
             before, after = f"{check.baseline:,}", f"{check.current:,}"
         word = _WORDS[check.verdict]
         rows.append({
@@ -62,16 +58,16 @@ def checks_table(judgement: Judgement) -> Table:
             "current": after,
             "change": change_text(check),
             "allowed": "" if check.tolerance is None else f"+{check.tolerance * 100:g}%",
-            "verdict": word.upper() if check in judgement.failures else word,
+            "verdict": word.upper() if check in comparison.failures else word,
             "raw": {
                 "baseline": check.baseline, "current": check.current, "allowed": check.tolerance,
                 "change": None if check.ratio is None else check.ratio - 1, "verdict": check.verdict,
             },
         })  # fmt: skip
-    kinds = " / ".join(dict.fromkeys(check.kind for check in judgement.checks))
+    kinds = {check.kind for check in comparison.checks}
     columns = [
         Column("name", "check"),
-        Column("baseline", kinds if len(kinds) < 9 else "against", numeric=True),
+        Column("baseline", kinds.pop() if len(kinds) == 1 else "against", numeric=True),
         Column("current", "current", numeric=True),
         Column("change", "change"),
         Column("allowed", "allowed"),
@@ -104,28 +100,31 @@ def _difference(change: OpChange) -> str:
         for what, (before, after) in others.items()
         if before != after
     ]
-    idle = not new.calls and new.parent is not None
-    return ", ".join(parts or [shapes_text(new)] * bool(new.output_shapes)) + " (did not run)" * idle
+    text = ", ".join(parts) or (shapes_text(new) if new.output_shapes else "")
+    return f"{text} (did not run)" if not new.calls and new.parent is not None else text
 
 
-def diff_tables(judgement: Judgement, limit: int | None, hint: str = "") -> list[Table]:
-    changes = judgement.op_diff
+def _delta_columns(comparison: Comparison) -> list[Column]:
+    """Elementwise work has a column only if it moved, or if nothing else would show the change in work."""
+    moved = {check.op_field for check in comparison.checks if check.verdict != PASS}
+    columns = []
+    for quantity in _DELTAS:
+        column = Column(quantity.op_field, quantity.title, signed(quantity.format), numeric=True)
+        if quantity is metrics.TIME and not has_times(comparison.result, comparison.reference):
+            continue
+        if quantity is metrics.ELEMENTWISE:
+            if quantity.op_field not in moved and any(each.delta("flops") for each in comparison.op_diff):
+                continue
+            column = replace(column, narrow="drop" if "flops" in moved else "keep")
+        columns.append(column)
+    return columns
+
+
+def diff_tables(comparison: Comparison, limit: int | None, hint: str = "") -> list[Table]:
+    changes = comparison.op_diff
     if not changes:
         return []
-    moved = {
-        METRICS[check.metric].op_field
-        for check in judgement.checks
-        if check.verdict != PASS and check.metric in METRICS
-    }
-    timed = has_times(judgement.result, judgement.reference)
-    columns = [
-        Column(
-            key, title, signed(formatter), True, "drop" if key == "elementwise_flops" and "flops" in moved else "keep"
-        )
-        for key, title, formatter in _DELTAS
-        if (key != "time_s" or timed)
-        and (key != "elementwise_flops" or key in moved or not any(each.delta("flops") for each in changes))
-    ]
+    columns = _delta_columns(comparison)
     rows: list[Row] = []
     by_type: dict[str, dict[str, Any]] = {}
     for change in changes:
@@ -150,7 +149,7 @@ def diff_tables(judgement: Judgement, limit: int | None, hint: str = "") -> list
     ]
 
 
-def _peak_table(result: Measurement, limit: int | None) -> Table:
+def _peak_table(result: Result, limit: int | None) -> Table:
     rows = [
         {"name": name, "producer": op, "shape": format_shape(shape) if shape is not None else "", "bytes": size}
         for name, op, shape, size in result.peak_tensors
@@ -169,53 +168,66 @@ def _peak_table(result: Measurement, limit: int | None) -> Table:
     return Table("peak", title, columns, shown, None, footnote)
 
 
-def _causes_of_failures(judgement: Judgement, limit: int | None) -> Iterator[Table]:
-    result, failed = judgement.result, [check for check in judgement.checks if check.verdict == FAIL]
+def _causes_of_failures(comparison: Comparison, limit: int | None) -> Iterator[Table]:
+    result, failed = comparison.result, [check for check in comparison.checks if check.verdict == FAIL]
     for check in failed:
         keys = _BUDGET_COLUMNS.get(check.metric) if check.kind == "budget" else None
         if keys and (check.metric != "latency" or has_times(result)):
             if check.metric == "memory" and result.peak_activation_bytes > result.weight_bytes:
                 keys = keys[::-1]
-            sources = ("source",) * any(op.source for op in result.ops)
-            options = Options(select=("type", *keys, "shapes", *sources), order_by=keys[0], top=limit and min(limit, 8))
+            sources = ("source",) if any(op.source for op in result.ops) else ()
+            options = Options(
+                select=("type", *keys, "shapes", *sources), order_by=keys[0], top=limit and min(limit, _MOST_CAUSES)
+            )
             table = View("graph", result, None, options).table()
             columns = [column for column in table.columns if column.key != "cumulative"]
             rows = [row for row in table.rows if row[keys[0]] != 0]
             title = f"Costliest ops for the {check.metric} budget"
             yield replace(table, name=f"costliest_{check.metric}", title=title, columns=columns, rows=rows, footnote="")
     if result.peak_tensors and any(check.metric in ("memory", "peak_activation_bytes") for check in failed):
-        yield _peak_table(result, limit and min(limit, 8))
+        yield _peak_table(result, limit and min(limit, _MOST_CAUSES))
 
 
-def status(judgement: Judgement) -> str:
-    """A few words on the outcome."""
-    failures = judgement.failures
-    for verdict, kind, words in (
-        (FAIL, "baseline", "regressed"),
-        (FAIL, "budget", "is over budget"),
-        (MISSING, "baseline", "has no usable baseline"),
-        (INCONCLUSIVE, "baseline", "is inconclusive"),
-        (IMPROVED, "baseline", "improved"),
-    ):
-        if any(check.verdict == verdict and check.kind == kind for check in failures or judgement.checks):
-            return words
-    return "passed"
+class Status(Enum):
+    """The outcome in a few words, gravest first."""
+
+    REGRESSED = "regressed"
+    OVER_BUDGET = "is over budget"
+    MISSING = "has no usable baseline"
+    INCONCLUSIVE = "is inconclusive"
+    IMPROVED = "improved"
+    PASSED = "passed"
 
 
-def verdict_blocks(judgement: Judgement, limit: int | None = 12, hint: str = "") -> list[Block]:
-    """`limit` bounds the rows of each table."""
-    checks: Sequence[Check] = judgement.checks
-    unrecorded = judgement.reference is None
-    shown = replace(judgement, checks=tuple(check for check in checks if not (unrecorded and check.verdict == MISSING)))
+def status(comparison: Comparison) -> Status:
+    def of(check: Check) -> Status:
+        if check.verdict == FAIL:
+            return Status.REGRESSED if check.kind == "baseline" else Status.OVER_BUDGET
+        return _STATUSES[check.verdict]
+
+    found = set(map(of, comparison.failures or comparison.checks))
+    return next((each for each in Status if each in found), Status.PASSED)
+
+
+_STATUSES = {MISSING: Status.MISSING, INCONCLUSIVE: Status.INCONCLUSIVE, IMPROVED: Status.IMPROVED, PASS: Status.PASSED}
+
+
+def verdict_blocks(comparison: Comparison, limit: int | None = 12, hint: str = "", accept: str = "") -> list[Block]:
+    """`limit` bounds the rows of each table. `accept` is the command that would record the current state."""
+    checks: Sequence[Check] = comparison.checks
+    unrecorded = comparison.reference is None
+    shown = replace(
+        comparison, checks=tuple(check for check in checks if not (unrecorded and check.verdict == MISSING))
+    )
     blocks: list[Block] = [checks_table(shown)] if shown.checks else []
-    notes = dict.fromkeys([*(check.note for check in checks if check.note), *judgement.notes])
+    notes = dict.fromkeys([*(check.note for check in checks if check.note), *comparison.notes])
     blocks += [
         *map(Text, notes),
-        *diff_tables(judgement, limit, hint),
-        *_causes_of_failures(judgement, limit),
-        *caveats(judgement.result),
+        *diff_tables(comparison, limit, hint),
+        *_causes_of_failures(comparison, limit),
+        *caveats(comparison.result),
     ]
-    if isinstance(judgement, Record) and judgement.accept:
+    if accept:
         verdicts = {check.verdict for check in checks if check.kind == "baseline"}
         leads = {
             FAIL: "Intended? Accept it with:",
@@ -223,22 +235,19 @@ def verdict_blocks(judgement: Judgement, limit: int | None = 12, hint: str = "")
             IMPROVED: "Improved: update to lock it in:",
         }
         if lead := next((lead for verdict, lead in leads.items() if verdict in verdicts), None):
-            blocks.append(Text(judgement.accept, "command", lead))
+            blocks.append(Text(accept, "command", lead))
     return blocks
 
 
 def heading(record: Record) -> Text:
     name = record.title.partition("::")[2] or record.title
-    words = status(record)
-    against = (
-        f" against {record.against}"
-        if record.against and words in ("regressed", "improved", "passed", "is inconclusive")
-        else ""
-    )
-    return Text(f"{name} {words}{against}", "heading")
+    outcome = status(record.comparison)
+    if record.against and outcome not in (Status.OVER_BUDGET, Status.MISSING):
+        return Text(f"{name} {outcome.value} against {record.against}", "heading")
+    return Text(f"{name} {outcome.value}", "heading")
 
 
-def figures_line(result: Measurement) -> str:
+def figures_line(result: Result) -> str:
     parts = [
         f"{format_count(result.flops)}FLOPs" if result.flops >= 1000 else f"{result.flops} FLOPs",
         f"{format_count(result.params)} params",
@@ -251,12 +260,12 @@ def figures_line(result: Measurement) -> str:
     return ", ".join(parts)
 
 
-def moved_text(judgement: Judgement) -> str:
+def moved_text(comparison: Comparison) -> str:
     """The checks that did not simply pass, and the paired latency change in any case."""
     parts: dict[str, None] = {}
-    for check in judgement.checks:
+    for check in comparison.checks:
         change = format_change(check.ratio) if check.ratio else ""
-        if check.verdict == MISSING and judgement.reference is None:
+        if check.verdict == MISSING and comparison.reference is None:
             parts["no baseline"] = None
         elif check.verdict != PASS:
             word = "" if check.verdict == FAIL and change else _WORDS[check.verdict].lower()

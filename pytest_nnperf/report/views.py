@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 from ..core.errors import NnperfError
-from ..core.results import Measurement
+from ..core.results import Result
 from ..gate.diff.align import Pair
 from . import grouping
 from .figures import FIGURES, Figure
 from .grouping import Group
 from .options import Options
-from .tables import Block, Column, Row, Table, Text, first_rows, percent
+from .tables import Block, Column, Narrow, Row, Table, Text, first_rows, percent
 
 NO_TRACES = (
     "This model carries no Python stack traces. To get them, pass the torch module itself, or export with "
@@ -37,7 +37,7 @@ _UNTIMED_COLUMNS = {
 }
 
 
-def has_times(*results: Measurement | None) -> bool:
+def has_times(*results: Result | None) -> bool:
     return all(any(op.time_s for op in result.rows) for result in results if result)
 
 
@@ -45,8 +45,8 @@ class View:
     def __init__(
         self,
         kind: str,
-        result: Measurement,
-        old: Measurement | None,
+        result: Result,
+        old: Result | None,
         options: Options,
         pairs: Sequence[Pair] | None = None,
     ) -> None:
@@ -77,7 +77,7 @@ class View:
             self.chosen[self.main.key] = "keep"
         self.whole = self.main.of(self.root.new)
 
-    def _check_timing(self, result: Measurement) -> None:
+    def _check_timing(self, result: Result) -> None:
         options = self.options
         wanted = [key for key in (*options.select, options.order_by) if key in FIGURES and FIGURES[key].needs_timing]
         wanted += [name for name in ("min_time", "devices") if getattr(options, name)]
@@ -86,7 +86,7 @@ class View:
                 f"{wanted[0]!r} needs times, and this model was only counted. Use profile(), or pytest --nnperf."
             )
 
-    def _choose(self, timed: bool, on_accelerator: bool) -> dict[str, str]:
+    def _choose(self, timed: bool, on_accelerator: bool) -> dict[str, Narrow]:
         """The figures to show, and what becomes of each in a narrow terminal."""
         if self.options.select:
             return {key: FIGURES[key].narrow for key in self.options.select if key != "name"}
@@ -112,7 +112,9 @@ class View:
                 columns.append(Column("share", "share", percent, True))
                 if not self.is_tree:
                     columns.append(Column("cumulative", "cumul.", percent, True))
-        return columns + [Column("text", "source text", narrow="wrap")] * (self.kind == "code")
+        if self.kind == "code":
+            columns.append(Column("text", "source text", narrow="wrap"))
+        return columns
 
     def _delta(self, figure: Figure, group: Group) -> float | None:
         old, new = figure.of(group.old), figure.of(group.new)
@@ -182,7 +184,7 @@ class View:
         return rows + [row for branch in branches for row in branch]
 
     def table(self) -> Table:
-        title = _TITLES[self.kind] + ", with the change from the old model" * self.is_diff
+        title = f"{_TITLES[self.kind]}, with the change from the old model" if self.is_diff else _TITLES[self.kind]
         if self.is_tree:
             return Table(self.kind, title, self.columns(), self._tree_rows(self.root, None, 0))
         rows, footnote = first_rows(list(self._flat_rows()), self.options.top, ", included in the total")
@@ -195,7 +197,7 @@ class View:
         return Table(self.kind, title, self.columns(), rows, total | {"name": "total"}, footnote)
 
 
-def caveats(result: Measurement) -> list[Block]:
+def caveats(result: Result) -> list[Block]:
     """What a reader must know to trust the totals."""
     notes = list(result.notes)
     if result.uncounted:
@@ -204,9 +206,9 @@ def caveats(result: Measurement) -> list[Block]:
     return [Text(note) for note in notes]
 
 
-def view(kind: str, result: Measurement, old: Measurement | None, options: Options) -> list[Block]:
+def view(kind: str, result: Result, old: Result | None, options: Options) -> list[Block]:
     if kind == "code" and not any(op.stack or op.source for op in result.ops):
         return [Text(NO_TRACES)]
     shown = View(kind, result, old, options)
-    unmatched = [Text(NO_MATCH)] * (not shown.root.pairs and bool(options.op_types or options.devices))
+    unmatched = [Text(NO_MATCH)] if not shown.root.pairs and (options.op_types or options.devices) else []
     return [shown.table(), *unmatched, *caveats(result)]

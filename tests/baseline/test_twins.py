@@ -1,6 +1,7 @@
 import contextlib
 import gzip
 import random
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -9,16 +10,24 @@ from onnx import TensorProto, numpy_helper
 
 from examples import networks
 from pytest_nnperf import NnperfError, analyze
+from pytest_nnperf.core.settings import Settings
 from pytest_nnperf.references import twin
 from pytest_nnperf.subjects.onnx.model.build import build
+from pytest_nnperf.subjects.onnx.model.digests import graph_digest
+from pytest_nnperf.subjects.onnx.runtime.files import Files
+from pytest_nnperf.subjects.onnx.subject import OnnxSubject
 from tests import models
 from tests.models import make, node, rand
 
 LIMIT = 1 << 30
 
 
+def made(model, **settings):
+    return twin.make(OnnxSubject(Files(build(model, "model")), Settings(**settings), Path()))
+
+
 def unpacked(model):
-    return gzip.decompress(twin.make(build(model, "model")))
+    return gzip.decompress(made(model))
 
 
 def test_a_twin_holds_no_weight_bias_name_or_metadata():
@@ -45,7 +54,7 @@ def test_weights_in_constant_nodes_and_subgraphs_are_left_out_too():
 def test_drawn_weights_have_the_recorded_spread():
     weight = np.random.default_rng(0).normal(3, 0.5, (300, 300)).astype("f4")
     model = make([node("MatMul", ["x", "w"], ["y"])], {"x": [1, 300]}, {"w": weight})
-    (drawn,) = (each.array() for each in twin.load(twin.make(build(model, "model")), LIMIT).stored.values())
+    (drawn,) = (each.array() for each in twin.load(made(model), LIMIT).stored.values())
     assert (drawn.mean(), drawn.std()) == pytest.approx((3, 0.5), rel=0.05)
 
 
@@ -102,11 +111,10 @@ def test_trained_values_in_attributes_mean_no_twin():
 
 def test_the_graphs_digest_ignores_weights_but_not_structure():
     digests = [
-        twin.graph_digest(build(each, "m"))
-        for each in (networks.lstm(), networks.lstm(seed=1), networks.lstm(classes=31))
+        graph_digest(build(each, "m")) for each in (networks.lstm(), networks.lstm(seed=1), networks.lstm(classes=31))
     ]
     assert digests[0] == digests[1] != digests[2]
-    assert twin.graph_digest(build(models.looping(3), "m")) != twin.graph_digest(build(models.looping(4), "m"))
+    assert graph_digest(build(models.looping(3), "m")) != graph_digest(build(models.looping(4), "m"))
 
 
 def tampered(edit):
@@ -137,7 +145,10 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (lambda: gzip.compress(bytes(twin.MAX_UNPACKED_BYTES + 1), 1), "unpacks to more than the limit of 32.0 MiB"),
+        (
+            lambda: gzip.compress(bytes(twin.MAX_UNPACKED_BYTES["weightless"] + 1), 1),
+            "unpacks to more than the limit of 32.0 MiB",
+        ),
         (lambda: tampered(lambda proto, tensor: tensor.dims.extend([10**6, 10**6])), "more than the limit of 1.00 GiB"),
         (lambda: tampered(point_outside), "refers to another file"),
         (lambda: tampered(lambda proto, tensor: proto.functions.add()), "holds functions"),

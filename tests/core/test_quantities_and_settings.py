@@ -9,7 +9,7 @@ import pytest
 from pytest_nnperf import NnperfError
 from pytest_nnperf.core import units
 from pytest_nnperf.core.progress import ProgressLine
-from pytest_nnperf.core.settings import HELP, Settings, from_flag, project_settings
+from pytest_nnperf.core.settings import HELP, Settings, project_settings
 
 PARSERS = (units.parse_flops, units.parse_params, units.parse_bytes, units.parse_latency, units.parse_tolerance)
 FLOPS, PARAMS, BYTES, LATENCY, TOLERANCE = PARSERS
@@ -78,7 +78,10 @@ def test_random_settings_are_accepted_or_refused():
         name, atom = rng.choice(list(HELP)), rng.choice(atoms)
         with contextlib.suppress(NnperfError):
             value = rng.choice([atom, [atom], [[atom]], {"latency": atom}, {1: atom}])
-            Settings().merged({name: from_flag(name, [value], "flag") if isinstance(value, str) else value}, "test")
+            if isinstance(value, str):
+                Settings().with_flags({name: [value]}, str)
+            else:
+                Settings().merged({name: value}, "test")
             accepted += 1
     assert accepted > 100
 

@@ -1,12 +1,14 @@
-"""The library's `compare` and `profile`. The real clock is used only for effects of several times."""
+"""The library's `compare` and `profile`."""
 
 import dataclasses
 import json
+import os
 import time
 
 import pytest
 
 from pytest_nnperf import NnperfError, analyze, compare, profile
+from pytest_nnperf.measure import paired
 from tests import models
 
 
@@ -14,15 +16,18 @@ def verdicts(comparison):
     return {check.metric: check.verdict for check in comparison.checks}
 
 
-def test_a_slowdown_that_no_count_shows_fails_and_names_its_op():
+def test_a_slowdown_that_no_count_shows_fails_and_names_its_op(clock):
+    clock.slow_down_powers()
     found = compare(models.power(2), models.power(2.5), device="cpu")
     assert [check.metric for check in found.failures] == ["latency"]
     assert (found.op_diff[0].name, found.op_diff[0].change) == ("power", "changed")
     assert found.new.timing.median_s > found.old.timing.median_s
 
 
-def test_several_threads_are_judged_on_wall_time():
-    found = compare(models.power(2.5), models.power(2), device="cpu", threads=2)
+def test_several_threads_are_judged_on_wall_time(clock):
+    clock.waiting = lambda spec: 1e-3 if os.path.getsize(spec.model) > 20_000 else 0
+    clock.seconds = lambda spec: 1e-3
+    found = compare(models.mlp((32, 128, 16)), models.mlp(), device="cpu", threads=2)
     assert found.passed and verdicts(found)["latency"] == "improved"
     assert found.new.timing.threads == 2
 
@@ -51,12 +56,10 @@ def test_timing_statistics_and_the_settings_that_fix_them(clock):
 
 @pytest.mark.parametrize(("seconds", "verdict"), [(0.08, "fail"), (0.8, "fail"), (6.0, "inconclusive")])
 def test_a_slow_model_gets_its_verdict_within_max_time(clock, monkeypatch, seconds, verdict):
-    from pytest_nnperf.gate.trial import Trial
-
-    now, spans, real = [0.0], [], Trial.latency_check
+    now, spans, real = [0.0], [], paired.replay
 
     def spend(spec):
-        taken = seconds * (1.5 if len(open(spec.model, "rb").read()) > 20_000 else 1)  # noqa: SIM115
+        taken = seconds * (1.5 if os.path.getsize(spec.model) > 20_000 else 1)
         now[0] += taken
         return taken
 
@@ -67,7 +70,7 @@ def test_a_slow_model_gets_its_verdict_within_max_time(clock, monkeypatch, secon
 
     clock.seconds = spend
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(Trial, "latency_check", watched)
+    monkeypatch.setattr(paired, "replay", watched)
     found = compare(models.mlp(), models.mlp((32, 128, 16)), device="cpu", max_time=30)
     assert verdicts(found)["latency"] == verdict
     assert spans[0] <= 30

@@ -13,7 +13,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from pytest_nnperf import NnperfError, analyze, profile
-from pytest_nnperf.subjects.onnx.model import emit, load
+from pytest_nnperf.subjects.onnx.model import load, write
 from tests import models
 from tests.models import make, node, rand
 
@@ -61,20 +61,19 @@ def test_a_model_over_2_gb_counts_without_its_data():
     assert analyze(model).weight_bytes == 6_400_000_000
 
 
-@pytest.mark.parametrize("inline_limit", [1 << 30, 0])
-def test_the_working_copy_computes_what_the_model_does(tmp_path, monkeypatch, inline_limit):
+@pytest.mark.parametrize("external_data", [False, True])
+def test_the_working_copy_computes_what_the_model_does(tmp_path, external_data):
     import onnxruntime as ort
 
-    monkeypatch.setattr(emit, "_INLINE_LIMIT_BYTES", inline_limit)
     model = models.mlp(WIDTHS)
     weight = onnx.numpy_helper.to_array(model.graph.initializer[0])
     model.graph.initializer[0].CopyFrom(helper.make_tensor("w0", TensorProto.FLOAT, weight.shape, weight.ravel()))
     onnx.save(model, tmp_path / "model.onnx")
-    emit.write(load.read_file(tmp_path / "model.onnx"), tmp_path / "copy.onnx")
+    write.write_copy(load.read_file(tmp_path / "model.onnx"), tmp_path / "copy.onnx", external_data=external_data)
     feeds = {"x": rand(4, 64)}
     copied = ort.InferenceSession(tmp_path / "copy.onnx", providers=["CPUExecutionProvider"]).run(None, feeds)
     np.testing.assert_allclose(copied[0], models.run(model, feeds)[0], atol=1e-5)
-    assert (tmp_path / "copy.data").exists() == (not inline_limit)
+    assert (tmp_path / "copy.data").exists() == external_data
 
 
 @pytest.mark.parametrize(

@@ -110,3 +110,10 @@ def test_a_wrong_layout_on_fully_dynamic_axes_is_caught_at_the_first_layer():
     model = make([node("Conv", ["x", "w"], ["y"], "stem")], {"x": list("nchw")}, {"w": rand(2, 3, 1, 1)})
     with pytest.raises(NnperfError, match="stem"):
         analyze(model, (1, 8, 8, 3))
+
+
+def test_generated_segment_ids_fit_their_own_table():
+    tables = {"word": rand(99, 8), "position": rand(512, 8), "segment": rand(2, 8), "gamma": rand(8), "beta": rand(8)}
+    embed = node("EmbedLayerNormalization", ["ids", "types", *tables], ["y", "mask"], domain="com.microsoft")
+    model = make([embed], dict.fromkeys(["ids", "types"], np.zeros((1, 16), "i4")), tables)
+    assert set(resolve(build(model, "model")).arrays["types"].ravel()) == {0, 1}

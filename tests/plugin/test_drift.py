@@ -54,7 +54,7 @@ def test_the_old_side_can_run_in_another_interpreter(project):
 
 def test_an_interpreter_that_is_absent_is_an_error(project):
     project.record()
-    result = project.run("--nnperf-baseline-python=/absent/python")
+    result = project.run("--nnperf-baseline-python=/absent/python", apart=True)
     assert result.ret == 1 and "baseline_python '/absent/python' cannot be used" in result.text
 
 
@@ -67,6 +67,7 @@ def unproven(project):
 
 
 def test_with_no_twin_drift_is_checked_in_its_place(unproven, clock):
+    unproven.save(models.weight_shaped(seed=1))
     result = unproven.check()
     assert result.ret == 0 and "latency" not in result.verdicts
     assert "drift is checked in its place" in result.words and "reference=" in result.words
@@ -84,8 +85,7 @@ def test_with_no_twin_and_no_time_only_the_very_same_model_passes(unproven):
 
 
 def test_a_twin_that_runs_at_another_speed_is_not_proven(project, clock):
-    folders = {}
-    clock.seconds = lambda spec: 1e-3 * (1 + folders.setdefault(spec.model, len(folders)))
+    clock.seconds = lambda spec: 1e-3 if spec.model == str(project.path / "model.onnx") else 2e-3
     assert "time changes by +100.0%" in project.record().text
     assert json.loads(project.baseline.read_text())["twin_sha256"] is None
 
@@ -93,12 +93,13 @@ def test_a_twin_that_runs_at_another_speed_is_not_proven(project, clock):
 def test_a_count_that_does_not_repeat_is_reported_and_not_gated(project, monkeypatch):
     import dataclasses
 
-    from pytest_nnperf.gate import update
+    from pytest_nnperf.subjects.onnx.subject import OnnxSubject
 
-    real = update.count_model
-    monkeypatch.setattr(update, "count_model", lambda *arguments: dataclasses.replace(real(*arguments), macs=1))
+    real, macs = OnnxSubject.count, iter(range(1, 9))
     project.save(models.branching())
-    assert "does not repeat: flops" in project.record().text
+    with monkeypatch.context() as patch:
+        patch.setattr(OnnxSubject, "count", lambda *given: dataclasses.replace(real(*given), macs=next(macs)))
+        assert "does not repeat: flops" in project.record().text
     project.edit_baseline(lambda data: data["counts"].update(flops=2))
     result = project.check()
     assert (result.ret, result.verdicts["flops"]) == (0, "inconclusive")

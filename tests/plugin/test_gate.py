@@ -63,15 +63,17 @@ def test_a_regression_lists_every_check_then_the_ops_then_the_types_then_the_com
 
 def test_the_machine_being_slower_today_is_no_regression(project, clock):
     project.record()
+    project.save(models.mlp(seed=1))
     clock.factor = 3
     project.check().assert_outcomes(passed=1)
 
 
-def test_the_real_clock_catches_a_slowdown_that_no_count_shows(project):
+def test_a_slowdown_that_no_count_shows_fails_and_names_its_op(project, clock):
+    clock.slow_down_powers()
     project.save(models.power(2))
-    project.record(apart=True)
+    project.record()
     project.save(models.power(2.5))
-    result = project.check(apart=True)
+    result = project.check()
     result.assert_outcomes(failed=1)
     assert result.tests[0]["op_diff"][0]["name"] == "power"
 
@@ -95,6 +97,7 @@ def test_an_improvement_passes_unless_fail_on_says_otherwise(project):
 
 def test_an_inconclusive_verdict_warns_and_fails_only_on_request(project):
     project.record()
+    project.save(models.mlp(seed=1))
     result = project.check("--nnperf-max-time=1us", "-Werror")
     result.assert_outcomes(passed=1, warnings=1)
     assert result.verdicts["latency"] == "inconclusive" and "Raise it" in result.text

@@ -94,8 +94,8 @@ def test_a_kill_during_an_update_leaves_a_usable_baseline(project, renames):
     project.save(models.mlp((32, 128, 16)))
     killer = f"""
         import os
-        from pytest_nnperf.subjects.onnx.runtime.session import Session
-        Session.measure = lambda self, calls, *rest: [(1e-3, 1e-3)] * calls
+        from pytest_nnperf.measure.worker import _HostedRunner, Sample
+        _HostedRunner.run = lambda self, calls, *rest, **named: [Sample(1e-3, 1e-3)] * calls
         real, done = os.replace, []
         def replace(source, target):
             if len(done) < {renames} or "baselines" not in str(target):

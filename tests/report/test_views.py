@@ -154,7 +154,8 @@ def test_wrong_options(kind, options, message):
         analyze(MODEL).view(kind, **options)
 
 
-def test_advice_appears_only_where_the_figures_support_it():
+def test_advice_appears_only_where_the_figures_support_it(clock):
+    clock.slow_down_powers()
     assert re.search(
         r"Advice: Pow takes \d+% of the time for 0% of the FLOPs", profile(models.power(2.5), device="cpu").view()
     )

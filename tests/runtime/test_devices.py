@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("fresh_devices")
 
 
 @pytest.fixture
-def gpu(monkeypatch):
+def gpu(monkeypatch, no_workers):
     return stand_in.Gpu(monkeypatch)
 
 

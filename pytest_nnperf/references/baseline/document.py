@@ -7,18 +7,22 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from ...core import schemas
+from ...core.errors import NnperfError
 from ...core.metrics import COUNTS
-from ...core.results import Measurement, Op, TensorInfo
+from ...core.results import Op, Result
 from ...core.serial import from_plain, parse_json, to_plain
-from ...subjects.onnx.model.build import MAX_NODES
+from ...core.settings import Settings, TwinKind
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
+MAX_OPS = 500_000
 _OP_FIELDS = (
     "name", "op_type", "domain", "scope", "source", "attributes", "dtype", "input_shapes", "output_shapes", "macs",
     "elementwise_flops", "params", "weight_bytes", "output_bytes", "workspace_bytes", "calls", "parent",
     "depends_on_values", "uncounted",
 )  # fmt: skip
 _DEFAULTS = {each.name: each.default for each in fields(Op)} | {"dtype": "float32"}
+_FROM_FORMAT_2 = {"since": 2}
+_RESULT_FIELDS = {each.name for each in fields(Result)}
 
 
 @dataclass(frozen=True)
@@ -34,30 +38,42 @@ class StoredTime:
 
 
 @dataclass(frozen=True)
+class CountingSettings:
+    """The settings that counts depend on."""
+
+    conv_transpose: str
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Baseline:
+    """The file has a key for each field, except that `counts` is spread over counts, inputs, outputs and ops."""
+
     test: str
     name: str | None
-    counts: Measurement
-    settings: dict[str, Any]
-    """The settings that counts depend on."""
+    counts: Result
+    settings: CountingSettings
     revisions: dict[str, int]
     graph_sha256: str
     runtime: str
     twin_sha256: str | None = None
     no_twin_reason: str | None = None
     weights_sha256: str | None = None
-    """Only where there is no twin: it tells whether the model is the very one recorded."""
+    """Format 1 has it only where there is no twin."""
     unrepeatable: tuple[str, ...] = ()
     """Metrics that came out differently when counted twice."""
     times: dict[str, StoredTime] = field(default_factory=dict)
-    project: str | None = None
+    schema_version: int = SCHEMA_VERSION
+
+    project: str | None = field(default=None, metadata=_FROM_FORMAT_2)
     """See `naming.project_of`."""
-
-
-_AS_THEY_ARE = (
-    "test", "name", "settings", "revisions", "graph_sha256", "runtime", "twin_sha256", "no_twin_reason",
-    "weights_sha256",
-)  # fmt: skip
+    committed: dict[str, Any] | None = field(default=None, metadata=_FROM_FORMAT_2)
+    """See `Settings.committed`."""
+    inputs_sha256: str | None = field(default=None, metadata=_FROM_FORMAT_2)
+    external_data: bool | None = field(default=None, metadata=_FROM_FORMAT_2)
+    twin: TwinKind = field(default="weightless", metadata=_FROM_FORMAT_2)
+    twin_proven: bool = field(default=True, metadata=_FROM_FORMAT_2)
+    """False if there was too little time to show that the twin runs as fast as the model."""
 
 
 def op_entry(op: Op) -> dict[str, Any]:
@@ -68,17 +84,13 @@ def op_entry(op: Op) -> dict[str, Any]:
 def dump(baseline: Baseline) -> bytes:
     """Sorted keys and one op per line, for reading in review."""
     counts = baseline.counts
-    header = {name: getattr(baseline, name) for name in _AS_THEY_ARE} | {
-        "schema_version": SCHEMA_VERSION,
-        "counts": {metric.name: getattr(counts, metric.name) for metric in COUNTS},
+    own = (each.name for each in fields(Baseline) if each.metadata.get("since", 1) <= baseline.schema_version)
+    header = {name: to_plain(getattr(baseline, name)) for name in own if name != "counts"} | {
+        "counts": {metric.name: value for metric in COUNTS if (value := metric.of(counts)) is not None},
         "inputs": to_plain(counts.inputs),
         "outputs": to_plain(counts.outputs),
-        "unrepeatable": list(baseline.unrepeatable),
-        "times": to_plain(baseline.times),
         "ops": [op_entry(op) for op in counts.ops],
     }
-    if baseline.project is not None:
-        header["project"] = baseline.project
 
     def line(value: object) -> str:
         return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
@@ -106,18 +118,18 @@ def parse(content: bytes) -> Baseline:
     # Checking thousands of ops against the schema takes seconds. `_op` makes the same checks quickly.
     if problem := schemas.violation("baseline", data | {"ops": []} if isinstance(entries, list) else data):
         raise ValueError(f"it does not match the baseline schema ({problem})")
-    if len(data["ops"]) > MAX_NODES:
-        raise ValueError(f"it has more ops than the limit of {MAX_NODES:,}")
+    if len(data["ops"]) > MAX_OPS:
+        raise ValueError(f"it has more ops than the limit of {MAX_OPS:,}")
+    # A count that the file lacks keeps its default, None, and is not compared.
+    totals = {name: value for name, value in data["counts"].items() if name in _RESULT_FIELDS}
+    counts: dict[str, Any] = totals | {"model": "baseline", "macs": data["counts"]["flops"] // 2, "ops": []}
     try:
-        totals = {metric.name: data["counts"][metric.name] for metric in COUNTS}
-        described = {"model": "baseline", "macs": totals.pop("flops") // 2, "ops": [], **totals}
-        counts = from_plain(Measurement, described | {key: data[key] for key in ("inputs", "outputs")})
+        baseline = from_plain(Baseline, data | {"counts": counts | {key: data[key] for key in ("inputs", "outputs")}})
         ops = tuple(_op(entry, index) for index, entry in enumerate(data["ops"]))
-        times = {key: from_plain(StoredTime, entry) for key, entry in data["times"].items()}
-    except TypeError as error:
+        committed = baseline.committed and Settings().merged(baseline.committed, "committed").running()
+    except (TypeError, NnperfError) as error:
         raise ValueError(f"it does not match the baseline schema ({error})") from None
-    plain = {name: data[name] for name in _AS_THEY_ARE} | {"project": data.get("project")}
-    return Baseline(counts=replace(counts, ops=ops), unrepeatable=tuple(data["unrepeatable"]), times=times, **plain)
+    return replace(baseline, counts=replace(baseline.counts, ops=ops), committed=committed)
 
 
 def _op(entry: Any, index: int) -> Op:
@@ -127,9 +139,3 @@ def _op(entry: Any, index: int) -> Op:
     if any(type(value) is int and value < 0 for value in entry.values()) or (op.parent or -1) >= index:
         raise TypeError(f"op {index} has a number out of range")
     return op
-
-
-def describe_inputs(inputs: tuple[TensorInfo, ...]) -> str:
-    return ", ".join(
-        f"{name} {dtype}{list(shape or ())}" for name, dtype, shape in sorted(inputs, key=lambda each: each.name)
-    )

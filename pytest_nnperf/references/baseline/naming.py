@@ -56,3 +56,7 @@ def project_of(root: Path, folder: Path) -> str | None:
     if folder.anchor != root.anchor or Path(os.path.commonpath([root, folder])) == Path(root.anchor):
         return root.name  # The way from one to the other would be a path of this machine.
     return Path(os.path.relpath(root, folder)).as_posix()
+
+
+def shown(path: Path, root: Path) -> str:
+    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()

@@ -19,7 +19,6 @@ from ...core.errors import NnperfError
 from ...core.files import write_atomically
 from ...core.serial import parse_json
 from ...core.units import format_bytes
-from .. import twin
 from . import document
 from .document import Baseline
 
@@ -57,8 +56,8 @@ def read(path: Path, folder: Path) -> Baseline | None:
     return document.parse(_read(path, folder, MAX_JSON_BYTES)) if os.path.lexists(path) else None
 
 
-def read_twin(path: Path, folder: Path, sha256: str) -> bytes:
-    content = _read(twin_path(path, sha256), folder, twin.MAX_UNPACKED_BYTES)
+def read_twin(path: Path, folder: Path, sha256: str, limit: int) -> bytes:
+    content = _read(twin_path(path, sha256), folder, limit)
     if content.startswith(b"version https://git-lfs"):
         raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
     if hashlib.sha256(content).hexdigest() != sha256:

@@ -10,7 +10,7 @@ from typing import Any
 from ...core.checks import Record
 from .. import charts, grouping
 from ..options import Options
-from ..run import Run, has_failed, needs_a_look, overview, stale_blocks, tally
+from ..run import Run, needs_a_look, overview, stale_blocks, tally
 from ..summary import advice, headline, totals
 from ..tables import Block, Table, Text, printable
 from ..verdict import status, verdict_blocks
@@ -32,26 +32,31 @@ def _template() -> Any:
 
 
 def _section(record: Record, options: Options, in_full: bool) -> dict[str, Any]:
-    result, old = record.result, record.reference
+    comparison = record.comparison
+    result, old = comparison.result, comparison.reference
     pairs = grouping.accounted_pairs(result, old, options)
     figure, bars = charts.flame(result, old, pairs)
-    changed = {change.name for change in record.op_diff if change.new}
+    changed = {change.name for change in comparison.op_diff if change.new}
     drawn = (charts.latency(result, old), charts.memory(result, old), charts.roofline(result, changed))
     # The old model's ops have times only if there was something to explain.
-    compared = old if record.op_diff else None
+    compared = old if comparison.op_diff else None
     own = pairs if compared else [(None, op) for _, op in pairs if op]
-    kinds = ["op", "graph", *["scope"] * in_full, *["code"] * (in_full and any(op.stack for op in result.ops))]
+    kinds = ["op", "graph"]
+    if in_full:
+        kinds += ["scope", "code"] if any(op.stack for op in result.ops) else ["scope"]
+    checks_decided = comparison.checks and (record.outcome == "passed" or not comparison.passed)
     listed = options if in_full else replace(options, top=25, order_by="time" if result.profile else "flops")
     return {
         "title": record.title,
-        "status": status(record)
-        if record.checks and (record.outcome == "passed" or not record.passed)
-        else record.outcome,
-        "style": "fail" if has_failed(record) else "look" if needs_a_look(record) else "pass",
-        "has_verdict": bool(record.checks) or record.outcome != "passed",
+        "status": status(comparison).value if checks_decided else record.outcome,
+        "style": "fail" if record.failed else "look" if needs_a_look(record) else "pass",
+        "has_verdict": bool(comparison.checks) or record.outcome != "passed",
         "open": in_full,
         "headline": headline(result),
-        "blocks": [*verdict_blocks(record, None), *(Text(f"Advice: {line}") for line in advice(result))],
+        "blocks": [
+            *verdict_blocks(comparison, None, accept=record.accept),
+            *(Text(f"Advice: {line}") for line in advice(result)),
+        ],
         "flame": {
             "figure": figure,
             "bars": bars,

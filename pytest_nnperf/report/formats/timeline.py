@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...core.results import Measurement, Span
+from ...core.results import Result, Span
 from ..figures import shapes_text
 from ..grouping import scope_path
 from ..options import Options
@@ -17,7 +17,7 @@ _US_PER_S = 1e6  # The format's times are in microseconds.
 _TICK_S = 1e-6
 
 
-def _spans(result: Measurement) -> Sequence[Span]:
+def _spans(result: Result) -> Sequence[Span]:
     """The run of median length. A stored report has each op's totals only; with no times, each op takes one tick."""
     profile, rows = result.profile, result.rows
     if profile and profile.steps:
@@ -33,7 +33,7 @@ def _spans(result: Measurement) -> Sequence[Span]:
 
 
 class _Timeline:
-    def __init__(self, title: str, result: Measurement, options: Options, ids: Iterator[int]) -> None:
+    def __init__(self, title: str, result: Result, options: Options, ids: Iterator[int]) -> None:
         self.title, self.result, self.options, self.ids = title, result, options, ids
         self.events: list[Event] = []
         self.processes: dict[str, int] = {}
@@ -118,7 +118,7 @@ class _Timeline:
                     )
 
 
-def render(results: Sequence[tuple[str, Measurement]], options: Options) -> str:
+def render(results: Sequence[tuple[str, Result]], options: Options) -> str:
     ids = itertools.count(1)
     events = [event for title, result in results for event in _Timeline(title, result, options, ids).events]
     return json.dumps({"displayTimeUnit": "ms", "traceEvents": events}) + "\n"

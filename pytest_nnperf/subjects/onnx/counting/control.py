@@ -120,7 +120,10 @@ def _loop(flow: Flow) -> list[Value]:
         before = [going, *state]
         going, state, scanned = results[0], results[1 : 1 + len(state)], results[1 + len(state) :]
         trips += 1
-        if limit is not None and trips < limit and flow.may_repeat(body) and _same(before, [going, *state]):
+        repeats = flow.may_repeat(body) and _same(before, [going, *state])
+        if repeats and limit is None and seen is None:  # Nothing that is known here would ever end it.
+            raise UnknownError
+        if repeats and limit is not None and trips < limit:
             flow.enter(body, [index, going, *state], limit - trips, _bytes(state) + (limit - 1) * _bytes(scanned))
             trips = limit
     empty = [Value(dtypes.FLOAT, (0,))] * (len(op.node.outputs) - len(state))

@@ -11,7 +11,7 @@ from onnx import AttributeProto, helper
 
 from ....core.errors import NnperfError
 from ....core.garbage import collector_paused
-from ....core.results import LiveTensor, Measurement, Op, Shape, TensorInfo
+from ....core.results import NO_FORMULA, LiveTensor, Op, Result, Shape, TensorInfo
 from ..model import dtypes, roles
 from ..model.graph import Graph, Model, Node
 from ..model.inputs import Feeds
@@ -21,12 +21,13 @@ from . import memory
 from .observed import Observed
 from .registry import find_formula
 from .values import Value
-from .walk import NO_FORMULA, Walk
+from .walk import Walk
 
 METHOD_REVISION = 1
 """Raised when a change outside the formulas alters counts: shapes, what is a weight, or liveness."""
 _INTEGER_TABLES_REVISION = 2
 """Integer tables are weights from this revision. The counts of models without one are as they were."""
+_LONGEST_ATTRIBUTE = 48
 Observer = Callable[[Model], Observed | str]
 """Runs a model once. Returns the reason instead if it cannot be loaded."""
 
@@ -40,7 +41,7 @@ def revisions(model: Model) -> dict[str, int]:
 
 
 @collector_paused()
-def count(model: Model, feeds: Feeds, conv_transpose: str, root: Path, observe: Observer | None = None) -> Measurement:
+def count(model: Model, feeds: Feeds, conv_transpose: str, root: Path, observe: Observer | None = None) -> Result:
     """Infers shapes, and calls on `observe` only if some cannot be inferred."""
     walk = Walk(model, feeds, conv_transpose, None)
     notes = list(feeds.notes)
@@ -59,7 +60,7 @@ def count(model: Model, feeds: Feeds, conv_transpose: str, root: Path, observe: 
         if declared.used_declared and not declared.has_stale_declarations():
             walk = declared
             notes.append("Shapes after ops with no formula are the ones that the file declares.")
-    return _measurement(walk, root, notes)
+    return _result(walk, root, notes)
 
 
 def _results(walk: Walk, node: Node) -> list[Value]:
@@ -119,7 +120,9 @@ def _attribute_text(content: bytes) -> str:
         text = ",".join(item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in items)
     else:
         return ""
-    return f"{attribute.name}={text if len(text) <= 48 else '#' + hashlib.sha256(text.encode()).hexdigest()[:8]}"
+    if len(text) > _LONGEST_ATTRIBUTE:
+        text = "#" + hashlib.sha256(text.encode()).hexdigest()[:8]
+    return f"{attribute.name}={text}"
 
 
 def _attributes(node: Node) -> str:
@@ -131,10 +134,10 @@ def _shapes(tensors: Sequence[int], values: Sequence[Value | None]) -> tuple[Sha
     return tuple([value.shape for tensor, value in zip(tensors, values, strict=False) if tensor and value is not None])
 
 
-def _measurement(walk: Walk, root: Path, notes: list[str]) -> Measurement:
+def _result(walk: Walk, root: Path, notes: list[str]) -> Result:
     model, owned, numbers = walk.model, _owners(walk), walk.model.numbers
     parents = {inner: numbers[node] for node in model.nodes for graph in node.graphs.values() for inner in graph.nodes}
-    totals = [sum(weight[part] for weight in walk.weights.values()) for part in (0, 1)]
+    weights = list(walk.weights.values())
     ops = []
     for node, tally in walk.tallies.items():
         scope, source, stack = locate(model, node, root)
@@ -142,7 +145,7 @@ def _measurement(walk: Walk, root: Path, notes: list[str]) -> Measurement:
         if node.domain:
             inside = attribute_weights(node)
             params, weight_bytes = params + inside.params, weight_bytes + inside.bytes
-            totals = [totals[0] + inside.params, totals[1] + inside.bytes]
+            weights.append(inside)
         producers = (model.producers.get(tensor) for tensor in node.reads)
         op = Op(
             name=node.name,
@@ -171,12 +174,12 @@ def _measurement(walk: Walk, root: Path, notes: list[str]) -> Measurement:
         ops.append(op)
     if any(op.depends_on_values for op in ops):
         notes.append("Some counts depend on input values (shapes, branches or trips); they hold for these inputs.")
-    return Measurement(
+    return Result(
         model=model.name,
         macs=sum(op.macs or 0 for op in ops),
         elementwise_flops=sum(op.elementwise_flops or 0 for op in ops),
-        params=totals[0],
-        weight_bytes=totals[1],
+        params=sum(weight.params for weight in weights),
+        weight_bytes=sum(weight.bytes for weight in weights),
         peak_activation_bytes=walk.peak_bytes,
         ops=tuple(ops),
         inputs=walk.feeds.infos,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from math import prod
 
 from ....core.errors import NnperfError, brief
+from ....core.results import NO_FORMULA
 from ....core.units import format_shape
 from ..model import dtypes, roles
 from ..model.graph import STANDARD, Graph, Model, Node, declared_dims
@@ -18,7 +19,6 @@ from .observed import Execution, Observed
 from .registry import find_formula
 from .values import UNKNOWN, Cost, OpCall, UnknownError, Value
 
-NO_FORMULA = "no formula"
 NO_SHAPE = "a shape is unknown"
 NO_TRIPS = "how often it runs is unknown"
 _FREE = Cost()

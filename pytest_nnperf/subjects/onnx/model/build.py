@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import os
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,12 +28,13 @@ from onnx import (
 from ....core.errors import NnperfError
 from ....core.garbage import collector_paused
 from . import dtypes
-from .graph import ABSENT, STANDARD, Graph, Model, Node, Stored
+from .graph import ABSENT, STANDARD, Graph, Model, Node, Place, Source, Stored
 from .roles import WITH_SUBGRAPHS
-from .skim import DEFERRED, MAX_NESTING, Loader
+from .skim import DEFERRED, MAX_NESTING
 
 MAX_NODES = 500_000
 _GRAPH, _TENSOR, _EXTERNAL = AttributeProto.GRAPH, AttributeProto.TENSOR, TensorProto.EXTERNAL  # Slow to look up.
+_LFS_POINTER = b"version https://git-lfs"
 _LITERALS = {"float": dtypes.FLOAT, "int": dtypes.INT64, "string": dtypes.STRING}
 
 
@@ -40,7 +42,7 @@ class MissingWeightsError(NnperfError):
     """External data is absent. Counting can go on without it; running cannot."""
 
 
-def _load_external(tensor: TensorProto, folder: Path | None) -> TensorProto:
+def _locate_external(tensor: TensorProto, folder: Path | None) -> Place:
     entry = {item.key: item.value for item in tensor.external_data}
     location = entry.get("location", "")
     if folder is None:
@@ -50,21 +52,31 @@ def _load_external(tensor: TensorProto, folder: Path | None) -> TensorProto:
         )
     if Path(location).is_absolute() or ".." in Path(location).parts:
         raise MissingWeightsError(f"The external data {location!r} is outside the model's folder. Save it inside.")
-    size = dtypes.byte_size(tensor.data_type, tensor.dims)
     try:
         with (folder / location).open("rb") as file:
-            pointer = file.read(23) == b"version https://git-lfs"
-            file.seek(int(entry.get("offset") or 0))
-            data = file.read(size)
+            is_pointer = file.read(len(_LFS_POINTER)) == _LFS_POINTER
+            offset = file.seek(int(entry.get("offset") or 0))
+            end = file.seek(0, os.SEEK_END)
     except (OSError, ValueError):
         raise MissingWeightsError(
             f"The model's external data file {location!r} is missing from {folder}. Put it beside the model."
         ) from None
-    if pointer:
+    if is_pointer:
         raise MissingWeightsError(f"The external data {location!r} is a Git LFS pointer. Run `git lfs pull`.")
-    if len(data) < size:
+    if end - offset < dtypes.byte_size(tensor.data_type, tensor.dims):
         raise MissingWeightsError(f"The external data {location!r} is truncated. Download or export it again.")
-    return TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+    return Place(folder / location, offset)
+
+
+def _external(tensor: TensorProto, folder: Path | None) -> Source:
+    def load() -> TensorProto:
+        place = _locate_external(tensor, folder)
+        with place.file.open("rb") as file:
+            file.seek(place.offset)
+            data = file.read(dtypes.byte_size(tensor.data_type, tensor.dims))
+        return TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+
+    return Source(load, partial(_locate_external, tensor, folder), is_external=True)
 
 
 def _opsets(imports: Sequence[OperatorSetIdProto]) -> dict[str, int]:
@@ -83,8 +95,8 @@ class _Context:
 
 
 class _Builder:
-    def __init__(self, proto: ModelProto, name: str, loaders: Sequence[Loader], folder: Path | None) -> None:
-        self.name, self.loaders, self.folder = name, loaders, folder
+    def __init__(self, proto: ModelProto, name: str, sources: Sequence[Source], folder: Path | None) -> None:
+        self.name, self.sources, self.folder = name, sources, folder
         self.opsets = _opsets(proto.opset_import)
         self.functions = {(each.domain, each.name, each.overload): each for each in proto.functions}
         self.names = [""]
@@ -110,12 +122,12 @@ class _Builder:
         entries = proto.external_data
         if entries and entries[-1].key == DEFERRED:
             index = entries[-1].value
-            if not index.isdecimal() or int(index) >= len(self.loaders):
+            if not index.isdecimal() or int(index) >= len(self.sources):
                 raise self.invalid(f"the tensor {proto.name!r} has no data")
-            return Stored(proto.data_type, shape, self.loaders[int(index)])
+            return Stored(proto.data_type, shape, self.sources[int(index)])
         if proto.data_location == _EXTERNAL:
-            return Stored(proto.data_type, shape, partial(_load_external, proto, self.folder))
-        return Stored(proto.data_type, shape, lambda: proto)
+            return Stored(proto.data_type, shape, _external(proto, self.folder))
+        return Stored(proto.data_type, shape, Source(lambda: proto))
 
     def sparse(self, proto: SparseTensorProto) -> Stored:
         values, indices, shape = self.tensor(proto.values), self.tensor(proto.indices), tuple(proto.dims)
@@ -125,7 +137,7 @@ class _Builder:
             dense[tuple(where.T) if where.ndim == 2 else np.unravel_index(where, shape)] = values.array()
             return numpy_helper.from_array(dense)
 
-        return Stored(values.dtype, shape, densify, values.size)
+        return Stored(values.dtype, shape, Source(densify), values.size)
 
     def constant(self, attribute: AttributeProto) -> Stored:
         if attribute.name == "value":
@@ -278,9 +290,9 @@ def _sorted(protos: Sequence[NodeProto]) -> list[tuple[int, NodeProto]]:
 
 
 @collector_paused()
-def build(proto: ModelProto, name: str, loaders: Sequence[Loader] = (), folder: Path | None = None) -> Model:
-    """`loaders` serve the placeholders left by skimming; `folder` holds any external data."""
-    builder = _Builder(proto, name, loaders, folder)
+def build(proto: ModelProto, name: str, sources: Sequence[Source] = (), folder: Path | None = None) -> Model:
+    """`sources` serve the placeholders left by skimming; `folder` holds any external data."""
+    builder = _Builder(proto, name, sources, folder)
     if not builder.opsets:
         raise builder.invalid("it names no opset, so it may be truncated")
     try:

@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from . import dtypes
 from .graph import STANDARD, Graph, Model, Node, Stored
@@ -22,8 +20,6 @@ TENSOR_TAG = re.compile(r"<t(\d+)>")
 VISIT_TAG = re.compile(r"<v(\d+):(\w+)>")
 ARGUMENT_TAG = re.compile(r"<a(\d+):(\d+)>")
 
-_INLINE_LIMIT_BYTES = 1 << 30
-_PAGE_BYTES = 1 << 16
 Fill = Callable[[int, Stored, TensorProto], None]
 """Writes the data of a stored tensor, given by number, into an empty message."""
 
@@ -46,8 +42,8 @@ def untag(model: Model, message: str) -> str:
     return TENSOR_TAG.sub(lambda tag: model.names[int(tag[1])], message)
 
 
-def emit(model: Model, fill: Fill, *, observing: bool = False) -> ModelProto:
-    """The model without metadata or doc strings, and with its random ops seeded.
+def emit(model: Model, fill: Fill, *, seeded: bool = False, observing: bool = False) -> ModelProto:
+    """The model without metadata or doc strings. `seeded` gives its random ops a fixed seed.
 
     `observing` drops declared shapes, which may be stale, and gives each subgraph a node that marks a visit to it.
     Where no rule gives the shapes of a subgraph's inputs, it adds nodes that show them.
@@ -75,7 +71,7 @@ def emit(model: Model, fill: Fill, *, observing: bool = False) -> ModelProto:
             value = target.attribute.add(name="value", type="TENSOR").t
             fill(node.outputs[0], model.stored[node.outputs[0]], value)
             value.ClearField("name")
-        if node.op_type in RANDOM and node.domain == STANDARD and "seed" not in node.attributes:
+        if seeded and node.op_type in RANDOM and node.domain == STANDARD and "seed" not in node.attributes:
             target.attribute.append(helper.make_attribute("seed", 1.0))
         for key, graph in node.graphs.items():
             inner = target.attribute.add(name=key, type="GRAPH").g
@@ -118,34 +114,3 @@ def copy_values(stored: Stored, target: TensorProto) -> None:
     target.CopyFrom(stored.load())
     target.ClearField("doc_string")
     target.ClearField("metadata_props")
-
-
-def write(model: Model, path: Path, *, observing: bool = False) -> None:
-    """Saves a runnable copy. Weights that would not fit in one protobuf message go in a file beside it."""
-    inline = sum(stored.nbytes for stored in model.stored.values()) < _INLINE_LIMIT_BYTES
-    data_path = path.with_suffix(".data")
-
-    def fill(number: int, stored: Stored, target: TensorProto) -> None:
-        if inline or stored.nbytes < _PAGE_BYTES or stored.dtype == dtypes.STRING:
-            copy_values(stored, target)
-            return
-        content = stored.load().raw_data or numpy_helper.from_array(stored.array()).raw_data
-        with data_path.open("ab") as file:
-            file.write(bytes(-file.tell() % _PAGE_BYTES))
-            place = {"location": data_path.name, "offset": file.tell(), "length": len(content)}
-            file.write(content)
-        target.MergeFrom(TensorProto(dims=stored.shape, data_type=stored.dtype, data_location=TensorProto.EXTERNAL))
-        for key, value in place.items():
-            target.external_data.add(key=key, value=str(value))
-
-    # Protobuf merges messages that follow each other, so large weights are appended one at a time and never all held.
-    large = {number for number in model.graph.initializers if model.stored[number].nbytes >= _PAGE_BYTES}
-    rest = replace(model.graph, initializers=[number for number in model.graph.initializers if number not in large])
-    names = tensor_names(model)
-    with path.open("wb") as file:
-        file.write(emit(replace(model, graph=rest), fill, observing=observing).SerializeToString())
-        for number in sorted(large):
-            part = ModelProto()
-            fill(number, model.stored[number], part.graph.initializer.add())
-            part.graph.initializer[0].name = names[number]
-            file.write(part.SerializeToString())

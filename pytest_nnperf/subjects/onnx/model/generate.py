@@ -30,7 +30,7 @@ class _Gather(IntEnum):
 class _Embed(IntEnum):
     INPUT_IDS = 0
     WORD_EMBEDDING = 2
-    POSITION_EMBEDDING = 3
+    SEGMENT_EMBEDDING = 4
 
 
 class _Recurrent(IntEnum):
@@ -98,8 +98,7 @@ def _table_rows(model: Model, node: Node, slot: int) -> int:
     if not embedding and node.op_type not in ("Gather", "GatherBlockQuantized"):
         return 0
     if embedding:
-        # The segment ids are bounded by the table of positions.
-        table = node.inputs[_Embed.WORD_EMBEDDING if slot == _Embed.INPUT_IDS else _Embed.POSITION_EMBEDDING]
+        table = node.inputs[_Embed.WORD_EMBEDDING if slot == _Embed.INPUT_IDS else _Embed.SEGMENT_EMBEDDING]
     else:
         table = node.inputs[_Gather.DATA]
     while table in model.producers and model.producers[table].op_type in ("DequantizeLinear", "Cast", "Identity"):

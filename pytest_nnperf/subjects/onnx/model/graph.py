@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import AttributeProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
@@ -20,6 +21,23 @@ ABSENT = 0
 STANDARD = ""
 MICROSOFT = "com.microsoft"
 ML = "ai.onnx.ml"
+_CHUNK_BYTES = 1 << 20
+
+
+class Place(NamedTuple):
+    """Where a tensor's raw bytes lie."""
+
+    file: Path
+    offset: int
+
+
+class Source(NamedTuple):
+    """How to get a tensor's values: as a message and, for a large one, in ways that need no copy of the whole."""
+
+    load: Callable[[], TensorProto]
+    locate: Callable[[], Place] | None = None
+    stream: Callable[[], Iterator[bytes]] | None = None
+    is_external: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +46,7 @@ class Stored:
 
     dtype: int
     shape: Shape
-    load: Callable[[], TensorProto]
+    source: Source
     stored_elements: int | None = None
     """Set for a sparse tensor, which loads as a dense one."""
 
@@ -40,7 +58,29 @@ class Stored:
     def nbytes(self) -> int:
         return dtypes.byte_size(self.dtype, self.shape)
 
+    def load(self) -> TensorProto:
+        return self.source.load()
+
+    def chunks(self) -> Iterator[bytes]:
+        """The values as `raw_data` holds them, in pieces."""
+        if self.source.stream:
+            yield from self.source.stream()
+        elif self.source.locate:
+            place = self.source.locate()
+            with place.file.open("rb") as file:
+                file.seek(place.offset)
+                for start in range(0, self.nbytes, _CHUNK_BYTES):
+                    yield file.read(min(_CHUNK_BYTES, self.nbytes - start))
+        else:
+            content = self.load().raw_data
+            yield content if len(content) == self.nbytes else numpy_helper.from_array(self.array()).raw_data
+
     def array(self) -> dtypes.Array:
+        if self.source.locate and self.dtype in dtypes.NATIVE and self.dtype != dtypes.STRING:
+            place = self.source.locate()
+            return np.fromfile(place.file, dtypes.to_numpy(self.dtype), self.size, offset=place.offset).reshape(
+                self.shape
+            )
         tensor = self.load()
         try:
             if self.dtype == dtypes.INT64 and (content := tensor.raw_data):  # Shapes: there can be thousands.
@@ -103,7 +143,8 @@ class Model:
     stored: dict[int, Stored]
     declared: dict[int, TypeProto]
     """Types as the file states them. Their shapes may be stale."""
-    notes: list[str] = field(default_factory=list)
+    file: Path | None = None
+    """The file that holds just this model, if there is one."""
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -163,7 +204,8 @@ class Model:
         )
         for node in graph.walk():
             needed.update(node.outputs, *(inner.initializers for inner in node.graphs.values()))
-        return replace(self, graph=graph, stored={key: value for key, value in self.stored.items() if key in needed})
+        stored = {key: value for key, value in self.stored.items() if key in needed}
+        return replace(self, graph=graph, stored=stored, file=None)
 
 
 def declared_dims(declared: TypeProto | None) -> list[int | str | None] | None:

@@ -6,6 +6,7 @@ import importlib.util
 import io
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,6 +21,8 @@ from .graph import Model
 from .inputs import Feeds, find_file, resolve
 from .skim import TruncatedError, skim_file, skim_proto
 
+_IR_VERSION_KEY = 8
+"""The first byte of an ONNX file."""
 _EXPORT = "Load it into its model and pass that, or export it to ONNX."
 _SIGNATURES = (
     (0, b"version https://git-lfs", "is a Git LFS pointer. Run `git lfs pull`, or set `lfs: true` in CI."),
@@ -36,38 +39,38 @@ _SIGNATURES = (
 )  # fmt: skip
 
 
-def _read(reopen: Callable[[], BinaryIO], name: str, folder: Path | None) -> Model:
+def _read(reopen: Callable[[], BinaryIO], name: str, path: Path | None) -> Model:
     try:
         with reopen() as file:
             head = file.read(64)
         if not head:
             raise NnperfError(f"{name} is empty. Export or download the model again.")
         for offset, signature, problem in _SIGNATURES:
-            if head.startswith(signature, offset) and (offset or head[0] != 8):
+            if head.startswith(signature, offset) and (offset or head[0] != _IR_VERSION_KEY):
                 raise NnperfError(f"{name} {problem}")
-        proto, loaders = skim_file(reopen)
+        proto, sources = skim_file(reopen, path)
     except OSError as error:
         raise NnperfError(f"Could not read {name}: {error.strerror}. Check its permissions.") from None
     except DecodeError as error:
-        cut = isinstance(error, TruncatedError) and head[0] == 8
+        cut = isinstance(error, TruncatedError) and head[0] == _IR_VERSION_KEY
         problem = "is truncated" if cut else "is damaged or is not an ONNX model"
         raise NnperfError(f"{name} {problem}. Export or download it again.") from None
     if not proto.graph.output:
         raise NnperfError(
             f"{name} holds no graph with outputs: it is truncated or is not an ONNX model. Export it again."
         )
-    return build(proto, name, loaders, folder)
+    return replace(build(proto, name, sources, path and path.parent), file=path)
 
 
 def read_file(path: Path) -> Model:
-    return _read(lambda: path.open("rb"), path.name, path.parent)
+    return _read(lambda: path.open("rb"), path.name, path)
 
 
 def _from_proto(proto: ModelProto, name: str) -> Model:
     if not proto.graph.output:
         raise NnperfError("The ModelProto has no graph with outputs. Pass a whole model.")
-    skeleton, loaders = skim_proto(proto)
-    return build(skeleton, name, loaders)
+    skeleton, sources = skim_proto(proto)
+    return build(skeleton, name, sources)
 
 
 def _packages(source: object) -> set[str]:

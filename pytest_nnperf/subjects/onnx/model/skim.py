@@ -1,6 +1,6 @@
 """Reading an ONNX model without its weights.
 
-Large tensors become placeholders that hold an index into a list of loaders. In a file they are seeked over, so
+Large tensors become placeholders that hold an index into a list of sources. In a file they are seeked over, so
 time and memory do not depend on the size of the weights.
 """
 
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from google.protobuf.message import DecodeError
@@ -15,10 +16,11 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, StringString
 
 from ....core.errors import NnperfError
 from . import dtypes
+from .graph import Place, Source
 
-Loader = Callable[[], TensorProto]
 DEFERRED = "nnperf.deferred"
 MAX_NESTING = 64
+GRAPH_FIELD, INITIALIZER_FIELD, RAW_DATA_FIELD = 7, 5, 9
 
 _SMALL_BYTES = 4096
 # Field numbers from onnx.proto: the ways from a model down to its tensors.
@@ -49,7 +51,7 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
     raise TruncatedError
 
 
-def _encode(value: int) -> bytes:
+def encode_varint(value: int) -> bytes:
     out = bytearray()
     while value >= 0x80:
         out.append(value & 0x7F | 0x80)
@@ -57,14 +59,14 @@ def _encode(value: int) -> bytes:
     return bytes(out) + bytes([value])
 
 
-def _placeholder(loaders: list[Loader], loader: Loader) -> TensorProto:
-    loaders.append(loader)
-    return TensorProto(external_data=[StringStringEntryProto(key=DEFERRED, value=str(len(loaders) - 1))])
+def _placeholder(sources: list[Source], source: Source) -> TensorProto:
+    sources.append(source)
+    return TensorProto(external_data=[StringStringEntryProto(key=DEFERRED, value=str(len(sources) - 1))])
 
 
-def skim_file(reopen: Callable[[], BinaryIO]) -> tuple[ModelProto, list[Loader]]:
+def skim_file(reopen: Callable[[], BinaryIO], path: Path | None = None) -> tuple[ModelProto, list[Source]]:
     """Raises DecodeError if the content is not a protobuf message."""
-    loaders: list[Loader] = []
+    sources: list[Source] = []
 
     def load(start: int, end: int) -> TensorProto:
         try:
@@ -83,6 +85,7 @@ def skim_file(reopen: Callable[[], BinaryIO]) -> tuple[ModelProto, list[Loader]]
             raise DecodeError("nested too deeply")
         children = _CHILDREN[kind]
         parts = []
+        raw_data: range | None = None
         at = copied = start
         while at < end:
             head = read(at, at + 20)
@@ -101,23 +104,29 @@ def skim_file(reopen: Callable[[], BinaryIO]) -> tuple[ModelProto, list[Loader]]
             if at <= end and child and (length > _SMALL_BYTES or child == "data"):
                 parts.append(read(copied, field))
                 copied = at
+                if kind == "tensor" and key >> 3 == RAW_DATA_FIELD:
+                    raw_data = range(body, at)
                 if child != "data":
                     inner = skim(body, at, child, depth + 1)
-                    parts += (_encode(key), _encode(len(inner)), inner)
+                    parts += (encode_varint(key), encode_varint(len(inner)), inner)
         if at > end:
             raise TruncatedError
         parts.append(read(copied, end))
         if kind == "tensor":
-            parts.append(_placeholder(loaders, partial(load, start, end)).SerializeToString())
+            header = TensorProto.FromString(b"".join(parts))
+            locate = None
+            if path and raw_data and len(raw_data) == dtypes.byte_size(header.data_type, header.dims):
+                locate = partial(Place, path, raw_data.start)
+            parts.append(_placeholder(sources, Source(partial(load, start, end), locate)).SerializeToString())
         return b"".join(parts)
 
     with reopen() as file:
-        return ModelProto.FromString(skim(0, file.seek(0, 2), "model", 0)), loaders
+        return ModelProto.FromString(skim(0, file.seek(0, 2), "model", 0)), sources
 
 
-def skim_proto(model: ModelProto) -> tuple[ModelProto, list[Loader]]:
+def skim_proto(model: ModelProto) -> tuple[ModelProto, list[Source]]:
     """The same for a model in memory, which may be too large to serialise."""
-    loaders: list[Loader] = []
+    sources: list[Source] = []
 
     def holds_tensors(item: Any) -> bool:
         if isinstance(item, NodeProto):
@@ -130,7 +139,7 @@ def skim_proto(model: ModelProto) -> tuple[ModelProto, list[Loader]]:
 
     def copy(source: Any, target: Any) -> None:
         if isinstance(source, TensorProto):
-            target.CopyFrom(_placeholder(loaders, lambda: source))
+            target.CopyFrom(_placeholder(sources, Source(lambda: source)))
             target.MergeFrom(TensorProto(name=source.name, dims=source.dims, data_type=source.data_type))
             return
         for descriptor, value in source.ListFields():
@@ -146,4 +155,4 @@ def skim_proto(model: ModelProto) -> tuple[ModelProto, list[Loader]]:
 
     skeleton = ModelProto()
     copy(model, skeleton)
-    return skeleton, loaders
+    return skeleton, sources

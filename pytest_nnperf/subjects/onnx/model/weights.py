@@ -10,7 +10,7 @@ from onnx import AttributeProto
 
 from ....core.errors import NnperfError
 from . import dtypes, roles
-from .graph import STANDARD, Model, Node, Stored
+from .graph import STANDARD, Model, Node, Source, Stored
 
 _LEARNED_ATTRIBUTES = (
     "coefficients", "intercepts", "support_vectors", "rho", "offset", "scale", "imputed_value_floats",
@@ -120,7 +120,7 @@ def _filled_weights(model: Model) -> Iterator[tuple[int, Stored]]:
                 shape = tuple(map(int, model.stored[node.inputs[0]].array().ravel()))
             except NnperfError:
                 continue
-            yield node.outputs[0], Stored(dtype, shape, model.stored[node.inputs[0]].load)
+            yield node.outputs[0], Stored(dtype, shape, Source(model.stored[node.inputs[0]].load))
 
 
 def _scales_layer(model: Model, node: Node, depth: int = 2) -> bool:

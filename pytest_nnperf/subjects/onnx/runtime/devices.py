@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -40,9 +39,14 @@ class Device:
     def is_cpu(self) -> bool:
         return self.provider == CPU
 
-    def spec(self, model: Path, settings: Settings, **extra: Any) -> Spec:
-        """Engines are cached beside the staged model: providers key them by names, which two models may share."""
-        provider, engines = self.provider, model.parent / "engines"
+    @property
+    def compiles(self) -> bool:
+        """Whether it turns the model into an engine, which is slow, and leaves a graph that cannot be saved."""
+        return ENGINE_CACHE in self.provider.options.values()
+
+    def spec(self, model: Path, engines: Path, settings: Settings, **extra: Any) -> Spec:
+        """Each model has its own folder of `engines`: providers key them by names, which two models may share."""
+        provider = self.provider
         options = {key: str(engines) if value == ENGINE_CACHE else value for key, value in provider.options.items()}
         if options:
             engines.mkdir(exist_ok=True)
@@ -59,6 +63,7 @@ class Device:
             "optimization": settings.optimization,
             "memory_pattern": provider.memory_pattern,
             "libraries": list(settings.custom_op_libraries),
+            "preloads_cuda": provider.package == "onnxruntime-gpu",
         }
         return Spec(str(model), **fields | extra)
 
@@ -118,12 +123,9 @@ def problem(device: Device) -> str | None:
         model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
         path.write_bytes(model.SerializeToString())
         try:
-            if provider.package == "onnxruntime-gpu" and hasattr(ort, "preload_dlls"):
-                with contextlib.redirect_stdout(io.StringIO()):
-                    ort.preload_dlls()
             inputs = {"x": (np.ones((4, 4), "f4"), dtypes.FLOAT)}
-            with contextlib.closing(Session(device.spec(path, Settings()), inputs)) as session:
-                session.measure(1)
+            with contextlib.closing(Session(device.spec(path, path.parent / "engines", Settings()), inputs)) as session:
+                session.run(1)
         except Exception as error:
             return (
                 f"It did not start: {brief(error, width=240).rstrip('.')}. "

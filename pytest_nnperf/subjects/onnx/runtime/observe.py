@@ -1,50 +1,22 @@
-"""Counting, with one unoptimised run for the shapes, branches and trips that only values decide."""
+"""Reading what one unoptimised run showed of the shapes, branches and trips that only values decide."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from ....core.results import Measurement, Shape
-from ....core.settings import Settings
-from ..counting.count import count
+from ....core.results import Shape
 from ..counting.observed import Execution, Observed
 from ..model import dtypes
-from ..model.build import MissingWeightsError
 from ..model.emit import ARGUMENT_TAG, NODE_TAG, VISIT_TAG
-from ..model.graph import Model
-from ..model.inputs import Feeds
+from .trace import Run
 
 _TYPES = {name: code for code, name in dtypes.NAMES.items()} | {"float": dtypes.FLOAT}
 _TYPES["double"] = _TYPES["float64"]
 
 
-def count_model(model: Model, feeds: Feeds, settings: Settings, root: Path) -> Measurement:
-    return count(model, feeds, settings.conv_transpose, root, lambda part: observe(part, feeds, settings))
-
-
-def observe(model: Model, feeds: Feeds, settings: Settings) -> Observed | str:
-    """Always on the CPU, so that counts do not depend on the device."""
-    from . import trace
-    from .devices import Device
-    from .providers import CPU
-    from .stage import LoadError, Stage
-
-    plain = replace(settings, optimization="none", threads=1, provider_options={})
-    try:
-        with (
-            Stage(model, feeds, Device(CPU), plain, observing=True) as stage,
-            stage.open(profile_prefix=stage.scratch("observed"), memory_pattern=False) as session,
-        ):
-            session.measure(1)
-            runs = trace.read(session.end_profiling())
-    except (LoadError, MissingWeightsError) as error:
-        return str(error).replace("\n", " ")
-    if not runs:
-        return "it executes more than the million ops that the runtime's profiler can record."
+def observations(run: Run) -> Observed:
     observed: Observed = {}
-    for event in runs[0].events:
+    for event in run.events:
         if visit := VISIT_TAG.fullmatch(event.name):
             observed[int(visit[1])][-1].visits[visit[2]] += 1
         elif tag := ARGUMENT_TAG.fullmatch(event.name):

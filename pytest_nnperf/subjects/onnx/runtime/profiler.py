@@ -2,69 +2,43 @@
 
 from __future__ import annotations
 
-import contextlib
 import statistics
-import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from ....core.errors import NnperfError
-from ....core.results import Measurement, Op, Profile, Span, quantile
+from ....core.results import Op, Profile, Result, RowKind, Span, quantile
 from ....core.units import plural, some_of
-from ....measure.timing import Progress, quiet
+from ...base import PROFILER_WARMUP_RUNS
 from ..model.graph import Model
 from ..model.load import read_file
 from . import trace
 from .attribution import UNATTRIBUTED, Attribution
-from .devices import short_name
-from .stage import LoadError, Running, Stage
+from .devices import Device, short_name
+from .session import OPTIMIZED_FILE
 from .trace import Event, Run
 
-_MAX_EVENTS = 6000  # Writing and parsing an event costs about 20 microseconds.
-_WARMUP_RUNS, _MAX_RUNS = 2, 100
+_TIMES = ("time_s", "cpu_time_s", "accelerator_time_s", "mean_time_s", "first_time_s")
 
 
-def profile(
-    subjects: Sequence[tuple[Stage, Measurement]], progress: Progress = quiet, *, thorough: bool = False
-) -> list[Measurement]:
-    """The same measurements with times on their ops. Several models are run in turn, so that noise hits them alike."""
-    settings = subjects[0][0].settings
-    events = max(sum(op.calls for op in counts.ops if op.op_type != "Constant") for _, counts in subjects)
-    fewest, most, target_s = (4, 40, 0.3) if thorough else (3, 20, 0.05)
-    most = min(settings.runs or 0, _MAX_RUNS) or max(
-        min(most, _MAX_EVENTS * (1 + 3 * thorough) // max(events, 1)), 2 * fewest
-    )
-    most = max(min(most, 300_000 // max(events, 1) - _WARMUP_RUNS), 1)
-    with contextlib.ExitStack() as stack:
-        opened = [_open(stack, stage) for stage, _ in subjects]
-        started, runs = time.perf_counter(), 0
-        while runs < most + _WARMUP_RUNS:
-            progress(f"profiling, run {runs + 1}")
-            for session, _ in opened[:: -1 if runs % 2 else 1]:
-                session.measure(1, with_copies=True)
-            runs += 1
-            spent = time.perf_counter() - started
-            enough = runs >= fewest + _WARMUP_RUNS and spent > target_s
-            if not settings.runs and (enough or spent * (1 + 1 / runs) > settings.max_time / 5):
-                break
-        traces = [(trace.read(session.end_profiling()), _read_optimized(path)) for session, path in opened]
-    return [_with_times(stage, counts, *found) for (stage, counts), found in zip(subjects, traces, strict=True)]
+class _Spent(NamedTuple):
+    """One row in one run."""
+
+    start_s: float = 0.0
+    cpu_s: float = 0.0
+    accelerator_s: float = 0.0
+
+    @property
+    def total_s(self) -> float:
+        return self.cpu_s + self.accelerator_s
 
 
-def _open(stack: contextlib.ExitStack, stage: Stage) -> tuple[Running, Path | None]:
-    path = stage.scratch("optimized") + ".onnx"
-    if not stage.device.provider.options:  # A model with compiled nodes cannot be saved.
-        with contextlib.suppress(LoadError):
-            session = stack.enter_context(stage.open(profile_prefix=stage.scratch("profile"), optimized_path=path))
-            return session, Path(path)
-    return stack.enter_context(stage.open(profile_prefix=stage.scratch("profile"))), None
-
-
-def _read_optimized(path: Path | None) -> Model | None:
+def _read_optimized(path: Path) -> Model | None:
     try:
-        return read_file(path) if path else None
+        return read_file(path)
     except NnperfError:
         return None
 
@@ -73,11 +47,12 @@ def _device(event: Event) -> str:
     return short_name(event.args.get("provider", ""))
 
 
-def _with_times(stage: Stage, counts: Measurement, runs: list[Run], optimized: Model | None) -> Measurement:
+def with_op_times(model: Model, device: Device, counts: Result, trace_file: Path) -> Result:
+    runs = trace.read(trace_file)
     if not runs:
         note = "No time per op: one run executes more ops than the runtime's profiler can record."
         return replace(counts, notes=(*counts.notes, note))
-    device, attribution = stage.device, Attribution(stage.model, counts.ops, optimized)
+    attribution = Attribution(model, counts.ops, _read_optimized(trace_file.with_name(OPTIMIZED_FILE)))
     first_run = runs[0].events
     if not device.is_cpu and first_run and all(_device(event) == "cpu" for event in first_run):
         raise NnperfError(
@@ -94,15 +69,15 @@ def _with_times(stage: Stage, counts: Measurement, runs: list[Run], optimized: M
         if row < 0:
             if (event.op_type, row) not in glue_rows:
                 glue_rows[event.op_type, row] = len(rows)
-                kind = "unattributed" if row == UNATTRIBUTED else "runtime"
-                rows.append(Op(f"({kind} {event.op_type})", event.op_type, kind, calls=0))
+                kind: RowKind = "unattributed" if row == UNATTRIBUTED else "runtime"
+                rows.append(Op.extra_row(kind, f"({kind} {event.op_type})", event.op_type))
             row = glue_rows[event.op_type, row]
         if row not in kernels or event.duration > kernels[row].duration:
             kernels[row] = event
         return row
 
     steps = [_spans(run, list(map(row_of, run.events)), has_device_times) for run in runs]
-    skipped = min(_WARMUP_RUNS, len(runs) - 1)
+    skipped = min(PROFILER_WARMUP_RUNS, len(runs) - 1)
     sums = [_by_row(spans) for spans in steps]
     for row, event in kernels.items():
         # Without device events, the host's time in a queued kernel says nothing about what the op costs.
@@ -111,15 +86,15 @@ def _with_times(stage: Stage, counts: Measurement, runs: list[Run], optimized: M
         if row >= len(counts.ops):
             rows[row] = replace(rows[row], calls=sum(span.op == row for span in steps[-1]))
     fused = attribution.fused()
-    hidden = any(op.domain == "unattributed" for op in rows) or (queued and not has_device_times)
+    hidden = any(op.kind == "unattributed" for op in rows) or (queued and not has_device_times)
     for row, op in enumerate(counts.ops):
         if row not in kernels:
             host = rows[fused[row]] if row in fused else None
             zero = None if hidden and op.op_type != "Constant" and (host is None or host.time_s is None) else 0.0
-            times = dict.fromkeys(("time_s", "cpu_time_s", "accelerator_time_s", "mean_time_s", "first_time_s"), zero)
-            rows[row] = replace(op, **times, fused_into=host and host.name, device=host and host.device)  # type: ignore[arg-type]
+            times: dict[str, Any] = dict.fromkeys(_TIMES, zero)
+            rows[row] = replace(op, **times, fused_into=host.name, device=host.device) if host else replace(op, **times)
     kernel_s = [(op.cpu_time_s or 0.0) + (op.accelerator_time_s or 0.0) for op in rows]
-    lost_s = sum(spent for op, spent in zip(rows, kernel_s, strict=True) if op.domain == "unattributed")
+    lost_s = sum(spent for op, spent in zip(rows, kernel_s, strict=True) if op.kind == "unattributed")
     summary = Profile(
         run_s=tuple(run.duration / 1e6 for run in runs[skipped:]),
         kernels=dict(sorted(Counter(kind for _, kind in {(e.name, e.op_type) for e in first_run}).items())),
@@ -148,20 +123,21 @@ def _spans(run: Run, rows: Sequence[int], has_device_times: bool) -> tuple[Span,
     return tuple(spans)
 
 
-def _by_row(spans: Sequence[Span]) -> dict[int, tuple[float, float, float]]:
-    """For one run: each row's first start, its CPU time and its accelerator time."""
-    totals: dict[int, tuple[float, float, float]] = {}
+def _by_row(spans: Sequence[Span]) -> dict[int, _Spent]:
+    totals: dict[int, _Spent] = {}
     for span in spans:
-        start, cpu, accelerator = totals.get(span.op, (span.start_s, 0.0, 0.0))
-        totals[span.op] = (start, cpu + span.cpu_s, accelerator + (span.accelerator_s or 0.0))
+        so_far = totals.get(span.op, _Spent(span.start_s))
+        accelerator_s = so_far.accelerator_s + (span.accelerator_s or 0.0)
+        totals[span.op] = _Spent(so_far.start_s, so_far.cpu_s + span.cpu_s, accelerator_s)
     return totals
 
 
-def _timed(op: Op, kernel: Event, runs: Sequence[tuple[float, float, float] | None], skipped: int, unknown: bool) -> Op:
+def _timed(op: Op, kernel: Event, runs: Sequence[_Spent | None], skipped: int, unknown: bool) -> Op:
     """An op's time is its lower quartile over the runs, which noise moves far less than the mean."""
-    warm = [run or (0.0, 0.0, 0.0) for run in runs[skipped:]]
-    cpu_s, accelerator_s = (quantile((run[part] for run in warm), 0.25) for part in (1, 2))
-    starts = [run[0] for run in runs[skipped:] if run]
+    warm = [run or _Spent() for run in runs[skipped:]]
+    cpu_s = quantile((run.cpu_s for run in warm), 0.25)
+    accelerator_s = quantile((run.accelerator_s for run in warm), 0.25)
+    starts = [run.start_s for run in runs[skipped:] if run]
     op = replace(
         op, device=_device(kernel), kernel=kernel.op_type, start_s=statistics.fmean(starts) if starts else None
     )
@@ -172,8 +148,8 @@ def _timed(op: Op, kernel: Event, runs: Sequence[tuple[float, float, float] | No
         time_s=cpu_s + accelerator_s,
         cpu_time_s=cpu_s,
         accelerator_time_s=accelerator_s,
-        mean_time_s=statistics.fmean(run[1] + run[2] for run in warm),
-        first_time_s=sum(runs[0][1:]) if runs[0] else 0.0,
+        mean_time_s=statistics.fmean(run.total_s for run in warm),
+        first_time_s=runs[0].total_s if runs[0] else 0.0,
     )
 
 
@@ -191,7 +167,7 @@ def arena_peak(events: Sequence[Event]) -> int | None:
 
 def _placement_notes(device: str, rows: Sequence[Op], no_device_times: bool) -> list[str]:
     notes = []
-    left = [op.name for op in rows if op.device == "cpu" and op.kernel and op.domain != "runtime"]
+    left = [op.name for op in rows if op.device == "cpu" and op.kernel and op.kind != "runtime"]
     if left:
         notes.append(f"{plural(len(left), 'op')} ran on the CPU, not on {device}: {some_of(left)}")
     if copies := [f"{op.calls} {op.op_type}" for op in rows if op.op_type.startswith("Memcpy")]:

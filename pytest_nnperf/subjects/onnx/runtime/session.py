@@ -1,22 +1,22 @@
 """One onnxruntime session, and the loop that times it.
 
-This file also runs as a script in another interpreter, to time a model on that interpreter's onnxruntime. So it
-imports nothing from the package: only the standard library, numpy and onnxruntime.
+This is the `Program` of an ONNX subject: a worker loads this file, perhaps in an interpreter that has another
+onnxruntime and none of this package. So it imports only the standard library, numpy and onnxruntime.
 """
 
 from __future__ import annotations
 
 import contextlib
 import io
-import json
 import os
-import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 CPU_PROVIDER = "CPUExecutionProvider"
+FELL_BACK = "fell back to the CPU"
+OPTIMIZED_FILE = "optimized.onnx"
 _LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 _STRING, _FIRST_EXOTIC_TYPE = 8, 16  # From bfloat16 on, numpy has no such type.
 _EXOTIC_NAMES = ("bfloat16", "float8", "float4", "int4", "int2")
@@ -27,6 +27,8 @@ class Spec:
     """How to set up a session."""
 
     model: str
+    weights_folder: str | None = None
+    """Where the paths of external data start, if that is not the model's own folder."""
     providers: list[str] = field(default_factory=lambda: [CPU_PROVIDER])
     provider_options: dict[str, str] = field(default_factory=dict)
     plugin_library: str | None = None
@@ -40,8 +42,12 @@ class Spec:
     optimization: str = "all"
     memory_pattern: bool = True
     libraries: list[str] = field(default_factory=list)
-    profile_prefix: str | None = None
-    optimized_path: str | None = None
+    preloads_cuda: bool = False
+    seed: int = 0
+    """For random ops that have none of their own."""
+    profile_folder: str | None = None
+    saves_optimized: bool = False
+    """Whether the graph that runs is saved in the profile's folder."""
 
 
 def plugin_devices(provider: str, library: str) -> list[Any]:
@@ -69,12 +75,15 @@ def _options(ort: Any, spec: Spec) -> Any:
     options.enable_mem_pattern = spec.memory_pattern
     for library in spec.libraries:
         options.register_custom_ops_library(library)
-    if spec.profile_prefix:
-        options.enable_profiling, options.profile_file_prefix = True, spec.profile_prefix
-    if spec.optimized_path:
-        options.optimized_model_filepath = spec.optimized_path
-        weights = os.path.basename(spec.optimized_path) + ".data"
-        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", weights)
+    if spec.weights_folder:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", spec.weights_folder)
+    if spec.profile_folder:
+        options.enable_profiling, options.profile_file_prefix = True, os.path.join(spec.profile_folder, "trace")
+    if spec.profile_folder and spec.saves_optimized:
+        options.optimized_model_filepath = os.path.join(spec.profile_folder, OPTIMIZED_FILE)
+        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "discarded")
+        if os.name == "posix":  # Only the graph is read back, so its weights need not reach the disk.
+            os.symlink(os.devnull, os.path.join(spec.profile_folder, "discarded"))
     return options
 
 
@@ -84,6 +93,10 @@ class Session:
     def __init__(self, spec: Spec, inputs: Mapping[str, tuple[Any, int]]) -> None:
         import onnxruntime as ort
 
+        if spec.preloads_cuda and hasattr(ort, "preload_dlls"):
+            with contextlib.redirect_stdout(io.StringIO()):
+                ort.preload_dlls()
+        ort.set_seed(spec.seed)
         options, chosen = _options(ort, spec), {}
         if spec.plugin_library is None:
             others: list[dict[str, str]] = [{} for _ in spec.providers[1:]]
@@ -93,14 +106,18 @@ class Session:
             if spec.device_index >= len(devices):
                 raise RuntimeError(f"the plugin found {len(devices)} devices")
             options.add_provider_for_devices([devices[spec.device_index]], spec.provider_options)
-        started = time.perf_counter()
+        model: str | bytes = spec.model
+        if spec.weights_folder:  # The runtime takes that folder only for a model that it is given as bytes.
+            with open(spec.model, "rb") as file:
+                model = file.read()
+        wall_start, cpu_start = time.perf_counter(), time.thread_time()
         with contextlib.redirect_stdout(io.StringIO()):
-            self._session = ort.InferenceSession(spec.model, options, enable_fallback=0, **chosen)
-        self.start_s = time.perf_counter() - started
-        self.version = str(ort.__version__)
+            self._session = ort.InferenceSession(model, options, enable_fallback=0, **chosen)
+        self.opening = (time.perf_counter() - wall_start, time.thread_time() - cpu_start)
+        self.runtime = str(ort.__version__)
         self._session.disable_fallback()
         if spec.providers[0] not in self._session.get_providers():
-            raise RuntimeError(f"{spec.providers[0]} did not start, and onnxruntime fell back to the CPU")
+            raise RuntimeError(f"{spec.providers[0]} did not start, and onnxruntime {FELL_BACK}")
         self._ort, self._spec, self._inputs = ort, spec, inputs
         self._run_options = ort.RunOptions()
         self._run_options.log_severity_level = 4
@@ -150,7 +167,7 @@ class Session:
 
         return call
 
-    def measure(self, calls: int, dropped: int = 0, with_copies: bool = False) -> list[tuple[float, float]]:
+    def run(self, calls: int, dropped: int = 0, with_copies: bool = False) -> list[tuple[float, float]]:
         """Wall seconds and this thread's CPU seconds for each call, after `dropped` untimed ones."""
         if not self._bound and not with_copies:
             self._call, self._bound = self._device_call(), True
@@ -165,19 +182,20 @@ class Session:
             samples.append((wall_end - wall_start, cpu_end - cpu_start))
         return samples
 
-    def outputs(self) -> list[tuple[list[int] | None, bool]]:
-        """Runs once. Returns each output's shape, and whether its values are finite."""
+    def outputs(self) -> list[tuple[str, list[int] | None, bool]]:
+        """Runs once. Returns each output's name and shape, and whether its values are finite."""
         import numpy as np
 
-        described: list[tuple[list[int] | None, bool]] = []
-        for output in self._with_copies():
-            if isinstance(output, np.ndarray):
-                described.append((list(output.shape), output.dtype.kind != "f" or bool(np.isfinite(output).all())))
+        described: list[tuple[str, list[int] | None, bool]] = []
+        for output, value in zip(self._session.get_outputs(), self._with_copies()):  # noqa: B905
+            if isinstance(value, np.ndarray):
+                finite = value.dtype.kind != "f" or bool(np.isfinite(value).all())
+                described.append((output.name, list(value.shape), finite))
             else:
-                described.append((None, True))
+                described.append((output.name, None, True))
         return described
 
-    def end_profiling(self) -> str:
+    def profile(self) -> str:
         return str(self._session.end_profiling())
 
     def close(self) -> None:
@@ -185,27 +203,19 @@ class Session:
         self._session = None
 
 
-def serve(inputs_path: str) -> None:
-    """Answers one JSON request a line: a method of `Session`, or "open", with its arguments."""
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # Whatever a library prints must not land among the replies.
-    sessions: dict[int, Session] = {}
-    for line in sys.stdin:
-        number, method, arguments = json.loads(line)
-        try:
-            if method == "open":
-                import numpy as np
-
-                with np.load(inputs_path) as arrays:
-                    inputs = {name: (arrays[f"arr_{i}"], kind) for i, (name, kind) in enumerate(arguments[1])}
-                sessions[number] = session = Session(Spec(**arguments[0]), inputs)
-                reply: dict[str, Any] = {"result": [session.start_s, session.version]}
-            else:
-                reply = {"result": getattr(sessions[number], method)(*arguments)}
-        except Exception as error:
-            reply = {"error": str(error)}
-        print(json.dumps(reply), file=replies, flush=True)
+def preload() -> None:
+    import numpy  # noqa: F401
+    import onnxruntime  # noqa: F401
 
 
-if __name__ == "__main__":
-    serve(sys.argv[1])
+def open_runner(spec: dict[str, Any], inputs_file: str, types: dict[str, int]) -> Session:
+    """The file holds the arrays of the inputs in the order of `types`."""
+    import numpy as np
+
+    with np.load(inputs_file) as file:
+        arrays = [file[f"arr_{index}"] for index in range(len(types))]
+    inputs = {
+        name: (array.astype(object) if kind == _STRING else array, kind)
+        for (name, kind), array in zip(types.items(), arrays)  # noqa: B905  Another interpreter may be Python 3.9.
+    }
+    return Session(Spec(**spec), inputs)

@@ -1,0 +1,129 @@
+"""The kinds of value that a setting can take. Each reads a Python or TOML value, and the texts of a flag."""
+
+from __future__ import annotations
+
+import numbers
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from . import units
+from .errors import NnperfError, suggest
+
+Parse = Callable[[Any, str], Any]
+"""Takes a value, and the words that name it in an error."""
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+class WrongFormError(NnperfError):
+    """A value of the wrong type or range. Whoever catches it adds what the setting expects."""
+
+
+def _last(texts: Sequence[str], what: str) -> Any:
+    return texts[-1]
+
+
+@dataclass(frozen=True)
+class Parser:
+    parse: Parse
+    from_flag: Callable[[Sequence[str], str], Any] = _last
+    """Turns each use of the flag into a value for `parse`."""
+
+
+def _text(value: Any, what: str) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str):
+        raise WrongFormError(f"{what}: {value!r} is not of type 'string'.")
+    if not text:
+        raise WrongFormError(f"{what}: it is empty.")
+    return text
+
+
+def _boolean(value: Any, what: str) -> bool:
+    if not isinstance(value, bool):
+        raise WrongFormError(f"{what}: {value!r} is not of type 'boolean'.")
+    return value
+
+
+def _duration(value: Any, what: str) -> float:
+    seconds = units.parse_seconds(value, what)
+    if not seconds:
+        raise NnperfError(f"{what}: {value!r} leaves no time to measure. Write it like '30 s'.")
+    return seconds
+
+
+def option_text(value: Any, what: str) -> str:
+    """A value as onnxruntime's tables of options take it."""
+    if isinstance(value, numbers.Integral):
+        return str(int(value))
+    if isinstance(value, str | float | os.PathLike):
+        return str(value)
+    raise WrongFormError(f"{what}: {value!r} is not a string, a number or a boolean.")
+
+
+TEXT = Parser(_text)
+BOOLEAN = Parser(_boolean, lambda texts, what: _BOOLEANS.get(texts[-1].lower(), texts[-1]))
+SECONDS = Parser(units.parse_seconds)
+DURATION = Parser(_duration)
+
+
+def whole_number(least: int, most: int | None = None) -> Parser:
+    def parse(value: Any, what: str) -> int:
+        is_whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
+        if isinstance(value, bool) or not is_whole:
+            raise WrongFormError(f"{what}: {value!r} is not of type 'integer'.")
+        if value < least:
+            raise WrongFormError(f"{what}: {value} is less than the minimum of {least}.")
+        if most is not None and value > most:
+            raise WrongFormError(f"{what}: {value} is greater than the maximum of {most}.")
+        return int(value)
+
+    def from_flag(texts: Sequence[str], what: str) -> int | str:
+        return int(texts[-1]) if re.fullmatch(r"-?[0-9]{1,9}", texts[-1].strip()) else texts[-1]
+
+    return Parser(parse, from_flag)
+
+
+def one_of(*choices: str) -> Parser:
+    def parse(value: Any, what: str) -> str:
+        if not isinstance(value, str) or value not in choices:
+            raise NnperfError(f"{what}: {value!r} is not a choice. {suggest(value, choices)}")
+        return value
+
+    return Parser(parse)
+
+
+def list_of(item: Parser) -> Parser:
+    """One item stands for a list of it. A flag takes items between commas."""
+
+    def parse(value: Any, what: str) -> tuple[Any, ...]:
+        items = value if isinstance(value, list | tuple | set | frozenset) else [value]
+        return tuple(item.parse(each, what) for each in items)
+
+    def from_flag(texts: Sequence[str], what: str) -> list[str]:
+        return [part.strip() for text in texts for part in text.split(",") if part.strip()]
+
+    return Parser(parse, from_flag)
+
+
+def pairs_from_flag(texts: Sequence[str], what: str) -> dict[str, str]:
+    pairs = [item.partition("=") for text in texts for item in re.split(r",(?=\s*[\w.]+\s*=)", text)]
+    if not all(sign for _, sign, _ in pairs):
+        raise WrongFormError(f"{what}: {texts[-1]!r} is not KEY=VALUE.")
+    return {key.strip(): value.strip() for key, _, value in pairs}
+
+
+def table_of(entry: Parse, noun: str, example: str, keys: Sequence[str] | None = None) -> Parser:
+    """`noun` is what a key names. With no `keys`, any is allowed."""
+
+    def parse(value: Any, what: str) -> dict[str, Any]:
+        if not isinstance(value, Mapping):
+            raise NnperfError(f"{what}: {value!r} does not say which {noun}. Write a table: {example}.")
+        for key in value:
+            if keys is not None and key not in keys:
+                raise NnperfError(f"{what}: unknown {noun} {key!r}. {suggest(key, keys)}")
+        return {str(key): entry(item, f"{what}.{key}") for key, item in value.items()}
+
+    return Parser(parse, pairs_from_flag)

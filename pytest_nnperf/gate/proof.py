@@ -1,0 +1,105 @@
+"""Proving a twin. It is refused only on evidence that would repeat; noise and a lack of time refuse nothing."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import NamedTuple
+
+from ..core.checks import FAIL, IMPROVED
+from ..core.metrics import COUNTS, TOLERANCES
+from ..core.progress import Progress
+from ..core.results import Profile, Result
+from ..core.units import format_change, format_shape
+from ..measure import paired, profiling
+from ..measure.worker import start_worker
+from ..references import twin
+from ..references.shelf import Shelf
+from ..references.twin import NoTwinError
+from ..subjects.base import Output, RunnerError, Side
+from . import statistics
+
+_MOST_ROUNDS = 40
+
+
+class Proof(NamedTuple):
+    content: bytes | None
+    """The twin, unless it was refused."""
+    refusal: str | None = None
+    is_complete: bool = True
+    """False if the rounds could not show that the twin runs as fast as its model, nor that it does not."""
+    unrepeatable: tuple[str, ...] = ()
+    """The counts that came out differently when counted twice."""
+
+
+def prove(model: Side, profile: Profile | None, shelf: Shelf, progress: Progress) -> Proof:
+    """`profile` is the model's."""
+    subject, unrepeatable = model.subject, _unrepeatable(model)
+    try:
+        content = twin.make(subject)
+        with subject.device.exclusive():
+            drawn = Side(shelf.open(content, model, subject.settings, subject.settings.twin), model.case, model.counts)
+            _check_work(model, drawn)
+            is_complete = subject.settings.twin == "exact" or _check_speed(model, drawn, profile, progress)
+    except NoTwinError as error:
+        return Proof(None, str(error), unrepeatable=unrepeatable)
+    except ValueError as error:
+        return Proof(None, f"the twin cannot be used, as {error}", unrepeatable=unrepeatable)
+    except RunnerError as error:
+        if error.subject_name != twin.NAME:
+            raise
+        return Proof(None, "the model does not run with drawn weights", unrepeatable=unrepeatable)
+    return Proof(content, None, is_complete, unrepeatable)
+
+
+def _unrepeatable(model: Side) -> tuple[str, ...]:
+    if not model.counts.depends_on_values:
+        return ()
+    again = model.subject.count(model.case, start_worker)
+    return tuple(metric.name for metric in COUNTS if metric.of(again) != metric.of(model.counts))
+
+
+def _outputs(side: Side) -> list[Output]:
+    with (
+        start_worker(side.subject.program) as worker,
+        contextlib.closing(side.subject.open(side.case, worker)) as runner,
+    ):
+        return runner.outputs()
+
+
+def _check_work(model: Side, drawn: Side) -> None:
+    """A twin must give finite outputs of the same shapes, by the same branches and trips."""
+    for real, twins in zip(_outputs(model), _outputs(drawn), strict=True):
+        if real.shape != twins.shape and not model.subject.is_random:
+            sizes = f"{format_shape(twins.shape)}, not {format_shape(real.shape)}"
+            raise NoTwinError(f"the model's output shape depends on its weights (the twin gave {sizes})")
+        if real.finite and not twins.finite:
+            raise NoTwinError("with drawn weights, its outputs are not finite")
+
+    def work(counts: Result) -> object:
+        return [(op.calls, op.macs) for op in counts.ops], [each.shape for each in counts.outputs]
+
+    if model.counts.depends_on_values and work(drawn.subject.count(drawn.case, start_worker)) != work(model.counts):
+        raise NoTwinError("the work that the model does depends on its weights")
+
+
+def _check_speed(model: Side, drawn: Side, profile: Profile | None, progress: Progress) -> bool:
+    """Whether the twin was shown to run as fast as its model. It is refused if the gate would see a change."""
+    tolerance = model.subject.settings.tolerance["latency"] or TOLERANCES["latency"]
+
+    def is_as_fast(found: statistics.Estimate) -> bool:
+        return found.rounds >= statistics.MIN_ROUNDS and found.low >= 1 - tolerance and found.high <= 1 + tolerance
+
+    def is_settled(replay: paired.Replay) -> bool:
+        verdict, found, is_decided = statistics.decide(replay.log_ratios, tolerance)
+        return is_as_fast(found) or (is_decided and verdict in (FAIL, IMPROVED)) or found.rounds >= _MOST_ROUNDS
+
+    replay = paired.replay(model, drawn, is_settled, lambda message: progress(f"proving the twin, {message}"))
+    verdict, found, _ = statistics.decide(replay.log_ratios, tolerance)
+    if verdict in (FAIL, IMPROVED):
+        raise NoTwinError(f"with drawn weights, the model's time changes by {format_change(found.ratio)}")
+    if is_as_fast(found):
+        return True
+    (profiled,) = profiling.profile([drawn], progress)
+    if profiled.profile and profile and profiled.profile.kernels != profile.kernels:
+        raise NoTwinError("with drawn weights, the runtime runs other kernels")
+    return False

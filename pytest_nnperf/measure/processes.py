@@ -1,0 +1,127 @@
+"""Starting and ending the processes that run `server.py`."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import importlib.util
+import itertools
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import IO, Any
+
+from ..subjects.base import Program
+from . import server
+
+# run_path keeps the script's own folder off sys.path.
+_START = "import runpy, sys; del sys.argv[0], sys.path[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+# Either library would start threads as it is imported, and a process with threads cannot be forked safely.
+_NO_THREADS = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
+_HUGE_PAGES = "glibc.malloc.hugetlb=1"
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    requests: IO[bytes]
+    replies: IO[bytes]
+    end: Callable[[], int | None]
+    """Kills it if need be, and returns its exit code. Call it once."""
+    is_forked: bool = False
+
+
+def _launch(program: Program, role: str, *, huge_pages: bool, **streams: Any) -> subprocess.Popen[bytes]:
+    spec = importlib.util.find_spec(program.module)
+    assert spec and spec.origin
+    environment, paths = os.environ | _NO_THREADS, [str(path) for path in sys.path]
+    if program.python not in (None, sys.executable):  # Our paths must not lend it our packages.
+        environment = {name: text for name, text in environment.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
+        paths = []
+    if huge_pages:
+        environment["GLIBC_TUNABLES"] = ":".join(filter(None, (_HUGE_PAGES, environment.get("GLIBC_TUNABLES"))))
+    python = (shutil.which(program.python) or program.python) if program.python else sys.executable
+    command = [python, "-c", _START, server.__file__, role, spec.origin, json.dumps(paths)]
+    return subprocess.Popen(command, env=environment, **streams)
+
+
+def _spawn(program: Program, log: IO[bytes], *, huge_pages: bool) -> Process:
+    pipe = subprocess.PIPE
+    child = _launch(program, "worker", huge_pages=huge_pages, stdin=pipe, stdout=pipe, stderr=log)
+    assert child.stdin and child.stdout
+
+    def end() -> int:
+        child.kill()
+        return child.wait()
+
+    return Process(child.pid, child.stdin, child.stdout, end)
+
+
+class _Nursery:
+    """A process that forks workers. It ends them, and then itself, when our end of its socket closes."""
+
+    def __init__(self, program: Program, huge_pages: bool) -> None:
+        self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._numbers, self._lock, self._owner = itertools.count(), threading.Lock(), os.getpid()
+        with theirs:
+            nowhere = subprocess.DEVNULL
+            self._process = _launch(
+                program, "nursery", huge_pages=huge_pages, stdin=theirs, stdout=nowhere, stderr=nowhere
+            )
+        atexit.register(self._close)
+
+    def _ask(self, pid: int | None, descriptors: list[int]) -> int | None:
+        """None if the nursery has gone, as it does when importing the program failed or started a thread."""
+        with self._lock, contextlib.suppress(OSError):
+            number = next(self._numbers)
+            socket.send_fds(self._control, [json.dumps([number, pid]).encode()], descriptors)
+            while message := self._control.recv(server.MESSAGE_BYTES):
+                answered, reply = json.loads(message)
+                if answered == number:  # An interrupt may have left an earlier reply unread.
+                    return int(reply)
+        return None
+
+    def fork(self, log: IO[bytes]) -> Process | None:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            pid = self._ask(None, [theirs.fileno(), log.fileno()])
+            if pid is None:
+                return None
+            return Process(pid, ours.makefile("wb"), ours.makefile("rb"), lambda: self._ask(pid, []), is_forked=True)
+
+    def _close(self) -> None:
+        if os.getpid() == self._owner:  # A forked child inherits its parent's exit handlers.
+            with contextlib.suppress(OSError):
+                self._control.shutdown(socket.SHUT_RDWR)
+            self._control.close()
+            self._process.wait()
+
+
+@cache
+def _nursery(program: Program, huge_pages: bool, owner: int) -> _Nursery:
+    """`owner` keeps a forked copy of this process from using its parent's."""
+    return _Nursery(program, huge_pages)
+
+
+def can_fork(program: Program) -> bool:
+    """Elsewhere than on Linux, system libraries start threads of their own."""
+    return program.may_fork and sys.platform == "linux"
+
+
+def get_ready(program: Program, *, huge_pages: bool = False) -> None:
+    """Starts a nursery now, so that it imports the program while we do other work."""
+    if can_fork(program):
+        _nursery(program, huge_pages, os.getpid())
+
+
+def start(program: Program, log: IO[bytes], *, huge_pages: bool) -> Process:
+    """A new worker, whose output goes to `log`. Raises OSError if the interpreter cannot be started."""
+    forked = _nursery(program, huge_pages, os.getpid()).fork(log) if can_fork(program) else None
+    return forked or _spawn(program, log, huge_pages=huge_pages)

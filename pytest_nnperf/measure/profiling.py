@@ -1,0 +1,65 @@
+"""Time per op. It explains a verdict and never makes one, because a profiler slows each op."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from ..core.progress import Progress
+from ..core.results import Result
+from ..subjects.base import PROFILER_WARMUP_RUNS, Side
+from .paired import together
+from .worker import start_worker
+
+
+class _Effort(NamedTuple):
+    fewest_runs: int
+    most_runs: int
+    target_s: float
+    most_events: int
+    """Writing and parsing an event costs about 20 microseconds."""
+
+
+_ALONE = _Effort(fewest_runs=3, most_runs=20, target_s=0.05, most_events=6000)
+_COMPARED = _Effort(fewest_runs=4, most_runs=40, target_s=0.3, most_events=24_000)
+_MOST_ASKED_RUNS = 100
+_MOST_EVENTS = 300_000
+_TIME_SHARE = 1 / 5
+"""Of `max_time`."""
+
+
+def _most_runs(sides: Sequence[Side], effort: _Effort) -> int:
+    events = max(1, *(sum(op.calls for op in side.counts.ops if op.op_type != "Constant") for side in sides))
+    asked = sides[0].subject.settings.runs
+    affordable = max(min(effort.most_runs, effort.most_events // events), 2 * effort.fewest_runs)
+    wanted = min(asked, _MOST_ASKED_RUNS) if asked else affordable
+    return max(min(wanted, _MOST_EVENTS // events - PROFILER_WARMUP_RUNS), 1)
+
+
+def profile(sides: Sequence[Side], progress: Progress) -> list[Result]:
+    """Each side's counts, with times on its ops. Several sides are run in turn, so that noise hits them alike."""
+    subject, effort = sides[0].subject, _ALONE if len(sides) == 1 else _COMPARED
+    with contextlib.ExitStack() as stack:
+        programs = dict.fromkeys(side.subject.program for side in sides)
+        started_workers = {program: stack.enter_context(start_worker(program)) for program in programs}
+        workers = [started_workers[side.subject.program] for side in sides]
+        jobs = [
+            partial(side.subject.open, side.case, worker, profiling=True)
+            for side, worker in zip(sides, workers, strict=True)
+        ]
+        runners = together(jobs, workers, subject.device.is_cpu)
+        started = time.perf_counter()
+        for runs in range(1, _most_runs(sides, effort) + PROFILER_WARMUP_RUNS + 1):
+            progress(f"profiling, run {runs}")
+            for runner in runners if runs % 2 else reversed(runners):
+                runner.run(1, with_copies=True)
+            spent_s = time.perf_counter() - started
+            enough = runs >= effort.fewest_runs + PROFILER_WARMUP_RUNS and spent_s > effort.target_s
+            out_of_time = spent_s + spent_s / runs > subject.settings.max_time * _TIME_SHARE
+            if not subject.settings.runs and (enough or out_of_time):
+                break
+        traces = [runner.profile() for runner in runners]
+    return [side.subject.with_op_times(side.counts, trace) for side, trace in zip(sides, traces, strict=True)]

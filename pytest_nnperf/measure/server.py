@@ -1,0 +1,144 @@
+"""The inside of a worker process: it hosts runners, and answers one JSON request a line.
+
+This file runs as a script, perhaps in an interpreter that lacks this package, so it imports only the standard library.
+It is started in one of two roles. As a worker it serves its standard input. As a nursery it imports the program once,
+and then forks a worker for each request: that is many times quicker than starting one, and safe, because a nursery has
+no thread and has opened nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib.util
+import json
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterable
+from typing import Any, TextIO
+
+_PR_SET_PDEATHSIG = 1
+MESSAGE_BYTES = 256
+
+
+class Server:
+    """A request is the name of an action with its arguments. Runners are known by their numbers."""
+
+    def __init__(self, program: Any) -> None:
+        self._program = program
+        self._runners: list[Any] = []
+
+    def answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return {"result": getattr(self, request["action"])(*request["arguments"])}
+        except Exception as error:  # A runtime's exceptions share no base class.
+            return {"error": str(error) or type(error).__name__}
+
+    def enter(self, folder: str, environment: dict[str, str]) -> None:
+        """A forked worker takes these from its owner, as a started one would."""
+        os.chdir(folder)
+        os.environ.clear()
+        os.environ.update(environment)
+
+    def open(self, arguments: dict[str, Any]) -> tuple[int, str, tuple[float, float]]:
+        runner = self._program.open_runner(**arguments)
+        self._runners.append(runner)
+        return len(self._runners) - 1, runner.runtime, runner.opening
+
+    def call(self, number: int, method: str, arguments: list[Any]) -> Any:
+        return getattr(self._runners[number], method)(*arguments)
+
+    def close(self) -> None:
+        for runner in self._runners:
+            runner.close()
+
+
+def _serve(program: Any, requests: Iterable[str], replies: TextIO) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        # If memory runs out, the kernel is to take this process and spare pytest.
+        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+            score.write("1000")
+    server = Server(program)
+    for line in requests:
+        print(json.dumps(server.answer(json.loads(line))), file=replies, flush=True)
+
+
+def _work(program: Any, replies: TextIO) -> None:
+    """A thread reads the requests, so that the process ends with its owner even in the middle of a run."""
+    requests: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+    def listen() -> None:
+        for line in sys.stdin:
+            requests.put(line)
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    _serve(program, iter(requests.get, ""), replies)
+
+
+def _fork(program: Any, control: socket.socket, channel: int, log: int) -> int:
+    pid = os.fork()
+    if pid:
+        return pid
+    try:
+        control.close()
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        _serve(program, os.fdopen(channel), os.fdopen(os.dup(channel), "w"))
+    finally:
+        os._exit(1)
+
+
+def _end(pid: int) -> int:
+    """The exit code. A process that has ended already keeps its own."""
+    os.kill(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _nurse(program: Any) -> None:
+    """A message with two descriptors asks for a worker, and one with a process id ends it."""
+    control, children = socket.socket(fileno=0), set()
+    try:
+        while len(os.listdir("/proc/self/task")) == 1:
+            message, descriptors, _, _ = socket.recv_fds(control, MESSAGE_BYTES, 2)
+            if not message:
+                break
+            number, pid = json.loads(message)
+            if descriptors:
+                reply = _fork(program, control, *descriptors)
+                children.add(reply)
+                for descriptor in descriptors:
+                    os.close(descriptor)
+            else:
+                children.remove(pid)
+                reply = _end(pid)
+            control.send(json.dumps([number, reply]).encode())
+    finally:
+        for pid in children:
+            _end(pid)
+
+
+def _main(role: str, program_file: str, paths: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The owner decides what an interrupt ends.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Whatever a library prints must not land among the replies.
+    sys.path[:] = json.loads(paths) or sys.path
+    spec = importlib.util.spec_from_file_location("nnperf_program", program_file)
+    assert spec and spec.loader
+    program = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(program)
+    program.preload()
+    if role == "nursery":
+        _nurse(program)
+    else:
+        _work(program, replies)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

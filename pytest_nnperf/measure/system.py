@@ -1,0 +1,55 @@
+"""What Linux tells of a process and of the machine. Elsewhere, each answer is None."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+
+_RESERVE_SHARE, _MOST_RESERVE_BYTES = 0.05, 512 << 20
+"""How much memory a worker must leave for the rest of the machine."""
+_CGROUPS = (
+    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
+    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+
+
+def _table(path: Path) -> dict[str, int]:
+    """The numbers in lines such as "VmRSS: 12 kB", with sizes in bytes."""
+    rows = (line.replace(":", " ").split() for line in path.read_text().splitlines())
+    return {row[0]: int(row[1]) * (1024 if row[-1] == "kB" else 1) for row in rows if row[1:] and row[1].isdecimal()}
+
+
+def resident_bytes(pid: int, *, peak: bool = False) -> int | None:
+    with contextlib.suppress(OSError):
+        return _table(Path(f"/proc/{pid}/status")).get("VmHWM" if peak else "VmRSS")
+    return None
+
+
+def _limits() -> list[tuple[int, int]]:
+    """All the memory and what is left of it, for the machine and for our container."""
+    found = []
+    with contextlib.suppress(OSError, KeyError):
+        machine = _table(Path("/proc/meminfo"))
+        found.append((machine["MemTotal"], machine["MemAvailable"]))
+    for folder, limit_file, used_file, reclaimable in _CGROUPS:
+        with contextlib.suppress(OSError, KeyError, ValueError):  # With no limit, it reads "max".
+            limit, used = (int(Path(folder, name).read_text()) for name in (limit_file, used_file))
+            found.append((limit, limit - used + _table(Path(folder, "memory.stat"))[reclaimable]))
+    return found
+
+
+def is_exhausting_memory(pid: int) -> bool:
+    """Whether memory is about to run out, and this process holds enough of it to be the cause."""
+    for total, left in _limits():
+        reserve = min(_RESERVE_SHARE * total, _MOST_RESERVE_BYTES)
+        if left < reserve < (resident_bytes(pid) or 0):
+            return True
+    return False
+
+
+def waited_s(pid: int) -> float | None:
+    """How long the process's threads have been ready to run with no core free for them."""
+    with contextlib.suppress(OSError):
+        files = list(Path(f"/proc/{pid}/task").glob("*/schedstat"))
+        return sum(int(file.read_text().split()[1]) for file in files) / 1e9 if files else None
+    return None

@@ -1,0 +1,221 @@
+"""A worker hosts runners in a process of its own, which is all that a crash, a hang or a lack of memory ends."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import os
+import queue
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+from ..core.errors import NnperfError, brief
+from ..core.units import format_seconds
+from ..subjects.base import Failure, Output, Program, Recipe, Runner, RunnerError, Sample
+from . import processes, system
+from .server import Server
+
+LEAST_PATIENCE_S = 5.0
+"""However small `max_time` is, a busy machine may hold a healthy run up for this long."""
+_WRITING_PROFILE_S = 120.0
+"""The runtime's largest trace is over 500 MB."""
+_WATCH_EVERY_S = 0.05
+
+
+class _StoppedError(Exception):
+    """The process is gone. The message goes on from the subject's name."""
+
+
+class _Channel(Protocol):
+    @property
+    def pid(self) -> int | None: ...
+
+    def ask(self, request: dict[str, Any], limit_s: float) -> dict[str, Any]: ...
+
+    def close(self) -> None: ...
+
+
+class _ThisProcess:
+    pid = None
+
+    def __init__(self, program: Program) -> None:
+        self._server = Server(importlib.import_module(program.module))
+
+    def ask(self, request: dict[str, Any], limit_s: float) -> dict[str, Any]:
+        return self._server.answer(request)
+
+    def close(self) -> None:
+        self._server.close()
+
+
+class _OtherProcess:
+    def __init__(self, program: Program, huge_pages: bool) -> None:
+        self._program = program
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115  `close` closes it.
+        try:
+            self._process = processes.start(program, self._log, huge_pages=huge_pages)
+        except OSError as error:
+            self._log.close()
+            raise _unusable(program, error.strerror) from None
+        self.pid: int = self._process.pid
+        self._has_answered = False
+        self._ending = threading.Lock()
+        self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, name="nnperf-worker", daemon=True).start()
+        if self._process.is_forked:
+            self._send({"action": "enter", "arguments": [os.getcwd(), dict(os.environ)]})
+
+    def _listen(self) -> None:
+        """A pipe cannot be read with a timeout on every system, and a queue can."""
+        with contextlib.suppress(OSError), self._process.replies as replies:
+            lines = iter(replies)
+            if self._process.is_forked:
+                next(lines, None)  # The answer to "enter".
+            for line in lines:
+                self._replies.put(line)
+        self._replies.put(b"")
+
+    def _send(self, request: dict[str, Any]) -> None:
+        with contextlib.suppress(OSError, ValueError):  # If it has gone, the wait for its reply says why.
+            self._process.requests.write(json.dumps(request).encode() + b"\n")
+            self._process.requests.flush()
+
+    def ask(self, request: dict[str, Any], limit_s: float) -> dict[str, Any]:
+        self._send(request)
+        deadline = time.monotonic() + limit_s
+        while True:
+            with contextlib.suppress(queue.Empty):
+                line = self._replies.get(timeout=_WATCH_EVERY_S)
+                break
+            if system.is_exhausting_memory(self.pid):
+                raise _StoppedError(
+                    "ran out of memory, and was stopped. Use smaller inputs, or a machine with more memory."
+                )
+            if time.monotonic() > deadline:
+                raise _StoppedError(
+                    f"did not finish in {format_seconds(limit_s)}, and was stopped. Look for a loop that never ends "
+                    "on these inputs. If it is only slow, raise max_time."
+                )
+        if not line.endswith(b"\n"):
+            raise self._death()
+        self._has_answered = True
+        reply: dict[str, Any] = json.loads(line)
+        return reply
+
+    def _death(self) -> Exception:
+        code = self._end()
+        self._log.seek(0)
+        last_words = "".join(self._log.read().decode(errors="replace").strip().splitlines()[-1:])
+        if code is not None and code >= 0 and not self._has_answered and not self._process.is_forked:
+            return _unusable(self._program, last_words or "it stopped without an answer")
+        cause = signal.Signals(-code).name if code and code < 0 else f"exit code {code}"
+        if cause == "SIGKILL":
+            return _StoppedError(
+                "was killed, most likely because it ran out of memory. Use smaller inputs, or a machine with more."
+            )
+        details = f"{cause}: {brief(last_words, width=200)}" if last_words else cause
+        return _StoppedError(f"crashed the runtime ({details}). Check its inputs' values, and any custom op.")
+
+    def _end(self) -> int | None:
+        is_first = self._ending.acquire(blocking=False)
+        return self._process.end() if is_first else None
+
+    def close(self) -> None:
+        self._end()
+        with contextlib.suppress(OSError):
+            self._process.requests.close()
+        self._log.close()
+
+
+def _unusable(program: Program, cause: object) -> NnperfError:
+    if program.python is None:
+        return NnperfError(
+            f"A worker process could not start: {brief(cause)}. Check that this Python can start itself."
+        )
+    return NnperfError(
+        f"baseline_python {program.python!r} cannot be used: {brief(cause)}. "
+        "Give the python of an environment that has numpy and the old onnxruntime."
+    )
+
+
+class _HostedRunner:
+    """A `Runner` that lives in a worker."""
+
+    def __init__(self, channel: _Channel, recipe: Recipe) -> None:
+        self._channel, self._recipe = channel, recipe
+        self._has_run = False
+        self._number, self.runtime, opening = self._ask(Failure.LOAD, "open", recipe.arguments)
+        self.opening = Sample(*opening)
+
+    def _ask(self, failure: Failure, action: str, *arguments: object, extra_s: float = 0.0) -> Any:
+        subject = self._recipe.subject
+        limit_s = max(subject.settings.max_time, LEAST_PATIENCE_S) + extra_s
+        if not self._has_run:
+            limit_s += self._recipe.start_s
+        try:
+            reply = self._channel.ask({"action": action, "arguments": arguments}, limit_s)
+        except _StoppedError as error:
+            raise RunnerError(f"{subject.name} {error}", Failure.STOP, subject.name) from None
+        if "error" in reply:
+            raise RunnerError(self._recipe.explain(failure, reply["error"]), failure, subject.name)
+        return reply["result"]
+
+    def _call(self, method: str, *arguments: object, extra_s: float = 0.0) -> Any:
+        result = self._ask(Failure.RUN, "call", self._number, method, arguments, extra_s=extra_s)
+        self._has_run = True
+        return result
+
+    def run(self, calls: int, dropped: int = 0, *, with_copies: bool = False) -> list[Sample]:
+        return [Sample(*each) for each in self._call("run", calls, dropped, with_copies)]
+
+    def outputs(self) -> list[Output]:
+        described = self._call("outputs")
+        return [Output(name, None if shape is None else tuple(shape), finite) for name, shape, finite in described]
+
+    def profile(self) -> Path:
+        return Path(self._call("profile", extra_s=_WRITING_PROFILE_S))
+
+    def close(self) -> None:
+        self._call("close")
+
+
+class Worker:
+    """Its runners are closed with it."""
+
+    def __init__(self, channel: _Channel) -> None:
+        self._channel = channel
+
+    @property
+    def is_apart(self) -> bool:
+        """Whether it has a process of its own."""
+        return self._channel.pid is not None
+
+    def open(self, recipe: Recipe) -> Runner:
+        return _HostedRunner(self._channel, recipe)
+
+    def confine(self, core: int) -> None:
+        """Keeps it on one core, where the system allows that."""
+        if self._channel.pid and hasattr(os, "sched_setaffinity"):
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(self._channel.pid, {core})
+
+    def waited_s(self) -> float:
+        """How long its threads have waited for a core, as far as the system tells."""
+        return (self._channel.pid and system.waited_s(self._channel.pid)) or 0.0
+
+
+def _connect(program: Program, huge_pages: bool) -> _Channel:
+    return _ThisProcess(program) if program.in_this_process else _OtherProcess(program, huge_pages)
+
+
+@contextlib.contextmanager
+def start_worker(program: Program, *, huge_pages: bool = False) -> Iterator[Worker]:
+    """`huge_pages` lessens the luck of where weights lie, but the worker's memory is then unlike production's."""
+    with contextlib.closing(_connect(program, huge_pages)) as channel:
+        yield Worker(channel)

@@ -1,0 +1,58 @@
+"""What a subject is compared with, or why there is nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ..core.results import Result
+from ..subjects.base import Side
+from .baseline.document import Baseline
+
+
+@dataclass(frozen=True)
+class Unwanted:
+    """Only budgets are checked."""
+
+
+@dataclass(frozen=True)
+class Unrecorded:
+    """There is no baseline yet."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class Damaged:
+    """A baseline, or its twin, is there and cannot be used."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class NoTwin:
+    reason: str
+    """A clause, such as "its outputs are not finite"."""
+
+
+@dataclass(frozen=True)
+class Other:
+    """Another subject, or only its counts."""
+
+    counts: Result
+    side: Side | None = None
+
+
+@dataclass(frozen=True)
+class Recorded:
+    baseline: Baseline
+    counts: Result
+    """By today's rules, if they could be applied."""
+    twin: Side | NoTwin | Damaged
+    twin_content: bytes | None = None
+    ungated: Mapping[str, str] = field(default_factory=dict)
+    """The reason for each count that is only reported."""
+    notes: tuple[str, ...] = ()
+
+
+Reference = Unwanted | Unrecorded | Damaged | Other | Recorded

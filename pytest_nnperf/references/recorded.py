@@ -1,0 +1,114 @@
+"""Finding a test's baseline and its twin, and bringing its counts up to today's rules."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ..core.errors import NnperfError
+from ..core.metrics import COUNTS
+from ..core.results import Result
+from ..measure.worker import start_worker
+from ..subjects.base import Identity, Side
+from .baseline import naming, store
+from .baseline.document import Baseline
+from .kinds import Damaged, NoTwin, Recorded, Unrecorded
+from .shelf import Shelf, check_size
+from .twin import MAX_UNPACKED_BYTES
+
+
+class Slot(NamedTuple):
+    """Where one model of one test keeps its baseline."""
+
+    root: Path
+    folder: Path
+    test: str
+    name: str | None
+
+    @property
+    def path(self) -> Path:
+        return self.folder / naming.relative_path(self.test, self.name)
+
+    @property
+    def project(self) -> str | None:
+        return naming.project_of(self.root, self.folder)
+
+    @property
+    def shown(self) -> str:
+        return naming.shown(self.path, self.root)
+
+
+def has_same_inputs(old: Result, new: Result) -> bool:
+    return set(old.inputs) == set(new.inputs)
+
+
+def find(slot: Slot, new: Side, identity: Identity, shelf: Shelf) -> Unrecorded | Damaged | Recorded:
+    try:
+        baseline = store.read(slot.path, slot.folder)
+    except ValueError as error:
+        return Damaged(f"The baseline {slot.shown} cannot be used: {error}.")
+    if baseline is None:
+        return Unrecorded(f"There is no baseline at {slot.shown}.")
+    _refuse_another_projects(baseline, slot)
+    reason = "This count did not repeat when it was recorded, so it is not gated."
+    no_twin = NoTwin(baseline.no_twin_reason or "it was recorded without one")
+    found = Recorded(baseline, baseline.counts, no_twin, ungated=dict.fromkeys(baseline.unrepeatable, reason))
+    if baseline.twin_sha256:
+        try:
+            content = store.read_twin(slot.path, slot.folder, baseline.twin_sha256, MAX_UNPACKED_BYTES[baseline.twin])
+            found = replace(found, twin=_twin_side(content, baseline, new, shelf), twin_content=content)
+        except (ValueError, NnperfError) as error:
+            name, cause = store.twin_path(slot.path, baseline.twin_sha256).name, str(error).rstrip(".")
+            found = replace(found, twin=Damaged(f"The baseline's twin {name} cannot be used: {cause}."))
+    return _by_todays_rules(found, new, same_graph=identity.graph_sha256 == baseline.graph_sha256)
+
+
+def _refuse_another_projects(baseline: Baseline, slot: Slot) -> None:
+    """A project that was only renamed, or cloned under another name, is not there under the old one."""
+    theirs = baseline.project
+    if theirs and theirs != slot.project and (slot.folder / theirs / slot.test.partition("::")[0]).exists():
+        raise NnperfError(
+            f"{slot.shown} belongs to a test of the same name in the project {theirs}. "
+            "Give each project a baseline_dir of its own, or rename one of the tests."
+        )
+
+
+def _twin_side(content: bytes, baseline: Baseline, new: Side, shelf: Shelf) -> Side:
+    today = new.subject.settings
+    settings = today if baseline.committed is None else today.as_recorded(baseline.committed)
+    subject = shelf.open(
+        content, new, settings, baseline.twin, external_data=baseline.external_data, python=today.baseline_python
+    )
+    if [node.op_type for node in subject.model.nodes] != [op.op_type for op in baseline.counts.ops]:
+        raise ValueError("it does not match the baseline's ops")
+    if has_same_inputs(baseline.counts, new.counts):
+        check_size(subject, new)
+    return Side(subject, new.case, baseline.counts)
+
+
+def _by_todays_rules(found: Recorded, new: Side, *, same_graph: bool) -> Recorded:
+    """When a formula has been corrected, the old side is counted again, so that the correction is no regression."""
+    baseline, old = found.baseline, found.counts
+    twin = found.twin if isinstance(found.twin, Side) else None
+    today = new.subject.revisions()
+    for kind, revision in twin.subject.revisions().items() if twin else ():
+        today[kind] = max(today.get(kind, revision), revision)
+    same_rules = all(today.get(kind, revision) == revision for kind, revision in baseline.revisions.items())
+    if same_rules and baseline.settings.conv_transpose == new.subject.settings.conv_transpose:
+        return found
+    same_inputs = has_same_inputs(old, new.counts)
+    if same_inputs and same_graph and len(old.ops) == len(new.counts.ops):
+        fresh = new.counts
+    elif same_inputs and twin:
+        fresh = twin.subject.count(twin.case, start_worker)
+    else:
+        reason = "The counting rules have changed, and the baseline cannot be counted again. Update it."
+        return replace(found, ungated={metric.name: reason for metric in COUNTS})
+    ops = tuple(
+        replace(op, name=was.name, scope=was.scope, source=was.source, stack=())
+        for op, was in zip(fresh.ops, old.ops, strict=True)
+    )
+    counts = replace(fresh, model=old.model, ops=ops, notes=())
+    note = "The counting rules have changed, so the baseline was counted again by today's."
+    return replace(found, counts=counts, twin=twin._replace(counts=counts) if twin else found.twin, notes=(note,))

@@ -1,0 +1,133 @@
+"""The files from which onnxruntime opens one model. Each is written when first needed."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import tempfile
+import weakref
+from collections.abc import Iterator
+from enum import Enum, auto
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ....core import scratch
+from ....core.errors import NnperfError
+from ..model import dtypes, write
+from ..model.graph import Model
+from ..model.inputs import Feeds
+from .providers import import_onnxruntime
+
+_FIRST_RUNTIME_THAT_LINKS = (1, 22)
+
+
+class Purpose(Enum):
+    TIMING = auto()
+    PROFILING = auto()
+    """It needs the tags that lead from kernels back to nodes."""
+    OBSERVING = auto()
+    """It needs the extra nodes that show what only values decide."""
+
+
+class Form(Enum):
+    ORIGINAL = auto()
+    """The user's own file."""
+    LINKED = auto()
+    """The graph with tags, which refers to the weights in the user's files."""
+    COPY = auto()
+    """The graph with tags, and a copy of the weights."""
+
+
+class ModelFile(NamedTuple):
+    path: Path
+    weights_folder: Path | None = None
+
+
+def _storable(array: dtypes.Array, dtype: int) -> dtypes.Array:
+    """A form that plain numpy loads without pickle."""
+    if dtype == dtypes.STRING:
+        return array.astype(str)
+    return array if dtype in dtypes.NATIVE else array.view(f"u{array.itemsize}")
+
+
+class Files:
+    def __init__(self, model: Model, external_data: bool = False) -> None:
+        """`external_data` asks for a copy with its weights in a file of their own, though they would fit inline."""
+        self.model = model
+        self._wants_external_data = external_data
+        self._written: dict[tuple[Form, bool], ModelFile] = {}
+        self._inputs: weakref.WeakKeyDictionary[Feeds, Path] = weakref.WeakKeyDictionary()
+        self._numbers = itertools.count()
+        self._cleanup = contextlib.ExitStack()
+
+    @cached_property
+    def external_data(self) -> bool:
+        return self._wants_external_data or write.has_external_data(self.model)
+
+    @cached_property
+    def folder(self) -> Path:
+        with self.writing():
+            return self._cleanup.enter_context(scratch.folder())
+
+    def new_path(self, stem: str) -> Path:
+        return self.folder / f"{stem}{next(self._numbers)}"
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise NnperfError(
+                f"Could not write a working file for {self.model.name} under {tempfile.gettempdir()}: "
+                f"{error.strerror}. Free some space, or point TMPDIR at a folder that has it."
+            ) from None
+
+    @cached_property
+    def _weights_folder(self) -> Path | None:
+        """Raises MissingWeightsError, which says more than the runtime would."""
+        for stored in self.model.stored.values():
+            if stored.source.locate:
+                stored.source.locate()
+        return write.folder_of_weights(self.model)
+
+    def forms(self, purpose: Purpose) -> list[Form]:
+        """The forms to try, best first. A copy opens where the others may not, as with nodes that share a name."""
+        version = tuple(int(part) for part in import_onnxruntime().__version__.split(".")[:2])
+        can_link = self._weights_folder is not None and version >= _FIRST_RUNTIME_THAT_LINKS
+        if purpose is not Purpose.TIMING:
+            return [Form.LINKED, Form.COPY] if can_link else [Form.COPY]
+        if self.model.file:
+            return [Form.ORIGINAL, Form.COPY]
+        # Linked weights are mapped from their file, which is how production opens them only if they are external.
+        return [Form.LINKED, Form.COPY] if can_link and self.external_data else [Form.COPY]
+
+    def get(self, form: Form, purpose: Purpose) -> ModelFile:
+        if form is Form.ORIGINAL:
+            assert self.model.file
+            return ModelFile(self.model.file)
+        observing = purpose is Purpose.OBSERVING
+        if (form, observing) not in self._written:
+            path = self.new_path("model").with_suffix(".onnx")
+            with self.writing():
+                if form is Form.LINKED and self._weights_folder:
+                    write.write_linked(self.model, path, self._weights_folder, observing=observing)
+                    self._written[form, observing] = ModelFile(path, self._weights_folder)
+                else:
+                    write.write_copy(self.model, path, external_data=self.external_data, observing=observing)
+                    self._written[form, observing] = ModelFile(path)
+        return self._written[form, observing]
+
+    def inputs(self, case: Feeds) -> Path:
+        """An .npz file of the arrays, in the order of `case.types`."""
+        if case not in self._inputs:
+            path = self.new_path("inputs").with_suffix(".npz")
+            with self.writing():
+                np.savez(path, *(_storable(case.arrays[name], dtype) for name, (dtype, _) in case.types.items()))
+            self._inputs[case] = path
+        return self._inputs[case]
+
+    def close(self) -> None:
+        self._cleanup.close()

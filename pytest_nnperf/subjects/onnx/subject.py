@@ -1,0 +1,191 @@
+"""An ONNX model as a `Subject`."""
+
+from __future__ import annotations
+
+import contextlib
+import zlib
+from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from ...core.results import Result, Roofline
+from ...core.settings import Settings
+from ..base import Failure, Identity, Program, Recipe, Runner, RunnerError, StartWorker, Worker
+from .counting.count import count, revisions
+from .counting.observed import Observed
+from .model import digests, roles
+from .model.build import MissingWeightsError
+from .model.graph import Model
+from .model.inputs import Feeds, find_file, resolve
+from .model.load import load
+from .runtime import devices, messages, probes, profiler, session, trace
+from .runtime.devices import Device
+from .runtime.files import Files, Purpose
+from .runtime.observe import observations
+from .runtime.providers import import_onnxruntime
+
+# How long starting may take before it is taken for a hang.
+_SLOWEST_LOADING_BYTES_PER_S = 10e6
+_SLOWEST_LOADING_NODES_PER_S = 200
+_SLOWEST_ACCELERATOR_START_S = 120.0
+_SLOWEST_COMPILATION_S = 3600.0
+_PROBE_RUNS = 8
+
+
+@dataclass(frozen=True)
+class OnnxSubject:
+    files: Files
+    settings: Settings
+    root: Path
+    python: str | None = None
+    """The interpreter that runs it, if that is not ours."""
+
+    @property
+    def model(self) -> Model:
+        return self.files.model
+
+    @property
+    def name(self) -> str:
+        return self.model.name
+
+    def with_settings(self, settings: Settings) -> OnnxSubject:
+        return replace(self, settings=settings)
+
+    def as_old_side(self, settings: Settings) -> OnnxSubject:
+        return replace(self, settings=settings, python=settings.baseline_python)
+
+    def count(self, case: Feeds, start_worker: StartWorker) -> Result:
+        observe = partial(self._observe, case=case, start_worker=start_worker)
+        return count(self.model, case, self.settings.conv_transpose, self.root, observe)
+
+    def _observe(self, model: Model, case: Feeds, start_worker: StartWorker) -> Observed | str:
+        """Runs a model, or a part of it, once. Always on the CPU, so that counts do not depend on the device."""
+        plain = Settings(
+            device="cpu",
+            optimization="none",
+            max_time=self.settings.max_time,
+            custom_op_libraries=self.settings.custom_op_libraries,
+        )
+        try:
+            with (
+                contextlib.closing(OnnxSubject(Files(model), plain, self.root)) as subject,
+                start_worker(subject.program) as worker,
+            ):
+                runner = subject._open(case, worker, Purpose.OBSERVING, memory_pattern=False)
+                runner.run(1)
+                runs = trace.read(runner.profile())
+        except RunnerError as error:
+            if error.failure is not Failure.LOAD:
+                raise
+            return str(error).replace("\n", " ")
+        if not runs:
+            return "it executes more than the million ops that the runtime's profiler can record."
+        return observations(runs[0])
+
+    def revisions(self) -> dict[str, int]:
+        return revisions(self.model)
+
+    def identify(self, case: Feeds) -> Identity:
+        try:
+            weights = digests.tensors_digest(self.model.stored.values())
+        except MissingWeightsError:
+            weights = None
+        inputs = digests.arrays_digest(case.arrays.values())
+        return Identity(digests.graph_digest(self.model), weights, inputs, self.files.external_data)
+
+    @property
+    def device(self) -> Device:
+        return devices.choose(self.settings.device)
+
+    @property
+    def runtime(self) -> str:
+        return str(import_onnxruntime().__version__)
+
+    @property
+    def program(self) -> Program:
+        device = self.device
+        is_registered_here = device.plugin_library == ""
+        return Program(session.__name__, self.python, may_fork=device.is_cpu, in_this_process=is_registered_here)
+
+    @property
+    def is_random(self) -> bool:
+        return any(node.op_type in roles.RANDOM for node in self.model.nodes)
+
+    def open(self, case: Feeds, worker: Worker, *, seed: int = 0, profiling: bool = False) -> Runner:
+        spread = zlib.crc32(f"seed {seed}".encode())  # The runtime's first draws from a small seed are all near 0.
+        if not profiling:
+            return self._open(case, worker, Purpose.TIMING, seed=spread)
+        try:
+            return self._open(case, worker, Purpose.PROFILING, seed=spread, saves_optimized=not self.device.compiles)
+        except RunnerError as error:
+            if error.failure is not Failure.LOAD:
+                raise
+        return self._open(case, worker, Purpose.PROFILING, seed=spread)  # A graph with compiled nodes cannot be saved.
+
+    def _open(self, case: Feeds, worker: Worker, purpose: Purpose, **spec: Any) -> Runner:
+        """Tries each form of the model in turn. If none opens, the first refusal is the one to act on."""
+        explain = partial(messages.explain, self.model, self.device, self.settings, self.python)
+        refusals = []
+        try:
+            for form in self.files.forms(purpose):
+                file = self.files.get(form, purpose)
+                spec["weights_folder"] = file.weights_folder and str(file.weights_folder)
+                if purpose is not Purpose.TIMING:
+                    folder = self.files.new_path("profile")
+                    folder.mkdir()
+                    spec["profile_folder"] = str(folder)
+                arguments = {
+                    "spec": asdict(self.device.spec(file.path, self.files.folder / "engines", self.settings, **spec)),
+                    "inputs_file": str(self.files.inputs(case)),
+                    "types": {name: dtype for name, (dtype, _) in case.types.items()},
+                }
+                try:
+                    return worker.open(Recipe(self, arguments, explain, self._start_s()))
+                except RunnerError as error:
+                    if error.failure is not Failure.LOAD:
+                        raise
+                    refusals.append(str(error))
+        except MissingWeightsError as error:
+            refusals.append(str(error))
+        raise RunnerError(refusals[0], Failure.LOAD, self.name)
+
+    def _start_s(self) -> float:
+        if self.device.compiles:
+            return _SLOWEST_COMPILATION_S
+        loading_s = sum(each.nbytes for each in self.model.stored.values()) / _SLOWEST_LOADING_BYTES_PER_S
+        loading_s += len(self.model.nodes) / _SLOWEST_LOADING_NODES_PER_S
+        return loading_s if self.device.is_cpu else loading_s + _SLOWEST_ACCELERATOR_START_S
+
+    def with_op_times(self, counts: Result, trace: Path) -> Result:
+        return profiler.with_op_times(self.model, self.device, counts, trace)
+
+    def limits(self, start_worker: StartWorker) -> Roofline:
+        return device_limits(self.device.name, self.settings.threads, start_worker)
+
+    def close(self) -> None:
+        self.files.close()
+
+
+@cache
+def device_limits(device: str, threads: int, start_worker: StartWorker) -> Roofline:
+    """Measured once in each process."""
+    settings = Settings(device=device, threads=threads)
+
+    def best_s(model: Model) -> float:
+        with (
+            contextlib.closing(OnnxSubject(Files(model), settings, Path())) as probe,
+            start_worker(probe.program) as worker,
+        ):
+            return min(sample.wall_s for sample in probe.open(resolve(model), worker).run(_PROBE_RUNS))
+
+    return probes.roofline(best_s, on_cpu=devices.choose(device).is_cpu)
+
+
+def load_onnx(
+    source: Any, inputs: Any, dims: Any, settings: Settings, root: Path, *, is_old: bool
+) -> tuple[OnnxSubject, Feeds]:
+    libraries = tuple(str(find_file(path, root, "custom-op library")) for path in settings.custom_op_libraries)
+    settings = replace(settings, custom_op_libraries=libraries)
+    model, feeds = load(source, inputs, dims, settings, root, is_old=is_old)
+    return OnnxSubject(Files(model), settings, root, settings.baseline_python if is_old else None), feeds

@@ -1,0 +1,166 @@
+"""A table of situations, with no model and no clock."""
+
+import math
+from dataclasses import replace
+
+import pytest
+
+from pytest_nnperf.core import metrics
+from pytest_nnperf.core.results import Result, TensorInfo
+from pytest_nnperf.core.settings import Settings
+from pytest_nnperf.gate import counts
+from pytest_nnperf.gate.judge import Evidence, judge
+from pytest_nnperf.gate.plan import OldSide, Situation, plan
+from pytest_nnperf.measure.paired import Replay, Round
+from pytest_nnperf.measure.timing import Clock, Samples
+from pytest_nnperf.references.baseline import document
+from pytest_nnperf.references.baseline.document import Baseline, CountingSettings, StoredTime
+from pytest_nnperf.references.kinds import Damaged, NoTwin, Other, Recorded, Unrecorded, Unwanted
+from pytest_nnperf.subjects.base import Identity, Sample, Side
+
+X, Y, Z = (TensorInfo(name, "float32", (4,)) for name in "xyz")
+COUNTS = Result("model", 100, 100, 100, 400, 400, ops=(), inputs=(X,), outputs=(Y, Z))
+TWIN = Side(None, None, COUNTS)
+RECORDED = Identity("a" * 64, "b" * 64, "c" * 64, False)
+RETRAINED = replace(RECORDED, weights_sha256="d" * 64)
+BASELINE = Baseline(
+    "test", None, COUNTS, CountingSettings("input", ()), {}, RECORDED.graph_sha256, "1.0",
+    weights_sha256=RECORDED.weights_sha256, inputs_sha256=RECORDED.inputs_sha256, external_data=False,
+    committed=Settings().committed(),
+)  # fmt: skip
+
+
+def situation(twin=TWIN, stored=True, runtime="1.0", identity=RETRAINED, new=COUNTS, version=2, flags=None, **settings):
+    baseline = replace(BASELINE, times={"here": StoredTime("1.0", 1.0, 1.0)} if stored else {})
+    if version == 1:
+        baseline = replace(baseline, schema_version=1, committed=None, inputs_sha256=None, external_data=None)
+    chosen = Settings().merged(flags or {}, "flag", by_flag=True).merged(settings, "call")
+    return Situation(new, chosen, Recorded(baseline, COUNTS, twin), (), True, identity, "here", runtime)
+
+
+def samples(seconds):
+    once = [Sample(seconds, seconds)]
+    return Samples("cpu", 1, Clock.CPU, "1.0", once, once, 1, once)
+
+
+def judged(given, ratio=1.0, today_s=1.0):
+    """`ratio` is what any replay finds, and `today_s` is the new side's own time, which was 1 when recorded."""
+    planned = plan(given)
+    replay = Replay(samples(today_s / ratio), samples(today_s), [Round(math.log(ratio))] * 8)
+    new = replace(given.counts, timing=samples(today_s).timing())
+    replayed = planned.old_side is not OldSide.NOTHING
+    return judge(given, planned, Evidence(new, given.old_counts, replay if replayed else None, today_s))
+
+
+def time_verdicts(comparison):
+    return {check.metric: check.verdict for check in comparison.checks if check.metric in ("latency", "drift")}
+
+
+NONE = NoTwin("why")
+OFF, DRIFT_OFF = {"latency": "off"}, {"drift": "off"}
+OTHER_INPUTS = replace(COUNTS, inputs=(X._replace(shape=(2,)),))
+TABLE = {
+    "twin": (situation(), {}, {"latency": "pass"}),
+    "twin, slower": (situation(), {"ratio": 1.2}, {"latency": "fail"}),
+    "twin, faster": (situation(), {"ratio": 0.8}, {"latency": "improved"}),
+    "twin, slow machine": (situation(), {"today_s": 3}, {"latency": "pass"}),
+    "twin, no stored time": (situation(stored=False), {"ratio": 1.2}, {"latency": "fail"}),
+    "twin, upgrade": (situation(runtime="2.0"), {}, {"latency": "pass", "drift": "pass"}),
+    "twin, slow upgrade": (situation(runtime="2.0"), {"today_s": 2}, {"latency": "pass", "drift": "fail"}),
+    "twin, upgrade and edit": (
+        situation(runtime="2.0"),
+        {"today_s": 2, "ratio": 2},
+        {"latency": "fail", "drift": "pass"},
+    ),
+    "twin, upgrade, no stored time": (
+        situation(stored=False, runtime="2.0"),
+        {},
+        {"latency": "pass", "drift": "inconclusive"},
+    ),
+    "twin, upgrade, old interpreter": (
+        situation(stored=False, runtime="2.0", baseline_python="old"),
+        {},
+        {"latency": "pass"},
+    ),
+    "twin, upgrade, drift off": (situation(runtime="2.0", tolerance=DRIFT_OFF), {"today_s": 2}, {"latency": "pass"}),
+    "twin, latency off": (situation(tolerance=OFF), {"ratio": 2}, {}),
+    "twin, latency off, upgrade": (situation(tolerance=OFF, runtime="2.0"), {"today_s": 2}, {"drift": "fail"}),
+    "twin, other inputs": (situation(new=OTHER_INPUTS, runtime="2.0"), {"ratio": 2}, {}),
+    "damaged twin": (situation(Damaged("why")), {}, {"latency": "missing"}),
+    "no twin": (situation(NONE), {}, {"drift": "pass"}),
+    "no twin, slower": (situation(NONE), {"today_s": 2}, {"drift": "fail"}),
+    "no twin, drift off": (situation(NONE, tolerance=DRIFT_OFF), {"today_s": 2}, {}),
+    "no twin, no stored time": (situation(NONE, stored=False), {}, {"latency": "missing"}),
+    "no twin, no stored time, off": (situation(NONE, stored=False, tolerance=OFF), {}, {}),
+    "no twin, unchanged": (situation(NONE, identity=RECORDED), {"today_s": 2}, {"latency": "pass"}),
+    "no twin, unchanged, format 1": (situation(NONE, identity=RECORDED, version=1), {"today_s": 2}, {"drift": "fail"}),
+    "no twin or time, unchanged, format 1": (
+        situation(NONE, False, identity=RECORDED, version=1),
+        {},
+        {"latency": "pass"},
+    ),
+    "no twin, other settings": (
+        situation(NONE, identity=RECORDED, optimization="none"),
+        {"ratio": 2},
+        {"latency": "fail"},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_each_situation_gets_its_time_checks(name):
+    given, measured, expected = TABLE[name]
+    assert time_verdicts(judged(given, **measured)) == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "old_side"),
+    [
+        ({}, OldSide.NOTHING),
+        ({"flags": {"threads": 4}}, OldSide.NOTHING),
+        ({"stored": False}, OldSide.NOTHING),
+        ({"threads": 4}, OldSide.ITSELF),
+        ({"runtime": "2.0"}, OldSide.ITSELF),
+        ({"baseline_python": "old"}, OldSide.ITSELF),
+        ({"identity": replace(RECORDED, inputs_sha256="other")}, OldSide.ITSELF),
+        ({"identity": RETRAINED}, OldSide.REFERENCE),
+        ({"identity": replace(RECORDED, graph_sha256="other")}, OldSide.REFERENCE),
+        ({"identity": replace(RECORDED, external_data=True)}, OldSide.REFERENCE),
+        ({"identity": replace(RECORDED, weights_sha256=None)}, OldSide.REFERENCE),
+    ],
+)
+def test_only_a_subject_that_is_the_same_in_every_way_goes_without_a_replay(change, old_side):
+    assert plan(situation(**{"identity": RECORDED} | change)).old_side is old_side
+
+
+@pytest.mark.parametrize(
+    ("asked", "computed", "passes"), [([], (Y,), True), (["y"], (Y,), False), (["z", "y"], (Z, Y), True)]
+)
+def test_asking_for_other_outputs_fails_but_a_model_may_lose_one(asked, computed, passes):
+    assert judged(situation(new=replace(COUNTS, outputs=computed), outputs=asked)).passed is passes
+
+
+@pytest.mark.parametrize(
+    ("reference", "verdicts"),
+    [
+        (Unwanted(), set()),
+        (Unrecorded("why"), {"missing"}),
+        (Damaged("why"), {"missing"}),
+        (Other(replace(COUNTS, macs=50)), {"pass", "fail"}),
+    ],
+)
+def test_each_other_kind_of_reference(reference, verdicts):
+    assert {check.verdict for check in judged(Situation(COUNTS, Settings(), reference)).checks} == verdicts
+
+
+def test_a_new_count_is_one_entry_and_a_baseline_that_lacks_it_still_opens(monkeypatch):
+    without = document.dump(BASELINE)
+    added = metrics.Metric("peak_rss_bytes", "a new count", metrics.Rule.EXACT, metrics.WEIGHTS, 0.01)
+    for module in (counts, document):
+        monkeypatch.setattr(module, "COUNTS", (*metrics.COUNTS, added))
+    settings = replace(Settings(), tolerance={**Settings().tolerance, added.name: added.tolerance})
+    stored = document.dump(replace(BASELINE, counts=replace(COUNTS, peak_rss_bytes=1)))
+    new = replace(COUNTS, peak_rss_bytes=2)
+    for content, failures in ((without, []), (stored, [added.name])):
+        checks = counts.against_reference(document.parse(content).counts, new, settings, {})
+        assert [check.metric for check in checks if check.verdict == "fail"] == failures

@@ -1,0 +1,129 @@
+"""Each part of the method has a made-up machine on which the verdict is wrong without it."""
+
+import itertools
+import os
+
+import pytest
+
+from pytest_nnperf import compare
+from pytest_nnperf.measure import worker
+from tests import models
+
+WEIGHT_BOUND = models.mlp((1024, 1024), batch=1)
+
+
+def latency(old, new, **settings):
+    return next(each for each in compare(old, new, device="cpu", **settings).checks if each.metric == "latency")
+
+
+@pytest.fixture
+def pair(project, clock):
+    """Two files of one model, and a test of whether a session is the new one's."""
+    clock.seconds = lambda spec: 1e-3
+    project.save(models.mlp(), "new.onnx")
+    return "model.onnx", "new.onnx"
+
+
+def is_new(spec):
+    return spec.model.endswith("new.onnx")
+
+
+def test_time_spent_waiting_for_a_core_is_not_the_models(pair, clock):
+    clock.waiting = lambda spec: 1e-3 if is_new(spec) else 0
+    assert latency(*pair).verdict == "pass"
+    assert latency(*pair, threads=2).verdict == "fail"
+
+
+def test_a_machine_that_keeps_slowing_down_is_no_regression(pair, clock):
+    clock.seconds = lambda spec: 1e-3 * 1.08 ** len(clock.calls)
+    check = latency(*pair)
+    assert (check.verdict, check.ratio) == ("pass", pytest.approx(1, abs=0.01))
+
+
+def test_one_unlucky_session_is_no_regression(pair, clock):
+    new_sessions = []
+
+    def seconds(spec):
+        if is_new(spec) and not any(each is spec for each in new_sessions):
+            new_sessions.append(spec)
+        return 2e-3 if any(each is spec for each in new_sessions[:2]) else 1e-3
+
+    clock.seconds = seconds
+    assert latency(*pair).verdict == "pass"
+
+
+def test_one_unlucky_process_is_no_regression_of_a_model_bound_by_its_weights(pair, project, clock, monkeypatch):
+    for name in pair:
+        project.save(WEIGHT_BOUND, name)
+    real, asked, hosts_of_new = worker._ThisProcess.ask, [], {}
+
+    def ask(process, *arguments):
+        asked.append(process)
+        return real(process, *arguments)
+
+    def seconds(spec):
+        is_unlucky = is_new(spec) and hosts_of_new.setdefault(asked[-1], len(hosts_of_new)) < 2
+        return 2e-3 if is_unlucky else 1e-3
+
+    monkeypatch.setattr(worker._ThisProcess, "ask", ask)
+    clock.seconds = seconds
+    assert latency(*pair).verdict == "pass"
+
+
+def test_weights_that_come_back_into_the_cache_slowly_are_not_timed_until_they_have(pair, project, monkeypatch):
+    for name in pair:
+        project.save(WEIGHT_BOUND, name)
+    dropped, real = [], worker._HostedRunner.run
+    monkeypatch.setattr(
+        worker._HostedRunner, "run", lambda *given, **named: dropped.extend(given[2:]) or real(*given, **named)
+    )
+    latency(*pair)
+    assert set(dropped) == {8}
+
+
+@pytest.mark.parametrize(("slowdown", "verdict"), [(1.0, "pass"), (1.2, "fail")])
+def test_threads_that_wait_for_cores_are_compared_on_one_and_the_note_says_so(
+    pair, clock, monkeypatch, slowdown, verdict
+):
+    waited = itertools.count()
+    monkeypatch.setattr(worker.Worker, "waited_s", lambda self: next(waited))
+    clock.waiting = lambda spec: 5e-3 if is_new(spec) else 0
+    clock.seconds = lambda spec: 1e-3 * (slowdown if is_new(spec) else 1)
+    check = latency(*pair, threads=2)
+    assert check.verdict == verdict and "too busy to time 2 threads" in check.note
+
+
+def test_an_unchanged_model_is_opened_in_place_and_not_replayed_and_still_has_its_times(
+    project, clock, tmp_path, monkeypatch
+):
+    project.save(WEIGHT_BOUND)
+    project.record()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    written = []
+    clock.calls.clear()
+    clock.seconds = lambda spec: written.append(sum(each.stat().st_size for each in tmp_path.rglob("*.*"))) or 1e-3
+    result = project.check()
+    assert result.verdicts["latency"] == "pass" and "there was no replay" in result.words
+    timed, _ = dict.fromkeys(clock.calls)
+    assert timed._spec.model == str(project.path / "model.onnx")
+    assert max(written) < os.path.getsize("model.onnx") / 10
+    measured = result.tests[0]["result"]
+    assert measured["timing"]["median_s"] == 1e-3 and measured["ops"][0]["kernel"]
+
+
+def test_one_drawn_twin_serves_every_test_of_its_graph(project, clock):
+    project.save(models.mlp(batch="n"))
+    project.test(
+        "@pytest.mark.parametrize('n', [1, 2, 3])\ndef test_model(nnperf, n): nnperf('model.onnx', dims={'n': n})"
+    )
+    project.record()
+    project.save(models.mlp(batch="n", seed=1))
+    clock.calls.clear()
+    project.check().assert_outcomes(passed=3)
+    assert len({each._spec.model for each in clock.calls if not each._spec.profile_folder}) == 2
+
+
+def test_rendering_a_page_runs_nothing(pair, clock):
+    found = compare(*pair, device="cpu")
+    clock.calls.clear()
+    assert "Roofline" in found.view(format="html") and not clock.calls

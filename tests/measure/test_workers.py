@@ -1,0 +1,118 @@
+"""Real worker processes: what ends one ends only its test, and none outlives pytest."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from pytest_nnperf import NnperfError, analyze, profile
+from pytest_nnperf.measure import processes, system, worker
+from tests import models
+from tests.models import make, node
+from tests.plugin.test_endings import wait_until
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it looks at processes through /proc")
+
+
+@pytest.fixture(params=["fork", "spawn"])
+def started(request, monkeypatch):
+    """The id of each worker that is started."""
+    pids, real = [], processes.start
+
+    def start(*arguments, **options):
+        process = real(*arguments, **options)
+        assert process.is_forked == (request.param == "fork")
+        pids.append(process.pid)
+        return process
+
+    if request.param == "spawn":
+        monkeypatch.setattr(processes, "can_fork", lambda program: False)
+    monkeypatch.setattr(processes, "start", start)
+    yield pids
+    assert pids and not [pid for pid in pids if Path(f"/proc/{pid}").exists()]
+
+
+def endless():
+    body = models.loop_body([node("Relu", ["h"], ["next"])])
+    return make([node("Loop", ["", "start", "x"], ["y"], body=body)], {"x": [4]}, {"start": np.array(True)})
+
+
+def very_long():
+    """Its trips are known, so counting runs nothing."""
+    return models.looping(10**12)
+
+
+def test_a_model_is_timed_and_profiled_in_workers(started):
+    result = profile(models.mlp(), device="cpu", runs=3)
+    assert result.timing.count == 3 and result.ops[0].kernel
+
+
+@pytest.mark.parametrize(("measure", "model"), [(analyze, endless), (profile, very_long)], ids=["counting", "timing"])
+def test_a_hang_ends_in_a_message(started, monkeypatch, measure, model):
+    monkeypatch.setattr(worker, "LEAST_PATIENCE_S", 1.5)
+    with pytest.raises(NnperfError, match="did not finish in .* raise max_time"):
+        measure(model(), device="cpu", max_time=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("SIGSEGV", r"crashed the runtime \(SIGSEGV"), ("SIGKILL", "out of memory")]
+)
+def test_a_crash_ends_in_a_message_and_the_next_model_runs(started, name, message):
+    def crash():
+        wait_until(lambda: started and Path(f"/proc/{started[0]}/oom_score_adj").read_text() == "1000\n")
+        os.kill(started[0], getattr(signal, name))
+
+    killer = threading.Thread(target=crash)
+    killer.start()
+    with pytest.raises(NnperfError, match=message):
+        profile(very_long(), device="cpu")
+    killer.join()
+    assert profile(models.mlp(), device="cpu", runs=1).timing
+
+
+def test_a_model_that_is_using_up_the_memory_is_stopped(started, monkeypatch):
+    monkeypatch.setattr(system, "_limits", lambda: [(100 << 20, 1 << 20)])
+    with pytest.raises(NnperfError, match="ran out of memory, and was stopped"):
+        profile(very_long(), device="cpu")
+
+
+def test_an_allocation_that_is_refused_says_so():
+    nodes = [node("Expand", ["x", "shape"], ["wide"]), node("ReduceMax", ["wide"], ["y"])]
+    with pytest.raises(NnperfError, match="ran out of memory"):
+        profile(make(nodes, {"x": [1]}, {"shape": np.array([1 << 24, 1 << 24])}), device="cpu")
+
+
+def descendants(pid):
+    files = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for file in files for child in file.read_text().split()]
+    return [each for child in children for each in (child, *descendants(child))]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGINT"])
+@pytest.mark.parametrize("forks", [True, False])
+def test_no_worker_outlives_pytest(project, name, forks):
+    onnx.save(very_long(), "model.onnx")
+    if not forks:
+        project.test("from pytest_nnperf.measure import processes\nprocesses.can_fork = lambda _: False", "conftest.py")
+    with subprocess.Popen([sys.executable, "-m", "pytest", "--nnperf"], stdout=subprocess.DEVNULL) as run:
+
+        def is_worker(pid):
+            return is_running(pid) and Path(f"/proc/{pid}/oom_score_adj").read_text() == "1000\n"
+
+        wait_until(lambda: any(map(is_worker, descendants(run.pid))))
+        family = descendants(run.pid)
+        run.send_signal(getattr(signal, name))
+    wait_until(lambda: not any(map(is_running, family)))

@@ -1,0 +1,108 @@
+"""When a twin is refused, kept, or tried again; and the exact twin."""
+
+import json
+
+import numpy as np
+import pytest
+
+from pytest_nnperf.references import twin
+from tests import models
+from tests.baseline.test_twins import LIMIT, made
+from tests.models import make, node, rand
+
+
+def recorded(project):
+    return json.loads(project.baseline.read_text())
+
+
+def is_twin(spec):
+    return "nnperf-" in spec.model
+
+
+def test_noise_refuses_nothing(project, clock):
+    rng, luck = np.random.default_rng(0), {}
+    clock.seconds = lambda spec: 1e-3 * luck.setdefault(id(spec), (rng.lognormal(0, 0.06), spec))[0]
+    for width in range(60, 70):
+        project.save(models.mlp((32, width, 16)))
+        project.record()
+        assert recorded(project)["twin_sha256"]
+
+
+def test_one_round_proves_nothing_and_refuses_nothing_and_the_next_update_tries_again(project, clock):
+    clock.seconds = lambda spec: 1.09e-3 if is_twin(spec) else 1e-3
+    assert "too short to prove its speed" in project.record("--nnperf-max-time=1us").words
+    assert recorded(project)["twin_sha256"] and not recorded(project)["twin_proven"]
+    assert "time changes by +9.0%" in project.record().words
+    assert list(project.files()) == ["test_it/test_model.json"]
+
+
+def test_a_refused_twin_is_tried_again_by_every_update(project, clock):
+    clock.seconds = lambda spec: 2e-3 if is_twin(spec) else 1e-3
+    project.record()
+    clock.seconds = lambda spec: 3e-3 if is_twin(spec) else 1e-3
+    assert "no baseline was changed" in project.record().text
+    clock.seconds = lambda spec: 1e-3
+    assert "the twin is now proven" in project.record().text
+    assert project.twin.exists() and recorded(project)["no_twin_reason"] is None
+
+
+def test_tensors_that_were_equal_stay_equal_and_others_stay_apart():
+    stored = {"a": rand(64, 64), "b": rand(64, 64), "c": rand(64, 64)[::-1].copy()}
+    nodes = [node("MatMul", [x, w], [y]) for x, w, y in ("xap", "pbq", "qcy")]
+    a, b, c = (each.array() for each in twin.load(made(make(nodes, {"x": [1, 64]}, stored)), LIMIT).stored.values())
+    assert (a == b).all() and (a != c).any()
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f2", "u1"])
+def test_a_weight_is_drawn_the_same_in_pieces_as_whole(dtype):
+    model = make([node("MatMul", ["x", "w"], ["y"])], {"x": [1, 700]}, {"w": rand(700, 999, dtype=dtype)})
+    (drawn,) = twin.load(made(model), LIMIT).stored.values()
+    assert b"".join(drawn.chunks()) == drawn.array().tobytes()
+
+
+def stump(threshold):
+    tree = node(
+        "TreeEnsembleRegressor", ["x"], ["y"], "ranker", domain="ai.onnx.ml", n_targets=1,
+        nodes_treeids=[0] * 3, nodes_nodeids=[0, 1, 2], nodes_featureids=[0] * 3, nodes_values=[threshold, 0.0, 0.0],
+        nodes_modes=["BRANCH_LEQ", "LEAF", "LEAF"], nodes_truenodeids=[1, 0, 0], nodes_falsenodeids=[2, 0, 0],
+        target_treeids=[0, 0], target_nodeids=[1, 2], target_ids=[0, 0], target_weights=[1.0, 2.0],
+    )  # fmt: skip
+    return make([tree], {"x": [8, 2]})
+
+
+def test_with_an_exact_twin_a_ranker_that_gets_slower_fails_on_any_machine(project, clock):
+    def seconds(spec):
+        with open(spec.model, "rb") as file:
+            return 1.14e-3 if np.float32(0.123).tobytes() in file.read() else 1e-3
+
+    clock.seconds = seconds
+    project.save(stump(0.5))
+    assert 'twin="exact"' in project.record().words
+    project.configure('twin = "exact"')
+    project.record()
+    for threshold, verdict in ((0.6, "pass"), (0.123, "fail")):
+        project.save(stump(threshold))
+        assert project.check("--nnperf-machine=other").verdicts["latency"] == verdict
+
+
+def test_an_exact_twin_follows_the_weights(project):
+    project.configure('twin = "exact"')
+    project.save(models.weight_shaped())
+    project.record()
+    before = project.twin
+    project.save(models.weight_shaped(seed=1))
+    assert project.check("--nnperf-machine=other").verdicts["latency"] == "pass"
+    assert "new weights" in project.record().text and project.twin != before
+    assert "no baseline was changed" in project.record().text
+
+
+def test_a_twin_is_stored_as_its_model_was(project, clock):
+    import onnx
+
+    onnx.save(models.mlp((256, 256)), "model.onnx", save_as_external_data=True, location="weights.bin")
+    project.record()
+    project.save(models.mlp((256, 256), seed=1))
+    sizes = {}
+    clock.seconds = lambda spec: sizes.update({is_twin(spec): len(open(spec.model, "rb").read())}) or 1e-3  # noqa: SIM115
+    project.check()
+    assert sizes[True] < 10_000 < sizes[False]
