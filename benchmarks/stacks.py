@@ -7,18 +7,18 @@ from onnx import TensorProto, helper, numpy_helper
 WIDTH = 2048  # Each layer holds 16 MiB.
 
 
-def write(path, seed, layers, external_data=False):
+def write(path, seed, layers, external_data=False, width=WIDTH):
     """With `external_data`, the weights go to a file beside `path`, and only one layer is in memory at a time."""
     random, nodes, stored, x = np.random.default_rng(seed), [], [], "x"
     data = path.with_suffix(".data")
     data.unlink(missing_ok=True)
     for index in range(layers):
-        values = random.standard_normal((WIDTH, WIDTH), np.float32) * np.float32(WIDTH**-0.5)
+        values = random.standard_normal((width, width), np.float32) * np.float32(width**-0.5)
         name = f"layer.{index}/weight"
         stored.append(_appended(data, values, name) if external_data else numpy_helper.from_array(values, name))
         nodes.append(helper.make_node("MatMul", [x, name], [f"layer.{index}/output"], f"layer.{index}/MatMul"))
         x = nodes[-1].output[0]
-    inputs, outputs = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, WIDTH])] for name in ("x", x))
+    inputs, outputs = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, width])] for name in ("x", x))
     graph = helper.make_graph(nodes, "stack", inputs, outputs, stored)
     onnx.save(helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 20)]), path)
 

@@ -3,7 +3,7 @@
     python -m benchmarks.verdicts [--scale 0.2] [--models mlp,convnet] [--folder DIR]
 
 Baselines are recorded by an earlier pytest process. Every trial uses weights other than the recorded ones. Count checks
-are off, so only the latency verdict is scored. A trial is timed from the model's file to its finished judgement.
+are off, and the latency verdict is scored. A trial is timed from the model's file to its finished judgement.
 """
 
 import argparse
@@ -15,19 +15,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
 import onnx
-from pytest_nnperf.gate.trial import Trial, prepare
 
-from benchmarks import load, workloads
+from benchmarks import gating, load, workloads
 from benchmarks.workloads import with_branch
-from pytest_nnperf.core.metrics import COUNTS
-from pytest_nnperf.core.settings import Settings
-from pytest_nnperf.gate import recorded
-from pytest_nnperf.references.baseline.naming import relative_path
 
 # Each variant's edit, size and tolerance, and its trials per condition on a small model and on ResNet-50.
 VARIANTS = {
@@ -80,23 +74,10 @@ def build(folder, name):
 
 def trial(folder, name, variant):
     edit, _, tolerance, *_ = VARIANTS[variant]
-    tolerances = dict.fromkeys((metric.name for metric in COUNTS), "off") | {"latency": tolerance}
-    settings = Settings().merged({"tolerance": tolerances, "device": "cpu"}, "benchmark")
-    path = folder / "baselines" / relative_path(f"test_gate.py::test_model[{name}]", None)
-    started = time.perf_counter()
-    subject = prepare(folder / f"{name}.{variant}.onnx", None, None, settings, folder)
-    with Trial(subject) as running:
-        judgement = recorded.judge_baseline(subject, recorded.find(subject, path, folder, path.name), {}, running)
-    (check,) = judgement.checks
-    assert check.metric == "latency", f"{name} has no proven twin"
-    first = judgement.op_diff[0].name if judgement.op_diff else None
-    seconds = time.perf_counter() - started
-    return {
-        "verdict": check.verdict,
-        "ratio": check.ratio,
-        "blamed": first == workloads.CULPRITS.get(edit),
-        "s": seconds,
-    }
+    found = gating.trial(
+        folder / f"{name}.{variant}.onnx", folder, f"test_gate.py::test_model[{name}]", {"latency": tolerance}
+    )
+    return found | {"blamed": found["first"] == workloads.CULPRITS.get(edit)}
 
 
 def peer_trials(folder, names, variant):
@@ -140,6 +121,10 @@ def report(trials, truth):
             f"\nCulprit ranked first, {title}:",
             share(list(filter(failed, pick(variants=variants))), lambda e: e["blamed"]),
         )
+    print(
+        "\nThe other checks, unchanged: not passed in",
+        share(pick(variants=["unchanged"]), lambda e: bool(e["new_checks"])),
+    )
     print(
         "\n| Model | Latency | True size of each edit | Quiet: median time to pass | to fail | to either |\n"
         + "|---" * 6

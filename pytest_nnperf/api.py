@@ -10,7 +10,7 @@ from typing import Any
 from .core.checks import Comparison
 from .core.progress import Progress, quiet
 from .core.results import Result
-from .core.settings import Settings
+from .core.settings import Settings, Source
 from .gate.plan import Situation
 from .gate.run import check, open_side
 from .references.kinds import Other, Unwanted
@@ -26,40 +26,43 @@ class Request:
     settings: Settings
     timed: bool
     progress: Progress = quiet
-    limits: bool = True
-    """Whether to measure the device's limits too, so that the result can be shown as a page."""
+    is_reported: bool = True
+    """Whether the result may be shown as a page."""
 
     def _open(self, model: Any, *, is_old: bool = False) -> contextlib.AbstractContextManager[Side]:
         return open_side(model, self.inputs, self.dims, self.settings, Path.cwd(), is_old=is_old)
 
     def measure(self, model: Any) -> Result:
         with self._open(model) as side:
-            situation = Situation(side.counts, self.settings, Unwanted(), timed=self.timed)
-            return check(situation, side, self.progress, limits=self.limits).comparison.result
+            situation = Situation(
+                side.counts, side.subject.settings, Unwanted(), timed=self.timed, is_reported=self.is_reported
+            )
+            return check(situation, side, self.progress).comparison.result
 
     def compare(self, old: Any, new: Any) -> Comparison:
         """Either may be a `Result`, which cannot be timed again."""
         with contextlib.ExitStack() as stack:
             new_side = None if isinstance(new, Result) else stack.enter_context(self._open(new))
             old_side = None if isinstance(old, Result) else stack.enter_context(self._open(old, is_old=True))
-            reference = Other(old_side.counts if old_side else old, old_side)
+            reference = Other.of(old_side) if old_side and new_side else Other(old_side.counts if old_side else old)
             timed = self.timed and bool(old_side and new_side)
-            situation = Situation(new_side.counts if new_side else new, self.settings, reference, timed=timed)
-            return check(situation, new_side, self.progress, limits=self.limits).comparison
+            counts, settings = (new_side.counts, new_side.subject.settings) if new_side else (new, self.settings)
+            situation = Situation(counts, settings, reference, timed=timed, is_reported=self.is_reported)
+            return check(situation, new_side, self.progress).comparison
 
 
 def analyze(model: Any, inputs: Any = None, *, dims: dict[str, int] | None = None, **settings: Any) -> Result:
     """Counts a model. It is run, once, only if shapes, branches or trips depend on values."""
-    return Request(inputs, dims, Settings().merged(settings, "analyze()"), timed=False).measure(model)
+    return Request(inputs, dims, Settings().merged(settings, "analyze()", Source.CALL), timed=False).measure(model)
 
 
 def profile(model: Any, inputs: Any = None, *, dims: dict[str, int] | None = None, **settings: Any) -> Result:
     """Counts a model, times it, and then times each op."""
-    return Request(inputs, dims, Settings().merged(settings, "profile()"), timed=True).measure(model)
+    return Request(inputs, dims, Settings().merged(settings, "profile()", Source.CALL), timed=True).measure(model)
 
 
 def compare(
     old: Any, new: Any, inputs: Any = None, *, dims: dict[str, int] | None = None, timing: bool = True, **settings: Any
 ) -> Comparison:
     """Checks `new` against `old` as the gate does. Given `timing=False` or a `Result`, it checks counts only."""
-    return Request(inputs, dims, Settings().merged(settings, "compare()"), timing).compare(old, new)
+    return Request(inputs, dims, Settings().merged(settings, "compare()", Source.CALL), timing).compare(old, new)

@@ -81,7 +81,7 @@ def _plain(blocks: list[Block], arguments: Namespace) -> tuple[str, int]:
 def _request(arguments: Namespace, progress: ProgressLine) -> Request:
     options.parse_options(_view_options(arguments))  # A misspelt option should not cost a whole measurement.
     given = _inputs(arguments), _dims(arguments), _settings(arguments)
-    return Request(*given, not arguments.no_timing, progress, limits=_format(arguments) == "html")
+    return Request(*given, not arguments.no_timing, progress, is_reported=_format(arguments) == "html")
 
 
 def profile(arguments: Namespace) -> tuple[str, int]:

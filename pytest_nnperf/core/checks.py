@@ -53,6 +53,9 @@ class OpChange:
     change: Literal["added", "removed", "changed"]
     old: Op | None = None
     new: Op | None = None
+    error_added: float | None = None
+    """When `parity` fails: the relative error that enters here. Its time includes the ops that could not be aligned."""
+    time_saved_s: float | None = None
 
     @property
     def op(self) -> Op:
@@ -75,6 +78,8 @@ class OpChange:
             "scope": self.op.scope,
             "source": self.op.source,
             **{f"delta_{name}": self.delta(name) for name in deltas},
+            "error_added": self.error_added,
+            "time_saved_s": self.time_saved_s,
             "old": self.old and self.old.to_dict(),
             "new": self.new and self.new.to_dict(),
         }

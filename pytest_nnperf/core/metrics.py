@@ -28,7 +28,10 @@ PARAMS = Quantity("params", "params", units.format_count)
 WEIGHTS = Quantity("weight_bytes", "weights", units.format_bytes)
 ACTIVATIONS = Quantity("activation_bytes", "memory", units.format_bytes)
 MEMORY = Quantity("memory_bytes", "memory", units.format_bytes)
+RESIDENT = Quantity("resident_bytes", "resident", units.format_bytes)
 TIME = Quantity("time_s", "time", units.format_seconds)
+STARTUP = Quantity("resident_bytes", "start-up", units.format_seconds)
+"""No op has a start-up time. What has to be loaded or computed beforehand stands in for it."""
 
 
 class Rule(Enum):
@@ -42,6 +45,8 @@ class Rule(Enum):
     """Today's measurement against one that this machine made earlier."""
     MATCH = auto()
     """Two descriptions, which must be the same."""
+    CLOSENESS = auto()
+    """The two sides' outputs, within limits."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,10 @@ class Metric:
     """The default. A metric with none cannot be given one."""
     result_field: str = ""
     """The field of `Result` that holds it, where that is not its name."""
+    floor: float = 0.0
+    """A change must be larger than this too."""
+    since_format: int = 1
+    """Against an older baseline, or none, it is only a note unless the user names its tolerance."""
 
     def of(self, result: Result) -> int | None:
         """The count. None if the result lacks it, as a baseline from before this metric does."""
@@ -62,7 +71,7 @@ class Metric:
         return value
 
     def format(self, value: float) -> str:
-        return self.quantity.format(value) if self.quantity else str(value)
+        return self.quantity.format(value) if self.quantity else f"{value:.6g}"
 
 
 METRICS = {
@@ -76,6 +85,11 @@ METRICS = {
         Metric("memory", "weights and peak activations", Rule.EXACT, MEMORY, result_field="memory_bytes"),
         Metric("latency", "latency", Rule.PAIRED, TIME, 0.05),
         Metric("drift", "drift", Rule.STORED, TIME, 0.50),
+        Metric("mean_latency", "mean latency", Rule.PAIRED, TIME, 0.25, since_format=2),
+        Metric("startup", "start-up", Rule.PAIRED, STARTUP, 0.50, floor=0.05, since_format=2),
+        Metric("peak_rss_bytes", "peak resident memory", Rule.PAIRED, RESIDENT, 0.10, floor=8 << 20, since_format=2),
+        Metric("finite", "finite outputs", Rule.MATCH, tolerance=0.0, since_format=2),
+        Metric("parity", "parity", Rule.CLOSENESS),
         Metric("inputs", "inputs", Rule.MATCH),
         Metric("outputs", "outputs", Rule.MATCH),
         Metric("uncounted", "uncounted ops", Rule.MATCH),
@@ -112,6 +126,9 @@ BUDGETS = {
     "latency_budget": BudgetMarker(
         METRICS["latency"], units.parse_latency, "most median wall time, such as '5 ms'", ("time", "flops")
     ),
+    "rss_budget": BudgetMarker(
+        METRICS["peak_rss_bytes"], units.parse_bytes, "most resident memory added, such as '400 MiB'", ("resident",)
+    ),
 }
 
 
@@ -121,6 +138,8 @@ class Budget:
 
     marker: str
     limit: float
+    percentile: float | None = None
+    """For latency, in place of the median."""
 
     @property
     def metric(self) -> Metric:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import os
 import re
@@ -127,3 +128,24 @@ def table_of(entry: Parse, noun: str, example: str, keys: Sequence[str] | None =
         return {str(key): entry(item, f"{what}.{key}") for key, item in value.items()}
 
     return Parser(parse, pairs_from_flag)
+
+
+def or_word(parser: Parser, word: str) -> Parser:
+    return Parser(
+        lambda value, what: word if isinstance(value, str) and value == word else parser.parse(value, what),
+        parser.from_flag,
+    )
+
+
+def parity_limit(value: Any, what: str) -> float:
+    """A number, or a percentage."""
+    try:
+        text = str(value).strip()
+        limit = float(text.removesuffix("%")) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        limit = math.nan
+    name = what.rpartition(".")[2]
+    least, most = {"cosine": (-1, 1), "top1": (0, 1), "snr_db": (-math.inf, math.inf)}.get(name, (0, math.inf))
+    if not math.isfinite(limit) or not least <= limit <= most:
+        raise NnperfError(f"{what}: {value!r} is not a number from {least} to {most}.")
+    return limit

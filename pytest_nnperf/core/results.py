@@ -6,9 +6,11 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import prod
 from typing import Any, Literal, NamedTuple
 
 from .serial import to_plain
+from .units import bits_of
 
 Shape = tuple[int, ...]
 RowKind = Literal["op", "runtime", "unattributed", "unused"]
@@ -100,6 +102,18 @@ class Op:
         return None if activations is None else activations + self.weight_bytes
 
     @property
+    def folded_bytes(self) -> int:
+        """The size of what it computes from weights alone. The runtime does that once, and keeps the result."""
+        if self.output_bytes != 0 or not self.calls or self.op_type == "Constant":
+            return 0
+        return sum(prod(shape) for shape in self.output_shapes if shape is not None) * bits_of(self.dtype) // 8
+
+    @property
+    def resident_bytes(self) -> int | None:
+        memory = self.memory_bytes
+        return None if memory is None else memory + self.folded_bytes
+
+    @property
     def label(self) -> str:
         """The name, with its scope in front where the name does not show it."""
         return self.name if self.scope in self.name else f"{self.scope}/{self.name}"
@@ -137,6 +151,8 @@ class Timing:
     """At most 200 evenly spaced quantiles of the runs."""
     transfer_s: float | None = None
     """What copying inputs and outputs adds to a run on an accelerator."""
+    p99_s: float | None = None
+    """None below 100 runs."""
 
 
 def summarize(samples: Sequence[float]) -> dict[str, Any]:
@@ -149,6 +165,7 @@ def summarize(samples: Sequence[float]) -> dict[str, Any]:
         "median_s": statistics.median(ordered),
         "mean_s": statistics.fmean(ordered),
         "p95_s": quantile(ordered, 0.95),
+        "p99_s": quantile(ordered, 0.99) if len(ordered) >= 100 else None,
         "max_s": ordered[-1],
         "stdev_s": statistics.stdev(ordered) if len(ordered) > 1 else 0.0,
         "samples_s": tuple(ordered[i * (len(ordered) - 1) // max(kept - 1, 1)] for i in range(kept)),

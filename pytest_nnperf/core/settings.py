@@ -6,10 +6,12 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from . import units
+from .cores import usable_cores
 from .errors import NnperfError, suggest
 from .metrics import TOLERANCES
 from .parsers import (
@@ -22,9 +24,13 @@ from .parsers import (
     list_of,
     one_of,
     option_text,
+    or_word,
+    parity_limit,
     table_of,
     whole_number,
 )
+from .session_options import PARSER as _SESSION_OPTIONS
+from .session_options import as_settings
 
 TwinKind = Literal["weightless", "exact"]
 
@@ -37,9 +43,16 @@ def _setting(default: Any, parser: Parser, summary: str, *, committed: bool = Fa
     return field(default=default, metadata=metadata)
 
 
+class Source(Enum):
+    REPOSITORY = auto()
+    """pyproject.toml, a marker, or the subject itself."""
+    FLAG = auto()
+    CALL = auto()
+
+
 class _Layer(NamedTuple):
     values: Mapping[str, Any]
-    by_flag: bool
+    source: Source
 
 
 @dataclass(frozen=True)
@@ -53,7 +66,9 @@ class Settings:
         "allowed change, such as latency=0.1,flops=off",
     )
     device: str = _setting("auto", TEXT, "auto, cpu, cuda, cuda:1, webgpu, ... or a provider's full name")
-    threads: int = _setting(1, whole_number(1, 1024), "intra-op threads", committed=True)
+    threads: int | Literal["all"] = _setting(
+        1, or_word(whole_number(1, 1024), "all"), "intra-op threads, or all", committed=True
+    )
     optimization: str = _setting(
         "all",
         one_of("none", "basic", "extended", "all"),
@@ -84,11 +99,19 @@ class Settings:
     twin: TwinKind = _setting(
         "weightless", one_of("weightless", "exact"), "weightless, or exact to store the model itself in its baseline"
     )
+    session_options: Mapping[str, Any] = _setting(
+        {}, _SESSION_OPTIONS, "SessionOptions attributes and config entries, as KEY=VALUE", committed=True
+    )
+    parity: Mapping[str, float] = _setting(
+        {},
+        table_of(parity_limit, "limit", "{'cosine': 0.99}", ["cosine", "top1", "snr_db", "rtol", "atol"]),
+        "how close the outputs must be to the old model's, such as cosine=0.99",
+    )
 
     layers: tuple[_Layer, ...] = field(default=(), compare=False, repr=False)
     """What was given, lowest precedence first."""
 
-    def merged(self, given: Mapping[str, Any], origin: str, *, by_flag: bool = False) -> Settings:
+    def merged(self, given: Mapping[str, Any], origin: str, source: Source = Source.REPOSITORY) -> Settings:
         """These settings with `given` on top. Tables merge by key. `origin` names the source in errors."""
         values = {}
         for name, value in given.items():
@@ -97,7 +120,27 @@ class Settings:
             if value is not None:
                 with _saying_what_is_expected(name):
                     values[name] = _PARSERS[name].parse(value, f"{origin}: {name}")
-        return self._with(_Layer(values, by_flag)) if values else self
+        if "session_options" in values:
+            options = values.pop("session_options")
+            values = as_settings(options) | values
+        return self._with(_Layer(values, source)) if values else self
+
+    def with_subjects_own(self, own: Mapping[str, Any], origin: str) -> Settings:
+        """A subject's own settings beat all but those of the call that passes it."""
+        settings = self.merged(own, origin)
+        for layer in self.layers if own else ():
+            if layer.source is Source.CALL:
+                taken = settings.layers[len(self.layers)].values
+                settings = settings._with(layer._replace(values={k: v for k, v in layer.values.items() if k in taken}))
+        return settings
+
+    @property
+    def thread_count(self) -> int:
+        return len(usable_cores()) if self.threads == "all" else self.threads
+
+    @property
+    def runs_ops_in_parallel(self) -> bool:
+        return self.session_options.get("execution_mode") == "ORT_PARALLEL"
 
     def with_flags(self, texts: Mapping[str, Sequence[str]], flag: Callable[[str], str]) -> Settings:
         """`texts` has each use of each setting's flag, and `flag` gives the flag's name."""
@@ -105,7 +148,7 @@ class Settings:
         for name, uses in texts.items():
             with _saying_what_is_expected(name):
                 value = _PARSERS[name].from_flag(uses, flag(name))
-            settings = settings.merged({name: value}, flag(name), by_flag=True)
+            settings = settings.merged({name: value}, flag(name), Source.FLAG)
         return settings
 
     def _with(self, layer: _Layer) -> Settings:
@@ -127,7 +170,7 @@ class Settings:
         """How the repository says that the model runs: the same settings, as they would be with no flag."""
         settings = Settings()
         for layer in self.layers:
-            if not layer.by_flag:
+            if layer.source is not Source.FLAG:
                 settings = settings._with(layer)
         return settings.running()
 
@@ -136,14 +179,14 @@ class Settings:
         flagged: dict[str, Any] = {}
         for layer in self.layers:
             for name, value in layer.values.items():
-                if layer.by_flag:
+                if layer.source is Source.FLAG:
                     flagged[name] = value
                 elif name in flagged and isinstance(value, Mapping):
                     flagged[name] = {key: item for key, item in flagged[name].items() if key not in value}
                 else:
                     flagged.pop(name, None)
         old = replace(self, **Settings().running() | dict(committed))
-        return old._with(_Layer({name: flagged[name] for name in _COMMITTED if name in flagged}, by_flag=True))
+        return old._with(_Layer({name: flagged[name] for name in _COMMITTED if name in flagged}, Source.FLAG))
 
 
 _SETTINGS = {each.name: each.metadata for each in fields(Settings) if each.metadata}

@@ -134,6 +134,12 @@ def format_shape(shape: Sequence[int | str] | None) -> str:
     return "?" if shape is None else "x".join(map(str, shape)) or "scalar"
 
 
+def bits_of(dtype: str) -> int:
+    """The first number in a type's name is its width. A string counts as one pointer."""
+    digits = re.search("[0-9]+", dtype)
+    return int(digits[0]) if digits else {"bool": 8, "string": 64}.get(dtype, 0)
+
+
 def some_of(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(names if len(names) <= most else [*names[:most], "..."])
 

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from ..core.checks import FAIL, PASS, Check
-from ..core.metrics import Budget
+from ..core.metrics import METRICS, Budget, Rule
 from ..core.results import Result
 from ..core.settings import Settings
 from ..references.baseline.document import Baseline, StoredTime
 from ..references.kinds import Damaged, NoTwin, Other, Recorded, Reference
 from ..subjects.base import Identity
 from . import counts
+
+_SLOW_TO_OPEN_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,9 @@ class Situation:
     """This and the two below are needed only beside a baseline."""
     machine: str = ""
     runtime: str = ""
+    is_updating: bool = False
+    is_reported: bool = False
+    """Whether the result may become a page, which shows its start-up and memory, and the limits of its device."""
 
     def budget(self, metric: str) -> Budget | None:
         return next((each for each in self.budgets if each.metric.name == metric), None)
@@ -42,6 +48,8 @@ class Situation:
 
     @property
     def old_settings(self) -> Settings:
+        if isinstance(self.reference, Other):
+            return self.reference.settings or self.settings
         committed = self.baseline.committed if self.baseline else None
         return self.settings if committed is None else self.settings.as_recorded(committed)
 
@@ -97,38 +105,93 @@ class OldSide(Enum):
     """The model is the recorded one, so it runs again as it was set up then."""
 
 
+class Parity(Enum):
+    NOT_WANTED = auto()
+    COMPARED = auto()
+    NO_OLD_VALUES = auto()
+
+
 @dataclass(frozen=True)
 class Plan:
     exact_checks: tuple[Check, ...] = ()
     """The checks against the reference that need no measuring."""
     latency: Latency = Latency.NOT_WANTED
     old_side: OldSide = OldSide.NOTHING
+    paired: Mapping[str, float] = field(default_factory=dict)
+    """The tolerance of each metric that is measured on both sides."""
+    twin_factors: Mapping[str, float] = field(default_factory=dict)
     drift: Drift = Drift.NOT_WANTED
     stored: StoredTime | None = None
     """This machine's time in the baseline."""
+    checks_finite: bool = False
+    parity: Parity = Parity.NOT_WANTED
     profiles_old_side: bool = False
     """Whether it is known already that there is a change to explain."""
+    only_glances: bool = False
+    """Whether its times are only to be shown, and opening it a second time for them would be slow."""
+    may_go_untimed: bool = False
+    """Whether the counts are enough if the subject cannot run here."""
 
 
 def plan(situation: Situation) -> Plan:
     reference = situation.reference
     if isinstance(reference, Other):
         return _against_other(situation, reference)
-    if isinstance(reference, Recorded):
-        return _against_baseline(situation, reference)
-    return Plan()
+    planned = _against_baseline(situation, reference) if isinstance(reference, Recorded) else Plan()
+    return replace(planned, only_glances=_only_glances(situation, planned), may_go_untimed=_may_go_untimed(situation))
+
+
+def _has_measured_budget(situation: Situation) -> bool:
+    return any(budget.metric.rule is not Rule.EXACT for budget in situation.budgets)
+
+
+def _only_glances(situation: Situation, planned: Plan) -> bool:
+    settings = situation.settings
+    is_judged = (
+        planned.latency is not Latency.UNCHANGED or planned.drift is Drift.COMPARED or _has_measured_budget(situation)
+    )
+    is_asked_for = settings.runs or settings.warmup is not None or settings.delay
+    is_kept = situation.is_updating or situation.is_reported
+    return situation.counts.weight_bytes > _SLOW_TO_OPEN_BYTES and not (is_judged or is_asked_for or is_kept)
+
+
+def _may_go_untimed(situation: Situation) -> bool:
+    """A model that ran when it was recorded must still run, until an update says otherwise."""
+    tolerance, baseline = situation.settings.tolerance, situation.baseline
+    wants_time = tolerance["latency"] is not None or tolerance["drift"] is not None
+    wants_time |= _has_measured_budget(situation)
+    return not wants_time and (situation.is_updating or not (baseline and baseline.times))
+
+
+def _paired(settings: Settings) -> dict[str, float]:
+    """With latency off, the other times are off too, unless the user has named them."""
+    found = {}
+    for name, metric in METRICS.items():
+        follows_latency = name in ("mean_latency", "startup") and not settings.names_tolerance(name)
+        is_off = follows_latency and settings.tolerance["latency"] is None
+        if metric.rule is Rule.PAIRED and not is_off and (tolerance := settings.tolerance[name]) is not None:
+            found[name] = tolerance
+    return found
 
 
 def _against_other(situation: Situation, other: Other) -> Plan:
-    inputs = counts.inputs_check(other.counts, situation.counts)
-    checks = (
-        *filter(None, [inputs]),
-        *counts.against_reference(other.counts, situation.counts, situation.settings, {}),
+    settings, inputs = situation.settings, counts.inputs_check(other.counts, situation.counts)
+    checks = (*filter(None, [inputs]), *counts.against_reference(other.counts, situation.counts, settings, {}))
+    parity = Parity.COMPARED if other.side else Parity.NO_OLD_VALUES
+    planned = Plan(checks, parity=parity if settings.parity and not inputs else Parity.NOT_WANTED)
+    if other.side is None:
+        return planned
+    planned = replace(planned, old_side=OldSide.REFERENCE)
+    if not situation.timed:
+        return planned
+    paired = _paired(settings)
+    return replace(
+        planned,
+        latency=Latency.REPLAYED if "latency" in paired else Latency.NOT_WANTED,
+        paired=paired,
+        checks_finite=settings.tolerance["finite"] is not None,
+        profiles_old_side=True,
     )
-    if other.side is None or not situation.timed:
-        return Plan(checks)
-    latency = Latency.NOT_WANTED if situation.settings.tolerance["latency"] is None else Latency.REPLAYED
-    return Plan(checks, latency, OldSide.REFERENCE, profiles_old_side=True)
 
 
 def _outputs_check(situation: Situation, baseline: Baseline) -> Check | None:
@@ -152,12 +215,30 @@ def _against_baseline(situation: Situation, recorded: Recorded) -> Plan:
     stored = baseline.times.get(situation.machine)
     if isinstance(recorded.twin, Damaged):
         return Plan(checks, Latency.TWIN_DAMAGED, stored=stored)
-    latency, old_side = _latency(situation, recorded, stored)
+    is_unchanged, parity = _is_unchanged(situation, baseline), _parity(settings, baseline)
+    wants_old_side = (_paired(settings) and not is_unchanged) or parity is Parity.COMPARED
+    old_side = _old_side(situation, recorded) if wants_old_side else OldSide.NOTHING
+    latency = _latency(situation, old_side, stored, is_unchanged)
     is_edited = not situation.has_recorded_graph or any(check.verdict != PASS for check in checks)
     runs_differently = bool(settings.baseline_python) or situation.old_settings.running() != settings.running()
     return Plan(
-        checks, latency, old_side, _drift(situation, baseline, stored, latency), stored, is_edited or runs_differently
+        exact_checks=checks,
+        latency=latency,
+        old_side=old_side,
+        paired={} if is_unchanged or old_side is OldSide.NOTHING else _paired(settings),
+        twin_factors=baseline.twin_factors if old_side is OldSide.REFERENCE else {},
+        drift=_drift(situation, baseline, stored, latency),
+        stored=stored,
+        checks_finite=settings.tolerance["finite"] is not None and not is_unchanged,
+        parity=parity if old_side is not OldSide.NOTHING or not settings.parity else Parity.NO_OLD_VALUES,
+        profiles_old_side=is_edited or runs_differently,
     )
+
+
+def _parity(settings: Settings, baseline: Baseline) -> Parity:
+    if not settings.parity:
+        return Parity.NOT_WANTED
+    return Parity.COMPARED if baseline.twin == "exact" else Parity.NO_OLD_VALUES
 
 
 def _is_unchanged(situation: Situation, baseline: Baseline) -> bool:
@@ -171,19 +252,23 @@ def _is_unchanged(situation: Situation, baseline: Baseline) -> bool:
     )
 
 
-def _latency(situation: Situation, recorded: Recorded, stored: StoredTime | None) -> tuple[Latency, OldSide]:
-    if situation.settings.tolerance["latency"] is None:
-        return Latency.NOT_WANTED, OldSide.NOTHING
-    if _is_unchanged(situation, recorded.baseline):
-        return Latency.UNCHANGED, OldSide.NOTHING
+def _old_side(situation: Situation, recorded: Recorded) -> OldSide:
     knows_how_it_ran = recorded.baseline.committed is not None or situation.settings.baseline_python
     if situation.has_recorded_weights and knows_how_it_ran:
-        return Latency.REPLAYED, OldSide.ITSELF
-    if not isinstance(recorded.twin, NoTwin):
-        return Latency.REPLAYED, OldSide.REFERENCE
+        return OldSide.ITSELF
+    return OldSide.NOTHING if isinstance(recorded.twin, NoTwin) else OldSide.REFERENCE
+
+
+def _latency(situation: Situation, old_side: OldSide, stored: StoredTime | None, is_unchanged: bool) -> Latency:
+    if situation.settings.tolerance["latency"] is None:
+        return Latency.NOT_WANTED
+    if is_unchanged:
+        return Latency.UNCHANGED
+    if old_side is not OldSide.NOTHING:
+        return Latency.REPLAYED
     if stored:
-        return Latency.BY_STORED_TIME, OldSide.NOTHING
-    return Latency.SAME_MODEL if situation.has_recorded_weights else Latency.NO_OLD_TIME, OldSide.NOTHING
+        return Latency.BY_STORED_TIME
+    return Latency.SAME_MODEL if situation.has_recorded_weights else Latency.NO_OLD_TIME
 
 
 def _drift(situation: Situation, baseline: Baseline, stored: StoredTime | None, latency: Latency) -> Drift:

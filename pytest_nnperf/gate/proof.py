@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import NamedTuple
 
 from ..core.checks import FAIL, IMPROVED
-from ..core.metrics import COUNTS, TOLERANCES
+from ..core.metrics import COUNTS, METRICS, TOLERANCES
 from ..core.progress import Progress
 from ..core.results import Profile, Result
 from ..core.units import format_change, format_shape
 from ..measure import paired, profiling
+from ..measure.starts import Starts
 from ..measure.worker import start_worker
 from ..references import twin
 from ..references.shelf import Shelf
 from ..references.twin import NoTwinError
-from ..subjects.base import Output, RunnerError, Side
-from . import statistics
+from ..subjects.base import RunnerError, Side
+from . import starts, statistics
+from .measuring import start_until
 
 _MOST_ROUNDS = 40
+_NOTABLE_SHARE = 1 / 3
+"""Of a check's tolerance and floor. A smaller difference in a twin's start-up or memory is left uncorrected."""
 
 
 class Proof(NamedTuple):
@@ -29,6 +32,11 @@ class Proof(NamedTuple):
     """False if the rounds could not show that the twin runs as fast as its model, nor that it does not."""
     unrepeatable: tuple[str, ...] = ()
     """The counts that came out differently when counted twice."""
+    factors: tuple[tuple[str, float], ...] = ()
+    """See `Baseline.twin_factors`."""
+
+
+NOT_RUN = Proof(None, "the model did not run where it was recorded")
 
 
 def prove(model: Side, profile: Profile | None, shelf: Shelf, progress: Progress) -> Proof:
@@ -38,7 +46,8 @@ def prove(model: Side, profile: Profile | None, shelf: Shelf, progress: Progress
         content = twin.make(subject)
         with subject.device.exclusive():
             drawn = Side(shelf.open(content, model, subject.settings, subject.settings.twin), model.case, model.counts)
-            _check_work(model, drawn)
+            found = start_until(drawn, model, lambda found: not _factors(found), progress)
+            _check_work(model, drawn, found[0])
             is_complete = subject.settings.twin == "exact" or _check_speed(model, drawn, profile, progress)
     except NoTwinError as error:
         return Proof(None, str(error), unrepeatable=unrepeatable)
@@ -48,7 +57,7 @@ def prove(model: Side, profile: Profile | None, shelf: Shelf, progress: Progress
         if error.subject_name != twin.NAME:
             raise
         return Proof(None, "the model does not run with drawn weights", unrepeatable=unrepeatable)
-    return Proof(content, None, is_complete, unrepeatable)
+    return Proof(content, None, is_complete, unrepeatable, _factors(found) if len(found) > 1 else ())
 
 
 def _unrepeatable(model: Side) -> tuple[str, ...]:
@@ -58,17 +67,20 @@ def _unrepeatable(model: Side) -> tuple[str, ...]:
     return tuple(metric.name for metric in COUNTS if metric.of(again) != metric.of(model.counts))
 
 
-def _outputs(side: Side) -> list[Output]:
-    with (
-        start_worker(side.subject.program) as worker,
-        contextlib.closing(side.subject.open(side.case, worker)) as runner,
-    ):
-        return runner.outputs()
+def _factors(found: list[Starts]) -> tuple[tuple[str, float], ...]:
+    factors = []
+    for name in starts.METRIC_NAMES:
+        twins, real = starts.best(name, found) or (1, 1)
+        if min(twins, real) > 0 and abs(real - twins) > _NOTABLE_SHARE * max(
+            TOLERANCES[name] * twins, METRICS[name].floor
+        ):
+            factors.append((name, float(f"{real / twins:.3g}")))
+    return tuple(factors)
 
 
-def _check_work(model: Side, drawn: Side) -> None:
+def _check_work(model: Side, drawn: Side, found: Starts) -> None:
     """A twin must give finite outputs of the same shapes, by the same branches and trips."""
-    for real, twins in zip(_outputs(model), _outputs(drawn), strict=True):
+    for real, twins in zip(found.new.outputs, found.old.outputs, strict=True):
         if real.shape != twins.shape and not model.subject.is_random:
             sizes = f"{format_shape(twins.shape)}, not {format_shape(real.shape)}"
             raise NoTwinError(f"the model's output shape depends on its weights (the twin gave {sizes})")

@@ -12,17 +12,19 @@ from ..core.checks import Comparison
 from ..core.metrics import Budget
 from ..core.progress import Progress, quiet
 from ..core.settings import Settings
+from ..measure import processes
 from ..measure.machine import machine_key
 from ..measure.worker import start_worker
-from ..references import recorded
+from ..references import recorded, twin
 from ..references.kinds import Other, Recorded
 from ..references.recorded import Slot
 from ..references.shelf import Shelf
 from ..subjects import loading
-from ..subjects.base import RunnerError, Side
-from .evidence import gather, with_limits
-from .judge import Evidence, judge
-from .plan import OldSide, Plan, Situation, plan
+from ..subjects.base import Failure, RunnerError, Side
+from .evidence import Evidence
+from .judge import judge
+from .measuring import gather, with_limits
+from .plan import OldSide, Parity, Plan, Situation, plan
 
 
 class Finding(NamedTuple):
@@ -44,9 +46,17 @@ def open_side(
 
 def beside_baseline(new: Side, slot: Slot, shelf: Shelf, budgets: tuple[Budget, ...] = ()) -> Situation:
     subject = new.subject
-    identity, machine = subject.identify(new.case), machine_key(subject.device, subject.settings)
-    reference = recorded.find(slot, new, identity, shelf)
-    return Situation(new.counts, subject.settings, reference, budgets, True, identity, machine, subject.runtime)
+    processes.get_ready(subject.program)
+    identity = subject.identify(new.case)
+    return Situation(
+        counts=new.counts,
+        settings=subject.settings,
+        reference=recorded.find(slot, new, identity, shelf),
+        budgets=budgets,
+        identity=identity,
+        machine=machine_key(subject.device, subject.settings),
+        runtime=subject.runtime,
+    )
 
 
 def _old_side(situation: Situation, planned: Plan, new: Side) -> Side | None:
@@ -61,23 +71,25 @@ def _old_side(situation: Situation, planned: Plan, new: Side) -> Side | None:
     return side
 
 
-def check(situation: Situation, new: Side | None, progress: Progress = quiet, *, limits: bool = False) -> Finding:
-    """`new` is needed only if the situation is timed. `limits` also measures those of the device."""
+def _measure(situation: Situation, planned: Plan, new: Side | None, progress: Progress) -> Evidence:
+    if new is None or not (situation.timed or planned.parity is Parity.COMPARED):
+        return Evidence(situation.counts, situation.old_counts)
+    with new.subject.device.exclusive():
+        evidence = gather(situation, planned, new, _old_side(situation, planned, new), progress)
+        return replace(evidence, new=with_limits(evidence.new, new)) if situation.is_reported else evidence
+
+
+def check(situation: Situation, new: Side | None, progress: Progress = quiet) -> Finding:
+    """With no `new`, only the counts in the situation are checked."""
     planned = plan(situation)
-    if not situation.timed:
-        evidence = Evidence(situation.counts, situation.old_counts)
-        return Finding(situation, evidence, judge(situation, planned, evidence))
-    assert new
-    old = _old_side(situation, planned, new)
     try:
-        with new.subject.device.exclusive():
-            evidence = gather(situation, planned, new, old, progress)
-            if limits:
-                evidence = replace(evidence, new=with_limits(evidence.new, new))
+        evidence = _measure(situation, planned, new, progress)
     except RunnerError as error:
-        ran_a_twin = isinstance(situation.reference, Recorded) and planned.old_side is OldSide.REFERENCE
-        if not (ran_a_twin and old and error.subject_name == old.subject.name) or situation.settings.baseline_python:
+        cause = str(error).splitlines()[0]
+        if error.subject_name == twin.NAME and not situation.settings.baseline_python:
+            without_twin = situation.without_twin(f"it does not run here ({cause.rstrip('.')})")
+            return check(without_twin, new, progress)
+        if not planned.may_go_untimed or error.failure is Failure.RUN:
             raise
-        reason = f"it does not run here ({str(error).splitlines()[0].rstrip('.')})"
-        return check(situation.without_twin(reason), new, progress, limits=limits)
+        evidence = Evidence(situation.counts, situation.old_counts, cannot_run=cause)
     return Finding(situation, evidence, judge(situation, planned, evidence))

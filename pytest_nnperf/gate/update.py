@@ -14,7 +14,7 @@ from ..references.baseline.store import Update
 from ..references.kinds import Damaged, Recorded, Unrecorded
 from ..references.recorded import Slot
 from .plan import Situation
-from .proof import Proof
+from .proof import NOT_RUN, Proof
 from .run import Finding
 
 _SHORTEST_STORED_S = 1e-9
@@ -23,6 +23,7 @@ _SHORTEST_STORED_S = 1e-9
 def draft(finding: Finding, slot: Slot, revisions: dict[str, int]) -> Baseline:
     """The baseline of the subject as it is now, without a twin."""
     situation, settings, identity = finding.situation, finding.situation.settings, finding.situation.identity
+    outputs = finding.evidence.outputs
     assert identity
     return Baseline(
         test=slot.test,
@@ -33,12 +34,13 @@ def draft(finding: Finding, slot: Slot, revisions: dict[str, int]) -> Baseline:
         graph_sha256=identity.graph_sha256,
         runtime=situation.runtime,
         weights_sha256=identity.weights_sha256,
-        times={situation.machine: _stored_time(finding)},
+        times={} if finding.evidence.cannot_run else {situation.machine: _stored_time(finding)},
         project=slot.project,
         committed=settings.committed(),
         inputs_sha256=identity.inputs_sha256,
         external_data=identity.external_data,
         twin=settings.twin,
+        finite=None if outputs is None else {each.name: each.finite for each in outputs},
     )
 
 
@@ -123,6 +125,8 @@ def _reasons_to_amend(situation: Situation, old: Baseline, new: Baseline, proof:
     if not old.twin_sha256 and old.weights_sha256 != new.weights_sha256:
         reasons.append("new weights")  # With no twin, other machines pass only the very model that was recorded.
     stored = old.times.get(situation.machine)
+    if not new.times:
+        return reasons
     if stored is None:
         reasons.append("time stored for this machine")
     elif stored.runtime != situation.runtime:
@@ -132,7 +136,9 @@ def _reasons_to_amend(situation: Situation, old: Baseline, new: Baseline, proof:
 
 def _caveats(proof: Proof) -> list[str]:
     caveats = []
-    if proof.refusal:
+    if proof is NOT_RUN:
+        caveats.append("counts alone")
+    elif proof.refusal:
         caveats.append(
             f"no proven twin: {proof.refusal}. In its place, drift from stored times will be checked; "
             'twin="exact" or reference= gives a paired verdict'
@@ -161,9 +167,10 @@ def plan_update(finding: Finding, new: Baseline, proof: Proof | None) -> Update 
         content = proof.content
         sha256 = hashlib.sha256(content).hexdigest() if content else None
         new = replace(new, twin_sha256=sha256, no_twin_reason=proof.refusal, twin_proven=proof.is_complete)
-        new = replace(new, unrepeatable=proof.unrepeatable)
+        new = replace(new, unrepeatable=proof.unrepeatable, twin_factors=dict(proof.factors))
     else:
         assert old and isinstance(situation.reference, Recorded)
         content = situation.reference.twin_content
         new = replace(new, counts=old.counts, twin_sha256=old.twin_sha256, unrepeatable=old.unrepeatable)
+        new = replace(new, twin_factors=old.twin_factors, twin_proven=old.twin_proven)
     return Update(document.dump(new), content, ", ".join([*moved, *reasons, *(_caveats(proof) if proof else ())]))

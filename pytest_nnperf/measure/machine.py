@@ -33,9 +33,8 @@ def machine_key(device: Device, settings: Settings) -> str:
     hardware = f"{platform.system()} {platform.machine()}, {_processor()}, {os.cpu_count()} cores"
     accelerator = None if device.is_cpu or settings.machine else device.hardware()
     parts = [settings.machine or hardware, f"{device.name} {accelerator or ''}".strip()]
-    parts += [f"threads={settings.threads}", f"optimization={settings.optimization}"]
-    if settings.provider_options:  # They may hold paths.
-        parts.append(
-            "options=" + hashlib.sha256(repr(sorted(settings.provider_options.items())).encode()).hexdigest()[:8]
-        )
+    parts += [f"threads={settings.thread_count}", f"optimization={settings.optimization}"]
+    for name, options in (("options", settings.provider_options), ("session", settings.session_options)):
+        if options:  # They may hold paths.
+            parts.append(f"{name}={hashlib.sha256(repr(sorted(options.items())).encode()).hexdigest()[:8]}")
     return ", ".join(parts)

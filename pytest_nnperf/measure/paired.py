@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import random
 import statistics
 import time
@@ -19,6 +18,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from ..core.cores import usable_cores
 from ..core.progress import Progress
 from ..core.results import Result
 from ..subjects.base import Runner, Sample, Side
@@ -29,8 +29,9 @@ from .worker import Worker, start_worker
 T = TypeVar("T")
 
 _FITS_CORE_CACHE_BYTES = 1 << 20
-_SMALL_BYTES = 16 << 20
-_MEMORY_BOUND_OPERATIONS_PER_BYTE = 4
+_LARGE_BYTES = 16 << 20
+# Operations per byte. From the second, reading memory is a small part of the time, wherever the pages lie.
+_MEMORY_BOUND_BELOW, _COMPUTE_BOUND_FROM = 4, 24
 
 _VISIT_S, _MAX_CALLS = 1e-3, 100
 _SLOW_CALL_S = 10e-3
@@ -38,12 +39,17 @@ _SLOW_CALL_S = 10e-3
 _REFILL_S, _MAX_DROPPED = 2e-3, 4
 _MEMORY_BOUND_REFILL_S, _MEMORY_BOUND_MAX_DROPPED = 12e-3, 8
 """The shared cache keeps the other side's weights until ours have been read several times."""
+_WARM_PROCESS_WARMUP_S = 50e-3
+"""A process that has held the model before has its memory already, so one slow call is warm-up enough."""
 _QUICK_PAIRS, _QUICK_PAIR_S = 4, 20e-3
 _MAX_PAIRS = 8
+_VARYING_CALLS = 64
+"""Of each side in a round, if calls differ in their work: enough to meet one that comes once in twenty."""
 
 # Shares of `max_time`.
 _WARMUP_SHARE = 1 / 40
 _ROUND_SHARE = 1 / 20
+_VARYING_ROUND_SHARE = 1 / 10
 _SLOW_OPENING_SHARE = 1 / 10
 _ROUND_MARGIN = 1.1
 
@@ -55,6 +61,7 @@ _CROWDED_ROUNDS = 2
 class Round(NamedTuple):
     log_ratio: float
     """Of the new side's typical time to the old side's."""
+    mean_log_ratio: float = 0.0
     is_crowded: bool = False
 
 
@@ -72,32 +79,42 @@ class Replay:
     def log_ratios(self) -> list[float]:
         return [each.log_ratio for each in self.rounds]
 
+    @property
+    def mean_log_ratios(self) -> list[float]:
+        return [each.mean_log_ratio for each in self.rounds]
 
-def usable_cores() -> list[int]:
-    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
 
+def together(
+    jobs: Sequence[Callable[[], T]], workers: Sequence[Worker], on_cpu: bool, *, last_leads: bool = False
+) -> list[T]:
+    """Does one job for each worker, at the same time if each has a process and a core.
 
-def together(jobs: Sequence[Callable[[], T]], workers: Sequence[Worker], on_cpu: bool) -> list[T]:
-    """Does one job for each worker: at the same time if each has a process and a core, or else in random order."""
+    That is quicker, and the processes then draw on the same free pages. Whichever leads can still get better ones.
+    """
+    order = sorted(range(len(jobs)), reverse=last_leads)
     if on_cpu and len(set(workers)) == len(jobs) <= len(usable_cores()) and all(each.is_apart for each in workers):
         threads = ThreadPoolExecutor(len(jobs), "nnperf-opening")
         try:
-            return [future.result() for future in [threads.submit(job) for job in jobs]]
+            futures = {index: threads.submit(jobs[index]) for index in order}
+            results = {index: future.result() for index, future in futures.items()}
         finally:
             threads.shutdown(wait=False)  # A job that is still running ends with its worker.
-    results = {index: jobs[index]() for index in random.Random().sample(range(len(jobs)), len(jobs))}
+    else:
+        results = {index: jobs[index]() for index in order}
     return [results[index] for index in range(len(jobs))]
 
 
+def _operations_per_byte(counts: Result) -> float:
+    return (counts.macs + counts.elementwise_flops) / max(counts.memory_bytes, 1)
+
+
 def _is_memory_bound(counts: Result) -> bool:
-    work = counts.macs + counts.elementwise_flops
-    return _FITS_CORE_CACHE_BYTES < counts.memory_bytes > work / _MEMORY_BOUND_OPERATIONS_PER_BYTE
+    return counts.memory_bytes > _FITS_CORE_CACHE_BYTES and _operations_per_byte(counts) < _MEMORY_BOUND_BELOW
 
 
-def needs_own_processes(*sides: Side) -> bool:
-    """Whether it matters where a process's pages lie. An accelerator's memory is not in them."""
-    on_cpu = all(side.subject.device.is_cpu for side in sides)
-    return on_cpu and any(side.counts.memory_bytes > _SMALL_BYTES or _is_memory_bound(side.counts) for side in sides)
+def _feels_its_pages(counts: Result) -> bool:
+    is_large = counts.memory_bytes > _LARGE_BYTES
+    return _is_memory_bound(counts) or (is_large and _operations_per_byte(counts) < _COMPUTE_BOUND_FROM)
 
 
 class _Open(NamedTuple):
@@ -114,9 +131,11 @@ class _Rounds(contextlib.ExitStack):
         self._sides, self._max_time = (old, new), new.subject.settings.max_time
         self.replay = Replay(Samples.of(old.subject), Samples.of(new.subject))
         self._clock = timing.clock_for(old.subject, new.subject)
-        self._on_cpu = new.subject.device.is_cpu
-        self._apart = needs_own_processes(old, new)
+        self._on_cpu = old.subject.device.is_cpu and new.subject.device.is_cpu
+        self._apart = self._on_cpu and any(_feels_its_pages(side.counts) for side in self._sides)
+        self._huge_pages = self._apart or (self._on_cpu and new.counts.memory_bytes > _LARGE_BYTES)
         self._memory_bound = self._on_cpu and any(_is_memory_bound(side.counts) for side in self._sides)
+        self._varies = any(side.subject.is_random and side.counts.depends_on_values for side in self._sides)
         self._random = random.Random()
         self._processes = self.enter_context(contextlib.ExitStack())
         self._workers: list[Worker] = []
@@ -127,7 +146,7 @@ class _Rounds(contextlib.ExitStack):
         self._processes.close()
         programs = [side.subject.program for side in self._sides]
         self._workers = [
-            self._processes.enter_context(start_worker(program, huge_pages=self._apart))
+            self._processes.enter_context(start_worker(program, huge_pages=self._huge_pages))
             for program in (programs if self._apart else dict.fromkeys(programs))
         ]
         if len(self._workers) == 1:
@@ -135,7 +154,10 @@ class _Rounds(contextlib.ExitStack):
 
     def _open_side(self, side: Side, worker: Worker, samples: Samples, seed: int) -> _Open:
         runner = side.subject.open(side.case, worker, seed=seed)
-        call_s = timing.warm_up(side.subject, runner, samples, self._max_time * _WARMUP_SHARE)
+        budget_s = self._max_time * _WARMUP_SHARE
+        if self._on_cpu and not self._apart and self._open:
+            budget_s = min(budget_s, _WARM_PROCESS_WARMUP_S)
+        call_s = timing.warm_up(side.subject, runner, samples, budget_s)
         return _Open(runner, samples, call_s or runner.run(1)[0].wall_s)  # With no warm-up, one call sizes the visits.
 
     def _open_sides(self) -> None:
@@ -147,7 +169,7 @@ class _Rounds(contextlib.ExitStack):
             self._start_workers()
         sides = zip(self._sides, self._workers, (self.replay.old, self.replay.new), strict=True)
         jobs = [partial(self._open_side, *side, seed=len(self.replay.rounds)) for side in sides]
-        self._open = together(jobs, self._workers, self._on_cpu)
+        self._open = together(jobs, self._workers, self._on_cpu, last_leads=len(self.replay.rounds) % 2 == 1)
         if self._clock is Clock.CPU:  # Cores differ in their neighbours, so both sides get the same one.
             core = self._random.choice(usable_cores())
             for worker in self._workers:
@@ -166,35 +188,51 @@ class _Rounds(contextlib.ExitStack):
         side.samples.runs += runs
         return runs
 
-    def _has_enough_pairs(self, pairs: int, spent_s: float) -> bool:
+    def _has_enough_pairs(self, pairs: int, calls: int, spent_s: float) -> bool:
         """A round that was slow to open is worth more visits. They come in twos, so that each side leads once."""
         pair_s = sum(each.call_s for each in self._open)
         if pair_s > self._max_time * _ROUND_SHARE:
             return pairs >= 1
+        if self._varies and calls < _VARYING_CALLS and spent_s < self._max_time * _VARYING_ROUND_SHARE:
+            return False
         fewest = _QUICK_PAIRS if pair_s < _QUICK_PAIR_S else 2
         return pairs % 2 == 0 and pairs >= fewest and (pairs >= _MAX_PAIRS or 2 * spent_s >= self._opening_s)
 
-    def add_round(self) -> None:
-        keeps_runners = self._open and not self._on_cpu and self._opening_s > self._max_time * _SLOW_OPENING_SHARE
-        if not keeps_runners:
+    def _keeps_runners(self) -> bool:
+        """On an accelerator, a session that is slow to open serves every round."""
+        return not self._on_cpu and self._opening_s > self._max_time * _SLOW_OPENING_SHARE
+
+    def add_round(self) -> float:
+        """Returns how long the next is likely to take."""
+        if not self._keeps_runners():
             self._open_sides()
         old, new = self._open
         started, waited_s = time.perf_counter(), self._waited_s()
         ratios: list[float] = []
-        old_leads = len(self.replay.rounds) % 2 == 0
-        while not self._has_enough_pairs(len(ratios), time.perf_counter() - started):
+        old_leads = len(self.replay.rounds) % 4 in (0, 3)  # Each order of visits meets each order of opening.
+        all_old: list[Sample] = []
+        all_new: list[Sample] = []
+        while not self._has_enough_pairs(len(ratios), min(len(all_old), len(all_new)), time.perf_counter() - started):
             if old_leads:
                 old_runs, new_runs = self._visit(old), self._visit(new)
             else:
                 new_runs, old_runs = self._visit(new), self._visit(old)
             ratios.append(math.log(self._typical_s(new_runs) / self._typical_s(old_runs)))
+            all_old += old_runs
+            all_new += new_runs
             old_leads = not old_leads
-        is_crowded = self._waited_s() - waited_s > _CROWDED_WAIT_SHARE * (time.perf_counter() - started)
-        self.replay.rounds.append(Round(statistics.median(ratios), is_crowded))
+        mean_ratio = self._mean_s(all_new) / self._mean_s(all_old)
+        visits_s = time.perf_counter() - started
+        is_crowded = self._waited_s() - waited_s > _CROWDED_WAIT_SHARE * visits_s
+        self.replay.rounds.append(Round(statistics.median(ratios), math.log(mean_ratio), is_crowded))
         timing.time_transfers(self._sides[1].subject, new.runner, new.samples)
+        return visits_s if self._keeps_runners() else visits_s + self._opening_s
 
     def _typical_s(self, runs: Sequence[Sample]) -> float:
         return max(statistics.median(map(self._clock.read, runs)), SHORTEST_S)
+
+    def _mean_s(self, runs: Sequence[Sample]) -> float:
+        return max(statistics.fmean(map(self._clock.read, runs)), SHORTEST_S)
 
     def _waited_s(self) -> float:
         return sum(worker.waited_s() for worker in set(self._workers)) if self._clock is Clock.WALL else 0.0
@@ -206,8 +244,9 @@ def _on_one_thread(side: Side) -> Side:
 
 def _can_use_one_thread(old: Side, new: Side) -> bool:
     """Only if it takes nothing out of the comparison but the number of cores, and gives a clock that ignores others."""
-    alike = old.subject.settings.running() == new.subject.settings.running()
-    return alike and new.subject.settings.threads > 1 and timing.clock_for(_on_one_thread(new).subject) is Clock.CPU
+    threads = {side.subject.settings.thread_count for side in (old, new)}
+    single = (_on_one_thread(side).subject for side in (old, new))
+    return len(threads) == 1 and threads != {1} and timing.clock_for(*single) is Clock.CPU
 
 
 def replay(old: Side, new: Side, is_settled: Callable[[Replay], bool], progress: Progress) -> Replay:
@@ -221,10 +260,8 @@ def replay(old: Side, new: Side, is_settled: Callable[[Replay], bool], progress:
         with _Rounds(*sides) as source:
             while True:
                 progress(f"comparing, round {len(source.replay.rounds) + 1}")
-                started = time.perf_counter()
-                source.add_round()
-                now = time.perf_counter()
-                if is_done(source.replay) or now + _ROUND_MARGIN * (now - started) > deadline:
+                next_s = source.add_round()
+                if is_done(source.replay) or time.perf_counter() + _ROUND_MARGIN * next_s > deadline:
                     return source.replay
 
     found = run((old, new), lambda found: is_too_crowded(found) or is_settled(found))

@@ -25,7 +25,8 @@ from . import server
 _START = "import runpy, sys; del sys.argv[0], sys.path[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
 # Either library would start threads as it is imported, and a process with threads cannot be forked safely.
 _NO_THREADS = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
-_HUGE_PAGES = "glibc.malloc.hugetlb=1"
+_HUGE_PAGES = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554431:glibc.malloc.trim_threshold=67108864"
+"""The thresholds are those that glibc's own rise to. Starting there keeps weights in one heap, which opens sooner."""
 
 
 @dataclass(frozen=True)
@@ -115,10 +116,10 @@ def can_fork(program: Program) -> bool:
     return program.may_fork and sys.platform == "linux"
 
 
-def get_ready(program: Program, *, huge_pages: bool = False) -> None:
+def get_ready(program: Program) -> None:
     """Starts a nursery now, so that it imports the program while we do other work."""
-    if can_fork(program):
-        _nursery(program, huge_pages, os.getpid())
+    if can_fork(program) and not program.in_this_process:
+        _nursery(program, False, os.getpid())
 
 
 def start(program: Program, log: IO[bytes], *, huge_pages: bool) -> Process:

@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from ..core.progress import Progress
 from ..core.results import Result
-from ..subjects.base import PROFILER_WARMUP_RUNS, Side
+from ..subjects.base import PROFILER_WARMUP_RUNS, Runner, Side
 from .paired import together
+from .timing import Samples, time_transfers
 from .worker import start_worker
 
 
@@ -25,6 +28,7 @@ class _Effort(NamedTuple):
 
 _ALONE = _Effort(fewest_runs=3, most_runs=20, target_s=0.05, most_events=6000)
 _COMPARED = _Effort(fewest_runs=4, most_runs=40, target_s=0.3, most_events=24_000)
+_GLANCE_RUNS = 3
 _MOST_ASKED_RUNS = 100
 _MOST_EVENTS = 300_000
 _TIME_SHARE = 1 / 5
@@ -41,7 +45,6 @@ def _most_runs(sides: Sequence[Side], effort: _Effort) -> int:
 
 def profile(sides: Sequence[Side], progress: Progress) -> list[Result]:
     """Each side's counts, with times on its ops. Several sides are run in turn, so that noise hits them alike."""
-    subject, effort = sides[0].subject, _ALONE if len(sides) == 1 else _COMPARED
     with contextlib.ExitStack() as stack:
         programs = dict.fromkeys(side.subject.program for side in sides)
         started_workers = {program: stack.enter_context(start_worker(program)) for program in programs}
@@ -50,16 +53,40 @@ def profile(sides: Sequence[Side], progress: Progress) -> list[Result]:
             partial(side.subject.open, side.case, worker, profiling=True)
             for side, worker in zip(sides, workers, strict=True)
         ]
-        runners = together(jobs, workers, subject.device.is_cpu)
-        started = time.perf_counter()
-        for runs in range(1, _most_runs(sides, effort) + PROFILER_WARMUP_RUNS + 1):
-            progress(f"profiling, run {runs}")
-            for runner in runners if runs % 2 else reversed(runners):
-                runner.run(1, with_copies=True)
-            spent_s = time.perf_counter() - started
-            enough = runs >= effort.fewest_runs + PROFILER_WARMUP_RUNS and spent_s > effort.target_s
-            out_of_time = spent_s + spent_s / runs > subject.settings.max_time * _TIME_SHARE
-            if not subject.settings.runs and (enough or out_of_time):
-                break
-        traces = [runner.profile() for runner in runners]
+        runners = together(jobs, workers, sides[0].subject.device.is_cpu)
+        traces = _traces(sides, runners, progress)
     return [side.subject.with_op_times(side.counts, trace) for side, trace in zip(sides, traces, strict=True)]
+
+
+def glance(side: Side, progress: Progress) -> Result:
+    """The counts with op times and `timing`, from one runner that is timed once its profiler has stopped.
+
+    It saves opening a large model twice, but its start-up is a profiled runner's, and its memory says nothing.
+    """
+    subject, samples = side.subject, Samples.of(side.subject)
+    with start_worker(subject.program) as worker:
+        runner = subject.open(side.case, worker, profiling=True)
+        samples.runtime, samples.openings = runner.runtime, [runner.opening]
+        samples.first_runs = runner.run(1, with_copies=True)
+        (trace,) = _traces([side], [runner], progress, done=1)
+        samples.warmup_runs = PROFILER_WARMUP_RUNS
+        for _ in range(_GLANCE_RUNS):
+            samples.runs += runner.run(1)
+        time_transfers(subject, runner, samples)
+    return subject.with_op_times(replace(side.counts, timing=samples.timing()), trace)
+
+
+def _traces(sides: Sequence[Side], runners: Sequence[Runner], progress: Progress, done: int = 0) -> list[Path]:
+    """`done` is how many runs they have had."""
+    settings, effort = sides[0].subject.settings, _ALONE if len(sides) == 1 else _COMPARED
+    started = time.perf_counter()
+    for runs in range(done + 1, _most_runs(sides, effort) + PROFILER_WARMUP_RUNS + 1):
+        progress(f"profiling, run {runs}")
+        for runner in runners if runs % 2 else reversed(runners):
+            runner.run(1, with_copies=True)
+        spent_s = time.perf_counter() - started
+        enough = runs >= effort.fewest_runs + PROFILER_WARMUP_RUNS and spent_s > effort.target_s
+        out_of_time = spent_s + spent_s / runs > settings.max_time * _TIME_SHARE
+        if not settings.runs and (enough or out_of_time):
+            break
+    return [runner.profile() for runner in runners]

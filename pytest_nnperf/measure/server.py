@@ -22,6 +22,7 @@ from collections.abc import Iterable
 from typing import Any, TextIO
 
 _PR_SET_PDEATHSIG = 1
+_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES = -3, 128 << 10
 MESSAGE_BYTES = 256
 
 
@@ -43,6 +44,12 @@ class Server:
         os.chdir(folder)
         os.environ.clear()
         os.environ.update(environment)
+
+    def get_ready(self, returns_freed_memory: bool) -> None:
+        """Its answer shows that the program has been imported."""
+        if returns_freed_memory and sys.platform == "linux":
+            with contextlib.suppress(AttributeError):  # Only glibc has it.
+                ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
 
     def open(self, arguments: dict[str, Any]) -> tuple[int, str, tuple[float, float]]:
         runner = self._program.open_runner(**arguments)

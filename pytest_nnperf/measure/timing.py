@@ -12,7 +12,7 @@ from enum import Enum, auto
 
 from ..core.progress import Progress
 from ..core.results import Timing, quantile, summarize
-from ..subjects.base import Runner, Sample, Side, Subject
+from ..subjects.base import Output, Runner, Sample, Side, Subject
 from .worker import start_worker
 
 _TARGET_S = 0.25
@@ -44,7 +44,8 @@ def clock_for(*subjects: Subject) -> Clock:
 
     Windows updates it only every 15.6 ms.
     """
-    on_one_thread = all(subject.device.is_cpu and subject.settings.threads == 1 for subject in subjects)
+    on_one_thread = all(subject.device.is_cpu and subject.settings.thread_count == 1 for subject in subjects)
+    on_one_thread &= not any(subject.settings.runs_ops_in_parallel for subject in subjects)
     return Clock.CPU if on_one_thread and sys.platform != "win32" else Clock.WALL
 
 
@@ -61,15 +62,22 @@ class Samples:
     warmup_runs: int = 0
     runs: list[Sample] = field(default_factory=list)
     transfer_s: float | None = None
+    peak_rss_bytes: int | None = None
+    outputs: list[Output] | None = None
+    """These two are known only for a subject that was timed by itself."""
 
     @classmethod
     def of(cls, subject: Subject) -> Samples:
-        return cls(subject.device.name, subject.settings.threads, clock_for(subject))
+        return cls(subject.device.name, subject.settings.thread_count, clock_for(subject))
 
     @property
     def undisturbed_s(self) -> float:
         """Noise only ever adds time, so a low quantile is what repeats from one day to the next."""
         return quantile(map(self.clock.read, self.runs), 0.25)
+
+    def percentile_s(self, percentile: float | None) -> float:
+        """None stands for the median."""
+        return quantile((run.wall_s for run in self.runs), (percentile or 50) / 100)
 
     @property
     def median_s(self) -> float:
@@ -132,11 +140,12 @@ def time_transfers(subject: Subject, runner: Runner, samples: Samples) -> None:
     samples.transfer_s = max(statistics.median(extra), 0.0)
 
 
-def time_alone(side: Side, fewest_runs: int, progress: Progress) -> Samples:
+def time_alone(side: Side, fewest_runs: int, progress: Progress, *, reads_outputs: bool = False) -> Samples:
     """Warm-up, then `runs` runs, or else as many as a quarter of a second holds and at least `fewest_runs`."""
     subject, settings = side.subject, side.subject.settings
     samples, deadline = Samples.of(subject), time.perf_counter() + settings.max_time
     with start_worker(subject.program) as worker:
+        added_memory = worker.watch_memory()
         runner = subject.open(side.case, worker)
         warm_up(subject, runner, samples, settings.max_time * _WARMUP_SHARE)
         started = time.perf_counter()
@@ -159,6 +168,8 @@ def time_alone(side: Side, fewest_runs: int, progress: Progress) -> Samples:
                     min(calls_in(_BATCH_S, samples.runs[-1].wall_s), left) if samples.runs else 1
                 )
         time_transfers(subject, runner, samples)
+        samples.peak_rss_bytes = added_memory()
+        samples.outputs = runner.outputs() if reads_outputs else None
     return samples
 
 

@@ -11,7 +11,7 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -23,8 +23,9 @@ from .server import Server
 
 LEAST_PATIENCE_S = 5.0
 """However small `max_time` is, a busy machine may hold a healthy run up for this long."""
-_WRITING_PROFILE_S = 120.0
+_WRITING_S = 120.0
 """The runtime's largest trace is over 500 MB."""
+_STARTING_S = 60.0
 _WATCH_EVERY_S = 0.05
 
 
@@ -103,6 +104,7 @@ class _OtherProcess:
                     "on these inputs. If it is only slow, raise max_time."
                 )
         if not line.endswith(b"\n"):
+            self._replies.put(b"")  # For any later request.
             raise self._death()
         self._has_answered = True
         reply: dict[str, Any] = json.loads(line)
@@ -178,8 +180,11 @@ class _HostedRunner:
         described = self._call("outputs")
         return [Output(name, None if shape is None else tuple(shape), finite) for name, shape, finite in described]
 
+    def save_outputs(self, path: Path) -> None:
+        self._call("save_outputs", str(path), extra_s=_WRITING_S)
+
     def profile(self) -> Path:
-        return Path(self._call("profile", extra_s=_WRITING_PROFILE_S))
+        return Path(self._call("profile", extra_s=_WRITING_S))
 
     def close(self) -> None:
         self._call("close")
@@ -198,6 +203,22 @@ class Worker:
 
     def open(self, recipe: Recipe) -> Runner:
         return _HostedRunner(self._channel, recipe)
+
+    def watch_memory(self, *, needed_only: bool = False) -> Callable[[], int | None]:
+        """Returns a function for the most resident memory that it has added since now. None is unknown.
+
+        How much freed memory an allocator keeps is luck, and can add half. With `needed_only`, it keeps none.
+        """
+        pid = self._channel.pid
+        with contextlib.suppress(_StoppedError):  # Opening a runner will say so.
+            self._channel.ask({"action": "get_ready", "arguments": [needed_only and pid is not None]}, _STARTING_S)
+        before = pid and system.resident_bytes(pid)
+
+        def added() -> int | None:
+            peak = pid and system.resident_bytes(pid, peak=True)
+            return peak - before if peak and before else None
+
+        return added
 
     def confine(self, core: int) -> None:
         """Keeps it on one core, where the system allows that."""

@@ -14,9 +14,10 @@ from ..core.checks import Check, Comparison, Record
 from ..core.metrics import COUNTS, METRICS, Rule
 from ..core.progress import Progress, ProgressLine
 from ..core.results import Result
+from ..core.settings import Source
 from ..gate import update
 from ..gate.plan import Situation
-from ..gate.proof import prove
+from ..gate.proof import NOT_RUN, prove
 from ..gate.run import Finding, beside_baseline, check, open_side
 from ..references.kinds import Other, Unwanted
 from ..references.recorded import Slot
@@ -50,7 +51,7 @@ class Gate:
         __tracebackhide__ = True
         state, root = self._item.stash[STATE], self._config.rootpath
         state.claim(name)
-        chosen = markers.settings_for(self._item).merged(settings, "nnperf()")
+        chosen = markers.settings_for(self._item).merged(settings, "nnperf()", Source.CALL)
         if chosen.cache_dir is not None:
             chosen = replace(chosen, cache_dir=str(root / chosen.cache_dir))
         uses_baseline = chosen.baseline and reference is None
@@ -62,14 +63,19 @@ class Gate:
             new = stack.enter_context(open_side(model, inputs, dims, chosen, root))
             if timed and uses_baseline:
                 slot = Slot(root, root / chosen.baseline_dir, identify(self._item), name)
-                finding = self._check(beside_baseline(new, slot, self._mode.shelf, budgets), new, progress)
+                situation = beside_baseline(new, slot, self._mode.shelf, budgets)
+                finding = self._check(situation, new, progress)
                 entry = self._baseline_entry(finding, new, slot, progress)
             elif timed and reference is not None:
                 old = stack.enter_context(open_side(reference, inputs, dims, chosen, root, is_old=True))
-                finding = self._check(Situation(new.counts, chosen, Other(old.counts, old), budgets), new, progress)
+                finding = self._check(
+                    Situation(new.counts, new.subject.settings, Other.of(old), budgets), new, progress
+                )
                 entry = self._entry(finding.comparison, name, old.subject.name)
             else:
-                finding = self._check(Situation(new.counts, chosen, Unwanted(), budgets, timed), new, progress)
+                finding = self._check(
+                    Situation(new.counts, new.subject.settings, Unwanted(), budgets, timed), new, progress
+                )
                 entry = self._entry(finding.comparison, name)
         state.entries.append(entry)
         self._add_properties(entry.record)
@@ -77,7 +83,7 @@ class Gate:
 
     def _check(self, situation: Situation, new: Side, progress: Progress) -> Finding:
         may_become_a_page = any(path.suffix.lower() != ".md" for path in self._mode.reports)
-        return check(situation, new, progress, limits=may_become_a_page)
+        return check(replace(situation, is_updating=self._mode.update, is_reported=may_become_a_page), new, progress)
 
     def _baseline_entry(self, finding: Finding, new: Side, slot: Slot, progress: Progress) -> Entry:
         entry = self._entry(finding.comparison, slot.name, slot.shown)
@@ -89,7 +95,8 @@ class Gate:
         elif not entry.fails:
             draft, proof = update.draft(finding, slot, new.subject.revisions()), None
             if update.needs_proof(finding, draft):
-                proof = prove(new, finding.evidence.new.profile, self._mode.shelf, progress)
+                evidence = finding.evidence
+                proof = NOT_RUN if evidence.cannot_run else prove(new, evidence.new.profile, self._mode.shelf, progress)
             entry.update = update.plan_update(finding, draft, proof)
         return entry
 
@@ -105,6 +112,8 @@ class Gate:
         values: dict[str, object] = {metric.name: metric.of(result) for metric in COUNTS}
         if result.uncounted:
             values["uncounted"] = " ".join(result.uncounted)
+        if result.peak_rss_bytes is not None:
+            values["peak_rss_bytes"] = result.peak_rss_bytes
         if result.timing:
             values |= {"median_s": result.timing.median_s, "device": result.timing.device}
         values |= {f"{each.metric}_ratio": each.ratio for each in record.comparison.checks if _is_paired(each)}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numbers
+
 import pytest
 
 from ..core.errors import NnperfError
@@ -22,15 +24,26 @@ def _closest_first(item: pytest.Item, name: str) -> list[pytest.Mark]:
     return sorted(item.iter_markers(name), key=lambda mark: not any(mark is each for each in of_parameter))
 
 
+def _budget(name: str, mark: pytest.Mark) -> Budget:
+    named = dict(mark.kwargs)
+    percentile = named.pop("percentile", None) if name == "latency_budget" else None
+    values = [*mark.args, *named.values()]
+    if len(values) != 1 or set(named) - {"limit"}:
+        raise NnperfError(f"@pytest.mark.{name} takes one value: the {BUDGETS[name].help}.")
+    if percentile is not None and not (isinstance(percentile, numbers.Real) and 1 < float(percentile) < 100):
+        raise NnperfError(f"{name}: percentile={percentile!r} is not between 1 and 100. Write it like 99 or 99.9.")
+    return Budget(name, BUDGETS[name].parse(values[0], name), None if percentile is None else float(percentile))
+
+
 def budgets_for(item: pytest.Item) -> tuple[Budget, ...]:
-    budgets = []
-    for name, budget in BUDGETS.items():
-        for mark in _closest_first(item, name)[:1]:
-            values = [*mark.args, *mark.kwargs.values()]
-            if len(values) != 1 or set(mark.kwargs) - {"limit"}:
-                raise NnperfError(f"@pytest.mark.{name} takes one value: the {budget.help}.")
-            budgets.append(Budget(name, budget.parse(values[0], name)))
-    return tuple(budgets)
+    """The closest marker of each kind. Each percentile of latency is a kind."""
+    budgets: dict[object, Budget] = {}
+    for name in BUDGETS:
+        for mark in _closest_first(item, name):
+            kind = name, str(mark.kwargs.get("percentile"))
+            if kind not in budgets:
+                budgets[kind] = _budget(name, mark)
+    return tuple(budgets.values())
 
 
 def settings_for(item: pytest.Item) -> Settings:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ..core.results import Result
+from ..core.settings import Settings
 from ..subjects.base import Side
 from .baseline.document import Baseline
 
@@ -41,6 +42,12 @@ class Other:
 
     counts: Result
     side: Side | None = None
+    settings: Settings | None = None
+    """How it runs, if it can be run. An `InferenceSession` has its own."""
+
+    @classmethod
+    def of(cls, side: Side) -> Other:
+        return cls(side.counts, side, side.subject.settings)
 
 
 @dataclass(frozen=True)

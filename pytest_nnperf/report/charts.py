@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..core.results import Op, Result, quantile
-from ..core.units import format_bytes, format_change, format_count, format_seconds
+from ..core.units import bits_of, format_bytes, format_change, format_count, format_seconds
 from ..gate.diff.align import Pair
-from ..subjects.onnx.model import dtypes
 from . import grouping
 from .figures import FIGURES
 from .grouping import Group
@@ -22,7 +21,6 @@ WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 420, 230, 62, 392, 12, 190
 _BINS = 32
 _MOST_POINTS = 600
 _NARROWEST_BAR = 0.0005
-_BITS = {name: dtypes.BITS[code] for code, name in dtypes.NAMES.items()}
 
 
 class Mark(NamedTuple):
@@ -117,7 +115,7 @@ def memory(result: Result, old: Result | None) -> Chart | None:
 def _traffic_bytes(op: Op) -> float:
     """Inputs, weights and outputs, each moved once. Inputs are taken to be as wide as the output."""
     elements = sum(math.prod(shape) for shape in op.input_shapes if shape is not None)
-    data = max(elements - op.params, 0) * _BITS.get(op.dtype, 32) / 8
+    data = max(elements - op.params, 0) * (bits_of(op.dtype) or 32) / 8
     return op.calls * (data + op.weight_bytes + (op.output_bytes or 0))
 
 

@@ -96,5 +96,6 @@ FIGURES = {
         Figure("device", "device", lambda ops: _distinct(op.device for op in ops), needs_timing=True),
         Figure("shapes", "shapes", lambda ops: _distinct(map(shapes_text, ops)), narrow="wrap"),
         Figure("source", "source", lambda ops: _distinct(op.source for op in ops), narrow="wrap"),
+        _counted("resident", metrics.RESIDENT),
     )
 }  # fmt: skip

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..core.metrics import COUNTS
+from ..core.metrics import COUNTS, METRICS
 from ..core.results import Result, describe_tensors, summarize
 from ..core.units import format_bytes, format_change, format_count, format_seconds, plural, some_of
 from ..gate.counts import ratio
@@ -31,6 +31,8 @@ def _facts(result: Result) -> Iterator[tuple[str, float, Callable[[Any], str]]]:
             yield metric.label, value, metric.format
     if result.profile and result.profile.arena_peak_bytes is not None:
         yield "runtime's arena peak", result.profile.arena_peak_bytes, format_bytes
+    if result.peak_rss_bytes is not None:
+        yield METRICS["peak_rss_bytes"].label, result.peak_rss_bytes, format_bytes
     yield "nodes", len(result.ops), "{:,}".format
     if result.profile:
         yield "nodes executed, after fusion", sum(result.profile.kernels.values()), "{:,}".format

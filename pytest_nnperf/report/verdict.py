@@ -13,6 +13,7 @@ from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check, Co
 from ..core.metrics import BUDGETS, METRICS, Rule
 from ..core.results import Result
 from ..core.units import format_bytes, format_change, format_count, format_seconds, format_shape
+from ..gate.diff.align import signature
 from .figures import shapes_text
 from .options import Options
 from .tables import Block, Column, Row, Table, Text, first_rows, signed
@@ -21,8 +22,11 @@ from .views import View, caveats, has_times
 _WORDS = {PASS: "ok", FAIL: "FAIL", IMPROVED: "improved", INCONCLUSIVE: "inconclusive", MISSING: "MISSING"}
 _MARKS = {"added": "+", "removed": "-", "changed": "~"}
 _BUDGET_COLUMNS = {marker.metric.name: marker.columns for marker in BUDGETS.values()}
-_DELTAS = (metrics.FLOPS, metrics.ELEMENTWISE, metrics.MEMORY, metrics.TIME)
+_BUDGET_NAMES = {marker.metric.name: name.replace("_", " ") for name, marker in BUDGETS.items()}
+_DELTAS = (metrics.FLOPS, metrics.ELEMENTWISE, metrics.MEMORY, metrics.RESIDENT, metrics.TIME)
 _MOST_CAUSES = 8
+_LARGE_TENSOR_BYTES = 1 << 20
+_BOUNDLESS_ERROR = 1e4
 
 
 def _amount(check: Check, value: float | str | None) -> str:
@@ -41,7 +45,7 @@ def change_text(check: Check) -> str:
 
 
 def check_name(check: Check) -> str:
-    return f"{check.metric} budget" if check.kind == "budget" else check.metric
+    return _BUDGET_NAMES.get(check.metric, check.metric) if check.kind == "budget" else check.metric
 
 
 def checks_table(comparison: Comparison) -> Table:
@@ -112,6 +116,8 @@ def _delta_columns(comparison: Comparison) -> list[Column]:
         column = Column(quantity.op_field, quantity.title, signed(quantity.format), numeric=True)
         if quantity is metrics.TIME and not has_times(comparison.result, comparison.reference):
             continue
+        if quantity is (metrics.MEMORY if metrics.RESIDENT.op_field in moved else metrics.RESIDENT):
+            continue
         if quantity is metrics.ELEMENTWISE:
             if quantity.op_field not in moved and any(each.delta("flops") for each in comparison.op_diff):
                 continue
@@ -121,7 +127,7 @@ def _delta_columns(comparison: Comparison) -> list[Column]:
 
 
 def diff_tables(comparison: Comparison, limit: int | None, hint: str = "") -> list[Table]:
-    changes = comparison.op_diff
+    changes = [change for change in comparison.op_diff if change.error_added is None or _is_edited(change)]
     if not changes:
         return []
     columns = _delta_columns(comparison)
@@ -147,6 +153,46 @@ def diff_tables(comparison: Comparison, limit: int | None, hint: str = "") -> li
             "type_diff", "Change by op type", [Column("name", "op type"), *counts, *columns], types, None, more_types
         ),
     ]
+
+
+def _is_edited(change: OpChange) -> bool:
+    return change.old is None or change.new is None or signature(change.old) != signature(change.new)
+
+
+def _error_table(comparison: Comparison, limit: int | None, hint: str) -> Iterator[Table]:
+    rows: list[Row] = [
+        {
+            "name": change.op.label,
+            "type": change.op_type,
+            "error_added": change.error_added,
+            "time_saved_s": change.time_saved_s,
+            "source": change.op.source or "",
+        }
+        for change in comparison.op_diff
+        if change.error_added is not None
+    ]
+    columns = [Column("name", "op"), Column("type", "type"), Column("error_added", "error added", _error_text, True)]
+    if any(row["time_saved_s"] is not None for row in rows):
+        columns.append(Column("time_saved_s", "time saved", format_seconds, True))
+    if any(row["source"] for row in rows):
+        columns.append(Column("source", "source", narrow="wrap"))
+    if rows:
+        shown, footnote = first_rows(rows, limit, hint)
+        yield Table("errors", "Where the error enters, worst first", columns, shown, None, footnote)
+
+
+def _error_text(share: float) -> str:
+    return f"{share:.2%}" if share < _BOUNDLESS_ERROR else "boundless"
+
+
+def _folded_table(result: Result, limit: int | None) -> Iterator[Table]:
+    """Only tensors large enough to matter: most that are computed from weights are shapes."""
+    ops = sorted((op for op in result.ops if op.folded_bytes >= _LARGE_TENSOR_BYTES), key=lambda op: -op.folded_bytes)
+    rows = [{"name": op.label, "bytes": op.folded_bytes, "shape": format_shape(op.output_shapes[0])} for op in ops]
+    columns = [Column("name", "made by"), Column("bytes", "size", format_bytes, True), Column("shape", "shape")]
+    if rows:
+        shown, footnote = first_rows(rows, limit)
+        yield Table("folded", "Tensors computed from weights, which the runtime keeps", columns, shown, None, footnote)
 
 
 def _peak_table(result: Result, limit: int | None) -> Table:
@@ -182,9 +228,13 @@ def _causes_of_failures(comparison: Comparison, limit: int | None) -> Iterator[T
             table = View("graph", result, None, options).table()
             columns = [column for column in table.columns if column.key != "cumulative"]
             rows = [row for row in table.rows if row[keys[0]] != 0]
-            title = f"Costliest ops for the {check.metric} budget"
+            title = f"Costliest ops for the {check_name(check)}"
             yield replace(table, name=f"costliest_{check.metric}", title=title, columns=columns, rows=rows, footnote="")
-    if result.peak_tensors and any(check.metric in ("memory", "peak_activation_bytes") for check in failed):
+    names = {check.metric for check in failed}
+    if names & {"peak_rss_bytes", "startup"}:
+        yield from _folded_table(result, limit and min(limit, _MOST_CAUSES))
+    activations_matter = "peak_rss_bytes" in names and result.peak_activation_bytes >= _LARGE_TENSOR_BYTES
+    if result.peak_tensors and (activations_matter or names & {"memory", "peak_activation_bytes"}):
         yield _peak_table(result, limit and min(limit, _MOST_CAUSES))
 
 
@@ -212,6 +262,11 @@ def status(comparison: Comparison) -> Status:
 _STATUSES = {MISSING: Status.MISSING, INCONCLUSIVE: Status.INCONCLUSIVE, IMPROVED: Status.IMPROVED, PASS: Status.PASSED}
 
 
+def _needs_a_reference(check: Check) -> bool:
+    """No update would mend it."""
+    return check.metric == "parity" and check.verdict == MISSING
+
+
 def verdict_blocks(comparison: Comparison, limit: int | None = 12, hint: str = "", accept: str = "") -> list[Block]:
     """`limit` bounds the rows of each table. `accept` is the command that would record the current state."""
     checks: Sequence[Check] = comparison.checks
@@ -223,12 +278,13 @@ def verdict_blocks(comparison: Comparison, limit: int | None = 12, hint: str = "
     notes = dict.fromkeys([*(check.note for check in checks if check.note), *comparison.notes])
     blocks += [
         *map(Text, notes),
+        *_error_table(comparison, limit, hint),
         *diff_tables(comparison, limit, hint),
         *_causes_of_failures(comparison, limit),
         *caveats(comparison.result),
     ]
     if accept:
-        verdicts = {check.verdict for check in checks if check.kind == "baseline"}
+        verdicts = {check.verdict for check in checks if check.kind == "baseline" and not _needs_a_reference(check)}
         leads = {
             FAIL: "Intended? Accept it with:",
             MISSING: "Record it with:",
@@ -270,6 +326,6 @@ def moved_text(comparison: Comparison) -> str:
         elif check.verdict != PASS:
             word = "" if check.verdict == FAIL and change else _WORDS[check.verdict].lower()
             parts[" ".join(filter(None, (check_name(check), change, word)))] = None
-        elif check.interval:
+        elif check.interval and check.metric == "latency":
             parts[f"{check.metric} {change}"] = None
     return ", ".join(parts)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -49,6 +49,9 @@ class Runner(Protocol):
 
     def outputs(self) -> list[Output]:
         """Runs once, and describes the outputs."""
+
+    def save_outputs(self, path: Path) -> None:
+        """Runs once, and saves each output that is made of numbers or text in an .npz file, under its position."""
 
     def profile(self) -> Path:
         """Ends profiling, and returns the trace for `Subject.with_op_times`."""
@@ -173,6 +176,12 @@ class Subject(Protocol):
     def open(self, case: Any, worker: Worker, *, seed: int = 0, profiling: bool = False) -> Runner: ...
 
     def with_op_times(self, counts: Result, trace: Path) -> Result: ...
+
+    def observe_ops(self, case: Any, worker: Worker, ops: Sequence[int]) -> Runner:
+        """An unoptimised runner whose outputs are the first outputs of these ops."""
+
+    def weights_by_op(self) -> list[str]:
+        """For each op, a digest of the stored values that it reads."""
 
     def limits(self, start_worker: StartWorker) -> Roofline | None:
         """The best rates that its device reaches."""

@@ -7,9 +7,10 @@ import pytest
 
 from pytest_nnperf.core import metrics
 from pytest_nnperf.core.results import Result, TensorInfo
-from pytest_nnperf.core.settings import Settings
+from pytest_nnperf.core.settings import Settings, Source
 from pytest_nnperf.gate import counts
-from pytest_nnperf.gate.judge import Evidence, judge
+from pytest_nnperf.gate.evidence import Evidence
+from pytest_nnperf.gate.judge import judge
 from pytest_nnperf.gate.plan import OldSide, Situation, plan
 from pytest_nnperf.measure.paired import Replay, Round
 from pytest_nnperf.measure.timing import Clock, Samples
@@ -34,7 +35,7 @@ def situation(twin=TWIN, stored=True, runtime="1.0", identity=RETRAINED, new=COU
     baseline = replace(BASELINE, times={"here": StoredTime("1.0", 1.0, 1.0)} if stored else {})
     if version == 1:
         baseline = replace(baseline, schema_version=1, committed=None, inputs_sha256=None, external_data=None)
-    chosen = Settings().merged(flags or {}, "flag", by_flag=True).merged(settings, "call")
+    chosen = Settings().merged(flags or {}, "flag", Source.FLAG).merged(settings, "call")
     return Situation(new, chosen, Recorded(baseline, COUNTS, twin), (), True, identity, "here", runtime)
 
 
@@ -48,7 +49,7 @@ def judged(given, ratio=1.0, today_s=1.0):
     planned = plan(given)
     replay = Replay(samples(today_s / ratio), samples(today_s), [Round(math.log(ratio))] * 8)
     new = replace(given.counts, timing=samples(today_s).timing())
-    replayed = planned.old_side is not OldSide.NOTHING
+    replayed = "latency" in planned.paired
     return judge(given, planned, Evidence(new, given.old_counts, replay if replayed else None, today_s))
 
 

@@ -127,3 +127,15 @@ def test_rendering_a_page_runs_nothing(pair, clock):
     found = compare(*pair, device="cpu")
     clock.calls.clear()
     assert "Roofline" in found.view(format="html") and not clock.calls
+
+
+def test_a_large_unchanged_model_is_opened_once_unless_its_memory_is_asked_for(project, clock, monkeypatch):
+    monkeypatch.setattr("pytest_nnperf.gate.plan._SLOW_TO_OPEN_BYTES", 0)
+    project.record()
+    body = (
+        "def test_model(nnperf):\n    result = nnperf('model.onnx')\n    assert result.timing and result.ops[0].kernel"
+    )
+    for marker, sessions in (("", 1), ("@pytest.mark.rss_budget('1 GiB')\n", 2)):
+        project.test(marker + body)
+        clock.calls.clear()
+        assert project.run("--nnperf").ret == 0 and len(set(clock.calls)) == sessions

@@ -36,7 +36,7 @@ def test_a_recorded_model_passes_with_new_weights(project):
     project.save(models.mlp(seed=5))
     result = project.check()
     result.assert_outcomes(passed=1, warnings=0)
-    assert result.verdicts == dict.fromkeys((*COUNTS, "latency"), "pass")
+    assert result.verdicts == dict.fromkeys((*COUNTS, "latency", "mean_latency", "startup", "finite"), "pass")
     assert result.tests[0]["op_diff"] == []
 
 
@@ -45,7 +45,7 @@ def test_a_regression_lists_every_check_then_the_ops_then_the_types_then_the_com
     project.save(models.mlp(WIDER, source="net.py"))
     result = project.check()
     result.assert_outcomes(failed=1, errors=0)
-    assert result.verdicts == dict.fromkeys((*COUNTS, "latency"), "fail")
+    assert result.verdicts.items() >= dict.fromkeys((*COUNTS, "latency"), "fail").items()
     result.stdout.fnmatch_lines(
         [
             "test_model regressed against baselines/test_it/test_model.json",

@@ -17,25 +17,26 @@ from pytest_nnperf.report import options, run
 from pytest_nnperf.report.figures import FIGURES
 from tests import models
 
-V1 = Path(__file__).parent / "v1"
+V1, V2 = (Path(__file__).parent / name for name in ("v1", "v2"))
 MEMBERS = {
     "Result": "model macs flops elementwise_flops params weight_bytes peak_activation_bytes memory_bytes ops uncounted "
-    "depends_on_values inputs outputs peak_tensors notes timing profile view to_dict",
+    "depends_on_values inputs outputs peak_tensors notes timing profile view to_dict peak_rss_bytes",
     "Op": "name op_type domain scope source stack attributes dtype input_shapes output_shapes macs flops "
     "elementwise_flops params weight_bytes output_bytes workspace_bytes live_bytes calls parent producers "
     "depends_on_values uncounted time_s cpu_time_s accelerator_time_s mean_time_s first_time_s start_s device kernel "
     "fused_into",
     "Timing": "device runtime threads session_start_s first_run_s warmup_runs count min_s median_s mean_s p95_s max_s "
-    "stdev_s samples_s transfer_s",
+    "stdev_s samples_s transfer_s p99_s",
     "Comparison": "passed checks op_diff old new notes failures view to_dict",
     "Check": "metric kind verdict baseline current ratio tolerance interval note",
-    "OpChange": "name op_type change old new delta",
+    "OpChange": "name op_type change old new delta error_added time_saved_s",
     "Cost": "macs elementwise_flops workspace_bytes",
     "OpCall": "attr has shape size output_shape output_size input_shapes output_shapes",
 }
 SETTINGS = (
     "baseline_dir baseline baseline_python tolerance device threads optimization provider_options max_time runs warmup "
-    "delay outputs machine fail_on allow_uncounted conv_transpose custom_op_libraries cache_dir twin"
+    "delay outputs machine fail_on allow_uncounted conv_transpose custom_op_libraries cache_dir "
+    "twin session_options parity"
 )
 VIEW_OPTIONS = (
     "select order_by depth top min_time min_flops min_bytes min_params start show hide op_types devices step "
@@ -43,7 +44,7 @@ VIEW_OPTIONS = (
 )
 COLUMNS = (
     "time cpu_time accelerator_time first average start flops elementwise_flops params weight_bytes bytes occurrences "
-    "calls type kernel device shapes source"
+    "calls type kernel device shapes source resident"
 )
 
 
@@ -82,7 +83,7 @@ def test_settings_flags_markers_fixtures_and_commands(project):
     markers = project.run("--markers").text
     assert all(
         f"mark.{name}(" in markers
-        for name in ("flops_budget", "params_budget", "memory_budget", "latency_budget", "nnperf")
+        for name in ("flops_budget", "params_budget", "memory_budget", "latency_budget", "rss_budget", "nnperf")
     )
     assert all(name in parser().format_help() for name in ("profile", "diff", "inspect", "report", "devices"))
 
@@ -95,6 +96,24 @@ def test_a_version_1_baseline_opens_whole_and_still_gates(project):
     assert (result.ret, result.verdicts["flops"], result.verdicts["latency"]) == (0, "pass", "pass")
     project.save(models.mlp((32, 4096, 16)))
     assert project.check().verdicts["latency"] == "fail"
+
+
+def test_a_version_2_baseline_opens_whole_and_still_gates(project, clock):
+    shutil.copytree(V2 / "baselines", project.path / "baselines")
+    content = project.baseline.read_bytes()
+    assert json.loads(document.dump(document.parse(content))) == json.loads(content)
+    clock.seconds = lambda spec: 1e-3 if spec.optimization == "extended" else 2e-3
+    assert project.check().verdicts["latency"] == "fail"
+    project.configure('optimization = "extended"')
+    for seed in (0, 1):
+        project.save(models.mlp(seed=seed))
+        assert project.check().ret == 0
+
+
+def test_the_rows_of_an_older_report_that_are_not_ops_get_their_kind():
+    data = json.loads((V1 / "report.json").read_text())
+    data["tests"][0]["result"]["profile"]["glue"] = [{"name": "(runtime Cast)", "op_type": "Cast", "domain": "runtime"}]
+    assert run.parse(json.dumps(data).encode()).records[0].comparison.result.rows[-1].kind == "runtime"
 
 
 def holds(larger, smaller):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...core.checks import FAIL, IMPROVED, INCONCLUSIVE, Check, OpChange
-from ...core.metrics import TIME
+from ...core.metrics import RESIDENT, TIME
 from ...core.results import Result
 from .align import Pair, align, signature
 
@@ -66,7 +66,7 @@ def op_diff(old: Result, new: Result, checks: Sequence[Check]) -> tuple[OpChange
     better = {check.op_field for check in explained if check.verdict == IMPROVED}
     moved, direction = (better, -1) if better and not worse else (worse, 1)
     # Time leads if it moved, and is otherwise only a tie-break.
-    order = [field for field in (TIME.op_field, *_COUNT_FIELDS) if field in moved]
+    order = [field for field in (TIME.op_field, *_COUNT_FIELDS, RESIDENT.op_field) if field in moved]
     order += [field for field in (*_COUNT_FIELDS, TIME.op_field) if field not in moved]
 
     def rank(change: OpChange) -> list[tuple[bool, float]]:

@@ -74,6 +74,10 @@ class Baseline:
     twin: TwinKind = field(default="weightless", metadata=_FROM_FORMAT_2)
     twin_proven: bool = field(default=True, metadata=_FROM_FORMAT_2)
     """False if there was too little time to show that the twin runs as fast as the model."""
+    twin_factors: dict[str, float] = field(default_factory=dict, metadata=_FROM_FORMAT_2)
+    """The model's start-up or memory over its twin's, where they differ. A twin has no metadata to read."""
+    finite: dict[str, bool] | None = field(default=None, metadata=_FROM_FORMAT_2)
+    """Whether each output was finite. None if the model was not run."""
 
 
 def op_entry(op: Op) -> dict[str, Any]:

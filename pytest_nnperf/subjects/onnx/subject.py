@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import zlib
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -19,7 +20,7 @@ from .model.build import MissingWeightsError
 from .model.graph import Model
 from .model.inputs import Feeds, find_file, resolve
 from .model.load import load
-from .runtime import devices, messages, probes, profiler, session, trace
+from .runtime import devices, messages, own_session, probes, profiler, session, trace
 from .runtime.devices import Device
 from .runtime.files import Files, Purpose
 from .runtime.observe import observations
@@ -91,7 +92,7 @@ class OnnxSubject:
             weights = digests.tensors_digest(self.model.stored.values())
         except MissingWeightsError:
             weights = None
-        inputs = digests.arrays_digest(case.arrays.values())
+        inputs = digests.arrays_digest(case.given.values())  # The others follow from their shapes.
         return Identity(digests.graph_digest(self.model), weights, inputs, self.files.external_data)
 
     @property
@@ -113,7 +114,7 @@ class OnnxSubject:
         return any(node.op_type in roles.RANDOM for node in self.model.nodes)
 
     def open(self, case: Feeds, worker: Worker, *, seed: int = 0, profiling: bool = False) -> Runner:
-        spread = zlib.crc32(f"seed {seed}".encode())  # The runtime's first draws from a small seed are all near 0.
+        spread = _spread(seed)
         if not profiling:
             return self._open(case, worker, Purpose.TIMING, seed=spread)
         try:
@@ -131,7 +132,7 @@ class OnnxSubject:
             for form in self.files.forms(purpose):
                 file = self.files.get(form, purpose)
                 spec["weights_folder"] = file.weights_folder and str(file.weights_folder)
-                if purpose is not Purpose.TIMING:
+                if purpose in (Purpose.PROFILING, Purpose.OBSERVING):
                     folder = self.files.new_path("profile")
                     folder.mkdir()
                     spec["profile_folder"] = str(folder)
@@ -160,11 +161,28 @@ class OnnxSubject:
     def with_op_times(self, counts: Result, trace: Path) -> Result:
         return profiler.with_op_times(self.model, self.device, counts, trace)
 
+    def observe_ops(self, case: Feeds, worker: Worker, ops: Sequence[int]) -> Runner:
+        part = self.files.part([self.model.nodes[number].outputs[0] for number in ops])
+        plain = replace(self.settings, optimization="none", session_options={})
+        return replace(self, files=part, settings=plain)._open(case, worker, Purpose.READING, seed=_spread(0))
+
+    def weights_by_op(self) -> list[str]:
+        stored = self.model.stored
+        return [
+            digests.tensors_digest(stored[tensor] for tensor in node.inputs if tensor in stored)
+            for node in self.model.nodes
+        ]
+
     def limits(self, start_worker: StartWorker) -> Roofline:
-        return device_limits(self.device.name, self.settings.threads, start_worker)
+        return device_limits(self.device.name, self.settings.thread_count, start_worker)
 
     def close(self) -> None:
         self.files.close()
+
+
+def _spread(seed: int) -> int:
+    """The runtime's first draws from a small seed are all near 0."""
+    return zlib.crc32(f"seed {seed}".encode())
 
 
 @cache
@@ -185,6 +203,10 @@ def device_limits(device: str, threads: int, start_worker: StartWorker) -> Roofl
 def load_onnx(
     source: Any, inputs: Any, dims: Any, settings: Settings, root: Path, *, is_old: bool
 ) -> tuple[OnnxSubject, Feeds]:
+    if own_session.is_session(source):
+        source, own = own_session.model_and_settings(source)
+        settings = settings.with_subjects_own(own, "the InferenceSession")
+    own_session.check_entry_names(settings)
     libraries = tuple(str(find_file(path, root, "custom-op library")) for path in settings.custom_op_libraries)
     settings = replace(settings, custom_op_libraries=libraries)
     model, feeds = load(source, inputs, dims, settings, root, is_old=is_old)

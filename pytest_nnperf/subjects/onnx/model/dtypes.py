@@ -12,6 +12,8 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto
 
+from ....core.units import bits_of
+
 Array = NDArray[Any]
 
 _CODES: dict[str, int] = dict(TensorProto.DataType.items())
@@ -20,13 +22,7 @@ FLOAT, INT32, INT64, BOOL, STRING = (_CODES[name] for name in ("FLOAT", "INT32",
 FLOATS = frozenset(code for code, name in NAMES.items() if "float" in name or "complex" in name)
 
 
-def _bits(name: str) -> int:
-    """The first number in a type's name is its width. A string counts as one pointer."""
-    digits = "".join(char if char.isdigit() else " " for char in name).split()
-    return int(digits[0]) if digits else {"bool": 8, "string": 64}.get(name, 0)
-
-
-BITS = {code: _bits(name) for code, name in NAMES.items()}
+BITS = {code: bits_of(name) for code, name in NAMES.items()}
 MAX_QUANTISED_BITS = 16
 """Wider integers hold indices, sizes and sums."""
 QUANTISED = frozenset(code for code, name in NAMES.items() if "int" in name and BITS[code] <= MAX_QUANTISED_BITS)

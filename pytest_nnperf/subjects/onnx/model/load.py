@@ -125,9 +125,11 @@ def open_model(source: Any, inputs: Any, settings: Settings, root: Path) -> tupl
     elif isinstance(source, ModelProto):
         model = _from_proto(source, source.graph.name or "model")
     else:
+        kind = type(source).__name__
+        article = "An" if kind[0].lower() in "aeiou" else "A"
         raise NnperfError(
-            f"A {type(source).__name__} is not a model. Pass a path, bytes, an onnx.ModelProto, a torch module or "
-            "exported program, or a TensorFlow or Keras model."
+            f"{article} {kind} is not a model. Pass a path, bytes, an onnx.ModelProto, "
+            "an InferenceSession, a torch module or exported program, or a TensorFlow or Keras model."
         )
     return model.with_outputs(settings.outputs), inputs
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
@@ -12,7 +12,7 @@ from onnx import TensorProto
 
 from . import dtypes
 from .emit import copy_values, emit, tensor_names
-from .graph import Model, Stored
+from .graph import Model, Place, Stored
 from .skim import GRAPH_FIELD, INITIALIZER_FIELD, RAW_DATA_FIELD, encode_varint
 
 _INLINE_LIMIT_BYTES = (1 << 31) - (1 << 26)
@@ -34,11 +34,10 @@ def _is_large(stored: Stored) -> bool:
     return stored.nbytes >= _LARGE_BYTES and stored.dtype != dtypes.STRING
 
 
-def folder_of_weights(model: Model) -> Path | None:
-    """The folder that holds every large weight that lies in a file. None if there are none."""
-    places = (each.source.locate() for each in model.stored.values() if each.source.locate and _is_large(each))
-    folders = {os.path.dirname(os.path.realpath(file)) for file in {place.file for place in places}}
-    return Path(os.path.commonpath(folders)) if folders else None
+def places_of(model: Model) -> dict[int, Place]:
+    """Where each large weight lies that is in a file. Raises MissingWeightsError if any external data is absent."""
+    found = {number: stored.source.locate() for number, stored in model.stored.items() if stored.source.locate}
+    return {number: place for number, place in found.items() if _is_large(model.stored[number])}
 
 
 def _refer(stored: Stored, target: TensorProto, location: str, offset: int) -> None:
@@ -47,8 +46,11 @@ def _refer(stored: Stored, target: TensorProto, location: str, offset: int) -> N
         target.external_data.add(key=key, value=str(value))
 
 
-def _append_initializer(file: BinaryIO, name: str, stored: Stored) -> None:
-    """Protobuf merges messages that follow each other, so this writes a model that holds the one tensor."""
+def _append_initializer(file: BinaryIO, name: str, stored: Stored) -> int:
+    """Protobuf merges messages that follow each other, so this writes a model that holds the one tensor.
+
+    Returns the offset of its values.
+    """
 
     def field_start(number: int, length: int) -> bytes:
         return encode_varint(number << 3 | _LENGTH_DELIMITED) + encode_varint(length)
@@ -58,53 +60,47 @@ def _append_initializer(file: BinaryIO, name: str, stored: Stored) -> None:
     for number in (INITIALIZER_FIELD, GRAPH_FIELD):
         head = field_start(number, len(head) + stored.nbytes) + head
     file.write(head)
+    offset = file.tell()
     file.writelines(stored.chunks())
+    return offset
 
 
-def _write_graph(
-    model: Model, path: Path, send_out: Callable[[Stored, TensorProto], None] | None, outside: set[int], observing: bool
-) -> None:
-    """`send_out` describes each of the tensors that are kept `outside` the file."""
+def write_linked(
+    model: Model, path: Path, places: Mapping[int, Place], folder: Path, *, observing: bool = False
+) -> dict[int, Place]:
+    """Saves the model, which refers to the weights in `places` by their paths from `folder`, and holds the others.
+
+    Returns where those that are large now lie.
+    """
 
     def fill(number: int, stored: Stored, target: TensorProto) -> None:
-        if send_out and number in outside:
-            send_out(stored, target)
+        if number in places:
+            file, offset = places[number]
+            _refer(
+                stored, target, Path(os.path.realpath(file)).relative_to(os.path.realpath(folder)).as_posix(), offset
+            )
         else:
             copy_values(stored, target)
 
-    appended = {each for each in model.graph.initializers if _is_large(model.stored[each])} - outside
+    appended = {each for each in model.graph.initializers if _is_large(model.stored[each])} - set(places)
     rest = replace(model.graph, initializers=[each for each in model.graph.initializers if each not in appended])
     proto = emit(replace(model, graph=rest), fill, seeded=observing, observing=observing)
     names = tensor_names(model)
     with path.open("wb") as file:
         file.write(proto.SerializeToString())
-        for number in sorted(appended):
-            _append_initializer(file, names[number], model.stored[number])
+        return {
+            each: Place(path, _append_initializer(file, names[each], model.stored[each])) for each in sorted(appended)
+        }
 
 
-def write_copy(model: Model, path: Path, *, external_data: bool, observing: bool = False) -> None:
-    """Saves the model with its weights, which are inline or in a file beside it."""
-    if not external_data:
-        _write_graph(model, path, None, set(), observing)
-        return
-    with path.with_suffix(".data").open("wb") as data:
-
-        def send_out(stored: Stored, target: TensorProto) -> None:
-            data.write(bytes(-data.tell() % _PAGE_BYTES))
-            _refer(stored, target, path.with_suffix(".data").name, data.tell())
-            data.writelines(stored.chunks())
-
-        large = {number for number, stored in model.stored.items() if _is_large(stored)}
-        _write_graph(model, path, send_out, large, observing)
-
-
-def write_linked(model: Model, path: Path, folder: Path, *, observing: bool = False) -> None:
-    """Saves the graph alone. It refers to its weights where they lie, by their paths from `folder`."""
-
-    def send_out(stored: Stored, target: TensorProto) -> None:
-        assert stored.source.locate
-        place = stored.source.locate()
-        _refer(stored, target, Path(os.path.realpath(place.file)).relative_to(folder).as_posix(), place.offset)
-
-    placed = {number for number, stored in model.stored.items() if _is_large(stored) and stored.source.locate}
-    _write_graph(model, path, send_out, placed, observing)
+def write_copy(model: Model, path: Path, *, external_data: bool, observing: bool = False) -> dict[int, Place]:
+    """Saves the model with its weights, inline or in a file beside it. Returns where the large ones now lie."""
+    places, data_path = {}, path.with_suffix(".data")
+    if external_data:
+        with data_path.open("wb") as data:
+            for number, stored in model.stored.items():
+                if _is_large(stored):
+                    data.write(bytes(-data.tell() % _PAGE_BYTES))
+                    places[number] = Place(data_path, data.tell())
+                    data.writelines(stored.chunks())
+    return places | write_linked(model, path, places, path.parent, observing=observing)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +18,7 @@ import numpy as np
 from ....core import scratch
 from ....core.errors import NnperfError
 from ..model import dtypes, write
-from ..model.graph import Model
+from ..model.graph import Model, Place
 from ..model.inputs import Feeds
 from .providers import import_onnxruntime
 
@@ -30,13 +31,15 @@ class Purpose(Enum):
     """It needs the tags that lead from kernels back to nodes."""
     OBSERVING = auto()
     """It needs the extra nodes that show what only values decide."""
+    READING = auto()
+    """Only its outputs matter."""
 
 
 class Form(Enum):
     ORIGINAL = auto()
     """The user's own file."""
     LINKED = auto()
-    """The graph with tags, which refers to the weights in the user's files."""
+    """The graph with tags, which refers to the weights where they lie."""
     COPY = auto()
     """The graph with tags, and a copy of the weights."""
 
@@ -60,6 +63,8 @@ class Files:
         self._wants_external_data = external_data
         self._written: dict[tuple[Form, bool], ModelFile] = {}
         self._inputs: weakref.WeakKeyDictionary[Feeds, Path] = weakref.WeakKeyDictionary()
+        self._copied: dict[int, Place] = {}
+        self._whole: Files | None = None
         self._numbers = itertools.count()
         self._cleanup = contextlib.ExitStack()
 
@@ -86,23 +91,22 @@ class Files:
             ) from None
 
     @cached_property
-    def _weights_folder(self) -> Path | None:
-        """Raises MissingWeightsError, which says more than the runtime would."""
-        for stored in self.model.stored.values():
-            if stored.source.locate:
-                stored.source.locate()
-        return write.folder_of_weights(self.model)
+    def _places(self) -> dict[int, Place]:
+        """Where the large weights lie in the user's files. Raises MissingWeightsError."""
+        return write.places_of(self.model)
 
     def forms(self, purpose: Purpose) -> list[Form]:
         """The forms to try, best first. A copy opens where the others may not, as with nodes that share a name."""
         version = tuple(int(part) for part in import_onnxruntime().__version__.split(".")[:2])
-        can_link = self._weights_folder is not None and version >= _FIRST_RUNTIME_THAT_LINKS
+        can_link = version >= _FIRST_RUNTIME_THAT_LINKS
         if purpose is not Purpose.TIMING:
-            return [Form.LINKED, Form.COPY] if can_link else [Form.COPY]
+            is_worth_linking = self._places or purpose is not Purpose.OBSERVING  # Else a copy is needed either way.
+            return [Form.LINKED, Form.COPY] if can_link and is_worth_linking else [Form.COPY]
+        # Linked weights are mapped from their file, which is how production opens them only if they are external.
+        is_like_production = self._places and self.external_data
         if self.model.file:
             return [Form.ORIGINAL, Form.COPY]
-        # Linked weights are mapped from their file, which is how production opens them only if they are external.
-        return [Form.LINKED, Form.COPY] if can_link and self.external_data else [Form.COPY]
+        return [Form.LINKED, Form.COPY] if can_link and is_like_production else [Form.COPY]
 
     def get(self, form: Form, purpose: Purpose) -> ModelFile:
         if form is Form.ORIGINAL:
@@ -110,15 +114,34 @@ class Files:
             return ModelFile(self.model.file)
         observing = purpose is Purpose.OBSERVING
         if (form, observing) not in self._written:
-            path = self.new_path("model").with_suffix(".onnx")
             with self.writing():
-                if form is Form.LINKED and self._weights_folder:
-                    write.write_linked(self.model, path, self._weights_folder, observing=observing)
-                    self._written[form, observing] = ModelFile(path, self._weights_folder)
-                else:
-                    write.write_copy(self.model, path, external_data=self.external_data, observing=observing)
-                    self._written[form, observing] = ModelFile(path)
+                self._written[form, observing] = self._link(observing) if form is Form.LINKED else self._copy(observing)
         return self._written[form, observing]
+
+    def _copy(self, observing: bool) -> ModelFile:
+        path = self.new_path("model").with_suffix(".onnx")
+        self._copied = write.write_copy(self.model, path, external_data=self.external_data, observing=observing)
+        return ModelFile(path)
+
+    def _linkable(self) -> dict[int, Place]:
+        """A model in memory, or a twin, has its weights written once."""
+        if not self._places:
+            self.get(Form.COPY, Purpose.TIMING)
+        return self._places or self._copied
+
+    def _link(self, observing: bool) -> ModelFile:
+        places = (self._whole or self)._linkable()
+        folders = {os.path.dirname(os.path.realpath(file)) for file in {place.file for place in places.values()}}
+        path, folder = self.new_path("graph").with_suffix(".onnx"), Path(os.path.commonpath(folders or [self.folder]))
+        write.write_linked(self.model, path, places, folder, observing=observing)
+        return ModelFile(path, folder)
+
+    def part(self, outputs: Sequence[int]) -> Files:
+        """The files of what it takes to compute these tensors. They are removed with these."""
+        part = Files(self.model.computing(outputs), self.external_data)
+        part._whole = self
+        self._cleanup.callback(part.close)
+        return part
 
     def inputs(self, case: Feeds) -> Path:
         """An .npz file of the arrays, in the order of `case.types`."""

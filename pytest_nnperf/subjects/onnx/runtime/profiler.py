@@ -158,11 +158,15 @@ def arena_peak(events: Sequence[Event]) -> int | None:
     figures = [event.args for event in events if "mem_bytes_in_use" in event.args]
     if not figures:
         return None
-    base = int(figures[0]["mem_bytes_in_use"]) - int(figures[0]["mem_in_use_delta"])
-    peak = max(int(each["mem_bytes_in_use"]) for each in figures)
-    high_water = [int(each["mem_in_use_peak"]) for each in figures]
-    # The high-water mark includes scratch space, but may date from loading the weights.
-    return max(peak, max(high_water) if max(high_water) > high_water[0] else 0) - base
+    first = {key: int(value) for key, value in figures[0].items() if key.startswith("mem_")}
+    base = first["mem_bytes_in_use"] - first["mem_in_use_delta"]
+    in_use = max(int(each["mem_bytes_in_use"]) for each in figures)
+    high_water = max(int(each["mem_in_use_peak"]) for each in figures)
+    # The high-water mark includes scratch space, but may date from loading the weights. It does not if it rose after
+    # the first op, or if it is above all that the arena held before that op.
+    held_before = first["mem_arena_held"] - first["mem_arena_held_delta"]
+    is_of_the_runs = high_water > min(first["mem_in_use_peak"], held_before)
+    return (max(in_use, high_water) if is_of_the_runs else in_use) - base
 
 
 def _placement_notes(device: str, rows: Sequence[Op], no_device_times: bool) -> list[str]:

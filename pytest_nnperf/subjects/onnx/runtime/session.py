@@ -7,7 +7,9 @@ onnxruntime and none of this package. So it imports only the standard library, n
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import io
+import math
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -18,6 +20,8 @@ CPU_PROVIDER = "CPUExecutionProvider"
 FELL_BACK = "fell back to the CPU"
 OPTIMIZED_FILE = "optimized.onnx"
 _LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
+_NO_IDLE_SPINNING = {"session.intra_op.allow_spinning": "0", "session.force_spinning_stop": "1"}
+"""A thread that spins after its run steals the CPU from the session timed next. The second holds if the first is on."""
 _STRING, _FIRST_EXOTIC_TYPE = 8, 16  # From bfloat16 on, numpy has no such type.
 _EXOTIC_NAMES = ("bfloat16", "float8", "float4", "int4", "int2")
 
@@ -40,6 +44,8 @@ class Spec:
     """Whether only reading an output back makes the host wait for the device."""
     threads: int = 1
     optimization: str = "all"
+    session_options: dict[str, Any] = field(default_factory=dict)
+    """Attributes of `SessionOptions`, and config entries, which have a dot in their names."""
     memory_pattern: bool = True
     libraries: list[str] = field(default_factory=list)
     preloads_cuda: bool = False
@@ -68,11 +74,15 @@ def plugin_devices(provider: str, library: str) -> list[Any]:
 def _options(ort: Any, spec: Spec) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = 4  # Failures arrive as exceptions.
-    options.intra_op_num_threads, options.inter_op_num_threads = spec.threads, 1
-    # A worker that spins after its run steals the CPU from the session timed next.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.intra_op_num_threads = spec.threads
+    enums = {"execution_mode": ort.ExecutionMode, "execution_order": ort.ExecutionOrder}
+    for name, value in {**_NO_IDLE_SPINNING, **spec.session_options}.items():
+        if "." in name:
+            options.add_session_config_entry(name, value)
+        else:
+            setattr(options, name, getattr(enums[name], value) if name in enums else value)
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{_LEVELS[spec.optimization]}")
-    options.enable_mem_pattern = spec.memory_pattern
+    options.enable_mem_pattern &= spec.memory_pattern
     for library in spec.libraries:
         options.register_custom_ops_library(library)
     if spec.weights_folder:
@@ -85,6 +95,37 @@ def _options(ort: Any, spec: Spec) -> Any:
         if os.name == "posix":  # Only the graph is read back, so its weights need not reach the disk.
             os.symlink(os.devnull, os.path.join(spec.profile_folder, "discarded"))
     return options
+
+
+def _array(value: Any) -> Any:
+    """An output as one plain array: a sequence or a map has its values in a row. None if numpy cannot hold it."""
+    import numpy as np
+
+    if isinstance(value, (list, dict)):
+        parts = [_array(item) for item in (value.values() if isinstance(value, dict) else value)]
+        if any(part is None for part in parts):
+            return None
+        if len({part.shape for part in parts}) == 1:
+            return np.stack(parts)
+        return np.concatenate([part.ravel() for part in parts] or [[]])
+    if hasattr(value, "data_type"):  # An OrtValue.
+        if "bfloat16" in value.data_type():  # The top half of a float32.
+            size = 2 * math.prod(value.shape())
+            halves = np.frombuffer(ctypes.string_at(value.data_ptr(), size), np.uint16).reshape(value.shape())
+            return (halves.astype(np.uint32) << 16).view(np.float32)
+        is_plain = value.is_tensor() and not any(name in value.data_type() for name in _EXOTIC_NAMES)
+        return _array(value.numpy()) if is_plain else None
+    if value is None:
+        return None
+    array = np.asarray(value)
+    return array.astype(str) if array.dtype == object else array
+
+
+def _is_finite(array: Any) -> bool:
+    """It makes no copy, which would add to the memory that is being measured."""
+    if array is None or array.dtype.kind != "f" or not array.size:
+        return True
+    return math.isfinite(array.min()) and math.isfinite(array.max())
 
 
 class Session:
@@ -184,16 +225,19 @@ class Session:
 
     def outputs(self) -> list[tuple[str, list[int] | None, bool]]:
         """Runs once. Returns each output's name and shape, and whether its values are finite."""
+        described = []
+        for output, value in zip(self._session.get_outputs(), self._with_copies()):  # noqa: B905
+            shape = getattr(value, "shape", None)
+            described.append(
+                (output.name, list(shape) if isinstance(shape, tuple) else None, _is_finite(_array(value)))
+            )
+        return described
+
+    def save_outputs(self, path: str) -> None:
         import numpy as np
 
-        described: list[tuple[str, list[int] | None, bool]] = []
-        for output, value in zip(self._session.get_outputs(), self._with_copies()):  # noqa: B905
-            if isinstance(value, np.ndarray):
-                finite = value.dtype.kind != "f" or bool(np.isfinite(value).all())
-                described.append((output.name, list(value.shape), finite))
-            else:
-                described.append((output.name, None, True))
-        return described
+        arrays = {str(position): _array(value) for position, value in enumerate(self._with_copies())}
+        np.savez(path, **{key: array for key, array in arrays.items() if array is not None})
 
     def profile(self) -> str:
         return str(self._session.end_profiling())

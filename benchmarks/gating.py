@@ -1,0 +1,57 @@
+"""Recording and gating one model in this process, as the fixture does, so that a trial pays for no imports."""
+
+import contextlib
+import time
+
+from pytest_nnperf.core.metrics import COUNTS
+from pytest_nnperf.core.progress import quiet
+from pytest_nnperf.core.settings import Settings
+from pytest_nnperf.gate import proof, run
+from pytest_nnperf.references.recorded import Slot
+from pytest_nnperf.references.shelf import Shelf
+
+COUNTS_OFF = dict.fromkeys((metric.name for metric in COUNTS), "off")
+NEW_CHECKS = ("mean_latency", "startup", "peak_rss_bytes", "finite")
+
+
+def _settings(tolerance, **others):
+    return Settings().merged({"tolerance": COUNTS_OFF | tolerance, "device": "cpu", **others}, "benchmark")
+
+
+def trial(model, folder, test, tolerance, **settings):
+    """Gates a file against the baseline of a test. It is timed from the file to the finished comparison."""
+    started = time.perf_counter()
+    with (
+        run.open_side(model, None, None, _settings(tolerance, **settings), folder) as side,
+        contextlib.closing(Shelf()) as shelf,
+    ):
+        situation = run.beside_baseline(side, Slot(folder, folder / "baselines", test, None), shelf)
+        finding = run.check(situation, side)
+    comparison, replay = finding.comparison, finding.evidence.replay
+    assert replay, f"{model.name} was not replayed: {comparison.notes}"
+    checks = {check.metric: check for check in comparison.checks}
+    return {
+        "verdict": checks["latency"].verdict,
+        "ratio": checks["latency"].ratio,
+        "rounds": len(replay.rounds),
+        "on_one_thread": replay.on_one_thread,
+        "new_checks": {
+            name: checks[name].verdict for name in NEW_CHECKS if name in checks and checks[name].verdict != "pass"
+        },
+        "first": comparison.op_diff[0].name if comparison.op_diff else None,
+        "s": time.perf_counter() - started,
+    }
+
+
+def recording(model, folder, profile=None, **settings):
+    """Makes and proves a twin, which is all that decides whether a recording keeps it."""
+    with (
+        run.open_side(model, None, None, _settings({}, **settings), folder) as side,
+        contextlib.closing(Shelf()) as shelf,
+    ):
+        found = proof.prove(side, profile, shelf, quiet)
+    return {
+        "kept": found.content is not None,
+        "proven": found.is_complete and found.content is not None,
+        "why": found.refusal,
+    }

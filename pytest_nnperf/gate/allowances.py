@@ -1,0 +1,52 @@
+"""Checks that would fail, or ask for an update, and should not."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check
+from ..core.metrics import METRICS
+from ..core.results import Result
+from ..core.units import format_bytes, format_change
+from . import counts
+from .plan import Situation
+
+
+def _why_a_proxy_yields(check: Check, checks: Sequence[Check], old: Result, new: Result) -> str | None:
+    if check.metric == "elementwise_flops":
+        latency = next((each for each in checks if each.metric == "latency" and each.interval), None)
+        if latency and latency.verdict in (PASS, IMPROVED):
+            return "There are more elementwise FLOPs, but the model is no slower: the runtime fuses or hides them."
+    if check.metric == "peak_activation_bytes" and old.profile and new.profile and check.tolerance is not None:
+        before, after = old.profile.arena_peak_bytes, new.profile.arena_peak_bytes
+        if before is not None and after is not None and counts.within(after, before, check.tolerance) != FAIL:
+            peaks = f"{format_bytes(before)} before, and {format_bytes(after)} now"
+            return f"The counted activations grew, but the runtime's own peak did not: {peaks}."
+    return None
+
+
+def _as_a_note(check: Check, situation: Situation) -> Check:
+    if check.verdict != FAIL:
+        return replace(check, verdict=PASS, note="")
+    what = f"{check.metric} is {format_change(check.ratio)}." if check.ratio else check.note
+    fix = "Update the baseline" if situation.baseline else f'Name "{check.metric}" in tolerance'
+    return replace(check, verdict=PASS, note=f"{what} That is only a note. {fix} to have it checked.")
+
+
+def allow(situation: Situation, checks: Sequence[Check], old: Result, new: Result) -> list[Check]:
+    """A count that stands in for a measurement yields to it, and a check that is newer than its baseline is a note.
+
+    Neither holds for a metric whose tolerance the user has given.
+    """
+    version = situation.baseline.schema_version if situation.baseline else 1
+
+    def allowed(check: Check) -> Check:
+        if situation.settings.names_tolerance(check.metric) or check.verdict in (PASS, MISSING):
+            return check
+        if METRICS[check.metric].since_format > version:
+            return _as_a_note(check, situation)
+        reason = _why_a_proxy_yields(check, checks, old, new) if check.verdict in (FAIL, INCONCLUSIVE) else None
+        return replace(check, verdict=PASS, note=reason) if reason else check
+
+    return list(map(allowed, checks))

@@ -1,0 +1,140 @@
+"""Measuring what a plan asks for. It returns plain data, and asks the judge only when it may stop."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from ..core.checks import FAIL, PASS
+from ..core.metrics import Rule
+from ..core.progress import Progress
+from ..core.results import Result
+from ..measure import closeness, paired, profiling, timing
+from ..measure.paired import Replay
+from ..measure.starts import Starts, start_alone, start_both
+from ..measure.timing import Samples
+from ..measure.worker import start_worker
+from ..subjects.base import Side
+from . import parity, starts, times
+from .evidence import Errors, Evidence
+from .judge import measured_budgets
+from .plan import Parity, Plan, Situation
+
+_FEWEST_RUNS = 10
+_ATTEMPTS = 3
+"""Noise only ever adds time, so a time that would fail is measured again."""
+_PAUSE_S = 0.1
+
+
+def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progress: Progress) -> Evidence:
+    evidence = Evidence(new.counts, situation.old_counts)
+    if old and plan.parity is Parity.COMPARED:
+        evidence = replace(evidence, errors=_errors(situation.settings.parity, old, new, progress))
+    if not situation.timed:
+        return evidence
+    if plan.only_glances:
+        return replace(evidence, new=profiling.glance(new, progress))
+    if old and (plan.checks_finite or set(plan.paired) & set(starts.METRIC_NAMES)):
+
+        def is_clear(found: list[Starts]) -> bool:
+            return all(check.verdict == PASS for check in starts.paired_checks(plan.paired, found, plan.twin_factors))
+
+        evidence = replace(evidence, starts=start_until(old, new, is_clear, progress))
+    if old and set(plan.paired) - set(starts.METRIC_NAMES):
+        replay = paired.replay(old, new, lambda found: times.is_settled(plan, found), progress)
+        evidence = replace(evidence, replay=replay, old=replace(old.counts, timing=replay.old.timing()))
+    evidence = _with_own_times(situation, plan, evidence, new, progress)
+    new = new._replace(counts=evidence.new)
+    if old and evidence.old and _has_a_change_to_explain(situation, plan, evidence):
+        new_counts, old_counts = profiling.profile([new, old._replace(counts=evidence.old)], progress)
+        return replace(evidence, new=new_counts, old=old_counts)
+    return replace(evidence, new=profiling.profile([new], progress)[0])
+
+
+def start_until(old: Side, new: Side, is_clear: Callable[[list[Starts]], bool], progress: Progress) -> list[Starts]:
+    """Starts both sides once, and again while a difference remains and there is time."""
+    deadline, found = time.perf_counter() + new.subject.settings.max_time, list[Starts]()
+    while not found or (len(found) < starts.ATTEMPTS and not is_clear(found) and time.perf_counter() < deadline):
+        progress(f"starting afresh, try {len(found) + 1}")
+        found.append(start_both(old, new, new_leads=len(found) % 2 == 1))
+    return found
+
+
+def _errors(limits: Mapping[str, float], old: Side, new: Side, progress: Progress) -> Errors:
+    progress("comparing the outputs")
+    outputs = closeness.compare_outputs(old, new, limits.get("rtol", 0.0), limits.get("atol", 0.0))
+    if parity.check(limits, outputs).verdict != FAIL:
+        return Errors(outputs)
+    pairs = parity.aligned(old.counts, new.counts)
+    points = [(x, y) for x, y in pairs if parity.can_be_compared(old.counts.ops[x], new.counts.ops[y])]
+    old_weights, new_weights = old.subject.weights_by_op(), new.subject.weights_by_op()
+    reweighted = frozenset(y for x, y in pairs if old_weights[x] != new_weights[y])
+    return Errors(outputs, closeness.errors_by_op(old, new, points, progress), reweighted)
+
+
+def _with_own_times(situation: Situation, plan: Plan, evidence: Evidence, new: Side, progress: Progress) -> Evidence:
+    """Adds what is known of the new side by itself. A replay has timed it already, unless the user has said how to."""
+    settings, replay = situation.settings, evidence.replay
+    reads_outputs = not evidence.starts and (plan.checks_finite or situation.is_updating)
+    attempts = _against_budgets(situation, new, reads_outputs, progress)
+    if attempts:
+        samples = min(attempts, key=lambda each: each.median_s)
+    elif replay and settings.runs is None and not settings.delay and not reads_outputs:
+        samples = replay.new
+    else:
+        samples = timing.time_alone(new, _FEWEST_RUNS, progress, reads_outputs=reads_outputs)
+    outputs = evidence.starts[0].new.outputs if evidence.starts else samples.outputs
+    rss = samples.peak_rss_bytes
+    if rss is None and "peak_rss_bytes" in plan.paired and starts.best("peak_rss_bytes", evidence.starts):
+        rss = start_alone(new).peak_rss_bytes
+    return replace(
+        evidence,
+        new=replace(new.counts, timing=samples.timing(), peak_rss_bytes=rss),
+        undisturbed_s=_undisturbed_s(situation, plan, new, replay, samples, progress),
+        attempts=attempts,
+        outputs=outputs,
+    )
+
+
+def _against_budgets(situation: Situation, new: Side, reads_outputs: bool, progress: Progress) -> list[Samples]:
+    budgets = [budget for budget in situation.budgets if budget.metric.rule is not Rule.EXACT]
+    deadline, attempts = time.perf_counter() + situation.settings.max_time, list[Samples]()
+    for attempt in range(_ATTEMPTS if budgets else 0):
+        time.sleep(_PAUSE_S * attempt)
+        fewest = max(map(times.runs_wanted, budgets))
+        attempts.append(timing.time_alone(new, fewest, progress, reads_outputs=reads_outputs))
+        if (
+            all(check.verdict != FAIL for check in measured_budgets(situation, attempts))
+            or time.perf_counter() > deadline
+        ):
+            break
+    return attempts
+
+
+def _undisturbed_s(
+    situation: Situation, plan: Plan, new: Side, replay: Replay | None, samples: Samples, progress: Progress
+) -> float:
+    best_s = samples.undisturbed_s
+    for _ in range(_ATTEMPTS - 1):
+        drift = times.drift_check(situation, plan, replay, best_s)
+        if drift and drift.verdict == FAIL:
+            best_s = min(best_s, timing.time_alone(new, _FEWEST_RUNS, progress).undisturbed_s)
+    return best_s
+
+
+def _has_a_change_to_explain(situation: Situation, plan: Plan, evidence: Evidence) -> bool:
+    """Whether to profile the old side. Only stored times show what an op cost on an earlier runtime."""
+    drift = times.drift_check(situation, plan, evidence.replay, evidence.undisturbed_s)
+    if plan.stored and drift and drift.verdict != PASS and not situation.settings.baseline_python:
+        return False
+    decisions = times.decisions(plan, evidence.replay).values() if evidence.replay else ()
+    has_errors = bool(evidence.errors and evidence.errors.by_op)
+    return plan.profiles_old_side or has_errors or any(decision.verdict != PASS for decision in decisions)
+
+
+def with_limits(result: Result, side: Side) -> Result:
+    """The result with the best rates of the device that timed it, which the page draws as a roofline."""
+    if not result.profile:
+        return result
+    return replace(result, profile=replace(result.profile, roofline=side.subject.limits(start_worker)))

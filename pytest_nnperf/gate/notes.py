@@ -1,0 +1,99 @@
+"""What a reader should know beside the checks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ..core.checks import IMPROVED, Check, OpChange
+from ..core.metrics import Rule
+from ..core.results import Result
+from ..core.units import format_bytes, plural, some_of
+from ..references.kinds import NoTwin, Recorded
+from .evidence import Evidence
+from .plan import Drift, Latency, Parity, Plan, Situation
+from .times import FIXES_FOR_NO_TWIN
+
+_FAR_ABOVE, _RUNTIMES_OWN_BYTES = 1.5, 32 << 20
+"""Measured memory is far above the counted figure if it is this many times that, beyond what any session takes."""
+
+
+def notes(
+    situation: Situation, plan: Plan, evidence: Evidence, checks: Sequence[Check], changes: Sequence[OpChange]
+) -> tuple[str, ...]:
+    return (
+        *_unchecked(situation, plan, evidence),
+        *_changed_settings(situation),
+        *_of_the_baseline(situation, plan, evidence),
+        *_of_memory(situation, evidence.new, checks),
+        *_idle_notes(changes),
+    )
+
+
+def _unchecked(situation: Situation, plan: Plan, evidence: Evidence) -> Iterator[str]:
+    for budget in () if situation.timed else situation.budgets:
+        if budget.metric.rule is not Rule.EXACT:
+            yield f"The {budget.marker.replace('_', ' ')} was not checked: it needs --nnperf."
+    if situation.settings.parity and plan.parity is Parity.NOT_WANTED:
+        needs = "an old side with the same inputs" if situation.timed else "--nnperf"
+        yield f"parity was not checked: it needs {needs}."
+    if evidence.cannot_run:
+        yield f"Only counts were taken, as the model does not run here: {evidence.cannot_run}"
+
+
+def _of_memory(situation: Situation, new: Result, checks: Sequence[Check]) -> Iterator[str]:
+    measured = new.peak_rss_bytes
+    if measured is None:
+        return
+    rss = [check for check in checks if check.metric == "peak_rss_bytes"]
+    if rss and new.timing and new.timing.device != "cpu":
+        yield f"Resident memory is the host's. The memory of {new.timing.device} is not in it."
+    if situation.budget("memory") and measured > _FAR_ABOVE * new.memory_bytes + _RUNTIMES_OWN_BYTES:
+        yield (
+            f"memory_budget limits weights plus activations, {format_bytes(new.memory_bytes)}, but the process took "
+            f"{format_bytes(measured)}. To size a container, use rss_budget."
+        )
+    has_less_weight = any(check.metric == "weight_bytes" and check.verdict == IMPROVED for check in checks)
+    if has_less_weight and any(check.kind == "baseline" and check.verdict != IMPROVED for check in rss):
+        yield "The weights are smaller, but the process takes no less memory: the runtime may be widening them."
+
+
+def _of_the_baseline(situation: Situation, plan: Plan, evidence: Evidence) -> Iterator[str]:
+    reference, new, old = situation.reference, evidence.new, evidence.old
+    if not isinstance(reference, Recorded):
+        return
+    yield from reference.notes
+    if plan.latency is Latency.NOT_COMPARABLE:
+        yield f"Latency was not compared, because the {plan.exact_checks[0].metric} differ."
+    if plan.stored and plan.stored.runtime != situation.runtime and new.profile:
+        yield from _kernel_changes(plan.stored.kernels, new.profile.kernels)
+    elif situation.settings.baseline_python and old and old.profile and new.profile:
+        yield from _kernel_changes(old.profile.kernels, new.profile.kernels)
+    if plan.latency is Latency.BY_STORED_TIME and isinstance(reference.twin, NoTwin):
+        instead = "drift" if plan.drift is Drift.COMPARED else "nothing"
+        yield (
+            f"Nothing was replayed, as there is no proven twin: {reference.twin.reason}. From this machine's "
+            f"stored time, {instead} is checked in its place. For a paired verdict, {FIXES_FOR_NO_TWIN}."
+        )
+
+
+def _changed_settings(situation: Situation) -> Iterator[str]:
+    before, after = situation.old_settings.running(), situation.settings.running()
+    for name in (name for name in after if before[name] != after[name]):
+        yield f"A setting changed: {name} was {before[name]!r}, and is now {after[name]!r}. Each side has its own."
+
+
+def _kernel_changes(old: dict[str, int], new: dict[str, int]) -> list[str]:
+    """A lost fusion shows here: its kernel goes, and its parts come."""
+    change = {kind: new.get(kind, 0) - old.get(kind, 0) for kind in sorted(old | new)}
+    groups = {
+        "went": [f"{-count} {kind}" for kind, count in change.items() if count < 0],
+        "came": [f"{count} {kind}" for kind, count in change.items() if count > 0],
+    }
+    notes = [f"Kernels that {verb}: {', '.join(kinds)}." for verb, kinds in groups.items() if kinds]
+    return notes or ["Both runtimes ran the same kernels."]
+
+
+def _idle_notes(changes: Sequence[OpChange]) -> list[str]:
+    idle = [change.name for change in changes if not change.op.calls and change.op.parent is not None]
+    note = f"{plural(len(idle), 'op')} changed in a branch that did not run on these inputs: {some_of(idle)}"
+    return [note] if idle else []

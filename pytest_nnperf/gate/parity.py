@@ -1,0 +1,125 @@
+"""The `parity` check: whether the outputs are close enough to the old side's, and where the error enters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from ..core.checks import FAIL, INCONCLUSIVE, PASS, Check, OpChange
+from ..core.results import Op, Result
+from ..core.units import format_shape, plural
+from ..measure.closeness import OutputPair
+from .diff.align import align, signature
+from .evidence import Errors
+
+_LOWER_LIMITS = ("cosine", "top1", "snr_db")
+_ROUNDING_ERROR = 1e-5
+"""What float32 arithmetic in another order adds."""
+_LARGEST = 1e30
+"""Stands in for infinity, which JSON lacks."""
+
+
+class _Reading(NamedTuple):
+    holds: bool
+    limit: float | None
+    value: float | None
+    text: str
+
+
+def _finite(value: float) -> float:
+    return max(min(value, _LARGEST), -_LARGEST)
+
+
+def _readings(limits: Mapping[str, float], pair: OutputPair) -> Iterator[_Reading]:
+    found = pair.closeness
+    if found is None:
+        now = "gone" if pair.new_shape is None else format_shape(pair.new_shape)
+        yield _Reading(False, None, None, f"{pair.name} was {format_shape(pair.old_shape)}, and is now {now}")
+        return
+    for name in (name for name in _LOWER_LIMITS if name in limits):
+        value, limit = getattr(found, name), limits[name]
+        yield _Reading(
+            value >= limit, limit, _finite(value), f"{pair.name} has {name} {value:.6g} (at least {limit:g})"
+        )
+    if "rtol" in limits or "atol" in limits:
+        text = f"{pair.name} has {found.outside:,} of {plural(found.size, 'value')} outside rtol and atol"
+        yield _Reading(
+            not found.outside, 0, found.outside, f"{text} (largest difference {found.largest_difference:.3g})"
+        )
+
+
+def check(limits: Mapping[str, float], outputs: Sequence[OutputPair]) -> Check:
+    """Its figures are those of the first limit that is broken, or else of the first."""
+    readings = [reading for pair in outputs if pair.old_shape is not None for reading in _readings(limits, pair)]
+    broken = [reading for reading in readings if not reading.holds]
+    if not broken and (unread := [pair.name for pair in outputs if pair.old_shape is None]):
+        note = f"Parity cannot read the type of {', '.join(unread)}. Leave it out with outputs=, or cast it."
+        return Check("parity", "baseline", INCONCLUSIVE, note=note)
+    shown = broken or readings
+    note = f"Against the old model, {'; '.join(reading.text for reading in shown[:4])}."
+    return Check("parity", "baseline", FAIL if broken else PASS, shown[0].limit, shown[0].value, note=note)
+
+
+def aligned(old: Result, new: Result) -> list[tuple[int, int]]:
+    """The positions of each old op and of the new op in its place."""
+    old_at, new_at = ({id(op): position for position, op in enumerate(side.ops)} for side in (old, new))
+    return [(old_at[id(before)], new_at[id(after)]) for before, after in align(old.ops, new.ops) if before and after]
+
+
+def can_be_compared(old: Op, new: Op) -> bool:
+    """Whether both give real numbers of one shape, from the inputs, once in a run."""
+    both = all(op.parent is None and op.output_bytes and "float" in op.dtype for op in (old, new))
+    return both and old.output_shapes[:1] == new.output_shapes[:1]
+
+
+def _regions(ops: Sequence[Op], ends: Sequence[int]) -> dict[int, list[int]]:
+    """Each end, with the ops since the ends before it. An op that leads to several belongs to the first."""
+    taken, regions = set(ends), {}
+    for end in sorted(ends):
+        regions[end] = region = [end]
+        for position in region:
+            found = [each for each in ops[position].producers if each not in taken]
+            taken.update(found)
+            region += found
+    return regions
+
+
+def _time_s(ops: Sequence[Op]) -> float | None:
+    times = [op.time_s for op in ops if op.time_s is not None]
+    return sum(times) if times else None
+
+
+def sources(old: Result, new: Result, errors: Errors) -> list[OpChange]:
+    """Where error enters, worst first. An op that is the same on both sides only hands on what it was given."""
+    partner = {after: before for before, after in aligned(old, new)}
+    old_regions = _regions(old.ops, [partner[end] for end in errors.by_op])
+    new_regions = _regions(new.ops, list(errors.by_op))
+    arriving: list[float] = []
+    for op in new.ops:
+        earlier = (each for each in op.producers if each < len(arriving))
+        arriving.append(max((_finite(errors.by_op.get(each, arriving[each])) for each in earlier), default=0.0))
+
+    def is_edited(position: int) -> bool:
+        if position not in partner or position in errors.reweighted:
+            return True
+        return signature(old.ops[partner[position]]) != signature(new.ops[position])
+
+    found = []
+    for end, error in errors.by_op.items():
+        before = [old.ops[each] for each in old_regions[partner[end]]]
+        after = [new.ops[each] for each in new_regions[end]]
+        # Independent errors add as squares.
+        added = math.sqrt(max(_finite(error) ** 2 - arriving[end] ** 2, 0))
+        if added > _ROUNDING_ERROR and (len(before) != len(after) or any(map(is_edited, new_regions[end]))):
+            was, now = (max(side, key=lambda op: op.macs or 0) for side in (before, after))
+            old_s, new_s = _time_s(before), _time_s(after)
+            saved_s = None if old_s is None or new_s is None else old_s - new_s
+            found.append(OpChange(now.name, now.op_type, "changed", was, now, added, saved_s))
+    return sorted(found, key=lambda change: -(change.error_added or 0))
+
+
+def leading(sources: Sequence[OpChange], changes: Sequence[OpChange]) -> tuple[OpChange, ...]:
+    """The sources of error, then the other changes."""
+    told = {id(op) for change in sources for op in (change.old, change.new)}
+    return (*sources, *(change for change in changes if id(change.op) not in told))

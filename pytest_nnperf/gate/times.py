@@ -1,0 +1,147 @@
+"""The checks of time: latency, its mean, drift and the latency budgets."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from ..core.checks import IMPROVED, INCONCLUSIVE, MISSING, PASS, Check
+from ..core.metrics import Budget
+from ..core.units import format_seconds, plural
+from ..measure.paired import Replay
+from ..measure.timing import Samples
+from ..references.kinds import Damaged, NoTwin, Recorded
+from . import counts, statistics
+from .evidence import Evidence
+from .plan import Drift, Latency, Plan, Situation
+from .statistics import Decision
+
+FIXES_FOR_NO_TWIN = 'record it with twin="exact", or pass the old model as reference='
+_CALLS_FOR_A_VERDICT = 60
+_RUNS_BEYOND_A_PERCENTILE = 5
+"""How many are wanted, on average. One is the least that says anything."""
+
+
+def _decide_mean(replay: Replay, tolerance: float) -> Decision:
+    """The mean is noisier than the median, and takes no rounds of its own unless it looks too slow."""
+    decision = statistics.decide(replay.mean_log_ratios, tolerance)
+    if decision.verdict == IMPROVED or decision.estimate.ratio > 1 + tolerance:
+        return decision
+    return Decision(PASS, decision.estimate, decision.estimate.rounds >= statistics.MIN_ROUNDS)
+
+
+def decisions(plan: Plan, replay: Replay) -> dict[str, Decision]:
+    found = {}
+    if "latency" in plan.paired:
+        found["latency"] = statistics.decide(replay.log_ratios, plan.paired["latency"])
+    if "mean_latency" in plan.paired:
+        found["mean_latency"] = _decide_mean(replay, plan.paired["mean_latency"])
+    return found
+
+
+def is_settled(plan: Plan, replay: Replay) -> bool:
+    return all(
+        each.is_settled or each.estimate.rounds >= statistics.MAX_ROUNDS for each in decisions(plan, replay).values()
+    )
+
+
+def replayed_checks(situation: Situation, plan: Plan, replay: Replay) -> list[Check]:
+    checks: list[Check] = []
+    for metric, (verdict, found, _) in decisions(plan, replay).items():
+        current = replay.new.median_s if metric == "latency" else fmean(run.wall_s for run in replay.new.runs)
+        notes = [_advice(found.rounds, situation.settings.max_time, current)] if verdict == INCONCLUSIVE else []
+        if not checks:
+            notes += _remarks(replay)
+        interval = (found.low, found.high) if math.isfinite(found.high) else None
+        old = current / found.ratio  # Derived, so that the row agrees with itself.
+        tolerance, note = plan.paired[metric], " ".join(notes)
+        checks.append(Check(metric, "baseline", verdict, old, current, found.ratio, tolerance, interval, note))
+    return checks
+
+
+def _advice(rounds: int, max_time: float, call_s: float) -> str:
+    if rounds >= statistics.MAX_ROUNDS:
+        return "The change is too near the tolerance for this noise. Try a quieter machine or a wider tolerance."
+    wanted = format_seconds(max(2 * max_time, _CALLS_FOR_A_VERDICT * call_s))
+    return f"max_time allowed only {plural(rounds, 'round')}. Raise it to {wanted}."
+
+
+def _remarks(replay: Replay) -> list[str]:
+    remarks = []
+    if replay.on_one_thread:
+        remarks.append(
+            f"The machine was too busy to time {replay.new.threads} threads, so both sides were compared on one. "
+            "A change in how well the model uses its threads would not show."
+        )
+    if replay.old.runtime != replay.new.runtime:
+        remarks.append(f"onnxruntime {replay.old.runtime} ran the old side, and {replay.new.runtime} the new.")
+    return remarks
+
+
+def unreplayed_check(situation: Situation, plan: Plan, evidence: Evidence) -> Check | None:
+    """The latency check where there was no replay."""
+    twin = situation.reference.twin if isinstance(situation.reference, Recorded) else None
+    current = evidence.new.timing.median_s if evidence.new.timing else None
+    if plan.latency is Latency.UNCHANGED:
+        note = "The model, its inputs, its settings and the runtime are unchanged, so there was no replay."
+        return Check(
+            "latency", "baseline", PASS, current, current, 1.0, situation.settings.tolerance["latency"], note=note
+        )
+    if isinstance(twin, Damaged) and plan.latency is Latency.TWIN_DAMAGED:
+        return Check("latency", "baseline", MISSING, note=twin.message)
+    if isinstance(twin, NoTwin) and plan.latency in (Latency.SAME_MODEL, Latency.NO_OLD_TIME):
+        lack = f"There is no proven twin ({twin.reason}), and no time is stored for this machine."
+        if plan.latency is Latency.SAME_MODEL:
+            note = f"{lack} The model is byte for byte the recorded one. To time an edit, {FIXES_FOR_NO_TWIN}."
+            return Check("latency", "baseline", PASS, None, current, note=note)
+        note = f'{lack} Record on this machine, {FIXES_FOR_NO_TWIN}. Or set tolerance={{"latency": "off"}}.'
+        return Check("latency", "baseline", MISSING, None, current, note=note)
+    return None
+
+
+def drift_check(situation: Situation, plan: Plan, replay: Replay | None, undisturbed_s: float | None) -> Check | None:
+    tolerance, stored = situation.settings.tolerance["drift"], plan.stored
+    if plan.drift is Drift.NO_STORED_TIME:
+        assert situation.baseline
+        note = (
+            f"Recorded on onnxruntime {situation.baseline.runtime} and now on {situation.runtime}, with no time stored "
+            "for this machine, so the upgrade was not checked. Use --nnperf-baseline-python, or record on this machine "
+            "before upgrading."
+        )
+        return Check("drift", "baseline", INCONCLUSIVE, note=note)
+    if plan.drift is Drift.NOT_WANTED:
+        return None
+    assert stored and undisturbed_s is not None and tolerance is not None
+    old, current = stored.undisturbed_s, undisturbed_s
+    if replay and not situation.settings.baseline_python:  # Without the edit, what is left is the runtime's doing.
+        current /= statistics.estimate(replay.log_ratios).ratio
+    is_upgraded = stored.runtime != situation.runtime
+    note = f"Recorded on onnxruntime {stored.runtime}, now on {situation.runtime}." if is_upgraded else ""
+    verdict = counts.within(current, old, tolerance)
+    return Check("drift", "baseline", verdict, old, current, current / old, tolerance, note=note)
+
+
+def _fewest_runs(percentile: float) -> int:
+    return math.ceil(round(100 / (100 - percentile), 6))
+
+
+def runs_wanted(budget: Budget) -> int:
+    return _RUNS_BEYOND_A_PERCENTILE * _fewest_runs(budget.percentile or 50)
+
+
+def latency_budget_check(budget: Budget, attempts: Sequence[Samples], fixed_runs: int | None) -> Check:
+    """The best attempt counts, since noise only ever adds time."""
+    needed = _fewest_runs(budget.percentile) if budget.percentile else 1
+    long_enough = [each for each in attempts if len(each.runs) >= needed]
+    best = min(long_enough or attempts, key=lambda each: each.percentile_s(budget.percentile))
+    check, runs = counts.budget_check(budget, best.percentile_s(budget.percentile)), len(best.runs)
+    if budget.percentile is None:
+        return check
+    what = f"The latency budget is on percentile {budget.percentile:g}"
+    over = sum(run.wall_s > budget.limit for run in best.runs)
+    if long_enough or over > 1:  # Two slow runs are too many, however the rest would have gone.
+        return replace(check, note=f"{what}, of {plural(runs, 'run')}.")
+    fix = f"Set runs to {needed}" if fixed_runs else f"Raise max_time to {format_seconds(2 * needed * best.median_s)}"
+    return replace(check, verdict=INCONCLUSIVE, note=f"{what}, which needs {needed:,} runs, and had {runs:,}. {fix}.")

@@ -1,0 +1,56 @@
+"""What it costs to open a subject in a new process, as production does, and to run it for the first time."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from functools import partial
+from typing import NamedTuple
+
+from ..subjects.base import Output, Side
+from .paired import together
+from .timing import Clock
+from .worker import Worker, start_worker
+
+
+class Start(NamedTuple):
+    """The first two are named after their metrics."""
+
+    startup: float
+    """The seconds that opening and the first run took."""
+    peak_rss_bytes: int | None
+    outputs: list[Output]
+
+
+class Starts(NamedTuple):
+    old: Start
+    new: Start
+
+
+def _start(side: Side, worker: Worker, clock: Clock, *, needed_only: bool) -> Start:
+    added_memory = worker.watch_memory(needed_only=needed_only)
+    runner = side.subject.open(side.case, worker)
+    (first_run,) = runner.run(1, with_copies=True)
+    outputs = runner.outputs()  # The second run is the first to take the memory plan's one large block.
+    return Start(clock.read(runner.opening) + clock.read(first_run), added_memory(), outputs)
+
+
+def start_alone(side: Side) -> Start:
+    """With the allocator as production has it."""
+    with start_worker(side.subject.program) as worker:
+        return _start(side, worker, Clock.WALL, needed_only=False)
+
+
+def start_both(old: Side, new: Side, *, new_leads: bool) -> Starts:
+    """For comparing, so without the memory that an allocator only happens to keep.
+
+    Opening is mostly one thread's work however many the subject has, so that thread's clock serves on any CPU.
+    """
+    sides = old, new
+    on_cpu = all(side.subject.device.is_cpu for side in sides)
+    same_threads = len({side.subject.settings.thread_count for side in sides}) == 1
+    clock = Clock.CPU if on_cpu and same_threads and sys.platform != "win32" else Clock.WALL
+    with contextlib.ExitStack() as stack:
+        workers = [stack.enter_context(start_worker(side.subject.program)) for side in sides]
+        jobs = [partial(_start, *pair, clock, needed_only=True) for pair in zip(sides, workers, strict=True)]
+        return Starts(*together(jobs, workers, on_cpu, last_leads=new_leads))
