@@ -1,9 +1,9 @@
 """Verdicts, twins and two threads on batch-1 models that are bound by their weights, quiet and under load.
 
-    python -m benchmarks.weight_bound FOLDER [--parts verdicts,twins,threads,extra] [--passes 11] [--minutes 60]
+    python -m benchmarks.weight_bound FOLDER [--parts verdicts,twins,threads,extra] [--passes 15] [--minutes 60]
 
 Baselines are recorded by an earlier pytest process. Every trial has other weights than those, so it is replayed. Count
-checks are off. Each pass visits every load and model once, so that a run cut short by --minutes is still balanced.
+checks are off. Each pass visits every load, so that a run cut short by --minutes is still balanced.
 FOLDER keeps the models, 3 GB, and every trial in trials.jsonl; the tables cover all the trials in that file.
 It needs transformers and onnxruntime-genai, and downloads SmolLM2-135M-Instruct.
 """
@@ -22,6 +22,7 @@ from . import gating, large, load, project, workloads
 from .verdicts import share
 
 THREADED = ["transformer", "convnet", "stack32", "decode"]
+PASSES_PER_TRIAL = {"stack96": 2, "decode": 3, "stack400": 5}
 TEST = """
 import pytest
 @pytest.mark.parametrize("name, threads", {cases})
@@ -76,19 +77,22 @@ def build(folder, name, threads):
 
     large.save(model(0), recorded)
     large.save(model(1), same)
+
+    def change_with(columns, pairs):
+        large.save(large.with_added_weights(model(1), columns), slower)
+        return true_change(same, slower, threads, pairs)
+
     if name in large.STACKS:  # A tenth more weights to read.
         width, layers = large.STACKS[name]
-        large.save(large.with_added_weights(model(1), layers * width**2 // 10 // large.ADDED_DEPTH), slower)
-        return true_change(same, slower, threads, 8 if name == "stack400" else 20)
-    columns = 256
-    for _ in range(2):  # The edit is sized at three times what is wanted, where noise matters less.
-        large.save(large.with_added_weights(model(1), columns), slower)
-        change, _ = true_change(same, slower, threads, 6)
-        columns = round(columns * 0.3 / max(change, 0.03))
-    large.save(large.with_added_weights(model(1), columns), slower)
-    columns = round(columns * 0.1 / true_change(same, slower, threads, 10)[0])
-    large.save(large.with_added_weights(model(1), columns), slower)
-    return true_change(same, slower, threads, 20)
+        columns = layers * width**2 // 10 // large.ADDED_DEPTH
+    else:  # From an edit that is far above the noise.
+        columns = round(2048 * 0.1 / change_with(2048, 6)[0])
+    for _ in range(3):  # Caches make small edits cost more than their share.
+        change, latency = change_with(columns, 8 if name == "stack400" else 16)
+        if 0.08 <= change <= 0.125:
+            break
+        columns = round(columns * (0.1 / max(change, 0.05)) ** 0.8)
+    return change, latency
 
 
 def prepare(folder):
@@ -107,21 +111,23 @@ def prepare(folder):
 
 
 def jobs(parts, condition, turn):
-    """What one pass does under one load. The rarer trials take turns among the models."""
+    """What one pass does under one load. Trials that are rarer, or slow, take turns among the loads."""
     place = turn + list(load.CONDITIONS).index(condition)
     for index, name in enumerate(large.NAMES):
-        if "verdicts" in parts:
+        every = PASSES_PER_TRIAL.get(name, 1)
+        if "verdicts" in parts and (place + index) % every == 0:
             yield "unchanged", name, 1
-        if "verdicts" in parts and (place + index) % 4 == 0:
+        if "verdicts" in parts and (place + index) % (6 if every == 1 else 7) == 1:
             yield "slower", name, 1
-        if "twins" in parts and (place + index) % 3 == 0:
+        if "twins" in parts and (place + index) % (3 if every == 1 else 7) == 2:
             yield "twin", name, 1
-        if "extra" in parts and condition in ("quiet", "two burners"):
-            yield from (("unchanged", name, 1), ("latency alone", name, 1))
-    for name in THREADED if "threads" in parts and condition in ("quiet", "two burners") else ():
-        yield "unchanged", name, 2
-        if condition == "quiet":
-            yield "slower", name, 2
+        if "extra" in parts and condition == "quiet":
+            yield "latency alone", name, 1
+    for index, name in enumerate(THREADED):
+        if "threads" in parts and (turn + index) % 2 == 0 and condition in ("quiet", "two burners"):
+            yield "unchanged", name, 2
+            if condition == "quiet":
+                yield "slower", name, 2
 
 
 def run_job(folder, condition, kind, name, threads, profiles):
@@ -189,7 +195,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--parts", default="verdicts,twins,threads")
-    parser.add_argument("--passes", type=int, default=11)
+    parser.add_argument("--passes", type=int, default=15)
     parser.add_argument("--minutes", type=float, default=600, help="starts no pass after this long")
     arguments = parser.parse_args()
     folder, deadline = arguments.folder.resolve(), time.monotonic() + 60 * arguments.minutes

@@ -159,7 +159,9 @@ class Record:
 
     def to_dict(self) -> dict[str, Any]:
         own = ("nodeid", "name", "outcome", "against", "accept", "location")
-        return {name: getattr(self, name) for name in own} | self.comparison.to_dict()
+        entry = {name: getattr(self, name) for name in own} | self.comparison.to_dict()
+        del entry["passed"]  # `outcome` says that, and an update passes what its checks fail.
+        return entry
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Record:

@@ -28,6 +28,9 @@ def judge(situation: Situation, plan: Plan, evidence: Evidence) -> Comparison:
     checks = (*allow(situation, [*plan.exact_checks, *_measured_checks(situation, plan, evidence)], old, new), *budgets)
     if plan.stored and not old.profile:
         old = _with_stored_times(old, plan.stored)
+    for check in checks:
+        if (check.metric, check.kind) == ("peak_rss_bytes", "baseline") and isinstance(check.baseline, int):
+            old = replace(old, peak_rss_bytes=check.baseline)
     changes = op_diff(old, new, checks)
     if evidence.errors and any(check.metric == "parity" and check.verdict == FAIL for check in checks):
         changes = parity.leading(parity.sources(old, new, evidence.errors), changes)

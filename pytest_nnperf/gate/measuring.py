@@ -88,9 +88,13 @@ def _with_own_times(situation: Situation, plan: Plan, evidence: Evidence, new: S
     rss = samples.peak_rss_bytes
     if rss is None and "peak_rss_bytes" in plan.paired and starts.best("peak_rss_bytes", evidence.starts):
         rss = start_alone(new).peak_rss_bytes
+    counts = replace(new.counts, timing=samples.timing(), peak_rss_bytes=rss)
+    if rss is not None and not new.subject.device.is_cpu:
+        note = f"Resident memory is the host's. The device memory of {samples.device} is not in it."
+        counts = replace(counts, notes=(*counts.notes, note))
     return replace(
         evidence,
-        new=replace(new.counts, timing=samples.timing(), peak_rss_bytes=rss),
+        new=counts,
         undisturbed_s=_undisturbed_s(situation, plan, new, replay, samples, progress),
         attempts=attempts,
         outputs=outputs,

@@ -45,8 +45,6 @@ def _of_memory(situation: Situation, new: Result, checks: Sequence[Check]) -> It
     if measured is None:
         return
     rss = [check for check in checks if check.metric == "peak_rss_bytes"]
-    if rss and new.timing and new.timing.device != "cpu":
-        yield f"Resident memory is the host's. The memory of {new.timing.device} is not in it."
     if situation.budget("memory") and measured > _FAR_ABOVE * new.memory_bytes + _RUNTIMES_OWN_BYTES:
         yield (
             f"memory_budget limits weights plus activations, {format_bytes(new.memory_bytes)}, but the process took "

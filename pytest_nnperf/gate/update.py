@@ -85,16 +85,13 @@ def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:
         reasons.append("the same graph runs differently")
     elif old.twin == "exact" and old.weights_sha256 != new.weights_sha256:
         reasons.append("new weights")
+    if old.times and not new.times:
+        reasons.append("it no longer runs here")
     if isinstance(reference.twin, Damaged):
         reasons.append("repaired")
     if old.schema_version != new.schema_version:
         reasons.append(f"now in format {new.schema_version}")
-    elif (old.committed, old.twin, old.external_data, old.project) != (
-        new.committed,
-        new.twin,
-        new.external_data,
-        new.project,
-    ):
+    elif any(getattr(old, name) != getattr(new, name) for name in ("committed", "twin", "external_data", "project")):
         reasons.append("the settings or the model's storage changed")
     return reasons
 
@@ -125,11 +122,9 @@ def _reasons_to_amend(situation: Situation, old: Baseline, new: Baseline, proof:
     if not old.twin_sha256 and old.weights_sha256 != new.weights_sha256:
         reasons.append("new weights")  # With no twin, other machines pass only the very model that was recorded.
     stored = old.times.get(situation.machine)
-    if not new.times:
-        return reasons
-    if stored is None:
+    if new.times and stored is None:
         reasons.append("time stored for this machine")
-    elif stored.runtime != situation.runtime:
+    elif stored and stored.runtime != situation.runtime:
         reasons.append(f"onnxruntime {stored.runtime} to {situation.runtime}")
     return reasons
 
@@ -161,7 +156,7 @@ def plan_update(finding: Finding, new: Baseline, proof: Proof | None) -> Update 
         if not reasons and not any(check.moved for check in finding.comparison.checks):
             return None
     changed_speed = any(check.metric == "latency" and check.moved for check in finding.comparison.checks)
-    if old and _is_same_model(old, new) and not changed_speed:  # Other machines' times still hold.
+    if old and new.times and _is_same_model(old, new) and not changed_speed:  # Other machines' times still hold.
         new = replace(new, times=old.times | new.times)
     if proof:
         content = proof.content

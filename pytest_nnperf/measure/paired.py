@@ -33,21 +33,34 @@ _LARGE_BYTES = 16 << 20
 # Operations per byte. From the second, reading memory is a small part of the time, wherever the pages lie.
 _MEMORY_BOUND_BELOW, _COMPUTE_BOUND_FROM = 4, 24
 
-_VISIT_S, _MAX_CALLS = 1e-3, 100
-_SLOW_CALL_S = 10e-3
-"""A call this long refills the caches by itself, and needs no dropped call before it."""
-_REFILL_S, _MAX_DROPPED = 2e-3, 4
-_MEMORY_BOUND_REFILL_S, _MEMORY_BOUND_MAX_DROPPED = 12e-3, 8
-"""The shared cache keeps the other side's weights until ours have been read several times."""
+
+class _Pace(NamedTuple):
+    """How one side is visited."""
+
+    timed_s: float
+    most_timed: int
+    refill_s: float
+    most_dropped: int
+    slow_call_s: float
+    """A call this long refills the caches by itself, or outgrows them, and needs no dropped call before it."""
+
+
+_PACE = _Pace(timed_s=1e-3, most_timed=100, refill_s=2e-3, most_dropped=4, slow_call_s=10e-3)
+_MEMORY_BOUND_PACE = _Pace(timed_s=3e-3, most_timed=8, refill_s=6e-3, most_dropped=12, slow_call_s=5e-3)
+"""The shared cache keeps the other side's weights until ours have been read many times."""
+
 _WARM_PROCESS_WARMUP_S = 50e-3
 """A process that has held the model before has its memory already, so one slow call is warm-up enough."""
 _QUICK_PAIRS, _QUICK_PAIR_S = 4, 20e-3
 _MAX_PAIRS = 8
+_MEMORY_BOUND_PAIRS = 32
+"""Other programs' use of the shared cache changes from moment to moment, and only many visits cancel it."""
 _VARYING_CALLS = 64
 """Of each side in a round, if calls differ in their work: enough to meet one that comes once in twenty."""
 
 # Shares of `max_time`.
 _WARMUP_SHARE = 1 / 40
+_MEMORY_BOUND_ROUND_SHARE = 1 / 60
 _ROUND_SHARE = 1 / 20
 _VARYING_ROUND_SHARE = 1 / 10
 _SLOW_OPENING_SHARE = 1 / 10
@@ -117,6 +130,12 @@ def _feels_its_pages(counts: Result) -> bool:
     return _is_memory_bound(counts) or (is_large and _operations_per_byte(counts) < _COMPUTE_BOUND_FROM)
 
 
+def _middle_mean(values: Sequence[float]) -> float:
+    """The mean of the middle half. Unlike a median, it is steady when the side that leads a pair is always quicker."""
+    cut = len(values) // 4
+    return statistics.fmean(sorted(values)[cut : len(values) - cut])
+
+
 class _Open(NamedTuple):
     runner: Runner
     samples: Samples
@@ -178,13 +197,10 @@ class _Rounds(contextlib.ExitStack):
 
     def _visit(self, side: _Open) -> list[Sample]:
         """A few timed calls, after some that bring back what the other side pushed out of the caches."""
-        if max(each.call_s for each in self._open) > _SLOW_CALL_S:
-            dropped = 0
-        elif self._memory_bound:
-            dropped = min(calls_in(_MEMORY_BOUND_REFILL_S, side.call_s), _MEMORY_BOUND_MAX_DROPPED)
-        else:
-            dropped = min(calls_in(_REFILL_S, side.call_s), _MAX_DROPPED)
-        runs = side.runner.run(min(calls_in(_VISIT_S, side.call_s), _MAX_CALLS), dropped)
+        pace = _MEMORY_BOUND_PACE if self._memory_bound else _PACE
+        is_slow = max(each.call_s for each in self._open) > pace.slow_call_s
+        dropped = 0 if is_slow else min(calls_in(pace.refill_s, side.call_s), pace.most_dropped)
+        runs = side.runner.run(min(calls_in(pace.timed_s, side.call_s), pace.most_timed), dropped)
         side.samples.runs += runs
         return runs
 
@@ -196,7 +212,12 @@ class _Rounds(contextlib.ExitStack):
         if self._varies and calls < _VARYING_CALLS and spent_s < self._max_time * _VARYING_ROUND_SHARE:
             return False
         fewest = _QUICK_PAIRS if pair_s < _QUICK_PAIR_S else 2
-        return pairs % 2 == 0 and pairs >= fewest and (pairs >= _MAX_PAIRS or 2 * spent_s >= self._opening_s)
+        if pairs % 2 or pairs < fewest:
+            return False
+        if self._memory_bound:
+            worth_s = min(2 * self._opening_s, self._max_time * _MEMORY_BOUND_ROUND_SHARE)
+            return pairs >= _MEMORY_BOUND_PAIRS or spent_s >= worth_s
+        return pairs >= _MAX_PAIRS or 2 * spent_s >= self._opening_s
 
     def _keeps_runners(self) -> bool:
         """On an accelerator, a session that is slow to open serves every round."""
@@ -224,7 +245,7 @@ class _Rounds(contextlib.ExitStack):
         mean_ratio = self._mean_s(all_new) / self._mean_s(all_old)
         visits_s = time.perf_counter() - started
         is_crowded = self._waited_s() - waited_s > _CROWDED_WAIT_SHARE * visits_s
-        self.replay.rounds.append(Round(statistics.median(ratios), math.log(mean_ratio), is_crowded))
+        self.replay.rounds.append(Round(_middle_mean(ratios), math.log(mean_ratio), is_crowded))
         timing.time_transfers(self._sides[1].subject, new.runner, new.samples)
         return visits_s if self._keeps_runners() else visits_s + self._opening_s
 

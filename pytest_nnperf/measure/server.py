@@ -39,11 +39,12 @@ class Server:
         except Exception as error:  # A runtime's exceptions share no base class.
             return {"error": str(error) or type(error).__name__}
 
-    def enter(self, folder: str, environment: dict[str, str]) -> None:
-        """A forked worker takes these from its owner, as a started one would."""
+    def enter(self, folder: str, environment: dict[str, str] | None) -> None:
+        """The first request. A forked worker takes these from its owner, as a started one did."""
         os.chdir(folder)
-        os.environ.clear()
-        os.environ.update(environment)
+        if environment is not None:
+            os.environ.clear()
+            os.environ.update(environment)
 
     def get_ready(self, returns_freed_memory: bool) -> None:
         """Its answer shows that the program has been imported."""

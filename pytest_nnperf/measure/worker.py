@@ -65,19 +65,19 @@ class _OtherProcess:
             self._log.close()
             raise _unusable(program, error.strerror) from None
         self.pid: int = self._process.pid
-        self._has_answered = False
+        self._has_started = False
         self._ending = threading.Lock()
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=self._listen, name="nnperf-worker", daemon=True).start()
-        if self._process.is_forked:
-            self._send({"action": "enter", "arguments": [os.getcwd(), dict(os.environ)]})
+        self._send(
+            {"action": "enter", "arguments": [os.getcwd(), dict(os.environ) if self._process.is_forked else None]}
+        )
 
     def _listen(self) -> None:
         """A pipe cannot be read with a timeout on every system, and a queue can."""
         with contextlib.suppress(OSError), self._process.replies as replies:
             lines = iter(replies)
-            if self._process.is_forked:
-                next(lines, None)  # The answer to "enter".
+            self._has_started = next(lines, None) is not None  # The answer to "enter".
             for line in lines:
                 self._replies.put(line)
         self._replies.put(b"")
@@ -89,7 +89,7 @@ class _OtherProcess:
 
     def ask(self, request: dict[str, Any], limit_s: float) -> dict[str, Any]:
         self._send(request)
-        deadline = time.monotonic() + limit_s
+        asked = since = time.monotonic()
         while True:
             with contextlib.suppress(queue.Empty):
                 line = self._replies.get(timeout=_WATCH_EVERY_S)
@@ -98,7 +98,10 @@ class _OtherProcess:
                 raise _StoppedError(
                     "ran out of memory, and was stopped. Use smaller inputs, or a machine with more memory."
                 )
-            if time.monotonic() > deadline:
+            now = time.monotonic()
+            if not self._has_started and now < asked + _STARTING_S:  # Importing is not the subject's time.
+                since = now
+            if now > since + limit_s:
                 raise _StoppedError(
                     f"did not finish in {format_seconds(limit_s)}, and was stopped. Look for a loop that never ends "
                     "on these inputs. If it is only slow, raise max_time."
@@ -106,7 +109,6 @@ class _OtherProcess:
         if not line.endswith(b"\n"):
             self._replies.put(b"")  # For any later request.
             raise self._death()
-        self._has_answered = True
         reply: dict[str, Any] = json.loads(line)
         return reply
 
@@ -114,7 +116,7 @@ class _OtherProcess:
         code = self._end()
         self._log.seek(0)
         last_words = "".join(self._log.read().decode(errors="replace").strip().splitlines()[-1:])
-        if code is not None and code >= 0 and not self._has_answered and not self._process.is_forked:
+        if not self._has_started:
             return _unusable(self._program, last_words or "it stopped without an answer")
         cause = signal.Signals(-code).name if code and code < 0 else f"exit code {code}"
         if cause == "SIGKILL":
@@ -211,7 +213,7 @@ class Worker:
         """
         pid = self._channel.pid
         with contextlib.suppress(_StoppedError):  # Opening a runner will say so.
-            self._channel.ask({"action": "get_ready", "arguments": [needed_only and pid is not None]}, _STARTING_S)
+            self._channel.ask({"action": "get_ready", "arguments": [needed_only and pid is not None]}, LEAST_PATIENCE_S)
         before = pid and system.resident_bytes(pid)
 
         def added() -> int | None:

@@ -36,6 +36,7 @@ _MOST_RANK = 32
 _KEPT_BYTES = 4 << 20
 _KEPT_PACKED_BYTES = 128 << 10
 _FEW = 16
+_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _MOST_AXES = 8
 _SAMPLE = 1 << 16
 # Exporters sometimes give these the shape [1], and the runtime fuses an activation only if they are exact.
@@ -52,7 +53,7 @@ def _is_kept(model: Model, tensor: int, weight: Weight | None, shaping: Set[int]
     if not stored.size:
         return True
     if weight is not None:
-        return _is_needed_scalar(stored, weight)
+        return _is_needed_scalar(stored, weight) or (stored.size == 1 and _is_threshold(model, tensor, shaping))
     if stored.dtype == dtypes.STRING:
         return stored.size == 1 or tensor in shaping
     is_few_integers = stored.dtype not in dtypes.FLOATS and stored.size <= _MOST_AXES
@@ -68,6 +69,11 @@ def _is_needed_scalar(stored: Stored, weight: Weight) -> bool:
     if weight.bytes and not weight.params:
         return stored.dtype != dtypes.INT32  # That is a quantised bias.
     return bool(np.isclose(abs(float(stored.array().item())), _WELL_KNOWN, rtol=1e-4, atol=0).any())
+
+
+def _is_threshold(model: Model, tensor: int, shaping: Set[int]) -> bool:
+    """Whether it is only compared with something, to choose a branch or a shape."""
+    return tensor in shaping and all(node.op_type in _COMPARISONS for node, _ in roles.uses(model, tensor))
 
 
 def _only_steers(model: Model, tensor: int) -> bool:

@@ -232,3 +232,9 @@ def test_masks_and_positions_in_the_data_are_kept():
     nodes = [node("Gather", ["x", "order"], ["g"]), node("Where", ["mask", "g", "x"], ["y"])]
     content = unpacked(make(nodes, {"x": [64]}, {"mask": mask, "order": order}))
     assert mask.tobytes() in content and order.tobytes() in content
+
+
+def test_a_threshold_that_chooses_a_branch_is_kept():
+    model = models.branching()
+    model.graph.initializer[0].CopyFrom(numpy_helper.from_array(np.float32([0.95]), "zero"))
+    assert np.float32(0.95).tobytes() in unpacked(model)

@@ -7,6 +7,7 @@ import pytest
 
 from pytest_nnperf import compare
 from pytest_nnperf.measure import worker
+from pytest_nnperf.subjects.onnx.runtime.session import Session
 from tests import models
 
 WEIGHT_BOUND = models.mlp((1024, 1024), batch=1)
@@ -70,15 +71,18 @@ def test_one_unlucky_process_is_no_regression_of_a_model_bound_by_its_weights(pa
     assert latency(*pair).verdict == "pass"
 
 
-def test_weights_that_come_back_into_the_cache_slowly_are_not_timed_until_they_have(pair, project, monkeypatch):
-    for name in pair:
-        project.save(WEIGHT_BOUND, name)
-    dropped, real = [], worker._HostedRunner.run
-    monkeypatch.setattr(
-        worker._HostedRunner, "run", lambda *given, **named: dropped.extend(given[2:]) or real(*given, **named)
-    )
-    latency(*pair)
-    assert set(dropped) == {8}
+def test_a_call_that_finds_the_other_sides_weights_in_the_cache_is_not_timed(pair, monkeypatch):
+    """A cold call takes as long on either side, and would water the slowdown down."""
+    last = []
+
+    def run(session, calls, dropped=0, with_copies=False):
+        is_cold = last[-1:] != [session] and not dropped
+        last.append(session)
+        seconds = 9e-3 if is_cold else 2.2e-3 if is_new(session._spec) else 2e-3
+        return [(seconds, seconds)] * calls
+
+    monkeypatch.setattr(Session, "run", run)
+    assert latency(*pair, tolerance={"startup": "off"}).ratio == pytest.approx(1.1)
 
 
 @pytest.mark.parametrize(("slowdown", "verdict"), [(1.0, "pass"), (1.2, "fail")])

@@ -12,7 +12,9 @@ import onnx
 import pytest
 
 from pytest_nnperf import NnperfError, analyze, profile
+from pytest_nnperf.core.settings import Settings
 from pytest_nnperf.measure import processes, system, worker
+from pytest_nnperf.subjects import loading
 from tests import models
 from tests.models import make, node
 from tests.plugin.test_endings import wait_until
@@ -116,3 +118,10 @@ def test_no_worker_outlives_pytest(project, name, forks):
         family = descendants(run.pid)
         run.send_signal(getattr(signal, name))
     wait_until(lambda: not any(map(is_running, family)))
+
+
+def test_ops_that_may_be_written_in_python_stay_in_this_process(monkeypatch):
+    subject, _ = loading.load(models.mlp(), None, None, Settings(device="cpu", custom_op_libraries=(__file__,)), Path())
+    assert not subject.program.in_this_process
+    monkeypatch.setitem(sys.modules, "onnxruntime_extensions", sys)
+    assert subject.program.in_this_process

@@ -402,3 +402,4 @@ def test_a_model_that_ran_when_it_was_recorded_must_still_load(project):
     model.ir_version = 99
     project.save(model)
     assert project.check().ret == 1
+    assert "it no longer runs here" in project.record().words and project.check().ret == 0

@@ -9,6 +9,7 @@ from pytest_nnperf.references import twin
 from tests import models
 from tests.baseline.test_twins import LIMIT, made
 from tests.models import make, node, rand
+from tests.plugin.test_production import sometimes_slow
 
 
 def recorded(project):
@@ -106,3 +107,10 @@ def test_a_twin_is_stored_as_its_model_was(project, clock):
     clock.seconds = lambda spec: sizes.update({is_twin(spec): len(open(spec.model, "rb").read())}) or 1e-3  # noqa: SIM115
     project.check()
     assert sizes[True] < 10_000 < sizes[False]
+
+
+def test_a_twin_whose_random_calls_are_slower_on_average_is_refused(project, clock):
+    calls = iter(range(10**6))
+    clock.seconds = lambda spec: 0.05 if is_twin(spec) and next(calls) % 10 == 9 else 1e-3
+    project.save(sometimes_slow(0))
+    assert "mean time changes by" in project.record().words

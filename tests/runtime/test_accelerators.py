@@ -56,6 +56,7 @@ def test_a_slow_matmul_is_not_timed_as_a_fast_enqueue(device):
     fast, slow = (profile(reduced_product(side), device=device) for side in (8, scale(device)))
     assert slow.timing.median_s > 4 * fast.timing.median_s
     assert slow.timing.transfer_s is not None
+    assert any("device memory" in note for note in slow.notes)
     product = slow.ops[0]
     assert product.device == device
     if device == "webgpu" and GIVES_DEVICE_EVENTS:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -106,7 +107,9 @@ class OnnxSubject:
     @property
     def program(self) -> Program:
         device = self.device
-        is_registered_here = device.plugin_library == ""
+        # A plugin that the user's code registered exists only in this process, and so do ops written in Python.
+        may_have_python_ops = bool(self.settings.custom_op_libraries) and "onnxruntime_extensions" in sys.modules
+        is_registered_here = self.python is None and (device.plugin_library == "" or may_have_python_ops)
         return Program(session.__name__, self.python, may_fork=device.is_cpu, in_this_process=is_registered_here)
 
     @property

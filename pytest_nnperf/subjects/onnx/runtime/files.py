@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
@@ -65,6 +66,7 @@ class Files:
         self._inputs: weakref.WeakKeyDictionary[Feeds, Path] = weakref.WeakKeyDictionary()
         self._copied: dict[int, Place] = {}
         self._whole: Files | None = None
+        self._lock = threading.RLock()  # Both sides of a round open at once, and may be one model.
         self._numbers = itertools.count()
         self._cleanup = contextlib.ExitStack()
 
@@ -113,8 +115,8 @@ class Files:
             assert self.model.file
             return ModelFile(self.model.file)
         observing = purpose is Purpose.OBSERVING
-        if (form, observing) not in self._written:
-            with self.writing():
+        with self._lock, self.writing():
+            if (form, observing) not in self._written:
                 self._written[form, observing] = self._link(observing) if form is Form.LINKED else self._copy(observing)
         return self._written[form, observing]
 
@@ -145,11 +147,11 @@ class Files:
 
     def inputs(self, case: Feeds) -> Path:
         """An .npz file of the arrays, in the order of `case.types`."""
-        if case not in self._inputs:
-            path = self.new_path("inputs").with_suffix(".npz")
-            with self.writing():
+        with self._lock, self.writing():
+            if case not in self._inputs:
+                path = self.new_path("inputs").with_suffix(".npz")
                 np.savez(path, *(_storable(case.arrays[name], dtype) for name, (dtype, _) in case.types.items()))
-            self._inputs[case] = path
+                self._inputs[case] = path
         return self._inputs[case]
 
     def close(self) -> None:
