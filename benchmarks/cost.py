@@ -2,7 +2,7 @@
 
     python -m benchmarks.cost [FOLDER] [--models resnet50,stack400,stack2500]
 
-A check is a whole pytest process. Times are medians of three, taking turns with the plain process. Memory and
+A check is a whole pytest process. It takes turns with the plain process, three times if unchanged. Memory and
 temporary files come from one more run, since sampling them disturbs the time. Memory is the peak of the sum over all
 processes. The 2.5 GB model is only recorded and gated, once each. FOLDER keeps the models, 6 GB, for another run.
 """
@@ -57,7 +57,7 @@ def seconds(command, folder):
     return time.perf_counter() - started, done.returncode
 
 
-def beside_plain(model, flag, checkout):
+def beside_plain(model, flag, checkout, repeats):
     """The cells of one row of the table."""
     project.write(checkout, model)
     plain, check = [sys.executable, "-c", PLAIN, model], [*project.PYTEST, flag]
@@ -67,7 +67,7 @@ def beside_plain(model, flag, checkout):
             shutil.rmtree(checkout / "baselines", ignore_errors=True)
 
     plain_runs, check_runs = [], []
-    for _ in range(REPEATS):
+    for _ in range(repeats):
         start_afresh()
         plain_runs.append(seconds(plain, checkout))
         check_runs.append(seconds(check, checkout))
@@ -94,7 +94,8 @@ def print_costs(folder, names, scratch):
     for name in names:
         title, _ = MODELS[name]
         for situation, (flag, seed) in SITUATIONS.items():
-            cells = beside_plain(model_file(folder, name, seed), flag, scratch / name)
+            repeats = REPEATS if situation == "unchanged" else 1
+            cells = beside_plain(model_file(folder, name, seed), flag, scratch / name, repeats)
             print(f"| {title} | {situation} | {' | '.join(cells)} |", flush=True)
 
 

@@ -2,11 +2,12 @@
 
 import contextlib
 import time
+from unittest import mock
 
 from pytest_nnperf.core.metrics import COUNTS
 from pytest_nnperf.core.progress import quiet
 from pytest_nnperf.core.settings import Settings
-from pytest_nnperf.gate import proof, run
+from pytest_nnperf.gate import measuring, proof, run
 from pytest_nnperf.references.recorded import Slot
 from pytest_nnperf.references.shelf import Shelf
 
@@ -18,6 +19,26 @@ def _settings(tolerance, **others):
     return Settings().merged({"tolerance": COUNTS_OFF | tolerance, "device": "cpu", **others}, "benchmark")
 
 
+@contextlib.contextmanager
+def _timing_starts():
+    """The seconds of each fresh start. They are all that the other checks add: the mean comes from the same rounds."""
+    spent = []
+
+    def timed(function):
+        def call(*arguments, **options):
+            started = time.perf_counter()
+            result = function(*arguments, **options)
+            spent.append(time.perf_counter() - started)
+            return result
+
+        return call
+
+    with mock.patch.multiple(
+        measuring, start_both=timed(measuring.start_both), start_alone=timed(measuring.start_alone)
+    ):
+        yield spent
+
+
 def trial(model, folder, test, tolerance, **settings):
     """Gates a file against the baseline of a test. It is timed from the file to the finished comparison."""
     started = time.perf_counter()
@@ -26,7 +47,8 @@ def trial(model, folder, test, tolerance, **settings):
         contextlib.closing(Shelf()) as shelf,
     ):
         situation = run.beside_baseline(side, Slot(folder, folder / "baselines", test, None), shelf)
-        finding = run.check(situation, side)
+        with _timing_starts() as starts_s:
+            finding = run.check(situation, side)
     comparison, replay = finding.comparison, finding.evidence.replay
     assert replay, f"{model.name} was not replayed: {comparison.notes}"
     checks = {check.metric: check for check in comparison.checks}
@@ -39,6 +61,7 @@ def trial(model, folder, test, tolerance, **settings):
             name: checks[name].verdict for name in NEW_CHECKS if name in checks and checks[name].verdict != "pass"
         },
         "first": comparison.op_diff[0].name if comparison.op_diff else None,
+        "starts_s": sum(starts_s),
         "s": time.perf_counter() - started,
     }
 

@@ -11,7 +11,7 @@ what is worse and passes the rest. A pull request is worse if any of these holds
     start-up         opening plus the first run grew by more than 50% and 50 ms
     weights          the bytes of the tensors in the file grew by more than 1%
     finite           an output that was finite is not
-    outputs          the outputs have other names
+    outputs          an output is no longer computed
 
 A row with a figure within its own noise of a limit is marked "near the limit", and counts like any other.
 
@@ -38,9 +38,10 @@ def load_truth(folder, names, redo):
     path = folder / "truth.json"
     known = json.loads(path.read_text()) if path.exists() else {}
     for name in names:
-        if redo or name not in known:
+        known[name] = [] if redo else known.get(name, [])
+        while truth.needs_more(known[name]):
             print(f"Measuring {name}", file=sys.stderr, flush=True)
-            known[name] = truth.measure(folder, PULL_REQUESTS[name])
+            known[name] += truth.measure(folder, PULL_REQUESTS[name])
             path.write_text(json.dumps(known))
     return known
 

@@ -1,7 +1,7 @@
 """Whether a pull request is worse, by a measurement that uses none of the plugin's code.
 
 Each round opens the two sides in fresh processes on one core, and they take turns. Times are CPU times, on one thread.
-A figure's noise is the 95% interval of its rounds.
+A figure's noise is the 95% interval of its rounds, of which there are up to 15 while the median is near its limit.
 """
 
 import contextlib
@@ -18,8 +18,8 @@ from onnx import numpy_helper
 
 from benchmarks import truth_worker, variants
 
-ROUNDS = 5
-STUDENT_T = 2.78  # For a 95% interval from five rounds.
+ROUNDS, MOST_ROUNDS = 5, 15
+STUDENT_T = {5: 2.78, 10: 2.26, 15: 2.14}  # For a 95% interval, by the number of rounds.
 TIMING_S = 0.4  # For each round.
 CALLS_PER_TURN = 3
 
@@ -51,8 +51,12 @@ class Figure(NamedTuple):
     is_near_limit: bool
 
 
+def needs_more(rounds):
+    return not rounds or (len(rounds) < MOST_ROUNDS and "median" in near_limits(rounds))
+
+
 def measure(folder, pull_request):
-    """For each round, what the old and the new side gave. Plain data, fit for JSON."""
+    """For each of five rounds, what the old and the new side gave. Plain data, fit for JSON."""
     sides = {"old": pull_request.old, "new": pull_request.new}
     weights = {key: _weight_bytes(onnx.load(variants.model_file(folder, sides[key].variant)).graph) for key in sides}
     rounds = []
@@ -69,7 +73,7 @@ def figure(rounds, name):
     olds, news = ([each[side][name] for each in rounds] for side in ("old", "new"))
     pairs = list(zip(olds, news, strict=True))
     excesses = [new / LIMITS[name].above(old) - 1 for old, new in pairs]
-    excess, noise = centre(excesses), STUDENT_T * statistics.stdev(excesses) / len(excesses) ** 0.5
+    excess, noise = centre(excesses), STUDENT_T[len(rounds)] * statistics.stdev(excesses) / len(excesses) ** 0.5
     change = centre(new / old - 1 for old, new in pairs)
     return Figure(centre(olds), centre(news), change, is_worse=excess > 0, is_near_limit=abs(excess) < noise)
 
@@ -79,8 +83,8 @@ def reasons(rounds):
     found = [name for name in LIMITS if figure(rounds, name).is_worse]
     if any(each["old"]["finite"] and not each["new"]["finite"] for each in rounds):
         found.append("not finite")
-    if any(each["old"]["outputs"] != each["new"]["outputs"] for each in rounds):
-        found.append("other outputs")
+    if any(set(each["old"]["outputs"]) - set(each["new"]["outputs"]) for each in rounds):
+        found.append("an output is gone")
     return found
 
 

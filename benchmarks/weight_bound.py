@@ -1,6 +1,6 @@
 """Verdicts, twins and two threads on batch-1 models that are bound by their weights, quiet and under load.
 
-    python -m benchmarks.weight_bound FOLDER [--parts verdicts,twins,threads,extra] [--passes 15] [--minutes 60]
+    python -m benchmarks.weight_bound FOLDER [--parts verdicts,twins,threads] [--passes 20] [--minutes 60]
 
 Baselines are recorded by an earlier pytest process. Every trial has other weights than those, so it is replayed. Count
 checks are off. Each pass visits every load, so that a run cut short by --minutes is still balanced.
@@ -22,7 +22,10 @@ from . import gating, large, load, project, workloads
 from .verdicts import share
 
 THREADED = ["transformer", "convnet", "stack32", "decode"]
-PASSES_PER_TRIAL = {"stack96": 2, "decode": 3, "stack400": 5}
+PASSES_PER_TRIAL = {"embedding": 3, "stack96": 3, "decode": 4, "stack400": 8}
+BESIDE = "other work"
+"""A condition with no load of its own, for whatever you run at the same time."""
+CONDITIONS = [*load.CONDITIONS, BESIDE]
 TEST = """
 import pytest
 @pytest.mark.parametrize("name, threads", {cases})
@@ -112,17 +115,15 @@ def prepare(folder):
 
 def jobs(parts, condition, turn):
     """What one pass does under one load. Trials that are rarer, or slow, take turns among the loads."""
-    place = turn + list(load.CONDITIONS).index(condition)
+    place = turn + CONDITIONS.index(condition)
     for index, name in enumerate(large.NAMES):
         every = PASSES_PER_TRIAL.get(name, 1)
         if "verdicts" in parts and (place + index) % every == 0:
             yield "unchanged", name, 1
-        if "verdicts" in parts and (place + index) % (6 if every == 1 else 7) == 1:
+        if "verdicts" in parts and (place + index) % (8 if every == 1 else 15) == 1:
             yield "slower", name, 1
-        if "twins" in parts and (place + index) % (3 if every == 1 else 7) == 2:
+        if "twins" in parts and (place + index) % (3 if every == 1 else 9) == 2:
             yield "twin", name, 1
-        if "extra" in parts and condition == "quiet":
-            yield "latency alone", name, 1
     for index, name in enumerate(THREADED):
         if "threads" in parts and (turn + index) % 2 == 0 and condition in ("quiet", "two burners"):
             yield "unchanged", name, 2
@@ -137,8 +138,7 @@ def run_job(folder, condition, kind, name, threads, profiles):
             profiles[name] = pytest_nnperf.profile(path, device="cpu", runs=1).profile
         return gating.recording(path, folder, profiles[name], max_time=30 if condition == "quiet" else 8)
     path = folder / f"{name}.{f'slower{threads}' if kind == 'slower' else 'unchanged'}.onnx"
-    tolerance = dict.fromkeys(gating.NEW_CHECKS, "off") if kind != "unchanged" else {}
-    return gating.trial(path, folder, f"test_gate.py::test_model[{name}-{threads}]", tolerance, threads=threads)
+    return gating.trial(path, folder, f"test_gate.py::test_model[{name}-{threads}]", {}, threads=threads)
 
 
 def report(trials, truth):
@@ -162,7 +162,7 @@ def report(trials, truth):
 
     heading = "Wrong verdicts | Inconclusive | +10% caught"
     print(f"| Load | {heading} | Twins kept |\n" + "|---" * 5 + "|")
-    for condition in [*load.CONDITIONS, None]:
+    for condition in [*CONDITIONS, None]:
         kept = share(pick("twin", condition=condition), lambda each: each["kept"])
         print(f"| {condition or 'all'} | {' | '.join(cells(condition=condition))} | {kept} |")
     print(
@@ -182,21 +182,20 @@ def report(trials, truth):
     same = pick("unchanged", None)
     print("The other checks failed in", share(same, lambda each: "fail" in each["new_checks"].values()), end="")
     print(", and did not simply pass in", share(same, lambda each: bool(each["new_checks"])))
-    alone = {(each["model"], each["condition"]) for each in pick("latency alone")}
-    if alone:
-        totals = [
-            sum(median_s(pick(kind, model=name, condition=where)) for name, where in alone)
-            for kind in ("unchanged", "latency alone")
-        ]
-        print(f"They add {totals[0] / totals[1] - 1:.0%} to the sum of the median times of a verdict")
+    timed = [each for each in same if "starts_s" in each]
+    shares = [each["starts_s"] / (each["s"] - each["starts_s"]) for each in timed]
+    added_s, whole_s = (sum(each[key] for each in timed) for key in ("starts_s", "s"))
+    median, total = statistics.median(shares), added_s / (whole_s - added_s)
+    print(f"They add {median:.0%} to the median verdict's time, and {total:.0%} to the sum of all.")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--parts", default="verdicts,twins,threads")
-    parser.add_argument("--passes", type=int, default=15)
-    parser.add_argument("--minutes", type=float, default=600, help="starts no pass after this long")
+    parser.add_argument("--conditions", default=",".join(load.CONDITIONS), help=f"or {BESIDE!r}")
+    parser.add_argument("--passes", type=int, default=20)
+    parser.add_argument("--minutes", type=float, default=600, help="starts no further load after this long")
     arguments = parser.parse_args()
     folder, deadline = arguments.folder.resolve(), time.monotonic() + 60 * arguments.minutes
     folder.mkdir(exist_ok=True)
@@ -204,8 +203,10 @@ def main():
     log.touch()
     done = max((json.loads(line)["turn"] + 1 for line in log.read_text().splitlines()), default=0)
     for turn in range(done, done + arguments.passes):
-        for condition in load.CONDITIONS if time.monotonic() < deadline else ():
-            with load.under(condition):
+        for condition in arguments.conditions.split(","):
+            if time.monotonic() > deadline:
+                break
+            with load.under("quiet" if condition == BESIDE else condition):
                 for kind, name, threads in jobs(arguments.parts.split(","), condition, turn):
                     about = {"turn": turn, "condition": condition, "kind": kind, "model": name, "threads": threads}
                     with log.open("a") as file:

@@ -109,8 +109,8 @@ def _check_speed(model: Side, drawn: Side, profile: Profile | None, progress: Pr
     verdict, found, _ = statistics.decide(replay.log_ratios, tolerance)
     if verdict in (FAIL, IMPROVED):
         raise NoTwinError(f"with drawn weights, the model's time changes by {format_change(found.ratio)}")
-    mean = statistics.decide(replay.mean_log_ratios, TOLERANCES["mean_latency"])
-    if model.subject.is_random and mean.verdict in (FAIL, IMPROVED):
+    mean = statistics.decide(replay.mean_log_ratios, TOLERANCES["mean_latency"], of_rare_calls=True)
+    if replay.varies and mean.verdict in (FAIL, IMPROVED):
         raise NoTwinError(f"with drawn weights, the model's mean time changes by {format_change(mean.estimate.ratio)}")
     if is_as_fast(found):
         return True

@@ -40,10 +40,10 @@ def _t_975(freedom: int) -> float:
     return _T_975[freedom - 1] if freedom <= len(_T_975) else 1.96 + 2.7 / freedom
 
 
-def estimate(log_ratios: Sequence[float]) -> Estimate:
-    """A 20% trimmed mean with Yuen's interval: a few ruined rounds move neither."""
+def estimate(log_ratios: Sequence[float], trim: float = _TRIM) -> Estimate:
+    """A trimmed mean with Yuen's interval: a few ruined rounds move neither."""
     ordered, count = sorted(log_ratios), len(log_ratios)
-    cut = int(_TRIM * count)
+    cut = int(trim * count)
     kept = ordered[cut : count - cut]
     centre, freedom = statistics.fmean(kept), len(kept) - 1
     if not freedom:
@@ -62,7 +62,7 @@ def _side(low: float, high: float, tolerance: float) -> Verdict:
     return PASS if high <= 1 + tolerance else INCONCLUSIVE
 
 
-def _is_confirmed(log_ratios: Sequence[float], change: Verdict, tolerance: float) -> bool:
+def _is_confirmed(log_ratios: Sequence[float], change: Verdict, tolerance: float, of_rare_calls: bool) -> bool:
     """Whether earlier rounds showed the change, and the last three, which had no part in that, repeat it."""
 
     def shows_it(log_ratio: float) -> bool:
@@ -71,17 +71,22 @@ def _is_confirmed(log_ratios: Sequence[float], change: Verdict, tolerance: float
     earlier, fresh = log_ratios[:-CONFIRMING_ROUNDS], log_ratios[-CONFIRMING_ROUNDS:]
     if not earlier:
         return False
+    if of_rare_calls:  # Neither part has met enough of them for an interval of its own.
+        return shows_it(statistics.fmean(earlier)) and shows_it(statistics.fmean(fresh))
     if len(earlier) < MIN_ROUNDS and all(map(shows_it, log_ratios)):  # Too few for an interval of their own.
         return True
     before = estimate(earlier)
     return _side(before.low, before.high, tolerance) == change and shows_it(statistics.median(fresh))
 
 
-def decide(log_ratios: Sequence[float], tolerance: float) -> Decision:
-    """A verdict needs the whole interval on one side of the tolerance, and a change must also be confirmed."""
-    found = estimate(log_ratios)
+def decide(log_ratios: Sequence[float], tolerance: float, *, of_rare_calls: bool = False) -> Decision:
+    """A verdict needs the whole interval on one side of the tolerance, and a change must also be confirmed.
+
+    Where rounds differ by how many rare calls they met, the outlying ones are the evidence, and none is trimmed.
+    """
+    found = estimate(log_ratios, 0 if of_rare_calls else _TRIM)
     verdict = _side(found.low, found.high, tolerance)
-    if verdict in (FAIL, IMPROVED) and not _is_confirmed(log_ratios, verdict, tolerance):
+    if verdict in (FAIL, IMPROVED) and not _is_confirmed(log_ratios, verdict, tolerance, of_rare_calls):
         verdict = PASS if verdict == IMPROVED else INCONCLUSIVE
     if verdict in (FAIL, IMPROVED):
         wanted = MIN_ROUNDS + CONFIRMING_ROUNDS

@@ -26,7 +26,7 @@ _RUNS_BEYOND_A_PERCENTILE = 5
 
 def _decide_mean(replay: Replay, tolerance: float) -> Decision:
     """The mean is noisier than the median, and takes no rounds of its own unless it looks too slow."""
-    decision = statistics.decide(replay.mean_log_ratios, tolerance)
+    decision = statistics.decide(replay.mean_log_ratios, tolerance, of_rare_calls=replay.varies)
     if decision.verdict == IMPROVED or decision.estimate.ratio > 1 + tolerance:
         return decision
     return Decision(PASS, decision.estimate, decision.estimate.rounds >= statistics.MIN_ROUNDS)

@@ -55,8 +55,8 @@ _QUICK_PAIRS, _QUICK_PAIR_S = 4, 20e-3
 _MAX_PAIRS = 8
 _MEMORY_BOUND_PAIRS = 32
 """Other programs' use of the shared cache changes from moment to moment, and only many visits cancel it."""
-_VARYING_CALLS = 64
-"""Of each side in a round, if calls differ in their work: enough to meet one that comes once in twenty."""
+_VARYING_CALLS, _VARYING_VISIT_CALLS = 64, 5
+"""In a round and in a visit, of a side whose calls differ in their work: enough to meet one call in twenty."""
 
 # Shares of `max_time`.
 _WARMUP_SHARE = 1 / 40
@@ -85,6 +85,8 @@ class Replay:
     old: Samples
     new: Samples
     rounds: list[Round] = field(default_factory=list)
+    varies: bool = False
+    """Whether the calls of either side differ in their work."""
     on_one_thread: bool = False
     """Whether the machine was too busy for the threads asked for, so that the rounds used one."""
 
@@ -130,6 +132,10 @@ def _feels_its_pages(counts: Result) -> bool:
     return _is_memory_bound(counts) or (is_large and _operations_per_byte(counts) < _COMPUTE_BOUND_FROM)
 
 
+def _varies(side: Side) -> bool:
+    return side.subject.is_random and side.counts.depends_on_values
+
+
 def _middle_mean(values: Sequence[float]) -> float:
     """The mean of the middle half. Unlike a median, it is steady when the side that leads a pair is always quicker."""
     cut = len(values) // 4
@@ -140,6 +146,8 @@ class _Open(NamedTuple):
     runner: Runner
     samples: Samples
     call_s: float
+    fewest_calls: int
+    """In a visit."""
 
 
 class _Rounds(contextlib.ExitStack):
@@ -154,7 +162,7 @@ class _Rounds(contextlib.ExitStack):
         self._apart = self._on_cpu and any(_feels_its_pages(side.counts) for side in self._sides)
         self._huge_pages = self._apart or (self._on_cpu and new.counts.memory_bytes > _LARGE_BYTES)
         self._memory_bound = self._on_cpu and any(_is_memory_bound(side.counts) for side in self._sides)
-        self._varies = any(side.subject.is_random and side.counts.depends_on_values for side in self._sides)
+        self.replay.varies = _varies(old) or _varies(new)
         self._random = random.Random()
         self._processes = self.enter_context(contextlib.ExitStack())
         self._workers: list[Worker] = []
@@ -177,7 +185,9 @@ class _Rounds(contextlib.ExitStack):
         if self._on_cpu and not self._apart and self._open:
             budget_s = min(budget_s, _WARM_PROCESS_WARMUP_S)
         call_s = timing.warm_up(side.subject, runner, samples, budget_s)
-        return _Open(runner, samples, call_s or runner.run(1)[0].wall_s)  # With no warm-up, one call sizes the visits.
+        call_s = call_s or runner.run(1)[0].wall_s  # With no warm-up, one call sizes the visits.
+        is_quick = _VARYING_VISIT_CALLS * call_s < self._max_time * _WARMUP_SHARE
+        return _Open(runner, samples, call_s, _VARYING_VISIT_CALLS if _varies(side) and is_quick else 1)
 
     def _open_sides(self) -> None:
         started = time.perf_counter()
@@ -200,7 +210,8 @@ class _Rounds(contextlib.ExitStack):
         pace = _MEMORY_BOUND_PACE if self._memory_bound else _PACE
         is_slow = max(each.call_s for each in self._open) > pace.slow_call_s
         dropped = 0 if is_slow else min(calls_in(pace.refill_s, side.call_s), pace.most_dropped)
-        runs = side.runner.run(min(calls_in(pace.timed_s, side.call_s), pace.most_timed), dropped)
+        calls = max(min(calls_in(pace.timed_s, side.call_s), pace.most_timed), side.fewest_calls)
+        runs = side.runner.run(calls, dropped)
         side.samples.runs += runs
         return runs
 
@@ -209,7 +220,7 @@ class _Rounds(contextlib.ExitStack):
         pair_s = sum(each.call_s for each in self._open)
         if pair_s > self._max_time * _ROUND_SHARE:
             return pairs >= 1
-        if self._varies and calls < _VARYING_CALLS and spent_s < self._max_time * _VARYING_ROUND_SHARE:
+        if self.replay.varies and calls < _VARYING_CALLS and spent_s < self._max_time * _VARYING_ROUND_SHARE:
             return False
         fewest = _QUICK_PAIRS if pair_s < _QUICK_PAIR_S else 2
         if pairs % 2 or pairs < fewest:
@@ -233,7 +244,9 @@ class _Rounds(contextlib.ExitStack):
         old_leads = len(self.replay.rounds) % 4 in (0, 3)  # Each order of visits meets each order of opening.
         all_old: list[Sample] = []
         all_new: list[Sample] = []
-        while not self._has_enough_pairs(len(ratios), min(len(all_old), len(all_new)), time.perf_counter() - started):
+        while not self._has_enough_pairs(
+            len(ratios), self._varying_calls(all_old, all_new), time.perf_counter() - started
+        ):
             if old_leads:
                 old_runs, new_runs = self._visit(old), self._visit(new)
             else:
@@ -248,6 +261,9 @@ class _Rounds(contextlib.ExitStack):
         self.replay.rounds.append(Round(_middle_mean(ratios), math.log(mean_ratio), is_crowded))
         timing.time_transfers(self._sides[1].subject, new.runner, new.samples)
         return visits_s if self._keeps_runners() else visits_s + self._opening_s
+
+    def _varying_calls(self, *runs: Sequence[Sample]) -> int:
+        return min((len(each) for each, side in zip(runs, self._sides, strict=True) if _varies(side)), default=0)
 
     def _typical_s(self, runs: Sequence[Sample]) -> float:
         return max(statistics.median(map(self._clock.read, runs)), SHORTEST_S)

@@ -14,7 +14,7 @@ from ..core.progress import Progress
 from ..core.results import Result
 from ..subjects.base import PROFILER_WARMUP_RUNS, Runner, Side
 from .paired import together
-from .timing import Samples, time_transfers
+from .timing import Samples, calls_in, time_transfers
 from .worker import start_worker
 
 
@@ -28,7 +28,7 @@ class _Effort(NamedTuple):
 
 _ALONE = _Effort(fewest_runs=3, most_runs=20, target_s=0.05, most_events=6000)
 _COMPARED = _Effort(fewest_runs=4, most_runs=40, target_s=0.3, most_events=24_000)
-_GLANCE_RUNS = 3
+_GLANCE = _Effort(fewest_runs=2, most_runs=10, target_s=0.05, most_events=6000)
 _MOST_ASKED_RUNS = 100
 _MOST_EVENTS = 300_000
 _TIME_SHARE = 1 / 5
@@ -54,7 +54,7 @@ def profile(sides: Sequence[Side], progress: Progress) -> list[Result]:
             for side, worker in zip(sides, workers, strict=True)
         ]
         runners = together(jobs, workers, sides[0].subject.device.is_cpu)
-        traces = _traces(sides, runners, progress)
+        traces = _traces(sides, runners, _ALONE if len(sides) == 1 else _COMPARED, progress)
     return [side.subject.with_op_times(side.counts, trace) for side, trace in zip(sides, traces, strict=True)]
 
 
@@ -68,18 +68,20 @@ def glance(side: Side, progress: Progress) -> Result:
         runner = subject.open(side.case, worker, profiling=True)
         samples.runtime, samples.openings = runner.runtime, [runner.opening]
         samples.first_runs = runner.run(1, with_copies=True)
-        (trace,) = _traces([side], [runner], progress, done=1)
+        (trace,) = _traces([side], [runner], _GLANCE, progress, done=1)
         samples.warmup_runs = PROFILER_WARMUP_RUNS
-        for _ in range(_GLANCE_RUNS):
-            samples.runs += runner.run(1)
+        samples.runs = runner.run(1)
+        wanted = min(calls_in(_GLANCE.target_s, samples.runs[0].wall_s), _GLANCE.most_runs)
+        samples.runs += runner.run(max(wanted, _GLANCE.fewest_runs) - 1)
         time_transfers(subject, runner, samples)
     return subject.with_op_times(replace(side.counts, timing=samples.timing()), trace)
 
 
-def _traces(sides: Sequence[Side], runners: Sequence[Runner], progress: Progress, done: int = 0) -> list[Path]:
+def _traces(
+    sides: Sequence[Side], runners: Sequence[Runner], effort: _Effort, progress: Progress, done: int = 0
+) -> list[Path]:
     """`done` is how many runs they have had."""
-    settings, effort = sides[0].subject.settings, _ALONE if len(sides) == 1 else _COMPARED
-    started = time.perf_counter()
+    settings, started = sides[0].subject.settings, time.perf_counter()
     for runs in range(done + 1, _most_runs(sides, effort) + PROFILER_WARMUP_RUNS + 1):
         progress(f"profiling, run {runs}")
         for runner in runners if runs % 2 else reversed(runners):

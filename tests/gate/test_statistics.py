@@ -58,3 +58,17 @@ def test_a_change_at_the_tolerance_is_inconclusive():
 @pytest.mark.parametrize(("rounds", "verdict"), [(1, "inconclusive"), (3, "inconclusive"), (4, "fail")])
 def test_however_little_time_there_is_a_failure_needs_three_fresh_rounds(rounds, verdict):
     assert decide(itertools.cycle([2.0, 2.01]), rounds=rounds).verdict == verdict
+
+
+def test_one_slow_call_in_twenty_shows_in_the_mean_of_eight_short_rounds():
+    def rounds(rng, slow_calls_before):
+        def mean(has_slow_calls):
+            return 1 + 18 * has_slow_calls * sum(rng.random() < 0.05 for _ in range(50)) / 50
+
+        return [math.log(mean(True) / mean(slow_calls_before)) for _ in range(8)]
+
+    def failures(slow_calls_before):
+        trials = (rounds(random.Random(seed), slow_calls_before) for seed in range(300))
+        return sum(statistics.decide(each, 0.25, of_rare_calls=True).verdict == "fail" for each in trials)
+
+    assert failures(False) >= 225 and failures(True) <= 1
