@@ -194,6 +194,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--parts", default="verdicts,twins,threads")
     parser.add_argument("--conditions", default=",".join(load.CONDITIONS), help=f"or {BESIDE!r}")
+    parser.add_argument("--models", default=",".join([*large.NAMES, *THREADED]))
     parser.add_argument("--passes", type=int, default=20)
     parser.add_argument("--minutes", type=float, default=600, help="starts no further load after this long")
     arguments = parser.parse_args()
@@ -208,6 +209,8 @@ def main():
                 break
             with load.under("quiet" if condition == BESIDE else condition):
                 for kind, name, threads in jobs(arguments.parts.split(","), condition, turn):
+                    if name not in arguments.models.split(","):
+                        continue
                     about = {"turn": turn, "condition": condition, "kind": kind, "model": name, "threads": threads}
                     with log.open("a") as file:
                         print(json.dumps(about | run_job(folder, condition, kind, name, threads, profiles)), file=file)
