@@ -26,8 +26,6 @@ def best(metric: str, starts: Sequence[Starts]) -> tuple[float, float] | None:
 
 def _check(metric: Metric, old: float, new: float, tolerance: float, attempts: int) -> Check:
     verdict, note = counts.within(new, old, tolerance) if abs(new - old) > metric.floor else PASS, ""
-    if verdict == PASS and new > old * (1 + tolerance):
-        note = f"A change in {metric.label} counts only from {metric.format(metric.floor)}."
     if verdict != PASS and attempts < 2:
         verdict, note = INCONCLUSIVE, f"max_time left no time to measure {metric.label} again. Raise it."
     return Check(metric.name, "baseline", verdict, old, new, counts.ratio(new, old), tolerance, note=note)

@@ -12,9 +12,13 @@ from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, PASS, Verdict
 MIN_ROUNDS, MAX_ROUNDS, CONFIRMING_ROUNDS = 5, 100, 3
 _ROUNDS_FOR_A_GAIN = 20
 """A pass that looks like an improvement is given this many rounds to show it."""
+_ROUNDS_IN_NOISE, _CLEAR_SPREADS = 16, 4
+"""If rounds differ by more than the tolerance, a change of under so many times their spread is given more of them."""
 _TRIM = 0.2
+_CHANCE_OF_SIGNS = 1e-4
 _T_975 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
-"""Student's t by degrees of freedom, from 1."""
+_T_999 = (318.3, 22.33, 10.21, 7.173, 5.893, 5.208, 4.785, 4.501)
+"""Student's t by degrees of freedom, from 1. More rounds give chance more tries, so they get the last."""
 _WIDEST_REACH = 50
 """Keeps an interval finite."""
 
@@ -62,21 +66,27 @@ def _side(low: float, high: float, tolerance: float) -> Verdict:
     return PASS if high <= 1 + tolerance else INCONCLUSIVE
 
 
-def _is_confirmed(log_ratios: Sequence[float], change: Verdict, tolerance: float, of_rare_calls: bool) -> bool:
-    """Whether earlier rounds showed the change, and the last three, which had no part in that, repeat it."""
+def _is_no_chance(log_ratios: Sequence[float]) -> bool:
+    """Whether equal sides would give such rounds less than once in a thousand, by their mean or by their signs.
 
-    def shows_it(log_ratio: float) -> bool:
-        return _side(math.exp(log_ratio), math.exp(log_ratio), tolerance) == change
-
-    earlier, fresh = log_ratios[:-CONFIRMING_ROUNDS], log_ratios[-CONFIRMING_ROUNDS:]
-    if not earlier:
-        return False
-    if of_rare_calls:  # Neither part has met enough of them for an interval of its own.
-        return shows_it(statistics.fmean(earlier)) and shows_it(statistics.fmean(fresh))
-    if len(earlier) < MIN_ROUNDS and all(map(shows_it, log_ratios)):  # Too few for an interval of their own.
+    In very noisy rounds the tolerance is no margin at all, and a 95% interval that is looked at after each will stray.
+    """
+    count = len(log_ratios)
+    t = _T_999[min(count - 1, len(_T_999)) - 1]
+    if abs(statistics.fmean(log_ratios)) > t * statistics.stdev(log_ratios) / math.sqrt(count):
         return True
-    before = estimate(earlier)
-    return _side(before.low, before.high, tolerance) == change and shows_it(statistics.median(fresh))
+    dissenting = min(sum(each <= 0 for each in log_ratios), sum(each >= 0 for each in log_ratios))
+    return bool(sum(math.comb(count, fewer) for fewer in range(dissenting + 1)) < _CHANCE_OF_SIGNS * 2**count)
+
+
+def _is_confirmed(log_ratios: Sequence[float], change: Verdict, tolerance: float, of_rare_calls: bool) -> bool:
+    """Whether the earlier rounds show the change, and the last three, which are independent of them, repeat it."""
+    earlier, fresh = log_ratios[:-CONFIRMING_ROUNDS], log_ratios[-CONFIRMING_ROUNDS:]
+    if not earlier or not (of_rare_calls or _is_no_chance(log_ratios)):
+        return False
+    typical = statistics.fmean if of_rare_calls else statistics.median
+    ratios = (math.exp(typical(part)) for part in (earlier, fresh))
+    return all(_side(ratio, ratio, tolerance) == change for ratio in ratios)
 
 
 def decide(log_ratios: Sequence[float], tolerance: float, *, of_rare_calls: bool = False) -> Decision:
@@ -87,9 +97,11 @@ def decide(log_ratios: Sequence[float], tolerance: float, *, of_rare_calls: bool
     found = estimate(log_ratios, 0 if of_rare_calls else _TRIM)
     verdict = _side(found.low, found.high, tolerance)
     if verdict in (FAIL, IMPROVED) and not _is_confirmed(log_ratios, verdict, tolerance, of_rare_calls):
-        verdict = PASS if verdict == IMPROVED else INCONCLUSIVE
+        return Decision(PASS if verdict == IMPROVED else INCONCLUSIVE, found, found.rounds >= MAX_ROUNDS)
     if verdict in (FAIL, IMPROVED):
-        wanted = MIN_ROUNDS + CONFIRMING_ROUNDS
+        spread = statistics.stdev(log_ratios)
+        is_noisy = spread > tolerance and abs(math.log(found.ratio)) < _CLEAR_SPREADS * spread
+        wanted = _ROUNDS_IN_NOISE if is_noisy else MIN_ROUNDS + CONFIRMING_ROUNDS
     elif verdict == PASS:
         wanted = _ROUNDS_FOR_A_GAIN if found.ratio < 1 - tolerance else MIN_ROUNDS
     else:

@@ -49,6 +49,7 @@ _PACE = _Pace(timed_s=1e-3, most_timed=100, refill_s=2e-3, most_dropped=4, slow_
 _MEMORY_BOUND_PACE = _Pace(timed_s=3e-3, most_timed=8, refill_s=6e-3, most_dropped=12, slow_call_s=5e-3)
 """The shared cache keeps the other side's weights until ours have been read many times."""
 
+_ALIKE = 4
 _WARM_PROCESS_WARMUP_S = 50e-3
 """A process that has held the model before has its memory already, so one slow call is warm-up enough."""
 _QUICK_PAIRS, _QUICK_PAIR_S = 4, 20e-3
@@ -208,9 +209,11 @@ class _Rounds(contextlib.ExitStack):
     def _visit(self, side: _Open) -> list[Sample]:
         """A few timed calls, after some that bring back what the other side pushed out of the caches."""
         pace = _MEMORY_BOUND_PACE if self._memory_bound else _PACE
-        is_slow = max(each.call_s for each in self._open) > pace.slow_call_s
-        dropped = 0 if is_slow else min(calls_in(pace.refill_s, side.call_s), pace.most_dropped)
-        calls = max(min(calls_in(pace.timed_s, side.call_s), pace.most_timed), side.fewest_calls)
+        quickest_s, slowest_s = sorted(each.call_s for each in self._open)
+        # Each further call finds the caches warmer, so sides that are at all alike must get the same number.
+        call_s = quickest_s if slowest_s < _ALIKE * quickest_s else side.call_s
+        dropped = 0 if slowest_s > pace.slow_call_s else min(calls_in(pace.refill_s, call_s), pace.most_dropped)
+        calls = max(min(calls_in(pace.timed_s, call_s), pace.most_timed), side.fewest_calls)
         runs = side.runner.run(calls, dropped)
         side.samples.runs += runs
         return runs

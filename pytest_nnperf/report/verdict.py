@@ -48,6 +48,16 @@ def check_name(check: Check) -> str:
     return _BUDGET_NAMES.get(check.metric, check.metric) if check.kind == "budget" else check.metric
 
 
+def _allowed(check: Check) -> str:
+    """The tolerance or, where that allows more, the metric's floor."""
+    if check.tolerance is None:
+        return ""
+    metric = METRICS.get(check.metric)
+    if metric and isinstance(check.baseline, int | float) and metric.floor > abs(check.baseline) * check.tolerance:
+        return f"+{metric.format(metric.floor)}"
+    return f"+{check.tolerance * 100:g}%"
+
+
 def checks_table(comparison: Comparison) -> Table:
     rows: list[Row] = []
     for check in comparison.checks:
@@ -61,7 +71,7 @@ def checks_table(comparison: Comparison) -> Table:
             "baseline": before,
             "current": after,
             "change": change_text(check),
-            "allowed": "" if check.tolerance is None else f"+{check.tolerance * 100:g}%",
+            "allowed": _allowed(check),
             "verdict": word.upper() if check in comparison.failures else word,
             "raw": {
                 "baseline": check.baseline, "current": check.current, "allowed": check.tolerance,

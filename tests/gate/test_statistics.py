@@ -72,3 +72,8 @@ def test_one_slow_call_in_twenty_shows_in_the_mean_of_eight_short_rounds():
         return sum(statistics.decide(each, 0.25, of_rare_calls=True).verdict == "fail" for each in trials)
 
     assert failures(False) >= 225 and failures(True) <= 1
+
+
+def test_rounds_that_are_far_noisier_than_the_tolerance_raise_no_alarm():
+    verdicts = [decide(noisy(1.0, seed, spread=0.2, ruined=0), rounds=50).verdict for seed in range(600)]
+    assert verdicts.count("fail") + verdicts.count("improved") <= 2

@@ -241,6 +241,7 @@ def test_a_slower_start_fails_from_50_ms(project, clock, first_s, verdict):
     with_slow_first_run(project, clock, first_s)
     result = project.check()
     assert (result.verdicts["startup"], result.verdicts["latency"]) == (verdict, "pass")
+    assert verdict == "pass" or "+50.0 ms FAIL" in result.words
 
 
 def test_a_twin_that_starts_sooner_than_its_model_is_allowed_for(project, clock):

@@ -30,7 +30,7 @@ def scale(device):
 
 def test_the_whole_gate_with_a_baseline_recorded_on_the_cpu(project, device):
     side = scale(device)
-    project.configure("tolerance = { latency = '60%' }\nmax_time = 10")
+    project.configure("tolerance = { latency = '60%' }\nmax_time = 45")
     project.save(models.mlp((side, side // 2), side))
     project.record(apart=True)
     for flag in ("--nnperf", "--nnperf-update"):
