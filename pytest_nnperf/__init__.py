@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from .core.checks import Check, Comparison, OpChange
     from .core.errors import NnperfError, NnperfWarning
     from .core.results import Op, Result, Timing
+    from .subjects.arithmetic import Cost
     from .subjects.onnx.counting.registry import register_formula
-    from .subjects.onnx.counting.values import Cost, OpCall
+    from .subjects.onnx.counting.values import OpCall
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,6 +38,7 @@ _HOMES = (
     "core.errors",
     "core.checks",
     "core.results",
+    "subjects.arithmetic",
     "subjects.onnx.counting.values",
     "subjects.onnx.counting.registry",
     "api",

@@ -15,9 +15,9 @@ from ..core.progress import ProgressLine
 from ..core.settings import Settings, project_settings
 from ..report import inspection, options, render, run
 from ..report.tables import Block, Column, Table, Text
-from ..subjects.onnx.model.inputs import read_npz
 from ..subjects.onnx.model.load import open_model
 from ..subjects.onnx.runtime import devices as runtime_devices
+from ..subjects.paths import read_npz
 from .arguments import SETTINGS, flag
 
 _SUFFIXES = {".md": "markdown", ".csv": "csv", ".json": "json", ".html": "html", ".htm": "html"}

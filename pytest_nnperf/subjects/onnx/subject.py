@@ -14,12 +14,13 @@ from typing import Any
 from ...core.results import Result, Roofline
 from ...core.settings import Settings
 from ..base import Failure, Identity, Program, Recipe, Runner, RunnerError, StartWorker, Worker
+from ..paths import find_file
 from .counting.count import count, revisions
 from .counting.observed import Observed
 from .model import digests, roles
 from .model.build import MissingWeightsError
 from .model.graph import Model
-from .model.inputs import Feeds, find_file, resolve
+from .model.inputs import Feeds, resolve
 from .model.load import load
 from .runtime import devices, messages, own_session, probes, profiler, session, trace
 from .runtime.devices import Device

@@ -10,9 +10,9 @@ from typing import Protocol
 import numpy as np
 
 from ....core.results import Shape
+from ...arithmetic import PER_SOFTMAX_ELEMENT
 from ..model import dtypes, roles
 from ..model.graph import MICROSOFT, STANDARD, Graph
-from .formulas.elementwise import PER_SOFTMAX_ELEMENT
 from .formulas.sequence import members, sequence_of
 from .observed import Execution
 from .values import UNKNOWN, OpCall, UnknownError, Value

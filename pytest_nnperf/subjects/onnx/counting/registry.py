@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from ....core.errors import NnperfError, brief
+from ...arithmetic import Cost
 from ..model.graph import STANDARD, Node
-from .values import Cost, OpCall, UnknownError, Value
+from .values import OpCall, UnknownError, Value
 
 CostRule = Callable[[OpCall], Cost | int]
 ShapeRule = Callable[[OpCall], Sequence[Value] | None]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
@@ -45,15 +44,6 @@ class Value(NamedTuple):
 
 
 UNKNOWN = Value()
-
-
-@dataclass(frozen=True)
-class Cost:
-    """What one call of an op costs. One multiply-accumulate is two FLOPs."""
-
-    macs: int = 0
-    elementwise_flops: int = 0
-    workspace_bytes: int = 0
 
 
 class OpCall:

@@ -9,6 +9,7 @@ from math import prod
 from ....core.errors import NnperfError, brief
 from ....core.results import NO_FORMULA
 from ....core.units import format_shape
+from ...arithmetic import Cost
 from ..model import dtypes, roles
 from ..model.graph import STANDARD, Graph, Model, Node, declared_dims
 from ..model.inputs import Feeds
@@ -17,7 +18,7 @@ from . import control, folding, memory
 from .inference import INVALID_CALL, from_type, infer
 from .observed import Execution, Observed
 from .registry import find_formula
-from .values import UNKNOWN, Cost, OpCall, UnknownError, Value
+from .values import UNKNOWN, OpCall, UnknownError, Value
 
 NO_SHAPE = "a shape is unknown"
 NO_TRIPS = "how often it runs is unknown"

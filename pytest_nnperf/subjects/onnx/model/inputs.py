@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numbers
 import os
-import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +15,7 @@ import numpy as np
 from ....core.errors import NnperfError, brief, nearest, suggest
 from ....core.results import Shape, TensorInfo
 from ....core.units import format_shape
+from ...paths import read_npz
 from . import dtypes
 from .generate import generate
 from .graph import Model, declared_dims
@@ -47,36 +47,12 @@ class Feeds:
         return tuple(TensorInfo(name, dtypes.NAMES[dtype], shape) for name, (dtype, shape) in self.types.items())
 
 
-def find_file(path: str | os.PathLike[str], root: Path, what: str) -> Path:
-    """Tried from the working directory, then from `root`."""
-    given = Path(os.path.expanduser(path))
-    tried = list(dict.fromkeys((given.absolute(), root / given)))
-    for candidate in tried:
-        if os.path.exists(candidate):
-            return candidate
-    siblings = [each.name for place in tried if os.path.isdir(place.parent) for each in place.parent.iterdir()]
-    meant = nearest(given.name, siblings)
-    fix = "Check the path." if meant is None else f"Did you mean {meant!r}?"
-    raise NnperfError(f"The {what} {str(path)!r} was not found. Looked for {' and '.join(map(str, tried))}. {fix}")
-
-
 def is_shape(value: object) -> bool:
     return isinstance(value, tuple) and all(_is_whole(item) for item in value)
 
 
 def _is_whole(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def read_npz(path: str | os.PathLike[str], root: Path) -> dict[str, dtypes.Array]:
-    found = find_file(path, root, "inputs file")
-    try:
-        with found.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            return dict(archive)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise NnperfError(
-            f"{found} is not an .npz file of plain arrays ({brief(error)}). Save it with numpy.savez(path, NAME=array)."
-        ) from None
 
 
 def _by_name(model: Model, inputs: Any, root: Path) -> dict[str, Any]:

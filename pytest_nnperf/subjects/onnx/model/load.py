@@ -16,9 +16,10 @@ from onnx import ModelProto
 
 from ....core.errors import NnperfError
 from ....core.settings import Settings
+from ...paths import find_file
 from .build import build
 from .graph import Model
-from .inputs import Feeds, find_file, resolve
+from .inputs import Feeds, resolve
 from .skim import TruncatedError, skim_file, skim_proto
 
 _IR_VERSION_KEY = 8

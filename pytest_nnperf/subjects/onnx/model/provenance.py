@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from functools import lru_cache
 from pathlib import Path
 
 from ....core.results import Frame
+from ...paths import portable_path, source_of
 from .graph import Model, Node
 
 SCOPES_KEY = "pkg.torch.onnx.name_scopes"
@@ -18,29 +18,6 @@ _TRACEBACK_FRAME = re.compile(
     r'^ *File "([^"\n]+)", line ([0-9]{1,9}), in ([^\n]+)(?:\n {4,}(?!File ")([^\n]*))?', re.M
 )
 _LEGACY_FRAME = re.compile(r"^([^\n]{1,1000}\.py)\(([0-9]{1,9})\): ([^\n]+)$", re.M)
-_INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
-
-
-@lru_cache(maxsize=1024)
-def portable_path(path: str, root: Path) -> str:
-    """A path that names no machine: from its package, from the project's root, or else just its last parts."""
-    path = path.replace("\\", "/")
-    if _INSTALLED.match(path):
-        return _INSTALLED.sub("", path)
-    if not re.match(r"/|[A-Za-z]:/", path):
-        return path
-    prefix = root.as_posix().rstrip("/") + "/"
-    if path.startswith(prefix):
-        return path.removeprefix(prefix)
-    parts = [part for part in path.split("/") if part not in ("", ".", "..")] or [""]
-    for package in ("torch", "pytest_nnperf"):
-        if package in parts[:-1]:
-            return "/".join(parts[parts.index(package) :])
-    tails = ("/".join(parts[start:]) for start in range(1, len(parts)))
-    try:
-        return next((tail for tail in tails if (root / tail).is_file()), parts[-1])
-    except OSError:
-        return parts[-1]
 
 
 def locate(model: Model, node: Node, root: Path) -> tuple[str, str | None, tuple[Frame, ...]]:
@@ -54,8 +31,7 @@ def locate(model: Model, node: Node, root: Path) -> tuple[str, str | None, tuple
     else:
         frames = []
     stack = tuple(Frame(portable_path(file, root), int(line), name, text.strip()) for file, line, name, text in frames)
-    blamed = next((frame for frame in reversed(stack) if not frame.in_framework), None)
-    return _scope(model, node, metadata), blamed and f"{blamed.file}:{blamed.line}", stack
+    return _scope(model, node, metadata), source_of(stack), stack
 
 
 def _scope(model: Model, node: Node, metadata: dict[str, str]) -> str:

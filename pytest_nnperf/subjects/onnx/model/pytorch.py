@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import inspect
 import io
 import logging
-import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import torch
 from torch.utils import _pytree as pytree
@@ -21,35 +18,13 @@ from torch.utils import _pytree as pytree
 from ....core.errors import NnperfError, brief
 from ....core.files import cache_folder
 from ....core.settings import Settings
+from ...torch.arguments import module_arguments
 from . import export_cache
-from .inputs import read_npz
 from .provenance import REWRITE_KEY, SCOPES_KEY, STACK_KEY
 from .untrained import Nudger
 
+_OR_EAGER = 'Or measure it in torch itself, with runtime="torch".'
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
-
-
-def _as_tensor(value: Any) -> Any:
-    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
-
-
-def _arguments(source: Any, inputs: Any, root: Path) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if isinstance(inputs, str | os.PathLike):
-        inputs = read_npz(inputs, root)
-    if inputs is None:
-        if getattr(source, "example_inputs", None) is None:
-            raise NnperfError("A torch module needs example inputs: nnperf(module, torch.randn(1, 3, 224, 224)).")
-        return source.example_inputs[0], dict(source.example_inputs[1])
-    if isinstance(inputs, Mapping):
-        return (), pytree.tree_map(_as_tensor, dict(inputs))
-    args = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
-    if args and all(isinstance(each, int) for each in args):
-        raise NnperfError(f"A torch module takes example tensors, not a shape. Pass torch.randn{args}.")
-    args = pytree.tree_map(_as_tensor, args)
-    keywords = inspect.signature(source.forward).parameters if isinstance(source, torch.nn.Module) else ()
-    if len(args) > 1 and isinstance(args[-1], dict) and all(key in keywords for key in args[-1]):
-        return args[:-1], args[-1]  # As torch.onnx.export takes them.
-    return args, {}
 
 
 @contextlib.contextmanager
@@ -106,7 +81,8 @@ def _failure(name: str, error: BaseException) -> NnperfError:
     if "data-dependent" in str(error):
         fix = "The module branches on a tensor's value. Write that with torch.cond or torch.where."
     return NnperfError(
-        f"torch could not export {name}{place}: {type(error).__name__}: {brief(error, lines=2, width=300)}\n{fix}"
+        f"torch could not export {name}{place}: {type(error).__name__}: {brief(error, lines=2, width=300)}\n"
+        f"{fix} {_OR_EAGER}"
     )
 
 
@@ -165,8 +141,10 @@ def export(source: Any, inputs: Any, settings: Settings, root: Path) -> tuple[on
     if not is_program and not isinstance(source, torch.nn.Module):
         raise NnperfError(f"A torch {name} is not a model. Pass the torch.nn.Module.")
     if isinstance(source, torch.jit.ScriptModule):
-        raise NnperfError("torch's exporter does not take TorchScript. Pass the torch.nn.Module that it was made from.")
-    args, kwargs = _arguments(source, inputs, root)
+        raise NnperfError(
+            f"torch's exporter does not take TorchScript. Pass the torch.nn.Module that it was made from. {_OR_EAGER}"
+        )
+    args, kwargs = module_arguments(source, inputs, root)
     tensors = _input_tensors(source, args, kwargs)
 
     def prepared() -> contextlib.AbstractContextManager[Any]:

@@ -17,7 +17,8 @@ import numpy as np
 import onnx
 
 from ....core.errors import NnperfError, brief, suggest
-from .inputs import is_shape, read_npz
+from ...paths import read_npz
+from .inputs import is_shape
 from .untrained import Nudger
 
 OPSET = 17

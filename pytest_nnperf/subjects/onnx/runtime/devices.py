@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import tempfile
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,6 +15,7 @@ from onnx import helper
 
 from ....core.errors import NnperfError, brief, suggest
 from ....core.settings import Settings
+from ...lock import accelerator_lock
 from ..model import dtypes
 from . import providers
 from .providers import CPU, ENGINE_CACHE, PROVIDERS, Provider
@@ -76,18 +76,8 @@ class Device:
         real = [each for each in found if each.type.name != "CPU" and each.vendor_id not in _SOFTWARE_VENDORS]
         return f"{real[self.index].vendor_id:04x}:{real[self.index].device_id:04x}" if self.index < len(real) else None
 
-    @contextlib.contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """Keeps other processes on this host, such as xdist workers, from timing on the same accelerator."""
-        if self.is_cpu:
-            yield
-            return
-        import filelock
-
-        # Keyed by index alone: cuda:0 and tensorrt:0 are one GPU.
-        path = Path(tempfile.gettempdir()) / f"nnperf-accelerator-{self.index}.lock"
-        with filelock.FileLock(path, mode=0o666):
-            yield
+    def exclusive(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.is_cpu else accelerator_lock(self.index)
 
 
 def _known_providers() -> list[Provider]:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from enum import IntEnum
 from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
+from .... import arithmetic
+from ....arithmetic import Cost
 from ...model.graph import MICROSOFT, STANDARD
 from ..registry import formula, shape_rule
-from ..values import Cost, OpCall, UnknownError, Value
+from ..values import OpCall, UnknownError, Value
 
-_PER_SCORE = 6  # Scaling, then a softmax.
 _PROJECTING = "Attention QAttention DecoderMaskedSelfAttention"
 _MULTI_HEAD = "MultiHeadAttention DecoderMaskedMultiHeadAttention"
 _GROUPED = "GroupQueryAttention SparseAttention"
@@ -89,7 +91,9 @@ class _Sizes(NamedTuple):
 
     def cost(self, op: OpCall) -> Cost:
         scores = self.batch * self.heads * self.queries * self.keys
-        return Cost(scores * (self.key_size + self.value_size), _PER_SCORE * scores, op.bytes_for(scores))
+        return replace(
+            arithmetic.attention(scores, self.key_size, self.value_size), workspace_bytes=op.bytes_for(scores)
+        )
 
     def outputs(self, dtype: int, cache_heads: int) -> list[Value]:
         """The result, the key and value caches, and the scores."""
@@ -211,7 +215,7 @@ def paged_attention(op: OpCall) -> Cost:
         raise UnknownError
     lengths = zip(pairwise(starts), op.ints(_Paged.PAST_SEQLENS), strict=True)
     scores = heads * sum((end - start) * (past + end - start) for (start, end), past in lengths)
-    return Cost(scores * (key_size + value_size), _PER_SCORE * scores)
+    return arithmetic.attention(scores, key_size, value_size)
 
 
 @shape_rule("PagedAttention", MICROSOFT)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from math import prod
 
+from ....arithmetic import Cost
 from ...model.graph import ML
 from ..registry import formula
-from ..values import Cost, OpCall
+from ..values import OpCall
 
 
 def _rows(op: OpCall) -> int:

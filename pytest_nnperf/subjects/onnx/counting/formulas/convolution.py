@@ -7,10 +7,11 @@ from enum import IntEnum
 from math import prod
 
 from .....core.results import Shape
+from ....arithmetic import Cost, convolution_macs
 from ...model.graph import MICROSOFT, STANDARD
 from ..inference import like
 from ..registry import formula, shape_rule
-from ..values import Cost, OpCall, Value
+from ..values import OpCall, Value
 
 NCHWC = "com.microsoft.nchwc"
 
@@ -63,7 +64,7 @@ def _epilogue(op: OpCall) -> int:
 @formula("Conv", NCHWC)
 def conv(op: OpCall) -> Cost:
     """MACs: outputs x kernel x input channels / group. Elementwise: 1 per output for bias, residual, activation."""
-    return Cost(op.output_size() * prod(_weight(op)[1:]), _epilogue(op))
+    return Cost(convolution_macs(op.output_size(), _weight(op)), _epilogue(op))
 
 
 @formula("ConvTranspose")

@@ -7,11 +7,12 @@ from math import ceil, prod
 
 import numpy as np
 
+from ....arithmetic import PER_SOFTMAX_ELEMENT, Cost
 from ...model import dtypes
 from ...model.graph import MICROSOFT, ML, STANDARD
 from ..inference import standard_outputs
 from ..registry import formula, shape_rule
-from ..values import Cost, OpCall, Value
+from ..values import OpCall, Value
 
 _UNARY = (
     "Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Celu Clip Cos Cosh Elu Erf Exp Expm1 Floor Gelu HardSigmoid "
@@ -22,8 +23,6 @@ _BINARY = (
     "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Mod Mul Or Pow "
     "PRelu Sub Xor"
 )
-PER_SOFTMAX_ELEMENT = 5
-"""Maximum, subtract, exponent, sum, divide."""
 
 
 class _FastGelu(IntEnum):

@@ -6,13 +6,13 @@ from enum import IntEnum
 from math import prod
 
 from .....core.results import Shape
+from ....arithmetic import PER_SOFTMAX_ELEMENT, Cost
 from ...model import dtypes
 from ...model.graph import MICROSOFT
 from ...model.roles import EXPERT_WEIGHTS
 from ..inference import like
 from ..registry import formula, shape_rule
-from ..values import Cost, OpCall, Value
-from .elementwise import PER_SOFTMAX_ELEMENT
+from ..values import OpCall, Value
 
 
 class _MatMul(IntEnum):

@@ -7,11 +7,12 @@ from enum import IntEnum
 import numpy as np
 from onnx import TensorProto
 
+from ....arithmetic import Cost
 from ...model.graph import MICROSOFT, ML
 from ...model.roles import GENERATING
 from ..inference import like
 from ..registry import formula, shape_rule
-from ..values import Cost, OpCall, Value
+from ..values import OpCall, Value
 from .convolution import NCHWC
 
 

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from enum import IntEnum
 
+from ....arithmetic import ROOT_MEAN_SQUARE, SCALE_AND_SHIFT, STANDARDISE, Cost
 from ...model import dtypes
 from ...model.graph import MICROSOFT, ML
 from ..registry import formula, shape_rule
-from ..values import Cost, OpCall, Value
-
-_STANDARDISE = 5  # Sum, subtract, square, sum, divide.
-_ROOT_MEAN_SQUARE = 3  # Square, sum, divide.
-_SCALE_AND_SHIFT = 2
+from ..values import OpCall, Value
 
 
 class _Norm(IntEnum):
@@ -47,8 +44,8 @@ def _per_output(op: OpCall, fixed: int, *optional_slots: int) -> Cost:
 @formula("BatchNormalization")
 def batch_norm(op: OpCall) -> Cost:
     """Elementwise: 2 per output, or 7 in training mode."""
-    statistics = _STANDARDISE if op.attr("training_mode") else 0
-    return _per_output(op, statistics + _SCALE_AND_SHIFT)
+    statistics = STANDARDISE if op.attr("training_mode") else 0
+    return _per_output(op, statistics + SCALE_AND_SHIFT)
 
 
 @formula("LayerNormalization InstanceNormalization GroupNormalization MeanVarianceNormalization")
@@ -56,7 +53,7 @@ def batch_norm(op: OpCall) -> Cost:
 def layer_norm(op: OpCall) -> Cost:
     """Elementwise: 5 per output, and 1 for each of scale and bias."""
     activation = 1 if op.attr("activation") else 0
-    return _per_output(op, _STANDARDISE + activation, _Norm.SCALE, _Norm.BIAS)
+    return _per_output(op, STANDARDISE + activation, _Norm.SCALE, _Norm.BIAS)
 
 
 @formula("RMSNormalization SimplifiedLayerNormalization LpNormalization")
@@ -64,19 +61,19 @@ def layer_norm(op: OpCall) -> Cost:
 @formula("Normalizer", ML)
 def rms_norm(op: OpCall) -> Cost:
     """Elementwise: 3 per output, and 1 for each of scale and gate."""
-    return _per_output(op, _ROOT_MEAN_SQUARE, _RMSNorm.SCALE, _RMSNorm.GATE)
+    return _per_output(op, ROOT_MEAN_SQUARE, _RMSNorm.SCALE, _RMSNorm.GATE)
 
 
 @formula("SkipLayerNormalization SkipSimplifiedLayerNormalization SkipGroupNorm", MICROSOFT)
 def skip_norm(op: OpCall) -> Cost:
     """Elementwise: the norm's 5 (or 3, simplified) per output, and 1 for each of skip, scale and biases."""
-    return _per_output(op, _ROOT_MEAN_SQUARE if "Simplified" in op.op_type else _STANDARDISE, *_SkipNorm)
+    return _per_output(op, ROOT_MEAN_SQUARE if "Simplified" in op.op_type else STANDARDISE, *_SkipNorm)
 
 
 @formula("EmbedLayerNormalization QEmbedLayerNormalization", MICROSOFT)
 def embed_norm(op: OpCall) -> Cost:
     """Elementwise: 7 per output for the norm, and 1 for each embedding added."""
-    return _per_output(op, _STANDARDISE + _SCALE_AND_SHIFT, _Embed.POSITION_EMBEDDING, _Embed.SEGMENT_EMBEDDING)
+    return _per_output(op, STANDARDISE + SCALE_AND_SHIFT, _Embed.POSITION_EMBEDDING, _Embed.SEGMENT_EMBEDDING)
 
 
 @formula("LRN")

@@ -9,10 +9,11 @@ from math import prod
 import numpy as np
 
 from .....core.results import Shape
+from ....arithmetic import Cost, resampling_flops
 from ...model import dtypes
 from ...model.graph import MICROSOFT, STANDARD
 from ..registry import formula, shape_rule
-from ..values import Cost, OpCall, Value
+from ..values import OpCall, Value
 from .convolution import NCHWC, in_channels_first
 
 _TAPS = {"nearest": 0, "linear": 2, "bilinear": 2, "trilinear": 2, "cubic": 4, "bicubic": 4}
@@ -86,7 +87,7 @@ def resample(op: OpCall) -> Cost:
     taps = _TAPS[op.attr("mode", "nearest" if resizing else "linear")]
     changed = sum(before != after for before, after in zip(op.shape(), op.output_shape(), strict=True))
     axes = changed if resizing else len(op.shape()) - 2
-    return Cost(elementwise_flops=2 * taps**axes * op.output_size() if taps and axes else 0)
+    return Cost(elementwise_flops=resampling_flops(op.output_size(), taps, axes))
 
 
 @shape_rule("Resize Upsample")

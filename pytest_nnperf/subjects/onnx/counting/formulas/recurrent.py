@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from enum import IntEnum
 from math import prod
 
+from ....arithmetic import CELLS, Cost, recurrence
 from ...model.graph import MICROSOFT
 from ..registry import formula, shape_rule
-from ..values import Cost, OpCall, Value
-
-# Gates, and elementwise work per hidden unit and step: gate sums, activations and the state update.
-_KINDS = {"RNN": (1, 2), "GRU": (3, 11), "LSTM": (4, 13), "DynamicQuantizeLSTM": (4, 13)}
+from ..values import OpCall, Value
 
 
 class _Recurrent(IntEnum):
@@ -35,17 +34,11 @@ def recurrent(op: OpCall) -> Cost:
 
     The workspace holds the gates of one step: gates x B x H elements.
     """
-    gates, per_unit = _KINDS[op.op_type]
+    cell = op.op_type.removeprefix("DynamicQuantize")
     shape, hidden, directions = op.shape(), _hidden(op), op.shape(_Recurrent.W)[0]
-    units = prod(shape[:2]) * directions * hidden
-    batch = shape[0 if op.attr("layout") else 1]
-    if op.has(_Recurrent.B):
-        per_unit += gates
-    return Cost(
-        units * gates * (shape[2] + hidden),
-        units * per_unit,
-        op.bytes_for(gates * batch * hidden),
-    )
+    batch, (gates, _) = shape[0 if op.attr("layout") else 1], CELLS[cell]
+    cost = recurrence(cell, prod(shape[:2]) * directions, shape[2], hidden, has_bias=op.has(_Recurrent.B))
+    return replace(cost, workspace_bytes=op.bytes_for(gates * batch * hidden))
 
 
 @shape_rule("LSTM GRU RNN")

@@ -5,8 +5,9 @@ from __future__ import annotations
 from enum import IntEnum
 from math import prod
 
+from ....arithmetic import Cost, fourier_flops
 from ..registry import formula, shape_rule
-from ..values import Cost, OpCall, Value
+from ..values import OpCall, Value
 
 
 class _DFT(IntEnum):
@@ -21,7 +22,7 @@ class _STFT(IntEnum):
 
 
 def _transforms(count: int, length: int) -> Cost:
-    return Cost(elementwise_flops=5 * count * length * max(length - 1, 0).bit_length())
+    return Cost(elementwise_flops=fourier_flops(count, length))
 
 
 @formula("DFT")
