@@ -10,6 +10,7 @@ from pytest_nnperf.core.settings import Settings
 from pytest_nnperf.gate import measuring, proof, run
 from pytest_nnperf.references.recorded import Slot
 from pytest_nnperf.references.shelf import Shelf
+from pytest_nnperf.subjects.loading import Given
 
 COUNTS_OFF = dict.fromkeys((metric.name for metric in COUNTS), "off")
 NEW_CHECKS = ("mean_latency", "startup", "peak_rss_bytes", "finite")
@@ -43,7 +44,7 @@ def trial(model, folder, test, tolerance, **settings):
     """Gates a file against the baseline of a test. It is timed from the file to the finished comparison."""
     started = time.perf_counter()
     with (
-        run.open_side(model, None, None, _settings(tolerance, **settings), folder) as side,
+        run.open_side(Given(model), _settings(tolerance, **settings), folder) as side,
         contextlib.closing(Shelf()) as shelf,
     ):
         situation = run.beside_baseline(side, Slot(folder, folder / "baselines", test, None), shelf)
@@ -69,7 +70,7 @@ def trial(model, folder, test, tolerance, **settings):
 def recording(model, folder, profile=None, **settings):
     """Makes and proves a twin, which is all that decides whether a recording keeps it."""
     with (
-        run.open_side(model, None, None, _settings({}, **settings), folder) as side,
+        run.open_side(Given(model), _settings({}, **settings), folder) as side,
         contextlib.closing(Shelf()) as shelf,
     ):
         found = proof.prove(side, profile, shelf, quiet)

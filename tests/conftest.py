@@ -96,7 +96,12 @@ class FakeClock:
 @pytest.fixture
 def no_workers(monkeypatch):
     """Runners are hosted in this process, where a test can reach them, and a device's limits are given."""
-    monkeypatch.setattr(worker, "_connect", lambda program, huge_pages: worker._ThisProcess(program))
+    real = worker._connect
+
+    def connect(program, huge_pages):
+        return real(program, huge_pages) if program.is_single_use else worker._ThisProcess(program)
+
+    monkeypatch.setattr(worker, "_connect", connect)
     monkeypatch.setattr(subject, "device_limits", lambda *arguments: Roofline(1e11, 1e10))
 
 

@@ -29,6 +29,7 @@ WEIGHTS = Quantity("weight_bytes", "weights", units.format_bytes)
 ACTIVATIONS = Quantity("activation_bytes", "memory", units.format_bytes)
 MEMORY = Quantity("memory_bytes", "memory", units.format_bytes)
 RESIDENT = Quantity("resident_bytes", "resident", units.format_bytes)
+BREAKS = Quantity("graph_breaks", "breaks", "{:.0f}".format)
 TIME = Quantity("time_s", "time", units.format_seconds)
 STARTUP = Quantity("resident_bytes", "start-up", units.format_seconds)
 """No op has a start-up time. What has to be loaded or computed beforehand stands in for it."""
@@ -82,6 +83,7 @@ METRICS = {
         Metric("params", "parameters", Rule.EXACT, PARAMS, 0.01),
         Metric("weight_bytes", "weights", Rule.EXACT, WEIGHTS, 0.01),
         Metric("peak_activation_bytes", "peak activations", Rule.EXACT, ACTIVATIONS, 0.01),
+        Metric("graph_breaks", "graph breaks", Rule.EXACT, BREAKS, 0.0),
         Metric("memory", "weights and peak activations", Rule.EXACT, MEMORY, result_field="memory_bytes"),
         Metric("latency", "latency", Rule.PAIRED, TIME, 0.05),
         Metric("drift", "drift", Rule.STORED, TIME, 0.50),

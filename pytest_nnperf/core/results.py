@@ -13,8 +13,11 @@ from .serial import to_plain
 from .units import bits_of
 
 Shape = tuple[int, ...]
-RowKind = Literal["op", "runtime", "unattributed", "unused"]
-"""One of the user's ops; a kernel that the runtime added; one that was not traced to an op; or unread weights."""
+RowKind = Literal["op", "runtime", "unattributed", "unused", "python"]
+"""One of the user's ops; a kernel that the runtime added; one that was not traced to an op; unread weights; or the time
+that a call spends in a function, outside any op."""
+GRAPH_BREAK, RECOMPILE = "GraphBreak", "Recompile"
+"""The types of the ops that stand for those events in a compiled call."""
 NO_FORMULA = "no formula"
 """One of the reasons in `Op.uncounted`."""
 _KEPT_SAMPLES = 200
@@ -29,7 +32,7 @@ class Frame(NamedTuple):
     @property
     def in_framework(self) -> bool:
         """Whether this is torch's or the exporter's own code, as opposed to the model's."""
-        return self.file.startswith(("torch/", "onnxscript/", "onnx_ir/", "pytest_nnperf/", "<"))
+        return self.file.startswith(("torch/", "onnxruntime/", "onnxscript/", "onnx_ir/", "pytest_nnperf/", "<"))
 
 
 class TensorInfo(NamedTuple):
@@ -112,6 +115,10 @@ class Op:
     def resident_bytes(self) -> int | None:
         memory = self.memory_bytes
         return None if memory is None else memory + self.folded_bytes
+
+    @property
+    def graph_breaks(self) -> int:
+        return int(self.op_type in (GRAPH_BREAK, RECOMPILE))
 
     @property
     def label(self) -> str:
@@ -226,6 +233,8 @@ class Result:
     profile: Profile | None = None
     peak_rss_bytes: int | None = None
     """The most resident memory that opening and running it added to a new process."""
+    graph_breaks: int | None = None
+    """The lines at which `torch.compile` breaks its graph or compiles again after warm-up. None if it is not used."""
 
     @property
     def flops(self) -> int:
@@ -273,6 +282,11 @@ class Result:
         if self.timing:
             extra += f", median_s={self.timing.median_s:.3g}"
         return f"Result({self.model!r}, flops={self.flops:_}, params={self.params:_}, ops={len(self.ops)}{extra})"
+
+
+def describe_runtime(runtime: str) -> str:
+    """A graph's runtime is stored as onnxruntime's bare version."""
+    return f"onnxruntime {runtime}" if runtime[:1].isdecimal() else runtime
 
 
 def describe_tensors(tensors: Iterable[TensorInfo]) -> str:

@@ -107,6 +107,9 @@ class Settings:
         table_of(parity_limit, "limit", "{'cosine': 0.99}", ["cosine", "top1", "snr_db", "rtol", "atol"]),
         "how close the outputs must be to the old model's, such as cosine=0.99",
     )
+    runtime: str = _setting(
+        "onnxruntime", one_of("onnxruntime", "torch"), "what runs a torch module: onnxruntime, or torch itself"
+    )
 
     layers: tuple[_Layer, ...] = field(default=(), compare=False, repr=False)
     """What was given, lowest precedence first."""
@@ -157,6 +160,11 @@ class Settings:
             for name, value in layer.values.items()
         }
         return replace(self, layers=(*self.layers, layer), **values)
+
+    def given_in_call(self) -> dict[str, Any]:
+        return {
+            name: value for each in self.layers if each.source is Source.CALL for name, value in each.values.items()
+        }
 
     def names_tolerance(self, metric: str) -> bool:
         """Whether the user has given this metric's tolerance."""

@@ -11,6 +11,10 @@ from ..core.metrics import BUDGETS, COUNTS, Budget, Rule
 from ..core.results import NO_FORMULA, Result, describe_tensors
 from ..core.settings import Settings
 
+_NOTHING_COUNTED = (
+    "No op was counted, so the budget would hold whatever the call does. Use latency_budget or rss_budget."
+)
+
 
 def ratio(current: float, baseline: float) -> float | None:
     return current / baseline if baseline else None if current else 1.0
@@ -46,10 +50,11 @@ def _uncounted_advice(op_types: Collection[str], result: Result) -> str:
     )
 
 
-def inputs_check(old: Result, new: Result) -> Check | None:
+def inputs_check(old: Result, new: Result, *, by_name: bool = True) -> Check | None:
     """A failure if they differ, so that a smaller batch cannot hide a larger model."""
     before, after = (describe_tensors(sorted(side.inputs, key=lambda each: each.name)) for side in (old, new))
-    if before == after:
+    unnamed = (Counter((each.dtype, each.shape) for each in side.inputs) for side in (old, new))
+    if before == after or (not by_name and next(unnamed) == next(unnamed)):
         return None
     return Check("inputs", "baseline", FAIL, before, after, note=f"The inputs were {before}. Now they are {after}.")
 
@@ -84,8 +89,8 @@ def budget_check(budget: Budget, current: float, fault: str = "") -> Check:
 def against_budgets(result: Result, budgets: Sequence[Budget], settings: Settings) -> list[Check]:
     """The checks of those budgets that limit a count."""
     checks, hidden = [], _uncounted(result, settings)
+    gap = _uncounted_advice(hidden, result) if hidden else "" if result.ops else _NOTHING_COUNTED
     for budget in budgets:
         if budget.metric.rule is Rule.EXACT and (current := budget.metric.of(result)) is not None:
-            may_hide_a_breach = hidden and BUDGETS[budget.marker].needs_all_ops
-            checks.append(budget_check(budget, current, _uncounted_advice(hidden, result) if may_hide_a_breach else ""))
+            checks.append(budget_check(budget, current, gap if BUDGETS[budget.marker].needs_all_ops else ""))
     return checks

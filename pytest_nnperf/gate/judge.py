@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ..core.checks import FAIL, MISSING, Check, Comparison
+from ..core.checks import FAIL, MISSING, PASS, Check, Comparison
 from ..core.metrics import COUNTS, Budget, Rule
 from ..core.results import Result
 from ..measure.timing import Samples
 from ..references.baseline.document import StoredTime
-from ..references.kinds import Damaged, Unrecorded
+from ..references.kinds import Damaged, NoOldCode, Unrecorded
 from . import counts, parity, starts, times
 from .allowances import allow
 from .diff.changes import op_diff
@@ -57,7 +57,11 @@ def _measured_checks(situation: Situation, plan: Plan, evidence: Evidence) -> It
         yield starts.as_in_production(check, evidence.new.peak_rss_bytes) if check.metric == "peak_rss_bytes" else check
     if plan.checks_finite and evidence.outputs is not None:
         yield starts.finite_check(_recorded_finite(situation, evidence), evidence.outputs)
-    if plan.parity is Parity.NO_OLD_VALUES:
+    if plan.parity is Parity.SAME_CODE:
+        yield Check("parity", "baseline", PASS)
+    elif plan.parity is Parity.NO_OLD_VALUES and isinstance(old := situation.recorded_side, NoOldCode):
+        yield Check("parity", "baseline", MISSING, note=old.message)
+    elif plan.parity is Parity.NO_OLD_VALUES:
         note = (
             "parity needs the real old model, and a baseline does not hold its weights. Pass the old model as "
             'reference=, or record the baseline with twin="exact".'
@@ -77,7 +81,7 @@ def _missing_checks(situation: Situation, new: Result) -> list[Check]:
     reference = situation.reference
     if not isinstance(reference, Unrecorded | Damaged):
         return []
-    current: dict[str, float | None] = {metric.name: metric.of(new) for metric in COUNTS}
+    current: dict[str, float | None] = {each.name: each.of(new) for each in COUNTS if each.of(new) is not None}
     current["latency"] = new.timing.median_s if new.timing else None
     return [Check(name, "baseline", MISSING, None, value, note=reference.message) for name, value in current.items()]
 

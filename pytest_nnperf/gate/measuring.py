@@ -15,11 +15,11 @@ from ..measure.paired import Replay
 from ..measure.starts import Starts, start_alone, start_both
 from ..measure.timing import Samples
 from ..measure.worker import start_worker
-from ..subjects.base import Side
+from ..subjects.base import RunnerError, Side
 from . import parity, starts, times
 from .evidence import Errors, Evidence
 from .judge import measured_budgets
-from .plan import Parity, Plan, Situation
+from .plan import Latency, Parity, Plan, Situation
 
 _FEWEST_RUNS = 10
 _ATTEMPTS = 3
@@ -30,7 +30,10 @@ _PAUSE_S = 0.1
 def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progress: Progress) -> Evidence:
     evidence = Evidence(new.counts, situation.old_counts)
     if old and plan.parity is Parity.COMPARED:
-        evidence = replace(evidence, errors=_errors(situation.settings.parity, old, new, progress))
+        # Old code draws its weights in a seeded worker, so the new code must too.
+        partner = new.apart() if old.subject.program.is_single_use else new
+        evidence = replace(evidence, errors=_errors(situation.settings.parity, old, partner, progress))
+    old = old and old.apart()
     if not situation.timed:
         return evidence
     if plan.only_glances:
@@ -40,14 +43,14 @@ def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progre
         def is_clear(found: list[Starts]) -> bool:
             return all(check.verdict == PASS for check in starts.paired_checks(plan.paired, found, plan.twin_factors))
 
-        evidence = replace(evidence, starts=start_until(old, new, is_clear, progress))
+        evidence = replace(evidence, starts=start_until(old, new.apart(), is_clear, progress))
     if old and set(plan.paired) - set(starts.METRIC_NAMES):
-        replay = paired.replay(old, new, lambda found: times.is_settled(plan, found), progress)
+        replay = paired.replay(old, new.apart(), lambda found: times.is_settled(plan, found), progress)
         evidence = replace(evidence, replay=replay, old=replace(old.counts, timing=replay.old.timing()))
     evidence = _with_own_times(situation, plan, evidence, new, progress)
     new = new._replace(counts=evidence.new)
     if old and evidence.old and _has_a_change_to_explain(situation, plan, evidence):
-        new_counts, old_counts = profiling.profile([new, old._replace(counts=evidence.old)], progress)
+        new_counts, old_counts = profiling.profile([new.apart(), old._replace(counts=evidence.old)], progress)
         return replace(evidence, new=new_counts, old=old_counts)
     return replace(evidence, new=profiling.profile([new], progress)[0])
 
@@ -66,9 +69,11 @@ def _errors(limits: Mapping[str, float], old: Side, new: Side, progress: Progres
     outputs = closeness.compare_outputs(old, new, limits.get("rtol", 0.0), limits.get("atol", 0.0))
     if parity.check(limits, outputs).verdict != FAIL:
         return Errors(outputs)
+    old_weights, new_weights = old.subject.weights_by_op(), new.subject.weights_by_op()
+    if old_weights is None or new_weights is None:
+        return Errors(outputs)
     pairs = parity.aligned(old.counts, new.counts)
     points = [(x, y) for x, y in pairs if parity.can_be_compared(old.counts.ops[x], new.counts.ops[y])]
-    old_weights, new_weights = old.subject.weights_by_op(), new.subject.weights_by_op()
     reweighted = frozenset(y for x, y in pairs if old_weights[x] != new_weights[y])
     return Errors(outputs, closeness.errors_by_op(old, new, points, progress), reweighted)
 
@@ -87,7 +92,17 @@ def _with_own_times(situation: Situation, plan: Plan, evidence: Evidence, new: S
     outputs = evidence.starts[0].new.outputs if evidence.starts else samples.outputs
     rss = samples.peak_rss_bytes
     if rss is None and "peak_rss_bytes" in plan.paired and starts.best("peak_rss_bytes", evidence.starts):
-        rss = start_alone(new).peak_rss_bytes
+        rss = start_alone(new.apart()).peak_rss_bytes
+    elif (
+        rss is None
+        and not replay
+        and plan.latency is not Latency.UNCHANGED
+        and new.apart().subject.program.is_single_use
+    ):
+        try:
+            rss = start_alone(new.apart()).peak_rss_bytes
+        except RunnerError as error:
+            evidence = replace(evidence, no_worker=str(error))
     counts = replace(new.counts, timing=samples.timing(), peak_rss_bytes=rss)
     if rss is not None and not new.subject.device.is_cpu:
         note = f"Resident memory is the host's. The device memory of {samples.device} is not in it."
@@ -107,7 +122,14 @@ def _against_budgets(situation: Situation, new: Side, reads_outputs: bool, progr
     for attempt in range(_ATTEMPTS if budgets else 0):
         time.sleep(_PAUSE_S * attempt)
         fewest = max(map(times.runs_wanted, budgets))
-        attempts.append(timing.time_alone(new, fewest, progress, reads_outputs=reads_outputs))
+        attempts.append(
+            timing.time_alone(
+                new.apart() if situation.budget("peak_rss_bytes") else new,
+                fewest,
+                progress,
+                reads_outputs=reads_outputs,
+            )
+        )
         if (
             all(check.verdict != FAIL for check in measured_budgets(situation, attempts))
             or time.perf_counter() > deadline

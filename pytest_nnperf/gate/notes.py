@@ -8,7 +8,7 @@ from ..core.checks import IMPROVED, Check, OpChange
 from ..core.metrics import Rule
 from ..core.results import Result
 from ..core.units import format_bytes, plural, some_of
-from ..references.kinds import NoTwin, Recorded
+from ..references.kinds import NoOldCode, NoTwin, Recorded
 from .evidence import Evidence
 from .plan import Drift, Latency, Parity, Plan, Situation
 from .times import FIXES_FOR_NO_TWIN
@@ -36,6 +36,10 @@ def _unchecked(situation: Situation, plan: Plan, evidence: Evidence) -> Iterator
     if situation.settings.parity and plan.parity is Parity.NOT_WANTED:
         needs = "an old side with the same inputs" if situation.timed else "--nnperf"
         yield f"parity was not checked: it needs {needs}."
+    if evidence.no_worker:
+        yield f"Resident memory was not measured. {evidence.no_worker}"
+    if evidence.replay and evidence.replay.shares_a_process:
+        yield "Both sides ran in this process, and kept the luck of their memory. In a test, each round has new ones."
     if evidence.cannot_run:
         yield f"Only counts were taken, as the model does not run here: {evidence.cannot_run}"
 
@@ -60,16 +64,18 @@ def _of_the_baseline(situation: Situation, plan: Plan, evidence: Evidence) -> It
     if not isinstance(reference, Recorded):
         return
     yield from reference.notes
+    if isinstance(reference.old, NoOldCode) and plan.latency is Latency.NOT_WANTED:
+        yield f"Resident memory was not compared. {reference.old.message}"
     if plan.latency is Latency.NOT_COMPARABLE:
         yield f"Latency was not compared, because the {plan.exact_checks[0].metric} differ."
     if plan.stored and plan.stored.runtime != situation.runtime and new.profile:
         yield from _kernel_changes(plan.stored.kernels, new.profile.kernels)
     elif situation.settings.baseline_python and old and old.profile and new.profile:
         yield from _kernel_changes(old.profile.kernels, new.profile.kernels)
-    if plan.latency is Latency.BY_STORED_TIME and isinstance(reference.twin, NoTwin):
+    if plan.latency is Latency.BY_STORED_TIME and isinstance(reference.old, NoTwin):
         instead = "drift" if plan.drift is Drift.COMPARED else "nothing"
         yield (
-            f"Nothing was replayed, as there is no proven twin: {reference.twin.reason}. From this machine's "
+            f"Nothing was replayed, as there is no proven twin: {reference.old.reason}. From this machine's "
             f"stored time, {instead} is checked in its place. For a paired verdict, {FIXES_FOR_NO_TWIN}."
         )
 

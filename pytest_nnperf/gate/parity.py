@@ -56,6 +56,10 @@ def check(limits: Mapping[str, float], outputs: Sequence[OutputPair]) -> Check:
     if not broken and (unread := [pair.name for pair in outputs if pair.old_shape is None]):
         note = f"Parity cannot read the type of {', '.join(unread)}. Leave it out with outputs=, or cast it."
         return Check("parity", "baseline", INCONCLUSIVE, note=note)
+    if not readings:
+        return Check(
+            "parity", "baseline", INCONCLUSIVE, note="Parity has nothing to compare: the call returns no values."
+        )
     shown = broken or readings
     note = f"Against the old model, {'; '.join(reading.text for reading in shown[:4])}."
     return Check("parity", "baseline", FAIL if broken else PASS, shown[0].limit, shown[0].value, note=note)

@@ -11,8 +11,8 @@ from ..core.metrics import METRICS, Budget, Rule
 from ..core.results import Result
 from ..core.settings import Settings
 from ..references.baseline.document import Baseline, StoredTime
-from ..references.kinds import Damaged, NoTwin, Other, Recorded, Reference
-from ..subjects.base import Identity
+from ..references.kinds import Damaged, NoOldCode, NoTwin, Other, Recorded, Reference, SameCode
+from ..subjects.base import Identity, Side
 from . import counts
 
 _SLOW_TO_OPEN_BYTES = 32 << 20
@@ -47,6 +47,10 @@ class Situation:
         return self.reference.baseline if isinstance(self.reference, Recorded) else None
 
     @property
+    def recorded_side(self) -> Side | NoTwin | Damaged | SameCode | NoOldCode | None:
+        return self.reference.old if isinstance(self.reference, Recorded) else None
+
+    @property
     def old_settings(self) -> Settings:
         if isinstance(self.reference, Other):
             return self.reference.settings or self.settings
@@ -61,14 +65,16 @@ class Situation:
     def has_recorded_weights(self) -> bool:
         """Whether the subject is the very model that was recorded."""
         baseline, identity = self.baseline, self.identity
+        if isinstance(self.recorded_side, SameCode):
+            return True
         if not (baseline and identity and self.has_recorded_graph and baseline.weights_sha256):
             return False
         same_layout = baseline.external_data in (None, identity.external_data)
         return same_layout and baseline.weights_sha256 == identity.weights_sha256
 
-    def without_twin(self, reason: str) -> Situation:
+    def without_old_side(self, why: NoTwin | NoOldCode) -> Situation:
         assert isinstance(self.reference, Recorded)
-        return replace(self, reference=replace(self.reference, twin=NoTwin(reason)))
+        return replace(self, reference=replace(self.reference, old=why))
 
 
 class Latency(Enum):
@@ -85,7 +91,8 @@ class Latency(Enum):
     SAME_MODEL = auto()
     """There is neither a twin nor a stored time, but the model is the recorded one."""
     NO_OLD_TIME = auto()
-    TWIN_DAMAGED = auto()
+    OLD_SIDE_MISSING = auto()
+    """The twin is damaged, or a call's old code cannot be had."""
 
 
 class Drift(Enum):
@@ -100,7 +107,7 @@ class OldSide(Enum):
 
     NOTHING = auto()
     REFERENCE = auto()
-    """The other subject, or the twin."""
+    """The other subject, the twin, or the old code."""
     ITSELF = auto()
     """The model is the recorded one, so it runs again as it was set up then."""
 
@@ -108,6 +115,7 @@ class OldSide(Enum):
 class Parity(Enum):
     NOT_WANTED = auto()
     COMPARED = auto()
+    SAME_CODE = auto()
     NO_OLD_VALUES = auto()
 
 
@@ -175,7 +183,10 @@ def _paired(settings: Settings) -> dict[str, float]:
 
 
 def _against_other(situation: Situation, other: Other) -> Plan:
-    settings, inputs = situation.settings, counts.inputs_check(other.counts, situation.counts)
+    settings, inputs = (
+        situation.settings,
+        counts.inputs_check(other.counts, situation.counts, by_name=other.is_of_the_same_kind),
+    )
     checks = (*filter(None, [inputs]), *counts.against_reference(other.counts, situation.counts, settings, {}))
     parity = Parity.COMPARED if other.side else Parity.NO_OLD_VALUES
     planned = Plan(checks, parity=parity if settings.parity and not inputs else Parity.NOT_WANTED)
@@ -213,9 +224,9 @@ def _against_baseline(situation: Situation, recorded: Recorded) -> Plan:
     if mismatches:
         return Plan(checks, Latency.NOT_COMPARABLE)
     stored = baseline.times.get(situation.machine)
-    if isinstance(recorded.twin, Damaged):
-        return Plan(checks, Latency.TWIN_DAMAGED, stored=stored)
-    is_unchanged, parity = _is_unchanged(situation, baseline), _parity(settings, baseline)
+    if isinstance(recorded.old, Damaged):
+        return Plan(checks, Latency.OLD_SIDE_MISSING, stored=stored)
+    is_unchanged, parity = _is_unchanged(situation, baseline), _parity(settings, recorded)
     wants_old_side = (_paired(settings) and not is_unchanged) or parity is Parity.COMPARED
     old_side = _old_side(situation, recorded) if wants_old_side else OldSide.NOTHING
     latency = _latency(situation, old_side, stored, is_unchanged)
@@ -230,19 +241,24 @@ def _against_baseline(situation: Situation, recorded: Recorded) -> Plan:
         drift=_drift(situation, baseline, stored, latency),
         stored=stored,
         checks_finite=settings.tolerance["finite"] is not None and not is_unchanged,
-        parity=parity if old_side is not OldSide.NOTHING or not settings.parity else Parity.NO_OLD_VALUES,
+        parity=Parity.NO_OLD_VALUES if parity is Parity.COMPARED and old_side is OldSide.NOTHING else parity,
         profiles_old_side=is_edited or runs_differently,
     )
 
 
-def _parity(settings: Settings, baseline: Baseline) -> Parity:
+def _parity(settings: Settings, recorded: Recorded) -> Parity:
     if not settings.parity:
         return Parity.NOT_WANTED
-    return Parity.COMPARED if baseline.twin == "exact" else Parity.NO_OLD_VALUES
+    if isinstance(recorded.old, SameCode):
+        return Parity.SAME_CODE
+    return Parity.COMPARED if recorded.baseline.twin == "exact" or recorded.baseline.code else Parity.NO_OLD_VALUES
 
 
 def _is_unchanged(situation: Situation, baseline: Baseline) -> bool:
+    """Both sides of a call run on today's packages, so its runtime makes no difference between them."""
     assert situation.identity
+    if isinstance(situation.recorded_side, SameCode):
+        return situation.old_settings.running() == situation.settings.running()
     return (
         situation.has_recorded_weights
         and baseline.inputs_sha256 == situation.identity.inputs_sha256
@@ -256,7 +272,7 @@ def _old_side(situation: Situation, recorded: Recorded) -> OldSide:
     knows_how_it_ran = recorded.baseline.committed is not None or situation.settings.baseline_python
     if situation.has_recorded_weights and knows_how_it_ran:
         return OldSide.ITSELF
-    return OldSide.NOTHING if isinstance(recorded.twin, NoTwin) else OldSide.REFERENCE
+    return OldSide.REFERENCE if isinstance(recorded.old, Side) else OldSide.NOTHING
 
 
 def _latency(situation: Situation, old_side: OldSide, stored: StoredTime | None, is_unchanged: bool) -> Latency:
@@ -266,6 +282,8 @@ def _latency(situation: Situation, old_side: OldSide, stored: StoredTime | None,
         return Latency.UNCHANGED
     if old_side is not OldSide.NOTHING:
         return Latency.REPLAYED
+    if isinstance(situation.recorded_side, NoOldCode):
+        return Latency.OLD_SIDE_MISSING
     if stored:
         return Latency.BY_STORED_TIME
     return Latency.SAME_MODEL if situation.has_recorded_weights else Latency.NO_OLD_TIME

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from ..core.checks import FAIL, IMPROVED
@@ -13,6 +15,7 @@ from ..measure import paired, profiling
 from ..measure.starts import Starts
 from ..measure.worker import start_worker
 from ..references import twin
+from ..references.baseline.document import Code
 from ..references.shelf import Shelf
 from ..references.twin import NoTwinError
 from ..subjects.base import RunnerError, Side
@@ -34,6 +37,8 @@ class Proof(NamedTuple):
     """The counts that came out differently when counted twice."""
     factors: tuple[tuple[str, float], ...] = ()
     """See `Baseline.twin_factors`."""
+    code: Code | None = None
+    """A call has this in place of a twin. Its `refusal` says why no worker could run it."""
 
 
 NOT_RUN = Proof(None, "the model did not run where it was recorded")
@@ -60,8 +65,21 @@ def prove(model: Side, profile: Profile | None, shelf: Shelf, progress: Progress
     return Proof(content, None, is_complete, unrepeatable, _factors(found) if len(found) > 1 else ())
 
 
+def prove_call(call: Side, root: Path, shelf: Shelf, progress: Progress) -> Proof:
+    """Shows that a worker can run the call's test, and notes the files that it uses."""
+    from ..references.code import footprint
+
+    progress("running the test in a worker")
+    try:
+        code, refusal = footprint.survey(call, shelf.revisions(root).project), None
+    except RunnerError as error:
+        code, refusal = Code({}, is_complete=False), str(error).splitlines()[0]
+    code = replace(code, counted_on=call.subject.identify(call.case).counted_on or "")
+    return Proof(None, refusal, unrepeatable=_unrepeatable(call), code=code)
+
+
 def _unrepeatable(model: Side) -> tuple[str, ...]:
-    if not model.counts.depends_on_values:
+    if not (model.counts.depends_on_values or model.subject.is_call):
         return ()
     again = model.subject.count(model.case, start_worker)
     return tuple(metric.name for metric in COUNTS if metric.of(again) != metric.of(model.counts))

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..core.checks import Comparison
 from ..core.metrics import Budget
@@ -16,11 +16,12 @@ from ..measure import processes
 from ..measure.machine import machine_key
 from ..measure.worker import start_worker
 from ..references import recorded, twin
-from ..references.kinds import Other, Recorded
+from ..references.kinds import NoOldCode, NoTwin, Other, Recorded
 from ..references.recorded import Slot
 from ..references.shelf import Shelf
 from ..subjects import loading
 from ..subjects.base import Failure, RunnerError, Side
+from ..subjects.loading import Given
 from .evidence import Evidence
 from .judge import judge
 from .measuring import gather, with_limits
@@ -36,10 +37,8 @@ class Finding(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_side(
-    source: Any, inputs: Any, dims: Any, settings: Settings, root: Path, *, is_old: bool = False
-) -> Iterator[Side]:
-    subject, case = loading.load(source, inputs, dims, settings, root, is_old=is_old)
+def open_side(given: Given, settings: Settings, root: Path) -> Iterator[Side]:
+    subject, case = loading.load(given, settings, root)
     with contextlib.closing(subject):
         yield Side(subject, case, subject.count(case, start_worker))
 
@@ -66,7 +65,7 @@ def _old_side(situation: Situation, planned: Plan, new: Side) -> Side | None:
     if planned.old_side is OldSide.NOTHING:
         return None
     assert isinstance(reference, Other | Recorded)
-    side = reference.side if isinstance(reference, Other) else reference.twin
+    side = reference.side if isinstance(reference, Other) else reference.old
     assert isinstance(side, Side)
     return side
 
@@ -87,8 +86,12 @@ def check(situation: Situation, new: Side | None, progress: Progress = quiet) ->
     except RunnerError as error:
         cause = str(error).splitlines()[0]
         if error.subject_name == twin.NAME and not situation.settings.baseline_python:
-            without_twin = situation.without_twin(f"it does not run here ({cause.rstrip('.')})")
-            return check(without_twin, new, progress)
+            no_twin = NoTwin(f"it does not run here ({cause.rstrip('.')})")
+            return check(situation.without_old_side(no_twin), new, progress)
+        old = situation.recorded_side
+        if isinstance(old, Side) and old.subject.is_call and error.subject_name == old.subject.name:
+            no_old_code = NoOldCode(f"The old code cannot be timed. {cause}")
+            return check(situation.without_old_side(no_old_code), new, progress)
         if not planned.may_go_untimed or error.failure is Failure.RUN:
             raise
         evidence = Evidence(situation.counts, situation.old_counts, cannot_run=cause)

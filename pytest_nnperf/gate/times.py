@@ -9,10 +9,11 @@ from statistics import fmean
 
 from ..core.checks import IMPROVED, INCONCLUSIVE, MISSING, PASS, Check
 from ..core.metrics import Budget
+from ..core.results import describe_runtime
 from ..core.units import format_seconds, plural
 from ..measure.paired import Replay
-from ..measure.timing import Samples
-from ..references.kinds import Damaged, NoTwin, Recorded
+from ..measure.timing import NOTABLE_SHARE, Clock, Samples
+from ..references.kinds import Damaged, NoOldCode, NoTwin, SameCode
 from . import counts, statistics
 from .evidence import Evidence
 from .plan import Drift, Latency, Plan, Situation
@@ -68,6 +69,19 @@ def _advice(rounds: int, max_time: float, call_s: float) -> str:
     return f"max_time allowed only {plural(rounds, 'round')}. Raise it to {wanted}."
 
 
+def _which_clock(replay: Replay) -> str:
+    if replay.clock is Clock.WALL:
+        return "Wall time decided."
+    runs = (replay.old.runs, replay.new.runs)
+    old_s, new_s = (fmean(run.own_s - run.cpu_s for run in side) for side in runs)
+    if max(old_s, new_s) <= NOTABLE_SHARE * fmean(run.cpu_s for run in replay.new.runs):
+        return "CPU time decided."
+    return (
+        f"Wall time decided, less any wait for a core: the call spends {format_seconds(max(new_s, 0))} asleep, "
+        f"in I/O or on other threads, and it spent {format_seconds(max(old_s, 0))}."
+    )
+
+
 def _remarks(replay: Replay) -> list[str]:
     remarks = []
     if replay.on_one_thread:
@@ -75,24 +89,28 @@ def _remarks(replay: Replay) -> list[str]:
             f"The machine was too busy to time {replay.new.threads} threads, so both sides were compared on one. "
             "A change in how well the model uses its threads would not show."
         )
+    if replay.is_of_calls:
+        remarks.append(_which_clock(replay))
     if replay.old.runtime != replay.new.runtime:
-        remarks.append(f"onnxruntime {replay.old.runtime} ran the old side, and {replay.new.runtime} the new.")
+        remarks.append(f"{describe_runtime(replay.old.runtime)} ran the old side, and {replay.new.runtime} the new.")
     return remarks
 
 
 def unreplayed_check(situation: Situation, plan: Plan, evidence: Evidence) -> Check | None:
     """The latency check where there was no replay."""
-    twin = situation.reference.twin if isinstance(situation.reference, Recorded) else None
+    old = situation.recorded_side
     current = evidence.new.timing.median_s if evidence.new.timing else None
     if plan.latency is Latency.UNCHANGED:
         note = "The model, its inputs, its settings and the runtime are unchanged, so there was no replay."
+        if isinstance(old, SameCode):
+            note = "No file that the test imports or reads has changed, so there was no replay."
         return Check(
             "latency", "baseline", PASS, current, current, 1.0, situation.settings.tolerance["latency"], note=note
         )
-    if isinstance(twin, Damaged) and plan.latency is Latency.TWIN_DAMAGED:
-        return Check("latency", "baseline", MISSING, note=twin.message)
-    if isinstance(twin, NoTwin) and plan.latency in (Latency.SAME_MODEL, Latency.NO_OLD_TIME):
-        lack = f"There is no proven twin ({twin.reason}), and no time is stored for this machine."
+    if isinstance(old, Damaged | NoOldCode) and plan.latency is Latency.OLD_SIDE_MISSING:
+        return Check("latency", "baseline", MISSING, note=old.message)
+    if isinstance(old, NoTwin) and plan.latency in (Latency.SAME_MODEL, Latency.NO_OLD_TIME):
+        lack = f"There is no proven twin ({old.reason}), and no time is stored for this machine."
         if plan.latency is Latency.SAME_MODEL:
             note = f"{lack} The model is byte for byte the recorded one. To time an edit, {FIXES_FOR_NO_TWIN}."
             return Check("latency", "baseline", PASS, None, current, note=note)
@@ -105,10 +123,10 @@ def drift_check(situation: Situation, plan: Plan, replay: Replay | None, undistu
     tolerance, stored = situation.settings.tolerance["drift"], plan.stored
     if plan.drift is Drift.NO_STORED_TIME:
         assert situation.baseline
+        fix = "Record" if situation.baseline.code else "Use --nnperf-baseline-python, or record"
         note = (
-            f"Recorded on onnxruntime {situation.baseline.runtime} and now on {situation.runtime}, with no time stored "
-            "for this machine, so the upgrade was not checked. Use --nnperf-baseline-python, or record on this machine "
-            "before upgrading."
+            f"Recorded on {describe_runtime(situation.baseline.runtime)} and now on {situation.runtime}, with no time "
+            f"stored for this machine, so the upgrade was not checked. {fix} on this machine before upgrading."
         )
         return Check("drift", "baseline", INCONCLUSIVE, note=note)
     if plan.drift is Drift.NOT_WANTED:
@@ -118,7 +136,7 @@ def drift_check(situation: Situation, plan: Plan, replay: Replay | None, undistu
     if replay and not situation.settings.baseline_python:  # Without the edit, what is left is the runtime's doing.
         current /= statistics.estimate(replay.log_ratios).ratio
     is_upgraded = stored.runtime != situation.runtime
-    note = f"Recorded on onnxruntime {stored.runtime}, now on {situation.runtime}." if is_upgraded else ""
+    note = f"Recorded on {describe_runtime(stored.runtime)}, now on {situation.runtime}." if is_upgraded else ""
     verdict = counts.within(current, old, tolerance)
     return Check("drift", "baseline", verdict, old, current, current / old, tolerance, note=note)
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import hashlib
 from dataclasses import replace
 
-from ..core.checks import MISSING, Comparison
+from ..core.checks import MISSING, PASS, Comparison
 from ..core.metrics import COUNTS
+from ..core.results import describe_runtime
 from ..core.units import format_change, plural
 from ..references.baseline import document
 from ..references.baseline.document import Baseline, CountingSettings, StoredTime
 from ..references.baseline.store import Update
-from ..references.kinds import Damaged, Recorded, Unrecorded
+from ..references.kinds import Damaged, Recorded, SameCode, Unrecorded
 from ..references.recorded import Slot
 from .plan import Situation
 from .proof import NOT_RUN, Proof
@@ -72,6 +73,14 @@ def _is_same_model(old: Baseline, new: Baseline) -> bool:
     return described(old) == described(new)
 
 
+def _is_as_fast_as_recorded(finding: Finding) -> bool:
+    """If so, a call's baseline stays as it is, and with it the commit that small slowdowns add up against."""
+    is_same = isinstance(finding.situation.recorded_side, SameCode)
+    return is_same or any(
+        (each.metric, each.kind, each.verdict) == ("latency", "baseline", PASS) for each in finding.comparison.checks
+    )
+
+
 def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:
     """Why the baseline on disk no longer describes the model. Empty if it does."""
     reference, comparison = finding.situation.reference, finding.comparison
@@ -85,9 +94,11 @@ def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:
         reasons.append("the same graph runs differently")
     elif old.twin == "exact" and old.weights_sha256 != new.weights_sha256:
         reasons.append("new weights")
+    elif old.code and not _is_as_fast_as_recorded(finding):
+        reasons.append("the code changed")
     if old.times and not new.times:
         reasons.append("it no longer runs here")
-    if isinstance(reference.twin, Damaged):
+    if isinstance(reference.old, Damaged):
         reasons.append("repaired")
     if old.schema_version != new.schema_version:
         reasons.append(f"now in format {new.schema_version}")
@@ -99,6 +110,11 @@ def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:
 def needs_proof(finding: Finding, new: Baseline) -> bool:
     """A twin that was refused, or not shown to be as fast as its model, is tried again by every update."""
     old = finding.situation.baseline
+    if old and old.code and old.code.files:
+        has_moved = any(check.moved for check in finding.comparison.checks)
+        return bool(
+            has_moved or _reasons_to_replace(finding, new) or _reasons_to_amend(finding.situation, old, new, None)
+        )
     return bool(_reasons_to_replace(finding, new)) or not (old and old.twin_sha256 and old.twin_proven)
 
 
@@ -115,7 +131,9 @@ def _what_moved(comparison: Comparison) -> list[str]:
 
 def _reasons_to_amend(situation: Situation, old: Baseline, new: Baseline, proof: Proof | None) -> list[str]:
     reasons = []
-    if proof and proof.content and (not old.twin_sha256 or proof.is_complete):
+    if proof and proof.code and old.code and proof.code.files and not old.code.files:
+        reasons.append("a worker can now run it")
+    elif proof and proof.content and (not old.twin_sha256 or proof.is_complete):
         reasons.append("the twin is now proven" if proof.is_complete else "there is now a twin")
     elif proof and old.twin_sha256 and not proof.content:
         reasons.append("the twin is now refused")
@@ -125,7 +143,7 @@ def _reasons_to_amend(situation: Situation, old: Baseline, new: Baseline, proof:
     if new.times and stored is None:
         reasons.append("time stored for this machine")
     elif stored and stored.runtime != situation.runtime:
-        reasons.append(f"onnxruntime {stored.runtime} to {situation.runtime}")
+        reasons.append(f"{describe_runtime(stored.runtime)} to {situation.runtime}")
     return reasons
 
 
@@ -133,6 +151,8 @@ def _caveats(proof: Proof) -> list[str]:
     caveats = []
     if proof is NOT_RUN:
         caveats.append("counts alone")
+    elif proof.refusal and proof.code:
+        caveats.append(f"once its code changes, it cannot be timed: {proof.refusal}")
     elif proof.refusal:
         caveats.append(
             f"no proven twin: {proof.refusal}. In its place, drift from stored times will be checked; "
@@ -162,7 +182,7 @@ def plan_update(finding: Finding, new: Baseline, proof: Proof | None) -> Update 
         content = proof.content
         sha256 = hashlib.sha256(content).hexdigest() if content else None
         new = replace(new, twin_sha256=sha256, no_twin_reason=proof.refusal, twin_proven=proof.is_complete)
-        new = replace(new, unrepeatable=proof.unrepeatable, twin_factors=dict(proof.factors))
+        new = replace(new, unrepeatable=proof.unrepeatable, twin_factors=dict(proof.factors), code=proof.code)
     else:
         assert old and isinstance(situation.reference, Recorded)
         content = situation.reference.twin_content

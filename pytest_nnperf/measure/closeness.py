@@ -78,12 +78,13 @@ def _partners(old: Sequence[str], new: Sequence[str]) -> list[int | None]:
 
 
 def compare_outputs(old: Side, new: Side, rtol: float, atol: float) -> list[OutputPair]:
-    """Both sides get the new side's inputs."""
+    """Both sides get the new side's inputs, if they are of one kind."""
+    old_case = new.case if type(old.case) is type(new.case) else old.case
     old_names, new_names = ([each.name for each in side.counts.outputs] for side in (old, new))
     pairs = []
     with (
         scratch.folder() as folder,
-        _saved(old, lambda worker: old.subject.open(new.case, worker), folder / "old.npz") as olds,
+        _saved(old, lambda worker: old.subject.open(old_case, worker), folder / "old.npz") as olds,
         _saved(new, lambda worker: new.subject.open(new.case, worker), folder / "new.npz") as news,
     ):
         for position, partner in enumerate(_partners(old_names, new_names)):

@@ -24,7 +24,7 @@ from ..core.results import Result
 from ..subjects.base import Runner, Sample, Side
 from . import timing
 from .timing import SHORTEST_S, Clock, Samples, calls_in
-from .worker import Worker, start_worker
+from .worker import Worker, start_workers
 
 T = TypeVar("T")
 
@@ -64,8 +64,11 @@ _WARMUP_SHARE = 1 / 40
 _MEMORY_BOUND_ROUND_SHARE = 1 / 60
 _ROUND_SHARE = 1 / 20
 _VARYING_ROUND_SHARE = 1 / 10
+_SINGLE_USE_ROUND_SHARE = 1 / 40
 _SLOW_OPENING_SHARE = 1 / 10
 _ROUND_MARGIN = 1.1
+_ROUNDS_OPENED_FREE = 8
+"""A test may take long to build its call. That must not cost it the rounds that a failure needs."""
 
 _CROWDED_WAIT_SHARE = 0.25
 """Threads that wait for a core for this share of a round are timing the scheduler."""
@@ -85,6 +88,10 @@ class Replay:
 
     old: Samples
     new: Samples
+    clock: Clock = Clock.CPU
+    is_of_calls: bool = False
+    shares_a_process: bool = False
+    """Whether a call ran in this process, as it must if no test can make it again elsewhere."""
     rounds: list[Round] = field(default_factory=list)
     varies: bool = False
     """Whether the calls of either side differ in their work."""
@@ -134,7 +141,7 @@ def _feels_its_pages(counts: Result) -> bool:
 
 
 def _varies(side: Side) -> bool:
-    return side.subject.is_random and side.counts.depends_on_values
+    return side.subject.calls_differ(side.counts)
 
 
 def _middle_mean(values: Sequence[float]) -> float:
@@ -157,28 +164,30 @@ class _Rounds(contextlib.ExitStack):
     def __init__(self, old: Side, new: Side) -> None:
         super().__init__()
         self._sides, self._max_time = (old, new), new.subject.settings.max_time
-        self.replay = Replay(Samples.of(old.subject), Samples.of(new.subject))
         self._clock = timing.clock_for(old.subject, new.subject)
+        is_of_calls = any(side.subject.is_call for side in self._sides)
+        self.replay = Replay(Samples.of(old.subject), Samples.of(new.subject), self._clock, is_of_calls)
+        self.replay.shares_a_process = any(
+            each.is_call and each.program.in_this_process for each in (old.subject, new.subject)
+        )
         self._on_cpu = old.subject.device.is_cpu and new.subject.device.is_cpu
         self._apart = self._on_cpu and any(_feels_its_pages(side.counts) for side in self._sides)
         self._huge_pages = self._apart or (self._on_cpu and new.counts.memory_bytes > _LARGE_BYTES)
+        self.is_single_use = any(side.subject.program.is_single_use for side in self._sides)
+        if self.is_single_use:
+            self._apart, self._huge_pages = True, False
         self._memory_bound = self._on_cpu and any(_is_memory_bound(side.counts) for side in self._sides)
         self.replay.varies = _varies(old) or _varies(new)
         self._random = random.Random()
         self._processes = self.enter_context(contextlib.ExitStack())
         self._workers: list[Worker] = []
         self._open: list[_Open] = []
-        self._opening_s = 0.0
+        self.opening_s = 0.0
 
     def _start_workers(self) -> None:
         self._processes.close()
         programs = [side.subject.program for side in self._sides]
-        self._workers = [
-            self._processes.enter_context(start_worker(program, huge_pages=self._huge_pages))
-            for program in (programs if self._apart else dict.fromkeys(programs))
-        ]
-        if len(self._workers) == 1:
-            self._workers *= 2
+        self._workers = start_workers(programs, self._processes, apart=self._apart, huge_pages=self._huge_pages)
 
     def _open_side(self, side: Side, worker: Worker, samples: Samples, seed: int) -> _Open:
         runner = side.subject.open(side.case, worker, seed=seed)
@@ -200,11 +209,12 @@ class _Rounds(contextlib.ExitStack):
         sides = zip(self._sides, self._workers, (self.replay.old, self.replay.new), strict=True)
         jobs = [partial(self._open_side, *side, seed=len(self.replay.rounds)) for side in sides]
         self._open = together(jobs, self._workers, self._on_cpu, last_leads=len(self.replay.rounds) % 2 == 1)
-        if self._clock is Clock.CPU:  # Cores differ in their neighbours, so both sides get the same one.
+        has_helpers = self.replay.old.has_helpers or self.replay.new.has_helpers
+        if self._clock is Clock.CPU and not has_helpers:  # Cores differ in their neighbours, so both sides get one.
             core = self._random.choice(usable_cores())
             for worker in self._workers:
                 worker.confine(core)
-        self._opening_s = time.perf_counter() - started
+        self.opening_s = time.perf_counter() - started
 
     def _visit(self, side: _Open) -> list[Sample]:
         """A few timed calls, after some that bring back what the other side pushed out of the caches."""
@@ -223,19 +233,20 @@ class _Rounds(contextlib.ExitStack):
         pair_s = sum(each.call_s for each in self._open)
         if pair_s > self._max_time * _ROUND_SHARE:
             return pairs >= 1
-        if self.replay.varies and calls < _VARYING_CALLS and spent_s < self._max_time * _VARYING_ROUND_SHARE:
+        varying_share = _SINGLE_USE_ROUND_SHARE if self.is_single_use else _VARYING_ROUND_SHARE
+        if self.replay.varies and calls < _VARYING_CALLS and spent_s < self._max_time * varying_share:
             return False
         fewest = _QUICK_PAIRS if pair_s < _QUICK_PAIR_S else 2
         if pairs % 2 or pairs < fewest:
             return False
         if self._memory_bound:
-            worth_s = min(2 * self._opening_s, self._max_time * _MEMORY_BOUND_ROUND_SHARE)
+            worth_s = min(2 * self.opening_s, self._max_time * _MEMORY_BOUND_ROUND_SHARE)
             return pairs >= _MEMORY_BOUND_PAIRS or spent_s >= worth_s
-        return pairs >= _MAX_PAIRS or 2 * spent_s >= self._opening_s
+        return pairs >= _MAX_PAIRS or 2 * spent_s >= self.opening_s
 
     def _keeps_runners(self) -> bool:
         """On an accelerator, a session that is slow to open serves every round."""
-        return not self._on_cpu and self._opening_s > self._max_time * _SLOW_OPENING_SHARE
+        return not self._on_cpu and self.opening_s > self._max_time * _SLOW_OPENING_SHARE
 
     def add_round(self) -> float:
         """Returns how long the next is likely to take."""
@@ -263,7 +274,7 @@ class _Rounds(contextlib.ExitStack):
         is_crowded = self._waited_s() - waited_s > _CROWDED_WAIT_SHARE * visits_s
         self.replay.rounds.append(Round(_middle_mean(ratios), math.log(mean_ratio), is_crowded))
         timing.time_transfers(self._sides[1].subject, new.runner, new.samples)
-        return visits_s if self._keeps_runners() else visits_s + self._opening_s
+        return visits_s if self._keeps_runners() else visits_s + self.opening_s
 
     def _varying_calls(self, *runs: Sequence[Sample]) -> int:
         return min((len(each) for each, side in zip(runs, self._sides, strict=True) if _varies(side)), default=0)
@@ -297,15 +308,18 @@ def replay(old: Side, new: Side, is_settled: Callable[[Replay], bool], progress:
         return sum(each.is_crowded for each in found.rounds) >= _CROWDED_ROUNDS and _can_use_one_thread(old, new)
 
     def run(sides: tuple[Side, Side], is_done: Callable[[Replay], bool]) -> Replay:
+        nonlocal deadline
         with _Rounds(*sides) as source:
             while True:
                 progress(f"comparing, round {len(source.replay.rounds) + 1}")
                 next_s = source.add_round()
+                if source.is_single_use and len(source.replay.rounds) <= _ROUNDS_OPENED_FREE:
+                    deadline += source.opening_s
                 if is_done(source.replay) or time.perf_counter() + _ROUND_MARGIN * next_s > deadline:
                     return source.replay
 
     found = run((old, new), lambda found: is_too_crowded(found) or is_settled(found))
     if is_too_crowded(found) and time.perf_counter() < deadline:
         single = run((_on_one_thread(old), _on_one_thread(new)), is_settled)
-        return replace(found, rounds=single.rounds, on_one_thread=True)
+        return replace(found, rounds=single.rounds, clock=single.clock, on_one_thread=True)
     return found

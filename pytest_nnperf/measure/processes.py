@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -27,6 +28,8 @@ _START = "import runpy, sys; del sys.argv[0], sys.path[0]; runpy.run_path(sys.ar
 _NO_THREADS = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
 _HUGE_PAGES = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554431:glibc.malloc.trim_threshold=67108864"
 """The thresholds are those that glibc's own rise to. Starting there keeps weights in one heap, which opens sooner."""
+_MOST_LADEN_NURSERIES = 3
+"""Of those that have imported a test's packages, which may take hundreds of megabytes each."""
 
 
 @dataclass(frozen=True)
@@ -49,16 +52,22 @@ def _launch(program: Program, role: str, *, huge_pages: bool, **streams: Any) ->
     if huge_pages:
         environment["GLIBC_TUNABLES"] = ":".join(filter(None, (_HUGE_PAGES, environment.get("GLIBC_TUNABLES"))))
     python = (shutil.which(program.python) or program.python) if program.python else sys.executable
-    command = [python, "-c", _START, server.__file__, role, spec.origin, json.dumps(paths)]
+    command = [python, "-c", _START, server.__file__, role, program.module, spec.origin, json.dumps(paths)]
+    command += [*sorted(program.packages), *(program.submodules if role == "nursery" else ())]
     return subprocess.Popen(command, env=environment, **streams)
 
 
 def _spawn(program: Program, log: IO[bytes], *, huge_pages: bool) -> Process:
     pipe = subprocess.PIPE
-    child = _launch(program, "worker", huge_pages=huge_pages, stdin=pipe, stdout=pipe, stderr=log)
+    child = _launch(
+        program, "worker", huge_pages=huge_pages, stdin=pipe, stdout=pipe, stderr=log, start_new_session=True
+    )
     assert child.stdin and child.stdout
 
     def end() -> int:
+        if sys.platform != "win32":
+            with contextlib.suppress(OSError):
+                os.killpg(child.pid, signal.SIGKILL)  # With the processes that it started.
         child.kill()
         return child.wait()
 
@@ -76,7 +85,7 @@ class _Nursery:
             self._process = _launch(
                 program, "nursery", huge_pages=huge_pages, stdin=theirs, stdout=nowhere, stderr=nowhere
             )
-        atexit.register(self._close)
+        atexit.register(self.close)
 
     def _ask(self, pid: int | None, descriptors: list[int]) -> int | None:
         """None if the nursery has gone, as it does when importing the program failed or started a thread."""
@@ -97,7 +106,7 @@ class _Nursery:
                 return None
             return Process(pid, ours.makefile("wb"), ours.makefile("rb"), lambda: self._ask(pid, []), is_forked=True)
 
-    def _close(self) -> None:
+    def close(self) -> None:
         if os.getpid() == self._owner:  # A forked child inherits its parent's exit handlers.
             with contextlib.suppress(OSError):
                 self._control.shutdown(socket.SHUT_RDWR)
@@ -106,9 +115,17 @@ class _Nursery:
 
 
 @cache
-def _nursery(program: Program, huge_pages: bool, owner: int) -> _Nursery:
+def _nurseries(owner: int) -> dict[tuple[Program, bool], _Nursery]:
     """`owner` keeps a forked copy of this process from using its parent's."""
-    return _Nursery(program, huge_pages)
+    return {}
+
+
+def _nursery(program: Program, huge_pages: bool) -> _Nursery:
+    nurseries, key = _nurseries(os.getpid()), (program, huge_pages)
+    nurseries[key] = nurseries.pop(key) if key in nurseries else _Nursery(program, huge_pages)  # Now the last.
+    for idle in [each for each in nurseries if each[0].packages][:-_MOST_LADEN_NURSERIES]:
+        nurseries.pop(idle).close()
+    return nurseries[key]
 
 
 def can_fork(program: Program) -> bool:
@@ -119,10 +136,10 @@ def can_fork(program: Program) -> bool:
 def get_ready(program: Program) -> None:
     """Starts a nursery now, so that it imports the program while we do other work."""
     if can_fork(program) and not program.in_this_process:
-        _nursery(program, False, os.getpid())
+        _nursery(program, False)
 
 
 def start(program: Program, log: IO[bytes], *, huge_pages: bool) -> Process:
     """A new worker, whose output goes to `log`. Raises OSError if the interpreter cannot be started."""
-    forked = _nursery(program, huge_pages, os.getpid()).fork(log) if can_fork(program) else None
+    forked = _nursery(program, huge_pages).fork(log) if can_fork(program) else None
     return forked or _spawn(program, log, huge_pages=huge_pages)

@@ -15,7 +15,7 @@ from ..core.results import Result
 from ..subjects.base import PROFILER_WARMUP_RUNS, Runner, Side
 from .paired import together
 from .timing import Samples, calls_in, time_transfers
-from .worker import start_worker
+from .worker import start_worker, start_workers
 
 
 class _Effort(NamedTuple):
@@ -28,6 +28,7 @@ class _Effort(NamedTuple):
 
 _ALONE = _Effort(fewest_runs=3, most_runs=20, target_s=0.05, most_events=6000)
 _COMPARED = _Effort(fewest_runs=4, most_runs=40, target_s=0.3, most_events=24_000)
+_COMPARED_APART = _Effort(fewest_runs=10, most_runs=40, target_s=1.0, most_events=24_000)
 _GLANCE = _Effort(fewest_runs=2, most_runs=10, target_s=0.05, most_events=6000)
 _MOST_ASKED_RUNS = 100
 _MOST_EVENTS = 300_000
@@ -46,15 +47,14 @@ def _most_runs(sides: Sequence[Side], effort: _Effort) -> int:
 def profile(sides: Sequence[Side], progress: Progress) -> list[Result]:
     """Each side's counts, with times on its ops. Several sides are run in turn, so that noise hits them alike."""
     with contextlib.ExitStack() as stack:
-        programs = dict.fromkeys(side.subject.program for side in sides)
-        started_workers = {program: stack.enter_context(start_worker(program)) for program in programs}
-        workers = [started_workers[side.subject.program] for side in sides]
+        workers = start_workers([side.subject.program for side in sides], stack)
         jobs = [
             partial(side.subject.open, side.case, worker, profiling=True)
             for side, worker in zip(sides, workers, strict=True)
         ]
         runners = together(jobs, workers, sides[0].subject.device.is_cpu)
-        traces = _traces(sides, runners, _ALONE if len(sides) == 1 else _COMPARED, progress)
+        effort = _ALONE if len(sides) == 1 else _COMPARED if len(set(workers)) == 1 else _COMPARED_APART
+        traces = _traces(sides, runners, effort, progress)
     return [side.subject.with_op_times(side.counts, trace) for side, trace in zip(sides, traces, strict=True)]
 
 

@@ -18,7 +18,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
 _PR_SET_PDEATHSIG = 1
@@ -29,9 +29,19 @@ MESSAGE_BYTES = 256
 class Server:
     """A request is the name of an action with its arguments. Runners are known by their numbers."""
 
-    def __init__(self, program: Any) -> None:
-        self._program = program
+    def __init__(self, program: Any, requests: Iterable[str] = (), replies: TextIO | None = None) -> None:
+        self._program, self._requests, self._replies = program, iter(requests), replies
         self._runners: list[Any] = []
+
+    def serve(self) -> None:
+        """Until it is asked to leave."""
+        for request in map(json.loads, self._requests):
+            if request["action"] == "leave":
+                return
+            self._reply(self.answer(request))
+
+    def _reply(self, answer: dict[str, Any]) -> None:
+        print(json.dumps(answer), file=self._replies, flush=True)
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -52,8 +62,18 @@ class Server:
             with contextlib.suppress(AttributeError):  # Only glibc has it.
                 ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
 
-    def open(self, arguments: dict[str, Any]) -> tuple[int, str, tuple[float, float]]:
-        runner = self._program.open_runner(**arguments)
+    def open(self, arguments: dict[str, Any]) -> tuple[int, str, Sequence[float]] | None:
+        """A program that hosts its runner has it served from inside. This then returns to answer "leave"."""
+        if not hasattr(self._program, "host"):
+            return self._add(self._program.open_runner(**arguments))
+        self._program.host(self._serve_inside, **arguments)
+        return None
+
+    def _serve_inside(self, runner: Any) -> None:
+        self._reply({"result": self._add(runner)})
+        self.serve()
+
+    def _add(self, runner: Any) -> tuple[int, str, Sequence[float]]:
         self._runners.append(runner)
         return len(self._runners) - 1, runner.runtime, runner.opening
 
@@ -71,18 +91,21 @@ def _serve(program: Any, requests: Iterable[str], replies: TextIO) -> None:
         # If memory runs out, the kernel is to take this process and spare pytest.
         with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
             score.write("1000")
-    server = Server(program)
-    for line in requests:
-        print(json.dumps(server.answer(json.loads(line))), file=replies, flush=True)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # Whatever reads its input must not get our requests.
+    Server(program, requests, replies).serve()
 
 
 def _work(program: Any, replies: TextIO) -> None:
     """A thread reads the requests, so that the process ends with its owner even in the middle of a run."""
     requests: queue.SimpleQueue[str] = queue.SimpleQueue()
 
+    lines = os.fdopen(os.dup(0))
+
     def listen() -> None:
-        for line in sys.stdin:
+        for line in lines:
             requests.put(line)
+        if sys.platform != "win32":
+            os.killpg(0, signal.SIGKILL)
         os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
@@ -92,9 +115,10 @@ def _work(program: Any, replies: TextIO) -> None:
 def _fork(program: Any, control: socket.socket, channel: int, log: int) -> int:
     pid = os.fork()
     if pid:
+        os.setpgid(pid, pid)  # So that the processes that it starts can be ended with it.
         return pid
     try:
-        control.close()
+        control.detach()  # `_serve` replaces it.
         os.dup2(log, 1)
         os.dup2(log, 2)
         _serve(program, os.fdopen(channel), os.fdopen(os.dup(channel), "w"))
@@ -104,7 +128,7 @@ def _fork(program: Any, control: socket.socket, channel: int, log: int) -> int:
 
 def _end(pid: int) -> int:
     """The exit code. A process that has ended already keeps its own."""
-    os.kill(pid, signal.SIGKILL)
+    os.killpg(pid, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
@@ -131,16 +155,16 @@ def _nurse(program: Any) -> None:
             _end(pid)
 
 
-def _main(role: str, program_file: str, paths: str) -> None:
+def _main(role: str, program_name: str, program_file: str, paths: str, *preloads: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The owner decides what an interrupt ends.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a library prints must not land among the replies.
     sys.path[:] = json.loads(paths) or sys.path
-    spec = importlib.util.spec_from_file_location("nnperf_program", program_file)
+    spec = importlib.util.spec_from_file_location(program_name, program_file)
     assert spec and spec.loader
     program = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(program)
-    program.preload()
+    program.preload(*preloads)
     if role == "nursery":
         _nurse(program)
     else:

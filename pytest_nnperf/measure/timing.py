@@ -27,6 +27,8 @@ _WARMUP_RUNS, _QUICK_WARMUP_RUNS, _MAX_WARMUP_RUNS = 2, 4, 50
 _SETTLING_RUNS, _STILL_FALLING = 3, 0.9
 """An accelerator is warm when so many runs in a row are not below this share of the best before them."""
 _MAX_TRANSFER_PAIRS = 50
+NOTABLE_SHARE = 0.02
+"""Of a call's CPU time."""
 SHORTEST_S = 1e-6
 """Stands in for a time of zero, which a coarse clock can give."""
 
@@ -34,9 +36,10 @@ SHORTEST_S = 1e-6
 class Clock(Enum):
     WALL = auto()
     CPU = auto()
+    """For a call, with the time that it slept, waited, or had others compute."""
 
     def read(self, sample: Sample) -> float:
-        return sample.cpu_s if self is Clock.CPU else sample.wall_s
+        return sample.own_s if self is Clock.CPU else sample.wall_s
 
 
 def clock_for(*subjects: Subject) -> Clock:
@@ -61,6 +64,8 @@ class Samples:
     first_runs: list[Sample] = field(default_factory=list)
     warmup_runs: int = 0
     runs: list[Sample] = field(default_factory=list)
+    has_helpers: bool = False
+    """Whether other threads or processes did a notable part of its work as it warmed up."""
     transfer_s: float | None = None
     peak_rss_bytes: int | None = None
     outputs: list[Output] | None = None
@@ -127,6 +132,7 @@ def warm_up(subject: Subject, runner: Runner, samples: Samples, budget_s: float)
     while not _is_warm(subject, [run.wall_s for run in runs], budget_s):
         runs += runner.run(1)
     samples.warmup_runs = len(runs)
+    samples.has_helpers |= runs[-1].helpers_s > NOTABLE_SHARE * runs[-1].cpu_s
     return min(map(samples.clock.read, runs))
 
 

@@ -11,7 +11,7 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -26,6 +26,7 @@ LEAST_PATIENCE_S = 5.0
 _WRITING_S = 120.0
 """The runtime's largest trace is over 500 MB."""
 _STARTING_S = 60.0
+_LEAVING_S = 30.0
 _WATCH_EVERY_S = 0.05
 
 
@@ -65,7 +66,7 @@ class _OtherProcess:
             self._log.close()
             raise _unusable(program, error.strerror) from None
         self.pid: int = self._process.pid
-        self._has_started = False
+        self._has_started = self._is_busy = False
         self._ending = threading.Lock()
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=self._listen, name="nnperf-worker", daemon=True).start()
@@ -88,6 +89,7 @@ class _OtherProcess:
             self._process.requests.flush()
 
     def ask(self, request: dict[str, Any], limit_s: float) -> dict[str, Any]:
+        self._is_busy = True
         self._send(request)
         asked = since = time.monotonic()
         while True:
@@ -109,6 +111,7 @@ class _OtherProcess:
         if not line.endswith(b"\n"):
             self._replies.put(b"")  # For any later request.
             raise self._death()
+        self._is_busy = False
         reply: dict[str, Any] = json.loads(line)
         return reply
 
@@ -131,7 +134,12 @@ class _OtherProcess:
         return self._process.end() if is_first else None
 
     def close(self) -> None:
-        self._end()
+        try:
+            if self._program.is_single_use and not self._is_busy:
+                with contextlib.suppress(_StoppedError, NnperfError):
+                    self.ask({"action": "leave"}, _LEAVING_S)
+        finally:
+            self._end()
         with contextlib.suppress(OSError):
             self._process.requests.close()
         self._log.close()
@@ -242,3 +250,16 @@ def start_worker(program: Program, *, huge_pages: bool = False) -> Iterator[Work
     """`huge_pages` lessens the luck of where weights lie, but the worker's memory is then unlike production's."""
     with contextlib.closing(_connect(program, huge_pages)) as channel:
         yield Worker(channel)
+
+
+def start_workers(
+    programs: Sequence[Program], stack: contextlib.ExitStack, *, apart: bool = False, huge_pages: bool = False
+) -> list[Worker]:
+    """One for each program. Equal programs share a worker, unless they are to be `apart`, or cannot."""
+    shared: dict[Program, Worker] = {}
+    workers = []
+    for program in programs:
+        if apart or program.is_single_use or program not in shared:
+            shared[program] = stack.enter_context(start_worker(program, huge_pages=huge_pages))
+        workers.append(shared[program])
+    return workers

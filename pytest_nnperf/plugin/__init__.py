@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 __all__ = ["nnperf", "nnperf_device"]
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.register(flags.Start(), flags.START)
     flags.add_to(parser)
 
 
@@ -29,6 +30,8 @@ def pytest_configure(config: pytest.Config) -> None:
         config.stash[flags.MODE] = mode = flags.Mode(config)
     except NnperfError as error:
         raise pytest.UsageError(str(error)) from None
+    if config.pluginmanager.has_plugin(flags.HOST):
+        return
     collected = Collected(config)
     config.pluginmanager.register(collected, "nnperf-collected")
     if not hasattr(config, "workerinput"):  # Under xdist, only the controller writes.
@@ -37,13 +40,15 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture
 def nnperf(request: pytest.FixtureRequest) -> Callable[..., Result]:
-    """`nnperf(model, inputs=None, *, name=None, dims=None, reference=None, **settings)` measures a model.
+    """`nnperf(model, inputs=None, *, name=None, dims=None, reference=None, setup=None, **settings)` measures a model.
 
     Budgets and baselines are enforced when the test's body ends, so that one failure lists every violated check.
     """
     from .fixture import Gate
 
-    return Gate(request.node)
+    host = request.config.pluginmanager.get_plugin(flags.HOST)
+    gate: Callable[..., Result] = host.gate(request.node) if host else Gate(request.node)
+    return gate
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,17 @@ from ..core.checks import Check, Comparison, Record
 from ..core.metrics import COUNTS, METRICS, Rule
 from ..core.progress import Progress, ProgressLine
 from ..core.results import Result
-from ..core.settings import Source
+from ..core.serial import to_plain
+from ..core.settings import Settings, Source
 from ..gate import update
+from ..gate.evidence import Evidence
 from ..gate.plan import Situation
-from ..gate.proof import NOT_RUN, prove
+from ..gate.proof import NOT_RUN, Proof, prove, prove_call
 from ..gate.run import Finding, beside_baseline, check, open_side
-from ..references.kinds import Other, Unwanted
+from ..references.kinds import NoOldCode, Other, Unwanted
 from ..references.recorded import Slot
 from ..subjects.base import Side
+from ..subjects.loading import Given
 from . import markers
 from .flags import MODE
 from .outcome import STATE, Entry, identify, relative_file
@@ -29,6 +33,12 @@ from .outcome import STATE, Entry, identify, relative_file
 
 def _is_paired(check: Check) -> bool:
     return check.kind == "baseline" and check.ratio is not None and METRICS[check.metric].rule is Rule.PAIRED
+
+
+def _update_helps(finding: Finding) -> bool:
+    """Where only history is lacking, an update would accept a change that nobody has measured."""
+    old = finding.situation.recorded_side
+    return not isinstance(old, NoOldCode) or old.update_helps
 
 
 class Gate:
@@ -46,6 +56,7 @@ class Gate:
         name: str | None = None,
         dims: dict[str, int] | None = None,
         reference: Any = None,
+        setup: Callable[[], object] | None = None,
         **settings: Any,
     ) -> Result:
         __tracebackhide__ = True
@@ -60,16 +71,16 @@ class Gate:
         budgets, timed = markers.budgets_for(self._item), self._mode.timed
         with contextlib.ExitStack() as stack:
             progress = stack.enter_context(ProgressLine(self._terminal_writer()))
-            new = stack.enter_context(open_side(model, inputs, dims, chosen, root))
+            new = self._open(Given(model, inputs, dims, setup), chosen, name, stack)
             if timed and uses_baseline:
                 slot = Slot(root, root / chosen.baseline_dir, identify(self._item), name)
                 situation = beside_baseline(new, slot, self._mode.shelf, budgets)
                 finding = self._check(situation, new, progress)
                 entry = self._baseline_entry(finding, new, slot, progress)
             elif timed and reference is not None:
-                old = stack.enter_context(open_side(reference, inputs, dims, chosen, root, is_old=True))
+                old = self._open(Given(reference, inputs, dims, setup, is_old=True), chosen, name, stack)
                 finding = self._check(
-                    Situation(new.counts, new.subject.settings, Other.of(old), budgets), new, progress
+                    Situation(new.counts, new.subject.settings, Other.of(old, new), budgets), new, progress
                 )
                 entry = self._entry(finding.comparison, name, old.subject.name)
             else:
@@ -81,6 +92,19 @@ class Gate:
         self._add_properties(entry.record)
         return finding.comparison.result
 
+    def _open(self, given: Given, settings: Settings, name: str | None, stack: contextlib.ExitStack) -> Side:
+        """A call that is to be timed learns how a worker can make it again."""
+        root = self._config.rootpath
+        side = stack.enter_context(open_side(given, settings, root))
+        if not (self._mode.timed and side.subject.is_call):
+            return side
+        from .rerun.origin import origin_of
+
+        earlier = (entry.record for entry in self._item.stash[STATE].entries)
+        timings = {each.name or "": to_plain(each.comparison.result.timing) for each in earlier}
+        origin = origin_of(self._item, name, timings, is_reference=given.is_old)
+        return self._mode.shelf.revisions(root).in_working_tree(side, origin)
+
     def _check(self, situation: Situation, new: Side, progress: Progress) -> Finding:
         may_become_a_page = any(path.suffix.lower() != ".md" for path in self._mode.reports)
         return check(replace(situation, is_updating=self._mode.update, is_reported=may_become_a_page), new, progress)
@@ -88,17 +112,21 @@ class Gate:
     def _baseline_entry(self, finding: Finding, new: Side, slot: Slot, progress: Progress) -> Entry:
         entry = self._entry(finding.comparison, slot.name, slot.shown)
         entry.folder = finding.situation.settings.baseline_dir
-        if not self._mode.update:
+        if not self._mode.update and _update_helps(finding):
             file = Path(os.path.relpath(self._item.path, self._config.invocation_params.dir)).as_posix()
             command = self._mode.update_command(f"{file}::{slot.test.partition('::')[2]}")
             entry.record = replace(entry.record, accept=command)
-        elif not entry.fails:
+        elif self._mode.update and not entry.fails:
             draft, proof = update.draft(finding, slot, new.subject.revisions()), None
             if update.needs_proof(finding, draft):
-                evidence = finding.evidence
-                proof = NOT_RUN if evidence.cannot_run else prove(new, evidence.new.profile, self._mode.shelf, progress)
+                proof = self._prove(finding.evidence, new, progress)
             entry.update = update.plan_update(finding, draft, proof)
         return entry
+
+    def _prove(self, evidence: Evidence, new: Side, progress: Progress) -> Proof:
+        if new.subject.is_call:
+            return prove_call(new, self._config.rootpath, self._mode.shelf, progress)
+        return NOT_RUN if evidence.cannot_run else prove(new, evidence.new.profile, self._mode.shelf, progress)
 
     def _entry(self, comparison: Comparison, name: str | None, against: str = "") -> Entry:
         line = (self._item.location[1] or 0) + 1
@@ -109,7 +137,7 @@ class Gate:
     def _add_properties(self, record: Record) -> None:
         """They reach JUnit XML, under xdist too. A rerun replaces those of the try before it."""
         result, prefix = record.comparison.result, "nnperf." if record.name is None else f"nnperf.{record.name}."
-        values: dict[str, object] = {metric.name: metric.of(result) for metric in COUNTS}
+        values: dict[str, object] = {each.name: each.of(result) for each in COUNTS if each.of(result) is not None}
         if result.uncounted:
             values["uncounted"] = " ".join(result.uncounted)
         if result.peak_rss_bytes is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import subprocess
+import sys
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -73,19 +74,31 @@ class Mode:
         self._add_cleanup(shelf.close)
         return shelf
 
-    def update_command(self, target: str) -> str:
-        """It repeats the flags that decide what is recorded, and where."""
-        flags = [
+    def setting_flags(self) -> list[str]:
+        """Those that say how the new side runs."""
+        return [
             f"{_flag(name)}={text}"
             for name, texts in self._flags.items()
             if name != "baseline_python"
             for text in texts
         ]
-        words = ["pytest", "--nnperf-update", *flags, target]
+
+    def update_command(self, target: str) -> str:
+        """It repeats the flags that decide what is recorded, and where."""
+        words = ["pytest", "--nnperf-update", *self.setting_flags(), target]
         return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
     def shown(self, path: Path) -> str:
         return naming.shown(path, self._root)
 
 
+class Start:
+    """This process before any conftest.py changed it. A worker starts from there, since it runs its own."""
+
+    def __init__(self) -> None:
+        self.environment, self.sys_path = dict(os.environ), list(sys.path)
+
+
 MODE = pytest.StashKey[Mode]()
+START, HOST = "nnperf-start", "nnperf-host"
+"""The names of two plugins: the `Start`, and the one that only a worker has."""

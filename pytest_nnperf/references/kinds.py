@@ -37,6 +37,19 @@ class NoTwin:
 
 
 @dataclass(frozen=True)
+class SameCode:
+    """No file that a call's test imports or reads has changed."""
+
+
+@dataclass(frozen=True)
+class NoOldCode:
+    """A call has changed, and its old code cannot be had or does not run."""
+
+    message: str
+    update_helps: bool = True
+
+
+@dataclass(frozen=True)
 class Other:
     """Another subject, or only its counts."""
 
@@ -44,10 +57,12 @@ class Other:
     side: Side | None = None
     settings: Settings | None = None
     """How it runs, if it can be run. An `InferenceSession` has its own."""
+    is_of_the_same_kind: bool = True
+    """False for a graph beside a call, which name their inputs differently."""
 
     @classmethod
-    def of(cls, side: Side) -> Other:
-        return cls(side.counts, side, side.subject.settings)
+    def of(cls, side: Side, beside: Side) -> Other:
+        return cls(side.counts, side, side.subject.settings, side.subject.is_call == beside.subject.is_call)
 
 
 @dataclass(frozen=True)
@@ -55,7 +70,8 @@ class Recorded:
     baseline: Baseline
     counts: Result
     """By today's rules, if they could be applied."""
-    twin: Side | NoTwin | Damaged
+    old: Side | NoTwin | Damaged | SameCode | NoOldCode
+    """A graph's twin, or a call's old code."""
     twin_content: bytes | None = None
     ungated: Mapping[str, str] = field(default_factory=dict)
     """The reason for each count that is only reported."""

@@ -17,6 +17,9 @@ from .kinds import Damaged, NoTwin, Recorded, Unrecorded
 from .shelf import Shelf, check_size
 from .twin import MAX_UNPACKED_BYTES
 
+_OF_KERNELS = ("elementwise_flops", "peak_activation_bytes", "graph_breaks")
+"""The counts of a call that depend on how torch carries it out."""
+
 
 class Slot(NamedTuple):
     """Where one model of one test keeps its baseline."""
@@ -52,16 +55,27 @@ def find(slot: Slot, new: Side, identity: Identity, shelf: Shelf) -> Unrecorded 
         return Unrecorded(f"There is no baseline at {slot.shown}.")
     _refuse_another_projects(baseline, slot)
     reason = "This count did not repeat when it was recorded, so it is not gated."
-    no_twin = NoTwin(baseline.no_twin_reason or "it was recorded without one")
+    no_twin = NoTwin(baseline.no_twin_reason or f"it was recorded {'from a call' if baseline.code else 'without one'}")
     found = Recorded(baseline, baseline.counts, no_twin, ungated=dict.fromkeys(baseline.unrepeatable, reason))
     if baseline.twin_sha256:
         try:
             content = store.read_twin(slot.path, slot.folder, baseline.twin_sha256, MAX_UNPACKED_BYTES[baseline.twin])
-            found = replace(found, twin=_twin_side(content, baseline, new, shelf), twin_content=content)
+            found = replace(found, old=_twin_side(content, baseline, new, shelf), twin_content=content)
         except (ValueError, NnperfError) as error:
             name, cause = store.twin_path(slot.path, baseline.twin_sha256).name, str(error).rstrip(".")
-            found = replace(found, twin=Damaged(f"The baseline's twin {name} cannot be used: {cause}."))
-    return _by_todays_rules(found, new, same_graph=identity.graph_sha256 == baseline.graph_sha256)
+            found = replace(found, old=Damaged(f"The baseline's twin {name} cannot be used: {cause}."))
+    found = _by_todays_rules(found, new, same_graph=identity.graph_sha256 == baseline.graph_sha256)
+    return _with_old_code(found, slot, new, identity, shelf) if baseline.code and identity.counted_on else found
+
+
+def _with_old_code(found: Recorded, slot: Slot, new: Side, identity: Identity, shelf: Shelf) -> Recorded:
+    old, notes = shelf.revisions(slot.root).old_side(found.baseline, slot.path, new)
+    found = replace(found, old=old, notes=(*found.notes, *notes))
+    assert found.baseline.code
+    if (then := found.baseline.code.counted_on) == identity.counted_on:
+        return found
+    reason = f"It was counted on {then}, and now on {identity.counted_on}, where other kernels may run."
+    return replace(found, ungated=dict.fromkeys(_OF_KERNELS, reason) | dict(found.ungated))
 
 
 def _refuse_another_projects(baseline: Baseline, slot: Slot) -> None:
@@ -90,7 +104,7 @@ def _twin_side(content: bytes, baseline: Baseline, new: Side, shelf: Shelf) -> S
 def _by_todays_rules(found: Recorded, new: Side, *, same_graph: bool) -> Recorded:
     """When a formula has been corrected, the old side is counted again, so that the correction is no regression."""
     baseline, old = found.baseline, found.counts
-    twin = found.twin if isinstance(found.twin, Side) else None
+    twin = found.old if isinstance(found.old, Side) else None
     today = new.subject.revisions()
     for kind, revision in twin.subject.revisions().items() if twin else ():
         today[kind] = max(today.get(kind, revision), revision)
@@ -111,4 +125,4 @@ def _by_todays_rules(found: Recorded, new: Side, *, same_graph: bool) -> Recorde
     )
     counts = replace(fresh, model=old.model, ops=ops, notes=())
     note = "The counting rules have changed, so the baseline was counted again by today's."
-    return replace(found, counts=counts, twin=twin._replace(counts=counts) if twin else found.twin, notes=(note,))
+    return replace(found, counts=counts, old=twin._replace(counts=counts) if twin else found.old, notes=(note,))

@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 from dataclasses import replace
 from math import prod
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..core.settings import Settings, TwinKind
 from ..core.units import format_bytes
@@ -14,6 +16,9 @@ from ..subjects.onnx.model.inputs import Feeds
 from ..subjects.onnx.runtime.files import Files
 from ..subjects.onnx.subject import OnnxSubject
 from . import twin
+
+if TYPE_CHECKING:
+    from .code.old_side import Revisions
 
 _LEAST_LIMIT_BYTES = 4 << 30
 _LIMIT_FACTOR = 8
@@ -25,10 +30,17 @@ def _stored_bytes(files: Files) -> int:
 
 
 class Shelf:
-    """It holds the files of the twins used last, until it is closed."""
+    """It holds the files of the twins used last, and the old revisions of calls, until it is closed."""
 
     def __init__(self) -> None:
         self._files: dict[tuple[bytes, bool], Files] = {}
+        self._revisions: Revisions | None = None
+
+    def revisions(self, root: Path) -> Revisions:
+        from .code.old_side import Revisions
+
+        self._revisions = self._revisions or Revisions(root)
+        return self._revisions
 
     def open(
         self,
@@ -63,6 +75,8 @@ class Shelf:
             self._files.pop(next(iter(self._files))).close()
 
     def close(self) -> None:
+        if self._revisions:
+            self._revisions.close()
         while self._files:
             self._files.popitem()[1].close()
 

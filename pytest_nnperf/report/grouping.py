@@ -68,6 +68,8 @@ def type_path(op: Op) -> list[Step]:
 
 def scope_path(op: Op) -> list[Step]:
     """Where the scope is part of the op's name, the op itself is the leaf, as in tfprof."""
+    if op.kind == "python":
+        return [("(Python)", "(Python)", ""), (op.name, op.name, "")]
     from_name = op.name.strip("/").startswith(op.scope) and op.op_type != "Constant"
     full = op.name.strip("/") if from_name else op.scope
     parts = re.finditer("[^/]+" if "/" in full else "[^.]+", full)

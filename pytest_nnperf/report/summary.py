@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..core.metrics import COUNTS, METRICS
-from ..core.results import Result, describe_tensors, summarize
+from ..core.results import Result, describe_runtime, describe_tensors, summarize
 from ..core.units import format_bytes, format_change, format_count, format_seconds, plural, some_of
 from ..gate.counts import ratio
 from . import grouping
@@ -123,7 +123,9 @@ def advice(result: Result) -> list[str]:
 def headline(result: Result) -> str:
     inputs = some_of([describe_tensors([each]) for each in result.inputs], _INPUTS_IN_HEADLINE)
     timing = result.timing
-    where = f" on {timing.device}, {plural(timing.threads, 'thread')}, onnxruntime {timing.runtime}" if timing else ""
+    where = ""
+    if timing:
+        where = f" on {timing.device}, {plural(timing.threads, 'thread')}, {describe_runtime(timing.runtime)}"
     return f"{result.model}{where} ({inputs})" if inputs else f"{result.model}{where}"
 
 

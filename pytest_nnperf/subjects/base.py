@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -29,6 +29,16 @@ class Sample(NamedTuple):
 
     wall_s: float
     cpu_s: float
+    blocked_s: float = 0.0
+    """How long that thread slept or waited, for anything but a core."""
+    helpers_s: float = 0.0
+    """The CPU time of other threads and of child processes. These two are measured only for a call."""
+
+    @property
+    def own_s(self) -> float:
+        """The time without what other programs took from it."""
+        elsewhere_s = max(self.blocked_s, self.helpers_s)
+        return min(self.cpu_s + elsewhere_s, self.wall_s) if elsewhere_s else self.cpu_s
 
 
 class Output(NamedTuple):
@@ -76,11 +86,12 @@ class RunnerError(NnperfError):
         self.failure, self.subject_name = failure, subject_name
 
 
-class Program(NamedTuple):
+@dataclass(frozen=True)
+class Program:
     """What a worker process runs.
 
     The module has `open_runner(**arguments)`, which returns an object with the members of `Runner` in plain data, and
-    `preload()`, which imports what it needs. It imports nothing from this package, since `python` may not have it.
+    `preload(*names)`, which imports what it needs. For another `python`, it must import nothing from this package.
     """
 
     module: str
@@ -89,6 +100,20 @@ class Program(NamedTuple):
     may_fork: bool = True
     in_this_process: bool = False
     """Whether it needs something that only this process has."""
+    is_single_use: bool = False
+    """Whether a process serves one runner for life. Its module then has `host(serve, **arguments)` in place of
+    `open_runner`, which calls `serve` with the runner, and tidies up when that returns."""
+    packages: frozenset[str] = frozenset()
+    """What `preload` imports beside its own needs."""
+    submodules: tuple[str, ...] = field(default=(), compare=False)
+    """Those of `packages` that are worth importing once for many workers."""
+
+
+class Origin(NamedTuple):
+    """The test that a call came from. Code cannot be sent to a worker, but the worker can run that test."""
+
+    program: Program
+    arguments: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -135,6 +160,8 @@ class Identity:
     inputs_sha256: str | None = None
     external_data: bool | None = None
     """Whether its weights are in a file of their own, which changes its start-up and its memory."""
+    counted_on: str | None = None
+    """Set for a call alone. See `Code.counted_on`."""
 
 
 class Subject(Protocol):
@@ -146,11 +173,18 @@ class Subject(Protocol):
     @property
     def settings(self) -> Settings: ...
 
+    @property
+    def is_call(self) -> bool:
+        """Whether it is Python code, which may do anything, as opposed to a graph."""
+
     def with_settings(self, settings: Settings) -> Subject:
         """The same subject, run another way. It can be used until this one is closed."""
 
     def as_old_side(self, settings: Settings) -> Subject:
         """The same, and in the interpreter `baseline_python` if that is set."""
+
+    def apart(self) -> Subject:
+        """The same, run in workers if it can be. A call otherwise runs in this process."""
 
     def count(self, case: Any, start_worker: StartWorker) -> Result: ...
 
@@ -171,7 +205,10 @@ class Subject(Protocol):
 
     @property
     def is_random(self) -> bool:
-        """Whether one call may do other work than the next, on the same inputs."""
+        """Whether one call may give other outputs than the next, on the same inputs."""
+
+    def calls_differ(self, counts: Result) -> bool:
+        """Whether one call may do other work than the next."""
 
     def open(self, case: Any, worker: Worker, *, seed: int = 0, profiling: bool = False) -> Runner: ...
 
@@ -180,8 +217,8 @@ class Subject(Protocol):
     def observe_ops(self, case: Any, worker: Worker, ops: Sequence[int]) -> Runner:
         """An unoptimised runner whose outputs are the first outputs of these ops."""
 
-    def weights_by_op(self) -> list[str]:
-        """For each op, a digest of the stored values that it reads."""
+    def weights_by_op(self) -> list[str] | None:
+        """For each op, a digest of the stored values that it reads. None if its ops cannot be observed."""
 
     def limits(self, start_worker: StartWorker) -> Roofline | None:
         """The best rates that its device reaches."""
@@ -199,3 +236,6 @@ class Side(NamedTuple):
 
     def with_settings(self, settings: Settings) -> Side:
         return self._replace(subject=self.subject.with_settings(settings))
+
+    def apart(self) -> Side:
+        return self._replace(subject=self.subject.apart())

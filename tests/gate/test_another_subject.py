@@ -27,11 +27,17 @@ def open_runner(steps): return Runner(steps)
 class Steps:
     """Takes a millisecond for each step."""
 
-    name, is_random, program = "steps", False, Program("steps_program")
+    name, is_call, program = "steps", False, Program("steps_program")
     device = SimpleNamespace(name="cpu", is_cpu=True, exclusive=contextlib.nullcontext)
 
     def __init__(self, steps, settings):
         self.steps, self.settings = steps, settings
+
+    def apart(self):
+        return self
+
+    def calls_differ(self, counts):
+        return False
 
     def count(self, case, start_worker):
         return Result(self.name, self.steps, 0, 0, 0, 0, (Op("loop", "Loop", macs=self.steps),))
@@ -53,9 +59,7 @@ class Steps:
 def test_it_is_counted_timed_in_a_worker_and_judged(tmp_path, monkeypatch, steps, failures):
     (tmp_path / "steps_program.py").write_text(PROGRAM)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(
-        loading, "load", lambda source, inputs, dims, settings, *_, **__: (Steps(source, settings), None)
-    )
+    monkeypatch.setattr(loading, "load", lambda given, settings, root: (Steps(given.source, settings), None))
     found = compare(10, steps)
     assert [check.metric for check in found.failures] == failures
     assert "steps_program" not in sys.modules

@@ -2,28 +2,45 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from ...core.checks import FAIL, IMPROVED, INCONCLUSIVE, Check, OpChange
-from ...core.metrics import RESIDENT, TIME
-from ...core.results import Result
+from ...core.metrics import BREAKS, RESIDENT, TIME
+from ...core.results import Op, Result
 from .align import Pair, align, signature
 
-_COUNT_FIELDS = ("flops", "weight_bytes", "params", "activation_bytes", "elementwise_flops")
+_COUNT_FIELDS = ("graph_breaks", "flops", "weight_bytes", "params", "activation_bytes", "elementwise_flops")
 _TIME_NOISE = 0.1
+_FUNCTION_NOISE = 0.03
+"""One function may be the whole call, and then moves by no more than the call did."""
 _PROFILER_NOISE_S = 2e-6
 _LEAST_SHARE_OF_LARGEST = 0.05
 """An op that was not edited is listed only if its change is at least this share of the largest."""
 
 
+def _by_name(rows: Sequence[Op]) -> dict[tuple[str, int], Op]:
+    """A function's name ends in its line, which moves with any edit above it. Namesakes are told by their order."""
+    named: dict[tuple[str, int], Op] = {}
+    taken: Counter[str] = Counter()
+    for op in rows:
+        name = op.name.rpartition(":")[0] if op.kind == "python" and op.source else op.name
+        named[name, taken[name]] = op
+        taken[name] += 1
+    return named
+
+
 def pair_rows(old: Result, new: Result) -> list[Pair]:
     """The ops in order, then the rows that are not ops, which are paired by name."""
-    old_rest, new_rest = ({op.name: op for op in side.rows[len(side.ops) :]} for side in (old, new))
+    old_rest, new_rest = (_by_name(side.rows[len(side.ops) :]) for side in (old, new))
     return align(old.ops, new.ops) + [(old_rest.get(name), new_rest.get(name)) for name in new_rest | old_rest]
 
 
 def _is_edited(change: OpChange) -> bool:
+    """A function's row is only ever a time, which counts if a check of time moved."""
     old, new = change.old, change.new
+    if change.op.kind == "python":
+        return False
     if old is None or new is None:
         return True
     moved = bool(old.kernel and new.kernel and old.device != new.device)
@@ -35,7 +52,8 @@ def _time_beyond_noise(change: OpChange) -> float:
     delta = change.delta("time_s") or 0.0
     if _is_edited(change) or change.old is None:
         return delta
-    noise = _TIME_NOISE * (change.old.time_s or 0.0) + _PROFILER_NOISE_S
+    share = _FUNCTION_NOISE if change.op.kind == "python" else _TIME_NOISE
+    noise = share * (change.old.time_s or 0.0) + _PROFILER_NOISE_S
     return delta - max(min(delta, noise), -noise)
 
 
@@ -45,7 +63,7 @@ def _all_changes(old: Result, new: Result) -> list[OpChange]:
     for before, after in pair_rows(old, new):
         op = after or before
         assert op
-        if op.kind not in ("runtime", "unattributed") or (old.profile and new.profile):
+        if op.kind in ("op", "unused") or (old.profile and new.profile):
             changes.append(
                 OpChange(
                     op.name, op.op_type, "added" if not before else "changed" if after else "removed", before, after
@@ -66,7 +84,7 @@ def op_diff(old: Result, new: Result, checks: Sequence[Check]) -> tuple[OpChange
     better = {check.op_field for check in explained if check.verdict == IMPROVED}
     moved, direction = (better, -1) if better and not worse else (worse, 1)
     # Time leads if it moved, and is otherwise only a tie-break.
-    order = [field for field in (TIME.op_field, *_COUNT_FIELDS, RESIDENT.op_field) if field in moved]
+    order = [field for field in (BREAKS.op_field, TIME.op_field, *_COUNT_FIELDS, RESIDENT.op_field) if field in moved]
     order += [field for field in (*_COUNT_FIELDS, TIME.op_field) if field not in moved]
 
     def rank(change: OpChange) -> list[tuple[bool, float]]:

@@ -46,6 +46,18 @@ class CountingSettings:
 
 
 @dataclass(frozen=True)
+class Code:
+    """What a call's test used of its project."""
+
+    files: dict[str, str]
+    """The start of each one's digest, by its path from the top of the repository."""
+    is_complete: bool
+    """False if native code or a child process may have read others."""
+    counted_on: str = ""
+    """The runtime and the kind of machine, which decide what kernels torch runs."""
+
+
+@dataclass(frozen=True)
 class Baseline:
     """The file has a key for each field, except that `counts` is spread over counts, inputs, outputs and ops."""
 
@@ -78,6 +90,8 @@ class Baseline:
     """The model's start-up or memory over its twin's, where they differ. A twin has no metadata to read."""
     finite: dict[str, bool] | None = field(default=None, metadata=_FROM_FORMAT_2)
     """Whether each output was finite. None if the model was not run."""
+    code: Code | None = field(default=None, metadata=_FROM_FORMAT_2)
+    """Only the file of a call has this key."""
 
 
 def op_entry(op: Op) -> dict[str, Any]:
@@ -89,12 +103,14 @@ def dump(baseline: Baseline) -> bytes:
     """Sorted keys and one op per line, for reading in review."""
     counts = baseline.counts
     own = (each.name for each in fields(Baseline) if each.metadata.get("since", 1) <= baseline.schema_version)
-    header = {name: to_plain(getattr(baseline, name)) for name in own if name != "counts"} | {
+    header = {name: to_plain(getattr(baseline, name)) for name in own if name not in ("counts", "code")} | {
         "counts": {metric.name: value for metric in COUNTS if (value := metric.of(counts)) is not None},
         "inputs": to_plain(counts.inputs),
         "outputs": to_plain(counts.outputs),
         "ops": [op_entry(op) for op in counts.ops],
     }
+    if baseline.code:
+        header["code"] = to_plain(baseline.code)
 
     def line(value: object) -> str:
         return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
@@ -104,6 +120,8 @@ def dump(baseline: Baseline) -> bytes:
             return f'  "{key}": [\n' + ",\n".join(f"    {line(item)}" for item in value) + "\n  ]"
         if value and key in ("counts", "times"):
             return f'  "{key}": {{\n' + ",\n".join(f"    {line(k)}: {line(value[k])}" for k in sorted(value)) + "\n  }"
+        if key == "code":
+            return f'  "{key}": ' + json.dumps(value, sort_keys=True, indent=2).replace("\n", "\n  ")
         return f'  "{key}": {line(value)}'
 
     return ("{\n" + ",\n".join(entry(key, header[key]) for key in sorted(header)) + "\n}\n").encode()

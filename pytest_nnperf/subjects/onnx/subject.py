@@ -43,6 +43,7 @@ class OnnxSubject:
     root: Path
     python: str | None = None
     """The interpreter that runs it, if that is not ours."""
+    is_call = False
 
     @property
     def model(self) -> Model:
@@ -57,6 +58,9 @@ class OnnxSubject:
 
     def as_old_side(self, settings: Settings) -> OnnxSubject:
         return replace(self, settings=settings, python=settings.baseline_python)
+
+    def apart(self) -> OnnxSubject:
+        return self
 
     def count(self, case: Feeds, start_worker: StartWorker) -> Result:
         observe = partial(self._observe, case=case, start_worker=start_worker)
@@ -116,6 +120,9 @@ class OnnxSubject:
     @property
     def is_random(self) -> bool:
         return any(node.op_type in roles.RANDOM for node in self.model.nodes)
+
+    def calls_differ(self, counts: Result) -> bool:
+        return self.is_random and counts.depends_on_values
 
     def open(self, case: Feeds, worker: Worker, *, seed: int = 0, profiling: bool = False) -> Runner:
         spread = _spread(seed)

@@ -1,10 +1,14 @@
-"""From a test's `inputs` to the arguments of a torch module."""
+"""From what a test passes to a torch module and its arguments."""
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import io
+import logging
 import os
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +16,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from ...core.errors import NnperfError
+from ...core.errors import NnperfError, brief
 from ..paths import read_npz
 
 
@@ -39,3 +43,38 @@ def module_arguments(source: Any, inputs: Any, root: Path) -> tuple[tuple[Any, .
     if len(args) > 1 and isinstance(args[-1], dict) and all(key in keywords for key in args[-1]):
         return args[:-1], args[-1]  # As torch.onnx.export takes them.
     return args, {}
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """The exporter's chatter is not the user's concern, and its warnings would be errors under `-W error`."""
+    disabled, tracing = logging.root.manager.disable, logging.getLogger("torch.__trace")
+    logging.disable(logging.CRITICAL)
+    handlers, tracing.handlers = tracing.handlers, []  # This logger ignores `disable`, and pytest listens to it.
+    try:
+        with (
+            warnings.catch_warnings(),
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+            torch.random.fork_rng(devices=[]),
+            torch.no_grad(),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(disabled)
+        tracing.handlers = handlers
+
+
+def load_program(path: Path) -> Any:
+    try:
+        with quietly():
+            return torch.export.load(path)
+    except Exception as error:
+        raise NnperfError(
+            f"{path.name} is not an exported program ({brief(error)}). Save it with torch.export.save."
+        ) from None
+
+
+def as_module(source: Any) -> Any:
+    return source.module() if isinstance(source, torch.export.ExportedProgram) else source

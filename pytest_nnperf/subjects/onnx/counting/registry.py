@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from ....core.errors import NnperfError, brief
+from ....core.results import Shape
 from ...arithmetic import Cost
+from ..model import dtypes
 from ..model.graph import STANDARD, Node
 from .values import OpCall, UnknownError, Value
 
@@ -133,3 +136,22 @@ def _checked_cost(op: OpCall, result: Any) -> Cost:
 
 def _checked_shapes(op: OpCall, shapes: Any) -> list[Value]:
     return [Value(op.dtype() if op.has(0) else 0, tuple(map(operator.index, shape))) for shape in shapes]
+
+
+def cost_of_foreign_op(
+    domain: str,
+    op_type: str,
+    arguments: Mapping[str, Any],
+    inputs: Sequence[tuple[str, Shape]],
+    outputs: Sequence[tuple[str, Shape]],
+) -> Cost | None:
+    """A user's formula for an op that is in no graph, such as one of torch's. Its arguments are its attributes."""
+    found = FORMULAS.get((domain, op_type)) or FORMULAS.get(("*", op_type))
+    if found is None:
+        return None
+    codes = {name: code for code, name in dtypes.NAMES.items()}
+    given, made = ([Value(codes.get(dtype, 0), shape) for dtype, shape in side] for side in (inputs, outputs))
+    node: Any = SimpleNamespace(name=op_type, op_type=op_type, outputs=[True] * len(made), attr=arguments.get)
+    cost = found.cost(OpCall(node, given, made))
+    assert isinstance(cost, Cost)
+    return cost

@@ -130,7 +130,7 @@ def open_model(source: Any, inputs: Any, settings: Settings, root: Path) -> tupl
         article = "An" if kind[0].lower() in "aeiou" else "A"
         raise NnperfError(
             f"{article} {kind} is not a model. Pass a path, bytes, an onnx.ModelProto, "
-            "an InferenceSession, a torch module or exported program, or a TensorFlow or Keras model."
+            "an InferenceSession, a torch module or exported program, a TensorFlow or Keras model, or a function."
         )
     return model.with_outputs(settings.outputs), inputs
 

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import io
-import logging
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +15,7 @@ from torch.utils import _pytree as pytree
 from ....core.errors import NnperfError, brief
 from ....core.files import cache_folder
 from ....core.settings import Settings
-from ...torch.arguments import module_arguments
+from ...torch.arguments import load_program, module_arguments, quietly
 from . import export_cache
 from .provenance import REWRITE_KEY, SCOPES_KEY, STACK_KEY
 from .untrained import Nudger
@@ -40,27 +37,6 @@ def _evaluating(module: Any) -> Iterator[Any]:
     finally:
         for part, training in modes.items():
             part.training = training
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporter's chatter is not the user's concern, and its warnings would be errors under `-W error`."""
-    disabled, tracing = logging.root.manager.disable, logging.getLogger("torch.__trace")
-    logging.disable(logging.CRITICAL)
-    handlers, tracing.handlers = tracing.handlers, []  # This logger ignores `disable`, and pytest listens to it.
-    try:
-        with (
-            warnings.catch_warnings(),
-            contextlib.redirect_stdout(io.StringIO()),
-            contextlib.redirect_stderr(io.StringIO()),
-            torch.random.fork_rng(devices=[]),
-            torch.no_grad(),
-        ):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(disabled)
-        tracing.handlers = handlers
 
 
 def _failure(name: str, error: BaseException) -> NnperfError:
@@ -122,20 +98,10 @@ def _convert(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> onnx
     return proto
 
 
-def _load_program(path: Path) -> Any:
-    try:
-        with _quietly():
-            return torch.export.load(path)
-    except Exception as error:
-        raise NnperfError(
-            f"{path.name} is not an exported program ({brief(error)}). Save it with torch.export.save."
-        ) from None
-
-
 def export(source: Any, inputs: Any, settings: Settings, root: Path) -> tuple[onnx.ModelProto, str, list[Any]]:
     """The model, its name, and its inputs in order."""
     if isinstance(source, Path):
-        source = _load_program(source)
+        source = load_program(source)
     is_program = isinstance(source, torch.export.ExportedProgram)
     name = "exported program" if is_program else type(source).__name__
     if not is_program and not isinstance(source, torch.nn.Module):
@@ -155,7 +121,7 @@ def export(source: Any, inputs: Any, settings: Settings, root: Path) -> tuple[on
         return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), (args, kwargs))
 
     folder = cache_folder(settings.cache_dir, "exports")
-    with _quietly():
+    with quietly():
         with prepared() as module:
             key = export_cache.fingerprint(module, *examples())
         proto = export_cache.fetch(folder, key)

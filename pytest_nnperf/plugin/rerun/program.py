@@ -1,0 +1,187 @@
+"""The `Program` of a call in a worker: it runs the call's test, and serves the call from inside it.
+
+So the call has all that it has in pytest's own process: its fixtures, its parameters, and the `with` blocks around it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import random
+import time
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from ...core.errors import NnperfError
+from ...core.results import Result, Timing
+from ...core.serial import from_plain
+from ...core.settings import Source
+from ...gate.run import open_side
+from ...subjects import loading
+from ...subjects.base import Sample
+from ...subjects.call.invocation import Invocation, seed_everything
+from ...subjects.call.runner import CallRunner, Spec
+from ...subjects.call.watching import Recorder
+from ...subjects.loading import Given
+from .. import markers
+from ..flags import HOST
+from ..outcome import failure_line, identify
+from .origin import TestToRun
+from .trees import Trees
+
+_FIXED_OPTIONS = (
+    "-q -s --assert=plain --tb=line -p no:randomly -p no:rerunfailures -p no:faulthandler -o addopts= -o log_file= "
+    "-o required_plugins= -W ignore::pytest.PytestConfigWarning -W ignore::pytest.PytestUnknownMarkWarning"
+)
+_SHUFFLED_BLOCKS, _LARGEST_SHUFFLED_POWER = 2000, 17
+
+
+def preload(*names: str) -> None:
+    for name in names:
+        with contextlib.suppress(Exception, SystemExit):  # The test will import it, and say what is wrong.
+            importlib.import_module(name)
+    gc.freeze()
+
+
+def _shuffle_heap() -> list[bytes]:
+    """Forks of one process lay out the same code's objects alike, so their luck would repeat in every round."""
+    draw = random.Random(os.urandom(8))
+    blocks = [bytes(int(2 ** draw.uniform(3, 9))) for _ in range(_SHUFFLED_BLOCKS)]
+    blocks += [bytes(int(2 ** draw.uniform(9, _LARGEST_SHUFFLED_POWER))) for _ in range(_SHUFFLED_BLOCKS // 50)]
+    return [block for block in blocks if draw.random() < 0.5]
+
+
+class _CheckedRunner(CallRunner):
+    """A call may import or read more when it runs."""
+
+    def __init__(self, trees: Trees, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._trees = trees
+
+    def _first(self) -> Sample:
+        sample = super()._first()
+        self._trees.check()
+        return sample
+
+    def save_outputs(self, path: str) -> None:
+        super().save_outputs(path)
+        self._trees.check()
+
+
+class _Host:
+    """The plugin of a worker's pytest."""
+
+    __name__ = HOST
+
+    def __init__(self, test: TestToRun, serve: Callable[[Invocation, Recorder], None]) -> None:
+        self._test, self._serve = test, serve
+        self._project_options: dict[str, Any] = {}
+        self.has_served = False
+        self.problem = "it has no such test"
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_load_initial_conftests(self, parser: pytest.Parser) -> Generator[None, None, None]:
+        before = vars(parser.parse_known_args([]))
+        try:
+            yield
+        except Exception as error:
+            self.problem = f"a conftest.py failed: {getattr(error, 'cause', error)!r}"
+            raise
+        given = vars(parser.parse_known_args(self._test.given))
+        self._project_options = {name: value for name, value in given.items() if name not in before}
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_configure(self, config: pytest.Config) -> None:
+        vars(config.option).update(self._project_options)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        items[:] = [item for item in items if identify(item) == self._test.test][:1]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self) -> None:
+        self.problem = "the test ended without that call"
+        seed_everything(0)
+
+    def pytest_collectreport(self, report: pytest.CollectReport | pytest.TestReport) -> None:
+        if report.failed:
+            self.problem = f"it failed: {failure_line(report)}"
+        elif report.skipped:
+            self.problem = "it was skipped"
+
+    pytest_runtest_logreport = pytest_collectreport
+
+    def gate(self, item: pytest.Item) -> Callable[..., Result]:
+        """Stands in for the fixture. The test's earlier calls of it are only counted."""
+
+        def call(
+            model: Any,
+            inputs: Any = None,
+            *,
+            name: str | None = None,
+            dims: Any = None,
+            reference: Any = None,
+            setup: Any = None,
+            **settings: Any,
+        ) -> Result:
+            chosen, root = markers.settings_for(item).merged(settings, "nnperf()", Source.CALL), item.config.rootpath
+            if name != self._test.name:
+                with open_side(Given(model, inputs, dims, setup), chosen, root) as side:
+                    timing = self._test.timings.get(name or "")
+                    return replace(side.counts, timing=timing and from_plain(Timing, timing))
+            source = reference if self._test.is_reference else model
+            if not loading.is_call(source, chosen):
+                raise NnperfError("it measures no call there")
+            self._serve(loading.as_invocation(Given(source, inputs, dims, setup), root), Recorder(chosen, root))
+            self.has_served = True
+            pytest.skip("its call has been measured")
+
+        return call
+
+
+def host(
+    serve: Callable[[CallRunner], None],
+    test: dict[str, Any],
+    spec: dict[str, Any],
+    temporary: str,
+    trees: dict[str, Any],
+    report: str | None = None,
+) -> None:
+    """The random generators are seeded, so that both sides draw the same weights and inputs."""
+    wanted, how, ballast = TestToRun(**test), Spec(**spec), _shuffle_heap()
+    places = Trees(**trees)
+    places.enter(wanted.sys_path, wanted.environment, wanted.folder)
+    places.note_sessions()
+    seed_everything(0)
+    started = Sample(time.perf_counter(), time.thread_time())
+    refusals: list[NnperfError] = []
+
+    def serve_call(call: Invocation, recorder: Recorder) -> None:
+        opening = Sample(time.perf_counter() - started.wall_s, time.thread_time() - started.cpu_s)
+        try:
+            places.check()
+        except NnperfError as error:
+            refusals.append(error)
+            return
+        call.evaluate()
+        gc.freeze()  # Otherwise one full collection, of all that the test has built, lands on the same call each round.
+        with contextlib.closing(recorder):
+            serve(_CheckedRunner(places, call, recorder, how, opening))
+        if report:
+            Path(report).write_text(json.dumps(places.report()))
+
+    plugin = _Host(wanted, serve_call)
+    arguments = [places.moved(wanted.file), f"--rootdir={places.moved(wanted.root)}", f"--basetemp={temporary}"]
+    if wanted.config_file and os.path.exists(config_file := places.moved(wanted.config_file)):
+        arguments += ["-c", config_file]
+    pytest.main([*arguments, *wanted.options, *_FIXED_OPTIONS.split()], [plugin])
+    del ballast
+    if refusals or not plugin.has_served:
+        raise refusals[0] if refusals else NnperfError(f"{plugin.problem.rstrip('.')}.")

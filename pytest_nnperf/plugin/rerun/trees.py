@@ -1,0 +1,152 @@
+"""Keeping a worker to its own revision of the project.
+
+The worst fault would be to time the new code twice. An editable install, a .pth file, an import hook, a variable or a
+path in the code can each lead back to the working tree. So each is led to the worker's own tree where it can be, and
+whatever still comes from the wrong one is refused.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.machinery
+import importlib.util
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Any
+
+from ...core.errors import NnperfError
+from ...core.units import some_of
+from ...subjects.call.sources import Owner, owner_of
+
+_STARTS_A_PROCESS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn", "os.fork", "os.exec")
+_LIST_FOR_THEMSELVES = ("importlib", "_pytest")
+
+
+class Trees:
+    """`copies` has the place of each installed copy of the project's code, and that of its source in a tree."""
+
+    def __init__(self, working: str, own: str, copies: Mapping[str, str], changed_file: str | None = None) -> None:
+        self._own, self._copies = own, copies
+        self._sources = {os.path.realpath(place): source for place, source in copies.items()}
+        if own != working:
+            self._sources[working] = ""
+        self._changed = set(json.loads(Path(changed_file).read_text())) if changed_file else set()
+        self._opened: set[str] = set()
+        self._listed: set[str] = set()
+        self._has_children = False
+        self._checked: set[str] = set()
+
+    def _in_project(self, path: str) -> str | None:
+        """For a path in a wrong tree, the same from the top of any. None for all other paths."""
+        if not os.path.isabs(path):
+            return None
+        real = Path(os.path.realpath(path))
+        is_installed = real.is_relative_to(os.path.realpath(sys.prefix)) or "site-packages" in real.parts
+        for place, source in self._sources.items():
+            if real.is_relative_to(place) and (source or not is_installed) and not real.is_relative_to(self._own):
+                return (source / real.relative_to(place)).as_posix()
+        return None
+
+    def moved(self, path: str) -> str:
+        inside = self._in_project(path)
+        return path if inside is None else os.path.normpath(os.path.join(self._own, inside))
+
+    def enter(self, sys_path: Sequence[str], environment: Mapping[str, str], folder: str) -> None:
+        """PYTHONPATH leads the processes that the test starts to the same tree."""
+        sys.path[:] = map(self.moved, sys_path)
+        sys.path_importer_cache.clear()
+        os.environ.clear()
+        for name, text in environment.items():
+            os.environ[name] = os.pathsep.join(map(self.moved, text.split(os.pathsep)))
+        elsewhere = [os.path.dirname(self.moved(place)) for place in (*self._copies, *_editable_packages())]
+        own = [each for each in (*sys.path, *elsewhere) if self._sources and Path(each).is_relative_to(self._own)]
+        if own:
+            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (*own, os.environ.get("PYTHONPATH"))))
+        os.makedirs(self.moved(folder), exist_ok=True)
+        os.chdir(self.moved(folder))
+        sys.dont_write_bytecode = not self._changed  # Only the scratch tree is ours to write to.
+        sys.meta_path.insert(0, self)
+        sys.addaudithook(self._audit)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        """Asks the other finders, and answers with the same place in our own tree."""
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is None or not spec.has_location or not spec.origin or owner_of(spec.origin) is Owner.PLUGIN:
+            return spec
+        inside = self._in_project(spec.origin)
+        if inside is None:
+            return spec
+        folders, file = spec.submodule_search_locations, self.moved(spec.origin)
+        if os.path.exists(file):
+            # What an install has built stays where it is, and is found second.
+            inner = folders and [*map(self.moved, folders), *(each for each in folders if each in self._copies)]
+            return importlib.util.spec_from_file_location(name, file, submodule_search_locations=inner)
+        if inside not in self._changed:
+            return spec
+        beside = os.path.dirname(os.path.dirname(file) if folders else file)
+        if found := importlib.machinery.PathFinder.find_spec(name, [beside]):
+            return found
+        raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open":
+            if isinstance(arguments[0], str | bytes | os.PathLike) and not arguments[2] & os.O_WRONLY:
+                self._opened.add(os.path.abspath(os.fsdecode(arguments[0])))
+        elif event in ("os.listdir", "os.scandir"):
+            caller = sys._getframe(1).f_code.co_filename
+            if not isinstance(arguments[0], int) and not any(name in caller for name in _LIST_FOR_THEMSELVES):
+                self._listed.add(os.path.abspath(os.fsdecode(arguments[0] or ".")))
+        elif event in _STARTS_A_PROCESS:
+            self._has_children = True
+
+    def _files_used(self) -> Iterator[str]:
+        for module in list(sys.modules.values()):
+            if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str):
+                yield file
+        for path in list(self._opened):
+            with contextlib.suppress(ValueError):
+                path = importlib.util.source_from_cache(path)
+            yield path
+
+    def note_sessions(self) -> None:
+        """onnxruntime opens its model natively, where no audit sees it."""
+        native = getattr(getattr(sys.modules.get("onnxruntime"), "capi", None), "_pybind_state", None)
+        if native:
+            start = native.InferenceSession.__init__
+
+            def noting(session: Any, options: Any, model: Any, is_path: bool, *others: Any) -> None:
+                if is_path:
+                    self._opened.add(os.path.abspath(model))
+                start(session, options, model, is_path, *others)
+
+            native.InferenceSession.__init__ = noting
+
+    def check(self) -> None:
+        """Raises NnperfError if anything that differs between the trees has come from the wrong one."""
+        unchecked = set(self._files_used()) - self._checked if self._changed else set()
+        self._checked |= unchecked
+        ours = (file for file in unchecked if owner_of(file) is not Owner.PLUGIN and self._may_be_in_project(file))
+        if wrong := sorted(self._changed.intersection(map(self._in_project, ours))):
+            raise NnperfError(
+                f"it took {some_of(wrong)} from the working tree, so the new code would have been timed twice. "
+                "Reach the project's files by paths relative to the test, and do not import it before pytest starts."
+            )
+
+    def _may_be_in_project(self, file: str) -> bool:
+        """It spares thousands of library files a look at the disk."""
+        return owner_of(file) is Owner.PROJECT or file.startswith(tuple(self._copies))
+
+    def report(self) -> dict[str, Any]:
+        opened = [file for file in set(self._files_used()) if owner_of(file) is Owner.PROJECT]
+        return {"opened": opened, "listed": list(self._listed), "has_children": self._has_children}
+
+
+def _editable_packages() -> list[str]:
+    """Where setuptools' editable installs lead their imports."""
+    finders = (module for name, module in sys.modules.items() if name.startswith("__editable__"))
+    return [place for finder in finders for place in getattr(finder, "MAPPING", {}).values()]

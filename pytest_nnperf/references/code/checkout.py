@@ -1,0 +1,147 @@
+"""An old revision's files in a scratch folder, with what git does not hold lent from the working tree."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+from ...core.units import some_of
+from .git import GitError, Repository, git
+from .project import CACHES, Project, is_environment, is_same_file
+
+_LFS_POINTER = re.compile(rb"version https://git-lfs\S+\r?\noid sha256:([0-9a-f]{64})\r?\nsize (\d+)\s*")
+_LARGEST_POINTER_BYTES = 200
+_MOST_COPIED_BYTES, _MOST_COPIED_FILES = 256 << 20, 5000
+"""Up to these, lent files are copies, so that an old test cannot write to the user's. The rest are links."""
+
+
+def _sha256(path: Path) -> str:
+    found = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            found.update(chunk)
+    return found.hexdigest()
+
+
+def _files_under(path: Path) -> Iterator[Path]:
+    if path.is_symlink() or not path.is_dir():
+        yield path
+    else:
+        for child in path.iterdir():
+            if child.name not in CACHES:
+                yield from _files_under(child)
+
+
+def _link(place: Path, target: Path) -> None:
+    try:
+        place.symlink_to(target, target_is_directory=target.is_dir())
+    except OSError:  # Windows lets few users make links.
+        (shutil.copytree if target.is_dir() else shutil.copy2)(target, place)
+
+
+class Checkout:
+    """Raises GitError if the commit cannot be read."""
+
+    def __init__(self, project: Project, repository: Repository, commit: str, folder: Path) -> None:
+        self._project, self.commit, self._folder = project, commit, folder
+        self.top = Path(os.path.realpath(folder)) / "old" / project.top.name
+        self.files: set[str] = set()
+        self._lent: list[str] = []
+        self._gaps: list[str] = []
+        self._spare_bytes, self._spare_files = _MOST_COPIED_BYTES, _MOST_COPIED_FILES
+        self._export(repository, commit, "")
+        git(self.top, "init", "--quiet")  # For code that looks for the top of its repository.
+
+    def _export(self, repository: Repository, commit: str, prefix: str) -> None:
+        (self.top / prefix).mkdir(parents=True, exist_ok=True)
+        index = self._folder / "index"
+        index.unlink(missing_ok=True)
+        repository.export(commit, self.top / prefix, index)
+        for path, object_name, is_submodule in repository.entries(commit):
+            if is_submodule:
+                self._export_submodule(repository.top / path, object_name, f"{prefix}{path}")
+            else:
+                self.files.add(prefix + path)
+                self._fill_in_lfs(repository, prefix + path)
+        for path in repository.ignored():
+            self._lend(prefix + path)
+
+    def _export_submodule(self, folder: Path, commit: str, path: str) -> None:
+        with contextlib.suppress(GitError):
+            if (folder / ".git").exists():
+                self._export(Repository(folder), commit, f"{path}/")
+                return
+        self._gaps.append(f"the submodule {path} (fetch its history: `git submodule update --init`, with no --depth)")
+
+    def _fill_in_lfs(self, repository: Repository, path: str) -> None:
+        file, own = self.top / path, self._project.top / path
+        if file.is_symlink() or file.stat().st_size > _LARGEST_POINTER_BYTES:
+            return
+        if not (pointer := _LFS_POINTER.fullmatch(file.read_bytes())) or is_same_file(file, own):
+            return
+        name, size = pointer[1].decode(), int(pointer[2])
+        stored = repository.own_file(f"lfs/objects/{name[:2]}/{name[2:4]}/{name}")
+        if own.is_file() and own.stat().st_size == size and _sha256(own) == name:
+            stored = own
+        if stored.is_file():
+            file.unlink()
+            self._borrow(stored, file)
+            return
+        try:
+            file.write_bytes(git(repository.top, "lfs", "smudge", given=pointer[0]))
+        except GitError:
+            self._gaps.append(f"the LFS file {path} (run `git lfs fetch origin {self.commit[:10]}`)")
+
+    def _lend(self, path: str) -> None:
+        source, place = self._project.top / path, self.top / path
+        if not CACHES.isdisjoint(path.split("/")) or path.endswith(".pyc") or self.top.is_relative_to(source):
+            return
+        if place.is_dir() and source.is_dir() and not place.is_symlink():  # A part of it was tracked then.
+            for child in source.iterdir():
+                self._lend(f"{path}/{child.name}")
+        elif not os.path.lexists(place):
+            place.parent.mkdir(parents=True, exist_ok=True)
+            if is_environment(source):
+                with contextlib.suppress(OSError):
+                    place.symlink_to(source, target_is_directory=True)
+            elif self._borrow(source, place) and not path.endswith(".egg-info"):
+                self._lent.append(path)
+
+    def _borrow(self, source: Path, place: Path) -> bool:
+        """Whether there was anything in it."""
+        files, size = [], 0
+        with contextlib.suppress(OSError):
+            for file in _files_under(source):
+                files.append(file)
+                size += file.lstat().st_size
+                if size > self._spare_bytes or len(files) > self._spare_files or file.is_symlink():
+                    _link(place, source)
+                    return True
+            self._spare_bytes, self._spare_files = self._spare_bytes - size, self._spare_files - len(files)
+            for file in filter(Path.is_file, files):
+                copy = place / file.relative_to(source)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(file, copy)
+        return bool(files)
+
+    @cached_property
+    def changed(self) -> frozenset[str]:
+        """The files that are not the same in the working tree, or that only one side has."""
+        project = self._project
+        return frozenset(
+            path for path in self.files | project.files if not is_same_file(self.top / path, project.top / path)
+        )
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [f"The old side lacks {gap}." for gap in self._gaps]
+        if self._lent:
+            lent = some_of(self._lent)
+            notes.append(f"Both sides shared what git ignores, so a change in it does not show in their times: {lent}.")
+        return notes

@@ -1,0 +1,103 @@
+"""Which of the project's files a test uses, and whether any has changed since."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import importlib.util
+import json
+import re
+import sys
+from collections.abc import Collection, Iterable
+from pathlib import Path, PurePosixPath
+
+from ...measure.reads import watch_reads
+from ...measure.worker import start_worker
+from ...subjects.base import Side
+from ...subjects.call.subject import CallSubject
+from ..baseline.document import Code
+from .project import Project, digest
+
+WRITTEN = "written"
+"""Stands for the digest of a file that the test itself writes."""
+_PROSE = (".md", ".rst")
+
+
+def _source_of(path: str) -> str:
+    """A module that is imported from its cache is the file that it was compiled from."""
+    with contextlib.suppress(ValueError):
+        return importlib.util.source_from_cache(path)
+    return path
+
+
+def _digest(top: Path, files: Collection[str], entry: str) -> str:
+    """An entry that ends in a slash is a folder that the test lists."""
+    if not entry.endswith("/"):
+        return digest(top / entry)
+    prefix = entry.removeprefix("./")
+    names = {path.removeprefix(prefix).partition("/")[0] for path in files if path.startswith(prefix)}
+    return hashlib.sha256(json.dumps(sorted(names)).encode()).hexdigest()[:16]
+
+
+def survey(side: Side, project: Project) -> Code:
+    """Runs the test in a new worker, up to its call and through it. Raises RunnerError if that fails.
+
+    The worker tells what Python opened. Only the system can tell what native code and child processes did.
+    """
+    assert isinstance(side.subject, CallSubject)
+    report = Path(side.subject.borrowed.new_path())
+    subject = side.subject.apart().with_arguments(report=str(report))
+    folders = {(project.top / path).parent for path in project.files}
+    caches = [each / "__pycache__" for each in folders]
+    with watch_reads([*folders, *caches]) as seen, start_worker(subject.program) as worker:
+        subject.open(subject.borrowed.call, worker).run(2)
+    told = json.loads(report.read_text())
+    natively = (path for path in map(_source_of, seen.read) if told["has_children"] or not path.endswith(".py"))
+    used = {project.relative(path) for path in (*told["opened"], *natively)}
+    links = {path for path in project.files if (project.top / path).is_symlink()}
+    listed = {
+        f"{folder}/" for folder in map(project.relative, told["listed"]) if folder and project.top / folder in folders
+    }
+    files = {each: _digest(project.top, project.files, each) for each in (project.files & used) | links | listed}
+    written = (path for path in map(project.relative, seen.written) if path in project.files)
+    return Code(dict(sorted((files | dict.fromkeys(written, WRITTEN)).items())), seen.is_complete)
+
+
+def is_held_by(code: Code, top: Path, files: Collection[str]) -> bool:
+    """Whether a tree has the very files that the test used when it was recorded."""
+    return code.is_complete and all(known in (WRITTEN, _digest(top, files, each)) for each, known in code.files.items())
+
+
+def uses_any_added(code: Code, project: Project, added: Iterable[str]) -> bool:
+    """Code that is unchanged can still find a new file: by looking for it, or since pytest does."""
+    sources = [path for path in code.files if path.endswith((".py", ".toml", ".ini", ".cfg"))]
+    folders = {folder for path in sources for folder in PurePosixPath(path).parents}
+    text = "\n".join((project.top / path).read_text("utf-8", "replace") for path in sources if path in project.files)
+
+    def is_found(path: PurePosixPath) -> bool:
+        if path.name in ("conftest.py", "__init__.py") and path.parent in folders:
+            return True
+        if path.suffix != ".py":
+            return path.name in text or f"{path.parent}/" in code.files
+        name = path.parent.name if path.stem == "__init__" else path.stem
+        return bool(re.search(rf"^\s*(from|import)\b.*\b{re.escape(name)}\b", text, re.M))
+
+    return any(is_found(PurePosixPath(path)) for path in added if path not in code.files)
+
+
+def may_use_any(code: Code, project: Project, changed: Iterable[str]) -> bool:
+    """For when the recorded files are no sure guide: anything counts, but prose and modules that are not imported."""
+    imported = {project.relative(file) for each in list(sys.modules.values()) if (file := _file_of(each))}
+
+    def may_be_used(path: str) -> bool:
+        if path in code.files:
+            return code.files[path] != WRITTEN
+        return path in imported if path.endswith(".py") else not path.endswith(_PROSE)
+
+    return any(map(may_be_used, changed))
+
+
+def _file_of(module: object) -> str | None:
+    """It does not wake a module that loads on first use."""
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return file if isinstance(file, str) and "site-packages" not in file else None

@@ -1,0 +1,119 @@
+"""The files of the project under test, and the places outside it that hold copies of them."""
+
+from __future__ import annotations
+
+import contextlib
+import filecmp
+import hashlib
+import importlib.metadata
+import json
+import os
+import sys
+import urllib.parse
+import urllib.request
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+from ...subjects.call.sources import Owner, owner_of
+from .git import GitError, Repository
+
+CACHES = frozenset(("__pycache__", ".git", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".tox", ".nox", ".DS_Store"))
+ABSENT = "absent"
+_CHUNK_BYTES = 1 << 20
+
+
+def is_environment(folder: Path) -> bool:
+    return (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
+
+
+def _walk(top: Path) -> set[str]:
+    files = set()
+    for folder, inner, names in os.walk(top):
+        inner[:] = [name for name in inner if name not in CACHES and not is_environment(Path(folder, name))]
+        files |= {Path(folder, name).relative_to(top).as_posix() for name in names}
+    return files
+
+
+def digest(path: Path) -> str:
+    """A link is known by where it leads. Line ends are left out, since a checkout may convert them."""
+    if path.is_symlink():
+        return hashlib.sha256(os.fsencode(os.readlink(path))).hexdigest()[:16]
+    found = hashlib.sha256()
+    try:
+        with path.open("rb") as file:
+            is_text = b"\0" not in file.peek()
+            while chunk := file.read(_CHUNK_BYTES):
+                found.update(chunk.replace(b"\r", b"") if is_text else chunk)
+    except OSError:
+        return ABSENT
+    return found.hexdigest()[:16]
+
+
+def is_same_file(one: Path, other: Path) -> bool:
+    if one.is_symlink() and other.is_symlink():
+        return os.readlink(one) == os.readlink(other)
+    with contextlib.suppress(OSError):
+        return one.samefile(other) or filecmp.cmp(one, other, shallow=False)
+    return False
+
+
+@dataclass(frozen=True)
+class Project:
+    top: Path
+    """The top of its repository, or with none its rootdir."""
+    repository: Repository | GitError
+
+    @classmethod
+    def around(cls, root: Path) -> Project:
+        try:
+            repository = Repository.around(root)
+        except GitError as error:
+            return cls(Path(os.path.realpath(root)), error)
+        return cls(repository.top, repository)
+
+    @cached_property
+    def files(self) -> frozenset[str]:
+        """All that git does not ignore, relative to `top`, but for caches and installed packages."""
+        found = self.repository.files() if isinstance(self.repository, Repository) else _walk(self.top)
+        own = (path for path in found if CACHES.isdisjoint(path.split("/")) and "site-packages/" not in path)
+        return frozenset(path for path in own if os.path.lexists(self.top / path) and not path.endswith("/"))
+
+    def relative(self, path: str | Path) -> str | None:
+        """None for a path outside it."""
+        real = Path(os.path.realpath(path))
+        return real.relative_to(self.top).as_posix() if real.is_relative_to(self.top) else None
+
+    def installed_copies(self) -> dict[str, str]:
+        """For each imported package that `pip install .` copied from here: its place, and that of its source.
+
+        Both sides would otherwise import that one copy.
+        """
+        packages = [path.removesuffix(".py").removesuffix("/__init__") for path in self.files if path.endswith(".py")]
+        copies = {}
+        for source in sorted(packages, key=lambda path: -path.count("/")):  # The shallowest comes last, and wins.
+            name = PurePosixPath(source).name
+            file = getattr(sys.modules.get(name), "__file__", None)
+            if file and owner_of(file) is Owner.LIBRARY and file.endswith(".py"):
+                is_package = file.endswith("__init__.py")
+                own = f"{source}/__init__.py" if is_package else f"{source}.py"
+                if own in self.files and (name in self._installed_from_here or _is_copy(Path(file), self.top / own)):
+                    copies[os.path.dirname(file) if is_package else file] = source if is_package else own
+        return copies
+
+    @cached_property
+    def _installed_from_here(self) -> set[str]:
+        names = set()
+        for distribution in importlib.metadata.distributions():
+            url = urllib.parse.urlparse(json.loads(distribution.read_text("direct_url.json") or "{}").get("url", ""))
+            if url.scheme == "file" and self.relative(urllib.request.url2pathname(url.path)) is not None:
+                names |= {file.parts[0].removesuffix(".py") for file in distribution.files or ()}
+        return names
+
+
+def _is_copy(installed: Path, own: Path) -> bool:
+    """Two empty `__init__.py` are alike by chance, so then the modules beside them must be alike too."""
+    if not is_same_file(installed, own):
+        return False
+    beside = (each for each in installed.parent.glob("*.py") if each.stat().st_size)
+    return bool(own.stat().st_size) or any(is_same_file(each, own.with_name(each.name)) for each in beside)

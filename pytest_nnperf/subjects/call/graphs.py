@@ -1,0 +1,86 @@
+"""Counting and profiling the graphs that a call runs, as any other graph is."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+from ...core.errors import NnperfError
+from ...core.results import Result
+from ...core.settings import Settings
+from ..base import PROFILER_WARMUP_RUNS, Recipe, Runner, Side
+from ..onnx.model.inputs import resolve
+from ..onnx.runtime import session
+from ..onnx.subject import OnnxSubject, load_onnx
+from .sessions import GraphRun, model_key
+
+_FEWEST_RUNS, _MOST_RUNS, _PROFILE_S = 3, 20, 0.3
+
+
+class _ThisProcess:
+    """The call has run these graphs here already, so a worker would protect nothing."""
+
+    def open(self, recipe: Recipe) -> Runner:
+        runner: Any = session.open_runner(**recipe.arguments)
+        return runner  # type: ignore[no-any-return]
+
+
+class Graphs:
+    """Each model is read once, and counted once for each distinct set of shapes."""
+
+    def __init__(self, settings: Settings, root: Path) -> None:
+        self._settings = Settings(
+            conv_transpose=settings.conv_transpose, custom_op_libraries=settings.custom_op_libraries
+        )
+        self._root = root
+        self.subjects: dict[Hashable, OnnxSubject] = {}
+        self._sides: dict[Hashable, Side | str] = {}
+        self._profiles: dict[Hashable, Result | None] = {}
+
+    def count(self, run: GraphRun) -> Result | str:
+        """A text says why it cannot be counted."""
+        if run.key not in self._sides:
+            try:
+                self._sides[run.key] = self._side(run)
+            except NnperfError as error:
+                self._sides[run.key] = str(error).splitlines()[0]
+        side = self._sides[run.key]
+        return side if isinstance(side, str) else side.counts
+
+    def _side(self, run: GraphRun) -> Side:
+        model = model_key(run.session)
+        if run.inputs is None and not all(
+            type(size) is int for each in run.session.get_inputs() for size in each.shape
+        ):
+            raise NnperfError("Its inputs were bound before the call, so their shapes are unknown. Bind them in it.")
+        if model not in self.subjects:
+            self.subjects[model], _ = load_onnx(run.session, run.inputs, None, self._settings, self._root, is_old=False)
+        subject = self.subjects[model]
+        case = resolve(subject.model, run.inputs, None, self._root)
+        return Side(subject, case, subject.count(case, lambda program: contextlib.nullcontext(_ThisProcess())))
+
+    def profile(self, run: GraphRun) -> Result | None:
+        """From a session of our own, since the user's has no profiler. None if one cannot be had."""
+        side = self._sides[run.key]
+        if run.key not in self._profiles:
+            self._profiles[run.key] = None
+            with contextlib.suppress(Exception):  # The runtime's exceptions share no base class.
+                self._profiles[run.key] = None if isinstance(side, str) else _profiled(side)
+        return self._profiles[run.key]
+
+    def close(self) -> None:
+        for subject in self.subjects.values():
+            subject.close()
+
+
+def _profiled(side: Side) -> Result:
+    with contextlib.closing(side.subject.open(side.case, _ThisProcess(), profiling=True)) as runner:
+        runner.run(PROFILER_WARMUP_RUNS + _FEWEST_RUNS, with_copies=True)
+        deadline = time.perf_counter() + _PROFILE_S
+        for _ in range(_MOST_RUNS - _FEWEST_RUNS):
+            if time.perf_counter() < deadline:
+                runner.run(1, with_copies=True)
+        return side.subject.with_op_times(side.counts, Path(runner.profile()))

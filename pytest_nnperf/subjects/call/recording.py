@@ -1,0 +1,137 @@
+"""What one call executed: its ops in order, where each was called from, and the memory alive at each."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from ...core.results import Op, Shape
+from .clocks import Stopwatch
+from .functions import FunctionTimes
+from .sources import Owner, owner_of
+
+T = TypeVar("T")
+Phase = Literal["", "backward", "recompute"]
+
+
+class Place(NamedTuple):
+    """One frame of a stack. The instruction tells two ops of one line apart, however the line is wrapped."""
+
+    code: CodeType
+    instruction: int
+    line: int
+
+
+class Site(NamedTuple):
+    """Where an op was called from. A backward op has the site of its forward."""
+
+    places: tuple[Place, ...]
+    """Outermost first."""
+    module: int | None = None
+    """The id of the innermost torch module."""
+    phase: Phase = ""
+
+
+class Weight(NamedTuple):
+    params: int
+    bytes: int
+
+
+class Moment(NamedTuple):
+    start_s: float
+    spent_s: float
+
+
+class Event(NamedTuple):
+    site: Site
+    op: Op
+    """One execution. Its name, scope and stack come from its site later."""
+    moment: Moment
+    reads: tuple[Hashable, ...] = ()
+    """Keys of `Recording.weights`, and of whatever else it read that was there before the call."""
+    graph: Any = None
+    """For a run of an onnxruntime session, which stands for all the ops of its graph."""
+
+
+@dataclass
+class Buffer:
+    """Memory that an op allocated."""
+
+    shape: Shape
+    bytes: int
+    born: int
+    died: int | None = None
+    """The first event that it did not live to see."""
+
+
+@dataclass
+class Recording:
+    conv_transpose: str
+    """The setting."""
+    functions: FunctionTimes | None = None
+    """Only a recording that is made for its times has them."""
+    events: list[Event] = field(default_factory=list)
+    buffers: list[Buffer] = field(default_factory=list)
+    live_bytes: int = 0
+    weights: dict[Hashable, Weight] = field(default_factory=dict)
+    scopes: dict[int, str] = field(default_factory=dict)
+    """The name of each module, by its id."""
+    made_lasting_state: bool = False
+    """Whether the call set something up that the next will find ready."""
+    _thread: int = field(default_factory=threading.get_ident)
+    _started_s: float = field(default_factory=time.perf_counter)
+
+    def places(self) -> tuple[Place, ...]:
+        """The stack, from the call down."""
+        found = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame.f_code is not enter.__code__:
+            if owner_of(frame.f_code.co_filename) not in (Owner.PLUGIN, Owner.PYTHON):
+                found.append(Place(frame.f_code, frame.f_lasti, frame.f_lineno or 0))
+            frame = frame.f_back
+        return tuple(reversed(found))
+
+    def pause_functions(self) -> Callable[[], None]:
+        """Keeps what follows from being charged to a function, until the result is called."""
+        if self.functions is None or threading.get_ident() != self._thread or sys.gettrace() is None:
+            return _nothing
+        self.functions.pause()
+        return self.functions.resume
+
+    def timed(self, work: Callable[[], T]) -> tuple[T, Moment]:
+        start_s = time.perf_counter() - self._started_s
+        if self.functions is None:
+            return work(), Moment(start_s, 0.0)
+        watch = Stopwatch()
+        result = work()
+        return result, Moment(start_s, watch.lap_s())
+
+    @contextlib.contextmanager
+    def timing_functions(self) -> Iterator[None]:
+        self._started_s = time.perf_counter()
+        with self.functions.tracing() if self.functions else contextlib.nullcontext():
+            yield
+
+    def allocate(self, shape: Shape, size: int) -> Buffer:
+        self.buffers.append(Buffer(shape, size, len(self.events)))
+        self.live_bytes += size
+        return self.buffers[-1]
+
+    def free(self, buffer: Buffer) -> None:
+        buffer.died = len(self.events)
+        self.live_bytes -= buffer.bytes
+
+
+def _nothing() -> None:
+    pass
+
+
+def enter(work: Callable[[], T]) -> T:
+    """Stacks start here."""
+    return work()

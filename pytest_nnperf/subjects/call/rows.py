@@ -1,0 +1,156 @@
+"""From a recording to counts. An op that one place executes again and again is one row, with its costs summed."""
+
+from __future__ import annotations
+
+import linecache
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...core.results import Frame, LiveTensor, Op, Result
+from ..paths import portable_path, source_of
+from .recording import Event, Recording, Site
+from .sessions import model_key
+
+if TYPE_CHECKING:
+    from .graphs import Graphs
+
+_SUMMED = ("macs", "elementwise_flops", "output_bytes", "calls")
+_LARGEST = ("workspace_bytes", "live_bytes")
+
+
+def _merged(executions: list[Op]) -> Op:
+    """It shows the shapes of the first."""
+    if len(executions) == 1:
+        return executions[0]
+    figures: dict[str, Any] = {name: max(getattr(op, name) for op in executions) for name in _LARGEST}
+    for name in _SUMMED:
+        values = [getattr(op, name) for op in executions]
+        figures[name] = None if None in values else sum(values)
+    uncounted = next((op.uncounted for op in executions if op.uncounted), None)
+    return replace(next((op for op in executions if op.calls), executions[0]), **figures, uncounted=uncounted)
+
+
+class Rows:
+    """`graphs` is needed if the call ran a session."""
+
+    def __init__(self, recording: Recording, graphs: Graphs | None, root: Path) -> None:
+        self._recording, self._root = recording, root
+        self._first_rows: dict[Hashable, int] = {}
+        self._executions: list[list[Op]] = []
+        self._taken: Counter[str] = Counter()
+        self._unowned = dict(recording.weights)
+        self._models: dict[Hashable, Result] = {}
+        self.notes: list[str] = []
+        self._counted = [graphs.count(event.graph) if graphs and event.graph else None for event in recording.events]
+        self._has_several_graphs = len({model_key(each.graph.session) for each in recording.events if each.graph}) > 1
+        self.of_events = [self._add(*pair) for pair in zip(recording.events, self._counted, strict=True)]
+        """The row of each event. For a graph, that of its first node."""
+        self.ops = [self._finished(executions) for executions in self._executions]
+
+    def _stack(self, site: Site) -> tuple[Frame, ...]:
+        return tuple(
+            Frame(
+                portable_path(code.co_filename, self._root),
+                line,
+                code.co_name,
+                linecache.getline(code.co_filename, line).strip(),
+            )
+            for code, _, line in site.places
+        )
+
+    def _unique(self, name: str) -> str:
+        self._taken[name] += 1
+        return name if self._taken[name] == 1 else f"{name}_{self._taken[name] - 1}"
+
+    def _add(self, event: Event, graph: Result | str | None) -> int:
+        if isinstance(graph, Result):
+            return self._add_graph(event, graph)
+        op, site = event.op, event.site
+        if graph:
+            self.notes.append(f"A session's graph could not be counted: {graph}")
+            op = replace(op, macs=None, elementwise_flops=None, output_bytes=None, uncounted="its graph cannot be read")
+        scope = self._recording.scopes.get(site.module or 0, "")
+        key = scope, site.phase, op.domain, op.op_type, *((id(each.code), each.instruction) for each in site.places)
+        if key not in self._first_rows:
+            self._first_rows[key] = len(self._executions)
+            name, stack = self._unique(".".join(filter(None, (scope, site.phase, op.op_type)))), self._stack(site)
+            self._executions.append([])
+            op = replace(op, name=name, scope=scope, source=source_of(stack), stack=stack)
+        if owned := [self._unowned.pop(each) for each in event.reads if each in self._unowned]:
+            op = replace(op, params=sum(each.params for each in owned), weight_bytes=sum(each.bytes for each in owned))
+        self._executions[self._first_rows[key]].append(op)
+        return self._first_rows[key]
+
+    def _add_graph(self, event: Event, graph: Result) -> int:
+        model = model_key(event.graph.session)
+        is_first = model not in self._models
+        if is_first:
+            self._models[model], self._first_rows[model] = graph, len(self._executions)
+            self._executions += [[] for _ in graph.ops]
+            self.notes += graph.notes
+        first, stack = self._first_rows[model], self._stack(event.site) if is_first else ()
+        for index, op in enumerate(graph.ops):
+            op = replace(op, live_bytes=op.live_bytes + event.op.live_bytes)
+            if is_first:
+                op = self._placed(op, graph.model, first, stack)
+            elif op.params or op.weight_bytes:
+                op = replace(op, params=0, weight_bytes=0)
+            self._executions[first + index].append(op)
+        return first
+
+    def _placed(self, op: Op, model: str, first_row: int, stack: tuple[Frame, ...]) -> Op:
+        """A node that knows no source line gets the one that ran its session."""
+        name, scope = op.name, op.scope
+        if self._has_several_graphs:
+            name, scope = f"{model}/{name.lstrip('/')}", f"{model}/{scope}".rstrip("/")
+        return replace(
+            op,
+            name=self._unique(name),
+            scope=scope,
+            source=op.source or source_of(stack),
+            stack=stack + op.stack,
+            parent=None if op.parent is None else first_row + op.parent,
+            producers=tuple(first_row + each for each in op.producers),
+        )
+
+    @staticmethod
+    def _finished(executions: list[Op]) -> Op:
+        """Only the first execution has the row's place, and each weight is on the one that read it first."""
+        first = executions[0]
+        if len(executions) == 1:
+            return first
+        kept = {name: getattr(first, name) for name in ("name", "scope", "source", "stack", "parent", "producers")}
+        weights: dict[str, Any] = {
+            name: sum(getattr(op, name) for op in executions) for name in ("params", "weight_bytes")
+        }
+        return replace(_merged(executions), **kept, **weights)
+
+    def _alive_at(self, position: int) -> Iterator[LiveTensor]:
+        for buffer in self._recording.buffers:
+            if buffer.bytes and buffer.born <= position and (buffer.died is None or buffer.died > position):
+                producer = self.ops[self.of_events[buffer.born]].name
+                yield LiveTensor(producer, producer, buffer.shape, buffer.bytes)
+        if isinstance(graph := self._counted[position], Result):
+            yield from graph.peak_tensors
+
+    def result(self, name: str) -> Result:
+        peaks = [
+            event.op.live_bytes + (graph.peak_activation_bytes if isinstance(graph, Result) else 0)
+            for event, graph in zip(self._recording.events, self._counted, strict=True)
+        ]
+        alive = self._alive_at(peaks.index(max(peaks))) if peaks else ()
+        weights, models = self._recording.weights.values(), self._models.values()
+        return Result(
+            model=name,
+            macs=sum(op.macs or 0 for op in self.ops),
+            elementwise_flops=sum(op.elementwise_flops or 0 for op in self.ops),
+            params=sum(each.params for each in weights) + sum(each.params for each in models),
+            weight_bytes=sum(each.bytes for each in weights) + sum(each.weight_bytes for each in models),
+            peak_activation_bytes=max(peaks, default=0),
+            ops=tuple(replace(op, device=None) for op in self.ops),
+            peak_tensors=tuple(sorted(alive, key=lambda tensor: -tensor.bytes)),
+            notes=tuple(dict.fromkeys(self.notes)),
+        )

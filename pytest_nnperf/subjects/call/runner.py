@@ -1,0 +1,125 @@
+"""An open call. This is the `Program` of a call in pytest's own process, and a worker's test opens one too."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..base import Output, Sample
+from . import values
+from .clocks import ProcessStopwatch
+from .invocation import Invocation, has_torch, seed_everything
+from .profiler import Trace
+from .watching import Recorder
+
+_MOST_COMPILING_CALLS = 10
+"""torch gives up on a function that it has compiled eight times."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    """How to run a call."""
+
+    runtime: str
+    device: str
+    threads: int
+    seed: int = 0
+    trace_file: str | None = None
+    """Set for profiling."""
+    inputs_file: str | None = None
+    """Arguments that both sides share when their outputs are compared."""
+
+
+def _compilations() -> int:
+    if not has_torch():
+        return 0
+    from ..torch import state
+
+    return state.compilations()
+
+
+class CallRunner:
+    def __init__(self, call: Invocation, recorder: Recorder, spec: Spec, opening: Sample) -> None:
+        self._call, self._recorder, self._spec = call.on_device(spec.device), recorder, spec
+        self.runtime, self.opening = spec.runtime, opening
+        self._running = partial(self._call.running, spec.threads, recorder.root)
+        self._trace, self._has_run = Trace(), False
+        self._wait = _waiter(spec)
+        seed_everything(spec.seed)
+
+    def _once(self) -> Sample:
+        """Letting go of the result is a part of the call's cost."""
+        self._call.prepare()
+        self._wait()
+        watch = ProcessStopwatch()
+        self._call()
+        self._wait()
+        return watch.lap()
+
+    def _first(self) -> Sample:
+        """It goes on, untimed, until a call has compiled nothing."""
+        self._has_run, compiled = True, _compilations()
+        sample = self._once()
+        for _ in range(_MOST_COMPILING_CALLS):
+            if compiled != (compiled := _compilations()):
+                self._once()
+        return sample
+
+    def _profiled(self) -> Sample:
+        watch = ProcessStopwatch()
+        self._trace.add(self._recorder.record(self._call, timed=True), self._recorder)
+        return watch.lap()
+
+    def run(self, calls: int, dropped: int = 0, with_copies: bool = False) -> list[Sample]:
+        with self._running():
+            if self._spec.trace_file:
+                return [self._profiled() for _ in range(calls)]
+            return [self._once() if self._has_run else self._first() for _ in range(dropped + calls)][dropped:]
+
+    def _leaves(self, call: Invocation) -> list[tuple[str, Any]]:
+        with self._running():
+            call.prepare()
+            return list(values.leaves(call(), "output"))
+
+    def outputs(self) -> list[Output]:
+        return [
+            Output(name, values.describe(name, value, is_input=False).shape, values.is_finite(value))
+            for name, value in self._leaves(self._call)
+        ]
+
+    def save_outputs(self, path: str) -> None:
+        call = self._call
+        if self._spec.inputs_file:
+            args, kwargs = pickle.loads(Path(self._spec.inputs_file).read_bytes())
+            call = replace(call, args=args, kwargs=kwargs).on_device(self._spec.device)
+        arrays = {str(position): values.as_array(value) for position, (_, value) in enumerate(self._leaves(call))}
+        np.savez(path, **{key: array for key, array in arrays.items() if array is not None})
+
+    def profile(self) -> str:
+        path = self._spec.trace_file
+        assert path
+        self._trace.save(Path(path))
+        self._spec = replace(self._spec, trace_file=None)
+        return path
+
+    def close(self) -> None:
+        pass
+
+
+def _waiter(spec: Spec) -> Callable[[], object]:
+    """torch only queues work on an accelerator. onnxruntime waits by itself."""
+    if spec.device == "cpu" or "torch" not in spec.runtime:
+        return tuple
+    from ..torch import state
+
+    return partial(state.wait_for, spec.device)
+
+
+def open_runner(call: Invocation, recorder: Recorder, spec: Spec) -> CallRunner:
+    return CallRunner(call, recorder, spec, Sample(0.0, 0.0))

@@ -1,0 +1,104 @@
+"""Noting each run of an onnxruntime session inside a call."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+from unittest import mock
+
+from ...core.results import Op
+from .recording import Event, Recording, Site
+
+_RUNS = ("run", "run_with_ort_values", "run_async", "run_with_iobinding", "run_with_ortvaluevector")
+_KEPT_BYTES = 1 << 20
+"""After a session's first run, a larger input is known by its shape alone, or a loop's every cache would be held."""
+
+
+class GraphRun(NamedTuple):
+    session: Any
+    inputs: Mapping[str, Any] | None
+    """Arrays, or shapes. None if the session was run in a way that does not show them."""
+    key: Hashable
+    """The same for runs that do the same work."""
+
+
+def model_key(session: Any) -> Hashable:
+    """The same for every session of one model."""
+    return str(session._model_path) if session._model_path else session._model_bytes
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    if callable(getattr(value, "shape", None)):  # An OrtValue.
+        return tuple(value.shape())
+    return tuple(sys.modules["numpy"].shape(value))
+
+
+def _flag(value: Any) -> Hashable:
+    """A single boolean may choose a branch."""
+    return bool(value) if getattr(value, "dtype", None) == "bool" and value.size == 1 else None
+
+
+class _Sessions:
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._runs: dict[Hashable, GraphRun] = {}
+        self._models: set[Hashable] = set()
+        self.bound: dict[int, dict[str, Any]] = {}
+        """The inputs that were bound during the call, by the id of the binding."""
+
+    def _described(self, session: Any, inputs: Mapping[str, Any] | None) -> GraphRun:
+        model = model_key(session)
+        shapes = {name: value if type(value) is tuple else _shape(value) for name, value in (inputs or {}).items()}
+        key = model, tuple((name, shapes[name], _flag(inputs[name])) for name in sorted(shapes)) if inputs else None
+        if key not in self._runs:
+            most_bytes = _KEPT_BYTES if model in self._models else float("inf")
+            kept = inputs and {name: _kept(value, shapes[name], most_bytes) for name, value in inputs.items()}
+            self._runs[key] = GraphRun(session, kept, key)
+            self._models.add(model)
+        return self._runs[key]
+
+    def watched(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def run(native: Any, *args: Any) -> Any:
+            resume, recording = self._recording.pause_functions(), self._recording
+            try:
+                session = sys._getframe(1).f_locals.get("self")
+                given = args[1] if isinstance(args[1], Mapping) else self.bound.get(id(args[0]))
+                graph, site = self._described(session, given), Site(recording.places())
+                result, moment = recording.timed(lambda: method(native, *args))
+                op = Op("", "InferenceSession", "onnxruntime", live_bytes=recording.live_bytes)
+                recording.events.append(Event(site, op, moment, graph=graph))
+                return result
+            finally:
+                resume()
+
+        return run
+
+    def binding(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def bind(native: Any, name: str, *args: Any) -> Any:
+            """It is given a value, or else a device, a type, a shape and an address."""
+            self.bound.setdefault(id(native), {})[name] = args[0] if len(args) == 1 else tuple(args[2])
+            return method(native, name, *args)
+
+        return bind
+
+
+def _kept(value: Any, shape: tuple[int, ...], most_bytes: float) -> Any:
+    if isinstance(value, list):
+        return value
+    return value.copy() if hasattr(value, "nbytes") and value.nbytes <= most_bytes else shape
+
+
+@contextlib.contextmanager
+def watching(recording: Recording) -> Iterator[None]:
+    """It wraps the native class, which a method that was bound before the call goes through too."""
+    native = getattr(getattr(sys.modules.get("onnxruntime"), "capi", None), "_pybind_state", None)
+    sessions = _Sessions(recording)
+    with contextlib.ExitStack() as stack:
+        if native:
+            wrappers = [(native.InferenceSession, name, sessions.watched) for name in _RUNS]
+            wrappers += [(native.SessionIOBinding, f"bind{kind}_input", sessions.binding) for kind in ("", "_ortvalue")]
+            for owner, name, wrap in wrappers:
+                stack.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))
+        yield

@@ -1,0 +1,33 @@
+"""Whose code a file holds."""
+
+from __future__ import annotations
+
+import os
+import sysconfig
+from enum import Enum, auto
+from functools import cache
+
+_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = tuple(f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist"))
+_FRAMEWORKS = tuple(f"{folder}{name}{os.sep}" for folder in _INSTALLED for name in ("torch", "onnxruntime"))
+
+
+class Owner(Enum):
+    PROJECT = auto()
+    LIBRARY = auto()
+    FRAMEWORK = auto()
+    """torch and onnxruntime, whose work is told by op."""
+    PYTHON = auto()
+    PLUGIN = auto()
+
+
+@cache
+def owner_of(file: str) -> Owner:
+    if file.startswith(_OURS):
+        return Owner.PLUGIN
+    if any(part in file for part in _FRAMEWORKS):
+        return Owner.FRAMEWORK
+    if any(part in file for part in _INSTALLED):
+        return Owner.LIBRARY
+    return Owner.PYTHON if file.startswith((_STANDARD, "<frozen")) else Owner.PROJECT

@@ -1,0 +1,80 @@
+"""Where `torch.compile` breaks its graph, and what it compiles again after warm-up."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from ...core.errors import brief
+
+_BREAKS_LOG = "torch._dynamo.symbolic_convert.__graph_breaks"
+_RECOMPILES_LOG = "torch._dynamo.guards.__recompiles"
+"""Only these logs tell of every break: one in a loop leaves no graph behind, and so is in no other list."""
+_BREAK = re.compile(r"in user code at (.+):(\d+)\nGraph Break Reason: (.*)", re.S)
+_PREAMBLE = re.compile(r"^(Encountered graph break|Failed to handle graph break|\*\*\*|Skipping).*", re.M)
+_RECOMPILE = re.compile(r"Recompiling function \S+ in (.+):(\d+)\n.*\n\s*(?:- [\d/]+: )?(.*)")
+_WARMUP_CALLS, _WATCHED_CALLS = 3, 4
+"""The second call may compile again for state that the first set up, and the third for a size that turned dynamic."""
+
+
+class Break(NamedTuple):
+    file: str
+    line: int
+    reason: str
+    is_recompile: bool
+
+
+class _Messages(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.texts: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.texts.append(record.getMessage())
+
+
+@contextlib.contextmanager
+def _listening(name: str) -> Iterator[list[str]]:
+    log, messages = logging.getLogger(name), _Messages()
+    level, handlers, propagates = log.level, log.handlers, log.propagate
+    log.setLevel(logging.DEBUG)
+    log.handlers, log.propagate = [messages], False
+    try:
+        yield messages.texts
+    finally:
+        log.setLevel(level)
+        log.handlers, log.propagate = handlers, propagates
+
+
+def _uncompiled(graph: Any, inputs: Any) -> Any:
+    return graph.forward
+
+
+def find(call: Callable[[], object]) -> list[Break]:
+    """One for each line. It traces without generating code, and leaves the compiler with nothing cached in memory."""
+    state = torch._logging._internal.log_state
+    was_on = state.is_artifact_enabled("recompiles")
+    torch.compiler.reset()
+    try:
+        with torch.compiler.set_stance("default", force_backend=_uncompiled), _listening(_BREAKS_LOG) as breaks:
+            for _ in range(_WARMUP_CALLS):
+                call()
+            state.enable_artifact("recompiles")
+            with _listening(_RECOMPILES_LOG) as recompiles:
+                for _ in range(_WATCHED_CALLS):
+                    call()
+    finally:
+        if not was_on:
+            state.artifact_names.discard("recompiles")
+        torch.compiler.reset()
+    found: dict[tuple[str, str, bool], Break] = {}
+    for pattern, texts in ((_BREAK, breaks), (_RECOMPILE, recompiles)):
+        for file, line, text in (match.groups() for match in map(pattern.search, texts) if match):
+            is_recompile, reason = pattern is _RECOMPILE, brief(_PREAMBLE.sub("", text), lines=1, width=80)
+            found.setdefault((file, line, is_recompile), Break(file, int(line), reason, is_recompile))
+    return list(found.values())

@@ -1,0 +1,235 @@
+"""Recording every op that torch executes."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+from ...core.results import NO_FORMULA, Op
+from ..call.recording import Buffer, Event, Moment, Phase, Place, Recording, Site, Weight
+from . import formulas
+from .costs import Rule, TorchCall, cost_of, find_rule, is_view
+from .modules import Modules, storage_keys
+from .tensors import Packed, bytes_of, dtype_name, shape_of, storages_of, tensors_in
+
+_SHOWN_ARGUMENTS = ("approximate", "dilation", "exponent", "groups", "is_causal", "kernel_size", "stride")
+"""Those that change an op's speed. Others, such as a learning rate, may differ from call to call."""
+_UNRECORDED_DOMAINS = ("profiler", "prim")
+_QUESTIONS = frozenset(formulas.movement.QUESTIONS.split())
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_MOST_SHAPES = 8
+"""An op may take a list of every parameter."""
+_FP16_BYTES = 2
+
+
+@cache
+def _rule(op: Any) -> Rule | None:
+    return find_rule(op)
+
+
+@cache
+def _is_composite(op: Any) -> bool:
+    """Autograd takes such an op apart, but `inference_mode` hands it over whole."""
+    is_dispatched = hasattr(op, "_schema") and torch._C._dispatch_has_kernel(op.name())
+    return bool(is_dispatched and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE))
+
+
+def _has_no_row(op: Any) -> bool:
+    return is_view(op) or op.namespace in _UNRECORDED_DOMAINS or op.__name__.partition(".")[0] in _QUESTIONS
+
+
+def _is_recomputing(place: Place) -> bool:
+    """Activation checkpointing runs a part of the forward again, in the middle of the backward."""
+    return place.code.co_filename.endswith("checkpoint.py") and place.code.co_name in ("recompute_fn", "backward")
+
+
+def _attributes(call: TorchCall) -> str:
+    shown = {name: call[name] for name in _SHOWN_ARGUMENTS if isinstance(call[name], int | float | str | list)}
+    texts = (",".join(map(str, value)) if isinstance(value, list) else value for value in shown.values())
+    return " ".join(f"{name}={text}" for name, text in zip(shown, texts, strict=True))
+
+
+class _Mode(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __init__(self, watcher: Watcher) -> None:
+        super().__init__()
+        self._watcher = watcher
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing compiles while we watch, and guarding against that would import the compiler, which is slow."""
+        return False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self._watcher.is_watching:
+            return op(*args, **kwargs)
+        resume = self._watcher.recording.pause_functions()
+        try:
+            return self._handle(op, types, args, kwargs)
+        finally:
+            resume()
+
+    def _handle(self, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self._watcher.note_parameters(args)
+        if any(kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl for kind in types):
+            return NotImplemented  # The subclass goes first, and we see the plain ops that it turns into.
+        if op.namespace == "higher_order" and op.__name__ in ("cond", "while_loop"):
+            with self:
+                return _control_flow(op.__name__, *args)
+        if _is_composite(op) and not any(each.is_nested or each.is_quantized for each in tensors_in(args)):
+            with self:
+                return op._op_dk(_COMPOSITE, *args, **kwargs)
+        if _has_no_row(op):
+            return op(*args, **kwargs)
+        return self._watcher.run(op, args, kwargs)
+
+
+def _control_flow(name: str, *args: Any) -> Any:
+    if name == "cond":
+        condition, if_true, if_false, operands = args
+        return (if_true if condition else if_false)(*operands)
+    goes_on, body, carried, fixed = args
+    while goes_on(*carried, *fixed):
+        carried = body(*carried, *fixed)
+    return carried
+
+
+class Watcher:
+    """Adds torch's ops, modules and weights to a recording."""
+
+    def __init__(self, recording: Recording, subject: Any, inputs: Sequence[Any]) -> None:
+        self.recording, self.is_watching = recording, False
+        self._modules, self._packed = Modules(subject), Packed()
+        self._inputs = {id(each) for each in inputs}
+        self._loose: dict[int, Any] = {}
+        self._forward_sites: dict[int, Site] = {}
+        self._alive: dict[int, weakref.finalize[Any, Any]] = {}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        self.is_watching = True
+        try:
+            with self._modules.watching(), self._in_other_threads(), _Mode(self):
+                yield
+        finally:
+            self.is_watching = False
+            self.recording.scopes |= self._modules.scopes()
+            self.recording.weights |= self._modules.weights(self._loose.values())
+
+    def finish(self) -> None:
+        """Call it once the call's result has been let go."""
+        self.recording.made_lasting_state |= bool(self._alive)
+        for finalizer in list(self._alive.values()):
+            finalizer.detach()
+
+    @contextlib.contextmanager
+    def _in_other_threads(self) -> Iterator[None]:
+        """A mode belongs to one thread, so work that is handed to another takes a new one along."""
+        submit, run = ThreadPoolExecutor.submit, threading.Thread.run
+
+        def watched(work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            is_watched = any(isinstance(mode, _Mode) for mode in _get_current_dispatch_mode_stack())
+            with contextlib.nullcontext() if is_watched else _Mode(self):
+                return work(*args, **kwargs)
+
+        def watched_submit(pool: ThreadPoolExecutor, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            return submit(pool, partial(watched, work), *args, **kwargs)
+
+        def watched_run(thread: threading.Thread) -> None:
+            is_pooled = getattr(thread._target, "__module__", "") == ThreadPoolExecutor.__module__  # type: ignore[attr-defined]
+            (run if is_pooled else partial(watched, run))(thread)
+
+        with (
+            mock.patch.object(ThreadPoolExecutor, "submit", watched_submit),
+            mock.patch.object(threading.Thread, "run", watched_run),
+        ):
+            yield
+
+    def note_parameters(self, args: Sequence[Any]) -> None:
+        """Whatever would be trained is a parameter, unless it is an input or the call made it."""
+        for tensor in tensors_in(args):
+            is_trained = isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+            if is_trained and id(tensor) not in self._inputs and self._alive.keys().isdisjoint(storage_keys(tensor)):
+                self._loose.setdefault(id(tensor), tensor)
+
+    def _site(self, reads: Sequence[Hashable]) -> Site:
+        """Autograd numbers its nodes as the forward ops make them, which leads from a backward op to its forward."""
+        node, places = torch._C._current_autograd_node(), self.recording.places()
+        phase: Phase = ""
+        if node is not None:
+            if not (torch.is_grad_enabled() and any(map(_is_recomputing, places))):
+                return self._forward_sites.get(node._sequence_nr(), Site(places))._replace(phase="backward")
+            phase = "recompute"
+        site = Site(places, self._modules.innermost(reads), phase)
+        self._forward_sites.setdefault(torch._C._autograd._get_sequence_nr() - 1, site)
+        return site
+
+    def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        given = {key for each in tensors_in((*args, *kwargs.values())) for key in storage_keys(each)}
+        reads: list[Hashable] = [key for key in given if key not in self._alive]
+        site = self._site(reads)
+        result, moment = self.recording.timed(partial(self._execute, op, args, kwargs))
+        call = TorchCall(op, args, kwargs, result, self._packed)
+        call.conv_transpose = self.recording.conv_transpose
+        self._note_allocations(call.outputs, given)
+        self._add(site, call, moment, (*reads, *self._packed_weights(call)))
+        return result
+
+    def _execute(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        if self.recording.functions and torch.accelerator.is_available():
+            for device in {each.device for each in tensors_in([result]) if each.device.type not in ("cpu", "meta")}:
+                torch.accelerator.synchronize(device)
+        return result
+
+    def _note_allocations(self, outputs: Sequence[Any], given: set[int]) -> None:
+        for tensor in outputs:
+            for storage in storages_of(tensor):
+                key = storage._cdata
+                if key not in given and key not in self._alive:
+                    buffer = self.recording.allocate(shape_of(tensor), storage.nbytes())
+                    self._alive[key] = weakref.finalize(storage, self._free, key, buffer)
+
+    def _free(self, key: int, buffer: Buffer) -> None:
+        del self._alive[key]
+        self.recording.free(buffer)
+
+    def _packed_weights(self, call: TorchCall) -> Iterator[Hashable]:
+        listed = (each for value in call.args for each in (value if isinstance(value, list) else [value]))
+        for packed in (each for each in listed if isinstance(each, torch.ScriptObject)):
+            key, tensors = ("packed", hash(packed)), list(call.weights(packed))
+            # Half-precision matrices are unpacked into single precision.
+            sizes = (_FP16_BYTES * t.numel() if "fp16" in call.name and t.dim() > 1 else bytes_of(t) for t in tensors)
+            self.recording.weights[key] = Weight(sum(each.numel() for each in tensors), sum(sizes))
+            yield key
+
+    def _add(self, site: Site, call: TorchCall, moment: Moment, reads: tuple[Hashable, ...]) -> None:
+        cost, shown = cost_of(call, _rule(call.op)), call.outputs or call.inputs
+        devices = [each.device for each in (*call.outputs, *call.inputs) if each.device.type != "cpu"]
+        op = Op(
+            name="",
+            op_type=call.name,
+            domain=call.domain,
+            attributes=_attributes(call),
+            dtype=dtype_name(shown[0]) if shown else "",
+            input_shapes=tuple(map(shape_of, call.inputs[:_MOST_SHAPES])),
+            output_shapes=tuple(map(shape_of, call.outputs[:_MOST_SHAPES])),
+            macs=cost.macs if cost else None,
+            elementwise_flops=cost.elementwise_flops if cost else None,
+            output_bytes=sum(map(bytes_of, call.outputs)),
+            live_bytes=self.recording.live_bytes,
+            uncounted=None if cost else NO_FORMULA,
+            device=str(devices[0]).removesuffix(":0") if devices else "cpu",
+        )
+        self.recording.events.append(Event(site, op, moment, reads))

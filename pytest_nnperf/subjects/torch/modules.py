@@ -1,0 +1,106 @@
+"""Which module is running, what it is called, and what weights it has."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.modules import module as hooks
+
+from ..call.recording import Weight
+from .tensors import bytes_of, storages_of
+
+_COMPILED = "_orig_mod"
+_NOT_WEIGHTS = (torch.bool, torch.int64, torch.int32)
+"""Buffers of these types are masks, positions and counters."""
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.modules: list[Any] = []
+
+
+class Modules:
+    def __init__(self, subject: Any) -> None:
+        self._running = _Running()
+        self._outermost: dict[int, Any] = {id(subject): subject} if isinstance(subject, torch.nn.Module) else {}
+        self._script_owners: dict[int, int] = {}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """The hooks are on no module of the user's, where they would keep torch from its fused kernels."""
+        with (
+            hooks.register_module_forward_pre_hook(self._enter),
+            hooks.register_module_forward_hook(self._leave, always_call=True),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", ".*global hooks")
+            yield
+
+    def _enter(self, module: Any, arguments: Any) -> None:
+        running = self._running.modules
+        if not running or module not in running[-1]._modules.values():
+            self._outermost.setdefault(id(module), module)
+        if isinstance(module, torch.jit.ScriptModule):
+            for part in module.modules():
+                for parameter in part.parameters(recurse=False):
+                    self._script_owners.update(dict.fromkeys(storage_keys(parameter), id(part)))
+        running.append(module)
+
+    def _leave(self, module: Any, arguments: Any, result: Any) -> None:
+        if self._running.modules and self._running.modules[-1] is module:
+            self._running.modules.pop()
+
+    def innermost(self, reads: Iterable[Hashable]) -> int | None:
+        """No hook fires inside TorchScript, so an op there belongs to the module whose weights it reads."""
+        if not self._running.modules:
+            return None
+        module = self._running.modules[-1]
+        owners = (self._script_owners.get(key) for key in reads if isinstance(key, int))
+        return next(filter(None, owners), id(module)) if isinstance(module, torch.jit.ScriptModule) else id(module)
+
+    def _roots(self) -> list[Any]:
+        inner = {id(part) for module in self._outermost.values() for part in module.modules() if part is not module}
+        return [module for key, module in self._outermost.items() if key not in inner]
+
+    def scopes(self) -> dict[int, str]:
+        """The first model's parts are named as its export names them. Any other's have its class in front."""
+        names: dict[int, str] = {}
+        seen: Counter[str] = Counter()
+        roots = self._roots()
+        main = next((root for root in roots if any(True for _ in root.children())), None)
+        for root in roots:
+            kind = type(getattr(root, _COMPILED, root)).__name__
+            prefix = "" if root is main else f"{kind}_{seen[kind]}" if seen[kind] else kind
+            seen[kind] += 1
+            for name, part in root.named_modules(prefix=prefix):
+                names.setdefault(id(part), ".".join(step for step in name.split(".") if step != _COMPILED))
+        return names
+
+    def weights(self, loose: Iterable[Any]) -> dict[Hashable, Weight]:
+        """By the storage that holds them. `loose` are parameters that ops were given, be they a module's or not."""
+        roots = self._roots()
+        parameters = [*(each for root in roots for each in root.parameters()), *loose]
+        buffers = [each for root in roots for each in root.buffers()]
+        found: dict[Hashable, dict[Hashable, Weight]] = {}
+        for tensor, is_learned in (*((each, True) for each in parameters), *((each, False) for each in buffers)):
+            if torch.nn.parameter.is_lazy(tensor) or not (is_learned or _is_weight(tensor)):
+                continue
+            key = next(iter(storage_keys(tensor)), id(tensor))
+            region = tensor.storage_offset() if tensor.layout == torch.strided else 0, tensor.numel()
+            found.setdefault(key, {}).setdefault(region, Weight(tensor.numel() if is_learned else 0, bytes_of(tensor)))
+        return {key: Weight(*map(sum, zip(*regions.values(), strict=True))) for key, regions in found.items()}
+
+
+def _is_weight(buffer: Any) -> bool:
+    return bool(buffer.dim()) and buffer.dtype not in _NOT_WEIGHTS
+
+
+def storage_keys(tensor: Any) -> list[int]:
+    """The same for a tensor and all its views."""
+    return [storage._cdata for storage in storages_of(tensor)]

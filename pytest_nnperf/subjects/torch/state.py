@@ -1,0 +1,117 @@
+"""Setting torch up for a call, and putting back what the call changed."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import gc
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from ...core.errors import NnperfError, brief
+
+
+@contextlib.contextmanager
+def left_as_found(inputs: Sequence[Any]) -> Iterator[None]:
+    """Restores every module's mode, every gradient, and the random state. Nothing tells which a call will touch."""
+    modules, tensors = [], [each for each in inputs if isinstance(each, torch.Tensor) and each.is_leaf]
+    for each in gc.get_objects():
+        if issubclass(type(each), torch.nn.Module):
+            modules.append(each)
+        elif issubclass(type(each), torch.nn.Parameter):
+            tensors.append(each)
+    modes = [(module, module.training) for module in modules if _has_mode(module)]
+    gradients = [(each, each.grad, None if each.grad is None else each.grad.clone()) for each in tensors]
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        for module, training in modes:
+            if module.training != training:
+                module.training = training
+        for tensor, gradient, values in gradients:
+            if gradient is not None:
+                gradient.data = values
+            if tensor.grad is not gradient:
+                tensor.grad = gradient
+
+
+def _has_mode(module: Any) -> bool:
+    """A frozen TorchScript module has none, and nor has one that is half built."""
+    return isinstance(getattr(module, "training", None), bool)
+
+
+@contextlib.contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    earlier = torch.get_num_threads()
+    if earlier != count:
+        torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        if torch.get_num_threads() != earlier:
+            torch.set_num_threads(earlier)
+
+
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """Both compilers' fused kernels would hide their ops."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.jit.optimized_execution(False))
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+def compilations() -> int:
+    """How many frames `torch.compile` has worked on."""
+    return int(torch._dynamo.utils.counters["frames"]["total"]) if "torch._dynamo" in sys.modules else 0
+
+
+def _own_device(module: Any) -> str | None:
+    return next((str(each.device) for each in (*module.parameters(), *module.buffers())), None)
+
+
+def choose_device(wanted: str, module: Any) -> str:
+    """For a module. With "auto", one that is on an accelerator stays there, and any other gets CUDA if there is any."""
+    name = wanted.strip().lower()
+    if name == "auto":
+        own = _own_device(module) or "cpu"
+        name = "cuda" if own == "cpu" and torch.cuda.is_available() else own
+    try:
+        torch.ones(1, device=name).item()
+    except Exception as error:  # Each backend has its own kind.
+        raise NnperfError(
+            f"torch cannot run on the device {name!r}: {brief(error, lines=1, width=160).rstrip('.')}. "
+            "Name one that this build of torch has, such as device='cpu'."
+        ) from None
+    return name.removesuffix(":0")
+
+
+def on_device(module: Any, arguments: Any, device: str) -> tuple[Any, Any]:
+    """The user's module stays where it is: if it has to move, a copy does."""
+    if (_own_device(module) or device).removesuffix(":0") != device:
+        module = copy.deepcopy(module).to(device)
+
+    def moved(value: Any) -> Any:
+        return value.to(device) if isinstance(value, torch.Tensor) or _is_packed(value) else value
+
+    return module, pytree.tree_map(moved, arguments, is_leaf=_is_packed)
+
+
+def _is_packed(value: Any) -> bool:
+    """It moves itself, since its batch sizes must stay on the CPU."""
+    return isinstance(value, torch.nn.utils.rnn.PackedSequence)
+
+
+def wait_for(device: str) -> None:
+    torch.accelerator.synchronize(torch.device(device))
+
+
+def hardware(device: str) -> str | None:
+    backend = getattr(torch, torch.device(device).type, None)
+    return str(backend.get_device_name(device)) if backend and hasattr(backend, "get_device_name") else None
