@@ -15,11 +15,12 @@ from ..measure.paired import Replay
 from ..measure.starts import Starts, start_alone, start_both
 from ..measure.timing import Samples
 from ..measure.worker import start_worker
+from ..references.kinds import SameCode
 from ..subjects.base import RunnerError, Side
 from . import parity, starts, times
 from .evidence import Errors, Evidence
 from .judge import measured_budgets
-from .plan import Latency, Parity, Plan, Situation
+from .plan import Parity, Plan, Situation
 
 _FEWEST_RUNS = 10
 _ATTEMPTS = 3
@@ -93,12 +94,7 @@ def _with_own_times(situation: Situation, plan: Plan, evidence: Evidence, new: S
     rss = samples.peak_rss_bytes
     if rss is None and "peak_rss_bytes" in plan.paired and starts.best("peak_rss_bytes", evidence.starts):
         rss = start_alone(new.apart()).peak_rss_bytes
-    elif (
-        rss is None
-        and not replay
-        and plan.latency is not Latency.UNCHANGED
-        and new.apart().subject.program.is_single_use
-    ):
+    elif rss is None and _wants_a_worker_for_memory(situation, new):
         try:
             rss = start_alone(new.apart()).peak_rss_bytes
         except RunnerError as error:
@@ -114,6 +110,13 @@ def _with_own_times(situation: Situation, plan: Plan, evidence: Evidence, new: S
         attempts=attempts,
         outputs=outputs,
     )
+
+
+def _wants_a_worker_for_memory(situation: Situation, new: Side) -> bool:
+    """A call is timed in this process, whose memory says nothing. An unchanged one starts no worker."""
+    is_wanted = situation.settings.tolerance["peak_rss_bytes"] is not None
+    is_unchanged = isinstance(situation.recorded_side, SameCode)
+    return is_wanted and not is_unchanged and new.apart().subject.program.is_single_use
 
 
 def _against_budgets(situation: Situation, new: Side, reads_outputs: bool, progress: Progress) -> list[Samples]:

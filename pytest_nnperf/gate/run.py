@@ -90,7 +90,7 @@ def check(situation: Situation, new: Side | None, progress: Progress = quiet) ->
             return check(situation.without_old_side(no_twin), new, progress)
         old = situation.recorded_side
         if isinstance(old, Side) and old.subject.is_call and error.subject_name == old.subject.name:
-            no_old_code = NoOldCode(f"The old code cannot be timed. {cause}")
+            no_old_code = NoOldCode(f"The old code cannot be timed. {cause} If that cannot be mended, record it again.")
             return check(situation.without_old_side(no_old_code), new, progress)
         if not planned.may_go_untimed or error.failure is Failure.RUN:
             raise

@@ -22,8 +22,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
 _PR_SET_PDEATHSIG = 1
-_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES = -3, 128 << 10
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGE_BLOCK_BYTES, _LARGEST_KEPT_BLOCK_BYTES, _MOST_KEPT_BYTES = 128 << 10, 32 << 20, (2 << 30) - 1
 MESSAGE_BYTES = 256
+
+
+def _tune_allocator(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError):  # Only glibc has it.
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 class Server:
@@ -58,9 +65,12 @@ class Server:
 
     def get_ready(self, returns_freed_memory: bool) -> None:
         """Its answer shows that the program has been imported."""
-        if returns_freed_memory and sys.platform == "linux":
-            with contextlib.suppress(AttributeError):  # Only glibc has it.
-                ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
+        if returns_freed_memory:
+            _tune_allocator(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
+
+    def keep_freed_memory(self) -> None:
+        _tune_allocator(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK_BYTES)
+        _tune_allocator(_M_TRIM_THRESHOLD, _MOST_KEPT_BYTES)
 
     def open(self, arguments: dict[str, Any]) -> tuple[int, str, Sequence[float]] | None:
         """A program that hosts its runner has it served from inside. This then returns to answer "leave"."""

@@ -230,6 +230,14 @@ class Worker:
 
         return added
 
+    def keep_freed_memory(self) -> None:
+        """Whether an allocator returns a call's memory, and pays for its pages again in the next, is luck.
+
+        It can change the time of eager torch by half. onnxruntime has an arena, and no such luck.
+        """
+        with contextlib.suppress(_StoppedError):  # Opening a runner will say so.
+            self._channel.ask({"action": "keep_freed_memory", "arguments": []}, LEAST_PATIENCE_S)
+
     def confine(self, core: int) -> None:
         """Keeps it on one core, where the system allows that."""
         if self._channel.pid and hasattr(os, "sched_setaffinity"):
@@ -255,11 +263,14 @@ def start_worker(program: Program, *, huge_pages: bool = False) -> Iterator[Work
 def start_workers(
     programs: Sequence[Program], stack: contextlib.ExitStack, *, apart: bool = False, huge_pages: bool = False
 ) -> list[Worker]:
-    """One for each program. Equal programs share a worker, unless they are to be `apart`, or cannot."""
+    """One for each side of a comparison. Equal programs share a worker, unless they are to be `apart`, or cannot."""
     shared: dict[Program, Worker] = {}
     workers = []
     for program in programs:
         if apart or program.is_single_use or program not in shared:
             shared[program] = stack.enter_context(start_worker(program, huge_pages=huge_pages))
         workers.append(shared[program])
+    for program, worker in zip(programs, workers, strict=True):
+        if program.is_single_use:
+            worker.keep_freed_memory()
     return workers

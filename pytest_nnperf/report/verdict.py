@@ -14,6 +14,7 @@ from ..core.metrics import BUDGETS, METRICS, Rule
 from ..core.results import Result
 from ..core.units import format_bytes, format_change, format_count, format_seconds, format_shape
 from ..gate.diff.align import signature
+from ..gate.diff.changes import time_field
 from .figures import shapes_text
 from .options import Options
 from .tables import Block, Column, Row, Table, Text, first_rows, signed
@@ -126,6 +127,8 @@ def _delta_columns(comparison: Comparison) -> list[Column]:
         column = Column(quantity.op_field, quantity.title, signed(quantity.format), numeric=True)
         if quantity is metrics.TIME and not has_times(comparison.result, comparison.reference):
             continue
+        if quantity is metrics.TIME and (field := time_field(comparison.checks)) != quantity.op_field:
+            column = replace(column, key=field, title="mean time")
         if quantity is (metrics.MEMORY if metrics.RESIDENT.op_field in moved else metrics.RESIDENT):
             continue
         if quantity is metrics.ELEMENTWISE:

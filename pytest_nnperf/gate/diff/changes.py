@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 from ...core.checks import FAIL, IMPROVED, INCONCLUSIVE, Check, OpChange
 from ...core.metrics import BREAKS, RESIDENT, TIME
@@ -47,14 +48,20 @@ def _is_edited(change: OpChange) -> bool:
     return moved or signature(old) != signature(new)
 
 
-def _time_beyond_noise(change: OpChange) -> float:
+def _time_beyond_noise(change: OpChange, field: str) -> float:
     """An op that was not edited must move by more than the profiler's noise to count as a cause."""
-    delta = change.delta("time_s") or 0.0
+    delta = change.delta(field) or 0.0
     if _is_edited(change) or change.old is None:
         return delta
     share = _FUNCTION_NOISE if change.op.kind == "python" else _TIME_NOISE
-    noise = share * (change.old.time_s or 0.0) + _PROFILER_NOISE_S
+    noise = share * (getattr(change.old, field) or 0.0) + _PROFILER_NOISE_S
     return delta - max(min(delta, noise), -noise)
+
+
+def time_field(checks: Sequence[Check]) -> str:
+    """The field of `Op` that explains the time checks. An occasional slow call shows only in the mean."""
+    failed = {check.metric for check in checks if check.kind == "baseline" and check.verdict == FAIL}
+    return "mean_time_s" if "mean_latency" in failed and "latency" not in failed else TIME.op_field
 
 
 def _all_changes(old: Result, new: Result) -> list[OpChange]:
@@ -74,12 +81,12 @@ def _all_changes(old: Result, new: Result) -> list[OpChange]:
 
 def op_diff(old: Result, new: Result, checks: Sequence[Check]) -> tuple[OpChange, ...]:
     """Edited ops, and, if a time check moved, those whose time did. They are ranked by the checks that moved."""
-    changes = _all_changes(old, new)
+    changes, time_of = _all_changes(old, new), partial(_time_beyond_noise, field=time_field(checks))
     explained = [check for check in checks if check.kind == "baseline" and check.op_field]
     listed = list(filter(_is_edited, changes))
     if any(check.op_field == TIME.op_field and check.verdict in (FAIL, IMPROVED, INCONCLUSIVE) for check in explained):
-        least = _LEAST_SHARE_OF_LARGEST * max((abs(_time_beyond_noise(change)) for change in changes), default=0.0)
-        listed += [each for each in changes if not _is_edited(each) and abs(_time_beyond_noise(each)) > least]
+        least = _LEAST_SHARE_OF_LARGEST * max((abs(time_of(change)) for change in changes), default=0.0)
+        listed += [each for each in changes if not _is_edited(each) and abs(time_of(each)) > least]
     worse = {check.op_field for check in explained if check.verdict == FAIL}
     better = {check.op_field for check in explained if check.verdict == IMPROVED}
     moved, direction = (better, -1) if better and not worse else (worse, 1)
@@ -88,7 +95,7 @@ def op_diff(old: Result, new: Result, checks: Sequence[Check]) -> tuple[OpChange
     order += [field for field in (*_COUNT_FIELDS, TIME.op_field) if field not in moved]
 
     def rank(change: OpChange) -> list[tuple[bool, float]]:
-        deltas = (_time_beyond_noise(change) if field == TIME.op_field else change.delta(field) or 0 for field in order)
+        deltas = (time_of(change) if field == TIME.op_field else change.delta(field) or 0 for field in order)
         return [(delta * direction > 0, abs(delta)) for delta in deltas]
 
     return tuple(sorted(listed, key=rank, reverse=True))

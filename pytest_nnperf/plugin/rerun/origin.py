@@ -19,7 +19,7 @@ from ...subjects.call.sources import Owner, owner_of
 from ..flags import MODE, START, Start
 from ..outcome import identify
 
-_IMPORT = re.compile(r"^\s*(?:from|import)\s+(\w+)", re.M)
+_IMPORT = re.compile(r"^\s*(?:from\s+(\w+)|import\s+([\w., ]+))", re.M)
 _OF_THIS_RUN = ("PYTEST_ADDOPTS", "PYTEST_CURRENT_TEST", "COV_CORE_", "COVERAGE_PROCESS_", "GITHUB_STEP_SUMMARY")
 
 
@@ -61,12 +61,17 @@ def _files() -> dict[str, str]:
     return {name: file for name, file in files.items() if isinstance(file, str)}
 
 
+def _names_imported(source: str) -> set[str]:
+    lists = (package or several for package, several in _IMPORT.findall(source))
+    return {re.split(r"[. ]", item.strip())[0] for items in lists for item in items.split(",")}
+
+
 def _packages_used(starts: Iterable[str], files: Mapping[str, str]) -> set[str]:
     """The installed packages that these files import, directly or through others of the project."""
     pending, met, packages = list(starts), set[str](), set[str]()
     while pending:
         with contextlib.suppress(OSError):
-            names = set(_IMPORT.findall(Path(pending.pop()).read_text("utf-8", "replace"))) - met
+            names = _names_imported(Path(pending.pop()).read_text("utf-8", "replace")) - met
             met |= names
             inside = [(name.partition(".")[0], file) for name, file in files.items() if name.partition(".")[0] in names]
             pending += [file for _, file in inside if owner_of(file) is Owner.PROJECT and file.endswith(".py")]

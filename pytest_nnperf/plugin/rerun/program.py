@@ -158,7 +158,6 @@ def host(
     wanted, how, ballast = TestToRun(**test), Spec(**spec), _shuffle_heap()
     places = Trees(**trees)
     places.enter(wanted.sys_path, wanted.environment, wanted.folder)
-    places.note_sessions()
     seed_everything(0)
     started = Sample(time.perf_counter(), time.thread_time())
     refusals: list[NnperfError] = []

@@ -20,9 +20,12 @@ from typing import Any
 
 from ...core.errors import NnperfError
 from ...core.units import some_of
+from ...subjects.call.sessions import native_module
 from ...subjects.call.sources import Owner, owner_of
 
 _STARTS_A_PROCESS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn", "os.fork", "os.exec")
+_AFTER_NATIVE_SESSIONS = "onnxruntime.capi.onnxruntime_inference_collection"
+"""onnxruntime imports this just after its native module."""
 _LIST_FOR_THEMSELVES = ("importlib", "_pytest")
 
 
@@ -71,9 +74,12 @@ class Trees:
         sys.dont_write_bytecode = not self._changed  # Only the scratch tree is ours to write to.
         sys.meta_path.insert(0, self)
         sys.addaudithook(self._audit)
+        self._note_sessions()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         """Asks the other finders, and answers with the same place in our own tree."""
+        if name == _AFTER_NATIVE_SESSIONS:
+            self._note_sessions()
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is None or not spec.has_location or not spec.origin or owner_of(spec.origin) is Owner.PLUGIN:
@@ -113,10 +119,9 @@ class Trees:
                 path = importlib.util.source_from_cache(path)
             yield path
 
-    def note_sessions(self) -> None:
+    def _note_sessions(self) -> None:
         """onnxruntime opens its model natively, where no audit sees it."""
-        native = getattr(getattr(sys.modules.get("onnxruntime"), "capi", None), "_pybind_state", None)
-        if native:
+        if native := native_module():
             start = native.InferenceSession.__init__
 
             def noting(session: Any, options: Any, model: Any, is_path: bool, *others: Any) -> None:

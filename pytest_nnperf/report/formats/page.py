@@ -43,7 +43,7 @@ def _section(record: Record, options: Options, in_full: bool) -> dict[str, Any]:
     own = pairs if compared else [(None, op) for _, op in pairs if op]
     kinds = ["op", "graph"]
     if in_full:
-        kinds += ["scope", "code"] if any(op.stack for op in result.ops) else ["scope"]
+        kinds += ["scope", "code"] if any(op.stack for op in result.rows) else ["scope"]
     checks_decided = comparison.checks and (record.outcome == "passed" or not comparison.passed)
     listed = options if in_full else replace(options, top=25, order_by="time" if result.profile else "flops")
     return {

@@ -12,13 +12,18 @@ _NOTABLE_GAP_S = 20e-6
 """A smaller difference between the wall clock and the thread's is not worth asking the system about."""
 
 
-def _switches_and_queueing() -> tuple[int, float] | None:
-    """How often this thread has given up its core, and how long it has waited for one. Only Linux tells."""
+def _switches_and_blocked_s() -> tuple[int, float] | None:
+    """How often this thread has given up its core, and a clock that runs only while it has. Only Linux tells.
+
+    Asking for CPU time can make the kernel take the core away, so the other two figures are read side by side.
+    """
     if sys.platform == "linux":
         import resource
 
+        switches = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
         with contextlib.suppress(OSError), open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
-            return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw, int(file.read().split()[1]) / 1e9
+            figures, now_s = file.read(), time.perf_counter()
+            return switches, now_s - int(figures.split()[1]) / 1e9 - time.thread_time()
     return None
 
 
@@ -36,18 +41,18 @@ class Stopwatch:
     """It belongs to the thread that made it."""
 
     def __init__(self) -> None:
-        self._system = _switches_and_queueing()
+        self._system = _switches_and_blocked_s()
         self._cpu_s, self._wall_s = time.thread_time(), time.perf_counter()
 
     def _blocked_s(self, gap_s: float) -> float:
         """The part of a gap that the thread chose: sleep, I/O, and waiting for others."""
-        if abs(gap_s) < _NOTABLE_GAP_S:
+        if gap_s < _NOTABLE_GAP_S:
             return 0.0
-        before, self._system = self._system, _switches_and_queueing()
+        before, self._system = self._system, _switches_and_blocked_s()
         if before is None or self._system is None:
             return gap_s
-        switches, queued_s = (now - then for now, then in zip(self._system, before, strict=True))
-        return max(gap_s - queued_s, 0.0) if switches else 0.0
+        switches, blocked_s = (now - then for now, then in zip(self._system, before, strict=True))
+        return max(min(blocked_s, gap_s), 0.0) if switches else 0.0
 
     def lap(self) -> Sample:
         """Since the lap before."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import pickle
 import statistics
 from collections import Counter, defaultdict
@@ -11,7 +12,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
-from ...core.results import Op, Profile, Result, Span, quantile
+from ...core.results import Frame, Op, Profile, Result, Span, quantile
 from ..base import PROFILER_WARMUP_RUNS
 from ..paths import portable_path
 from .recording import Event, Recording
@@ -85,9 +86,10 @@ def _stand_in(run: GraphRun, runs: Sequence[GraphRun]) -> GraphRun:
 def _function_row(code: CodeType | None, calls: int, root: Path) -> Op:
     if code is None:
         return replace(Op.extra_row("python", _REST, "Python"), calls=1)
-    source = f"{portable_path(code.co_filename, root)}:{code.co_firstlineno}"
+    file, line = portable_path(code.co_filename, root), code.co_firstlineno
+    source, frame = f"{file}:{line}", Frame(file, line, code.co_name, linecache.getline(code.co_filename, line).strip())
     name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
-    return replace(Op.extra_row("python", f"{name} ({source})", "Python", source=source), calls=calls)
+    return replace(Op.extra_row("python", f"{name} ({source})", "Python", source=source, stack=(frame,)), calls=calls)
 
 
 def _timed(op: Op, seen: Op, times: Sequence[float], skipped: int, start_s: float | None) -> Op:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from types import FrameType
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -24,6 +26,11 @@ class GraphRun(NamedTuple):
     """The same for runs that do the same work."""
 
 
+def native_module() -> Any:
+    """None until the user's code has imported onnxruntime."""
+    return sys.modules.get("onnxruntime.capi._pybind_state")
+
+
 def model_key(session: Any) -> Hashable:
     """The same for every session of one model."""
     return str(session._model_path) if session._model_path else session._model_bytes
@@ -38,6 +45,16 @@ def _shape(value: Any) -> tuple[int, ...]:
 def _flag(value: Any) -> Hashable:
     """A single boolean may choose a branch."""
     return bool(value) if getattr(value, "dtype", None) == "bool" and value.size == 1 else None
+
+
+def _session_of(native: Any) -> Any:
+    """The `InferenceSession` around a native one. It alone knows its model."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and "onnxruntime" in frame.f_code.co_filename:
+        if getattr(frame.f_locals.get("self"), "_sess", None) is native:
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return next(each for each in gc.get_objects() if type(each).__name__ == "InferenceSession" and each._sess is native)
 
 
 class _Sessions:
@@ -63,7 +80,7 @@ class _Sessions:
         def run(native: Any, *args: Any) -> Any:
             resume, recording = self._recording.pause_functions(), self._recording
             try:
-                session = sys._getframe(1).f_locals.get("self")
+                session = _session_of(native)
                 given = args[1] if isinstance(args[1], Mapping) else self.bound.get(id(args[0]))
                 graph, site = self._described(session, given), Site(recording.places())
                 result, moment = recording.timed(lambda: method(native, *args))
@@ -93,8 +110,7 @@ def _kept(value: Any, shape: tuple[int, ...], most_bytes: float) -> Any:
 @contextlib.contextmanager
 def watching(recording: Recording) -> Iterator[None]:
     """It wraps the native class, which a method that was bound before the call goes through too."""
-    native = getattr(getattr(sys.modules.get("onnxruntime"), "capi", None), "_pybind_state", None)
-    sessions = _Sessions(recording)
+    native, sessions = native_module(), _Sessions(recording)
     with contextlib.ExitStack() as stack:
         if native:
             wrappers = [(native.InferenceSession, name, sessions.watched) for name in _RUNS]

@@ -1,0 +1,74 @@
+import subprocess
+import textwrap
+
+import pytest
+
+# pytester unloads what a run imports, and a worker's nursery is worth keeping.
+import pytest_nnperf.plugin.rerun.origin
+import pytest_nnperf.references.code.old_side
+import pytest_nnperf.subjects.call.graphs  # noqa: F401
+
+ANSWER = "def answer():\n    return {}\n"
+BY_VALUE = "parity = { atol = 0 }\ntolerance = { latency = 'off', peak_rss_bytes = 'off', finite = 'off' }"
+"""Comparing values shows what code each side ran, with two workers and no timing."""
+TEST_OF_ANSWER = """
+from lib import answer
+def test_model(nnperf):
+    nnperf(answer)
+"""
+
+
+class Repo:
+    """A user's git repository, around a `Project`."""
+
+    def __init__(self, project):
+        self.project, self.path = project, project.path
+        (self.path / "model.onnx").unlink()
+        self.git("init", "--quiet", "--initial-branch=main")
+        self.write(".gitignore", "__pycache__/\n.pytest_cache/\nreport.json\nstdout\nstderr\nrunpytest-*\n")
+        self.write("lib.py", ANSWER.format(1))
+        project.test(TEST_OF_ANSWER)
+        project.configure(BY_VALUE)
+
+    def git(self, *arguments, folder="."):
+        who = ["-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "protocol.file.allow=always"]
+        done = subprocess.run(["git", *who, *arguments], cwd=self.path / folder, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def write(self, name, text):
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.path / name).write_text(textwrap.dedent(text))
+
+    def commit(self, folder="."):
+        self.git("add", "--all", folder=folder)
+        self.git("commit", "--quiet", "--message=A change", folder=folder)
+        return self.git("rev-parse", "HEAD", folder=folder)
+
+    def record(self, *arguments, **options):
+        self.project.record(*arguments, **options)
+        return self.commit()
+
+    def check(self, *arguments, **options):
+        return self.project.check(*arguments, **options)
+
+
+@pytest.fixture
+def repo(project):
+    return Repo(project)
+
+
+@pytest.fixture
+def workers(monkeypatch):
+    """The program of each worker that is started."""
+    from pytest_nnperf.measure import processes
+
+    started, start = [], processes.start
+
+    def noting(program, *arguments, **options):
+        if program.is_single_use:
+            started.append(program)
+        return start(program, *arguments, **options)
+
+    monkeypatch.setattr(processes, "start", noting)
+    return started

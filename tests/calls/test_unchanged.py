@@ -1,0 +1,95 @@
+"""If nothing that a test imported or read has changed, no worker starts. If anything has, one does."""
+
+import json
+
+import pytest
+
+from tests import models
+from tests.calls.conftest import ANSWER
+
+
+def test_changes_elsewhere_start_no_worker(repo, workers):
+    repo.project.configure("")
+    for name in ("README.md", "data/other.json", "other.py"):
+        repo.write(name, "1")
+    repo.project.test("import other\ndef test_other(): pass", "test_other.py")
+    repo.record()
+    for name in ("README.md", "data/other.json", "other.py", "added.py", "added.csv"):
+        repo.write(name, "2")
+    workers.clear()
+    before, result = repo.project.files(), repo.check()
+    assert (result.verdicts["latency"], workers) == ("pass", [])
+    assert "No file that the test imports or reads has changed" in result.words
+    assert result.tests[0]["result"]["timing"]["median_s"] > 0
+    repo.project.record()
+    assert (repo.project.files(), workers) == (before, [])
+
+
+USES = {
+    "opened": ("open('data/a').read()", "data/a"),
+    "read natively": ("ctypes.CDLL(None).fopen(b'data/' + b'a', b'r') * 0", "data/a"),
+    "read by a child": ("subprocess.check_output(['cat', 'data/' + 'a'])", "data/a"),
+    "listed": ("len(os.listdir('data'))", "data/new"),
+    "looked for": ("os.path.exists('override.json')", "override.json"),
+    "imported late": ("__import__('la' + 'te').__name__", "late.py"),
+    "a new conftest.py": ("1", "conftest.py"),
+}
+
+
+@pytest.mark.parametrize("how", USES)
+def test_a_change_to_what_it_uses_starts_workers(repo, workers, how):
+    expression, changed = USES[how]
+    repo.write("lib.py", f"import ctypes, os, subprocess\ndef answer(): return {expression}")
+    repo.write("data/a", "1")
+    repo.write("late.py", "1")
+    repo.record()
+    workers.clear()
+    assert repo.check().ret == 0
+    assert not workers
+    repo.write(changed, "2")
+    assert "The old side is" in repo.check().words
+    assert workers
+
+
+def test_a_model_that_only_onnxruntime_reads_is_compared_and_never_taken_from_the_wrong_tree(repo):
+    source = """
+        import numpy, onnxruntime
+        session = onnxruntime.InferenceSession({!r})
+        def answer(): return session.run(None, {{"x": numpy.ones(session.get_inputs()[0].shape, "f4")}})
+    """
+    for path, verdict in (("model.onnx", "fail"), (str(repo.path / "model.onnx"), "missing")):
+        repo.project.save(models.mlp(seed=0))
+        repo.write("lib.py", source.format(path))
+        repo.record()
+        repo.project.save(models.mlp(seed=1))
+        assert repo.check().verdicts["parity"] == verdict
+
+
+def test_a_squash_merge_that_holds_later_code_than_was_recorded_passes(repo, workers):
+    repo.project.record()
+    repo.write("lib.py", ANSWER.format(1) + "# Added in review.\n")
+    repo.commit()
+    repo.write("README.md", "Later.")
+    workers.clear()
+    assert (repo.check().ret, workers) == (0, [])
+    repo.write("lib.py", ANSWER.format(2))
+    assert repo.check().verdicts["parity"] == "fail"
+
+
+def test_where_reads_cannot_be_watched_any_data_file_counts(repo, workers):
+    repo.write("data.bin", "1")
+    repo.project.record()
+    repo.project.edit_baseline(lambda data: data["code"].update(is_complete=False))
+    repo.commit()
+    workers.clear()
+    assert (repo.check().ret, workers) == (0, [])
+    repo.write("data.bin", "2")
+    assert repo.check().ret == 0
+    assert workers
+
+
+def test_the_baseline_names_no_path_of_this_machine(repo):
+    repo.record()
+    text = repo.project.baseline.read_text()
+    assert sorted(json.loads(text)["code"]["files"]) == ["lib.py", "pyproject.toml", "test_it.py"]
+    assert str(repo.path.parent) not in text
