@@ -14,6 +14,7 @@ demo: .venv-demo/ready
 
 test: lint test-webgpu
 	$(VENV)/bin/pytest examples --nnperf --nnperf-device=cpu --nnperf-fail-on=stale
+	$(VENV)/bin/pytest examples/pipeline --nnperf --nnperf-fail-on=stale
 	$(VENV)/bin/pytest -n 2 -rs
 
 lint: $(VENV)/ready

@@ -9,6 +9,7 @@ Where the counts differ, it lists the ops that differ. Nothing is timed or downl
 import sys
 import warnings
 from collections import Counter
+from itertools import pairwise
 
 import torch
 import transformers
@@ -33,7 +34,7 @@ class UNet(nn.Module):
         def block(given, made):
             return nn.Sequential(nn.Conv2d(given, made, 3, padding=1), nn.GroupNorm(8, made), nn.SiLU())
 
-        self.down = nn.ModuleList(block(*pair) for pair in zip(widths, widths[1:], strict=False))
+        self.down = nn.ModuleList(block(*pair) for pair in pairwise(widths))
         self.up = nn.ModuleList(nn.ConvTranspose2d(2 * width, width, 2, 2) for width in widths[-2:0:-1])
         self.merge = nn.ModuleList(block(2 * width, width) for width in widths[-2:0:-1])
 

@@ -15,6 +15,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           lfs: true
+          fetch-depth: 0 # A call is timed against its old code.
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"

@@ -8,6 +8,7 @@ default:
 
 variables:
   ORT_DISABLE_TELEMETRY: "1"
+  GIT_DEPTH: "0" # A call is timed against its old code.
 
 nnperf:
   stage: test

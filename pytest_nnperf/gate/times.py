@@ -103,7 +103,7 @@ def unreplayed_check(situation: Situation, plan: Plan, evidence: Evidence) -> Ch
     if plan.latency is Latency.UNCHANGED:
         note = "The model, its inputs, its settings and the runtime are unchanged, so there was no replay."
         if isinstance(old, SameCode):
-            note = "No file that the test imports or reads has changed, so there was no replay."
+            note = "None of the project's files that the test imports or reads has changed, so there was no replay."
         return Check(
             "latency", "baseline", PASS, current, current, 1.0, situation.settings.tolerance["latency"], note=note
         )

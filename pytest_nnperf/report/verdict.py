@@ -311,6 +311,8 @@ def verdict_blocks(comparison: Comparison, limit: int | None = 12, hint: str = "
 def heading(record: Record) -> Text:
     name = record.title.partition("::")[2] or record.title
     outcome = status(record.comparison)
+    if outcome is Status.MISSING and record.comparison.reference:
+        return Text(f"{name} could not be fully checked against {record.against}", "heading")
     if record.against and outcome not in (Status.OVER_BUDGET, Status.MISSING):
         return Text(f"{name} {outcome.value} against {record.against}", "heading")
     return Text(f"{name} {outcome.value}", "heading")

@@ -207,7 +207,7 @@ def caveats(result: Result) -> list[Block]:
 
 
 def view(kind: str, result: Result, old: Result | None, options: Options) -> list[Block]:
-    if kind == "code" and not any(op.stack or op.source for op in result.ops):
+    if kind == "code" and not any(op.stack or op.source for op in result.rows):
         return [Text(NO_TRACES)]
     shown = View(kind, result, old, options)
     unmatched = [Text(NO_MATCH)] if not shown.root.pairs and (options.op_types or options.devices) else []

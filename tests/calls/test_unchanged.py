@@ -19,7 +19,7 @@ def test_changes_elsewhere_start_no_worker(repo, workers):
     workers.clear()
     before, result = repo.project.files(), repo.check()
     assert (result.verdicts["latency"], workers) == ("pass", [])
-    assert "No file that the test imports or reads has changed" in result.words
+    assert "files that the test imports or reads has changed" in result.words
     assert result.tests[0]["result"]["timing"]["median_s"] > 0
     repo.project.record()
     assert (repo.project.files(), workers) == (before, [])
@@ -93,3 +93,15 @@ def test_the_baseline_names_no_path_of_this_machine(repo):
     text = repo.project.baseline.read_text()
     assert sorted(json.loads(text)["code"]["files"]) == ["lib.py", "pyproject.toml", "test_it.py"]
     assert str(repo.path.parent) not in text
+
+
+def test_a_project_that_its_repository_ignores_is_not_taken_as_unchanged(repo, monkeypatch):
+    repo.write(".git/info/exclude", "inner/\n")
+    (repo.path / "inner").mkdir()
+    for name in ("pyproject.toml", "test_it.py", "lib.py"):
+        (repo.path / name).rename(repo.path / "inner" / name)
+    repo.project.path = repo.path / "inner"
+    monkeypatch.chdir(repo.path / "inner")
+    repo.record()
+    repo.write("inner/lib.py", ANSWER.format(2))
+    assert "the repository around the rootdir ignores it" in repo.check().words

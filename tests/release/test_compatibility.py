@@ -20,7 +20,7 @@ from tests import models
 V1, V2 = (Path(__file__).parent / name for name in ("v1", "v2"))
 MEMBERS = {
     "Result": "model macs flops elementwise_flops params weight_bytes peak_activation_bytes memory_bytes ops uncounted "
-    "depends_on_values inputs outputs peak_tensors notes timing profile view to_dict peak_rss_bytes",
+    "depends_on_values inputs outputs peak_tensors notes timing profile view to_dict peak_rss_bytes graph_breaks",
     "Op": "name op_type domain scope source stack attributes dtype input_shapes output_shapes macs flops "
     "elementwise_flops params weight_bytes output_bytes workspace_bytes live_bytes calls parent producers "
     "depends_on_values uncounted time_s cpu_time_s accelerator_time_s mean_time_s first_time_s start_s device kernel "
@@ -36,7 +36,7 @@ MEMBERS = {
 SETTINGS = (
     "baseline_dir baseline baseline_python tolerance device threads optimization provider_options max_time runs warmup "
     "delay outputs machine fail_on allow_uncounted conv_transpose custom_op_libraries cache_dir "
-    "twin session_options parity"
+    "twin session_options parity runtime"
 )
 VIEW_OPTIONS = (
     "select order_by depth top min_time min_flops min_bytes min_params start show hide op_types devices step "
@@ -64,12 +64,12 @@ def test_the_public_members(name):
 @pytest.mark.parametrize(
     ("function", "parameters"),
     [
-        (pytest_nnperf.analyze, "model inputs dims settings"),
-        (pytest_nnperf.profile, "model inputs dims settings"),
-        (pytest_nnperf.compare, "old new inputs dims timing settings"),
+        (pytest_nnperf.analyze, "model inputs dims setup settings"),
+        (pytest_nnperf.profile, "model inputs dims setup settings"),
+        (pytest_nnperf.compare, "old new inputs dims timing setup settings"),
         (pytest_nnperf.register_formula, "op_type function domain shapes revision"),
         (pytest_nnperf.Result.view, "self kind format options"),
-        (Gate.__call__, "self model inputs name dims reference settings"),
+        (Gate.__call__, "self model inputs name dims reference setup settings"),
     ],
 )
 def test_the_signatures(function, parameters):
@@ -108,6 +108,16 @@ def test_a_version_2_baseline_opens_whole_and_still_gates(project, clock):
     for seed in (0, 1):
         project.save(models.mlp(seed=seed))
         assert project.check().ret == 0
+
+
+def test_a_version_2_baseline_of_a_call_opens_whole_and_still_gates(project):
+    shutil.copytree(V2.with_name("v2-call"), project.path, dirs_exist_ok=True)
+    (project.path / "test_it.py.txt").replace(project.path / "test_it.py")
+    content = project.baseline.read_bytes()
+    assert document.dump(document.parse(content)) == content
+    assert project.check().verdicts["latency"] == "pass"
+    project.test("def test_model(nnperf): nnperf(sorted, [1, 2, 3])")
+    assert project.check().verdicts["latency"] == "missing"
 
 
 def test_the_rows_of_an_older_report_that_are_not_ops_get_their_kind():

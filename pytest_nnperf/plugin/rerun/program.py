@@ -26,7 +26,7 @@ from ...core.settings import Source
 from ...gate.run import open_side
 from ...subjects import loading
 from ...subjects.base import Sample
-from ...subjects.call.invocation import Invocation, seed_everything
+from ...subjects.call.invocation import Invocation, seed_everything, using_threads
 from ...subjects.call.runner import CallRunner, Spec
 from ...subjects.call.watching import Recorder
 from ...subjects.loading import Given
@@ -171,16 +171,17 @@ def host(
             return
         call.evaluate()
         gc.freeze()  # Otherwise one full collection, of all that the test has built, lands on the same call each round.
-        with contextlib.closing(recorder):
+        with contextlib.closing(recorder), using_threads(how.threads):
             serve(_CheckedRunner(places, call, recorder, how, opening))
         if report:
-            Path(report).write_text(json.dumps(places.report()))
+            Path(report).write_text(json.dumps(places.report() | {"test": wanted.file}))
 
     plugin = _Host(wanted, serve_call)
     arguments = [places.moved(wanted.file), f"--rootdir={places.moved(wanted.root)}", f"--basetemp={temporary}"]
     if wanted.config_file and os.path.exists(config_file := places.moved(wanted.config_file)):
         arguments += ["-c", config_file]
-    pytest.main([*arguments, *wanted.options, *_FIXED_OPTIONS.split()], [plugin])
+    with using_threads(how.threads):
+        pytest.main([*arguments, *wanted.options, *_FIXED_OPTIONS.split()], [plugin])
     del ballast
     if refusals or not plugin.has_served:
         raise refusals[0] if refusals else NnperfError(f"{plugin.problem.rstrip('.')}.")

@@ -58,9 +58,12 @@ def survey(side: Side, project: Project) -> Code:
     listed = {
         f"{folder}/" for folder in map(project.relative, told["listed"]) if folder and project.top / folder in folders
     }
+    test = project.relative(told["test"])
     files = {each: _digest(project.top, project.files, each) for each in (project.files & used) | links | listed}
     written = (path for path in map(project.relative, seen.written) if path in project.files)
-    return Code(dict(sorted((files | dict.fromkeys(written, WRITTEN)).items())), seen.is_complete)
+    return Code(
+        dict(sorted((files | dict.fromkeys(written, WRITTEN)).items())), seen.is_complete and test in project.files
+    )
 
 
 def is_held_by(code: Code, top: Path, files: Collection[str]) -> bool:

@@ -70,7 +70,11 @@ class Project:
             repository = Repository.around(root)
         except GitError as error:
             return cls(Path(os.path.realpath(root)), error)
-        return cls(repository.top, repository)
+        project = cls(repository.top, repository)
+        inside = f"{project.relative(root)}/".removeprefix("./")
+        if any(path.startswith(inside) for path in project.files):
+            return project
+        return cls(Path(os.path.realpath(root)), GitError("the repository around the rootdir ignores it"))
 
     @cached_property
     def files(self) -> frozenset[str]:

@@ -26,6 +26,15 @@ def has_torch() -> bool:
     return "torch" in sys.modules
 
 
+def using_threads(count: int) -> contextlib.AbstractContextManager[None]:
+    """Each change empties torch's cache of kernels, so hold it for as long as a call is timed."""
+    if not has_torch():
+        return contextlib.nullcontext()
+    from ..torch import state
+
+    return state.using_threads(count)
+
+
 @dataclass(frozen=True, eq=False)
 class Invocation:
     """It is the case of a call, too."""
@@ -71,10 +80,7 @@ class Invocation:
     def running(self, threads: int, root: Path) -> Iterator[None]:
         """Whatever the call raises becomes a message with the user's own lines."""
         with contextlib.ExitStack() as stack:
-            if has_torch():
-                from ..torch import state
-
-                stack.enter_context(state.using_threads(threads))
+            stack.enter_context(using_threads(threads))
             if self.is_module:
                 stack.enter_context(sys.modules["torch"].no_grad())
             try:
@@ -85,7 +91,7 @@ class Invocation:
                 raise NnperfError(_failure(self.name, error, root)) from error
 
     @contextlib.contextmanager
-    def borrowed(self) -> Iterator[None]:
+    def borrowed(self, threads: int) -> Iterator[None]:
         """Afterwards, modes, gradients and random states are as they were."""
         with contextlib.ExitStack() as stack:
             stack.callback(random.setstate, random.getstate())
@@ -94,6 +100,7 @@ class Invocation:
                 from ..torch import state
 
                 stack.enter_context(state.left_as_found([value for _, value in self.inputs]))
+            stack.enter_context(using_threads(threads))
             self.evaluate()
             yield
 

@@ -60,7 +60,7 @@ class Borrowed(contextlib.ExitStack):
         super().__init__()
         self.call, self.recorder = call, Recorder(settings, root)
         self.findings: Findings | None = None
-        self.enter_context(call.borrowed())
+        self.enter_context(call.borrowed(settings.thread_count))
         self.callback(self.recorder.close)
 
     @cached_property

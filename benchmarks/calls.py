@@ -1,0 +1,236 @@
+"""False alarms and caught regressions of calls, in a real git repository, beside pytest-benchmark.
+
+    python -m benchmarks.calls FOLDER [--passes 5] [--minutes 60]
+
+Each edit is a commit. It is gated by a whole pytest process that has several copies of each test, and so shares one
+process that forks the workers. Count checks are off. A harmless edit adds comments and a function that nothing calls.
+Each pass visits every load. FOLDER keeps every trial in trials.jsonl, and the tables cover all of those.
+It needs tokenizers, and downloads all-MiniLM-L6-v2.
+"""
+
+import argparse
+import json
+import random
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+
+from . import gating, load, project
+from .verdicts import share
+
+SOURCES = Path(__file__).with_name("call_project")
+EDITED = {"plain": "stem", "pipeline": "pool", "training": "loss_of", "resnet": "classify"}
+"""The function of each workload that an edit goes into."""
+COPIES = {"plain": 5, "pipeline": 3, "training": 4, "resnet": 1}
+# Each edit's statement, and the size that its cost is measured at.
+EDITS = {
+    "op": ("torch.ones({}, 256).lgamma_()", 200),
+    "python": ("sum([index * index for index in range({})])", 20_000),
+    "sleep": ("time.sleep({} / 1e6)", 1000),
+}
+TEST = """
+import pytest, {name}
+@pytest.mark.parametrize("copy", range({copies}))
+def test_{name}(nnperf, copy):
+    call, inputs, setup = {name}.build()
+    nnperf(call, inputs, setup=setup)
+
+def test_peer_{name}(benchmark):
+    call, inputs, setup = {name}.build()
+    getattr({name}, "torch", None) and {name}.torch.set_num_threads(1)
+    call(*inputs), call(*inputs)
+    benchmark(lambda: (setup and setup(), call(*inputs)))
+"""
+TRUTH = """
+import ctypes, statistics, sys, time, torch
+torch.set_num_threads(1)
+ctypes.CDLL(None).mallopt(-3, 32 << 20), ctypes.CDLL(None).mallopt(-1, 1 << 30)
+space = {"EDITED": False}
+exec(sys.argv[1], space)
+call, inputs, setup = space["build"]()
+def once(is_edited):
+    space["EDITED"] = is_edited
+    setup and setup()
+    began = time.perf_counter()
+    call(*inputs)
+    return time.perf_counter() - began
+pairs, end = [], time.monotonic() + 3
+while time.monotonic() < end:
+    pairs.append((once(False), once(True)))
+print(statistics.median(new / old for old, new in pairs) - 1, statistics.median(old for old, _ in pairs))
+"""
+
+
+def source(name, statement="# edit"):
+    return (SOURCES / f"{name}.py").read_text().replace("# edit", statement)
+
+
+def true_change(repo, name, statement):
+    """The slowdown and the old time, by switching the edit on and off in one process that has none of our code."""
+    command = [sys.executable, "-c", TRUTH, source(name, f"EDITED and {statement}")]
+    return tuple(map(float, subprocess.check_output(command, cwd=repo).split()))
+
+
+def sized(repo, name, edit):
+    statement, size = EDITS[edit]
+    for _ in range(4):
+        change, latency = true_change(repo, name, statement.format(size))
+        if 0.095 <= change <= 0.11:
+            break
+        tried, size = size, max(round(size * 0.102 / max(change, 0.01)), 1)
+    else:
+        size = tried
+    return {"statement": statement.format(size), "change": change, "latency": latency}
+
+
+def git(repo, *arguments):
+    who = ["-c", "user.name=Benchmark", "-c", "user.email=benchmark@example.com"]
+    subprocess.run(["git", *who, *arguments], cwd=repo, check=True, capture_output=True)
+
+
+def commit(repo, sources):
+    for name, text in sources.items():
+        (repo / f"{name}.py").write_text(text)
+    git(repo, "add", "--all")
+    git(repo, "commit", "--message=An edit")
+
+
+def pytest_in(repo, *arguments):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:randomly", *arguments]
+    return subprocess.run(command, cwd=repo, env=project.ENVIRONMENT, capture_output=True, text=True)
+
+
+def prepare(folder):
+    repo, path = folder / "repo", folder / "truth.json"
+    if not path.exists():
+        shutil.rmtree(repo, ignore_errors=True)
+        (repo / "weights").mkdir(parents=True)
+        for file in ("tokenizer.json", "onnx/model.onnx"):
+            shutil.copy(
+                hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", file), repo / "weights" / Path(file).name
+            )
+        git(repo, "init")
+        (repo / ".gitignore").write_text("weights/\n__pycache__/\n.benchmarks/\n")
+        off = ", ".join(f'{name} = "off"' for name in gating.COUNTS_OFF)
+        (repo / "pyproject.toml").write_text(f"[tool.pytest.ini_options]\n[tool.nnperf]\ntolerance = {{ {off} }}\n")
+        tests = {f"test_{name}": TEST.format(name=name, copies=copies) for name, copies in COPIES.items()}
+        commit(repo, tests | {name: source(name) for name in EDITED})
+        pytest_in(repo, "--nnperf-update", "-k", "not peer").check_returncode()
+        commit(repo, {})
+        pytest_in(repo, "-k", "peer", "--benchmark-save=recorded").check_returncode()
+        cases = [(name, edit) for name in EDITED for edit in EDITS if (name, edit) != ("plain", "op")]
+        path.write_text(json.dumps({f"{name}-{edit}": sized(repo, name, edit) for name, edit in cases}))
+    return repo, json.loads(path.read_text())
+
+
+def gate(repo, edit, selection):
+    report, times = repo.parent / "report.json", repo.parent / "times.xml"
+    done = pytest_in(repo, "--nnperf", f"--nnperf-report={report}", f"--junitxml={times}", "-k", selection)
+    seconds = dict(re.findall(r' name="([^"]+)" time="([^"]+)"', times.read_text()))
+    for test in json.loads(report.read_text())["tests"]:
+        title, checks = test["nodeid"].partition("::")[2], {each["metric"]: each for each in test["checks"]}
+        name, first = title.removeprefix("test_").partition("[")[0], next(iter(test["op_diff"]), {}).get("name", "")
+        assert checks["latency"]["interval"], done.stdout
+        yield {
+            "tool": "nnperf",
+            "model": name,
+            "verdict": checks["latency"]["verdict"],
+            "ratio": checks["latency"]["ratio"],
+            "others": [
+                metric for metric, check in checks.items() if metric != "latency" and check["verdict"] == "fail"
+            ],
+            "first": first,
+            "blamed": ("lgamma" if edit == "op" else f"{EDITED[name]} (") in first,
+            "is_first_copy": title.endswith("[0]"),
+            "s": float(seconds[title]),
+        }
+
+
+def peer(repo, names):
+    options = ["--benchmark-compare=0001", "--benchmark-compare-fail=median:5%", "--benchmark-max-time=0.5"]
+    done = pytest_in(repo, "-k", f"peer and ({' or '.join(names)})", *options)
+    assert "Comparing against" in done.stdout + done.stderr, done.stdout
+    flagged = re.findall(r"test_peer_(\w+).*has failed", done.stdout + done.stderr)
+    return [{"tool": "peer", "model": name, "verdict": "fail" if name in flagged else "pass"} for name in names]
+
+
+def trials_of(repo, truth, edit):
+    names = [name for name in EDITED if edit == "harmless" or f"{name}-{edit}" in truth]
+    if edit == "harmless":
+        unused = f"\n\ndef unused():\n    return {[random.random() for _ in range(random.randrange(1, 50))]}\n"
+        commit(repo, {name: "# A comment.\n" * random.randrange(1, 9) + source(name) + unused for name in names})
+    else:
+        commit(repo, {name: source(name, truth[f"{name}-{edit}"]["statement"]) for name in names})
+    selection = "not peer" if edit == "harmless" else f"0 and not peer and ({' or '.join(names)})"
+    return [*gate(repo, edit, selection), *peer(repo, names)]
+
+
+def report(trials, truth):
+    def pick(tool="nnperf", harmless=True, **wanted):
+        chosen = (each for each in trials if each["tool"] == tool and (each["edit"] == "harmless") == harmless)
+        return [each for each in chosen if all(value in (None, each[key]) for key, value in wanted.items())]
+
+    def failed(each):
+        return each["verdict"] == "fail"
+
+    def cells(**wanted):
+        same, slower = pick(**wanted), pick(harmless=False, **wanted)
+        return [
+            share(same, lambda each: each["verdict"] in ("fail", "improved") or bool(each["others"])),
+            share(same, lambda each: each["verdict"] == "inconclusive"),
+            share(slower, failed),
+            share(list(filter(failed, slower)), lambda each: each["blamed"]),
+            share(pick("peer", **wanted), failed),
+            share(pick("peer", False, **wanted), failed),
+        ]
+
+    heading = "False alarms | Inconclusive | +10% caught | Cause first | pytest-benchmark: false alarms | +10% caught"
+    for key, values in (("condition", [*load.CONDITIONS, None]), ("model", EDITED)):
+        print(f"| {key} | {heading} |\n" + "|---" * 7 + "|")
+        for value in values:
+            print(f"| {value or 'all'} | {' | '.join(cells(**{key: value}))} |")
+        print()
+    print("| Call | Latency | True size of each edit | Quiet: median time to pass | to fail |\n" + "|---" * 5 + "|")
+    for name in EDITED:
+        own = [each for key, each in truth.items() if key.startswith(name)]
+        quiet = [pick(harmless=harmless, model=name, condition="quiet") for harmless in (True, False)]
+        times = (f"{statistics.median([each['s'] for each in side] or [float('nan')]):.1f} s" for side in quiet)
+        sizes = ", ".join(f"{each['change']:+.1%}" for each in own)
+        print(f"| {name} | {own[0]['latency'] * 1e3:.3g} ms | {sizes} | {' | '.join(times)} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--conditions", default=",".join(load.CONDITIONS))
+    parser.add_argument("--passes", type=int, default=5)
+    parser.add_argument("--minutes", type=float, default=600, help="starts no further load after this long")
+    arguments = parser.parse_args()
+    folder, deadline = arguments.folder.resolve(), time.monotonic() + 60 * arguments.minutes
+    (repo, truth), log = prepare(folder), folder / "trials.jsonl"
+    log.touch()
+    done = max((json.loads(line)["turn"] + 1 for line in log.read_text().splitlines()), default=0)
+    for turn in range(done, done + arguments.passes):
+        for condition in arguments.conditions.split(","):
+            if time.monotonic() > deadline:
+                break
+            slower = list(EDITS)[(turn + list(load.CONDITIONS).index(condition)) % len(EDITS)]
+            with load.under(condition), log.open("a") as file:
+                for edit in ("harmless", slower):
+                    for trial in trials_of(repo, truth, edit):
+                        print(
+                            json.dumps({"turn": turn, "condition": condition, "edit": edit} | trial),
+                            file=file,
+                            flush=True,
+                        )
+    report([json.loads(line) for line in log.read_text().splitlines()], truth)
+
+
+if __name__ == "__main__":
+    main()
