@@ -18,13 +18,13 @@ from torch import nn
 from pytest_nnperf import NnperfError, analyze
 
 
-class FirstOutput(nn.Module):
+class TensorOutputs(nn.Module):
     def __init__(self, model):
         super().__init__()
         self.model = model
 
     def forward(self, **inputs):
-        return self.model(**inputs)[0]
+        return [each for each in self.model(**inputs).values() if isinstance(each, torch.Tensor)]
 
 
 class UNet(nn.Module):
@@ -50,7 +50,7 @@ class UNet(nn.Module):
 
 def of(name, **options):
     config = getattr(transformers, f"{name.partition('For')[0].partition('LMHead')[0].removesuffix('Model')}Config")
-    return FirstOutput(getattr(transformers, name)(config(**options)))
+    return TensorOutputs(getattr(transformers, name)(config(**options)))
 
 
 def tokens(count=32):

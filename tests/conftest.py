@@ -124,6 +124,11 @@ def fresh_devices():
         each.cache_clear()
 
 
+def checks(result):
+    """Those of the first test of `Project.check`, by metric."""
+    return {check["metric"]: check for check in result.tests[0]["checks"]}
+
+
 class Project:
     """A user's repository: model.onnx and a test of it."""
 

@@ -13,58 +13,22 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ..core.cores import usable_cores
 from ..core.progress import Progress
-from ..core.results import Result
 from ..subjects.base import Runner, Sample, Side
-from . import timing
-from .timing import SHORTEST_S, Clock, Samples, calls_in
-from .worker import Worker, start_workers
+from . import pacing, timing
+from .pacing import Pacing, Visit
+from .timing import SHORTEST_S, Clock, Samples
+from .worker import Worker, start_workers, together
 
-T = TypeVar("T")
-
-_FITS_CORE_CACHE_BYTES = 1 << 20
-_LARGE_BYTES = 16 << 20
-# Operations per byte. From the second, reading memory is a small part of the time, wherever the pages lie.
-_MEMORY_BOUND_BELOW, _COMPUTE_BOUND_FROM = 4, 24
-
-
-class _Pace(NamedTuple):
-    """How one side is visited."""
-
-    timed_s: float
-    most_timed: int
-    refill_s: float
-    most_dropped: int
-    slow_call_s: float
-    """A call this long refills the caches by itself, or outgrows them, and needs no dropped call before it."""
-
-
-_PACE = _Pace(timed_s=1e-3, most_timed=100, refill_s=2e-3, most_dropped=4, slow_call_s=10e-3)
-_MEMORY_BOUND_PACE = _Pace(timed_s=3e-3, most_timed=8, refill_s=6e-3, most_dropped=12, slow_call_s=5e-3)
-"""The shared cache keeps the other side's weights until ours have been read many times."""
-
-_ALIKE = 4
 _WARM_PROCESS_WARMUP_S = 50e-3
 """A process that has held the model before has its memory already, so one slow call is warm-up enough."""
-_QUICK_PAIRS, _QUICK_PAIR_S = 4, 20e-3
-_MAX_PAIRS = 8
-_MEMORY_BOUND_PAIRS = 32
-"""Other programs' use of the shared cache changes from moment to moment, and only many visits cancel it."""
-_VARYING_CALLS, _VARYING_VISIT_CALLS = 64, 5
-"""In a round and in a visit, of a side whose calls differ in their work: enough to meet one call in twenty."""
-
 # Shares of `max_time`.
 _WARMUP_SHARE = 1 / 40
-_MEMORY_BOUND_ROUND_SHARE = 1 / 60
-_ROUND_SHARE = 1 / 20
-_VARYING_ROUND_SHARE = 1 / 10
-_SINGLE_USE_ROUND_SHARE = 1 / 40
 _SLOW_OPENING_SHARE = 1 / 10
 _ROUND_MARGIN = 1.1
 _ROUNDS_OPENED_FREE = 8
@@ -107,43 +71,6 @@ class Replay:
         return [each.mean_log_ratio for each in self.rounds]
 
 
-def together(
-    jobs: Sequence[Callable[[], T]], workers: Sequence[Worker], on_cpu: bool, *, last_leads: bool = False
-) -> list[T]:
-    """Does one job for each worker, at the same time if each has a process and a core.
-
-    That is quicker, and the processes then draw on the same free pages. Whichever leads can still get better ones.
-    """
-    order = sorted(range(len(jobs)), reverse=last_leads)
-    if on_cpu and len(set(workers)) == len(jobs) <= len(usable_cores()) and all(each.is_apart for each in workers):
-        threads = ThreadPoolExecutor(len(jobs), "nnperf-opening")
-        try:
-            futures = {index: threads.submit(jobs[index]) for index in order}
-            results = {index: future.result() for index, future in futures.items()}
-        finally:
-            threads.shutdown(wait=False)  # A job that is still running ends with its worker.
-    else:
-        results = {index: jobs[index]() for index in order}
-    return [results[index] for index in range(len(jobs))]
-
-
-def _operations_per_byte(counts: Result) -> float:
-    return (counts.macs + counts.elementwise_flops) / max(counts.memory_bytes, 1)
-
-
-def _is_memory_bound(counts: Result) -> bool:
-    return counts.memory_bytes > _FITS_CORE_CACHE_BYTES and _operations_per_byte(counts) < _MEMORY_BOUND_BELOW
-
-
-def _feels_its_pages(counts: Result) -> bool:
-    is_large = counts.memory_bytes > _LARGE_BYTES
-    return _is_memory_bound(counts) or (is_large and _operations_per_byte(counts) < _COMPUTE_BOUND_FROM)
-
-
-def _varies(side: Side) -> bool:
-    return side.subject.calls_differ(side.counts)
-
-
 def _middle_mean(values: Sequence[float]) -> float:
     """The mean of the middle half. Unlike a median, it is steady when the side that leads a pair is always quicker."""
     cut = len(values) // 4
@@ -154,8 +81,11 @@ class _Open(NamedTuple):
     runner: Runner
     samples: Samples
     call_s: float
-    fewest_calls: int
-    """In a visit."""
+
+    def visit(self, visit: Visit) -> list[Sample]:
+        runs = self.runner.run(visit.calls, visit.dropped)
+        self.samples.runs += runs
+        return runs
 
 
 class _Rounds(contextlib.ExitStack):
@@ -165,19 +95,21 @@ class _Rounds(contextlib.ExitStack):
         super().__init__()
         self._sides, self._max_time = (old, new), new.subject.settings.max_time
         self._clock = timing.clock_for(old.subject, new.subject)
-        is_of_calls = any(side.subject.is_call for side in self._sides)
-        self.replay = Replay(Samples.of(old.subject), Samples.of(new.subject), self._clock, is_of_calls)
-        self.replay.shares_a_process = any(
-            each.is_call and each.program.in_this_process for each in (old.subject, new.subject)
+        calls = [side.subject for side in self._sides if side.subject.is_call]
+        self.replay = Replay(
+            old=Samples.of(old.subject),
+            new=Samples.of(new.subject),
+            clock=self._clock,
+            is_of_calls=bool(calls),
+            shares_a_process=any(each.program.in_this_process for each in calls),
+            varies=any(side.subject.calls_differ(side.counts) for side in self._sides),
         )
         self._on_cpu = old.subject.device.is_cpu and new.subject.device.is_cpu
-        self._apart = self._on_cpu and any(_feels_its_pages(side.counts) for side in self._sides)
-        self._huge_pages = self._apart or (self._on_cpu and new.counts.memory_bytes > _LARGE_BYTES)
+        feels_pages = self._on_cpu and any(pacing.feels_its_pages(side.counts) for side in self._sides)
+        is_large = self._on_cpu and new.counts.memory_bytes > pacing.LARGE_BYTES
         self.is_single_use = any(side.subject.program.is_single_use for side in self._sides)
-        if self.is_single_use:
-            self._apart, self._huge_pages = True, False
-        self._memory_bound = self._on_cpu and any(_is_memory_bound(side.counts) for side in self._sides)
-        self.replay.varies = _varies(old) or _varies(new)
+        self._apart = feels_pages or self.is_single_use
+        self._huge_pages = (feels_pages or is_large) and not self.is_single_use
         self._random = random.Random()
         self._processes = self.enter_context(contextlib.ExitStack())
         self._workers: list[Worker] = []
@@ -196,8 +128,7 @@ class _Rounds(contextlib.ExitStack):
             budget_s = min(budget_s, _WARM_PROCESS_WARMUP_S)
         call_s = timing.warm_up(side.subject, runner, samples, budget_s)
         call_s = call_s or runner.run(1)[0].wall_s  # With no warm-up, one call sizes the visits.
-        is_quick = _VARYING_VISIT_CALLS * call_s < self._max_time * _WARMUP_SHARE
-        return _Open(runner, samples, call_s, _VARYING_VISIT_CALLS if _varies(side) and is_quick else 1)
+        return _Open(runner, samples, call_s)
 
     def _open_sides(self) -> None:
         started = time.perf_counter()
@@ -216,33 +147,15 @@ class _Rounds(contextlib.ExitStack):
                 worker.confine(core)
         self.opening_s = time.perf_counter() - started
 
-    def _visit(self, side: _Open) -> list[Sample]:
-        """A few timed calls, after some that bring back what the other side pushed out of the caches."""
-        pace = _MEMORY_BOUND_PACE if self._memory_bound else _PACE
-        quickest_s, slowest_s = sorted(each.call_s for each in self._open)
-        # Each further call finds the caches warmer, so sides that are at all alike must get the same number.
-        call_s = quickest_s if slowest_s < _ALIKE * quickest_s else side.call_s
-        dropped = 0 if slowest_s > pace.slow_call_s else min(calls_in(pace.refill_s, call_s), pace.most_dropped)
-        calls = max(min(calls_in(pace.timed_s, call_s), pace.most_timed), side.fewest_calls)
-        runs = side.runner.run(calls, dropped)
-        side.samples.runs += runs
-        return runs
-
-    def _has_enough_pairs(self, pairs: int, calls: int, spent_s: float) -> bool:
-        """A round that was slow to open is worth more visits. They come in twos, so that each side leads once."""
-        pair_s = sum(each.call_s for each in self._open)
-        if pair_s > self._max_time * _ROUND_SHARE:
-            return pairs >= 1
-        varying_share = _SINGLE_USE_ROUND_SHARE if self.is_single_use else _VARYING_ROUND_SHARE
-        if self.replay.varies and calls < _VARYING_CALLS and spent_s < self._max_time * varying_share:
-            return False
-        fewest = _QUICK_PAIRS if pair_s < _QUICK_PAIR_S else 2
-        if pairs % 2 or pairs < fewest:
-            return False
-        if self._memory_bound:
-            worth_s = min(2 * self.opening_s, self._max_time * _MEMORY_BOUND_ROUND_SHARE)
-            return pairs >= _MEMORY_BOUND_PAIRS or spent_s >= worth_s
-        return pairs >= _MAX_PAIRS or 2 * spent_s >= self.opening_s
+    def _pacing(self) -> Pacing:
+        return Pacing(
+            call_s=tuple(each.call_s for each in self._open),
+            varies=tuple(side.subject.calls_differ(side.counts) for side in self._sides),
+            is_memory_bound=self._on_cpu and any(pacing.is_memory_bound(side.counts) for side in self._sides),
+            is_of_calls=self.replay.is_of_calls,
+            opening_s=self.opening_s,
+            max_time=self._max_time,
+        )
 
     def _keeps_runners(self) -> bool:
         """On an accelerator, a session that is slow to open serves every round."""
@@ -252,19 +165,17 @@ class _Rounds(contextlib.ExitStack):
         """Returns how long the next is likely to take."""
         if not self._keeps_runners():
             self._open_sides()
-        old, new = self._open
+        (old, new), pace = self._open, self._pacing()
         started, waited_s = time.perf_counter(), self._waited_s()
         ratios: list[float] = []
         old_leads = len(self.replay.rounds) % 4 in (0, 3)  # Each order of visits meets each order of opening.
         all_old: list[Sample] = []
         all_new: list[Sample] = []
-        while not self._has_enough_pairs(
-            len(ratios), self._varying_calls(all_old, all_new), time.perf_counter() - started
-        ):
+        while not pace.has_enough(len(ratios), time.perf_counter() - started):
             if old_leads:
-                old_runs, new_runs = self._visit(old), self._visit(new)
+                old_runs, new_runs = old.visit(pace.visit(0)), new.visit(pace.visit(1))
             else:
-                new_runs, old_runs = self._visit(new), self._visit(old)
+                new_runs, old_runs = new.visit(pace.visit(1)), old.visit(pace.visit(0))
             ratios.append(math.log(self._typical_s(new_runs) / self._typical_s(old_runs)))
             all_old += old_runs
             all_new += new_runs
@@ -275,9 +186,6 @@ class _Rounds(contextlib.ExitStack):
         self.replay.rounds.append(Round(_middle_mean(ratios), math.log(mean_ratio), is_crowded))
         timing.time_transfers(self._sides[1].subject, new.runner, new.samples)
         return visits_s if self._keeps_runners() else visits_s + self.opening_s
-
-    def _varying_calls(self, *runs: Sequence[Sample]) -> int:
-        return min((len(each) for each, side in zip(runs, self._sides, strict=True) if _varies(side)), default=0)
 
     def _typical_s(self, runs: Sequence[Sample]) -> float:
         return max(statistics.median(map(self._clock.read, runs)), SHORTEST_S)

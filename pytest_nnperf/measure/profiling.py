@@ -13,9 +13,8 @@ from typing import NamedTuple
 from ..core.progress import Progress
 from ..core.results import Result
 from ..subjects.base import PROFILER_WARMUP_RUNS, Runner, Side
-from .paired import together
 from .timing import Samples, calls_in, time_transfers
-from .worker import start_worker, start_workers
+from .worker import start_worker, start_workers, together
 
 
 class _Effort(NamedTuple):

@@ -8,9 +8,8 @@ from functools import partial
 from typing import NamedTuple
 
 from ..subjects.base import Output, Side
-from .paired import together
 from .timing import Clock
-from .worker import Worker, start_worker
+from .worker import Worker, start_worker, together
 
 
 class Start(NamedTuple):

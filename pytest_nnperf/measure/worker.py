@@ -12,14 +12,18 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
+from ..core.cores import usable_cores
 from ..core.errors import NnperfError, brief
 from ..core.units import format_seconds
 from ..subjects.base import Failure, Output, Program, Recipe, Runner, RunnerError, Sample
 from . import processes, system
 from .server import Server
+
+T = TypeVar("T")
 
 LEAST_PATIENCE_S = 5.0
 """However small `max_time` is, a busy machine may hold a healthy run up for this long."""
@@ -274,3 +278,23 @@ def start_workers(
         if program.is_single_use:
             worker.keep_freed_memory()
     return workers
+
+
+def together(
+    jobs: Sequence[Callable[[], T]], workers: Sequence[Worker], on_cpu: bool, *, last_leads: bool = False
+) -> list[T]:
+    """Does one job for each worker, at the same time if each has a process and a core.
+
+    That is quicker, and the processes then draw on the same free pages. Whichever leads can still get better ones.
+    """
+    order = sorted(range(len(jobs)), reverse=last_leads)
+    if on_cpu and len(set(workers)) == len(jobs) <= len(usable_cores()) and all(each.is_apart for each in workers):
+        threads = ThreadPoolExecutor(len(jobs), "nnperf-opening")
+        try:
+            futures = {index: threads.submit(jobs[index]) for index in order}
+            results = {index: future.result() for index, future in futures.items()}
+        finally:
+            threads.shutdown(wait=False)  # A job that is still running ends with its worker.
+    else:
+        results = {index: jobs[index]() for index in order}
+    return [results[index] for index in range(len(jobs))]

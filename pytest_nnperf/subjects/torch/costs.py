@@ -116,10 +116,13 @@ def _users_cost(call: TorchCall) -> Cost | None:
 
 
 def cost_of(call: TorchCall, rule: Rule | None) -> Cost | None:
-    """None if there is no formula."""
+    """None if there is no formula, or it does not fit this form of the op."""
     if rule is None:
         return _users_cost(call)
-    cost = rule(call)
+    try:
+        cost = rule(call)
+    except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
+        return None  # Another release of torch may give the op other arguments, and that must not end the call.
     if call.name.startswith("_fft") or not any(each.is_complex() for each in call.inputs):
         return cost
     return replace(
