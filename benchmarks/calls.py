@@ -10,6 +10,7 @@ It needs tokenizers, and downloads all-MiniLM-L6-v2.
 
 import argparse
 import json
+import os
 import random
 import re
 import shutil
@@ -103,7 +104,13 @@ def commit(repo, sources):
 
 def pytest_in(repo, *arguments):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:randomly", *arguments]
-    return subprocess.run(command, cwd=repo, env=project.ENVIRONMENT, capture_output=True, text=True)
+    return subprocess.run(
+        command,
+        cwd=repo,
+        env=os.environ | {"PYTHONPATH": project.ENVIRONMENT["PYTHONPATH"]},
+        capture_output=True,
+        text=True,
+    )
 
 
 def prepare(folder):

@@ -9,7 +9,7 @@ from pytest_nnperf.references import twin
 from tests import models
 from tests.baseline.test_twins import LIMIT, made
 from tests.models import make, node, rand
-from tests.plugin.test_production import sometimes_slow
+from tests.plugin.test_tails import sometimes_slow
 
 
 def recorded(project):
