@@ -10,7 +10,6 @@ It needs tokenizers, and downloads all-MiniLM-L6-v2.
 
 import argparse
 import json
-import os
 import random
 import re
 import shutil
@@ -107,7 +106,7 @@ def pytest_in(repo, *arguments):
     return subprocess.run(
         command,
         cwd=repo,
-        env=os.environ | {"PYTHONPATH": project.ENVIRONMENT["PYTHONPATH"]},
+        env=project.WITH_ALL_PLUGINS,
         capture_output=True,
         text=True,
     )
@@ -119,9 +118,7 @@ def prepare(folder):
         shutil.rmtree(repo, ignore_errors=True)
         (repo / "weights").mkdir(parents=True)
         for file in ("tokenizer.json", "onnx/model.onnx"):
-            shutil.copy(
-                hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", file), repo / "weights" / Path(file).name
-            )
+            shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", file), repo / "weights" / Path(file).name)
         git(repo, "init")
         (repo / ".gitignore").write_text("weights/\n__pycache__/\n.benchmarks/\n")
         off = ", ".join(f'{name} = "off"' for name in gating.COUNTS_OFF)

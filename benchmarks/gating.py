@@ -7,7 +7,7 @@ from unittest import mock
 from pytest_nnperf.core.metrics import COUNTS
 from pytest_nnperf.core.progress import quiet
 from pytest_nnperf.core.settings import Settings
-from pytest_nnperf.gate import measuring, proof, run
+from pytest_nnperf.gate import measuring, proof, run, sides
 from pytest_nnperf.references.recorded import Slot
 from pytest_nnperf.references.shelf import Shelf
 from pytest_nnperf.subjects.loading import Given
@@ -44,7 +44,7 @@ def trial(model, folder, test, tolerance, **settings):
     """Gates a file against the baseline of a test. It is timed from the file to the finished comparison."""
     started = time.perf_counter()
     with (
-        run.open_side(Given(model), _settings(tolerance, **settings), folder) as side,
+        sides.open_side(Given(model), _settings(tolerance, **settings), folder) as side,
         contextlib.closing(Shelf()) as shelf,
     ):
         situation = run.beside_baseline(side, Slot(folder, folder / "baselines", test, None), shelf)
@@ -70,7 +70,7 @@ def trial(model, folder, test, tolerance, **settings):
 def recording(model, folder, profile=None, **settings):
     """Makes and proves a twin, which is all that decides whether a recording keeps it."""
     with (
-        run.open_side(Given(model), _settings({}, **settings), folder) as side,
+        sides.open_side(Given(model), _settings({}, **settings), folder) as side,
         contextlib.closing(Shelf()) as shelf,
     ):
         found = proof.prove(side, profile, shelf, quiet)

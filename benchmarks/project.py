@@ -7,7 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-ENVIRONMENT = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
+WITH_ALL_PLUGINS = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+ENVIRONMENT = WITH_ALL_PLUGINS | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "pytest_nnperf.plugin", "--nnperf-device=cpu"]
 
 

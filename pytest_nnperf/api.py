@@ -13,7 +13,8 @@ from .core.progress import Progress, quiet
 from .core.results import Result
 from .core.settings import Settings, Source
 from .gate.plan import Situation
-from .gate.run import check, open_side
+from .gate.run import check
+from .gate.sides import open_side
 from .references.kinds import Other, Unwanted
 from .subjects.base import Side
 from .subjects.loading import Given

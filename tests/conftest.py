@@ -11,10 +11,11 @@ import pytest
 import pytest_nnperf.cli.commands
 import pytest_nnperf.plugin.fixture
 from pytest_nnperf.core.results import Roofline
-from pytest_nnperf.measure import worker
+from pytest_nnperf.measure import processes, worker
 from pytest_nnperf.subjects.onnx import subject
 from pytest_nnperf.subjects.onnx.runtime import devices, session
 from tests import models
+from tests.repos import Repo
 
 ONE_TEST = """
 def test_model(nnperf):
@@ -29,10 +30,6 @@ def pytest_configure():
     import jinja2  # noqa: F401
     import jsonschema  # noqa: F401
     import tomli  # noqa: F401
-
-    import pytest_nnperf.plugin.summary
-    import pytest_nnperf.report.github
-    import pytest_nnperf.report.render  # noqa: F401
 
     software_vulkan = "/usr/lib/chromium/vk_swiftshader_icd.json"
     if os.path.exists(software_vulkan) and not os.path.exists("/dev/dri"):
@@ -205,3 +202,22 @@ def cli(capsys):
         return code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def repo(project):
+    return Repo(project)
+
+
+@pytest.fixture
+def workers(monkeypatch):
+    """The program of each worker that is started."""
+    started, start = [], processes.start
+
+    def noting(program, *arguments, **options):
+        if program.is_single_use:
+            started.append(program)
+        return start(program, *arguments, **options)
+
+    monkeypatch.setattr(processes, "start", noting)
+    return started

@@ -15,12 +15,12 @@ jobs:
       - uses: actions/checkout@v4
         with:
           lfs: true
-          fetch-depth: 0 # A call is timed against its old code.
+          fetch-depth: 0 # For the merge base, and for a call's old code.
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
       - run: pip install -r requirements.txt
-      - run: pytest --nnperf --nnperf-report=nnperf.md --nnperf-report=nnperf.html
+      - run: pytest --nnperf --nnperf-against="origin/$GITHUB_BASE_REF" --nnperf-report=nnperf.md --nnperf-report=nnperf.html
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

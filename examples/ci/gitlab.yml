@@ -8,7 +8,7 @@ default:
 
 variables:
   ORT_DISABLE_TELEMETRY: "1"
-  GIT_DEPTH: "0" # A call is timed against its old code.
+  GIT_DEPTH: "0" # For the merge base, and for a call's old code.
 
 nnperf:
   stage: test
@@ -16,7 +16,10 @@ nnperf:
     matrix:
       - SHARD: [vision, text]
   script:
-    - pytest "tests/$SHARD" --nnperf --nnperf-report="nnperf-$SHARD.json" --junitxml="junit-$SHARD.xml"
+    - git fetch origin "$CI_DEFAULT_BRANCH:refs/remotes/origin/$CI_DEFAULT_BRANCH"
+    - >-
+      pytest "tests/$SHARD" --nnperf --nnperf-against="origin/$CI_DEFAULT_BRANCH"
+      --nnperf-report="nnperf-$SHARD.json" --junitxml="junit-$SHARD.xml"
   artifacts:
     when: always
     paths: [nnperf-*.json]

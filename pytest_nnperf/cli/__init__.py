@@ -6,23 +6,34 @@ import contextlib
 import io
 import os
 import sys
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Callable, Sequence
 
 from ..core.errors import NnperfError
 from ..report.tables import printable
 from .arguments import parser
+from .given import deliver
+
+
+def _command(arguments: Namespace) -> Callable[[Namespace], tuple[str, int]]:
+    """Each is imported only now, so that --help and `log` need not load onnx."""
+    from . import history
+
+    if arguments.command in ("log", "bisect") or (arguments.command == "diff" and history.is_of_history(arguments)):
+        return getattr(history, arguments.command)  # type: ignore[no-any-return]
+    from . import commands
+
+    return getattr(commands, arguments.command)  # type: ignore[no-any-return]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
-    from . import commands  # Only now, so that --help need not load onnx.
-
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with contextlib.redirect_stdout(sys.stderr):  # Converters print, and the output may be JSON.
-            output, code = getattr(commands, arguments.command)(arguments)
-        commands.deliver(output, arguments)
+            output, code = _command(arguments)(arguments)
+        deliver(output, arguments)
     except NnperfError as error:
         print("nnperf: error: " + "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         return 2

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..core import settings
 from ..report import options
 
-_NOT_SETTINGS = ("baseline_dir", "baseline", "machine", "outputs", "twin")
+_NOT_SETTINGS = ("baseline_dir", "baseline", "machine", "outputs", "twin", "against")
 SETTINGS = tuple(name for name in settings.HELP if name not in _NOT_SETTINGS)
 
 
@@ -30,10 +30,9 @@ def _add_inputs(command: argparse.ArgumentParser) -> None:
     group.add_argument("--output-name", action="append", default=[], metavar="NAME", help="compute only this output")
 
 
-def _add_settings(command: argparse.ArgumentParser) -> None:
+def _add_settings(command: argparse.ArgumentParser, *more: str) -> None:
     group = command.add_argument_group("settings (these beat [tool.nnperf] in pyproject.toml)")
-    group.add_argument("--no-timing", action="store_true", help="count only")
-    for name in SETTINGS:
+    for name in (*SETTINGS, *more):
         group.add_argument(flag(name), action="append", metavar="VALUE", help=settings.HELP[name])
 
 
@@ -54,7 +53,7 @@ def _add_view(command: argparse.ArgumentParser, default: str) -> None:
 def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(
         prog="nnperf",
-        description="Count, time and compare models that run on onnxruntime.",
+        description="Count, time and compare models, and follow them through git's history.",
         epilog="Exit codes: 0, 1 for a regression, 2 for an error.",
     )
     root.add_argument("--version", action="version", version=f"%(prog)s {metadata.version('pytest-nnperf')}")
@@ -66,20 +65,33 @@ def parser() -> argparse.ArgumentParser:
             added.add_argument(positional, metavar=positional.upper())
         return added
 
-    for added, default in (
-        (command("profile", "show where a model's time, FLOPs and memory go", "model"), "summary"),
-        (command("diff", "check a new model against an old one", "old", "new"), "the checks and the changed ops"),
-    ):
+    profile = command("profile", "show where a model's time, FLOPs and memory go", "model")
+    diff = command("diff", "check a new model, baseline or revision against an old one", "old", "new")
+    diff.add_argument("--test", help="of two revisions, only the tests under this pytest node id")
+    for added, default in ((profile, "summary"), (diff, "the checks and the changed ops")):
+        added.add_argument("--no-timing", action="store_true", help="count only")
         _add_output(added, options.FORMATS)
         _add_inputs(added)
         _add_view(added, default)
-        _add_settings(added)
+    _add_settings(profile)
+    log = command("log", "list the commits that changed each test's baseline")
+    log.add_argument("test", nargs="?", metavar="TEST", help="a pytest node id (default: all tests)")
+    log.add_argument("--since", metavar="REV", help="only the commits after this revision")
+    log.add_argument("--replay", action="store_true", help="time each revision in turn with the newest")
+    bisect = command("bisect", "find the first commit at which a test fails against a good revision", "test")
+    bisect.add_argument("--good", required=True, metavar="REV")
+    bisect.add_argument("--bad", default="HEAD", metavar="REV", help="default: HEAD")
+    bisect.add_argument("--name", help="which of the test's calls of the fixture (default: the first)")
+    for added in (log, bisect):
+        _add_output(added, options.FORMATS[:-1])
+    for added in (diff, log, bisect):
+        _add_settings(added, "baseline_dir")
     inspect = command("inspect", "list a model's inputs, outputs and ops, with a test to paste", "model")
     _add_output(inspect, options.FORMATS[:-1])
     _add_inputs(inspect)
     report = command("report", "merge the JSON reports of pytest runs, and render them")
     report.add_argument("results", nargs="+", type=Path, metavar="RESULTS.json")
-    _add_output(report, options.FORMATS)
+    _add_output(report, (*options.FORMATS, *options.TRACKER_FORMATS))
     _add_view(report, "the verdicts")
     _add_output(command("devices", "list the devices that work here, and why the others do not"), options.FORMATS[:-1])
     return root

@@ -1,16 +1,14 @@
-"""One function per command. Each returns its output and its exit code."""
+"""The commands on models and reports. Each returns its output and its exit code."""
 
 from __future__ import annotations
 
 import re
-import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from ..api import Request
 from ..core.errors import NnperfError
-from ..core.files import write_output
 from ..core.progress import ProgressLine
 from ..core.settings import Settings, project_settings
 from ..report import inspection, options, render, run
@@ -18,26 +16,13 @@ from ..report.tables import Block, Column, Table, Text
 from ..subjects.onnx.model.load import open_model
 from ..subjects.onnx.runtime import devices as runtime_devices
 from ..subjects.paths import read_npz
-from .arguments import SETTINGS, flag
-
-_SUFFIXES = {".md": "markdown", ".csv": "csv", ".json": "json", ".html": "html", ".htm": "html"}
-_FILE_WIDTH = 120
-
-
-def _format(arguments: Namespace) -> str:
-    suffix = arguments.output.suffix.lower() if arguments.output else ""
-    return str(arguments.format or _SUFFIXES.get(suffix, "text"))
+from .arguments import flag
+from .given import format_of, progress_line, setting_flags, view_options
 
 
 def _settings(arguments: Namespace) -> Settings:
-    texts = {name: uses for name in SETTINGS if (uses := getattr(arguments, name, None))}
-    settings = project_settings(Path.cwd()).with_flags(texts, flag)
+    settings = project_settings(Path.cwd()).with_flags(setting_flags(arguments), flag)
     return settings.merged({"outputs": arguments.output_name or None}, "--output-name")
-
-
-def _view_options(arguments: Namespace) -> dict[str, Any]:
-    chosen = {name: getattr(arguments, name, None) for name in options.HELP}
-    return chosen | {"width": chosen["width"] or (_FILE_WIDTH if arguments.output else None)}
 
 
 def _pairs(texts: list[str], option: str, pattern: str, example: str) -> dict[str, list[int]]:
@@ -68,32 +53,26 @@ def _inputs(arguments: Namespace) -> Any:
     return arguments.inputs or shapes or None
 
 
-def _progress() -> ProgressLine:
-    return ProgressLine(
-        (lambda text: print(text, end="", file=sys.stderr, flush=True)) if sys.stderr.isatty() else None
-    )
-
-
 def _plain(blocks: list[Block], arguments: Namespace) -> tuple[str, int]:
-    return render.render_blocks(blocks, _format(arguments), options.parse_options(_view_options(arguments))), 0
+    return render.render_blocks(blocks, format_of(arguments), options.parse_options(view_options(arguments))), 0
 
 
 def _request(arguments: Namespace, progress: ProgressLine) -> Request:
-    options.parse_options(_view_options(arguments))  # A misspelt option should not cost a whole measurement.
+    options.parse_options(view_options(arguments))  # A misspelt option should not cost a whole measurement.
     given = _inputs(arguments), _dims(arguments), _settings(arguments)
-    return Request(*given, not arguments.no_timing, progress, is_reported=_format(arguments) == "html")
+    return Request(*given, not arguments.no_timing, progress, is_reported=format_of(arguments) == "html")
 
 
 def profile(arguments: Namespace) -> tuple[str, int]:
-    with _progress() as progress:
+    with progress_line() as progress:
         result = _request(arguments, progress).measure(arguments.model)
-    return result.view(arguments.view or "summary", format=_format(arguments), **_view_options(arguments)), 0
+    return result.view(arguments.view or "summary", format=format_of(arguments), **view_options(arguments)), 0
 
 
 def diff(arguments: Namespace) -> tuple[str, int]:
-    with _progress() as progress:
+    with progress_line() as progress:
         comparison = _request(arguments, progress).compare(arguments.old, arguments.new)
-    output = comparison.view(arguments.view or "diff", format=_format(arguments), **_view_options(arguments))
+    output = comparison.view(arguments.view or "diff", format=format_of(arguments), **view_options(arguments))
     return output, int(not comparison.passed)
 
 
@@ -106,8 +85,8 @@ def inspect(arguments: Namespace) -> tuple[str, int]:
 
 
 def report(arguments: Namespace) -> tuple[str, int]:
-    merged, chosen = run.read(arguments.results), options.parse_options(_view_options(arguments))
-    return render.render_run(merged, _format(arguments), chosen, arguments.view), int(merged.failed)
+    merged, chosen = run.read(arguments.results), options.parse_options(view_options(arguments))
+    return render.render_run(merged, format_of(arguments), chosen, arguments.view), int(merged.failed)
 
 
 def devices(arguments: Namespace) -> tuple[str, int]:
@@ -128,11 +107,3 @@ def devices(arguments: Namespace) -> tuple[str, int]:
     return _plain(
         [Table("devices", "", columns, sorted(rows, key=lambda row: row["works"] == "no")), Text(automatic)], arguments
     )
-
-
-def deliver(output: str, arguments: Namespace) -> None:
-    path = arguments.output
-    if path is None or str(path) in ("-", "/dev/stdout"):
-        print(output, end="", flush=True)
-    else:
-        write_output(path, output)

@@ -135,6 +135,22 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class Base:
+    """A test at the merge base with the revision in `against`."""
+
+    revision: str
+    commit: str
+    test: str = ""
+    """What it was called there."""
+    comparison: Comparison | None = None
+    is_new: bool = False
+    note: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"comparison": self.comparison and self.comparison.to_dict()}
+
+
+@dataclass(frozen=True)
 class Record:
     """One entry of a report: the comparison of one model in one test."""
 
@@ -148,6 +164,9 @@ class Record:
     """The command that records the current state, where one would help."""
     location: str = ""
     """The test's file and line."""
+    base: Base | None = None
+    accepted: tuple[Check, ...] = ()
+    """The checks that fail against `base`, and that the test's own baseline has accepted."""
 
     @property
     def title(self) -> str:
@@ -161,7 +180,7 @@ class Record:
         own = ("nodeid", "name", "outcome", "against", "accept", "location")
         entry = {name: getattr(self, name) for name in own} | self.comparison.to_dict()
         del entry["passed"]  # `outcome` says that, and an update passes what its checks fail.
-        return entry
+        return entry | {"accepted": to_plain(self.accepted), "base": self.base and self.base.to_dict()}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Record:

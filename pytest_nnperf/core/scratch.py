@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 # No handler runs on SIGKILL, so another process does the removing. Its input closes when this process has gone.
@@ -55,3 +55,14 @@ def folder() -> Iterator[Path]:
     os.makedirs(root, mode=0o700, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=root, ignore_cleanup_errors=True) as path:
         yield Path(path)
+
+
+class ScratchFiles(contextlib.ExitStack):
+    """Paths in a folder that is made when the first is asked for, and removed when this is closed."""
+
+    @cached_property
+    def _folder(self) -> Path:
+        return self.enter_context(folder())
+
+    def new_path(self) -> str:
+        return str(self._folder / os.urandom(6).hex())

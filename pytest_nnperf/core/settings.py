@@ -88,7 +88,9 @@ class Settings:
     outputs: tuple[str, ...] = _setting((), list_of(TEXT), "outputs to compute (default: all)")
     machine: str | None = _setting(None, TEXT, "label for machine-bound times (default: derived)")
     fail_on: tuple[str, ...] = _setting(
-        (), list_of(one_of("inconclusive", "improved", "stale")), "also fail on any of: inconclusive, improved, stale"
+        (),
+        list_of(one_of("inconclusive", "improved", "stale", "accepted")),
+        "also fail on any of: inconclusive, improved, stale, accepted",
     )
     allow_uncounted: tuple[str, ...] = _setting((), list_of(TEXT), "op types that may go without a count")
     conv_transpose: str = _setting(
@@ -110,6 +112,7 @@ class Settings:
     runtime: str = _setting(
         "onnxruntime", one_of("onnxruntime", "torch"), "what runs a torch module: onnxruntime, or torch itself"
     )
+    against: str | None = _setting(None, TEXT, "also judge against the merge base with this git revision")
 
     layers: tuple[_Layer, ...] = field(default=(), compare=False, repr=False)
     """What was given, lowest precedence first."""

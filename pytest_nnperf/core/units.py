@@ -125,7 +125,10 @@ def format_seconds(value: float) -> str:
     return _scaled(round(value * 1e6, 2), 1000, ("us", "ms", "s"))
 
 
-def format_change(ratio: float) -> str:
+def format_change(ratio: float, interval: Sequence[float] | None = None) -> str:
+    if interval:
+        low, high = ((bound - 1) * 100 for bound in interval)
+        return f"{format_change(ratio)} ({low:.1f}..{high:.1f})"
     """1.2 is "+20.0%"."""
     return f"{(ratio - 1) * 100:+.1f}%".replace("-0.0%", "+0.0%")
 

@@ -9,6 +9,8 @@ from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check
 from ..core.metrics import METRICS
 from ..core.results import Result
 from ..core.units import format_bytes, format_change
+from ..references.baseline.document import SCHEMA_VERSION
+from ..references.kinds import Other
 from . import counts
 from .plan import Situation
 
@@ -39,7 +41,8 @@ def allow(situation: Situation, checks: Sequence[Check], old: Result, new: Resul
 
     Neither holds for a metric whose tolerance the user has given.
     """
-    version = situation.baseline.schema_version if situation.baseline else 1
+    is_revision = isinstance(situation.reference, Other) and situation.reference.is_revision
+    version = situation.baseline.schema_version if situation.baseline else SCHEMA_VERSION if is_revision else 1
 
     def allowed(check: Check) -> Check:
         if situation.settings.names_tolerance(check.metric) or check.verdict in (PASS, MISSING):

@@ -64,7 +64,7 @@ def _measured_checks(situation: Situation, plan: Plan, evidence: Evidence) -> It
     elif plan.parity is Parity.NO_OLD_VALUES:
         note = (
             "parity needs the real old model, and a baseline does not hold its weights. Pass the old model as "
-            'reference=, or record the baseline with twin="exact".'
+            'reference=, name a revision with --nnperf-against, or record the baseline with twin="exact".'
         )
         yield Check("parity", "baseline", MISSING, note=note)
     elif evidence.errors:

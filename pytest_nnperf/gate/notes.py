@@ -8,7 +8,7 @@ from ..core.checks import IMPROVED, Check, OpChange
 from ..core.metrics import Rule
 from ..core.results import Result
 from ..core.units import format_bytes, plural, some_of
-from ..references.kinds import NoOldCode, NoTwin, Recorded
+from ..references.kinds import NoOldCode, NoTwin, Other, Recorded
 from .evidence import Evidence
 from .plan import Drift, Latency, Parity, Plan, Situation
 from .times import FIXES_FOR_NO_TWIN
@@ -61,9 +61,9 @@ def _of_memory(situation: Situation, new: Result, checks: Sequence[Check]) -> It
 
 def _of_the_baseline(situation: Situation, plan: Plan, evidence: Evidence) -> Iterator[str]:
     reference, new, old = situation.reference, evidence.new, evidence.old
+    yield from reference.notes if isinstance(reference, Other | Recorded) else ()
     if not isinstance(reference, Recorded):
         return
-    yield from reference.notes
     if isinstance(reference.old, NoOldCode) and plan.latency is Latency.NOT_WANTED:
         yield f"Resident memory was not compared. {reference.old.message}"
     if plan.latency is Latency.NOT_COMPARABLE:

@@ -1,27 +1,20 @@
-"""The path of one subject through the gate: load and count, plan, measure, judge."""
+"""The path of one subject through the gate: plan, measure, judge."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from ..core.checks import Comparison
 from ..core.metrics import Budget
 from ..core.progress import Progress, quiet
-from ..core.settings import Settings
 from ..measure import processes
 from ..measure.machine import machine_key
-from ..measure.worker import start_worker
 from ..references import recorded, twin
-from ..references.kinds import NoOldCode, NoTwin, Other, Recorded
+from ..references.kinds import NoOldCode, NoTwin, Other, Recorded, Reference
 from ..references.recorded import Slot
 from ..references.shelf import Shelf
-from ..subjects import loading
-from ..subjects.base import Failure, RunnerError, Side
-from ..subjects.loading import Given
+from ..subjects.base import Failure, Identity, RunnerError, Side
 from .evidence import Evidence
 from .judge import judge
 from .measuring import gather, with_limits
@@ -36,26 +29,25 @@ class Finding(NamedTuple):
     comparison: Comparison
 
 
-@contextlib.contextmanager
-def open_side(given: Given, settings: Settings, root: Path) -> Iterator[Side]:
-    subject, case = loading.load(given, settings, root)
-    with contextlib.closing(subject):
-        yield Side(subject, case, subject.count(case, start_worker))
-
-
-def beside_baseline(new: Side, slot: Slot, shelf: Shelf, budgets: tuple[Budget, ...] = ()) -> Situation:
+def compared_with(
+    new: Side, reference: Reference, budgets: tuple[Budget, ...] = (), identity: Identity | None = None
+) -> Situation:
     subject = new.subject
-    processes.get_ready(subject.program)
-    identity = subject.identify(new.case)
     return Situation(
         counts=new.counts,
         settings=subject.settings,
-        reference=recorded.find(slot, new, identity, shelf),
+        reference=reference,
         budgets=budgets,
-        identity=identity,
+        identity=identity or subject.identify(new.case),
         machine=machine_key(subject.device, subject.settings),
         runtime=subject.runtime,
     )
+
+
+def beside_baseline(new: Side, slot: Slot, shelf: Shelf, budgets: tuple[Budget, ...] = ()) -> Situation:
+    processes.get_ready(new.subject.program)
+    identity = new.subject.identify(new.case)
+    return compared_with(new, recorded.find(slot, new, identity, shelf), budgets, identity)
 
 
 def _old_side(situation: Situation, planned: Plan, new: Side) -> Side | None:

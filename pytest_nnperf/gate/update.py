@@ -67,8 +67,7 @@ def _is_same_model(old: Baseline, new: Baseline) -> bool:
     def described(baseline: Baseline) -> object:
         entries = [document.op_entry(replace(op, source=None)) for op in baseline.counts.ops]
         counted = None if old.unrepeatable else (entries, [metric.of(baseline.counts) for metric in COUNTS])
-        owner = baseline.test, baseline.name
-        return owner, baseline.graph_sha256, set(baseline.counts.inputs), baseline.settings, baseline.revisions, counted
+        return baseline.graph_sha256, set(baseline.counts.inputs), baseline.settings, baseline.revisions, counted
 
     return described(old) == described(new)
 
@@ -85,11 +84,15 @@ def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:
     """Why the baseline on disk no longer describes the model. Empty if it does."""
     reference, comparison = finding.situation.reference, finding.comparison
     if not isinstance(reference, Recorded):
-        return ["new" if isinstance(reference, Unrecorded) else "repaired"]
+        if isinstance(reference, Unrecorded):
+            return [f"new, as {reference.doubt}" if reference.candidates else "new"]
+        return ["repaired"]
     old, reasons = reference.baseline, []
+    if reference.moved_from or (old.test, old.name) != (new.test, new.name):
+        reasons.append(f"moved from {reference.moved_from or old.test}")
     if not _is_same_model(old, new):
         changes = len(comparison.op_diff)
-        reasons.append(f"{plural(changes, 'op')} changed" if changes else "the graph or the test's name changed")
+        reasons.append(f"{plural(changes, 'op')} changed" if changes else "the graph changed")
     elif any(check.metric != "drift" and check.moved for check in comparison.checks):
         reasons.append("the same graph runs differently")
     elif old.twin == "exact" and old.weights_sha256 != new.weights_sha256:
@@ -118,15 +121,21 @@ def needs_proof(finding: Finding, new: Baseline) -> bool:
     return bool(_reasons_to_replace(finding, new)) or not (old and old.twin_sha256 and old.twin_proven)
 
 
-def _what_moved(comparison: Comparison) -> list[str]:
-    """Counts are exact, so any change in one is told. A time is told only if it moved beyond its tolerance."""
-    count_names = {metric.name for metric in COUNTS}
-    return [
-        f"{check.metric} {format_change(check.ratio) if check.ratio else 'changed'}"
-        for check in comparison.checks
-        if check.moved
-        or (check.kind == "baseline" and check.verdict != MISSING and check.metric in count_names and check.ratio != 1)
-    ]
+def what_moved(comparison: Comparison) -> list[str]:
+    """Small changes add up, so any in a count or in paired latency is told. Other figures must pass their tolerance."""
+    count_names, told = {metric.name for metric in COUNTS}, []
+    for check in (each for each in comparison.checks if each.kind == "baseline"):
+        is_recounted = check.metric in count_names and check.verdict != MISSING and check.ratio != 1
+        if check.moved or is_recounted or (check.metric == "latency" and check.interval):
+            told.append(f"{check.metric} {format_change(check.ratio, check.interval) if check.ratio else 'changed'}")
+    latency = next((each for each in comparison.checks if (each.metric, each.kind) == ("latency", "baseline")), None)
+    if comparison.reference and not (latency and (latency.interval or latency.ratio == 1 or latency.moved)):
+        told.append(
+            f"latency {format_change(latency.ratio)}, from one round"
+            if latency and latency.ratio
+            else "latency not compared"
+        )
+    return told
 
 
 def _reasons_to_amend(situation: Situation, old: Baseline, new: Baseline, proof: Proof | None) -> list[str]:
@@ -170,7 +179,7 @@ def _caveats(proof: Proof) -> list[str]:
 def plan_update(finding: Finding, new: Baseline, proof: Proof | None) -> Update | None:
     """The files to write, or None if those on disk still hold. There is a proof if `needs_proof` asked for one."""
     situation, old = finding.situation, finding.situation.baseline
-    moved, reasons = _what_moved(finding.comparison), _reasons_to_replace(finding, new)
+    moved, reasons = what_moved(finding.comparison), _reasons_to_replace(finding, new)
     if old and not reasons:
         reasons = _reasons_to_amend(situation, old, new, proof)
         if not reasons and not any(check.moved for check in finding.comparison.checks):
@@ -188,4 +197,6 @@ def plan_update(finding: Finding, new: Baseline, proof: Proof | None) -> Update 
         content = situation.reference.twin_content
         new = replace(new, counts=old.counts, twin_sha256=old.twin_sha256, unrepeatable=old.unrepeatable)
         new = replace(new, twin_factors=old.twin_factors, twin_proven=old.twin_proven)
-    return Update(document.dump(new), content, ", ".join([*moved, *reasons, *(_caveats(proof) if proof else ())]))
+    moved_from = situation.reference.moved_from if isinstance(situation.reference, Recorded) else None
+    summary = ", ".join([*moved, *reasons, *(_caveats(proof) if proof else ())])
+    return Update(document.dump(new), content, summary, moved_from)

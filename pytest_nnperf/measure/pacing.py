@@ -34,15 +34,15 @@ _MEMORY_BOUND_PAIRS = 32
 """Other programs' use of the shared cache changes from moment to moment, and only many visits cancel it."""
 _VARYING_CALLS, _VARYING_VISIT_CALLS = 64, 5
 """In a round and in a visit, of a side whose calls differ in their work: enough to meet one call in twenty."""
-_CODE_VISIT_S = 10e-3
-"""Any code may vary, and most does not. It gets as many calls, in visits short enough to cancel the machine's moods."""
+_CODE_CALLS, _CODE_VISIT_S = 40, 10e-3
+"""Any code may vary, and most does not. Its noise is mostly the luck of its process, so it gets shorter rounds."""
 
 # Shares of `max_time`.
 _MEMORY_BOUND_ROUND_SHARE = 1 / 60
 _ROUND_SHARE = 1 / 20
 _VARYING_VISIT_SHARE = 1 / 40
 _VARYING_ROUND_SHARE = 1 / 10
-_CODE_ROUND_SHARE = 1 / 40
+_CODE_ROUND_SHARE = 1 / 60
 
 
 def _operations_per_byte(counts: Result) -> float:
@@ -95,7 +95,8 @@ class Pacing:
             return pairs >= 1
         varying_calls = [pairs * self.visit(side).calls for side, varies in enumerate(self.varies) if varies]
         varying_s = self.max_time * (_CODE_ROUND_SHARE if self.is_of_calls else _VARYING_ROUND_SHARE)
-        if varying_calls and min(varying_calls) < _VARYING_CALLS and spent_s < varying_s:
+        wanted = _CODE_CALLS if self.is_of_calls else _VARYING_CALLS
+        if varying_calls and min(varying_calls) < wanted and spent_s < varying_s:
             return False
         fewest = _QUICK_PAIRS if pair_s < _QUICK_PAIR_S else 2
         if pairs % 2 or pairs < fewest:

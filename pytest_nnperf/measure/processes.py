@@ -28,6 +28,8 @@ _START = "import runpy, sys; del sys.argv[0], sys.path[0]; runpy.run_path(sys.ar
 _NO_THREADS = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
 _HUGE_PAGES = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554431:glibc.malloc.trim_threshold=67108864"
 """The thresholds are those that glibc's own rise to. Starting there keeps weights in one heap, which opens sooner."""
+_MOST_LACKING_MODULES = 20
+"""A nursery is replaced if each worker would have to import more, as the first optimiser makes torch do."""
 _MOST_LADEN_NURSERIES = 3
 """Of those that have imported a test's packages, which may take hundreds of megabytes each."""
 
@@ -78,6 +80,7 @@ class _Nursery:
     """A process that forks workers. It ends them, and then itself, when our end of its socket closes."""
 
     def __init__(self, program: Program, huge_pages: bool) -> None:
+        self.submodules = set(program.submodules)
         self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._numbers, self._lock, self._owner = itertools.count(), threading.Lock(), os.getpid()
         with theirs:
@@ -122,6 +125,8 @@ def _nurseries(owner: int) -> dict[tuple[Program, bool], _Nursery]:
 
 def _nursery(program: Program, huge_pages: bool) -> _Nursery:
     nurseries, key = _nurseries(os.getpid()), (program, huge_pages)
+    if key in nurseries and len(set(program.submodules) - nurseries[key].submodules) > _MOST_LACKING_MODULES:
+        nurseries.pop(key).close()
     nurseries[key] = nurseries.pop(key) if key in nurseries else _Nursery(program, huge_pages)  # Now the last.
     for idle in [each for each in nurseries if each[0].packages][:-_MOST_LADEN_NURSERIES]:
         nurseries.pop(idle).close()

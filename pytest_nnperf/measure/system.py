@@ -1,4 +1,4 @@
-"""What Linux tells of a process and of the machine. Elsewhere, each answer is None."""
+"""What Linux tells of a process and of the machine. Elsewhere, each answer is None, or 0."""
 
 from __future__ import annotations
 
@@ -36,6 +36,11 @@ def _limits() -> list[tuple[int, int]]:
             limit, used = (int(Path(folder, name).read_text()) for name in (limit_file, used_file))
             found.append((limit, limit - used + _table(Path(folder, "memory.stat"))[reclaimable]))
     return found
+
+
+def total_bytes() -> int:
+    """All the memory that we may have. 0 if the system does not tell."""
+    return min((total for total, _ in _limits()), default=0)
 
 
 def is_exhausting_memory(pid: int) -> bool:

@@ -33,7 +33,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.pluginmanager.has_plugin(flags.HOST):
         return
     collected = Collected(config)
-    config.pluginmanager.register(collected, "nnperf-collected")
+    config.pluginmanager.register(collected, flags.COLLECTED)
     if not hasattr(config, "workerinput"):  # Under xdist, only the controller writes.
         config.pluginmanager.register(RunLog(config, mode, collected), "nnperf-results")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,8 @@ class Collected:
         self._doubtful: set[str] = set()
         """Files, classes and functions that were skipped or that failed, so that their tests are unknown."""
         self._partial = False
+        self._defined: set[str] = set()
+        """Every test, class and file that was found, chosen or not. One whose members were listed ends in "::"."""
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
@@ -41,6 +44,8 @@ class Collected:
         if self._wanted:
             self._partial |= report.failed
             file = relative_file(self._config, collector.path)
+            if report.passed and not isinstance(collector, pytest.Session | pytest.Directory):
+                self._defined |= {f"{identify(collector)}::", *map(identify, report.result)}
             if not report.passed:
                 self._doubtful.add(file)
             elif isinstance(collector, pytest.Module) and not isinstance(collector, pytest.Package):
@@ -60,15 +65,18 @@ class Collected:
 
     def pytest_sessionfinish(self) -> None:
         if hasattr(self._config, "workeroutput") and self._wanted:
-            sets = [sorted(each) for each in (self._tests, self._files, self._doubtful)]
+            sets = [sorted(each) for each in (self._tests, self._files, self._doubtful, self._defined)]
             self._config.workeroutput["nnperf"] = [*sets, self._partial]
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
-        tests, files, doubtful, partial = getattr(node, "workeroutput", {}).get("nnperf", [(), (), (), True])
+        tests, files, doubtful, defined, partial = getattr(node, "workeroutput", {}).get(
+            "nnperf", [(), (), (), (), True]
+        )
         self._tests.update(tests)
         self._files.update(files)
         self._doubtful.update(doubtful)
+        self._defined.update(defined)
         self._partial |= partial or bool(error)
 
     def is_partial(self, session: pytest.Session, exitstatus: int) -> bool:
@@ -89,6 +97,20 @@ class Collected:
         folder, _, file = path.removesuffix(".json").rpartition("/")
         users = (each for each in self._tests if f"/{path}".endswith(f"/{relative_path(each, name)}"))
         return next(users, f"{folder}.py::{file}")
+
+    def is_gone(self, test: str) -> bool:
+        """Whether the project is known to have no such test. It serves in a run of only some tests, too."""
+        file, *names = test.partition("[")[0].split("::")
+        if test in self._defined or file in self._doubtful or test.partition("[")[0] in self._doubtful:
+            return False
+        if "::".join([file, *names[:-1], ""]) in self._defined:
+            return True
+        try:
+            source = (self._config.rootpath / file).read_text("utf-8", "replace")
+        except (OSError, ValueError):
+            return not self._is_in_inner_project(file)
+        # A method may be inherited, so only the outermost name must stand in the file.
+        return bool(names) and not re.search(rf"\b{re.escape(names[0])}\b", source)
 
     def is_stale(self, test: str, name: str | None, used_by_passed: Mapping[str, Sequence[str | None]]) -> bool:
         if test in self._tests:

@@ -50,7 +50,9 @@ class Mode:
         self._flags: dict[str, list[str]] = {name: texts for name in HELP if (texts := config.getoption(_flag(name)))}
         self.update: bool = config.getoption("--nnperf-update")
         self.prune: bool = config.getoption("--nnperf-prune")
-        self.timed = bool(config.getoption("--nnperf") or self.update or "baseline_python" in self._flags)
+        self.timed = bool(
+            config.getoption("--nnperf") or self.update or {"baseline_python", "against"} & set(self._flags)
+        )
         self.reports: list[Path] = [config.invocation_params.dir / path for path in config.getoption("--nnperf-report")]
         for path in self.reports:
             if path.suffix.lower() not in REPORT_FORMATS:
@@ -79,7 +81,7 @@ class Mode:
         return [
             f"{_flag(name)}={text}"
             for name, texts in self._flags.items()
-            if name != "baseline_python"
+            if name not in ("baseline_python", "against")
             for text in texts
         ]
 
@@ -100,5 +102,5 @@ class Start:
 
 
 MODE = pytest.StashKey[Mode]()
-START, HOST = "nnperf-start", "nnperf-host"
-"""The names of two plugins: the `Start`, and the one that only a worker has."""
+START, COLLECTED, HOST = "nnperf-start", "nnperf-collected", "nnperf-host"
+"""The names of three plugins: the `Start`, the `Collected`, and the one that only a worker has."""

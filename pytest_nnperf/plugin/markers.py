@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 import pytest
 
 from ..core.errors import NnperfError
 from ..core.metrics import BUDGETS, Budget
-from ..core.settings import Settings
+from ..core.settings import Settings, Source
 from .flags import MODE
 
 
@@ -53,3 +56,10 @@ def settings_for(item: pytest.Item) -> Settings:
             raise NnperfError("@pytest.mark.nnperf takes settings by name only, as in nnperf(threads=2).")
         settings = settings.merged(mark.kwargs, "@pytest.mark.nnperf")
     return settings
+
+
+def chosen_in_call(item: pytest.Item, given: Mapping[str, Any]) -> Settings:
+    settings = settings_for(item).merged(given, "nnperf()", Source.CALL)
+    if settings.cache_dir is None:
+        return settings
+    return replace(settings, cache_dir=str(item.config.rootpath / settings.cache_dir))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pytest
 
-from ..core.checks import Record
+from ..core.checks import Comparison, Record
 from ..core.errors import NnperfError, brief
 from ..core.serial import to_plain
 from ..report.tables import Block, printable
@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from ..references.baseline.store import Update
 
 PAYLOAD = "nnperf_payload"
-_ROWS = 12
+ROWS = 12
 
 
-def identify(item: pytest.Item) -> str:
+def identify(item: pytest.Item | pytest.Collector) -> str:
     """Like a node id, but the same whatever the working directory, and without the suffix that xdist's groups add."""
     names = [
         node.name for node in item.listchain() if not isinstance(node, pytest.Session | pytest.Directory | pytest.File)
@@ -43,11 +43,18 @@ def failure_line(report: pytest.TestReport | pytest.CollectReport) -> str:
     return brief(crash.message if crash else report.longreprtext.strip().rpartition("\n")[2].removeprefix("E "))
 
 
+def _without_ops(comparison: Comparison) -> Comparison:
+    new, old = comparison.result, comparison.reference
+    new = replace(new, ops=tuple(op for op in new.ops if op.uncounted), profile=None)
+    return replace(comparison, result=new, reference=old and replace(old, ops=(), profile=None))
+
+
 class PackedUpdate(NamedTuple):
     content: str
     twin_base64: str
     summary: str
     folder: str
+    moved_from: str | None
 
 
 class PackedEntry(NamedTuple):
@@ -112,14 +119,17 @@ class TestState:
         if not failed:
             return ""
         from ..report.formats import text
-        from ..report.verdict import heading, verdict_blocks
+        from ..report.verdict import accepted_blocks, heading, record_blocks
 
         config = self.item.config
-        limit = None if config.get_verbosity() >= 2 else _ROWS
+        limit = None if config.get_verbosity() >= 2 else ROWS
         hint = " (-vv shows all)"
         blocks: list[Block] = []
         for record in failed:
-            blocks += [heading(record), *verdict_blocks(record.comparison, limit, hint, record.accept)]
+            if record.comparison.passed:
+                blocks += accepted_blocks(record, limit, hint)
+            else:
+                blocks += [heading(record), *record_blocks(record, limit, hint)]
         return text.render(blocks, getattr(config, "workerinput", {}).get("nnperf_width")).rstrip()
 
     def enforce(self) -> None:
@@ -151,14 +161,15 @@ class TestState:
         comparison, update = entry.record.comparison, entry.update
         if comparison.passed and not comparison.op_diff and not self.item.config.stash[MODE].reports:
             # Nothing will show its ops, and a run may hold thousands of models.
-            new, old = comparison.result, comparison.reference
-            new = replace(new, ops=tuple(op for op in new.ops if op.uncounted), profile=None)
-            comparison = replace(comparison, result=new, reference=old and replace(old, ops=(), profile=None))
+            comparison = _without_ops(comparison)
+        base = entry.record.base
+        if base and base.comparison and not entry.record.accepted:
+            base = replace(base, comparison=_without_ops(base.comparison))
         files = None
         if update:
             twin = base64.b64encode(update.twin or b"").decode()
-            files = PackedUpdate(update.content.decode(), twin, update.summary, entry.folder)
-        return PackedEntry(replace(entry.record, comparison=comparison), files)
+            files = PackedUpdate(update.content.decode(), twin, update.summary, entry.folder, update.moved_from)
+        return PackedEntry(replace(entry.record, comparison=comparison, base=base), files)
 
 
 STATE = pytest.StashKey[TestState]()

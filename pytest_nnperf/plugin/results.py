@@ -20,7 +20,7 @@ from ..report.tables import printable
 from .attempt import Attempt, is_subtest
 from .collected import ORDINARY_ENDS, Collected
 from .flags import REPORT_FORMATS, Mode
-from .outcome import PackedUpdate, failure_line
+from .outcome import ROWS, PackedUpdate, failure_line
 
 if TYPE_CHECKING:
     from ..report.run import Run
@@ -48,6 +48,7 @@ class RunLog:
         self._lines: list[str] = []
         self._problems: list[str] = []
         self._stale: list[str] = []
+        self._removed: list[str] = []
 
     def pytest_sessionstart(self) -> None:
         """A run that is killed writes nothing, and must not leave an earlier run's report to be read as its own."""
@@ -87,6 +88,8 @@ class RunLog:
         if mode.update:
             self._write_baselines(attempts)
         self._warn_of_gaps()
+        if mode.timed and mode.settings.against:
+            self._find_removed(mode.settings.against)
         if mode.timed or mode.prune:
             self._find_stale(attempts, self._collected.is_partial(session, exitstatus))
         is_finished = exitstatus in ORDINARY_ENDS and len(attempts) >= session.testscollected
@@ -114,6 +117,8 @@ class RunLog:
         twin = base64.b64decode(update.twin_base64) or None
         try:
             store.write(path, folder, store.Update(update.content.encode(), twin, update.summary))
+            if update.moved_from and (earlier := self._config.rootpath / update.moved_from).exists():
+                store.remove(earlier, folder)
             self._lines.append(f"recorded {self._mode.shown(path)}: {update.summary}")
         except (NnperfError, OSError) as error:
             self._problems.append(str(error))
@@ -122,6 +127,8 @@ class RunLog:
         if self._mode.timed and not self._records:
             self._warn("--nnperf was given, but no test measured a model. Call the nnperf fixture in a test.")
         for record in () if self._mode.update else self._records:
+            if record.base and record.base.note and not record.base.comparison:
+                self._warn(f"{record.title}: {record.base.note}", record)
             for check in record.comparison.checks:
                 if check.verdict == INCONCLUSIVE and record.outcome == "passed":
                     self._warn(f"{record.title}: {check.metric} is inconclusive. {check.note}", record)
@@ -137,6 +144,22 @@ class RunLog:
             "location": None,
         }
         self._config.hook.pytest_warning_recorded.call_historic(kwargs=arguments)
+
+    @property
+    def _new(self) -> list[str]:
+        return [record.title for record in self._records if record.base and record.base.is_new]
+
+    def _find_removed(self, revision: str) -> None:
+        from ..history import against
+
+        root, moved = self._config.rootpath, {record.base.test for record in self._records if record.base}
+        revisions, folder = self._mode.shelf.revisions(root), root / self._mode.settings.baseline_dir
+        with contextlib.suppress(NnperfError):  # Each test has told of it.
+            earlier = against.baselines_at(revisions, against.merge_base(revisions, revision), folder)
+            ours = (each for each in earlier if each.project == naming.project_of(root, folder))
+            self._removed = [
+                each.title for each in ours if each.test not in moved and self._collected.is_gone(each.test)
+            ]
 
     def _find_stale(self, attempts: list[Attempt], is_partial: bool) -> None:
         mode, root = self._mode, self._config.rootpath
@@ -154,7 +177,7 @@ class RunLog:
         used_by_passed = {payload.test: payload.baselines_used for payload in passed}
         in_use = {root / record.against for record in self._records}
         try:
-            for path, test, name, project in list(store.scan(folder, in_use)):
+            for path, test, name, project, *_ in list(store.scan(folder, in_use)):
                 owner = self._collected.owner(path.relative_to(folder).as_posix(), test, name)
                 if project != naming.project_of(root, folder) or not self._collected.is_stale(
                     owner, name, used_by_passed
@@ -178,7 +201,7 @@ class RunLog:
         from ..report.render import comment
         from ..report.run import Run
 
-        run = Run(self._records, self._errors, self._stale, [*self._problems, *endings])
+        run = Run(self._records, self._errors, self._stale, [*self._problems, *endings], self._new, self._removed)
         for path in self._mode.reports:
             try:
                 _write_report(path, run)
@@ -193,19 +216,24 @@ class RunLog:
                 self._lines.append(f"could not add to GitHub's step summary: {error.strerror}")
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if not (self._records or self._lines or self._stale or self._problems):
+        if not (self._records or self._lines or self._stale or self._problems or self._removed):
             return
         from ..report.github import error_commands
-        from .summary import model_line, note_lines
+        from .summary import accepted_lines, model_line, note_lines
 
         def write(line: str, **style: bool) -> None:
             terminalreporter.write_line(printable(line), **style)
 
         terminalreporter.write_sep("=", "nnperf")
+        for line in accepted_lines(self._records, None if self._config.get_verbosity() >= 2 else ROWS):
+            write(line, yellow=True)
         for record in self._records:
             write(model_line(record, updating=self._mode.update), red=record.failed)
         for line in (*note_lines(self._records, updating=self._mode.update), *self._lines):
             write(line)
+        for kind, titles in (("new", self._new), ("removed", self._removed)):
+            for title in titles:
+                write(f"{kind} test: {title}")
         for path in self._stale:
             write(f"stale baseline, which --nnperf-prune removes: {path}", yellow=True)
         for problem in self._problems:

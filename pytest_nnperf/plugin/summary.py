@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ..core.checks import IMPROVED, MISSING, PASS, Record
-from ..report.verdict import figures_line, moved_text
+from ..report.formats import text
+from ..report.verdict import accepted_blocks, change_text, figures_line, moved_text
 
 
 def model_line(record: Record, *, updating: bool) -> str:
     comparison = record.comparison
-    moved = "" if updating and record.outcome == "passed" else moved_text(comparison)
+    moved = moved_text(comparison)
+    if updating and record.outcome == "passed":
+        replayed = (check for check in comparison.checks if check.metric == "latency" and check.interval)
+        moved = "".join(f"latency {change_text(check)}" for check in replayed)
     if record.accept and not record.failed and any(check.verdict == IMPROVED for check in comparison.checks):
         moved += "; improved: update to lock it in"
     line = f"{record.outcome} {record.title}: {figures_line(comparison.result)}"
@@ -22,6 +26,8 @@ def _notes(record: Record, *, updating: bool) -> Iterator[str]:
     for check in comparison.checks:
         if check.verdict == PASS or not (updating or check.verdict == MISSING):
             yield check.note
+    if record.base:
+        yield record.base.note
     yield from (*comparison.notes, *comparison.result.notes)
 
 
@@ -33,3 +39,10 @@ def note_lines(records: Sequence[Record], *, updating: bool) -> Iterator[str]:
             titles.setdefault(note, []).append(record.title)
     for note, (first, *others) in titles.items():
         yield f"note on {first} and {len(others)} more: {note}" if others else f"note on {first}: {note}"
+
+
+def accepted_lines(records: Sequence[Record], limit: int | None) -> Iterator[str]:
+    """A failure has shown its own."""
+    for record in records:
+        if not record.failed and (blocks := accepted_blocks(record, limit)):
+            yield from (*text.render(blocks, None).rstrip().split("\n"), "")

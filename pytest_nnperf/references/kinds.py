@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from ..core.results import Result
 from ..core.settings import Settings
+from ..core.units import some_of
 from ..subjects.base import Side
 from .baseline.document import Baseline
 
@@ -20,7 +21,19 @@ class Unwanted:
 class Unrecorded:
     """There is no baseline yet."""
 
-    message: str
+    lack: str
+    candidates: tuple[str, ...] = ()
+    """The baselines that the test may have had under another name, if there are several."""
+
+    @property
+    def doubt(self) -> str:
+        return f"it is ambiguous which of these it was renamed from: {some_of(self.candidates)}"
+
+    @property
+    def message(self) -> str:
+        if not self.candidates:
+            return self.lack
+        return f"{self.lack} It may be a moved test, but {self.doubt}. Move the right one there, with its twin."
 
 
 @dataclass(frozen=True)
@@ -59,6 +72,9 @@ class Other:
     """How it runs, if it can be run. An `InferenceSession` has its own."""
     is_of_the_same_kind: bool = True
     """False for a graph beside a call, which name their inputs differently."""
+    is_revision: bool = False
+    """Whether it is the same test at another commit. Every check then counts, as against a baseline."""
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, side: Side, beside: Side) -> Other:
@@ -76,6 +92,8 @@ class Recorded:
     ungated: Mapping[str, str] = field(default_factory=dict)
     """The reason for each count that is only reported."""
     notes: tuple[str, ...] = ()
+    moved_from: str | None = None
+    """Where the baseline is, if that is under an earlier name of the test."""
 
 
 Reference = Unwanted | Unrecorded | Damaged | Other | Recorded

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -9,12 +11,17 @@ from typing import NamedTuple
 from ..core.errors import NnperfError
 from ..core.metrics import COUNTS
 from ..core.results import Result
+from ..core.serial import to_plain
 from ..measure.worker import start_worker
 from ..subjects.base import Identity, Side
+from . import moves, stored
 from .baseline import naming, store
 from .baseline.document import Baseline
+from .baseline.store import Listed
+from .code.revisions import Revisions
 from .kinds import Damaged, NoTwin, Recorded, Unrecorded
 from .shelf import Shelf, check_size
+from .stored import Stored
 from .twin import MAX_UNPACKED_BYTES
 
 _OF_KERNELS = ("elementwise_flops", "peak_activation_bytes", "graph_breaks")
@@ -28,6 +35,14 @@ class Slot(NamedTuple):
     folder: Path
     test: str
     name: str | None
+    is_gone: Callable[[str], bool] = lambda test: False
+    """Whether the project is known to have no test of that name."""
+
+    def listed(self, new: Side, identity: Identity) -> Listed:
+        """The baseline that it would record."""
+        digests = identity.graph_sha256, identity.weights_sha256
+        inputs, has_ops = to_plain(new.counts.inputs), bool(new.counts.ops)
+        return Listed(self.path, self.test, self.name, self.project, *digests, inputs, has_ops)
 
     @property
     def path(self) -> Path:
@@ -47,29 +62,63 @@ def has_same_inputs(old: Result, new: Result) -> bool:
 
 
 def find(slot: Slot, new: Side, identity: Identity, shelf: Shelf) -> Unrecorded | Damaged | Recorded:
+    path = slot.path
+    if not os.path.lexists(path):
+        earlier = _before_a_move(slot, new, identity, shelf)
+        if len(earlier) != 1:
+            return Unrecorded(
+                f"There is no baseline at {slot.shown}.", tuple(naming.shown(each, slot.root) for each in earlier)
+            )
+        (path,) = earlier
     try:
-        baseline = store.read(slot.path, slot.folder)
+        baseline = store.read(path, slot.folder)
     except ValueError as error:
-        return Damaged(f"The baseline {slot.shown} cannot be used: {error}.")
-    if baseline is None:
-        return Unrecorded(f"There is no baseline at {slot.shown}.")
+        return Damaged(f"The baseline {naming.shown(path, slot.root)} cannot be used: {error}.")
+    assert baseline
     _refuse_another_projects(baseline, slot)
+    found = from_stored(stored.on_disk(baseline, path, slot.folder), slot, new, identity, shelf)
+    if path == slot.path:
+        return found
+    note = f"The test was {baseline.test}, and is judged against that baseline. An update moves its files."
+    return replace(found, moved_from=naming.shown(path, slot.root), notes=(note, *found.notes))
+
+
+def _before_a_move(slot: Slot, new: Side, identity: Identity, shelf: Shelf) -> list[Path]:
+    """The baselines that the test may have had under another name."""
+    orphans = [each for each in shelf.baselines_in(slot.folder) if slot.is_gone(each.test)]
+    if not orphans:
+        return []
+    was_renamed = moves.renamed_to(slot.test.partition("::")[0], shelf.revisions(slot.root).project, slot.root)
+    return [each.path for each in moves.likeliest(slot.listed(new, identity), orphans, was_renamed)]
+
+
+def from_stored(source: Stored, slot: Slot, new: Side, identity: Identity, shelf: Shelf) -> Recorded:
+    baseline = source.baseline
     reason = "This count did not repeat when it was recorded, so it is not gated."
     no_twin = NoTwin(baseline.no_twin_reason or f"it was recorded {'from a call' if baseline.code else 'without one'}")
     found = Recorded(baseline, baseline.counts, no_twin, ungated=dict.fromkeys(baseline.unrepeatable, reason))
     if baseline.twin_sha256:
         try:
-            content = store.read_twin(slot.path, slot.folder, baseline.twin_sha256, MAX_UNPACKED_BYTES[baseline.twin])
+            content = source.read_twin(baseline.twin_sha256, MAX_UNPACKED_BYTES[baseline.twin])
             found = replace(found, old=_twin_side(content, baseline, new, shelf), twin_content=content)
         except (ValueError, NnperfError) as error:
-            name, cause = store.twin_path(slot.path, baseline.twin_sha256).name, str(error).rstrip(".")
+            name, cause = store.twin_path(source.path, baseline.twin_sha256).name, str(error).rstrip(".")
             found = replace(found, old=Damaged(f"The baseline's twin {name} cannot be used: {cause}."))
     found = _by_todays_rules(found, new, same_graph=identity.graph_sha256 == baseline.graph_sha256)
-    return _with_old_code(found, slot, new, identity, shelf) if baseline.code and identity.counted_on else found
+    return (
+        _with_old_code(found, source, shelf.revisions(slot.root), new, identity)
+        if baseline.code and identity.counted_on
+        else found
+    )
 
 
-def _with_old_code(found: Recorded, slot: Slot, new: Side, identity: Identity, shelf: Shelf) -> Recorded:
-    old, notes = shelf.revisions(slot.root).old_side(found.baseline, slot.path, new)
+def _with_old_code(found: Recorded, source: Stored, revisions: Revisions, new: Side, identity: Identity) -> Recorded:
+    from .code import old_side
+
+    if source.commit:
+        old, notes = old_side.in_checkout(revisions, revisions.checkout(source.commit), found.baseline, new)
+    else:
+        old, notes = old_side.of_baseline(revisions, found.baseline, source.path, new)
     found = replace(found, old=old, notes=(*found.notes, *notes))
     assert found.baseline.code
     if (then := found.baseline.code.counted_on) == identity.counted_on:

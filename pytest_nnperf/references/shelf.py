@@ -6,19 +6,19 @@ import hashlib
 from dataclasses import replace
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..core.settings import Settings, TwinKind
 from ..core.units import format_bytes
+from ..measure import system
 from ..subjects.base import Side
 from ..subjects.onnx.counting.count import count
-from ..subjects.onnx.model.inputs import Feeds
+from ..subjects.onnx.model.inputs import Feeds, resolve
 from ..subjects.onnx.runtime.files import Files
 from ..subjects.onnx.subject import OnnxSubject
 from . import twin
-
-if TYPE_CHECKING:
-    from .code.old_side import Revisions
+from .baseline import store
+from .baseline.document import Baseline
+from .code.revisions import Revisions
 
 _LEAST_LIMIT_BYTES = 4 << 30
 _LIMIT_FACTOR = 8
@@ -34,11 +34,16 @@ class Shelf:
 
     def __init__(self) -> None:
         self._files: dict[tuple[bytes, bool], Files] = {}
+        self._listed: dict[Path, list[store.Listed]] = {}
         self._revisions: Revisions | None = None
 
-    def revisions(self, root: Path) -> Revisions:
-        from .code.old_side import Revisions
+    def baselines_in(self, folder: Path) -> list[store.Listed]:
+        """As they were when first asked for. Nothing is written before the run ends."""
+        if folder not in self._listed:
+            self._listed[folder] = list(store.scan(folder, set()))
+        return self._listed[folder]
 
+    def revisions(self, root: Path) -> Revisions:
         self._revisions = self._revisions or Revisions(root)
         return self._revisions
 
@@ -88,12 +93,29 @@ def _limit(beside: Side) -> int:
 
 
 def check_size(drawn: OnnxSubject, beside: Side) -> None:
-    """Raises ValueError unless the twin can take the other side's inputs. A few bytes can ask for any memory."""
-    model, case = drawn.model, beside.case
-    assert isinstance(case, Feeds)
-    if {model.names[tensor] for tensor in model.required_inputs} - set(case.types):
+    """Raises ValueError unless the twin can take the other side's inputs."""
+    assert isinstance(beside.case, Feeds)
+    if {drawn.model.names[tensor] for tensor in drawn.model.required_inputs} - set(beside.case.types):
         raise ValueError("it does not match the baseline's inputs")
-    found = count(model, case, "input", drawn.root)
+    _check_memory(drawn, beside.case, _limit(beside))
+
+
+def _check_memory(drawn: OnnxSubject, case: Feeds, limit: int) -> None:
+    """A few bytes can ask for any memory."""
+    found = count(drawn.model, case, "input", drawn.root)
     largest = max((prod(shape) for op in found.ops for shape in op.output_shapes if shape), default=0)
-    if max(found.memory_bytes, largest) > _limit(beside):
-        raise ValueError(f"it would need more memory than the limit of {format_bytes(_limit(beside))}")
+    if max(found.memory_bytes, largest) > limit:
+        raise ValueError(f"it would need more memory than the limit of {format_bytes(limit)}")
+
+
+def lone_twin(content: bytes, baseline: Baseline, today: Settings, name: str) -> Side:
+    """A twin with no model beside it, on generated inputs of the recorded shapes. Raises ValueError."""
+    limit = max(_LEAST_LIMIT_BYTES, system.total_bytes() // 2)
+    model = replace(twin.load(content, limit, baseline.twin), name=name)
+    if [node.op_type for node in model.nodes] != [op.op_type for op in baseline.counts.ops]:
+        raise ValueError("it does not match the baseline's ops")
+    settings = today if baseline.committed is None else today.as_recorded(baseline.committed)
+    subject = OnnxSubject(Files(model, bool(baseline.external_data)), settings, Path())
+    case = resolve(model, {each.name: each.shape for each in baseline.counts.inputs})
+    _check_memory(subject, case, limit)
+    return Side(subject, case, replace(baseline.counts, model=name))

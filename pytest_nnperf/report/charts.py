@@ -29,6 +29,7 @@ class Mark(NamedTuple):
     style: str
     points: Sequence[tuple[float, float]]
     tip: str = ""
+    link: str = ""
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Axis:
     high: float
     format: Callable[[float], str]
     logarithmic: bool = False
+    fixed_ticks: Sequence[float] = ()
 
     def share(self, value: float) -> float:
         scale = math.log if self.logarithmic else float
@@ -45,6 +47,8 @@ class Axis:
         return (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low) or 1)
 
     def ticks(self) -> list[float]:
+        if self.fixed_ticks:
+            return list(self.fixed_ticks)
         if not self.logarithmic:
             return [self.low + (self.high - self.low) * step / 4 for step in range(5)]
         powers = range(math.ceil(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
@@ -63,8 +67,8 @@ class Chart:
     def at(self, x: float, y: float) -> tuple[float, float]:
         return round(LEFT + self.x.share(x) * (RIGHT - LEFT), 1), round(BOTTOM - self.y.share(y) * (BOTTOM - TOP), 1)
 
-    def add(self, kind: str, style: str, points: Sequence[tuple[float, float]], tip: str = "") -> None:
-        self.marks.append(Mark(kind, style, [self.at(*point) for point in points], printable(tip)))
+    def add(self, kind: str, style: str, points: Sequence[tuple[float, float]], tip: str = "", link: str = "") -> None:
+        self.marks.append(Mark(kind, style, [self.at(*point) for point in points], printable(tip), link))
 
     def add_steps(self, style: str, edges: Sequence[float], heights: Sequence[float]) -> None:
         corners = [(edges[index + side], height) for index, height in enumerate(heights) for side in (0, 1)]

@@ -17,6 +17,8 @@ def error_commands(records: list[Record], in_repository: Callable[[str], str | N
     """One for each failed model. `in_repository` gives a file's path from the repository's root, if it is in there."""
     for record in records:
         comparison = record.comparison
+        if comparison.passed and record.accepted and record.base and record.base.comparison:
+            comparison = record.base.comparison
         if not record.failed or comparison.passed:
             continue
         message = f"{record.title}: {moved_text(comparison)}."

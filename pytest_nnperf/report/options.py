@@ -14,6 +14,8 @@ from .figures import FIGURES
 
 VIEWS = ("op", "scope", "code", "graph", "summary")
 FORMATS = ("text", "markdown", "csv", "json", "html", "trace")
+TRACKER_FORMATS = ("bencher", "github-action-benchmark")
+"""Only for a whole run."""
 _MINIMUMS = {
     "min_time": ("time", units.parse_latency),
     "min_flops": ("flops", units.parse_flops),

@@ -10,7 +10,7 @@ from typing import Any
 from ..core.checks import Comparison, OpChange, Record
 from ..core.errors import NnperfError, suggest
 from . import views
-from .formats import data, markdown, page, text, timeline
+from .formats import data, markdown, page, text, timeline, trackers
 from .options import FORMATS, VIEWS, Options, parse_options
 from .run import Run, overview, run_blocks, to_json
 from .summary import summary
@@ -91,6 +91,8 @@ def comment(run: Run) -> str:
 
 def render_run(run: Run, format: str, options: Options, kind: str | None = None) -> str:
     """The verdicts of a run or, given a kind, that view of each of its models."""
+    if format in trackers.RENDERERS:
+        return trackers.RENDERERS[format](run)
     _check_choice("format", format, FORMATS)
     if format == "html":
         return page.render(run, options)

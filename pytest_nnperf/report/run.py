@@ -15,10 +15,11 @@ from ..core.metrics import FLOPS, MEMORY, PARAMS, TIME
 from ..core.serial import parse_json
 from ..core.units import plural
 from .tables import Block, Column, Row, Table, Text, first_rows
-from .verdict import moved_text, verdict_blocks
+from .verdict import accepted_blocks, moved_text, record_blocks
 
 SCHEMA_VERSION = 1
 _LISTED_PER_DETAILED = 5
+_LISTS = ("stale", "problems", "new_tests", "removed_tests")
 
 
 @dataclass
@@ -29,6 +30,9 @@ class Run:
     stale: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     """Why the run failed, apart from its tests."""
+    new_tests: list[str] = field(default_factory=list)
+    removed_tests: list[str] = field(default_factory=list)
+    """These two are since the revision that the run was compared with."""
 
     @property
     def failed(self) -> bool:
@@ -39,13 +43,25 @@ class Run:
         unmeasured = (f"{nodeid} could not be measured: {message}" for nodeid, message in self.errors.items())
         return [Text(line) for line in (*self.problems, *unmeasured)]
 
+    def comings_and_goings(self, limit: int | None = None) -> list[Table]:
+        tables = []
+        for kind, tests in (("new", self.new_tests), ("removed", self.removed_tests)):
+            rows, footnote = first_rows([{"name": test} for test in tests], limit)
+            title = plural(len(tests), f"{kind} test")
+            tables += [Table(f"{kind}_tests", title, [Column("name", "test")], rows, None, footnote)] if tests else []
+        return tables
+
     def in_order(self) -> list[Record]:
-        """Failures first, then whatever else needs a look."""
-        return sorted(self.records, key=lambda each: (not each.failed, not needs_a_look(each), each.title))
+        """Failures first, then accepted regressions, then whatever else needs a look."""
+        return sorted(
+            self.records, key=lambda each: (not each.failed, not each.accepted, not needs_a_look(each), each.title)
+        )
 
 
 def needs_a_look(record: Record) -> bool:
-    return record.failed or any(check.verdict != PASS for check in record.comparison.checks)
+    if record.failed or record.accepted or (record.base and record.base.note):
+        return True
+    return any(check.verdict != PASS for check in record.comparison.checks)
 
 
 def to_json(run: Run) -> str:
@@ -54,7 +70,8 @@ def to_json(run: Run) -> str:
     tests = ",\n".join(json.dumps(record.to_dict(), allow_nan=False) for record in ordered)
     errors = json.dumps([{"nodeid": nodeid, "message": message} for nodeid, message in sorted(run.errors.items())])
     head = f'"schema_version": {SCHEMA_VERSION}, "errors": {errors}, "stale": {json.dumps(run.stale)}'
-    head += f', "problems": {json.dumps(run.problems)}'
+    for key in ("problems", "new_tests", "removed_tests"):
+        head += f', "{key}": {json.dumps(getattr(run, key))}'
     return f'{{{head}, "tests": [\n{tests}\n]}}\n'
 
 
@@ -93,7 +110,7 @@ def parse(content: bytes) -> Run:
     except TypeError as error:
         raise ValueError(f"it does not match the report schema ({error})") from None
     errors = {each["nodeid"]: each["message"] for each in data.get("errors", ())}
-    return Run(records, errors, data.get("stale", []), data.get("problems", []))
+    return Run(records, errors, *(data.get(key, []) for key in _LISTS))
 
 
 def read(paths: Iterable[Path]) -> Run:
@@ -114,8 +131,8 @@ def read(paths: Iterable[Path]) -> Run:
             if key not in records or not records[key].failed:
                 records[key] = record
         merged.errors |= part.errors
-        merged.stale = sorted({*merged.stale, *part.stale})
-        merged.problems = sorted({*merged.problems, *part.problems})
+        for name in _LISTS:
+            setattr(merged, name, sorted({*getattr(merged, name), *getattr(part, name)}))
     merged.records = list(records.values())
     return merged
 
@@ -123,7 +140,8 @@ def read(paths: Iterable[Path]) -> Run:
 def tally(run: Run) -> str:
     failed = sum(record.failed for record in run.records)
     passed = sum(record.outcome == "passed" for record in run.records)
-    counts = {"failed": failed, "could not be measured": len(run.errors), "passed": passed}
+    counts = {"failed": failed, "could not be measured": len(run.errors)}
+    counts |= {"accepted a regression": sum(bool(record.accepted) for record in run.records), "passed": passed}
     counts["skipped or expected to fail"] = len(run.records) - failed - passed
     for verdict in (IMPROVED, INCONCLUSIVE):
         counts[verdict] = sum(
@@ -139,7 +157,8 @@ def overview(records: Sequence[Record], limit: int | None = None) -> Table:
     for record in records:
         result = record.comparison.result
         uncounted = f"uncounted: {' '.join(result.uncounted)}" if result.uncounted else ""
-        remarks = ", ".join(filter(None, (moved_text(record.comparison), uncounted)))
+        accepted = f"accepted: {', '.join(each.metric for each in record.accepted)}" if record.accepted else ""
+        remarks = ", ".join(filter(None, (moved_text(record.comparison), accepted, uncounted)))
         row = {"name": record.title, "outcome": record.outcome, "flops": result.flops, "params": result.params}
         row |= {"memory": result.memory_bytes, "checks": remarks}
         rows.append(
@@ -167,15 +186,18 @@ def stale_blocks(stale: Sequence[str], limit: int | None = None) -> list[Block]:
 
 
 def run_blocks(run: Run, limit: int | None = None, rows: int | None = 12) -> list[Block]:
-    """The tally and the overview, then the details of up to `limit` tests that need a look."""
+    """The tally, what was accepted and the overview, then the details of up to `limit` tests that need a look."""
     records = run.in_order()
     blocks: list[Block] = [Text(tally(run), "heading"), *run.trouble()[:limit]]
+    leading = [each for each in records if each.accepted and each.comparison.passed][:limit]
+    for record in leading:
+        blocks += accepted_blocks(record, rows)
     if records:
         blocks.append(overview(records, limit and _LISTED_PER_DETAILED * limit))
-    noted = list(filter(needs_a_look, records))
+    noted = [each for each in records if needs_a_look(each) and not any(each is other for other in leading)]
     for record in noted[:limit]:
         blocks.append(Text(f"{record.title}: {record.outcome}", "heading"))
-        blocks += verdict_blocks(record.comparison, rows, accept=record.accept)
+        blocks += record_blocks(record, rows)
     if limit is not None and len(noted) > limit:
         blocks.append(Text(f"{len(noted) - limit} more to look at are in the test log and in the HTML report."))
-    return blocks + stale_blocks(run.stale, limit)
+    return [*blocks, *run.comings_and_goings(limit), *stale_blocks(run.stale, limit)]

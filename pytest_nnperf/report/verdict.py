@@ -39,10 +39,7 @@ def _amount(check: Check, value: float | str | None) -> str:
 def change_text(check: Check) -> str:
     if check.ratio is None:
         return "from 0" if check.baseline == 0 and check.current else ""
-    if not check.interval:
-        return format_change(check.ratio)
-    low, high = ((bound - 1) * 100 for bound in check.interval)
-    return f"{format_change(check.ratio)} ({low:.1f}..{high:.1f})"
+    return format_change(check.ratio, check.interval)
 
 
 def check_name(check: Check) -> str:
@@ -306,6 +303,37 @@ def verdict_blocks(comparison: Comparison, limit: int | None = 12, hint: str = "
         if lead := next((lead for verdict, lead in leads.items() if verdict in verdicts), None):
             blocks.append(Text(accept, "command", lead))
     return blocks
+
+
+def accepted_line(record: Record) -> str:
+    assert record.base
+    changes = (" ".join(filter(None, (check.metric, change_text(check)))) for check in record.accepted)
+    return f"{record.title} has accepted a regression since {record.base.revision}: {', '.join(changes)}"
+
+
+def accepted_blocks(record: Record, limit: int | None, hint: str = "") -> list[Block]:
+    """What its baseline has accepted since the merge base, with the ops to blame."""
+    base = record.base
+    if not (base and base.comparison and record.accepted):
+        return []
+    rows = replace(base.comparison, checks=tuple(each for each in base.comparison.checks if each.verdict != PASS))
+    blocks = [Text(accepted_line(record), "heading"), *verdict_blocks(rows, limit, hint)]
+    if "accepted" in record.comparison.fail_on:
+        blocks.append(Text("That fails, since fail_on has 'accepted'. Undo it, or name a later revision in `against`."))
+    return blocks
+
+
+def record_blocks(record: Record, limit: int | None, hint: str = "") -> list[Block]:
+    """Its own verdict comes first if it is a failure, and otherwise what it has accepted."""
+    own = verdict_blocks(record.comparison, limit, hint, record.accept)
+    own += [Text(record.base.note)] if record.base and record.base.note else []
+    if not (accepted := accepted_blocks(record, limit, hint)):
+        return own
+    return (
+        [*accepted, Text("Against its own baseline", "heading"), *own]
+        if record.comparison.passed
+        else [*own, *accepted]
+    )
 
 
 def heading(record: Record) -> Text:

@@ -109,18 +109,19 @@ class Program:
     """Those of `packages` that are worth importing once for many workers."""
 
 
-class Origin(NamedTuple):
-    """The test that a call came from. Code cannot be sent to a worker, but the worker can run that test."""
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
 
-    program: Program
-    arguments: Mapping[str, Any]
+    @property
+    def settings(self) -> Settings: ...
 
 
 @dataclass(frozen=True)
 class Recipe:
     """How a worker opens one runner."""
 
-    subject: Subject
+    subject: Named
     arguments: Mapping[str, Any]
     explain: Callable[[Failure, str], str]
     """Puts the message of an exception in the user's terms."""
@@ -164,14 +165,8 @@ class Identity:
     """Set for a call alone. See `Code.counted_on`."""
 
 
-class Subject(Protocol):
+class Subject(Named, Protocol):
     """What is measured. Counting needs no device; `device`, `runtime` and what follows them do."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def settings(self) -> Settings: ...
 
     @property
     def is_call(self) -> bool:

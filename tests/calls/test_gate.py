@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.calls.conftest import ANSWER
+from tests.repos import ANSWER
 
 pytestmark = pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="these need Linux's clocks")
 PIPELINE = """

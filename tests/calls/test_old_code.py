@@ -14,7 +14,7 @@ import sysconfig
 import pytest
 
 from pytest_nnperf.measure import processes
-from tests.calls.conftest import ANSWER, TEST_OF_ANSWER
+from tests.repos import ANSWER, TEST_OF_ANSWER
 
 OLD, NEW = ANSWER.format(1), ANSWER.format(2)
 READS = "def answer():\n    return int(open({}).read())\n"

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests import models
-from tests.calls.conftest import ANSWER
+from tests.repos import ANSWER
 
 
 def test_changes_elsewhere_start_no_worker(repo, workers):

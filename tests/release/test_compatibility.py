@@ -36,7 +36,7 @@ MEMBERS = {
 SETTINGS = (
     "baseline_dir baseline baseline_python tolerance device threads optimization provider_options max_time runs warmup "
     "delay outputs machine fail_on allow_uncounted conv_transpose custom_op_libraries cache_dir "
-    "twin session_options parity runtime"
+    "twin session_options parity runtime against"
 )
 VIEW_OPTIONS = (
     "select order_by depth top min_time min_flops min_bytes min_params start show hide op_types devices step "
@@ -85,7 +85,9 @@ def test_settings_flags_markers_fixtures_and_commands(project):
         f"mark.{name}(" in markers
         for name in ("flops_budget", "params_budget", "memory_budget", "latency_budget", "rss_budget", "nnperf")
     )
-    assert all(name in parser().format_help() for name in ("profile", "diff", "inspect", "report", "devices"))
+    assert all(
+        name in parser().format_help() for name in ("profile", "diff", "inspect", "report", "devices", "log", "bisect")
+    )
 
 
 def test_a_version_1_baseline_opens_whole_and_still_gates(project):

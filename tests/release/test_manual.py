@@ -78,7 +78,8 @@ def test_settings_examples(files, text):
 
 
 @pytest.mark.parametrize("service", ["github", "gitlab"])
-def test_the_ci_examples_commands_run(project, service):
+def test_the_ci_examples_commands_run(project, repo, service):
+    repo.of_a_graph()
     config = yaml.safe_load((ROOT / "examples" / "ci" / f"{service}.yml").read_text())
     if service == "github":
         steps, shards = [step.get("run", "") for step in config["jobs"]["nnperf"]["steps"]], [""]
@@ -90,11 +91,12 @@ def test_the_ci_examples_commands_run(project, service):
     project.configure("tolerance = { latency = 'off' }")
     for shard in shards:
         project.test("def test_model(nnperf): nnperf('model.onnx')", f"tests/{shard}/test_{shard}_model.py")
-    project.record()
+    repo.git("update-ref", "refs/remotes/origin/main", repo.record())
+    branches = {"GITHUB_BASE_REF": "main", "CI_DEFAULT_BRANCH": "main"}
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     for step in filter(lambda each: each.startswith(("pytest", "nnperf")), steps):
         for shard in shards:
-            subprocess.run(step, shell=True, check=True, env=os.environ | {"SHARD": shard, "PATH": path})
+            subprocess.run(step, shell=True, check=True, env=os.environ | branches | {"SHARD": shard, "PATH": path})
     assert "2 passed" in (project.path / "nnperf.html").read_text(encoding="utf-8")
 
 

@@ -77,3 +77,15 @@ def test_five_thousand_ops_can_be_sorted_and_searched(tmp_path, visit):
     assert table.locator("tbody td").first.text_content() == "net/layer.1666/MatMul"
     table.locator("input").fill("layer.1234/")
     assert len(column(table, 1)) == 3
+
+
+def test_a_point_of_the_trend_opens_its_commits_diff(repo, cli, visit):
+    repo.of_a_graph().record()
+    repo.project.save(models.mlp((32, 128, 16)))
+    repo.record()
+    assert cli("log", "--replay", "--output", "log.html")[0] == 0
+    page = visit(repo.path / "log.html")
+    assert page.locator("figure h3").all_text_contents() == ["Latency, against today's", "FLOPs", "Params", "Memory"]
+    assert page.locator("details.model[open]").count() == 0
+    page.locator("figure").nth(1).locator("circle.worse").click()
+    assert "32x64 -> 32x128" in page.locator("details.model[open]").text_content()

@@ -6,16 +6,15 @@ import contextlib
 import os
 import re
 import shlex
-import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from ...subjects.base import Origin, Program
-from ...subjects.call.sources import Owner, owner_of
+from ...subjects.base import Program
+from ...subjects.call.hosted import PROGRAM, Origin, TestToRun
+from ...subjects.call.sources import Owner, module_files, owner_of
 from ..flags import MODE, START, Start
 from ..outcome import identify
 
@@ -23,42 +22,11 @@ _IMPORT = re.compile(r"^\s*(?:from\s+(\w+)|import\s+([\w., ]+))", re.M)
 _OF_THIS_RUN = ("PYTEST_ADDOPTS", "PYTEST_CURRENT_TEST", "COV_CORE_", "COVERAGE_PROCESS_", "GITHUB_STEP_SUMMARY")
 
 
-@dataclass(frozen=True)
-class TestToRun:
-    """Its paths are those of the working tree."""
-
-    __test__ = False
-
-    test: str
-    name: str | None
-    """Which of the test's calls of the fixture."""
-    is_reference: bool
-    """Whether it is that call's `reference=` that is wanted."""
-    file: str
-    root: str
-    config_file: str | None
-    folder: str
-    sys_path: list[str]
-    environment: dict[str, str]
-    options: list[str]
-    """Those that decide how tests are found and imported. Any other might write to this run's files."""
-    given: list[str]
-    """This run's whole command line, for the options that the project itself adds."""
-    timings: Mapping[str, Any]
-    """Of the test's earlier calls, by name, for it to assert on."""
-
-
 def _options(config: pytest.Config) -> list[str]:
     options = [f"--import-mode={config.getoption('importmode')}", "--nnperf", *config.stash[MODE].setting_flags()]
     options += [word for plugin in config.getoption("plugins") for word in ("-p", plugin)]
     options += [word for setting in config.getoption("override_ini") or () for word in ("-o", setting)]
     return options
-
-
-def _files() -> dict[str, str]:
-    """The file of each imported module. It does not wake a module that loads on first use."""
-    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
-    return {name: file for name, file in files.items() if isinstance(file, str)}
 
 
 def _names_imported(source: str) -> set[str]:
@@ -81,15 +49,13 @@ def _packages_used(starts: Iterable[str], files: Mapping[str, str]) -> set[str]:
 
 def _program(item: pytest.Item) -> Program:
     """Importing torch takes seconds, so the process that forks the workers does it once for all."""
-    files, plugins = _files(), item.config.pluginmanager
+    files, plugins = module_files(), item.config.pluginmanager
     conftests = (str(folder / "conftest.py") for folder in item.path.parents)
     packages = _packages_used([str(item.path), *conftests], files)
     of_plugins = (getattr(plugin, "__name__", "") for plugin, _ in plugins.list_plugin_distinfo())
     modules = [name for name in of_plugins if owner_of(files.get(name, __file__)) is Owner.LIBRARY]
     modules += [name for name in files if name.partition(".")[0] in packages]
-    return Program(
-        f"{__package__}.program", is_single_use=True, packages=frozenset(packages), submodules=tuple(modules)
-    )
+    return Program(PROGRAM, is_single_use=True, packages=frozenset(packages), submodules=tuple(modules))
 
 
 def origin_of(item: pytest.Item, name: str | None, timings: Mapping[str, Any], *, is_reference: bool) -> Origin:
@@ -100,7 +66,6 @@ def origin_of(item: pytest.Item, name: str | None, timings: Mapping[str, Any], *
         test=identify(item),
         name=name,
         is_reference=is_reference,
-        file=str(item.path),
         root=str(config.rootpath),
         config_file=str(config.inipath) if config.inipath else None,
         folder=str(config.invocation_params.dir),
@@ -110,4 +75,4 @@ def origin_of(item: pytest.Item, name: str | None, timings: Mapping[str, Any], *
         given=[*config.getini("addopts"), *extra, *map(str, config.invocation_params.args)],
         timings=timings,
     )
-    return Origin(_program(item), {"test": asdict(test)})
+    return Origin(_program(item), test)

@@ -14,7 +14,9 @@ import random
 import time
 from collections.abc import Callable, Generator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
@@ -22,20 +24,22 @@ import pytest
 from ...core.errors import NnperfError
 from ...core.results import Result, Timing
 from ...core.serial import from_plain
-from ...core.settings import Source
-from ...gate.run import open_side
+from ...core.settings import Settings
+from ...gate.sides import open_side
+from ...references.code import capture
 from ...subjects import loading
 from ...subjects.base import Sample
-from ...subjects.call.invocation import Invocation, seed_everything, using_threads
+from ...subjects.call.hosted import FIRST_CALL, NO_SUCH_TEST, TestToRun
+from ...subjects.call.invocation import seed_everything, using_threads
 from ...subjects.call.runner import CallRunner, Spec
 from ...subjects.call.watching import Recorder
 from ...subjects.loading import Given
 from .. import markers
 from ..flags import HOST
 from ..outcome import failure_line, identify
-from .origin import TestToRun
 from .trees import Trees
 
+Serve = Callable[[Any], None]
 _FIXED_OPTIONS = (
     "-q -s --assert=plain --tb=line -p no:randomly -p no:rerunfailures -p no:faulthandler -o addopts= -o log_file= "
     "-o required_plugins= -W ignore::pytest.PytestConfigWarning -W ignore::pytest.PytestUnknownMarkWarning"
@@ -80,11 +84,12 @@ class _Host:
 
     __name__ = HOST
 
-    def __init__(self, test: TestToRun, serve: Callable[[Invocation, Recorder], None]) -> None:
-        self._test, self._serve = test, serve
+    def __init__(self, test: TestToRun, take: Callable[[Given, Settings, Path], None]) -> None:
+        self._test, self._take = test, take
         self._project_options: dict[str, Any] = {}
         self.has_served = False
-        self.problem = "it has no such test"
+        self.problem = NO_SUCH_TEST
+        self.refusal: NnperfError | None = None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_load_initial_conftests(self, parser: pytest.Parser) -> Generator[None, None, None]:
@@ -131,57 +136,74 @@ class _Host:
             setup: Any = None,
             **settings: Any,
         ) -> Result:
-            chosen, root = markers.settings_for(item).merged(settings, "nnperf()", Source.CALL), item.config.rootpath
-            if name != self._test.name:
+            chosen, root = markers.chosen_in_call(item, settings), item.config.rootpath
+            if self._test.name not in (name, FIRST_CALL):
                 with open_side(Given(model, inputs, dims, setup), chosen, root) as side:
                     timing = self._test.timings.get(name or "")
                     return replace(side.counts, timing=timing and from_plain(Timing, timing))
-            source = reference if self._test.is_reference else model
-            if not loading.is_call(source, chosen):
-                raise NnperfError("it measures no call there")
-            self._serve(loading.as_invocation(Given(source, inputs, dims, setup), root), Recorder(chosen, root))
-            self.has_served = True
+            try:
+                self._take(Given(reference if self._test.is_reference else model, inputs, dims, setup), chosen, root)
+                self.has_served = True
+            except NnperfError as error:
+                self.refusal = error
             pytest.skip("its call has been measured")
 
         return call
 
 
-def host(
-    serve: Callable[[CallRunner], None],
-    test: dict[str, Any],
-    spec: dict[str, Any],
-    temporary: str,
-    trees: dict[str, Any],
-    report: str | None = None,
+def _serve_call(
+    serve: Serve, trees: Trees, spec: Spec, started: Sample, given: Given, settings: Settings, root: Path
 ) -> None:
-    """The random generators are seeded, so that both sides draw the same weights and inputs."""
-    wanted, how, ballast = TestToRun(**test), Spec(**spec), _shuffle_heap()
-    places = Trees(**trees)
+    opening = Sample(time.perf_counter() - started.wall_s, time.thread_time() - started.cpu_s)
+    if not loading.is_call(given.source, settings):
+        raise NnperfError("it measures no call there.")
+    call = loading.as_invocation(given, root)
+    trees.check()
+    call.evaluate()
+    gc.freeze()  # Otherwise one full collection, of all that the test has built, lands on the same call each round.
+    with contextlib.closing(Recorder(settings, root)) as recorder, using_threads(spec.threads):
+        serve(_CheckedRunner(trees, call, recorder, spec, opening))
+
+
+def _capture(serve: Serve, trees: Trees, folder: str, given: Given, settings: Settings, root: Path) -> None:
+    with open_side(given, settings, root) as side:
+        trees.check(also=capture.files_of(side))
+        capture.save(side, Path(folder), Path(trees.own))
+    serve(SimpleNamespace(runtime="", opening=Sample(0, 0)))
+
+
+def host(
+    serve: Serve,
+    test: dict[str, Any],
+    trees: dict[str, Any],
+    temporary: str,
+    spec: dict[str, Any] | None = None,
+    report: str | None = None,
+    capture_folder: str | None = None,
+) -> None:
+    """Serves the test's call by `spec`, or else saves its subject, of any kind, in `capture_folder`.
+
+    The random generators are seeded, so that both sides draw the same weights and inputs.
+    """
+    wanted, places, ballast = TestToRun(**test), Trees(**trees), _shuffle_heap()
     places.enter(wanted.sys_path, wanted.environment, wanted.folder)
     seed_everything(0)
-    started = Sample(time.perf_counter(), time.thread_time())
-    refusals: list[NnperfError] = []
-
-    def serve_call(call: Invocation, recorder: Recorder) -> None:
-        opening = Sample(time.perf_counter() - started.wall_s, time.thread_time() - started.cpu_s)
-        try:
-            places.check()
-        except NnperfError as error:
-            refusals.append(error)
-            return
-        call.evaluate()
-        gc.freeze()  # Otherwise one full collection, of all that the test has built, lands on the same call each round.
-        with contextlib.closing(recorder), using_threads(how.threads):
-            serve(_CheckedRunner(places, call, recorder, how, opening))
-        if report:
-            Path(report).write_text(json.dumps(places.report() | {"test": wanted.file}))
-
-    plugin = _Host(wanted, serve_call)
-    arguments = [places.moved(wanted.file), f"--rootdir={places.moved(wanted.root)}", f"--basetemp={temporary}"]
+    file = places.moved(wanted.file)
+    if not os.path.exists(file):
+        raise NnperfError(f"{NO_SUCH_TEST}.")
+    arguments = [file, f"--rootdir={places.moved(wanted.root)}", f"--basetemp={temporary}"]
     if wanted.config_file and os.path.exists(config_file := places.moved(wanted.config_file)):
         arguments += ["-c", config_file]
-    with using_threads(how.threads):
+    if capture_folder:
+        plugin = _Host(wanted, partial(_capture, serve, places, capture_folder))
+    else:
+        assert spec
+        started = Sample(time.perf_counter(), time.thread_time())
+        plugin = _Host(wanted, partial(_serve_call, serve, places, Spec(**spec), started))
+    with using_threads(spec["threads"]) if spec else contextlib.nullcontext():
         pytest.main([*arguments, *wanted.options, *_FIXED_OPTIONS.split()], [plugin])
     del ballast
-    if refusals or not plugin.has_served:
-        raise refusals[0] if refusals else NnperfError(f"{plugin.problem.rstrip('.')}.")
+    if not plugin.has_served:
+        raise plugin.refusal or NnperfError(f"{plugin.problem.rstrip('.')}.")
+    if report:
+        Path(report).write_text(json.dumps(places.report()))

@@ -13,7 +13,7 @@ import importlib.util
 import json
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from typing import Any
 from ...core.errors import NnperfError
 from ...core.units import some_of
 from ...subjects.call.sessions import native_module
-from ...subjects.call.sources import Owner, owner_of
+from ...subjects.call.sources import Owner, module_files, owner_of
 
 _STARTS_A_PROCESS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn", "os.fork", "os.exec")
 _AFTER_NATIVE_SESSIONS = "onnxruntime.capi.onnxruntime_inference_collection"
@@ -33,7 +33,7 @@ class Trees:
     """`copies` has the place of each installed copy of the project's code, and that of its source in a tree."""
 
     def __init__(self, working: str, own: str, copies: Mapping[str, str], changed_file: str | None = None) -> None:
-        self._own, self._copies = own, copies
+        self.own, self._copies = own, copies
         self._sources = {os.path.realpath(place): source for place, source in copies.items()}
         if own != working:
             self._sources[working] = ""
@@ -50,13 +50,13 @@ class Trees:
         real = Path(os.path.realpath(path))
         is_installed = real.is_relative_to(os.path.realpath(sys.prefix)) or "site-packages" in real.parts
         for place, source in self._sources.items():
-            if real.is_relative_to(place) and (source or not is_installed) and not real.is_relative_to(self._own):
+            if real.is_relative_to(place) and (source or not is_installed) and not real.is_relative_to(self.own):
                 return (source / real.relative_to(place)).as_posix()
         return None
 
     def moved(self, path: str) -> str:
         inside = self._in_project(path)
-        return path if inside is None else os.path.normpath(os.path.join(self._own, inside))
+        return path if inside is None else os.path.normpath(os.path.join(self.own, inside))
 
     def enter(self, sys_path: Sequence[str], environment: Mapping[str, str], folder: str) -> None:
         """PYTHONPATH leads the processes that the test starts to the same tree."""
@@ -66,7 +66,7 @@ class Trees:
         for name, text in environment.items():
             os.environ[name] = os.pathsep.join(map(self.moved, text.split(os.pathsep)))
         elsewhere = [os.path.dirname(self.moved(place)) for place in (*self._copies, *_editable_packages())]
-        own = [each for each in (*sys.path, *elsewhere) if self._sources and Path(each).is_relative_to(self._own)]
+        own = [each for each in (*sys.path, *elsewhere) if self._sources and Path(each).is_relative_to(self.own)]
         if own:
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (*own, os.environ.get("PYTHONPATH"))))
         os.makedirs(self.moved(folder), exist_ok=True)
@@ -111,9 +111,7 @@ class Trees:
             self._has_children = True
 
     def _files_used(self) -> Iterator[str]:
-        for module in list(sys.modules.values()):
-            if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str):
-                yield file
+        yield from module_files().values()
         for path in list(self._opened):
             with contextlib.suppress(ValueError):
                 path = importlib.util.source_from_cache(path)
@@ -131,9 +129,9 @@ class Trees:
 
             native.InferenceSession.__init__ = noting
 
-    def check(self) -> None:
+    def check(self, also: Iterable[str] = ()) -> None:
         """Raises NnperfError if anything that differs between the trees has come from the wrong one."""
-        unchecked = set(self._files_used()) - self._checked if self._changed else set()
+        unchecked = {*self._files_used(), *also} - self._checked if self._changed else set()
         self._checked |= unchecked
         ours = (file for file in unchecked if owner_of(file) is not Owner.PLUGIN and self._may_be_in_project(file))
         if wrong := sorted(self._changed.intersection(map(self._in_project, ours))):

@@ -127,8 +127,8 @@ def dump(baseline: Baseline) -> bytes:
     return ("{\n" + ",\n".join(entry(key, header[key]) for key in sorted(header)) + "\n}\n").encode()
 
 
-def parse(content: bytes) -> Baseline:
-    """Raises ValueError with the cause."""
+def parse(content: bytes, known_ops: dict[str, Op] | None = None) -> Baseline:
+    """Raises ValueError with the cause. Versions of one file that are given one `known_ops` share their equal ops."""
     data = parse_json(content)
     version = data.get("schema_version") if isinstance(data, dict) else None
     if isinstance(version, int) and version > SCHEMA_VERSION:
@@ -147,14 +147,17 @@ def parse(content: bytes) -> Baseline:
     counts: dict[str, Any] = totals | {"model": "baseline", "macs": data["counts"]["flops"] // 2, "ops": []}
     try:
         baseline = from_plain(Baseline, data | {"counts": counts | {key: data[key] for key in ("inputs", "outputs")}})
-        ops = tuple(_op(entry, index) for index, entry in enumerate(data["ops"]))
+        ops = tuple(_op(entry, index, known_ops) for index, entry in enumerate(data["ops"]))
         committed = baseline.committed and Settings().merged(baseline.committed, "committed").running()
     except (TypeError, NnperfError) as error:
         raise ValueError(f"it does not match the baseline schema ({error})") from None
     return replace(baseline, counts=replace(baseline.counts, ops=ops), committed=committed)
 
 
-def _op(entry: Any, index: int) -> Op:
+def _op(entry: Any, index: int, known: dict[str, Op] | None = None) -> Op:
+    if known is not None:
+        key = repr(entry)
+        return known.get(key) or known.setdefault(key, _op(entry, index))
     if not isinstance(entry, dict) or not {"name", "op_type"} <= set(entry) <= set(_OP_FIELDS):
         raise TypeError(f"op {index} has missing or unknown fields")
     op = from_plain(Op, {"dtype": _DEFAULTS["dtype"]} | entry)

@@ -32,6 +32,8 @@ class Update:
     content: bytes
     twin: bytes | None
     summary: str
+    moved_from: str | None = None
+    """The baseline that it takes the place of, from the rootdir."""
 
 
 def twin_path(path: Path, sha256: str) -> Path:
@@ -57,7 +59,12 @@ def read(path: Path, folder: Path) -> Baseline | None:
 
 
 def read_twin(path: Path, folder: Path, sha256: str, limit: int) -> bytes:
-    content = _read(twin_path(path, sha256), folder, limit)
+    return checked_twin(_read(twin_path(path, sha256), folder, limit), sha256)
+
+
+def checked_twin(content: bytes | None, sha256: str) -> bytes:
+    if content is None:
+        raise ValueError("it was not committed")
     if content.startswith(b"version https://git-lfs"):
         raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
     if hashlib.sha256(content).hexdigest() != sha256:
@@ -100,18 +107,38 @@ def remove(path: Path, folder: Path) -> None:
 
 
 class Listed(NamedTuple):
+    """What tells whose a baseline is, even if it cannot be used."""
+
     path: Path
     test: str
     name: str | None
     project: str | None
+    graph_sha256: str
+    weights_sha256: str | None
+    inputs: object
+    """As plain data."""
+    has_ops: bool
+
+    @property
+    def title(self) -> str:
+        return self.test if self.name is None else f"{self.test} ({self.name})"
+
+
+def listed(path: Path, content: bytes) -> Listed | None:
+    """None for a file that is not ours."""
+    with contextlib.suppress(ValueError):
+        data = parse_json(content)
+        if isinstance(data, dict) and "graph_sha256" in data and isinstance(data.get("test"), str):
+            name = data["name"] if isinstance(data.get("name"), str) else None
+            keys = ("project", "graph_sha256", "weights_sha256", "inputs")
+            project, graph, weights, inputs = (data.get(key) for key in keys)
+            return Listed(path, data["test"], name, project, str(graph), weights, inputs, bool(data.get("ops")))
+    return None
 
 
 def scan(folder: Path, skip: set[Path]) -> Iterator[Listed]:
-    """Each baseline under the folder. Files that are not ours are passed over."""
+    """Each baseline under the folder."""
     for path in sorted(folder.rglob("*.json")):
-        if path not in skip:
-            with contextlib.suppress(ValueError):
-                data = parse_json(_read(path, folder, MAX_JSON_BYTES))
-                if isinstance(data, dict) and "graph_sha256" in data and isinstance(data.get("test"), str):
-                    name = data.get("name")
-                    yield Listed(path, data["test"], name if isinstance(name, str) else None, data.get("project"))
+        with contextlib.suppress(ValueError):
+            if path not in skip and (found := listed(path, _read(path, folder, MAX_JSON_BYTES))):
+                yield found

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ...core.units import some_of
-from .git import GitError, Repository, git
+from .git import SHORT, GitError, Repository, git
 from .project import CACHES, Project, is_environment, is_same_file
 
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\r?\noid sha256:([0-9a-f]{64})\r?\nsize (\d+)\s*")
@@ -43,6 +43,20 @@ def _link(place: Path, target: Path) -> None:
         place.symlink_to(target, target_is_directory=target.is_dir())
     except OSError:  # Windows lets few users make links.
         (shutil.copytree if target.is_dir() else shutil.copy2)(target, place)
+
+
+def _in_lfs_store(repository: Repository, name: str) -> Path:
+    return repository.own_file(f"lfs/objects/{name[:2]}/{name[2:4]}/{name}")
+
+
+def without_lfs(repository: Repository, content: bytes) -> bytes:
+    """What a pointer stands for, if that can be had. Anything else is returned as it is."""
+    if pointer := _LFS_POINTER.fullmatch(content):
+        with contextlib.suppress(OSError):
+            return _in_lfs_store(repository, pointer[1].decode()).read_bytes()
+        with contextlib.suppress(GitError):
+            return git(repository.top, "lfs", "smudge", given=content)
+    return content
 
 
 class Checkout:
@@ -86,17 +100,15 @@ class Checkout:
         if not (pointer := _LFS_POINTER.fullmatch(file.read_bytes())) or is_same_file(file, own):
             return
         name, size = pointer[1].decode(), int(pointer[2])
-        stored = repository.own_file(f"lfs/objects/{name[:2]}/{name[2:4]}/{name}")
-        if own.is_file() and own.stat().st_size == size and _sha256(own) == name:
-            stored = own
+        is_own = own.is_file() and own.stat().st_size == size and _sha256(own) == name
+        stored = own if is_own else _in_lfs_store(repository, name)
         if stored.is_file():
             file.unlink()
             self._borrow(stored, file)
-            return
-        try:
-            file.write_bytes(git(repository.top, "lfs", "smudge", given=pointer[0]))
-        except GitError:
-            self._gaps.append(f"the LFS file {path} (run `git lfs fetch origin {self.commit[:10]}`)")
+        elif (content := without_lfs(repository, pointer[0])) != pointer[0]:
+            file.write_bytes(content)
+        else:
+            self._gaps.append(f"the LFS file {path} (run `git lfs fetch origin {self.commit[:SHORT]}`)")
 
     def _lend(self, path: str) -> None:
         source, place = self._project.top / path, self.top / path

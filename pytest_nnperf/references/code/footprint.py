@@ -7,14 +7,15 @@ import hashlib
 import importlib.util
 import json
 import re
-import sys
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from ...measure.reads import watch_reads
 from ...measure.worker import start_worker
 from ...subjects.base import Side
-from ...subjects.call.subject import CallSubject
+from ...subjects.call.hosted import HostedCall
+from ...subjects.call.sources import Owner, module_files, owner_of
 from ..baseline.document import Code
 from .project import Project, digest
 
@@ -44,13 +45,14 @@ def survey(side: Side, project: Project) -> Code:
 
     The worker tells what Python opened. Only the system can tell what native code and child processes did.
     """
-    assert isinstance(side.subject, CallSubject)
-    report = Path(side.subject.borrowed.new_path())
-    subject = side.subject.apart().with_arguments(report=str(report))
+    subject = side.subject.apart()
+    assert isinstance(subject, HostedCall)
+    report = Path(subject.files.new_path())
+    subject = replace(subject, report_file=str(report))
     folders = {(project.top / path).parent for path in project.files}
     caches = [each / "__pycache__" for each in folders]
     with watch_reads([*folders, *caches]) as seen, start_worker(subject.program) as worker:
-        subject.open(subject.borrowed.call, worker).run(2)
+        subject.open(side.case, worker).run(2)
     told = json.loads(report.read_text())
     natively = (path for path in map(_source_of, seen.read) if told["has_children"] or not path.endswith(".py"))
     used = {project.relative(path) for path in (*told["opened"], *natively)}
@@ -58,7 +60,7 @@ def survey(side: Side, project: Project) -> Code:
     listed = {
         f"{folder}/" for folder in map(project.relative, told["listed"]) if folder and project.top / folder in folders
     }
-    test = project.relative(told["test"])
+    test = project.relative(subject.origin.test.file)
     files = {each: _digest(project.top, project.files, each) for each in (project.files & used) | links | listed}
     written = (path for path in map(project.relative, seen.written) if path in project.files)
     return Code(
@@ -90,7 +92,7 @@ def uses_any_added(code: Code, project: Project, added: Iterable[str]) -> bool:
 
 def may_use_any(code: Code, project: Project, changed: Iterable[str]) -> bool:
     """For when the recorded files are no sure guide: anything counts, but prose and modules that are not imported."""
-    imported = {project.relative(file) for each in list(sys.modules.values()) if (file := _file_of(each))}
+    imported = {project.relative(file) for file in module_files().values() if owner_of(file) is Owner.PROJECT}
 
     def may_be_used(path: str) -> bool:
         if path in code.files:
@@ -98,9 +100,3 @@ def may_use_any(code: Code, project: Project, changed: Iterable[str]) -> bool:
         return path in imported if path.endswith(".py") else not path.endswith(_PROSE)
 
     return any(map(may_be_used, changed))
-
-
-def _file_of(module: object) -> str | None:
-    """It does not wake a module that loads on first use."""
-    file = getattr(module, "__dict__", {}).get("__file__")
-    return file if isinstance(file, str) and "site-packages" not in file else None

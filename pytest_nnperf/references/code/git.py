@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import os
+import re
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +18,11 @@ _OF_ANOTHER_COMMAND = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX
 """A hook that runs pytest has these set."""
 _QUIET = {"GIT_OPTIONAL_LOCKS": "0", "GIT_LITERAL_PATHSPECS": "1", "GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
 _SUBMODULE_MODE = "160000"
+_COMMIT_FORMAT = "%H%n%P%n%cs%n%s"
+_PLAIN_LOG = ("-c", "log.follow=false", "-c", "diff.relative=false")
+_OBJECT = re.compile(r"\b[0-9a-f]{40,64}\b")
+SHORT = 10
+FETCH = "Fetch the history: `git fetch --unshallow`, or `fetch-depth: 0` on GitHub and `GIT_DEPTH: 0` on GitLab."
 
 
 class GitError(Exception):
@@ -34,6 +42,30 @@ def git(folder: Path, *arguments: str, variables: Mapping[str, str] | None = Non
     if done.returncode:
         raise GitError(brief(done.stderr.decode(errors="replace"), lines=1).removeprefix("fatal: "))
     return done.stdout
+
+
+class Commit(NamedTuple):
+    id: str
+    parents: tuple[str, ...]
+    date: str
+    subject: str
+
+    @classmethod
+    def parse(cls, record: str) -> Commit:
+        name, parents, date, subject = record.split("\n", 3)
+        return cls(name, tuple(parents.split()), date, subject.strip())
+
+    @property
+    def short(self) -> str:
+        return self.id[:SHORT]
+
+
+class Change(NamedTuple):
+    commit: Commit
+    path: str
+    before: str | None
+    after: str | None
+    """Objects. For a merge, the first is its first parent's."""
 
 
 class Entry(NamedTuple):
@@ -74,13 +106,79 @@ class Repository:
         """None before the first commit."""
         return self._text("rev-list", "--ignore-missing", "-1", "HEAD", "--") or None
 
-    def last_to_change(self, path: str) -> str | None:
-        return self.head() and (self._text("rev-list", "-1", "HEAD", "--", path) or None)
+    def resolve(self, revision: str) -> str | None:
+        """The commit of any name. Only what this returns is handed to git, so no name is taken for an option."""
+        with contextlib.suppress(GitError, ValueError):
+            named = self._text("rev-parse", "--verify", "--quiet", "--end-of-options", revision)
+            if not revision.startswith(("-", "^")):
+                return self._text("rev-parse", "--verify", "--quiet", f"{named}^{{commit}}")
+        return None
 
-    def holds_as_it_is(self, commit: str, path: str) -> bool:
-        """Whether the file in the working tree is the one in the commit."""
+    def merge_base(self, one: str, other: str) -> str | None:
+        with contextlib.suppress(GitError):
+            return self._text("merge-base", one, other)
+        return None
+
+    def commits(self, *selection: str) -> list[Commit]:
+        """Newest first."""
+        records = self._list("log", "--no-show-signature", f"--format={_COMMIT_FORMAT}", *selection, "--")
+        return [Commit.parse(record) for record in records]
+
+    def changes_to(self, path: str, start: str, since: str | None = None) -> list[Change]:
+        """Newest first. A merge is among them only if its file is neither parent's."""
+        options = ["--no-show-signature", "--topo-order", "--no-renames", "--raw", "--no-abbrev", "--root", "-c"]
+        selection = [start, *([f"^{since}"] if since else []), "--", path]
+        text = os.fsdecode(
+            git(self.top, *_PLAIN_LOG, "log", "-z", f"--format=%x01{_COMMIT_FORMAT}", *options, *selection)
+        )
+        changes = []
+        for record in text.split("\x01")[1:]:
+            head, _, raw = record.partition("\0")
+            if blobs := [
+                None if set(each) == {"0"} else each for each in _OBJECT.findall(raw.strip("\0\n").partition("\0")[0])
+            ]:
+                changes.append(Change(Commit.parse(head), path, blobs[0], blobs[-1]))
+        return changes
+
+    def removed_by(self, commit: Commit) -> dict[str, str]:
+        """The object of each file that its first parent had, and it lacks."""
+        fields = self._list("diff-tree", "-r", "--no-renames", "--diff-filter=D", commit.parents[0], commit.id)
+        return {path: about.split()[2] for about, path in zip(fields[::2], fields[1::2], strict=True)}
+
+    def read(self, objects: Sequence[str]) -> list[bytes | None]:
+        """Each is an object's name, or `commit:path`."""
+        output = io.BytesIO(
+            git(self.top, "cat-file", "--batch", given=os.fsencode("".join(f"{each}\n" for each in objects)))
+        )
+        found: list[bytes | None] = []
+        for _ in objects:
+            *_, kind, size = output.readline().split()
+            content = output.read(int(size) + 1)[:-1] if size.isdigit() else None
+            found.append(content if kind == b"blob" else None)
+        return found
+
+    def last_to_change(self, path: str) -> tuple[str, str] | None:
+        """The commit, and the file's path in it. One that only moved the file did not change it."""
+        start, found = self.head(), None
+        while start and (last := self._text("rev-list", "-1", start, "--", path)):
+            (commit,), found, start = self.commits("-1", last), (last, path), None
+            blob = self.object_at(last, path)
+            if commit.parents and blob and not self.object_at(commit.parents[0], path):
+                sources = [each for each, removed in self.removed_by(commit).items() if removed == blob]
+                start, path = (commit.parents[0], sources[0]) if sources else (None, path)
+        return found
+
+    def object_at(self, commit: str, path: str) -> str | None:
         listed = self._text("ls-tree", commit, "--", path).split()
-        return bool(listed) and listed[2] == self._text("hash-object", "--", path)
+        return listed[2] if listed else None
+
+    def object_of(self, path: str) -> str:
+        """What a file in the working tree would be if it were committed."""
+        return self._text("hash-object", "--", path)
+
+    @property
+    def is_shallow(self) -> bool:
+        return self.own_file("shallow").is_file()
 
     def is_where_history_is_cut(self, commit: str) -> bool:
         """In a shallow clone, such a commit seems to have added every file."""

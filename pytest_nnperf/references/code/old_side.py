@@ -3,122 +3,103 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from ...core import scratch
-from ...subjects.base import Origin, Side
-from ...subjects.call.subject import CallSubject
+from ...subjects.base import Side
+from ...subjects.call.hosted import HostedCall
 from ..baseline.document import Baseline, Code
 from ..kinds import NoOldCode, SameCode
 from . import footprint
 from .checkout import Checkout
-from .git import GitError, Repository
+from .git import FETCH, SHORT, GitError, Repository
 from .project import Project
+from .revisions import Revisions
 
-_FETCH = "Fetch the history: `git fetch --unshallow`, or `fetch-depth: 0` on GitHub and `GIT_DEPTH: 0` on GitLab."
+_NOT_COMMITTED = NoOldCode(
+    "The code has changed since the baseline was recorded, and no commit holds the code as it was. "
+    "Record it again, and commit the two together."
+)
+_SHALLOW = NoOldCode(
+    f"The code has changed, and this shallow clone lacks the old code to time it against. {FETCH}", update_helps=False
+)
 
 
-class Revisions(contextlib.ExitStack):
-    """The project of a run, and the old revisions that its tests have needed."""
+class OldCode(NamedTuple):
+    side: Side | SameCode | NoOldCode
+    notes: tuple[str, ...] = ()
 
-    def __init__(self, root: Path) -> None:
-        super().__init__()
-        self.project = Project.around(root)
-        self._checkouts: dict[str, Checkout] = {}
 
-    def _checkout(self, repository: Repository, commit: str) -> Checkout:
-        if commit not in self._checkouts:
-            self._checkouts[commit] = Checkout(self.project, repository, commit, self.enter_context(scratch.folder()))
-        return self._checkouts[commit]
-
-    def in_working_tree(self, side: Side, origin: Origin) -> Side:
-        """The side, with workers that take the project's code from its source even where it is installed."""
-        assert isinstance(side.subject, CallSubject)
-        top, copies = str(self.project.top), self.project.installed_copies()
-        # An installed copy must not be imported before a worker knows which revision it is to run.
-        own = {Path(place).stem for place in copies}
-        submodules = tuple(name for name in origin.program.submodules if name.partition(".")[0] not in own)
-        program = replace(origin.program, packages=origin.program.packages - own, submodules=submodules)
-        subject = replace(side.subject, origin=origin._replace(program=program))
-        return side._replace(subject=subject.with_arguments(trees={"working": top, "own": top, "copies": copies}))
-
-    def old_side(self, baseline: Baseline, path: Path, new: Side) -> tuple[Side | SameCode | NoOldCode, list[str]]:
-        """With notes on it. `path` is the baseline's."""
-        code, project, repository = baseline.code, self.project, self.project.repository
-        assert code
-        is_as_recorded = footprint.is_held_by(code, project.top, project.files)
-        try:
-            if isinstance(repository, GitError):
-                raise repository
-            return self._from_history(repository, baseline, path, new, is_as_recorded)
-        except GitError as error:
-            message = (
-                f"The code has changed, and git cannot give the old code to time it against: {error}. "
-                "Run in a git clone, or pass the old function as reference=."
-            )
-            return SameCode() if is_as_recorded else NoOldCode(message, update_helps=False), []
-
-    def _from_history(
-        self, repository: Repository, baseline: Baseline, path: Path, new: Side, is_as_recorded: bool
-    ) -> tuple[Side | SameCode | NoOldCode, list[str]]:
-        code, shown = baseline.code, self.project.relative(path)
-        assert code
-        commit = repository.last_to_change(shown) if shown else None
-        lack = None
-        if not (commit and shown and repository.holds_as_it_is(commit, shown)):
-            message = "The code has changed since the baseline was recorded, and no commit holds the code as it was."
-            commit, lack = repository.head(), NoOldCode(f"{message} Record it again, and commit the two together.")
-        elif repository.is_where_history_is_cut(commit):
-            message = f"The code has changed, and this shallow clone lacks the old code to time it against. {_FETCH}"
-            lack = NoOldCode(message, update_helps=False)
-        if is_as_recorded and (lack or not self._uses_a_new_file(repository, commit, code)):
-            return SameCode(), []
-        checkout = self._checkout(repository, commit) if commit else None
-        is_recorded_code = bool(checkout and footprint.is_held_by(code, checkout.top, checkout.files))
-        if lack and not is_recorded_code:
-            return lack, []
-        assert checkout
-        if not (is_recorded_code or is_as_recorded or self._may_differ(checkout, code)):
-            return SameCode(), []
-        why = "holds the code that was recorded" if lack else "is the last to have changed the baseline"
-        return self._side(checkout, baseline, new), [
-            f"The old side is {checkout.commit[:10]}, which {why}.",
-            *checkout.notes,
-        ]
-
-    def _uses_a_new_file(self, repository: Repository, commit: str | None, code: Code) -> bool:
-        assert commit
-        entries = repository.entries(commit)
-        submodules = tuple(f"{each.path}/" for each in entries if each.is_submodule)
-        added = (
-            path for path in self.project.files - {each.path for each in entries} if not path.startswith(submodules)
+def of_baseline(revisions: Revisions, baseline: Baseline, path: Path, new: Side) -> OldCode:
+    """For a baseline in the working tree."""
+    code, project = baseline.code, revisions.project
+    assert code
+    is_as_recorded = footprint.is_held_by(code, project.top, project.files)
+    try:
+        if isinstance(project.repository, GitError):
+            raise project.repository
+        commit, lack = _commit_of(project.repository, project.relative(path))
+        if is_as_recorded and (lack or not commit or not _uses_a_new_file(project, project.repository, commit, code)):
+            return OldCode(SameCode())
+        checkout = revisions.checkout(commit) if commit else None
+    except GitError as error:
+        message = (
+            f"The code has changed, and git cannot give the old code to time it against: {error}. "
+            "Run in a git clone, or pass the old function as reference=."
         )
-        return footprint.uses_any_added(code, self.project, added)
-
-    def _may_differ(self, checkout: Checkout, code: Code) -> bool:
-        """The commit may hold later code than was recorded, as after a squash merge."""
-        changed = {path for path in checkout.changed if not _is_of_a_baseline(self.project.top / path)}
-        added = changed - checkout.files
-        return footprint.uses_any_added(code, self.project, added) or footprint.may_use_any(
-            code, self.project, changed - {path for path in added if not path.endswith(".py")}
-        )
-
-    def _side(self, checkout: Checkout, baseline: Baseline, new: Side) -> Side:
-        subject = new.subject
-        assert isinstance(subject, CallSubject) and subject.origin
-        changed = Path(subject.borrowed.new_path())
-        changed.write_text(json.dumps(sorted(checkout.changed)))
-        trees = subject.origin.arguments["trees"] | {"own": str(checkout.top), "changed_file": str(changed)}
-        settings = subject.settings.as_recorded(baseline.committed or {})
-        old = replace(subject, name=f"{subject.name} at {checkout.commit[:10]}", settings=settings)
-        return Side(old.apart().with_arguments(trees=trees), new.case, baseline.counts)
+        return OldCode(SameCode() if is_as_recorded else NoOldCode(message, update_helps=False))
+    if lack and not (checkout and footprint.is_held_by(code, checkout.top, checkout.files)):
+        return OldCode(lack)
+    assert checkout
+    why = "holds the code that was recorded" if lack else "is the last to have changed the baseline"
+    found = in_checkout(revisions, checkout, baseline, new)
+    note = f"The old side is {checkout.commit[:SHORT]}, which {why}."
+    return found._replace(notes=(note, *found.notes)) if isinstance(found.side, Side) else found
 
 
-def _is_of_a_baseline(path: Path) -> bool:
-    if path.suffix != ".json":
-        return path.suffix == ".twin"
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        return b'"graph_sha256"' in file.read(1 << 16)
+def _commit_of(repository: Repository, path: str | None) -> tuple[str | None, NoOldCode | None]:
+    """The commit to try, and why it serves only if it turns out to hold the recorded code."""
+    last = repository.last_to_change(path) if path else None
+    if not (path and last and repository.object_at(*last) == repository.object_of(path)):
+        return repository.head(), _NOT_COMMITTED
+    return last[0], _SHALLOW if repository.is_where_history_is_cut(last[0]) else None
+
+
+def in_checkout(revisions: Revisions, checkout: Checkout, baseline: Baseline, new: Side) -> OldCode:
+    code, subject = baseline.code, new.subject.apart()
+    assert code and isinstance(subject, HostedCall)
+    if not _may_differ(revisions.project, checkout, code):
+        return OldCode(SameCode())
+    old = replace(
+        subject,
+        name=f"{subject.name} at {checkout.commit[:SHORT]}",
+        settings=subject.settings.as_recorded(baseline.committed or {}),
+        origin=revisions.in_checkout(subject.origin.of_test(baseline.test, baseline.name), checkout),
+    )
+    return OldCode(Side(old, new.case, baseline.counts), tuple(checkout.notes))
+
+
+def _uses_a_new_file(project: Project, repository: Repository, commit: str, code: Code) -> bool:
+    entries = repository.entries(commit)
+    submodules = tuple(f"{each.path}/" for each in entries if each.is_submodule)
+    added = project.files - {each.path for each in entries}
+    return footprint.uses_any_added(code, project, (path for path in added if not path.startswith(submodules)))
+
+
+def _may_differ(project: Project, checkout: Checkout, code: Code) -> bool:
+    """The commit may hold later code than was recorded, as after a squash merge, and then uses other files."""
+    changed = {path for path in checkout.changed if not _is_of_a_baseline(project.top / path, checkout.top / path)}
+    added = changed - checkout.files
+    if footprint.uses_any_added(code, project, added):
+        return True
+    if footprint.is_held_by(code, checkout.top, checkout.files):
+        return not footprint.is_held_by(code, project.top, project.files)
+    return footprint.may_use_any(code, project, changed - {path for path in added if not path.endswith(".py")})
+
+
+def _is_of_a_baseline(*versions: Path) -> bool:
+    for path in versions:
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            return path.suffix == ".twin" or (path.suffix == ".json" and b'"graph_sha256"' in file.read(1 << 16))
     return False

@@ -6,9 +6,9 @@ import contextlib
 import filecmp
 import hashlib
 import importlib.metadata
+import importlib.util
 import json
 import os
-import sys
 import urllib.parse
 import urllib.request
 from dataclasses import dataclass
@@ -18,7 +18,21 @@ from pathlib import Path, PurePosixPath
 from ...subjects.call.sources import Owner, owner_of
 from .git import GitError, Repository
 
-CACHES = frozenset(("__pycache__", ".git", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".tox", ".nox", ".DS_Store"))
+CACHES = frozenset(
+    (
+        "__pycache__",
+        ".git",
+        ".pytest_cache",
+        ".mypy_cache",
+        ".ruff_cache",
+        ".tox",
+        ".nox",
+        ".DS_Store",
+        ".benchmarks",
+        ".hypothesis",
+        ".coverage",
+    )
+)
 ABSENT = "absent"
 _CHUNK_BYTES = 1 << 20
 
@@ -88,8 +102,9 @@ class Project:
         real = Path(os.path.realpath(path))
         return real.relative_to(self.top).as_posix() if real.is_relative_to(self.top) else None
 
+    @cached_property
     def installed_copies(self) -> dict[str, str]:
-        """For each imported package that `pip install .` copied from here: its place, and that of its source.
+        """For each package that `pip install .` copied from here: its place, and that of its source.
 
         Both sides would otherwise import that one copy.
         """
@@ -97,7 +112,7 @@ class Project:
         copies = {}
         for source in sorted(packages, key=lambda path: -path.count("/")):  # The shallowest comes last, and wins.
             name = PurePosixPath(source).name
-            file = getattr(sys.modules.get(name), "__file__", None)
+            file = _place_of(name)
             if file and owner_of(file) is Owner.LIBRARY and file.endswith(".py"):
                 is_package = file.endswith("__init__.py")
                 own = f"{source}/__init__.py" if is_package else f"{source}.py"
@@ -113,6 +128,14 @@ class Project:
             if url.scheme == "file" and self.relative(urllib.request.url2pathname(url.path)) is not None:
                 names |= {file.parts[0].removesuffix(".py") for file in distribution.files or ()}
         return names
+
+
+def _place_of(name: str) -> str | None:
+    """Where importing it would lead, without importing it."""
+    with contextlib.suppress(ImportError, ValueError):
+        spec = importlib.util.find_spec(name) if name.isidentifier() else None
+        return spec.origin if spec else None
+    return None
 
 
 def _is_copy(installed: Path, own: Path) -> bool:

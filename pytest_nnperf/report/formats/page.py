@@ -13,7 +13,7 @@ from ..options import Options
 from ..run import Run, needs_a_look, overview, stale_blocks, tally
 from ..summary import advice, headline, totals
 from ..tables import Block, Table, Text, printable
-from ..verdict import status, verdict_blocks
+from ..verdict import accepted_line, record_blocks, status
 from ..views import View
 
 _FULL_DETAIL_UP_TO = 20
@@ -48,13 +48,17 @@ def _section(record: Record, options: Options, in_full: bool) -> dict[str, Any]:
     listed = options if in_full else replace(options, top=25, order_by="time" if result.profile else "flops")
     return {
         "title": record.title,
-        "status": status(comparison).value if checks_decided else record.outcome,
+        "status": "accepted"
+        if record.accepted and comparison.passed
+        else status(comparison).value
+        if checks_decided
+        else record.outcome,
         "style": "fail" if record.failed else "look" if needs_a_look(record) else "pass",
         "has_verdict": bool(comparison.checks) or record.outcome != "passed",
         "open": in_full,
         "headline": headline(result),
         "blocks": [
-            *verdict_blocks(comparison, None, accept=record.accept),
+            *record_blocks(record, None),
             *(Text(f"Advice: {line}") for line in advice(result)),
         ],
         "flame": {
@@ -80,6 +84,6 @@ def render(run: Run, options: Options, title: str | None = None) -> str:
     records = run.in_order()
     few = len(records) <= _FULL_DETAIL_UP_TO
     sections = [_section(record, options, few or needs_a_look(record)) for record in records]
-    blocks: list[Block] = [*run.trouble()]
+    blocks: list[Block] = [*run.trouble(), *(Text(accepted_line(each)) for each in records if each.accepted)]
     blocks += [overview(records)] if records and title is None else []
-    return render_blocks(title or tally(run), blocks + stale_blocks(run.stale), sections)
+    return render_blocks(title or tally(run), [*blocks, *run.comings_and_goings(), *stale_blocks(run.stale)], sections)

@@ -43,7 +43,7 @@ function zoom(bar) {
 document.addEventListener("click", ({ target }) => {
   if (target.matches("th")) sortBy(target);
   else if (target.matches(".flame div")) zoom(target);
-  else if (target.matches("a")) document.querySelector(target.hash).open = true;
+  else if (target.closest("a")) document.querySelector(target.closest("a").getAttribute("href")).open = true;
 });
 document.addEventListener("keydown", ({ key, target }) => key === "Enter" && target.matches("th") && sortBy(target));
 document.addEventListener("input", ({ target }) => search(target));

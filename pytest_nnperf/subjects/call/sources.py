@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import sysconfig
 from enum import Enum, auto
 from functools import cache
@@ -31,3 +32,9 @@ def owner_of(file: str) -> Owner:
     if any(part in file for part in _INSTALLED):
         return Owner.LIBRARY
     return Owner.PYTHON if file.startswith((_STANDARD, "<frozen")) else Owner.PROJECT
+
+
+def module_files() -> dict[str, str]:
+    """The file of each imported module. It does not wake a module that loads on first use."""
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    return {name: file for name, file in files.items() if isinstance(file, str)}

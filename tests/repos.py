@@ -1,12 +1,9 @@
+"""A user's git repository, for the tests of calls and of history."""
+
 import subprocess
 import textwrap
 
-import pytest
-
-# pytester unloads what a run imports, and a worker's nursery is worth keeping.
-import pytest_nnperf.plugin.rerun.origin
-import pytest_nnperf.references.code.old_side
-import pytest_nnperf.subjects.call.graphs  # noqa: F401
+from tests import models
 
 ANSWER = "def answer():\n    return {}\n"
 BY_VALUE = "parity = { atol = 0 }\ntolerance = { latency = 'off', peak_rss_bytes = 'off', finite = 'off' }"
@@ -19,7 +16,7 @@ def test_model(nnperf):
 
 
 class Repo:
-    """A user's git repository, around a `Project`."""
+    """It has a test of a call, until `of_a_graph` puts a model in its place."""
 
     def __init__(self, project):
         self.project, self.path = project, project.path
@@ -29,6 +26,12 @@ class Repo:
         self.write("lib.py", ANSWER.format(1))
         project.test(TEST_OF_ANSWER)
         project.configure(BY_VALUE)
+
+    def of_a_graph(self):
+        self.project.save(models.mlp())
+        self.project.test("def test_model(nnperf):\n    nnperf('model.onnx')")
+        self.project.configure("")
+        return self
 
     def git(self, *arguments, folder="."):
         who = ["-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "protocol.file.allow=always"]
@@ -40,9 +43,9 @@ class Repo:
         (self.path / name).parent.mkdir(parents=True, exist_ok=True)
         (self.path / name).write_text(textwrap.dedent(text))
 
-    def commit(self, folder="."):
+    def commit(self, folder=".", message="A change"):
         self.git("add", "--all", folder=folder)
-        self.git("commit", "--quiet", "--message=A change", folder=folder)
+        self.git("commit", "--quiet", "--allow-empty", f"--message={message}", folder=folder)
         return self.git("rev-parse", "HEAD", folder=folder)
 
     def record(self, *arguments, **options):
@@ -51,24 +54,3 @@ class Repo:
 
     def check(self, *arguments, **options):
         return self.project.check(*arguments, **options)
-
-
-@pytest.fixture
-def repo(project):
-    return Repo(project)
-
-
-@pytest.fixture
-def workers(monkeypatch):
-    """The program of each worker that is started."""
-    from pytest_nnperf.measure import processes
-
-    started, start = [], processes.start
-
-    def noting(program, *arguments, **options):
-        if program.is_single_use:
-            started.append(program)
-        return start(program, *arguments, **options)
-
-    monkeypatch.setattr(processes, "start", noting)
-    return started

@@ -1,0 +1,85 @@
+"""The commands that read git's history. Each returns its output and its exit code."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..core.errors import NnperfError
+from ..history.log import trends
+from ..history.place import Place
+from ..references.code.git import GitError
+from ..report import options, render, trend
+from ..report.formats import page
+from .given import format_of, progress_line, setting_flags, view_options
+
+_DIFF_ROWS = 25
+_MODEL_SUFFIXES = (".onnx", ".pt2", ".pb", ".keras", ".ort", ".tflite", ".pt", ".pth")
+
+
+@contextlib.contextmanager
+def _place(arguments: Namespace) -> Iterator[Place]:
+    place = Place.around(arguments.test, setting_flags(arguments))
+    with place.revisions:
+        try:
+            yield place
+        except GitError as error:
+            raise NnperfError(f"git failed: {error}.") from None
+
+
+def log(arguments: Namespace) -> tuple[str, int]:
+    format = format_of(arguments)
+    with _place(arguments) as place, progress_line() as progress:
+        found = list(trends(place, arguments.since, replay=arguments.replay, progress=progress))
+    if format == "html":
+        return page.render_blocks("nnperf log", *trend.as_page_parts(found)), 0
+    blocks = trend.as_one_table(found) if format in ("csv", "json") else trend.as_blocks(found)
+    return render.render_blocks(blocks, format, options.parse_options(view_options(arguments))), 0
+
+
+def bisect(arguments: Namespace) -> tuple[str, int]:
+    from ..history import bisection
+
+    with _place(arguments) as place, progress_line() as progress:
+        found = bisection.bisect(place, arguments.name, arguments.good, arguments.bad, progress)
+    chosen = options.parse_options(view_options(arguments))
+    return render.render_blocks(found.blocks(_DIFF_ROWS), format_of(arguments), chosen, found.facts()), int(
+        bool(found.commit)
+    )
+
+
+def _is_baseline(path: str) -> bool:
+    return path.endswith(".json")
+
+
+def is_of_history(arguments: Namespace) -> bool:
+    """Whether `diff` was given baselines or revisions. A file or a folder is never taken for a revision."""
+    names = arguments.old, arguments.new
+    if any(map(_is_baseline, names)):
+        return True
+    return not any(
+        name.endswith(_MODEL_SUFFIXES) or os.path.isfile(name) or os.path.exists(f"{name}/saved_model.pb")
+        for name in names
+    )
+
+
+def diff(arguments: Namespace) -> tuple[str, int]:
+    from ..history import pairs
+
+    old, new, format, timed = arguments.old, arguments.new, format_of(arguments), not arguments.no_timing
+    chosen = options.parse_options(view_options(arguments))
+    if _is_baseline(old) != _is_baseline(new):
+        raise NnperfError(
+            "A baseline can be compared only with another. Give two baselines, two revisions or two models."
+        )
+    if arguments.dim or arguments.shape or arguments.inputs or arguments.output_name:
+        raise NnperfError("A baseline has the inputs and outputs that it was recorded with. Leave those options out.")
+    with _place(arguments) as place, progress_line() as progress:
+        if _is_baseline(old):
+            found = pairs.of_files(place, Path(old), Path(new), timed, progress)
+            return found.view(arguments.view or "diff", format=format, **view_options(arguments)), int(not found.passed)
+        run = pairs.of_revisions(place, old, new, timed, progress)
+    return render.render_run(run, format, chosen, arguments.view), int(run.failed)

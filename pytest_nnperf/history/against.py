@@ -1,0 +1,117 @@
+"""What a test was at the merge base with a revision."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ..core.checks import FAIL, MISSING, PASS, Base, Check, Comparison
+from ..core.errors import NnperfError
+from ..core.units import some_of
+from ..references import moves, recorded, stored
+from ..references.baseline.store import Listed
+from ..references.code import capture
+from ..references.code.git import FETCH, SHORT, GitError
+from ..references.code.revisions import Revisions
+from ..references.kinds import Other, Recorded
+from ..references.recorded import Slot
+from ..references.shelf import Shelf
+from ..references.stored import Stored
+from ..subjects.base import RunnerError, Side
+from ..subjects.call.hosted import NO_SUCH_TEST, Origin
+
+_PURPOSE = "against"
+
+
+class Found(NamedTuple):
+    base: Base
+    """With no comparison yet."""
+    reference: Recorded | Other | None = None
+
+
+def merge_base(revisions: Revisions, revision: str) -> str:
+    repository = revisions.repository(_PURPOSE)
+    if commit := repository.merge_base(revisions.commit("HEAD", _PURPOSE), revisions.commit(revision, _PURPOSE)):
+        return commit
+    fix = FETCH if repository.is_shallow else "Name a revision that this branch started from."
+    raise NnperfError(f"{_PURPOSE}: HEAD and {revision} have no merge base here. {fix}")
+
+
+def baselines_at(revisions: Revisions, commit: str, folder: Path) -> list[Listed]:
+    inside = revisions.project.relative(folder)
+    return [] if inside is None else list(stored.listed_in(revisions.repository(_PURPOSE), commit, inside))
+
+
+def _stored_at(revisions: Revisions, commit: str, slot: Slot, new: Side) -> Stored | None:
+    """Raises ValueError if there is one, and it cannot be used."""
+    project, repository = revisions.project, revisions.repository(_PURPOSE)
+    path = project.relative(slot.path)
+    if path is None:
+        return None
+    if found := stored.in_commit(repository, commit, path):
+        return found
+    orphans = (each for each in baselines_at(revisions, commit, slot.folder) if slot.is_gone(each.test))
+    was_renamed = moves.renamed_to(slot.test.partition("::")[0], project, slot.root, commit)
+    candidates = moves.likeliest(slot.listed(new, new.subject.identify(new.case)), orphans, was_renamed)
+    if len(candidates) > 1:
+        raise ValueError(f"it may have been any of {some_of([each.test for each in candidates])}")
+    return stored.in_commit(repository, commit, project.relative(candidates[0].path) or "") if candidates else None
+
+
+def find(revision: str, slot: Slot, new: Side, origin: Callable[[], Origin], shelf: Shelf) -> Found:
+    """From the baseline there or, if there is none or `parity` needs the real model, by running the test there."""
+    revisions, settings = shelf.revisions(slot.root), new.subject.settings
+    base = Base(revision, merge_base(revisions, revision))
+    try:
+        old = _stored_at(revisions, base.commit, slot, new)
+    except ValueError as error:
+        old, base = None, replace(base, note=f"Its baseline at {revision} cannot be used: {error}.")
+    if old:
+        base = replace(base, test=old.baseline.test)
+        if not settings.parity or old.baseline.code or old.baseline.twin == "exact":
+            return Found(base, recorded.from_stored(old, slot, new, new.subject.identify(new.case), shelf))
+    test, name = (old.baseline.test, old.baseline.name) if old else (slot.test, slot.name)
+    file = revisions.project.relative(slot.root / test.partition("::")[0])
+    if not (file and revisions.repository(_PURPOSE).object_at(base.commit, file)):
+        return Found(replace(base, is_new=not base.note))
+    try:
+        checkout, label = revisions.checkout(base.commit), base.commit[:SHORT]
+        there = revisions.in_checkout(origin().of_test(test, name), checkout)
+        side = capture.as_side(capture.take(there, label, settings, revisions), there, label, settings, revisions)
+    except (RunnerError, GitError) as error:
+        if NO_SUCH_TEST in str(error):
+            return Found(replace(base, is_new=not base.note))
+        return Found(replace(base, note=f"It was not compared with {revision}. {error}"))
+    return Found(replace(base, test=test), replace(Other.of(side, new), is_revision=True, notes=tuple(checkout.notes)))
+
+
+def accepted(own: Comparison | None, base: Base) -> tuple[Check, ...]:
+    """The checks that fail against the base, and not against what the test is compared with today.
+
+    An update accepts them all, and passes None.
+    """
+    failing = {check.metric for check in own.failures if check.kind == "baseline"} if own else set()
+    checks = base.comparison.checks if base.comparison else ()
+    return tuple(check for check in checks if check.verdict == FAIL and check.metric not in failing)
+
+
+def with_parity_of(own: Comparison, base: Base) -> Comparison:
+    """A baseline holds no values, so it cannot accept a change in them. The base's `parity` is the test's own."""
+
+    def checks() -> Iterator[Check]:
+        for check in own.checks:
+            if (check.metric, check.verdict) != ("parity", MISSING):
+                yield check
+            elif base.is_new:
+                yield replace(check, verdict=PASS, note=f"parity has no old model: {base.revision} lacks this test.")
+            else:
+                theirs = base.comparison.checks if base.comparison else ()
+                yield next((each for each in theirs if each.metric == "parity"), check)
+
+    merged = replace(own, checks=tuple(checks()))
+    if merged.checks == own.checks or not base.comparison:
+        return merged
+    errors = (change for change in base.comparison.op_diff if change.error_added is not None)
+    return replace(merged, op_diff=(*errors, *own.op_diff))

@@ -1,0 +1,146 @@
+"""`nnperf bisect`: the first commit at which a test fails against a good revision."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from ..core.checks import FAIL, INCONCLUSIVE, Comparison
+from ..core.errors import NnperfError
+from ..core.progress import Progress
+from ..references.baseline import naming
+from ..references.baseline.document import Baseline
+from ..references.code.git import FETCH, Commit, GitError
+from ..report.culprit import Culprit, Step
+from ..subjects.base import Side
+from ..subjects.call.hosted import FIRST_CALL
+from .place import Place
+from .sides import Sides, judge
+from .versions import versions
+
+_PURPOSE = "nnperf bisect"
+_MOST_SECOND_LOOKS = 2
+
+
+def _fails(comparison: Comparison) -> bool:
+    """A search must go one way or the other, so an inconclusive latency goes by its estimate."""
+    return any(
+        check.verdict == FAIL
+        or (
+            check.verdict == INCONCLUSIVE
+            and check.metric == "latency"
+            and (check.ratio or 1) > 1 + (check.tolerance or 0)
+        )
+        for check in comparison.checks
+    )
+
+
+@dataclass
+class Search:
+    """It knows commits only through the functions that it is given, and keeps every step."""
+
+    good: Commit
+    compare: Callable[[Commit, Commit], Comparison]
+    """Raises NnperfError for a commit that does not run."""
+    between: Callable[[str, str], list[Commit]]
+    """Along first parents, oldest first, with the end and without the start."""
+    parent_of: Callable[[Commit], Commit]
+    steps: list[Step] = field(default_factory=list)
+    _latest: dict[Commit, Step] = field(default_factory=dict)
+
+    def look_at(self, commit: Commit) -> Step:
+        try:
+            comparison = self.compare(self.good, commit)
+            step = Step(commit, comparison, _fails(comparison))
+        except NnperfError as error:
+            step = Step(commit, None, why_skipped=str(error).splitlines()[0])
+        self.steps.append(step)
+        self._latest[commit] = step
+        return step
+
+    def _bounds(self, line: Sequence[Commit]) -> tuple[int, int]:
+        """The last commit that passes, or -1, and the first that fails. Only skipped ones lie between."""
+        while True:
+            known = {index: self._latest[each] for index, each in enumerate(line) if each in self._latest}
+            high = min(index for index, step in known.items() if step.fails)
+            low = max((index for index, step in known.items() if step.comparison and index < high), default=-1)
+            untried = [index for index in range(low + 1, high) if index not in known]
+            if not untried:
+                return low, high
+            self.look_at(line[min(untried, key=lambda index: abs(2 * index - low - high))])
+
+    def run(self, line: Sequence[Commit], start: Commit) -> Culprit:
+        """The last of the line is known to fail, and `start`, which comes before it, to pass."""
+        for looks_left in range(_MOST_SECOND_LOOKS, -1, -1):
+            low, high = self._bounds(line)
+            before, first = line[low] if low >= 0 else start, line[high]
+            total = self._latest[first].comparison
+            assert total
+            own = total if before == self.good else self.compare(before, first)
+            # A commit that adds too little by itself is either the last straw, or was reached by a wrong verdict.
+            if _fails(own) or not looks_left or not self._was_misled(line, low, high):
+                break
+        branch = self.between(*first.parents[:2]) if len(first.parents) > 1 and _fails(own) else []
+        if branch and self.look_at(branch[-1]).fails and self._starts_well(branch[0]):
+            return self.run(branch, self.parent_of(branch[0]))
+        assert total
+        return Culprit(self.good, self.steps, first, before, total, own, not _fails(own), tuple(line[low + 1 : high]))
+
+    def _was_misled(self, line: Sequence[Commit], low: int, high: int) -> bool:
+        if high < len(line) - 1 and not self.look_at(line[high]).fails:
+            return True
+        return low >= 0 and self.look_at(line[low]).fails
+
+    def _starts_well(self, first: Commit) -> bool:
+        """Whether a branch set out from a commit that passes, so that the rise lies on it."""
+        if not first.parents:
+            return False
+        start = self.parent_of(first)
+        step = None if start == self.good else self._latest.get(start) or self.look_at(start)
+        return step is None or bool(step.comparison and not step.fails)
+
+
+def _names(place: Place, test: str, name: str | None, bad: str, good: str) -> list[str]:
+    """Its baseline, if it has one, tells what the test was called before."""
+    repository, names = place.revisions.repository(_PURPOSE), [test]
+    with contextlib.suppress(NnperfError, GitError):
+        path = f"{place.folder}/{naming.relative_path(test, name)}".removeprefix("./")
+        for version in versions(repository, path, bad, good, place.revisions.project.relative(place.root) or "."):
+            names += [each.test for each in (version.baseline, version.before) if isinstance(each, Baseline)]
+    return list(dict.fromkeys(names))
+
+
+def bisect(place: Place, name: str | None, good: str, bad: str, progress: Progress) -> Culprit:
+    revisions, test = place.revisions, place.test
+    if not test or "::" not in test:
+        raise NnperfError("Name one test, as pytest does: tests/test_models.py::test_encoder.")
+    repository = revisions.repository(_PURPOSE)
+    start, end = (repository.commits("-1", revisions.commit(*each))[0] for each in ((good, "--good"), (bad, "--bad")))
+    if start == end or repository.merge_base(start.id, end.id) != start.id:
+        fix = (
+            FETCH if repository.is_shallow and start != end else "Name an earlier commit of the same branch as --good."
+        )
+        raise NnperfError(f"{good} does not come before {bad}. {fix}")
+    names, sides, opened = _names(place, test, name, end.id, start.id), Sides(place), dict[Commit, Side]()
+
+    def side_at(commit: Commit) -> Side:
+        if commit not in opened:
+            progress(f"running the test at {commit.short}")
+            opened[commit] = sides.by_running(commit.id, names, FIRST_CALL if name is None else name)
+        return opened[commit]
+
+    def compare(old: Commit, new: Commit) -> Comparison:
+        return judge(side_at(old), side_at(new), lambda message: progress(f"{new.short}: {message}"))
+
+    def between(first: str, last: str) -> list[Commit]:
+        return repository.commits("--first-parent", last, f"^{first}")[::-1]
+
+    side_at(end), side_at(start)  # Neither can be skipped. The bad one comes first, since its settings judge.
+    search = Search(start, compare, between, lambda commit: repository.commits("-1", commit.parents[0])[0])
+    step = search.look_at(end)
+    if step.comparison is None:
+        raise NnperfError(step.why_skipped)
+    if not step.fails:
+        return Culprit(start, search.steps, None, start, step.comparison, step.comparison)
+    return search.run(between(start.id, end.id), start)

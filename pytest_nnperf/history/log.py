@@ -1,0 +1,111 @@
+"""`nnperf log`: each test's baseline over time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ..core.errors import NnperfError
+from ..core.progress import Progress
+from ..gate import statistics
+from ..references import stored
+from ..references.baseline import naming
+from ..references.baseline.document import Baseline
+from ..references.code.git import FETCH, Repository
+from ..report.trend import Point, Trend
+from .place import Place
+from .versions import Version, change_in, versions
+
+if TYPE_CHECKING:
+    from ..subjects.base import Side
+
+_PURPOSE = "nnperf log"
+_FEWEST_ROUNDS, _MOST_ROUNDS, _NARROW = 6, 30, 1.04
+"""A replay goes on until the ends of its interval are within this ratio."""
+
+
+def _paths(place: Place, repository: Repository, head: str) -> list[str]:
+    """A test that is gone can still be asked for by its whole name."""
+    listed = list(stored.listed_in(repository, head, place.folder))
+    if place.test and "::" in place.test and not any(place.selects(each.test) for each in listed):
+        path = f"{place.folder}/{naming.relative_path(place.test, None)}".removeprefix("./")
+        if repository.last_to_change(path):
+            return [path]
+    return [each.path.relative_to(repository.top).as_posix() for each in place.selected(listed)]
+
+
+def _point(version: Version, place: Place) -> Point:
+    commit, baseline, before = version.commit, version.baseline, version.before
+    point = Point(commit.id, commit.date, commit.subject)
+    if isinstance(baseline, str):
+        return replace(point, note=f"cannot be read: {baseline}")
+    note = "" if before else "first recorded"
+    if before and (before.test, before.name) != (baseline.test, baseline.name):
+        note = f"was {before.test}"
+    return replace(point, counts=baseline.counts, change=change_in(version, place.settings), note=note)
+
+
+def trends(place: Place, since: str | None, *, replay: bool, progress: Progress) -> Iterator[Trend]:
+    revisions = place.revisions
+    repository, head = revisions.repository(_PURPOSE), revisions.commit("HEAD", _PURPOSE)
+    floor = None if since is None else revisions.commit(since, "--since")
+    for path in _paths(place, repository, head):
+        found = versions(repository, path, head, floor, revisions.project.relative(place.root) or ".")
+        points = [_point(version, place) for version in found]
+        if replay:
+            points = list(_replayed(found, points, place, progress))
+        newest = next((each.baseline for each in found if isinstance(each.baseline, Baseline)), None)
+        title = path if newest is None else newest.test if newest.name is None else f"{newest.test} ({newest.name})"
+        is_cut = bool(found) and repository.is_where_history_is_cut(found[-1].commit.id)
+        if points:
+            yield Trend(title, points, f"This shallow clone lacks the earlier history. {FETCH}" if is_cut else "")
+
+
+def _replayed(found: Sequence[Version], points: Sequence[Point], place: Place, progress: Progress) -> Iterator[Point]:
+    """Each version is timed in turn with the newest. Versions with one twin are timed once."""
+    from ..measure import paired
+    from .sides import Sides
+
+    sides, repository = Sides(place, place.settings), place.revisions.repository(_PURPOSE)
+
+    def side_of(version: Version) -> Side:
+        if isinstance(version.baseline, str):
+            raise NnperfError("it cannot be read")
+        there = stored.in_commit(repository, version.commit.id, version.path, version.baseline)
+        assert there
+        return sides.of_baseline(there, version.commit.short)
+
+    def is_settled(replay: paired.Replay) -> bool:
+        estimate = statistics.estimate(replay.log_ratios)
+        return estimate.rounds >= (_FEWEST_ROUNDS if estimate.high <= _NARROW * estimate.low else _MOST_ROUNDS)
+
+    def key(version: Version) -> object:
+        each = version.baseline
+        if isinstance(each, str) or not each.twin_sha256:
+            return version.commit.id
+        return each.twin_sha256, each.counts.inputs, repr(each.committed)
+
+    try:
+        today = side_of(found[0]) if found else None
+    except NnperfError as error:
+        yield from (point.with_note(f"not replayed, as the newest cannot be: {error}") for point in points)
+        return
+    estimates = {key(version): statistics.Estimate(1.0, 1.0, 1.0, 0) for version in found[:1]}
+    for version, point in zip(found, points, strict=True):
+        try:
+            if today and key(version) not in estimates:
+                progress(f"replaying {version.commit.short}")
+                then = side_of(version)
+                try:
+                    estimates[key(version)] = statistics.estimate(
+                        paired.replay(today, then, is_settled, progress).log_ratios
+                    )
+                finally:
+                    then.subject.close()
+        except NnperfError as error:
+            yield point.with_note(f"not replayed: {str(error).splitlines()[0]}")
+            continue
+        has_other_inputs = today and point.counts and point.counts.inputs != today.counts.inputs
+        point = replace(point, latency=estimates[key(version)])
+        yield point.with_note("timed on its own inputs") if has_other_inputs else point

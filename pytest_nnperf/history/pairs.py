@@ -1,0 +1,93 @@
+"""`nnperf diff` on two baselines, or on all those of two revisions."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from ..core.checks import Comparison, Record
+from ..core.errors import NnperfError
+from ..core.progress import Progress
+from ..gate.plan import Situation
+from ..gate.run import check
+from ..references import moves, stored
+from ..references.baseline import store
+from ..references.baseline.store import Listed
+from ..references.kinds import Other
+from ..references.stored import Stored
+from ..report.run import Run
+from .place import Place
+from .sides import Sides, judge
+
+_PURPOSE = "nnperf diff"
+
+
+def _compare(place: Place, sides: dict[str, Stored], timed: bool, progress: Progress) -> Comparison:
+    """`sides` has the old one and the new one, by what to call them."""
+    settings, note = replace(place.settings, parity={}), ""
+    if timed:
+        try:
+            opened = Sides(place, settings)
+            old_side, new_side = (opened.of_baseline(each, label) for label, each in sides.items())
+            return judge(old_side, new_side, progress, is_revision=False)
+        except NnperfError as error:
+            note = f"Only counts were compared: {str(error).splitlines()[0].rstrip('.')}."
+    old, new = (replace(each.baseline.counts, model=label) for label, each in sides.items())
+    comparison = check(Situation(new, settings, Other(old), timed=False), None).comparison
+    return replace(comparison, notes=(*comparison.notes, *filter(None, [note])))
+
+
+def of_files(place: Place, old: Path, new: Path, timed: bool, progress: Progress) -> Comparison:
+    sides = {}
+    for side, path in (("old", old), ("new", new)):
+        try:
+            baseline = store.read(path, path.resolve().parent)
+        except ValueError as error:
+            raise NnperfError(f"The baseline {path} cannot be used: {error}.") from None
+        if baseline is None:
+            raise NnperfError(f"The baseline {path} was not found. Check the path.")
+        sides[f"{path} ({side})" if old == new else str(path)] = stored.on_disk(baseline, path, path.resolve().parent)
+    return _compare(place, sides, timed, progress)
+
+
+def of_revisions(place: Place, old: str, new: str, timed: bool, progress: Progress) -> Run:
+    revisions = place.revisions
+    repository, root = revisions.repository(_PURPOSE), revisions.project.relative(place.root) or "."
+    old_commit, new_commit = (revisions.commit(each, _PURPOSE) for each in (old, new))
+    olds, news = (
+        {each.path: each for each in stored.listed_in(repository, commit, place.folder)}
+        for commit in (old_commit, new_commit)
+    )
+    place.selected([*olds.values(), *news.values()])
+    orphans, run = {path: each for path, each in olds.items() if path not in news}, Run()
+
+    def earlier(wanted: Listed) -> Listed | None:
+        def was_renamed(orphan: Listed) -> bool:
+            before, after = (PurePosixPath(root, each.test.partition("::")[0]) for each in (orphan, wanted))
+            return moves.are_similar(*repository.read([f"{old_commit}:{before}", f"{new_commit}:{after}"]))
+
+        found = [olds[wanted.path]] if wanted.path in olds else moves.likeliest(wanted, orphans.values(), was_renamed)
+        return found[0] if len(found) == 1 else None
+
+    def read(commit: str, listed: Listed) -> Stored:
+        found = stored.in_commit(repository, commit, listed.path.relative_to(repository.top).as_posix())
+        assert found
+        return found
+
+    for after in (each for each in news.values() if place.selects(each.test)):
+        if (before := earlier(after)) is None:
+            run.new_tests.append(after.title)
+            continue
+        orphans.pop(before.path, None)
+        try:
+            sides = {old: read(old_commit, before), new if new != old else f"{new} (new)": read(new_commit, after)}
+        except ValueError as error:
+            run.errors[after.title] = f"a baseline cannot be used: {error}."
+            continue
+        was, now = (each.baseline for each in sides.values())
+        comparison = _compare(
+            place, sides, timed and (was != now or bool(now.code and old_commit != new_commit)), progress
+        )
+        run.records.append(Record(comparison, after.test, after.name, "passed" if comparison.passed else "failed", old))
+    run.removed_tests = [each.title for each in orphans.values() if place.selects(each.test)]
+    return run

@@ -1,0 +1,122 @@
+"""The project that a command is run in, found as pytest would find it, and the tests that it names."""
+
+from __future__ import annotations
+
+import configparser
+import contextlib
+import os
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..core.errors import NnperfError, suggest
+from ..core.settings import Settings, project_settings
+from ..references.baseline.store import Listed
+from ..references.code.revisions import Revisions
+
+if TYPE_CHECKING:
+    from ..subjects.call.hosted import Origin
+
+_SECTIONS = {"pytest.ini": "pytest", ".pytest.ini": "pytest", "tox.ini": "pytest", "setup.cfg": "tool:pytest"}
+_CONFIG_FILES = ("pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
+
+
+def _pytest_options(path: Path) -> Mapping[str, Any] | None:
+    """None if the file does not configure pytest."""
+    with contextlib.suppress(OSError, ValueError, KeyError, configparser.Error):
+        if path.suffix == ".toml":
+            import tomli
+
+            data = tomli.loads(path.read_text("utf-8-sig"))
+            table = data.get("pytest", {}) if path.name == "pytest.toml" else data["tool"]["pytest"]
+            return dict(table.get("ini_options", table))
+        parser = configparser.ConfigParser(interpolation=None)
+        parser.read_string(path.read_text("utf-8-sig"))
+        return {} if path.name.endswith("pytest.ini") and not parser.sections() else dict(parser[_SECTIONS[path.name]])
+    return None
+
+
+def _config_file(start: Path) -> Path | None:
+    candidates = [folder / name for folder in (start, *start.parents) for name in _CONFIG_FILES]
+    configured = (path for path in candidates if _pytest_options(path) is not None)
+    return next(configured, None) or next(
+        (path for path in candidates if path.name == "pyproject.toml" and path.is_file()), None
+    )
+
+
+@dataclass(frozen=True)
+class Place:
+    root: Path
+    config_file: Path | None
+    settings: Settings
+    flags: Sequence[str]
+    """The command's settings, as pytest takes them."""
+    test: str | None
+    """A node id or the start of one, from the rootdir."""
+    revisions: Revisions
+
+    @classmethod
+    def around(cls, test: str | None, flags: Mapping[str, Sequence[str]]) -> Place:
+        """`test` is as pytest would be given it here. `flags` has the uses of each setting's flag."""
+        file, separator, rest = (test or ".").partition("::")
+        path = Path(os.path.realpath(file))
+        config_file = _config_file(path if path.is_dir() else path.parent)
+        root = config_file.parent if config_file else Path(os.path.realpath("."))
+        inside = Path(os.path.relpath(path, root)).as_posix()
+        settings = project_settings(root).with_flags(flags, lambda name: "--" + name.replace("_", "-"))
+        words = [f"--nnperf-{name.replace('_', '-')}={text}" for name, uses in flags.items() for text in uses]
+        chosen = None if test is None or inside == "." else inside + separator + rest
+        return cls(root, config_file, settings, words, chosen, Revisions(root))
+
+    @property
+    def folder(self) -> str:
+        """That of the baselines, from the top of the repository."""
+        inside = self.revisions.project.relative(self.root / self.settings.baseline_dir)
+        if inside is None:
+            raise NnperfError(
+                f"The baselines in {self.settings.baseline_dir} are outside the repository, so git has none."
+            )
+        return inside
+
+    def selects(self, test: str) -> bool:
+        return self.test in (None, test) or test.startswith(tuple(f"{self.test}{mark}" for mark in ("/", "::", "[")))
+
+    def selected(self, baselines: Sequence[Listed]) -> list[Listed]:
+        if not baselines:
+            raise NnperfError(
+                f"No baseline is committed in {self.folder}. Record with `pytest --nnperf-update`, and commit."
+            )
+        if found := [each for each in baselines if self.selects(each.test)]:
+            return found
+        raise NnperfError(
+            f"No baseline is committed for {self.test}. {suggest(self.test, [each.test for each in baselines])}"
+        )
+
+    def origin(self, test: str, name: str | None) -> Origin:
+        """The working directory is on its path, as it is under `python -m pytest`."""
+        from ..subjects.base import Program
+        from ..subjects.call.hosted import PROGRAM, Origin, TestToRun
+
+        configured = (_pytest_options(self.config_file) or {}).get("addopts", "") if self.config_file else ""
+        given = shlex.split(configured) if isinstance(configured, str) else list(configured)
+        given += shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))
+        kept = [
+            word
+            for before, word in zip(["", *given], given, strict=False)
+            if word.startswith(("--import-mode", "-p")) or before in ("--import-mode", "-p")
+        ]
+        wanted = TestToRun(
+            test=test,
+            name=name,
+            root=str(self.root),
+            config_file=str(self.config_file) if self.config_file else None,
+            folder=os.getcwd(),
+            sys_path=[*map(os.path.abspath, sys.path), os.getcwd()],
+            environment={key: text for key, text in os.environ.items() if key != "PYTEST_ADDOPTS"},
+            options=["--nnperf", *kept, *self.flags],
+            given=given,
+        )
+        return Origin(Program(PROGRAM, is_single_use=True), wanted)

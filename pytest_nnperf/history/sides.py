@@ -1,0 +1,84 @@
+"""A test as it was at some commit, as a side that can be timed today."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..core.checks import Comparison
+from ..core.errors import NnperfError
+from ..core.progress import Progress
+from ..core.settings import Settings
+from ..gate.plan import Situation
+from ..gate.run import check
+from ..references import twin
+from ..references.code import capture
+from ..references.code.capture import Captured
+from ..references.code.git import SHORT, GitError
+from ..references.kinds import Other
+from ..references.shelf import lone_twin
+from ..references.stored import Stored
+from ..subjects.base import RunnerError, Side
+from ..subjects.call.hosted import NO_SUCH_TEST, Origin
+from .place import Place
+
+
+class Sides:
+    """Each method raises NnperfError with the reason why there is no such side."""
+
+    def __init__(self, place: Place, settings: Settings | None = None) -> None:
+        """With no `settings`, all are judged by those of the first test that is run."""
+        self._place, self._settings = place, settings
+        self._modules: tuple[str, ...] = ()
+
+    def _take(self, commit: str, test: str, name: str | None) -> tuple[Captured, Origin]:
+        revisions, origin = self._place.revisions, self._place.origin(test, name)
+        try:
+            checkout = revisions.checkout(commit)
+        except GitError as error:
+            raise NnperfError(f"git cannot check out {commit[:SHORT]}: {error}.") from None
+
+        def there() -> Origin:
+            packages = frozenset(module.partition(".")[0] for module in self._modules)
+            program = replace(origin.program, packages=packages, submodules=self._modules)
+            return revisions.in_checkout(replace(origin, program=program), checkout)
+
+        captured = capture.take(there(), commit[:SHORT], self._place.settings, revisions)
+        self._modules = self._modules or captured.modules  # Later workers are forked with these imported.
+        return captured, there()
+
+    def by_running(self, commit: str, tests: Sequence[str], name: str | None) -> Side:
+        """`tests` are the names that the test has had."""
+        for test in tests:
+            try:
+                captured, origin = self._take(commit, test, name)
+            except RunnerError as error:
+                if NO_SUCH_TEST not in str(error) or test == tests[-1]:
+                    raise
+            else:
+                break
+        self._settings = self._settings or captured.settings
+        return capture.as_side(captured, origin, commit[:SHORT], self._settings, self._place.revisions)
+
+    def of_baseline(self, stored: Stored, label: str) -> Side:
+        """A graph's twin needs no checkout. A call does."""
+        baseline = stored.baseline
+        if baseline.code:
+            if not stored.commit:
+                raise NnperfError("it is a call, whose code only a revision has")
+            return self.by_running(stored.commit, [baseline.test], baseline.name)
+        if not baseline.twin_sha256:
+            raise NnperfError(f"it has no twin: {baseline.no_twin_reason}")
+        try:
+            content = stored.read_twin(baseline.twin_sha256, twin.MAX_UNPACKED_BYTES[baseline.twin])
+            side = lone_twin(content, baseline, self._settings or self._place.settings, label)
+        except ValueError as error:
+            raise NnperfError(f"its twin cannot be used: {error}") from None
+        self._place.revisions.callback(side.subject.close)
+        return side
+
+
+def judge(old: Side, new: Side, progress: Progress, *, is_revision: bool = True) -> Comparison:
+    """As the gate would. Budgets are left out, since they are no comparison."""
+    reference = replace(Other.of(old, new), is_revision=is_revision)
+    return check(Situation(new.counts, new.subject.settings, reference), new, progress).comparison

@@ -1,0 +1,113 @@
+"""The versions of a test's baseline, back through its renames. Nothing here runs a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+
+from ..core.checks import Comparison
+from ..core.results import Op, Result
+from ..core.settings import Settings
+from ..gate import counts
+from ..gate.diff.changes import op_diff
+from ..references import moves
+from ..references.baseline import document, store
+from ..references.baseline.document import Baseline
+from ..references.baseline.store import Listed
+from ..references.code.checkout import without_lfs
+from ..references.code.git import Change, Commit, Repository
+
+
+@dataclass(frozen=True)
+class Version:
+    commit: Commit
+    path: str
+    baseline: Baseline | str
+    """A text says why it cannot be read."""
+    before: Baseline | None
+    """What the commit changed it from."""
+
+
+def _moved_from(repository: Repository, added: Change, root: str) -> tuple[str, str] | None:
+    """The path and the object of the baseline that the commit removed in favour of this one."""
+    commit = added.commit
+    removed = {path: name for path, name in repository.removed_by(commit).items() if path.endswith(".json")}
+    if same := [path for path, name in removed.items() if name == added.after]:
+        return same[0], removed[same[0]]
+    paths, contents = [added.path, *removed], repository.read([added.after or "", *removed.values()])
+    wanted, *orphans = (
+        store.listed(repository.top / path, content or b"") for path, content in zip(paths, contents, strict=True)
+    )
+    if wanted is None:
+        return None
+
+    def was_renamed(orphan: Listed) -> bool:
+        old, new = (PurePosixPath(root, each.test.partition("::")[0]) for each in (orphan, wanted))
+        return moves.are_similar(*repository.read([f"{commit.parents[0]}:{old}", f"{commit.id}:{new}"]))
+
+    found = moves.likeliest(wanted, filter(None, orphans), was_renamed)
+    path = found[0].path.relative_to(repository.top).as_posix() if len(found) == 1 else None
+    return (path, removed[path]) if path else None
+
+
+def _changes(repository: Repository, path: str, start: str, since: str | None, root: str) -> Iterator[Change]:
+    changes = repository.changes_to(path, start, since)
+    for change in changes:
+        is_addition = change.after and not change.before and change.commit.parents
+        if is_addition and (source := _moved_from(repository, change, root)):
+            yield change._replace(before=source[1])
+            yield from _changes(repository, source[0], change.commit.parents[0], since, root)
+            return
+        if change.after:
+            yield change
+
+
+def versions(repository: Repository, path: str, start: str, since: str | None, root: str) -> list[Version]:
+    """Newest first. `root` is the rootdir, from the top of the repository."""
+    changes = list(_changes(repository, path, start, since, root))
+    names = list(dict.fromkeys(name for each in changes for name in (each.before, each.after) if name))
+    known_ops: dict[str, Op] = {}
+    parsed: dict[str | None, Baseline | str] = {}
+    for name, content in zip(names, repository.read(names), strict=True):
+        try:
+            parsed[name] = document.parse(without_lfs(repository, content or b""), known_ops)
+        except ValueError as error:
+            parsed[name] = str(error)
+    found: list[Version] = []
+    readable = None
+    for change in reversed(changes):
+        baseline, before = parsed[change.after], parsed.get(change.before)
+        # After a file that cannot be read, the change is from the last that could.
+        found.append(Version(change.commit, change.path, baseline, readable if isinstance(before, str) else before))
+        readable = baseline if isinstance(baseline, Baseline) else readable
+    return found[::-1]
+
+
+def change_in(version: Version, settings: Settings) -> Comparison | None:
+    """Of the counts, and op by op. None if there is nothing to compare."""
+    if isinstance(version.baseline, str) or version.before is None:
+        return None
+    old, new = version.before.counts, version.baseline.counts
+    checks = (*filter(None, [counts.inputs_check(old, new)]), *counts.against_reference(old, new, settings, {}))
+    return Comparison(new, old, checks, op_diff(*_without_common_ends(old, new), checks))
+
+
+def _without_common_ends(old: Result, new: Result) -> tuple[Result, Result]:
+    """Versions share the objects of their equal ops, so this is far quicker than aligning those."""
+    shortest = min(len(old.ops), len(new.ops))
+    first = next((index for index in range(shortest) if old.ops[index] is not new.ops[index]), shortest)
+    last = next(
+        (index for index in range(shortest - first) if old.ops[~index] is not new.ops[~index]), shortest - first
+    )
+
+    def middle(counts: Result) -> Result:
+        ends = counts.ops[:first] + counts.ops[len(counts.ops) - last :]
+        return replace(
+            counts,
+            ops=counts.ops[first : len(counts.ops) - last],
+            params=counts.params - sum(op.params for op in ends),
+            weight_bytes=counts.weight_bytes - sum(op.weight_bytes for op in ends),
+        )
+
+    return middle(old), middle(new)

@@ -1,0 +1,58 @@
+"""The project of a run, and its old revisions as places where a test can run."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...core import scratch
+from ...core.errors import NnperfError
+from ...core.scratch import ScratchFiles
+from .checkout import Checkout
+from .git import FETCH, GitError, Repository
+from .project import Project
+
+if TYPE_CHECKING:
+    from ...subjects.call.hosted import Origin
+
+
+class Revisions(ScratchFiles):
+    def __init__(self, root: Path) -> None:
+        super().__init__()
+        self.project = Project.around(root)
+        self._checkouts: dict[str, Checkout] = {}
+
+    def repository(self, purpose: str) -> Repository:
+        if isinstance(self.project.repository, GitError):
+            raise NnperfError(f"{purpose} needs git's history: {self.project.repository}. Run it in a git clone.")
+        return self.project.repository
+
+    def commit(self, revision: str, purpose: str) -> str:
+        repository = self.repository(purpose)
+        if commit := repository.resolve(revision):
+            return commit
+        fix = FETCH if repository.is_shallow else "Check its name, or fetch it."
+        raise NnperfError(f"{purpose}: git knows no revision {revision!r}. {fix}")
+
+    def checkout(self, commit: str) -> Checkout:
+        """Raises GitError if the commit cannot be read."""
+        if commit not in self._checkouts:
+            folder = self.enter_context(scratch.folder())
+            self._checkouts[commit] = Checkout(self.project, self.repository("A checkout"), commit, folder)
+        return self._checkouts[commit]
+
+    def in_working_tree(self, origin: Origin) -> Origin:
+        """Its workers take the project's code from its source, even where a copy is installed."""
+        top, copies = str(self.project.top), self.project.installed_copies
+        # Such a copy must not be imported before a worker knows which revision it is to run.
+        own = {Path(place).stem for place in copies}
+        submodules = tuple(name for name in origin.program.submodules if name.partition(".")[0] not in own)
+        program = replace(origin.program, packages=origin.program.packages - own, submodules=submodules)
+        return replace(origin, program=program, trees={"working": top, "own": top, "copies": copies})
+
+    def in_checkout(self, origin: Origin, checkout: Checkout) -> Origin:
+        origin, changed = self.in_working_tree(origin), Path(self.new_path())
+        changed.write_text(json.dumps(sorted(checkout.changed)))
+        return replace(origin, trees={**origin.trees, "own": str(checkout.top), "changed_file": str(changed)})

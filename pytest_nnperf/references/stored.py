@@ -1,0 +1,56 @@
+"""A baseline with the means to read its twin, be it on disk or in a commit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from .baseline import document, store
+from .baseline.document import Baseline
+from .baseline.store import Listed
+from .code.checkout import without_lfs
+from .code.git import Repository
+
+
+class Stored(NamedTuple):
+    baseline: Baseline
+    path: Path
+    """Where it is, or would be, in the working tree."""
+    read_twin: Callable[[str, int], bytes]
+    """Takes its digest and the most bytes. Raises ValueError with the cause."""
+    commit: str | None = None
+    """None for the working tree."""
+
+
+def on_disk(baseline: Baseline, path: Path, folder: Path) -> Stored:
+    return Stored(baseline, path, partial(store.read_twin, path, folder))
+
+
+def in_commit(repository: Repository, commit: str, path: str, baseline: Baseline | None = None) -> Stored | None:
+    """None if the commit has no such file. Raises ValueError if it cannot be used."""
+
+    def read(name: str) -> bytes | None:
+        (content,) = repository.read([f"{commit}:{name}"])
+        return content and without_lfs(repository, content)
+
+    def read_twin(sha256: str, limit: int) -> bytes:
+        return store.checked_twin(read(store.twin_path(Path(path), sha256).as_posix()), sha256)
+
+    if baseline is None:
+        if (content := read(path)) is None:
+            return None
+        baseline = document.parse(content)
+    return Stored(baseline, repository.top / path, read_twin, commit)
+
+
+def listed_in(repository: Repository, commit: str, folder: str) -> Iterator[Listed]:
+    """Each baseline under a folder of a commit."""
+    entries = repository.entries(commit)
+    files = [
+        each for each in entries if each.path.endswith(".json") and PurePosixPath(each.path).is_relative_to(folder)
+    ]
+    for entry, content in zip(files, repository.read([each.object for each in files]), strict=True):
+        if listed := store.listed(repository.top / entry.path, without_lfs(repository, content or b"")):
+            yield listed

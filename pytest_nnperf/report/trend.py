@@ -1,0 +1,182 @@
+"""A test's baseline over its commits, as tables and as a page."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..core.checks import FAIL, IMPROVED, Comparison
+from ..core.metrics import FLOPS, MEMORY, PARAMS, Quantity
+from ..core.results import Result
+from ..core.units import format_change
+from ..gate.counts import ratio
+from ..gate.statistics import Estimate
+from ..references.code.git import SHORT
+from .charts import Axis, Chart
+from .tables import Block, Column, Row, Table, Text
+from .verdict import verdict_blocks
+
+_DIFF_ROWS = 25
+_FIGURES: dict[str, tuple[Quantity, Callable[[Result], int]]] = {
+    "flops": (FLOPS, lambda counts: counts.flops),
+    "params": (PARAMS, lambda counts: counts.params),
+    "memory": (MEMORY, lambda counts: counts.memory_bytes),
+}
+
+
+@dataclass(frozen=True)
+class Point:
+    commit: str
+    date: str
+    subject: str
+    counts: Result | None = None
+    change: Comparison | None = None
+    latency: Estimate | None = None
+    """Its time over the newest version's."""
+    note: str = ""
+
+    def with_note(self, note: str) -> Point:
+        return replace(self, note="; ".join(filter(None, (self.note, note))))
+
+    @property
+    def title(self) -> str:
+        return f"{self.commit[:SHORT]} {self.subject}"
+
+    @property
+    def moved(self) -> str:
+        """Every count that changed at all, since small changes add up."""
+        checks = self.change.checks if self.change else ()
+        changed = (check for check in checks if check.ratio != 1)
+        return ", ".join(f"{each.metric} {format_change(each.ratio) if each.ratio else 'changed'}" for each in changed)
+
+    @property
+    def style(self) -> str:
+        verdicts = {check.verdict for check in self.change.checks} if self.change else set()
+        return "worse" if FAIL in verdicts else "better" if IMPROVED in verdicts else "new"
+
+
+@dataclass(frozen=True)
+class Trend:
+    title: str
+    points: Sequence[Point]
+    """Newest first."""
+    note: str = ""
+
+
+def _latency_text(estimate: Estimate) -> str:
+    if not estimate.rounds:
+        return "today"
+    return format_change(estimate.ratio, (estimate.low, estimate.high) if math.isfinite(estimate.high) else None)
+
+
+def _row(trend: Trend, point: Point) -> Row:
+    row: dict[str, Any] = {"test": trend.title, "name": point.commit, "label": point.commit[:SHORT], "date": point.date}
+    row |= {"subject": point.subject, "change": point.moved, "note": point.note, "cause": "", "source": ""}
+    for key, (_, figure) in _FIGURES.items():
+        row[key] = point.counts and figure(point.counts)
+        grown = ratio(row[key], figure(point.change.old)) if point.change else None
+        row[f"{key}_change"] = grown and grown - 1
+    if point.change and point.change.op_diff:
+        cause = point.change.op_diff[0]
+        row |= {"cause": f"{cause.op.label} ({cause.op_type})", "source": cause.op.source or ""}
+    if estimate := point.latency:
+        low, high = (estimate.low, estimate.high) if math.isfinite(estimate.high) else (None, None)
+        row |= {"latency": _latency_text(estimate), "latency_low": low, "latency_high": high}
+        row["raw"] = {"latency": estimate.ratio}
+    return row
+
+
+def _columns(trends: Sequence[Trend]) -> list[Column]:
+    points = [point for trend in trends for point in trend.points]
+    columns = [Column("name", "commit"), Column("date", "date", narrow="drop")]
+    for key, (quantity, _) in _FIGURES.items():
+        columns.append(Column(key, quantity.title, quantity.format, True, "keep" if key == "flops" else "drop"))
+    if any(point.latency for point in points):
+        columns.append(Column("latency", "latency, against today's", numeric=True))
+    columns += [
+        Column(key, title, narrow="wrap")
+        for key, title in (("subject", "subject"), ("change", "change"), ("cause", "main op"))
+    ]
+    return [*columns, Column("note", "", narrow="wrap")]
+
+
+def as_one_table(trends: Sequence[Trend]) -> list[Block]:
+    """For programs to read. A change is a share, and a latency a ratio."""
+    keys = ["test", *(each.key for each in _columns(trends)), "source", *(f"{key}_change" for key in _FIGURES)]
+    keys += ["latency_low", "latency_high"] if "latency" in keys else []
+    rows = [{**_row(trend, point), "commit": point.commit} for trend in trends for point in trend.points]
+    columns = [Column("commit" if key == "name" else key, key) for key in keys]
+    return [Table("log", "", columns, rows), *(Text(trend.note) for trend in trends if trend.note)]
+
+
+def as_blocks(trends: Sequence[Trend]) -> list[Block]:
+    blocks: list[Block] = [] if trends else [Text("No baseline changed in these commits.")]
+    for trend in trends:
+        rows = [_row(trend, point) for point in trend.points]
+        blocks += [
+            Text(trend.title, "heading"),
+            Table("log", "", _columns([trend]), rows),
+            *map(Text, filter(None, [trend.note])),
+        ]
+    return blocks
+
+
+def _chart(title: str, values: dict[int, float], y: Axis, trend: Trend, links: Sequence[str]) -> Chart:
+    """`values` are by position in the trend. The oldest is on the left."""
+    last = len(trend.points) - 1
+    x = Axis("commits that changed the baseline", 0, max(last, 1), lambda at: trend.points[last - round(at)].commit[:7])
+    x.fixed_ticks = sorted({round(last * step / 3) for step in range(4)})
+    chart = Chart(title, x, y, "A point opens its commit's diff.")
+    chart.add("line", "", [(last - index, value) for index, value in values.items()])
+    for index, value in values.items():
+        point = trend.points[index]
+        chart.add("dot", point.style, [(last - index, value)], f"{point.title}: {y.format(value)}", links[index])
+    chart.legend = {"worse": "a count grew", "better": "a count fell", "new": "within tolerance"}
+    return chart
+
+
+def _charts(trend: Trend, links: Sequence[str]) -> Iterator[Chart]:
+    timed = {index: point.latency for index, point in enumerate(trend.points) if point.latency}
+    if timed:
+        bounded = {index: each for index, each in timed.items() if math.isfinite(each.high)}
+        ends = [*(each.ratio for each in timed.values()), *(end for each in bounded.values() for end in each[1:3])]
+        y = Axis("", min(ends) - 0.01, max(ends) + 0.01, format_change)
+        chart = _chart(
+            "Latency, against today's", {index: each.ratio for index, each in timed.items()}, y, trend, links
+        )
+        for index, each in bounded.items():
+            at = len(trend.points) - 1 - index
+            chart.add("line", "interval", [(at, each.low), (at, each.high)])
+        yield chart
+    for quantity, figure in _FIGURES.values():
+        values = {index: float(figure(point.counts)) for index, point in enumerate(trend.points) if point.counts}
+        if any(values.values()):
+            low, high = min(values.values()), max(values.values())
+            margin = 0.1 * (high - low) or 0.05 * high
+            y = Axis("", max(low - margin, 0), high + margin, quantity.format)
+            yield _chart(quantity.title[0].upper() + quantity.title[1:], values, y, trend, links)
+
+
+def as_page_parts(trends: Sequence[Trend]) -> tuple[list[Any], list[dict[str, Any]]]:
+    """What stands at the top of the page, and a section for each commit of each test."""
+    top: list[Any] = [] if trends else as_blocks(trends)
+    sections: list[dict[str, Any]] = []
+    for trend in trends:
+        links = [f"#model-{len(sections) + index + 1}" for index in range(len(trend.points))]
+        heading, table, *notes = as_blocks([trend])
+        assert isinstance(table, Table)
+        rows = [{**row, "link": link} for row, link in zip(table.rows, links, strict=True)]
+        top += [heading, list(_charts(trend, links)), replace(table, rows=rows), *notes]
+        for point in trend.points:
+            blocks = verdict_blocks(point.change, _DIFF_ROWS) if point.change else []
+            sections.append(
+                {
+                    "title": point.title,
+                    "style": {"worse": "fail", "better": "pass"}.get(point.style, "plain"),
+                    "headline": ", ".join(filter(None, (trend.title, point.date, point.note))),
+                    "blocks": blocks,
+                }
+            )
+    return top, sections
