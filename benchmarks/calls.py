@@ -195,7 +195,7 @@ def report(trials, truth):
         ]
 
     heading = "False alarms | Inconclusive | +10% caught | Cause first | pytest-benchmark: false alarms | +10% caught"
-    for key, values in (("condition", [*load.CONDITIONS, None]), ("model", EDITED)):
+    for key, values in (("condition", [*load.REPORTED, None]), ("model", EDITED)):
         print(f"| {key} | {heading} |\n" + "|---" * 7 + "|")
         for value in values:
             print(f"| {value or 'all'} | {' | '.join(cells(**{key: value}))} |")
@@ -224,7 +224,7 @@ def main():
         for condition in arguments.conditions.split(","):
             if time.monotonic() > deadline:
                 break
-            slower = list(EDITS)[(turn + list(load.CONDITIONS).index(condition)) % len(EDITS)]
+            slower = list(EDITS)[(turn + load.REPORTED.index(condition)) % len(EDITS)]
             with load.under(condition), log.open("a") as file:
                 for edit in ("harmless", slower):
                     for trial in trials_of(repo, truth, edit):

@@ -72,7 +72,7 @@ def bisect(folder, kind, tries, conditions):
             calls.commit(repo, {})
         wanted = subprocess.check_output(["git", "rev-parse", f"HEAD~{COMMITS - slow}"], cwd=repo, text=True).strip()
         command = [*NNPERF, "bisect", "test_it.py::test_it", f"--good=HEAD~{COMMITS}", "--format=json"]
-        with load.under(condition if condition in load.CONDITIONS else "quiet"):
+        with load.under(condition):
             started = time.perf_counter()
             done = subprocess.run(command, cwd=repo, env=project.WITH_ALL_PLUGINS, capture_output=True, text=True)
         assert done.stdout, done.stderr
@@ -119,7 +119,7 @@ def main():
     parser.add_argument("part", choices=["bisect", "log"])
     parser.add_argument("kind", nargs="?", choices=["graph", "call"], default="graph")
     parser.add_argument("--tries", type=int, default=20)
-    parser.add_argument("--conditions", default="two burners,bursts,memory hog", help="any other name adds no load")
+    parser.add_argument("--conditions", default="two burners,bursts,memory hog", help=f"or {load.BESIDE!r}")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if arguments.part == "log":

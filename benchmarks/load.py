@@ -16,11 +16,15 @@ _BURST = (
 )
 _HOG = ("a, b = numpy.ones(1 << 25), numpy.ones(1 << 25)", "numpy.add(a, b, out=a)")
 CONDITIONS = {"quiet": [], "two burners": [_BURN, _BURN], "bursts": [_BURST, _BURST], "memory hog": [_HOG]}
+BESIDE = "other work"
+"""A condition with no load of its own, for whatever you run at the same time."""
+REPORTED = [*CONDITIONS, BESIDE]
 
 
 @contextlib.contextmanager
 def under(condition, seconds=1800):
-    scripts = [_LOOP.format(seconds=seconds, setup=setup, step=step) for setup, step in CONDITIONS[condition]]
+    neighbours = [] if condition == BESIDE else CONDITIONS[condition]
+    scripts = [_LOOP.format(seconds=seconds, setup=setup, step=step) for setup, step in neighbours]
     processes = [subprocess.Popen([sys.executable, "-c", script]) for script in scripts]
     try:
         yield

@@ -104,7 +104,7 @@ def report(trials, truth):
     tens = ["matmul+10", "exponent+10"]
     print("| Load | False alarms | Inconclusive | +5% caught at 3% | +10% caught | +20% caught |", end="")
     print(" pytest-benchmark: false alarms | +10% caught |\n" + "|---" * 8 + "|")
-    for condition in [*load.CONDITIONS, None]:
+    for condition in [*load.REPORTED, None]:
         of = partial(pick, condition=condition)
         cells = [
             share(of(variants=["unchanged"]), failed),

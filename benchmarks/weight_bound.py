@@ -23,9 +23,6 @@ from .verdicts import share
 
 THREADED = ["transformer", "convnet", "stack32", "decode"]
 PASSES_PER_TRIAL = {"embedding": 3, "stack96": 3, "decode": 4, "stack400": 8}
-BESIDE = "other work"
-"""A condition with no load of its own, for whatever you run at the same time."""
-CONDITIONS = [*load.CONDITIONS, BESIDE]
 TEST = """
 import pytest
 @pytest.mark.parametrize("name, threads", {cases})
@@ -115,7 +112,7 @@ def prepare(folder):
 
 def jobs(parts, condition, turn):
     """What one pass does under one load. Trials that are rarer, or slow, take turns among the loads."""
-    place = turn + CONDITIONS.index(condition)
+    place = turn + load.REPORTED.index(condition)
     for index, name in enumerate(large.NAMES):
         every = PASSES_PER_TRIAL.get(name, 1)
         if "verdicts" in parts and (place + index) % every == 0:
@@ -162,7 +159,7 @@ def report(trials, truth):
 
     heading = "Wrong verdicts | Inconclusive | +10% caught"
     print(f"| Load | {heading} | Twins kept |\n" + "|---" * 5 + "|")
-    for condition in [*CONDITIONS, None]:
+    for condition in [*load.REPORTED, None]:
         kept = share(pick("twin", condition=condition), lambda each: each["kept"])
         print(f"| {condition or 'all'} | {' | '.join(cells(condition=condition))} | {kept} |")
     print(
@@ -193,7 +190,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--parts", default="verdicts,twins,threads")
-    parser.add_argument("--conditions", default=",".join(load.CONDITIONS), help=f"or {BESIDE!r}")
+    parser.add_argument("--conditions", default=",".join(load.CONDITIONS), help=f"or {load.BESIDE!r}")
     parser.add_argument("--models", default=",".join([*large.NAMES, *THREADED]))
     parser.add_argument("--passes", type=int, default=20)
     parser.add_argument("--minutes", type=float, default=600, help="starts no further load after this long")
@@ -207,7 +204,7 @@ def main():
         for condition in arguments.conditions.split(","):
             if time.monotonic() > deadline:
                 break
-            with load.under("quiet" if condition == BESIDE else condition):
+            with load.under(condition):
                 for kind, name, threads in jobs(arguments.parts.split(","), condition, turn):
                     if name not in arguments.models.split(","):
                         continue

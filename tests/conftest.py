@@ -198,6 +198,7 @@ def cli(capsys):
     """Runs the nnperf command. Returns its exit code, its output and its errors."""
 
     def run(*arguments):
+        capsys.readouterr()
         code = pytest_nnperf.cli.main(list(map(str, arguments)))
         return code, *capsys.readouterr()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import pytest
 
@@ -44,11 +44,11 @@ def nnperf(request: pytest.FixtureRequest) -> Callable[..., Result]:
 
     Budgets and baselines are enforced when the test's body ends, so that one failure lists every violated check.
     """
+    if host := request.config.pluginmanager.get_plugin(flags.HOST):  # A worker must not pay for importing the gate.
+        return cast("Callable[..., Result]", host.gate(request.node))
     from .fixture import Gate
 
-    host = request.config.pluginmanager.get_plugin(flags.HOST)
-    gate: Callable[..., Result] = host.gate(request.node) if host else Gate(request.node)
-    return gate
+    return Gate(request.node)
 
 
 @pytest.fixture

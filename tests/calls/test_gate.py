@@ -159,3 +159,13 @@ def test_counts_that_depend_on_kernels_are_not_gated_on_another_torch(repo):
     repo.project.edit_baseline(elsewhere)
     result = repo.check()
     assert (result.verdicts["peak_activation_bytes"], result.verdicts["flops"]) == ("inconclusive", "improved")
+
+
+def test_a_worker_imports_no_onnx_for_a_call_that_has_none(repo):
+    repo.project.test(f"""
+        import os, sys
+        def test_model(nnperf):
+            assert os.getpid() == {os.getpid()} or "onnx" not in sys.modules
+            nnperf(int)
+    """)
+    assert "cannot be timed" not in repo.project.record().words

@@ -42,7 +42,8 @@ def test_creep_since_a_release_fails_though_each_step_was_within_tolerance(graph
     graph.git("tag", "--annotate", "--message=One", "v1")
     graph.project.configure(
         "against = 'v1'\nfail_on = ['accepted']\n"
-        "tolerance = { flops = 'off', params = '9%', weight_bytes = '9%', peak_activation_bytes = '9%' }"
+        "tolerance = { flops = 'off', elementwise_flops = 'off', "
+        "params = '9%', weight_bytes = '9%', peak_activation_bytes = '9%' }"
     )
     accept(graph, 66)
     assert graph.check().ret == 0

@@ -120,7 +120,7 @@ BISECT = ("bisect", "test_it.py::test_model")
         (("log", "test_it.py::test_modle"), "Did you mean 'test_it.py::test_model'?"),
         (("diff", "main", "nowhere"), "git knows no revision 'nowhere'"),
         (("diff", "--", "--output=written", "main"), "git knows no revision"),
-        (("diff", "absent.onnx", "main"), "The model 'absent.onnx' was not found"),
+        (("diff", "model.onnx", "absent.onnx"), "The model 'absent.onnx' was not found"),
         (("diff", "a.json", "model.onnx"), "A baseline can be compared only with another"),
         (("diff", "a.json", "b.json"), "The baseline a.json was not found"),
         ((*BISECT, "--good=--output=written"), "--good: git knows no revision"),
