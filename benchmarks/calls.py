@@ -213,6 +213,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--conditions", default=",".join(load.CONDITIONS))
+    parser.add_argument("--harmless-only", action="store_true", help="a rate of false alarms needs the most trials")
     parser.add_argument("--passes", type=int, default=5)
     parser.add_argument("--minutes", type=float, default=600, help="starts no further load after this long")
     arguments = parser.parse_args()
@@ -226,7 +227,7 @@ def main():
                 break
             slower = list(EDITS)[(turn + load.REPORTED.index(condition)) % len(EDITS)]
             with load.under(condition), log.open("a") as file:
-                for edit in ("harmless", slower):
+                for edit in ["harmless"] if arguments.harmless_only else ["harmless", slower]:
                     for trial in trials_of(repo, truth, edit):
                         print(
                             json.dumps({"turn": turn, "condition": condition, "edit": edit} | trial),
