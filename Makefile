@@ -7,15 +7,22 @@ EXTRAS = dev,torch,tensorflow,webgpu
 SOFTWARE_VULKAN ?= $(wildcard /usr/lib/chromium/vk_swiftshader_icd.json)
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint test-webgpu test-oldest
+# Installing, linting and the smaller runs each use one core, so they share the machine.
+MAKEFLAGS += --jobs=4 --output-sync=target
+
+.PHONY: demo test lint test-examples test-suite test-webgpu test-oldest
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
 
-test: lint test-webgpu
+test: test-suite lint test-examples test-webgpu
+
+test-examples: $(VENV)/ready
 	$(VENV)/bin/pytest examples --nnperf --nnperf-device=cpu --nnperf-fail-on=stale
 	$(VENV)/bin/pytest examples/pipeline --nnperf --nnperf-fail-on=stale
-	$(VENV)/bin/pytest -n 2 -rs
+
+test-suite: $(VENV)/ready
+	$(VENV)/bin/pytest -n 3 --dist=worksteal -rs
 
 lint: $(VENV)/ready
 	$(VENV)/bin/ruff check .
@@ -37,7 +44,7 @@ test-oldest: .venv-oldest/ready
 
 define environment
 	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/pip install --quiet $(1)
+	$(@D)/bin/pip install --quiet --no-compile $(1)
 endef
 
 .venv-demo/ready: pyproject.toml

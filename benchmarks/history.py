@@ -78,6 +78,8 @@ def bisect(folder, kind, tries, conditions):
         assert done.stdout, done.stderr
         found, seconds = json.loads(done.stdout), time.perf_counter() - started
         word = "no" if found["first_bad"] != wanted else "yes, as spread" if found["is_spread"] else "yes"
+        if word != "yes":
+            print(*found["tables"][0]["rows"], sep="\n", file=sys.stderr)
         print(f"| {condition} | {slow} | {word} | {len(found['tables'][0]['rows'])} | {seconds:.0f} s |", flush=True)
 
 

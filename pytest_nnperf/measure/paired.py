@@ -52,11 +52,11 @@ class Replay:
 
     old: Samples
     new: Samples
+    rounds: list[Round] = field(default_factory=list)
     clock: Clock = Clock.CPU
     is_of_calls: bool = False
     shares_a_process: bool = False
     """Whether a call ran in this process, as it must if no test can make it again elsewhere."""
-    rounds: list[Round] = field(default_factory=list)
     varies: bool = False
     """Whether the calls of either side differ in their work."""
     on_one_thread: bool = False
