@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import random
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,11 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from ..core.cores import usable_cores
 from ..core.progress import Progress
 from ..core.results import Result
 from ..subjects.base import PROFILER_WARMUP_RUNS, Runner, Side
-from .timing import Samples, calls_in, time_transfers
-from .worker import start_worker, start_workers, together
+from .timing import NOTABLE_SHARE, Clock, Samples, calls_in, clock_for, time_transfers
+from .worker import Worker, start_worker, start_workers, together
 
 
 class _Effort(NamedTuple):
@@ -52,9 +54,21 @@ def profile(sides: Sequence[Side], progress: Progress) -> list[Result]:
             for side, worker in zip(sides, workers, strict=True)
         ]
         runners = together(jobs, workers, sides[0].subject.device.is_cpu)
+        if len(sides) > 1 and all(each.subject.is_call for each in sides):
+            _share_a_core(sides, runners, workers)
         effort = _ALONE if len(sides) == 1 else _COMPARED if len(set(workers)) == 1 else _COMPARED_APART
         traces = _traces(sides, runners, effort, progress)
     return [side.subject.with_op_times(side.counts, trace) for side, trace in zip(sides, traces, strict=True)]
+
+
+def _share_a_core(sides: Sequence[Side], runners: Sequence[Runner], workers: Sequence[Worker]) -> None:
+    """Cores differ in their neighbours by more than most edits cost. A call that has helpers keeps them all."""
+    if clock_for(*(side.subject for side in sides)) is Clock.CPU:
+        firsts = [runner.run(1)[0] for runner in runners]
+        if all(each.helpers_s <= NOTABLE_SHARE * each.cpu_s for each in firsts):
+            core = random.choice(usable_cores())
+            for worker in workers:
+                worker.confine(core)
 
 
 def glance(side: Side, progress: Progress) -> Result:

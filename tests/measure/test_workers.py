@@ -121,7 +121,9 @@ def test_no_worker_outlives_pytest(project, name, forks):
 
 
 def test_ops_that_may_be_written_in_python_stay_in_this_process(monkeypatch):
-    subject, _ = loading.load(loading.Given(models.mlp()), Settings(device="cpu", custom_op_libraries=(__file__,)), Path())
+    subject, _ = loading.load(
+        loading.Given(models.mlp()), Settings(device="cpu", custom_op_libraries=(__file__,)), Path()
+    )
     assert not subject.program.in_this_process
     monkeypatch.setitem(sys.modules, "onnxruntime_extensions", sys)
     assert subject.program.in_this_process

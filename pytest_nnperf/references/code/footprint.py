@@ -55,7 +55,7 @@ def survey(side: Side, project: Project) -> Code:
         subject.open(side.case, worker).run(2)
     told = json.loads(report.read_text())
     natively = (path for path in map(_source_of, seen.read) if told["has_children"] or not path.endswith(".py"))
-    used = {project.relative(path) for path in (*told["opened"], *natively)}
+    used = {project.relative(path) for path in (*told["opened"], *natively) if owner_of(path) is not Owner.PLUGIN}
     links = {path for path in project.files if (project.top / path).is_symlink()}
     listed = {
         f"{folder}/" for folder in map(project.relative, told["listed"]) if folder and project.top / folder in folders

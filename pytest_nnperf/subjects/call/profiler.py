@@ -50,7 +50,7 @@ class Trace:
                 op = rows.ops[first]
                 self.rows[op.name] = replace(op, kernel=op.op_type)
                 run.append(_Execution(op.name, *event.moment))
-        for code, spent_s in recording.functions.spent_s.items():
+        for code, spent_s in recording.functions.spent_s().items():
             row = _function_row(code, recording.functions.calls[code], recorder.root)
             self.rows[row.name] = row
             run.append(_Execution(row.name, None, spent_s))
