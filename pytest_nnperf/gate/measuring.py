@@ -59,7 +59,10 @@ def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progre
 def start_until(old: Side, new: Side, is_clear: Callable[[list[Starts]], bool], progress: Progress) -> list[Starts]:
     """Starts both sides once, and again while a difference remains and there is time."""
     deadline, found = time.perf_counter() + new.subject.settings.max_time, list[Starts]()
-    while not found or (len(found) < starts.ATTEMPTS and not is_clear(found) and time.perf_counter() < deadline):
+    granted = 2 if new.subject.is_call else 1  # A call's first start may fill caches on disk, such as a compiler's.
+    while not found or (len(found) < starts.ATTEMPTS and not is_clear(found)):
+        if len(found) >= granted and time.perf_counter() > deadline:
+            break
         progress(f"starting afresh, try {len(found) + 1}")
         found.append(start_both(old, new, new_leads=len(found) % 2 == 1))
     return found

@@ -317,7 +317,11 @@ def accepted_blocks(record: Record, limit: int | None, hint: str = "") -> list[B
     if not (base and base.comparison and record.accepted):
         return []
     rows = replace(base.comparison, checks=tuple(each for each in base.comparison.checks if each.verdict != PASS))
-    blocks = [Text(accepted_line(record), "heading"), *verdict_blocks(rows, limit, hint)]
+    table, *explanation = verdict_blocks(rows, limit, hint)
+    assert isinstance(table, Table)
+    names = {check.metric for check in record.accepted}
+    table = replace(table, rows=[{**row, "verdict": "accepted"} if row["name"] in names else row for row in table.rows])
+    blocks = [Text(accepted_line(record), "heading"), table, *explanation]
     if "accepted" in record.comparison.fail_on:
         blocks.append(Text("That fails, since fail_on has 'accepted'. Undo it, or name a later revision in `against`."))
     return blocks

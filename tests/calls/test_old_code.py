@@ -116,7 +116,8 @@ def test_a_project_that_pip_installed(repo, environment, flags, source, layout):
         file.write("build/\n*.egg-info/\n")
 
     def run(*words):
-        return subprocess.run([environment, "-m", *words], cwd=repo.path, capture_output=True, text=True)
+        only_ours = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": "pytest_nnperf.plugin"}
+        return subprocess.run([environment, "-m", *words], cwd=repo.path, env=only_ours, capture_output=True, text=True)
 
     def install():
         shutil.rmtree(repo.path / "build", ignore_errors=True)

@@ -100,6 +100,7 @@ class Invocation:
                 from ..torch import state
 
                 stack.enter_context(state.left_as_found([value for _, value in self.inputs]))
+                stack.enter_context(state.without_compile_traces())
             stack.enter_context(using_threads(threads))
             self.evaluate()
             yield

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import gc
+import logging
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -65,6 +66,18 @@ def uncompiled() -> Iterator[None]:
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
+
+
+@contextlib.contextmanager
+def without_compile_traces() -> Iterator[None]:
+    """pytest listens to this logger, and would end a failure with hundreds of its empty lines."""
+    log = logging.getLogger("torch.__trace")
+    handlers = log.handlers
+    log.handlers = [each for each in handlers if type(each).__module__.startswith("torch")]
+    try:
+        yield
+    finally:
+        log.handlers = handlers
 
 
 def compilations() -> int:
