@@ -54,14 +54,15 @@ def pytest_in(folder, *arguments, variant="recorded"):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
-def build(folder, name):
+def build(folder, name, variants):
     """Writes every variant of a model. Returns each one's true slowdown, measured while the machine is quiet."""
     first, second = (workloads.MODELS[name](seed) for seed in (0, 1))
     power = partial(with_branch, second, "power", "Pow")
     power_rows = workloads.calibrate(lambda rows: (power(rows), power(rows, 2.5)), 0.10)
     onnx.save(with_branch(first, "power", "Pow", power_rows), folder / f"{name}.recorded.onnx")
     base, truth = power(power_rows), {}
-    for variant, (edit, size, *_) in VARIANTS.items():
+    for variant in variants:
+        edit, size, *_ = VARIANTS[variant]
         if edit in ("matmul", "tan"):
             added = partial(with_branch, base, "added", {"matmul": "MatMul", "tan": "Tan"}[edit])
             model = added(workloads.calibrate(lambda rows, added=added: (base, added(rows)), size))
@@ -140,10 +141,10 @@ def report(trials, truth):
         print(f"| {name} | {latency * 1e3:.3g} ms | {sizes} | {' | '.join(times)} |")
 
 
-def run(folder, names, scale, conditions):
+def run(folder, names, variants, scale, conditions):
     truth_path = folder / "truth.json"
     truth = json.loads(truth_path.read_text()) if truth_path.exists() else {}
-    truth |= {name: build(folder, name) for name in names if name not in truth}
+    truth |= {name: build(folder, name, variants) for name in names if list(truth.get(name, ())) != variants}
     truth_path.write_text(json.dumps(truth))
     (folder / "test_gate.py").write_text(GATE_TEST.format(names=names))
     (folder / "test_peer.py").write_text(PEER_TEST.format(names=names))
@@ -154,7 +155,8 @@ def run(folder, names, scale, conditions):
     trials = []
     for condition in conditions:
         with load.under(condition):
-            for variant, (*_, small, large) in VARIANTS.items():
+            for variant in variants:
+                *_, small, large = VARIANTS[variant]
                 common = {"condition": condition, "variant": variant}
                 for name in names:
                     for _ in range(max(round(scale * (large if name == "resnet50" else small)), 1)):
@@ -169,13 +171,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of trials")
     parser.add_argument("--models", default=",".join(workloads.MODELS))
+    parser.add_argument("--edits", default=",".join(list(VARIANTS)[1:]))
     parser.add_argument("--conditions", default=",".join(load.CONDITIONS))
     parser.add_argument("--folder", type=Path, help="keeps the built models for another run")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (arguments.folder or Path(scratch)).resolve()
         folder.mkdir(exist_ok=True)
-        run(folder, arguments.models.split(","), arguments.scale, arguments.conditions.split(","))
+        run(
+            folder,
+            arguments.models.split(","),
+            ["unchanged", *arguments.edits.split(",")],
+            arguments.scale,
+            arguments.conditions.split(","),
+        )
 
 
 if __name__ == "__main__":
