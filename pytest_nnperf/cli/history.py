@@ -56,7 +56,7 @@ def _is_baseline(path: str) -> bool:
 
 
 def is_of_history(arguments: Namespace) -> bool:
-    """Whether `diff` was given baselines or revisions. A file or a folder is never taken for a revision."""
+    """Whether `diff` was given baselines or revisions. A file, or a model's name, is never a revision."""
     names = arguments.old, arguments.new
     if any(map(_is_baseline, names)):
         return True

@@ -105,3 +105,9 @@ def test_a_project_that_its_repository_ignores_is_not_taken_as_unchanged(repo, m
     repo.record()
     repo.write("inner/lib.py", ANSWER.format(2))
     assert "the repository around the rootdir ignores it" in repo.check().words
+
+
+def test_a_baseline_cannot_have_a_file_outside_the_project_read(repo):
+    repo.project.record()
+    repo.project.edit_baseline(lambda data: data["code"]["files"].update({"/dev/zero": "0"}))
+    assert repo.check().verdicts["parity"] == "missing"

@@ -42,8 +42,10 @@ from .trees import Trees
 Serve = Callable[[Any], None]
 _FIXED_OPTIONS = (
     "-q -s --assert=plain --tb=line -p no:randomly -p no:rerunfailures -p no:faulthandler -o addopts= -o log_file= "
-    "-o required_plugins= -W ignore::pytest.PytestConfigWarning -W ignore::pytest.PytestUnknownMarkWarning"
+    "-o required_plugins= -o strict=false -o strict_config=false -o strict_markers=false "
+    "-W ignore::pytest.PytestConfigWarning -W ignore::pytest.PytestUnknownMarkWarning"
 )
+_NOT_STARTED = "pytest did not start there; check its configuration"
 _SHUFFLED_BLOCKS, _LARGEST_SHUFFLED_POWER = 2000, 17
 
 
@@ -88,7 +90,7 @@ class _Host:
         self._test, self._take = test, take
         self._project_options: dict[str, Any] = {}
         self.has_served = False
-        self.problem = NO_SUCH_TEST
+        self.problem = _NOT_STARTED
         self.refusal: NnperfError | None = None
 
     @pytest.hookimpl(wrapper=True)
@@ -109,6 +111,8 @@ class _Host:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         items[:] = [item for item in items if identify(item) == self._test.test][:1]
+        if self.problem == _NOT_STARTED:
+            self.problem = NO_SUCH_TEST
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:

@@ -17,7 +17,7 @@ from ...subjects.base import Side
 from ...subjects.call.hosted import HostedCall
 from ...subjects.call.sources import Owner, module_files, owner_of
 from ..baseline.document import Code
-from .project import Project, digest
+from .project import ABSENT, Project, digest
 
 WRITTEN = "written"
 """Stands for the digest of a file that the test itself writes."""
@@ -34,7 +34,7 @@ def _source_of(path: str) -> str:
 def _digest(top: Path, files: Collection[str], entry: str) -> str:
     """An entry that ends in a slash is a folder that the test lists."""
     if not entry.endswith("/"):
-        return digest(top / entry)
+        return digest(top / entry) if entry in files else ABSENT  # A stranger's baseline may name any path.
     prefix = entry.removeprefix("./")
     names = {path.removeprefix(prefix).partition("/")[0] for path in files if path.startswith(prefix)}
     return hashlib.sha256(json.dumps(sorted(names)).encode()).hexdigest()[:16]
@@ -55,13 +55,15 @@ def survey(side: Side, project: Project) -> Code:
         subject.open(side.case, worker).run(2)
     told = json.loads(report.read_text())
     natively = (path for path in map(_source_of, seen.read) if told["has_children"] or not path.endswith(".py"))
-    used = {project.relative(path) for path in (*told["opened"], *natively) if owner_of(path) is not Owner.PLUGIN}
+    opened = {project.relative(path) for path in (*told["opened"], *natively) if owner_of(path) is not Owner.PLUGIN}
+    # Whatever else runs at the time, such as an xdist worker, is seen too.
+    used = {path for path in project.files & opened if not is_of_a_baseline(project.top / path)}
     links = {path for path in project.files if (project.top / path).is_symlink()}
     listed = {
         f"{folder}/" for folder in map(project.relative, told["listed"]) if folder and project.top / folder in folders
     }
     test = project.relative(subject.origin.test.file)
-    files = {each: _digest(project.top, project.files, each) for each in (project.files & used) | links | listed}
+    files = {each: _digest(project.top, project.files, each) for each in used | links | listed}
     written = (path for path in map(project.relative, seen.written) if path in project.files)
     return Code(
         dict(sorted((files | dict.fromkeys(written, WRITTEN)).items())), seen.is_complete and test in project.files
@@ -100,3 +102,11 @@ def may_use_any(code: Code, project: Project, changed: Iterable[str]) -> bool:
         return path in imported if path.endswith(".py") else not path.endswith(_PROSE)
 
     return any(map(may_be_used, changed))
+
+
+def is_of_a_baseline(*versions: Path) -> bool:
+    """By the first of a file's versions that exists."""
+    for path in versions:
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            return path.suffix == ".twin" or (path.suffix == ".json" and b'"graph_sha256"' in file.read(1 << 16))
+    return False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -89,17 +88,12 @@ def _uses_a_new_file(project: Project, repository: Repository, commit: str, code
 
 def _may_differ(project: Project, checkout: Checkout, code: Code) -> bool:
     """The commit may hold later code than was recorded, as after a squash merge, and then uses other files."""
-    changed = {path for path in checkout.changed if not _is_of_a_baseline(project.top / path, checkout.top / path)}
+    changed = {
+        path for path in checkout.changed if not footprint.is_of_a_baseline(project.top / path, checkout.top / path)
+    }
     added = changed - checkout.files
     if footprint.uses_any_added(code, project, added):
         return True
     if footprint.is_held_by(code, checkout.top, checkout.files):
         return not footprint.is_held_by(code, project.top, project.files)
     return footprint.may_use_any(code, project, changed - {path for path in added if not path.endswith(".py")})
-
-
-def _is_of_a_baseline(*versions: Path) -> bool:
-    for path in versions:
-        with contextlib.suppress(OSError), path.open("rb") as file:
-            return path.suffix == ".twin" or (path.suffix == ".json" and b'"graph_sha256"' in file.read(1 << 16))
-    return False
