@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 import textwrap
@@ -21,6 +22,10 @@ ONE_TEST = """
 def test_model(nnperf):
     nnperf("model.onnx")
 """
+ON_FIRST_USE = (
+    "history.against history.conflicts plugin.rerun.origin plugin.summary references.code.old_side report.github "
+    "report.render subjects.call.graphs subjects.call.subject"
+)
 OTHER_PLUGINS = ("randomly", "benchmark", "xdist", "pytest_cov", "rerunfailures", "anyio")
 
 
@@ -30,6 +35,9 @@ def pytest_configure():
     import jinja2  # noqa: F401
     import jsonschema  # noqa: F401
     import tomli  # noqa: F401
+
+    for name in ON_FIRST_USE.split():
+        importlib.import_module(f"pytest_nnperf.{name}")
 
     software_vulkan = "/usr/lib/chromium/vk_swiftshader_icd.json"
     if os.path.exists(software_vulkan) and not os.path.exists("/dev/dri"):
