@@ -43,15 +43,11 @@ def exported(name, folder):
     return path
 
 
-def smollm2_decode_step(folder):
-    """SmolLM2-135M-Instruct in int4, with every shape fixed for one new token after a past of 128.
-
-    Its weights are external data, in a file beside it.
-    """
+def smollm2(folder):
+    """SmolLM2-135M-Instruct in int4, as a folder for onnxruntime-genai."""
     built = Path(folder, "smollm2").resolve()
-    path = built / "decode_step.onnx"
-    if path.exists():
-        return path
+    if (built / "genai_config.json").exists():
+        return built
     from huggingface_hub import snapshot_download
 
     files = ["*.json", "*.txt", "model.safetensors"]
@@ -61,7 +57,15 @@ def smollm2_decode_step(folder):
     command += ["-e", "cpu", "--extra_options", "prune_lm_head=true", "accuracy_level=4", "block_size=32"]
     done = subprocess.run(command, cwd=built, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
+    return built
 
+
+def smollm2_decode_step(folder):
+    """With every shape fixed for one new token after a past of 128. Its weights are in a file beside it."""
+    built = smollm2(folder)
+    path = built / "decode_step.onnx"
+    if path.exists():
+        return path
     decoder = json.loads((built / "genai_config.json").read_text())["model"]["decoder"]
     sizes = {
         "batch_size": 1,

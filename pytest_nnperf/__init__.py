@@ -9,8 +9,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api import analyze, compare, profile
-    from .core.checks import Check, Comparison, OpChange
+    from .api import analyze, compare, generate, profile, sweep
+    from .core.checks import Check, Comparison, OpChange, Sweep
     from .core.errors import NnperfError, NnperfWarning
     from .core.results import Op, Result, Timing
     from .subjects.arithmetic import Cost
@@ -28,11 +28,14 @@ __all__ = [
     "OpCall",
     "OpChange",
     "Result",
+    "Sweep",
     "Timing",
     "analyze",
     "compare",
+    "generate",
     "profile",
     "register_formula",
+    "sweep",
 ]
 _HOMES = (
     "core.errors",

@@ -1,80 +1,78 @@
-"""The library: `analyze`, `profile` and `compare`."""
+"""The library: `analyze`, `profile`, `compare`, `sweep` and `generate`."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .core.checks import Comparison
+from .core.checks import Comparison, Sweep
 from .core.progress import Progress, quiet
 from .core.results import Result
 from .core.settings import Settings, Source
 from .gate.plan import Situation
-from .gate.run import check
-from .gate.sides import open_side
-from .references.kinds import Other, Unwanted
-from .subjects.base import Side
-from .subjects.loading import Given
+from .gate.run import check, check_whole
+from .gate.sides import open_whole
+from .references.kinds import Other, Reference
+from .subjects.base import Whole
+from .subjects.given import Given, Lengths
 
 Setup = Callable[[], object] | None
 
 
 @dataclass(frozen=True)
 class Request:
-    """Everything but the models that the library and the command are given."""
+    """What the library and the command are given."""
 
-    inputs: Any
-    dims: Any
+    given: Given
     settings: Settings
     timed: bool
     progress: Progress = quiet
     is_reported: bool = True
     """Whether the result may be shown as a page."""
-    setup: Setup = None
 
-    def _open(self, model: Any, *, is_old: bool = False) -> contextlib.AbstractContextManager[Side]:
-        return open_side(Given(model, self.inputs, self.dims, self.setup, is_old), self.settings, Path.cwd())
+    def _open(self, model: Any, *, is_old: bool = False) -> contextlib.AbstractContextManager[Whole]:
+        return open_whole(replace(self.given, source=model, is_old=is_old), self.settings, Path.cwd())
 
-    def measure(self, model: Any) -> Result:
-        with self._open(model) as side:
-            situation = Situation(
-                side.counts, side.subject.settings, Unwanted(), timed=self.timed, is_reported=self.is_reported
-            )
-            return check(situation, side, self.progress).comparison.result
+    def _check(self, new: Whole, references: Sequence[Reference] | None, *, timed: bool) -> Comparison:
+        return check_whole(new, references, self.progress, timed=timed, is_reported=self.is_reported).comparison
 
-    def compare(self, old: Any, new: Any) -> Comparison:
-        """Either may be a `Result`, which cannot be timed again."""
+    def measure(self) -> Comparison:
+        with self._open(self.given.source) as whole:
+            return self._check(whole, None, timed=self.timed)
+
+    def compare(self, old: Any) -> Comparison:
+        """Either side may be a `Result`, which cannot be timed again."""
+        new = self.given.source
         with contextlib.ExitStack() as stack:
-            new_side = None if isinstance(new, Result) else stack.enter_context(self._open(new))
-            old_side = None if isinstance(old, Result) else stack.enter_context(self._open(old, is_old=True))
-            reference = (
-                Other.of(old_side, new_side) if old_side and new_side else Other(old_side.counts if old_side else old)
-            )
-            timed = self.timed and bool(old_side and new_side)
-            counts, settings = (new_side.counts, new_side.subject.settings) if new_side else (new, self.settings)
-            situation = Situation(counts, settings, reference, timed=timed, is_reported=self.is_reported)
-            return check(situation, new_side, self.progress).comparison
+            whole = None if isinstance(new, Result) else stack.enter_context(self._open(new))
+            olds = None if isinstance(old, Result) else stack.enter_context(self._open(old, is_old=True))
+            if whole and olds:
+                return self._check(whole, Other.for_parts(olds.parts, whole), timed=self.timed)
+            reference = Other(olds.main.counts if olds else old)
+            if whole:
+                return self._check(whole, [reference], timed=False)
+            return check(Situation(new, self.settings, reference, timed=False), None).comparison
+
+
+def _request(given: Given, settings: dict[str, Any], function: str, *, timed: bool) -> Request:
+    return Request(given, Settings().merged(settings, f"{function}()", Source.CALL), timed)
 
 
 def analyze(
     model: Any, inputs: Any = None, *, dims: dict[str, int] | None = None, setup: Setup = None, **settings: Any
 ) -> Result:
     """Counts a model. It is run, once, only if shapes, branches or trips depend on values. A call is always run."""
-    return Request(
-        inputs, dims, Settings().merged(settings, "analyze()", Source.CALL), timed=False, setup=setup
-    ).measure(model)
+    return _request(Given(model, inputs, dims, setup), settings, "analyze", timed=False).measure().result
 
 
 def profile(
     model: Any, inputs: Any = None, *, dims: dict[str, int] | None = None, setup: Setup = None, **settings: Any
 ) -> Result:
     """Counts a model, times it, and then times each op."""
-    return Request(
-        inputs, dims, Settings().merged(settings, "profile()", Source.CALL), timed=True, setup=setup
-    ).measure(model)
+    return _request(Given(model, inputs, dims, setup), settings, "profile", timed=True).measure().result
 
 
 def compare(
@@ -88,6 +86,33 @@ def compare(
     **settings: Any,
 ) -> Comparison:
     """Checks `new` against `old` as the gate does. Given `timing=False` or a `Result`, it checks counts only."""
-    return Request(inputs, dims, Settings().merged(settings, "compare()", Source.CALL), timing, setup=setup).compare(
-        old, new
-    )
+    return _request(Given(new, inputs, dims, setup), settings, "compare", timed=timing).compare(old)
+
+
+def sweep(
+    model: Any,
+    inputs: Any = None,
+    *,
+    dims: Mapping[str, Any] | None = None,
+    timing: bool = True,
+    setup: Setup = None,
+    **settings: Any,
+) -> Sweep:
+    """Counts and times each combination of the sizes listed in `dims`. `inputs` may be a function of the dims."""
+    return Sweep(_request(Given.sweep(model, inputs, dims, setup), settings, "sweep", timed=timing).measure())
+
+
+def generate(
+    model: Any,
+    inputs: Any = None,
+    *,
+    prompt_tokens: int = Lengths.prompt_tokens,
+    new_tokens: int = Lengths.new_tokens,
+    batch: int = Lengths.batch,
+    dims: dict[str, int] | None = None,
+    timing: bool = True,
+    **settings: Any,
+) -> Result:
+    """Counts and times greedy generation. `inputs` and `dims` are only for what does not follow from the tokens."""
+    given = Given(model, inputs, dims, lengths=Lengths(prompt_tokens, new_tokens, batch))
+    return _request(given, settings, "generate", timed=timing).measure().result

@@ -24,7 +24,7 @@ def test_model(nnperf):
 """
 ON_FIRST_USE = (
     "history.against history.conflicts plugin.rerun.origin plugin.summary references.code.old_side report.github "
-    "report.render subjects.call.graphs subjects.call.subject"
+    "report.render subjects.call.graphs subjects.call.subject subjects.generation.loading"
 )
 OTHER_PLUGINS = ("randomly", "benchmark", "xdist", "pytest_cov", "rerunfailures", "anyio")
 

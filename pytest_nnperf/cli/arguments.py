@@ -24,10 +24,19 @@ def _add_output(command: argparse.ArgumentParser, formats: tuple[str, ...]) -> N
 
 def _add_inputs(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group("inputs and outputs")
-    group.add_argument("--dim", action="append", default=[], metavar="NAME=N", help="the size of a dynamic axis")
+    group.add_argument(
+        "--dim", action="append", default=[], metavar="NAME=N", help="an axis's size, or N,N,N to sweep it"
+    )
     group.add_argument("--shape", action="append", default=[], metavar="INPUT=1,3,224,224", help="an input's shape")
     group.add_argument("--inputs", metavar="FILE.npz", help="input arrays (default: generated)")
     group.add_argument("--output-name", action="append", default=[], metavar="NAME", help="compute only this output")
+
+
+def _add_lengths(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("generation (the model is then a decoder, or a folder)")
+    group.add_argument("--prompt-tokens", type=int, metavar="N", help="the length of the prompt")
+    group.add_argument("--new-tokens", type=int, metavar="N", help="how many tokens to generate")
+    group.add_argument("--batch", type=int, metavar="N", help="default: 1")
 
 
 def _add_settings(command: argparse.ArgumentParser, *more: str) -> None:
@@ -72,6 +81,7 @@ def parser() -> argparse.ArgumentParser:
         added.add_argument("--no-timing", action="store_true", help="count only")
         _add_output(added, options.FORMATS)
         _add_inputs(added)
+        _add_lengths(added)
         _add_view(added, default)
     _add_settings(profile)
     log = command("log", "list the commits that changed each test's baseline")

@@ -13,6 +13,7 @@ from ..core.progress import ProgressLine
 from ..core.settings import Settings, project_settings
 from ..report import inspection, options, render, run
 from ..report.tables import Block, Column, Table, Text
+from ..subjects.given import Given, Lengths
 from ..subjects.onnx.model.load import open_model
 from ..subjects.onnx.runtime import devices as runtime_devices
 from ..subjects.paths import read_npz
@@ -35,8 +36,24 @@ def _pairs(texts: list[str], option: str, pattern: str, example: str) -> dict[st
     return pairs
 
 
-def _dims(arguments: Namespace) -> dict[str, int]:
-    return {name: sizes[0] for name, sizes in _pairs(arguments.dim, "--dim", "[0-9]{1,18}", "batch=2").items()}
+def _dims(arguments: Namespace) -> dict[str, Any]:
+    pairs = _pairs(arguments.dim, "--dim", "[0-9]{1,18}( *, *[0-9]{1,18})*", "batch=2, or sequence=32,128 for a sweep")
+    return {name: sizes if len(sizes) > 1 else sizes[0] for name, sizes in pairs.items()}
+
+
+def _given(model: str, arguments: Namespace) -> Given:
+    inputs, dims = _inputs(arguments), _dims(arguments)
+    lengths = {name: size for name in vars(Lengths()) if (size := getattr(arguments, name)) is not None}
+    is_sweep = any(isinstance(size, list) for size in dims.values())
+    if is_sweep and lengths:
+        raise NnperfError("A generation cannot be swept. Give each --dim one size.")
+    if set(lengths) == {"batch"}:
+        raise NnperfError("--batch is for a generation. Add --prompt-tokens and --new-tokens, or use --dim.")
+    return (
+        Given.sweep(model, inputs, dims)
+        if is_sweep
+        else Given(model, inputs, dims, lengths=Lengths(**lengths) if lengths else None)
+    )
 
 
 def _shapes(arguments: Namespace) -> dict[str, Any]:
@@ -57,28 +74,28 @@ def _plain(blocks: list[Block], arguments: Namespace) -> tuple[str, int]:
     return render.render_blocks(blocks, format_of(arguments), options.parse_options(view_options(arguments))), 0
 
 
-def _request(arguments: Namespace, progress: ProgressLine) -> Request:
+def _request(model: str, arguments: Namespace, progress: ProgressLine) -> Request:
     options.parse_options(view_options(arguments))  # A misspelt option should not cost a whole measurement.
-    given = _inputs(arguments), _dims(arguments), _settings(arguments)
+    given = _given(model, arguments), _settings(arguments)
     return Request(*given, not arguments.no_timing, progress, is_reported=format_of(arguments) == "html")
 
 
 def profile(arguments: Namespace) -> tuple[str, int]:
     with progress_line() as progress:
-        result = _request(arguments, progress).measure(arguments.model)
-    return result.view(arguments.view or "summary", format=format_of(arguments), **view_options(arguments)), 0
+        measured = _request(arguments.model, arguments, progress).measure()
+    return measured.view(arguments.view or "summary", format=format_of(arguments), **view_options(arguments)), 0
 
 
 def diff(arguments: Namespace) -> tuple[str, int]:
     with progress_line() as progress:
-        comparison = _request(arguments, progress).compare(arguments.old, arguments.new)
+        comparison = _request(arguments.new, arguments, progress).compare(arguments.old)
     output = comparison.view(arguments.view or "diff", format=format_of(arguments), **view_options(arguments))
     return output, int(not comparison.passed)
 
 
 def inspect(arguments: Namespace) -> tuple[str, int]:
     settings = _settings(arguments)
-    model, _ = open_model(arguments.model, _inputs(arguments), settings, Path.cwd())
+    model, _ = open_model(arguments.model, [_inputs(arguments)], settings, Path.cwd())
     keywords = {"inputs": arguments.inputs or _shapes(arguments), "outputs": list(settings.outputs)}
     given = {name: value for name, value in keywords.items() if value}
     return _plain(inspection.inspect(model, arguments.model, _dims(arguments), given), arguments)

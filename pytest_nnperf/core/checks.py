@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Final, Literal
 
-from .metrics import METRICS
+from .metrics import LATENCIES, METRICS
 from .results import Op, Result
 from .serial import from_plain, to_plain
 
@@ -33,6 +34,13 @@ class Check:
     interval: tuple[float, ...] | None = None
     """The 95% interval of a paired latency ratio."""
     note: str = ""
+    part: str = ""
+    """The size of a sweep, or the phase of a generation, that it is about."""
+
+    @property
+    def is_latency(self) -> bool:
+        """Whether it compares `latency`, or what a generation has in its place."""
+        return self.kind == "baseline" and self.metric in LATENCIES
 
     @property
     def moved(self) -> bool:
@@ -86,6 +94,19 @@ class OpChange:
 
 
 @dataclass(frozen=True)
+class Part:
+    """One size of a sweep, or one phase of a generation."""
+
+    label: str
+    comparison: Comparison
+    sizes: dict[str, int] = field(default_factory=dict)
+    """Of the swept axes."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"comparison": self.comparison.to_dict()}
+
+
+@dataclass(frozen=True)
 class Comparison:
     """A model, what it was compared with, every check, and the ops that changed, largest cause first."""
 
@@ -95,6 +116,21 @@ class Comparison:
     op_diff: tuple[OpChange, ...] = field(default=(), repr=False)
     notes: tuple[str, ...] = ()
     fail_on: tuple[str, ...] = ()
+    parts: tuple[Part, ...] = field(default=(), repr=False)
+    """If it has parts, `checks` has all of theirs too, and `op_diff` is that of the part that did worst."""
+
+    @property
+    def is_sweep(self) -> bool:
+        return any(part.sizes for part in self.parts)
+
+    def with_own_checks(self, part: Part) -> Part:
+        """The part, with those of `checks` that are about it."""
+        checks = tuple(check for check in self.checks if check.part == part.label)
+        return replace(part, comparison=replace(part.comparison, checks=checks))
+
+    @property
+    def has_reference(self) -> bool:
+        return bool(self.reference or any(part.comparison.reference for part in self.parts))
 
     @property
     def old(self) -> Result:
@@ -121,17 +157,49 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "result": self.result.to_dict(),
+            "result": replace(self.result, prefill=None, decode=None).to_dict(),  # `parts` has those.
             "reference": self.reference and self.reference.to_dict(),
             "checks": to_plain(self.checks),
             "op_diff": [change.to_dict() for change in self.op_diff],
             "notes": list(self.notes),
             "fail_on": list(self.fail_on),
             "passed": self.passed,
+            "parts": [part.to_dict() for part in self.parts],
         }
 
     def __str__(self) -> str:
-        return self.view("diff" if self.reference else "summary")
+        return self.view("diff" if self.has_reference else "summary")
+
+
+class Sweep(Sequence[Result]):
+    """A result for each size, in the order of the sizes."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        self._comparison = comparison
+
+    def __len__(self) -> int:
+        return len(self._comparison.parts)
+
+    def __getitem__(self, index: Any) -> Any:
+        return [part.comparison.result for part in self._comparison.parts][index]
+
+    @property
+    def sizes(self) -> list[dict[str, int]]:
+        """For each result, the size of each swept axis."""
+        return [dict(part.sizes) for part in self._comparison.parts]
+
+    @property
+    def growth(self) -> dict[str, int | None]:
+        """The power of each swept axis in the FLOPs. None if it is unknown."""
+        known = {each.axis: each.power for each in self._comparison.result.curves if each.quantity == "flops"}
+        return {axis: known.get(axis) for axis in self.sizes[0]}
+
+    def view(self, kind: str = "summary", *, format: str = "text", **options: Any) -> str:
+        """One table of all sizes, or any other view of `Result` for each size."""
+        return self._comparison.view(kind, format=format, **options)
+
+    def __repr__(self) -> str:
+        return f"Sweep({self._comparison.result.model!r}, sizes={self.sizes}, growth={self.growth})"
 
 
 @dataclass(frozen=True)
@@ -171,6 +239,11 @@ class Record:
     @property
     def title(self) -> str:
         return self.nodeid if self.name is None else f"{self.nodeid} ({self.name})"
+
+    def results(self) -> dict[str, Result]:
+        """By title: its own, or that of each size or phase."""
+        parts = {f"{self.title} {part.label}": part.comparison.result for part in self.comparison.parts}
+        return parts or {self.title: self.comparison.result}
 
     @property
     def failed(self) -> bool:

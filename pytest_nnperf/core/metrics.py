@@ -29,6 +29,7 @@ WEIGHTS = Quantity("weight_bytes", "weights", units.format_bytes)
 ACTIVATIONS = Quantity("activation_bytes", "memory", units.format_bytes)
 MEMORY = Quantity("memory_bytes", "memory", units.format_bytes)
 RESIDENT = Quantity("resident_bytes", "resident", units.format_bytes)
+CACHE = Quantity("activation_bytes", "cache", units.format_bytes)
 BREAKS = Quantity("graph_breaks", "breaks", "{:.0f}".format)
 TIME = Quantity("time_s", "time", units.format_seconds)
 STARTUP = Quantity("resident_bytes", "start-up", units.format_seconds)
@@ -84,8 +85,12 @@ METRICS = {
         Metric("weight_bytes", "weights", Rule.EXACT, WEIGHTS, 0.01),
         Metric("peak_activation_bytes", "peak activations", Rule.EXACT, ACTIVATIONS, 0.01),
         Metric("graph_breaks", "graph breaks", Rule.EXACT, BREAKS, 0.0),
+        Metric("kv_cache_bytes", "KV cache", Rule.EXACT, CACHE, 0.01),
+        Metric("growth", "growth", Rule.MATCH, tolerance=0.0),
         Metric("memory", "weights and peak activations", Rule.EXACT, MEMORY, result_field="memory_bytes"),
         Metric("latency", "latency", Rule.PAIRED, TIME, 0.05),
+        Metric("first_token", "first token", Rule.PAIRED, TIME, 0.05),
+        Metric("per_token", "per token", Rule.PAIRED, TIME, 0.05),
         Metric("drift", "drift", Rule.STORED, TIME, 0.50),
         Metric("mean_latency", "mean latency", Rule.PAIRED, TIME, 0.25, since_format=2),
         Metric("startup", "start-up", Rule.PAIRED, STARTUP, 0.50, floor=0.05, since_format=2),
@@ -97,6 +102,9 @@ METRICS = {
         Metric("uncounted", "uncounted ops", Rule.MATCH),
     )
 }
+OF_PHASES = {"prefill": "first_token", "decode": "per_token"}
+"""Each phase of a generation is gated as any subject is, and its `latency` then takes this name."""
+LATENCIES = ("latency", *OF_PHASES.values())
 TOLERANCES = {name: metric.tolerance for name, metric in METRICS.items() if metric.tolerance is not None}
 COUNTS = tuple(METRICS[name] for name in TOLERANCES if METRICS[name].rule is Rule.EXACT)
 """The counts that a baseline stores."""

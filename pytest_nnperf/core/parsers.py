@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import numbers
 import os
@@ -62,6 +63,16 @@ def option_text(value: Any, what: str) -> str:
     if isinstance(value, str | float | os.PathLike):
         return str(value)
     raise WrongFormError(f"{what}: {value!r} is not a string, a number or a boolean.")
+
+
+def json_value(value: Any, what: str) -> Any:
+    """Text that is JSON, as a flag gives it, stands for its value."""
+    try:
+        return json.loads(value if isinstance(value, str) else json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError):
+        if isinstance(value, str):
+            return value
+        raise WrongFormError(f"{what}: {value!r} is not a value that JSON can hold.") from None
 
 
 TEXT = Parser(_text)

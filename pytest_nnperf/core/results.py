@@ -18,6 +18,9 @@ RowKind = Literal["op", "runtime", "unattributed", "unused", "python"]
 that a call spends in a function, outside any op."""
 GRAPH_BREAK, RECOMPILE = "GraphBreak", "Recompile"
 """The types of the ops that stand for those events in a compiled call."""
+PREFILL, DECODE = "prefill", "decode"
+SHARED_CACHE, COPIED_CACHE = "cache=shared", "cache=copied"
+"""Among the attributes of an attention op that onnxruntime-genai runs."""
 NO_FORMULA = "no formula"
 """One of the reasons in `Op.uncounted`."""
 _KEPT_SAMPLES = 200
@@ -214,6 +217,22 @@ class Profile:
     steps: tuple[tuple[Span, ...], ...] = field(default=(), repr=False, metadata={"stored": False})
 
 
+class Curve(NamedTuple):
+    """How a total grows with one axis of a sweep, at large sizes."""
+
+    axis: str
+    quantity: str
+    """The field of `Op` that is summed."""
+    coefficients: tuple[float, ...]
+    """Of a polynomial, from its constant up. The last is not zero, unless it is the only one."""
+    ops: tuple[str, ...] = ()
+    """The costliest of those that have the highest power."""
+
+    @property
+    def power(self) -> int:
+        return len(self.coefficients) - 1
+
+
 @dataclass(frozen=True, repr=False)
 class Result:
     """Counts for one model on one set of inputs, with times if it was run. Totals leave out `uncounted`."""
@@ -235,6 +254,18 @@ class Result:
     """The most resident memory that opening and running it added to a new process."""
     graph_breaks: int | None = None
     """The lines at which `torch.compile` breaks its graph or compiles again after warm-up. None if it is not used."""
+    curves: tuple[Curve, ...] = ()
+    """Only the largest size of a sweep has them."""
+
+    kv_cache_bytes: int | None = None
+    """The keys and values held after the last step. This and those below are for a generation."""
+    first_token_s: float | None = None
+    per_token_s: float | None = None
+    tokens_per_s: float | None = None
+    """Over the whole batch, after the first token."""
+    prefill: Result | None = field(default=None, metadata={"stored": False})
+    decode: Result | None = field(default=None, metadata={"stored": False})
+    """The last step. Its `timing` is over all the steps. None if only one token is made."""
 
     @property
     def flops(self) -> int:
@@ -265,9 +296,11 @@ class Result:
 
     def view(self, kind: str = "summary", *, format: str = "text", **options: Any) -> str:
         """One of the views op, scope, code, graph and summary, as text, markdown, csv, json, html or trace."""
-        from .checks import Comparison
+        from .checks import Comparison, Part
 
-        return Comparison(self).view(kind, format=format, **options)
+        phases = ((PREFILL, self.prefill), (DECODE, self.decode))
+        parts = tuple(Part(label, Comparison(result)) for label, result in phases if result)
+        return Comparison(self, parts=parts).view(kind, format=format, **options)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data."""
@@ -275,7 +308,8 @@ class Result:
         for entry, op in zip(data["ops"], self.ops, strict=True):
             entry["flops"] = op.flops
         derived = {"flops": self.flops, "uncounted": list(self.uncounted), "depends_on_values": self.depends_on_values}
-        return data | derived
+        phases = {name: phase.to_dict() for name, phase in ((PREFILL, self.prefill), (DECODE, self.decode)) if phase}
+        return data | derived | phases
 
     def __repr__(self) -> str:
         extra = f", uncounted={self.uncounted}" if self.uncounted else ""

@@ -105,12 +105,17 @@ def _literal_reader(choices: tuple[Any, ...]) -> Reader:
     return read
 
 
+@cache
+def _field_readers(kind: Any) -> dict[str, Reader]:
+    hints = typing.get_type_hints(kind)
+    return {name: _reader(hints[name]) for name in _stored_fields(kind)}
+
+
 def _record_reader(kind: Any) -> Reader:
     """Reads a dataclass or a NamedTuple, whose constructor raises the TypeError for a missing field."""
-    hints = typing.get_type_hints(kind)
-    readers = {name: _reader(hints[name]) for name in _stored_fields(kind)}
 
     def read(data: Any) -> Any:
+        readers = _field_readers(kind)  # Only now, since a record may hold others of its kind.
         return kind(**{name: readers[name](value) for name, value in _checked(data, dict).items() if name in readers})
 
     return read

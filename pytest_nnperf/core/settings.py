@@ -21,6 +21,7 @@ from .parsers import (
     TEXT,
     Parser,
     WrongFormError,
+    json_value,
     list_of,
     one_of,
     option_text,
@@ -113,6 +114,12 @@ class Settings:
         "onnxruntime", one_of("onnxruntime", "torch"), "what runs a torch module: onnxruntime, or torch itself"
     )
     against: str | None = _setting(None, TEXT, "also judge against the merge base with this git revision")
+    genai_config: Mapping[str, Any] = _setting(
+        {},
+        table_of(json_value, "entry", "{'search.past_present_share_buffer': False}"),
+        "entries that replace those of a folder's genai_config.json, as search.KEY=VALUE",
+        committed=True,
+    )
 
     layers: tuple[_Layer, ...] = field(default=(), compare=False, repr=False)
     """What was given, lowest precedence first."""
@@ -139,6 +146,18 @@ class Settings:
                 taken = settings.layers[len(self.layers)].values
                 settings = settings._with(layer._replace(values={k: v for k, v in layer.values.items() if k in taken}))
         return settings
+
+    def under(self, own: Mapping[str, Any]) -> Settings:
+        """With values that come from the subject's own files, and that all else beats."""
+        settings = Settings()
+        for layer in (_Layer(own, Source.REPOSITORY), *self.layers):
+            settings = settings._with(layer)
+        return settings
+
+    def without(self, name: str) -> Settings:
+        """As if that setting had never been given."""
+        layers = (each._replace(values={k: v for k, v in each.values.items() if k != name}) for each in self.layers)
+        return replace(self, layers=tuple(layers), **{name: getattr(Settings(), name)})
 
     @property
     def thread_count(self) -> int:

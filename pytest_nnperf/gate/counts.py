@@ -10,6 +10,7 @@ from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, PASS, Check, Verdict
 from ..core.metrics import BUDGETS, COUNTS, Budget, Rule
 from ..core.results import NO_FORMULA, Result, describe_tensors
 from ..core.settings import Settings
+from . import growth
 
 _NOTHING_COUNTED = (
     "No op was counted, so the budget would hold whatever the call does. Use latency_budget or rss_budget."
@@ -72,6 +73,8 @@ def against_reference(old: Result, new: Result, settings: Settings, ungated: Map
         checks.append(
             Check(metric.name, "baseline", verdict, baseline, current, ratio(current, baseline), tolerance, note=note)
         )
+    if settings.tolerance["growth"] is not None:
+        checks += growth.checks(old, new)
     was, now = _uncounted(old, settings), _uncounted(new, settings)
     if now - was:
         checks.append(

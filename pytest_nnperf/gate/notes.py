@@ -82,8 +82,11 @@ def _of_the_baseline(situation: Situation, plan: Plan, evidence: Evidence) -> It
 
 def _changed_settings(situation: Situation) -> Iterator[str]:
     before, after = situation.old_settings.running(), situation.settings.running()
-    for name in (name for name in after if before[name] != after[name]):
-        yield f"A setting changed: {name} was {before[name]!r}, and is now {after[name]!r}. Each side has its own."
+    for side in (before, after):  # A config has dozens of entries.
+        side |= {f"{key} in genai_config.json": value for key, value in side.pop("genai_config").items()}
+    for name in (name for name in before | after if before.get(name) != after.get(name)):
+        was, now = before.get(name), after.get(name)
+        yield f"A setting changed: {name} was {was!r}, and is now {now!r}. Each side has its own."
 
 
 def _kernel_changes(old: dict[str, int], new: dict[str, int]) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from ..core.checks import FAIL, PASS, Check
-from ..core.metrics import METRICS, Budget, Rule
+from ..core.metrics import METRICS, OF_PHASES, Budget, Rule
 from ..core.results import Result
 from ..core.settings import Settings
 from ..references.baseline.document import Baseline, StoredTime
@@ -160,6 +160,7 @@ def _only_glances(situation: Situation, planned: Plan) -> bool:
     )
     is_asked_for = settings.runs or settings.warmup is not None or settings.delay
     is_kept = situation.is_updating or situation.is_reported
+    is_kept |= situation.counts.kv_cache_bytes is not None  # A generation's profile is not of its loop.
     return situation.counts.weight_bytes > _SLOW_TO_OPEN_BYTES and not (is_judged or is_asked_for or is_kept)
 
 
@@ -177,6 +178,7 @@ def _paired(settings: Settings) -> dict[str, float]:
     for name, metric in METRICS.items():
         follows_latency = name in ("mean_latency", "startup") and not settings.names_tolerance(name)
         is_off = follows_latency and settings.tolerance["latency"] is None
+        is_off |= name in OF_PHASES.values()
         if metric.rule is Rule.PAIRED and not is_off and (tolerance := settings.tolerance[name]) is not None:
             found[name] = tolerance
     return found

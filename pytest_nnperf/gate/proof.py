@@ -50,7 +50,7 @@ def prove(model: Side, profile: Profile | None, shelf: Shelf, progress: Progress
     try:
         content = twin.make(subject)
         with subject.device.exclusive():
-            drawn = Side(shelf.open(content, model, subject.settings, subject.settings.twin), model.case, model.counts)
+            drawn = model._replace(subject=shelf.open(content, model, subject.settings, subject.settings.twin))
             found = start_until(drawn, model, lambda found: not _factors(found), progress)
             _check_work(model, drawn, found[0])
             is_complete = subject.settings.twin == "exact" or _check_speed(model, drawn, profile, progress)

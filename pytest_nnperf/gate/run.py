@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from ..core.checks import Comparison
@@ -11,10 +13,11 @@ from ..core.progress import Progress, quiet
 from ..measure import processes
 from ..measure.machine import machine_key
 from ..references import recorded, twin
-from ..references.kinds import NoOldCode, NoTwin, Other, Recorded, Reference
+from ..references.kinds import NoOldCode, NoTwin, Other, Recorded, Reference, Unwanted
 from ..references.recorded import Slot
 from ..references.shelf import Shelf
-from ..subjects.base import Failure, Identity, RunnerError, Side
+from ..subjects.base import Failure, RunnerError, Side, Whole
+from . import parts
 from .evidence import Evidence
 from .judge import judge
 from .measuring import gather, with_limits
@@ -29,31 +32,52 @@ class Finding(NamedTuple):
     comparison: Comparison
 
 
-def compared_with(
-    new: Side, reference: Reference, budgets: tuple[Budget, ...] = (), identity: Identity | None = None
-) -> Situation:
+class Findings(NamedTuple):
+    parts: list[Finding]
+    comparison: Comparison
+
+
+def _situation(new: Side, reference: Reference, budgets: tuple[Budget, ...], **flags: bool) -> Situation:
     subject = new.subject
-    return Situation(
-        counts=new.counts,
-        settings=subject.settings,
-        reference=reference,
-        budgets=budgets,
-        identity=identity or subject.identify(new.case),
-        machine=machine_key(subject.device, subject.settings),
-        runtime=subject.runtime,
-    )
+    situation = Situation(new.counts, subject.settings, reference, budgets, **flags)  # type: ignore[arg-type]
+    if isinstance(reference, Unwanted | Other):
+        return situation
+    machine = machine_key(subject.device, subject.settings)
+    return replace(situation, identity=subject.identify(new.case), machine=machine, runtime=subject.runtime)
 
 
-def beside_baseline(new: Side, slot: Slot, shelf: Shelf, budgets: tuple[Budget, ...] = ()) -> Situation:
-    processes.get_ready(new.subject.program)
-    identity = new.subject.identify(new.case)
-    return compared_with(new, recorded.find(slot, new, identity, shelf), budgets, identity)
+def check_whole(
+    new: Whole,
+    references: Sequence[Reference] | None,
+    progress: Progress = quiet,
+    budgets: tuple[Budget, ...] = (),
+    **flags: bool,
+) -> Findings:
+    """`references` has one for each part, if there are any. `flags` are those of `Situation`."""
+    found, dropped = [], dict[str, None]()
+    for side, reference in zip(new.parts, references or [Unwanted()] * len(new.parts), strict=True):
+        situation = _situation(side, reference, parts.budgets_of(new, side, budgets), **flags)
+        found.append(check(situation, side, partial(_of_part, progress, side.part)))
+        dropped |= dict.fromkeys(reference.dropped if isinstance(reference, Recorded) else ())
+    return Findings(found, parts.combined(new, [each.comparison for each in found], budgets, list(dropped)))
+
+
+def _of_part(progress: Progress, part: str, message: str) -> None:
+    progress(f"{part}: {message}" if part else message)
+
+
+def baseline_of(new: Whole, slot: Slot, shelf: Shelf) -> Sequence[Reference]:
+    processes.get_ready(new.main.subject.program)
+    return recorded.find(slot, new, shelf)
 
 
 def _old_side(situation: Situation, planned: Plan, new: Side) -> Side | None:
     reference = situation.reference
     if planned.old_side is OldSide.ITSELF:
-        return new._replace(subject=new.subject.as_old_side(situation.old_settings))
+        # A setting may show in the ops, as that of a shared cache does.
+        recorded_counts = situation.old_counts
+        counts = recorded_counts if recorded_counts and len(recorded_counts.ops) == len(new.counts.ops) else new.counts
+        return new._replace(subject=new.subject.as_old_side(situation.old_settings), counts=counts)
     if planned.old_side is OldSide.NOTHING:
         return None
     assert isinstance(reference, Other | Recorded)
@@ -67,7 +91,8 @@ def _measure(situation: Situation, planned: Plan, new: Side | None, progress: Pr
         return Evidence(situation.counts, situation.old_counts)
     with new.subject.device.exclusive():
         evidence = gather(situation, planned, new, _old_side(situation, planned, new), progress)
-        return replace(evidence, new=with_limits(evidence.new, new)) if situation.is_reported else evidence
+        shows_rates = situation.is_reported or new.counts.kv_cache_bytes is not None
+        return replace(evidence, new=with_limits(evidence.new, new)) if shows_rates else evidence
 
 
 def check(situation: Situation, new: Side | None, progress: Progress = quiet) -> Finding:

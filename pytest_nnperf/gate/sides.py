@@ -8,13 +8,12 @@ from pathlib import Path
 
 from ..core.settings import Settings
 from ..measure.worker import start_worker
-from ..subjects import loading
-from ..subjects.base import Side
-from ..subjects.loading import Given
+from ..subjects.base import Whole
+from ..subjects.given import Given
+from ..subjects.loading import Loader
 
 
 @contextlib.contextmanager
-def open_side(given: Given, settings: Settings, root: Path) -> Iterator[Side]:
-    subject, case = loading.load(given, settings, root)
-    with contextlib.closing(subject):
-        yield Side(subject, case, subject.count(case, start_worker))
+def open_whole(given: Given, settings: Settings, root: Path) -> Iterator[Whole]:
+    with Loader(settings, root, start_worker) as loader:
+        yield loader.load(given)

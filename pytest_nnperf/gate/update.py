@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..core.checks import MISSING, PASS, Comparison
 from ..core.metrics import COUNTS
 from ..core.results import describe_runtime
-from ..core.units import format_change, plural
+from ..core.units import format_change, plural, some_of
 from ..references.baseline import document
 from ..references.baseline.document import Baseline, CountingSettings, StoredTime
 from ..references.baseline.store import Update
 from ..references.kinds import Damaged, Recorded, SameCode, Unrecorded
 from ..references.recorded import Slot
+from ..subjects.base import Side
 from .plan import Situation
 from .proof import NOT_RUN, Proof
 from .run import Finding
@@ -21,7 +24,7 @@ from .run import Finding
 _SHORTEST_STORED_S = 1e-9
 
 
-def draft(finding: Finding, slot: Slot, revisions: dict[str, int]) -> Baseline:
+def draft(finding: Finding, slot: Slot, new: Side) -> Baseline:
     """The baseline of the subject as it is now, without a twin."""
     situation, settings, identity = finding.situation, finding.situation.settings, finding.situation.identity
     outputs = finding.evidence.outputs
@@ -31,7 +34,8 @@ def draft(finding: Finding, slot: Slot, revisions: dict[str, int]) -> Baseline:
         name=slot.name,
         counts=situation.counts,
         settings=CountingSettings(settings.conv_transpose, settings.outputs),
-        revisions=revisions,
+        revisions=new.subject.revisions(),
+        part=new.part,
         graph_sha256=identity.graph_sha256,
         runtime=situation.runtime,
         weights_sha256=identity.weights_sha256,
@@ -90,6 +94,8 @@ def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:
     old, reasons = reference.baseline, []
     if reference.moved_from or (old.test, old.name) != (new.test, new.name):
         reasons.append(f"moved from {reference.moved_from or old.test}")
+    if reference.dropped:
+        reasons.append(f"no longer {some_of(reference.dropped)}")
     if not _is_same_model(old, new):
         changes = len(comparison.op_diff)
         reasons.append(f"{plural(changes, 'op')} changed" if changes else "the graph changed")
@@ -126,7 +132,7 @@ def what_moved(comparison: Comparison) -> list[str]:
     count_names, told = {metric.name for metric in COUNTS}, []
     for check in (each for each in comparison.checks if each.kind == "baseline"):
         is_recounted = check.metric in count_names and check.verdict != MISSING and check.ratio != 1
-        if check.moved or is_recounted or (check.metric == "latency" and check.interval):
+        if check.moved or is_recounted or (check.is_latency and check.interval):
             told.append(f"{check.metric} {format_change(check.ratio, check.interval) if check.ratio else 'changed'}")
     latency = next((each for each in comparison.checks if (each.metric, each.kind) == ("latency", "baseline")), None)
     if comparison.reference and not (latency and (latency.interval or latency.ratio == 1 or latency.moved)):
@@ -176,17 +182,22 @@ def _caveats(proof: Proof) -> list[str]:
     return caveats
 
 
-def plan_update(finding: Finding, new: Baseline, proof: Proof | None) -> Update | None:
-    """The files to write, or None if those on disk still hold. There is a proof if `needs_proof` asked for one."""
+class _Revised(NamedTuple):
+    baseline: Baseline
+    twin: bytes | None
+    told: list[str]
+    """Empty if the baseline on disk still holds."""
+
+
+def _revised(finding: Finding, new: Baseline, proof: Proof | None) -> _Revised:
     situation, old = finding.situation, finding.situation.baseline
-    moved, reasons = what_moved(finding.comparison), _reasons_to_replace(finding, new)
+    reasons = _reasons_to_replace(finding, new)
     if old and not reasons:
         reasons = _reasons_to_amend(situation, old, new, proof)
-        if not reasons and not any(check.moved for check in finding.comparison.checks):
-            return None
+    is_needed = reasons or any(check.moved for check in finding.comparison.checks)
     changed_speed = any(check.metric == "latency" and check.moved for check in finding.comparison.checks)
     if old and new.times and _is_same_model(old, new) and not changed_speed:  # Other machines' times still hold.
-        new = replace(new, times=old.times | new.times)
+        new = replace(new, times=old.times | new.times if is_needed else old.times)
     if proof:
         content = proof.content
         sha256 = hashlib.sha256(content).hexdigest() if content else None
@@ -196,7 +207,34 @@ def plan_update(finding: Finding, new: Baseline, proof: Proof | None) -> Update 
         assert old and isinstance(situation.reference, Recorded)
         content = situation.reference.twin_content
         new = replace(new, counts=old.counts, twin_sha256=old.twin_sha256, unrepeatable=old.unrepeatable)
-        new = replace(new, twin_factors=old.twin_factors, twin_proven=old.twin_proven)
-    moved_from = situation.reference.moved_from if isinstance(situation.reference, Recorded) else None
-    summary = ", ".join([*moved, *reasons, *(_caveats(proof) if proof else ())])
-    return Update(document.dump(new), content, summary, moved_from)
+        new = replace(new, twin_factors=old.twin_factors, twin_proven=old.twin_proven, code=old.code)
+    told = [*what_moved(finding.comparison), *reasons, *(_caveats(proof) if proof else ())]
+    return _Revised(new, content, told if is_needed else [])
+
+
+def summary(told: Mapping[str, Sequence[str]]) -> str:
+    """From what there is to tell of each part. What holds for all is said once."""
+    common = [each for each in next(iter(told.values())) if all(each in others for others in told.values())]
+    own = {part: [each for each in items if each not in common] for part, items in told.items()}
+    return "; ".join(
+        filter(None, [", ".join(common), *(f"{part}: {', '.join(own[part])}" for part in own if own[part])])
+    )
+
+
+def plan_update(
+    findings: Sequence[Finding], drafts: Sequence[Baseline], proofs: Sequence[Proof] | None, main: int
+) -> Update | None:
+    """The files to write, or None if those on disk still hold. There are proofs if `needs_proof` asked for any.
+
+    Each argument has an item for each part, and the part at `main` heads the file.
+    """
+    parts = [_revised(finding, drafts[at], proofs[at] if proofs else None) for at, finding in enumerate(findings)]
+    if not any(part.told for part in parts):
+        return None
+    others = [part.baseline for part in parts]
+    head = others.pop(main)
+    references = (each.situation.reference for each in findings)
+    moved_from = next((each.moved_from for each in references if isinstance(each, Recorded)), None)
+    twin = next((part.twin for part in parts if part.twin), None)
+    told = summary({part.baseline.part: part.told for part in parts})
+    return Update(document.dump(replace(head, parts=tuple(others))), twin, told, moved_from)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,11 +15,11 @@ from ..references.baseline.store import Listed
 from ..references.code import capture
 from ..references.code.git import FETCH, SHORT, GitError
 from ..references.code.revisions import Revisions
-from ..references.kinds import Other, Recorded
+from ..references.kinds import Other, Recorded, Reference, Unwanted
 from ..references.recorded import Slot
 from ..references.shelf import Shelf
 from ..references.stored import Stored
-from ..subjects.base import RunnerError, Side
+from ..subjects.base import RunnerError, Side, Whole
 from ..subjects.call.hosted import NO_SUCH_TEST, Origin
 
 _PURPOSE = "against"
@@ -28,7 +28,8 @@ _PURPOSE = "against"
 class Found(NamedTuple):
     base: Base
     """With no comparison yet."""
-    reference: Recorded | Other | None = None
+    references: Sequence[Reference] = ()
+    """One for each part, or none."""
 
 
 def merge_base(revisions: Revisions, revision: str) -> str:
@@ -54,24 +55,25 @@ def _stored_at(revisions: Revisions, commit: str, slot: Slot, new: Side) -> Stor
         return found
     orphans = (each for each in baselines_at(revisions, commit, slot.folder) if slot.is_gone(each.test))
     was_renamed = moves.renamed_to(slot.test.partition("::")[0], project, slot.root, commit)
-    candidates = moves.likeliest(slot.listed(new, new.subject.identify(new.case)), orphans, was_renamed)
+    candidates = moves.likeliest(slot.listed(new), orphans, was_renamed)
     if len(candidates) > 1:
         raise ValueError(f"it may have been any of {some_of([each.test for each in candidates])}")
     return stored.in_commit(repository, commit, project.relative(candidates[0].path) or "") if candidates else None
 
 
-def find(revision: str, slot: Slot, new: Side, origin: Callable[[], Origin], shelf: Shelf) -> Found:
+def find(revision: str, slot: Slot, new: Whole, origin: Callable[[], Origin], shelf: Shelf) -> Found:
     """From the baseline there or, if there is none or `parity` needs the real model, by running the test there."""
-    revisions, settings = shelf.revisions(slot.root), new.subject.settings
+    revisions, settings = shelf.revisions(slot.root), new.parts[0].subject.settings
     base = Base(revision, merge_base(revisions, revision))
     try:
-        old = _stored_at(revisions, base.commit, slot, new)
+        old = _stored_at(revisions, base.commit, slot, new.main)
     except ValueError as error:
         old, base = None, replace(base, note=f"Its baseline at {revision} cannot be used: {error}.")
     if old:
         base = replace(base, test=old.baseline.test)
         if not settings.parity or old.baseline.code or old.baseline.twin == "exact":
-            return Found(base, recorded.from_stored(old, slot, new, new.subject.identify(new.case), shelf))
+            found = recorded.from_stored(old, slot, new, shelf)
+            return Found(base, [each if isinstance(each, Recorded) else Unwanted() for each in found])
     test, name = (old.baseline.test, old.baseline.name) if old else (slot.test, slot.name)
     file = revisions.project.relative(slot.root / test.partition("::")[0])
     if not (file and revisions.repository(_PURPOSE).object_at(base.commit, file)):
@@ -79,12 +81,13 @@ def find(revision: str, slot: Slot, new: Side, origin: Callable[[], Origin], she
     try:
         checkout, label = revisions.checkout(base.commit), base.commit[:SHORT]
         there = revisions.in_checkout(origin().of_test(test, name), checkout)
-        side = capture.as_side(capture.take(there, label, settings, revisions), there, label, settings, revisions)
+        captured = capture.take(there, label, settings, revisions)
+        olds = capture.as_whole(captured, there, label, settings, revisions).parts
     except (RunnerError, GitError) as error:
         if NO_SUCH_TEST in str(error):
             return Found(replace(base, is_new=not base.note))
         return Found(replace(base, note=f"It was not compared with {revision}. {error}"))
-    return Found(replace(base, test=test), replace(Other.of(side, new), is_revision=True, notes=tuple(checkout.notes)))
+    return Found(replace(base, test=test), Other.for_parts(olds, new, is_revision=True, notes=tuple(checkout.notes)))
 
 
 def accepted(own: Comparison | None, base: Base) -> tuple[Check, ...]:
@@ -92,9 +95,9 @@ def accepted(own: Comparison | None, base: Base) -> tuple[Check, ...]:
 
     An update accepts them all, and passes None.
     """
-    failing = {check.metric for check in own.failures if check.kind == "baseline"} if own else set()
+    failing = {(check.metric, check.part) for check in own.failures if check.kind == "baseline"} if own else set()
     checks = base.comparison.checks if base.comparison else ()
-    return tuple(check for check in checks if check.verdict == FAIL and check.metric not in failing)
+    return tuple(check for check in checks if check.verdict == FAIL and (check.metric, check.part) not in failing)
 
 
 def with_parity_of(own: Comparison, base: Base) -> Comparison:
@@ -108,9 +111,10 @@ def with_parity_of(own: Comparison, base: Base) -> Comparison:
                 yield replace(check, verdict=PASS, note=f"parity has no old model: {base.revision} lacks this test.")
             else:
                 theirs = base.comparison.checks if base.comparison else ()
-                yield next((each for each in theirs if each.metric == "parity"), check)
+                yield next((each for each in theirs if (each.metric, each.part) == ("parity", check.part)), check)
 
     merged = replace(own, checks=tuple(checks()))
+    merged = replace(merged, parts=tuple(merged.with_own_checks(part) for part in own.parts))
     if merged.checks == own.checks or not base.comparison:
         return merged
     errors = (change for change in base.comparison.op_diff if change.error_added is not None)

@@ -13,7 +13,7 @@ from ..references.baseline import naming
 from ..references.baseline.document import Baseline
 from ..references.code.git import FETCH, Commit, GitError
 from ..report.culprit import Culprit, Step
-from ..subjects.base import Side
+from ..subjects.base import Whole
 from ..subjects.call.hosted import FIRST_CALL
 from .place import Place
 from .sides import Sides, judge
@@ -27,11 +27,7 @@ def _fails(comparison: Comparison) -> bool:
     """A search must go one way or the other, so an inconclusive latency goes by its estimate."""
     return any(
         check.verdict == FAIL
-        or (
-            check.verdict == INCONCLUSIVE
-            and check.metric == "latency"
-            and (check.ratio or 1) > 1 + (check.tolerance or 0)
-        )
+        or (check.verdict == INCONCLUSIVE and check.is_latency and (check.ratio or 1) > 1 + (check.tolerance or 0))
         for check in comparison.checks
     )
 
@@ -122,9 +118,9 @@ def bisect(place: Place, name: str | None, good: str, bad: str, progress: Progre
             FETCH if repository.is_shallow and start != end else "Name an earlier commit of the same branch as --good."
         )
         raise NnperfError(f"{good} does not come before {bad}. {fix}")
-    names, sides, opened = _names(place, test, name, end.id, start.id), Sides(place), dict[Commit, Side]()
+    names, sides, opened = _names(place, test, name, end.id, start.id), Sides(place), dict[Commit, Whole]()
 
-    def side_at(commit: Commit) -> Side:
+    def side_at(commit: Commit) -> Whole:
         if commit not in opened:
             progress(f"running the test at {commit.short}")
             opened[commit] = sides.by_running(commit.id, names, FIRST_CALL if name is None else name)

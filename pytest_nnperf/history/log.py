@@ -74,7 +74,7 @@ def _replayed(found: Sequence[Version], points: Sequence[Point], place: Place, p
             raise NnperfError("it cannot be read")
         there = stored.in_commit(repository, version.commit.id, version.path, version.baseline)
         assert there
-        return sides.of_baseline(there, version.commit.short)
+        return sides.of_baseline(there, version.commit.short).main
 
     def is_settled(replay: paired.Replay) -> bool:
         estimate = statistics.estimate(replay.log_ratios)

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from ..core.checks import Comparison, Record
 from ..core.errors import NnperfError
 from ..core.progress import Progress
+from ..gate.parts import combined
 from ..gate.plan import Situation
 from ..gate.run import check
 from ..references import moves, stored
 from ..references.baseline import store
 from ..references.baseline.store import Listed
-from ..references.kinds import Other
+from ..references.kinds import Other, Unwanted
 from ..references.stored import Stored
 from ..report.run import Run
+from ..subjects.base import Side, Whole
 from .place import Place
 from .sides import Sides, judge
 
@@ -32,8 +35,19 @@ def _compare(place: Place, sides: dict[str, Stored], timed: bool, progress: Prog
             return judge(old_side, new_side, progress, is_revision=False)
         except NnperfError as error:
             note = f"Only counts were compared: {str(error).splitlines()[0].rstrip('.')}."
-    old, new = (replace(each.baseline.counts, model=label) for label, each in sides.items())
-    comparison = check(Situation(new, settings, Other(old), timed=False), None).comparison
+    olds, news = (
+        {part.part: replace(part.counts, model=label) for part in each.baseline.every_part}
+        for label, each in sides.items()
+    )
+    if not olds.keys() & news.keys():
+        raise NnperfError("The two baselines have no size or phase in common.")
+    nothing: Any = None
+    whole = Whole(tuple(Side(nothing, nothing, counts, part) for part, counts in news.items()))
+    references = (Other(olds[part]) if part in olds else Unwanted() for part in news)
+    situations = (
+        Situation(counts, settings, old, timed=False) for counts, old in zip(news.values(), references, strict=True)
+    )
+    comparison = combined(whole, [check(situation, None).comparison for situation in situations])
     return replace(comparison, notes=(*comparison.notes, *filter(None, [note])))
 
 

@@ -1,4 +1,4 @@
-"""A test as it was at some commit, as a side that can be timed today."""
+"""A test as it was at some commit, as sides that can be timed today."""
 
 from __future__ import annotations
 
@@ -9,16 +9,15 @@ from ..core.checks import Comparison
 from ..core.errors import NnperfError
 from ..core.progress import Progress
 from ..core.settings import Settings
-from ..gate.plan import Situation
-from ..gate.run import check
+from ..gate.run import check_whole
 from ..references import twin
 from ..references.code import capture
 from ..references.code.capture import Captured
 from ..references.code.git import SHORT, GitError
 from ..references.kinds import Other
-from ..references.shelf import lone_twin
+from ..references.shelf import lone_twins
 from ..references.stored import Stored
-from ..subjects.base import RunnerError, Side
+from ..subjects.base import RunnerError, Whole
 from ..subjects.call.hosted import NO_SUCH_TEST, Origin
 from .place import Place
 
@@ -47,7 +46,7 @@ class Sides:
         self._modules = self._modules or captured.modules  # Later workers are forked with these imported.
         return captured, there()
 
-    def by_running(self, commit: str, tests: Sequence[str], name: str | None) -> Side:
+    def by_running(self, commit: str, tests: Sequence[str], name: str | None) -> Whole:
         """`tests` are the names that the test has had."""
         for test in tests:
             try:
@@ -58,9 +57,9 @@ class Sides:
             else:
                 break
         self._settings = self._settings or captured.settings
-        return capture.as_side(captured, origin, commit[:SHORT], self._settings, self._place.revisions)
+        return capture.as_whole(captured, origin, commit[:SHORT], self._settings, self._place.revisions)
 
-    def of_baseline(self, stored: Stored, label: str) -> Side:
+    def of_baseline(self, stored: Stored, label: str) -> Whole:
         """A graph's twin needs no checkout. A call does."""
         baseline = stored.baseline
         if baseline.code:
@@ -71,14 +70,16 @@ class Sides:
             raise NnperfError(f"it has no twin: {baseline.no_twin_reason}")
         try:
             content = stored.read_twin(baseline.twin_sha256, twin.MAX_UNPACKED_BYTES[baseline.twin])
-            side = lone_twin(content, baseline, self._settings or self._place.settings, label)
+            sides = lone_twins(content, baseline, self._settings or self._place.settings, label)
         except ValueError as error:
             raise NnperfError(f"its twin cannot be used: {error}") from None
-        self._place.revisions.callback(side.subject.close)
-        return side
+        self._place.revisions.callback(sides[0].subject.close)
+        return Whole(tuple(sides))
 
 
-def judge(old: Side, new: Side, progress: Progress, *, is_revision: bool = True) -> Comparison:
+def judge(old: Whole, new: Whole, progress: Progress, *, is_revision: bool = True) -> Comparison:
     """As the gate would. Budgets are left out, since they are no comparison."""
-    reference = replace(Other.of(old, new), is_revision=is_revision)
-    return check(Situation(new.counts, new.subject.settings, reference), new, progress).comparison
+    references = Other.for_parts(old.parts, new, is_revision=is_revision)
+    if not any(isinstance(each, Other) for each in references):
+        raise NnperfError("The two have no size or phase in common.")
+    return check_whole(new, references, progress).comparison

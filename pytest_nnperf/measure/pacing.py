@@ -37,6 +37,8 @@ _VARYING_CALLS, _VARYING_VISIT_CALLS = 64, 5
 _CODE_CALLS, _CODE_VISIT_S = 40, 10e-3
 """Any code may vary, and most does not. Its noise is mostly the luck of its process, so it gets shorter rounds."""
 
+_LEAST_STEPPING_S = 0.25
+
 # Shares of `max_time`.
 _MEMORY_BOUND_ROUND_SHARE = 1 / 60
 _ROUND_SHARE = 1 / 20
@@ -74,8 +76,12 @@ class Pacing:
     is_of_calls: bool
     opening_s: float
     max_time: float
+    steps: int = 1
+    """See `Side.steps`. A round has each step equally often, on each side."""
 
     def visit(self, side: int) -> Visit:
+        if self.steps > 1:
+            return Visit(1 if max(self.call_s) > _MEMORY_BOUND_PACE.slow_call_s else self.steps, 0)
         pace = _MEMORY_BOUND_PACE if self.is_memory_bound else _PACE
         quickest_s, slowest_s = sorted(self.call_s)
         # Each further call finds the caches warmer, so sides that are at all alike must get the same number.
@@ -90,6 +96,9 @@ class Pacing:
 
     def has_enough(self, pairs: int, spent_s: float) -> bool:
         """A round that was slow to open is worth more visits. They come in twos, so that each side leads once."""
+        if self.steps > 1:
+            is_whole = pairs * self.visit(0).calls % self.steps == 0
+            return is_whole and pairs >= _QUICK_PAIRS and spent_s >= min(self.opening_s, _LEAST_STEPPING_S)
         pair_s = sum(self.call_s)
         if pair_s > self.max_time * _ROUND_SHARE:
             return pairs >= 1

@@ -32,7 +32,7 @@ _WARMUP_SHARE = 1 / 40
 _SLOW_OPENING_SHARE = 1 / 10
 _ROUND_MARGIN = 1.1
 _ROUNDS_OPENED_FREE = 8
-"""A test may take long to build its call. That must not cost it the rounds that a failure needs."""
+"""Building a call, or the prefill before decoding, may take long. That must not cost the rounds a failure needs."""
 
 _CROWDED_WAIT_SHARE = 0.25
 """Threads that wait for a core for this share of a round are timing the scheduler."""
@@ -107,6 +107,7 @@ class _Rounds(contextlib.ExitStack):
         self._on_cpu = old.subject.device.is_cpu and new.subject.device.is_cpu
         feels_pages = self._on_cpu and any(pacing.feels_its_pages(side.counts) for side in self._sides)
         is_large = self._on_cpu and new.counts.memory_bytes > pacing.LARGE_BYTES
+        self._steps = max(old.steps, new.steps)
         self.is_single_use = any(side.subject.program.is_single_use for side in self._sides)
         self._apart = feels_pages or self.is_single_use
         self._huge_pages = (feels_pages or is_large) and not self.is_single_use
@@ -155,6 +156,7 @@ class _Rounds(contextlib.ExitStack):
             is_of_calls=self.replay.is_of_calls,
             opening_s=self.opening_s,
             max_time=self._max_time,
+            steps=self._steps,
         )
 
     def _keeps_runners(self) -> bool:
@@ -183,7 +185,8 @@ class _Rounds(contextlib.ExitStack):
         mean_ratio = self._mean_s(all_new) / self._mean_s(all_old)
         visits_s = time.perf_counter() - started
         is_crowded = self._waited_s() - waited_s > _CROWDED_WAIT_SHARE * visits_s
-        self.replay.rounds.append(Round(_middle_mean(ratios), math.log(mean_ratio), is_crowded))
+        typical = math.log(mean_ratio) if self._steps > 1 else _middle_mean(ratios)  # Every step counts.
+        self.replay.rounds.append(Round(typical, math.log(mean_ratio), is_crowded))
         timing.time_transfers(self._sides[1].subject, new.runner, new.samples)
         return visits_s if self._keeps_runners() else visits_s + self.opening_s
 
@@ -221,7 +224,7 @@ def replay(old: Side, new: Side, is_settled: Callable[[Replay], bool], progress:
             while True:
                 progress(f"comparing, round {len(source.replay.rounds) + 1}")
                 next_s = source.add_round()
-                if source.is_single_use and len(source.replay.rounds) <= _ROUNDS_OPENED_FREE:
+                if (source.is_single_use or new.steps > 1) and len(source.replay.rounds) <= _ROUNDS_OPENED_FREE:
                     deadline += source.opening_s
                 if is_done(source.replay) or time.perf_counter() + _ROUND_MARGIN * next_s > deadline:
                     return source.replay

@@ -99,9 +99,12 @@ def _traces(
         progress(f"profiling, run {runs}")
         for runner in runners if runs % 2 else reversed(runners):
             runner.run(1, with_copies=True)
+        if runs == 1:  # It may have compiled kernels, so it says nothing of the others, and never stands for them.
+            started = time.perf_counter()
+            continue
         spent_s = time.perf_counter() - started
         enough = runs >= effort.fewest_runs + PROFILER_WARMUP_RUNS and spent_s > effort.target_s
-        out_of_time = spent_s + spent_s / runs > settings.max_time * _TIME_SHARE
+        out_of_time = spent_s + spent_s / (runs - 1) > settings.max_time * _TIME_SHARE
         if not settings.runs and (enough or out_of_time):
             break
     return [runner.profile() for runner in runners]

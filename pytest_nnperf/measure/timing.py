@@ -159,7 +159,9 @@ def time_alone(side: Side, fewest_runs: int, progress: Progress, *, reads_output
         def runs_left() -> int:
             count, now = len(samples.runs), time.perf_counter()
             if settings.runs is not None:
-                return settings.runs - count
+                return settings.runs * side.steps - count
+            if count % side.steps:
+                return -count % side.steps
             if count and now + samples.runs[-1].wall_s + settings.delay > deadline:
                 return 0
             return (fewest_runs if now - started > _TARGET_S else max(_MAX_RUNS, fewest_runs)) - count

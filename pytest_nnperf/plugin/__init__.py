@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, cast
 
 import pytest
@@ -14,7 +14,7 @@ from .outcome import STATE, TestState
 from .results import RunLog
 
 if TYPE_CHECKING:
-    from ..core.results import Result
+    from .surface import Fixture
 
 __all__ = ["nnperf", "nnperf_device"]
 
@@ -39,13 +39,14 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.fixture
-def nnperf(request: pytest.FixtureRequest) -> Callable[..., Result]:
+def nnperf(request: pytest.FixtureRequest) -> Fixture:
     """`nnperf(model, inputs=None, *, name=None, dims=None, reference=None, setup=None, **settings)` measures a model.
 
+    `nnperf.sweep` measures it at several sizes, and `nnperf.generate` a language model's generation.
     Budgets and baselines are enforced when the test's body ends, so that one failure lists every violated check.
     """
     if host := request.config.pluginmanager.get_plugin(flags.HOST):  # A worker must not pay for importing the gate.
-        return cast("Callable[..., Result]", host.gate(request.node))
+        return cast("Fixture", host.gate(request.node))
     from .fixture import Gate
 
     return Gate(request.node)

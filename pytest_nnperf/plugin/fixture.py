@@ -3,43 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import pytest
 
-from ..core.checks import Check, Record
+from ..core.checks import Check, Comparison, Record
 from ..core.metrics import COUNTS, METRICS, Rule
 from ..core.progress import ProgressLine
-from ..core.results import Result
-from ..subjects.loading import Given
+from ..subjects.given import Given
 from . import markers
 from .outcome import STATE
+from .surface import Fixture
 from .verdicts import Verdicts
+
+_OF_GENERATIONS = ("first_token_s", "per_token_s", "tokens_per_s")
 
 
 def _is_paired(check: Check) -> bool:
     return check.kind == "baseline" and check.ratio is not None and METRICS[check.metric].rule is Rule.PAIRED
 
 
-class Gate:
+class Gate(Fixture):
     def __init__(self, item: pytest.Item) -> None:
         self._item, self._config = item, item.config
 
-    def __repr__(self) -> str:
-        return "<nnperf fixture>"
-
-    def __call__(
-        self,
-        model: Any,
-        inputs: Any = None,
-        *,
-        name: str | None = None,
-        dims: dict[str, int] | None = None,
-        reference: Any = None,
-        setup: Callable[[], object] | None = None,
-        **settings: Any,
-    ) -> Result:
+    def _measure(self, given: Given, name: str | None, reference: Any, settings: dict[str, Any]) -> Comparison:
         __tracebackhide__ = True
         state = self._item.stash[STATE]
         state.claim(name)
@@ -48,12 +36,10 @@ class Gate:
             state.baselines_used.append(name)
         with contextlib.ExitStack() as stack:
             progress = stack.enter_context(ProgressLine(self._terminal_writer()))
-            entry = Verdicts(self._item, name, chosen, stack, progress).entry(
-                Given(model, inputs, dims, setup), reference
-            )
+            entry = Verdicts(self._item, name, chosen, stack, progress).entry(given, reference)
         state.entries.append(entry)
         self._add_properties(entry.record)
-        return entry.record.comparison.result
+        return entry.record.comparison
 
     def _add_properties(self, record: Record) -> None:
         """They reach JUnit XML, under xdist too. A rerun replaces those of the try before it."""
@@ -65,7 +51,11 @@ class Gate:
             values["peak_rss_bytes"] = result.peak_rss_bytes
         if result.timing:
             values |= {"median_s": result.timing.median_s, "device": result.timing.device}
-        values |= {f"{each.metric}_ratio": each.ratio for each in record.comparison.checks if _is_paired(each)}
+        values |= {name: value for name in _OF_GENERATIONS if (value := getattr(result, name)) is not None}
+        for check in filter(_is_paired, record.comparison.checks):
+            values[f"{check.part}.{check.metric}_ratio" if record.comparison.is_sweep else f"{check.metric}_ratio"] = (
+                check.ratio
+            )
         properties = {prefix + key: value for key, value in values.items()}
         kept = [(key, value) for key, value in self._item.user_properties if key not in properties]
         self._item.user_properties[:] = [*kept, *properties.items()]

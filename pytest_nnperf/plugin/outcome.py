@@ -46,7 +46,8 @@ def failure_line(report: pytest.TestReport | pytest.CollectReport) -> str:
 def _without_ops(comparison: Comparison) -> Comparison:
     new, old = comparison.result, comparison.reference
     new = replace(new, ops=tuple(op for op in new.ops if op.uncounted), profile=None)
-    return replace(comparison, result=new, reference=old and replace(old, ops=(), profile=None))
+    parts = tuple(replace(part, comparison=_without_ops(part.comparison)) for part in comparison.parts)
+    return replace(comparison, result=new, reference=old and replace(old, ops=(), profile=None), parts=parts)
 
 
 class PackedUpdate(NamedTuple):

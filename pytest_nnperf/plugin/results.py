@@ -17,6 +17,7 @@ from ..core.errors import NnperfError, NnperfWarning
 from ..core.files import write_output
 from ..references.baseline import naming
 from ..report.tables import printable
+from ..report.words import check_name
 from .attempt import Attempt, is_subtest
 from .collected import ORDINARY_ENDS, Collected
 from .flags import REPORT_FORMATS, Mode
@@ -131,7 +132,7 @@ class RunLog:
                 self._warn(f"{record.title}: {record.base.note}", record)
             for check in record.comparison.checks:
                 if check.verdict == INCONCLUSIVE and record.outcome == "passed":
-                    self._warn(f"{record.title}: {check.metric} is inconclusive. {check.note}", record)
+                    self._warn(f"{record.title}: {check_name(check)} is inconclusive. {check.note}", record)
 
     def _warn(self, message: str, record: Record | None = None) -> None:
         """Straight into pytest's summary: only `fail_on`, and not `-W error`, makes "cannot tell" a failure."""

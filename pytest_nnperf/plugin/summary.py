@@ -5,19 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ..core.checks import IMPROVED, MISSING, PASS, Record
+from ..core.units import plural
 from ..report.formats import text
-from ..report.verdict import accepted_blocks, change_text, figures_line, moved_text
+from ..report.verdict import accepted_blocks
+from ..report.words import change_text, check_name, figures_line, moved_text
 
 
 def model_line(record: Record, *, updating: bool) -> str:
     comparison = record.comparison
     moved = moved_text(comparison)
     if updating and record.outcome == "passed":
-        replayed = (check for check in comparison.checks if check.metric == "latency" and check.interval)
-        moved = "".join(f"latency {change_text(check)}" for check in replayed)
+        replayed = (check for check in comparison.checks if check.is_latency and check.interval)
+        moved = ", ".join(f"{check_name(check)} {change_text(check)}" for check in replayed)
     if record.accept and not record.failed and any(check.verdict == IMPROVED for check in comparison.checks):
         moved += "; improved: update to lock it in"
-    line = f"{record.outcome} {record.title}: {figures_line(comparison.result)}"
+    sizes = f"{plural(len(comparison.parts), 'size')}, the largest " if comparison.is_sweep else ""
+    line = f"{record.outcome} {record.title}: {sizes}{figures_line(comparison.result)}"
     return f"{line} ({moved})" if moved else line
 
 

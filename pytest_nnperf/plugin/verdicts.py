@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..core.checks import Comparison, Record
+from ..core.checks import Comparison, Part, Record
 from ..core.progress import Progress
 from ..core.serial import to_plain
 from ..core.settings import Settings
 from ..gate import update
-from ..gate.plan import Situation
 from ..gate.proof import NOT_RUN, Proof, prove, prove_call
-from ..gate.run import Finding, beside_baseline, check, compared_with
-from ..gate.sides import open_side
+from ..gate.run import Finding, Findings, baseline_of, check_whole
+from ..gate.sides import open_whole
 from ..references import recorded
 from ..references.baseline.store import Update
-from ..references.kinds import Damaged, NoOldCode, Other, Recorded, Unwanted
+from ..references.kinds import Damaged, NoOldCode, Other, Recorded, Reference
 from ..references.recorded import Slot
-from ..subjects.base import Side
-from ..subjects.loading import Given
+from ..subjects.base import Side, Whole
+from ..subjects.given import Given
 from . import markers
 from .collected import Collected
 from .flags import COLLECTED, MODE
@@ -47,43 +47,47 @@ class Verdicts:
         self._slot = Slot(self._root, self._root / settings.baseline_dir, identify(item), name, collected.is_gone)
 
     def entry(self, given: Given, reference: Any) -> Entry:
-        new, budgets, timed = self._open(given), markers.budgets_for(self._item), self._mode.timed
-        situation = Situation(new.counts, new.subject.settings, Unwanted(), budgets, timed)
-        if not timed:
-            return self._entry(self._check(situation, new).comparison)
+        new = self._open(given)
+        if not self._mode.timed:
+            return self._entry(self._check(new, None).comparison)
         if reference is not None:
             old = self._open(replace(given, source=reference, is_old=True))
-            finding = self._check(replace(situation, reference=Other.of(old, new)), new)
-            return self._with_base(self._entry(finding.comparison, old.subject.name), finding, new)
+            found = self._check(new, Other.for_parts(old.parts, new))
+            return self._with_base(self._entry(found.comparison, old.main.subject.name), found, new)
         if not self._settings.baseline:
-            return self._without_a_baseline(situation, new)
-        finding = self._check(beside_baseline(new, self._slot, self._mode.shelf, budgets), new)
-        return self._with_base(self._baseline_entry(finding, new), finding, new)
+            return self._without_a_baseline(new)
+        found = self._check(new, baseline_of(new, self._slot, self._mode.shelf))
+        return self._with_base(self._baseline_entry(found, new), found, new)
 
     def _origin(self, *, is_reference: bool = False) -> Origin:
         from .rerun.origin import origin_of
 
-        earlier = (entry.record for entry in self._item.stash[STATE].entries)
-        timings = {each.name or "": to_plain(each.comparison.result.timing) for each in earlier}
-        origin = origin_of(self._item, self._slot.name, timings, is_reference=is_reference)
+        def timings(comparison: Comparison) -> dict[str, Any]:
+            parts = comparison.parts or [Part("", comparison)]
+            return {part.label: to_plain(part.comparison.result.timing) for part in parts}
+
+        earlier = {each.record.name or "": timings(each.record.comparison) for each in self._item.stash[STATE].entries}
+        origin = origin_of(self._item, self._slot.name, earlier, is_reference=is_reference)
         return self._mode.shelf.revisions(self._root).in_working_tree(origin)
 
-    def _open(self, given: Given) -> Side:
+    def _open(self, given: Given) -> Whole:
         """A call that is to be timed learns how a worker can make it again."""
-        side = self._stack.enter_context(open_side(given, self._settings, self._root))
-        if not (self._mode.timed and side.subject.is_call):
-            return side
-        subject: Any = side.subject
-        return side._replace(subject=replace(subject, origin=self._origin(is_reference=given.is_old)))
+        whole = self._stack.enter_context(open_whole(given, self._settings, self._root))
+        if not (self._mode.timed and whole.main.subject.is_call):
+            return whole
+        origin = self._origin(is_reference=given.is_old)
 
-    def _check(self, situation: Situation, new: Side) -> Finding:
-        may_become_a_page = any(path.suffix.lower() != ".md" for path in self._mode.reports)
-        situation = replace(situation, is_updating=self._mode.update, is_reported=may_become_a_page)
-        return check(situation, new, self._progress)
+        def hosted(side: Side) -> Side:
+            subject: Any = side.subject
+            return side._replace(subject=replace(subject, origin=origin.of_part(side.part)))
 
-    def _also_check(self, reference: Recorded | Other, new: Side) -> Comparison:
-        """Against a further reference, with no budgets."""
-        return check(compared_with(new, reference), new, self._progress).comparison
+        return replace(whole, parts=tuple(map(hosted, whole.parts)))
+
+    def _check(self, new: Whole, references: Sequence[Reference] | None) -> Findings:
+        mode, budgets = self._mode, markers.budgets_for(self._item)
+        may_become_a_page = any(path.suffix.lower() != ".md" for path in mode.reports)
+        flags = {"timed": mode.timed, "is_updating": mode.update, "is_reported": may_become_a_page}
+        return check_whole(new, references, self._progress, budgets, **flags)
 
     def _entry(self, comparison: Comparison, against: str = "") -> Entry:
         item = self._item
@@ -96,26 +100,30 @@ class Verdicts:
     def _fails(self, comparison: Comparison) -> bool:
         return any(each.kind == "budget" or not self._mode.update for each in comparison.failures)
 
-    def _baseline_entry(self, finding: Finding, new: Side) -> Entry:
-        reference, slot = finding.situation.reference, self._slot
-        moved_from = reference.moved_from if isinstance(reference, Recorded) else None
-        entry = self._entry(finding.comparison, moved_from or slot.shown)
+    def _baseline_entry(self, found: Findings, new: Whole) -> Entry:
+        slot, situations = self._slot, [each.situation for each in found.parts]
+        moved_from = next(
+            (each.reference.moved_from for each in situations if isinstance(each.reference, Recorded)), None
+        )
+        entry = self._entry(found.comparison, moved_from or slot.shown)
         entry.folder = self._settings.baseline_dir
-        old = finding.situation.recorded_side
+        olds = (each.recorded_side for each in situations)
         if self._mode.update:
-            entry.update = None if entry.fails else self._update(finding, new)
-        elif not isinstance(old, NoOldCode) or old.update_helps:  # It would accept a change that nobody has measured.
+            entry.update = None if entry.fails else self._update(found.parts, new)
+        elif all(
+            old.update_helps for old in olds if isinstance(old, NoOldCode)
+        ):  # Else it accepts an unmeasured change.
             file = Path(os.path.relpath(self._item.path, self._item.config.invocation_params.dir)).as_posix()
             command = self._mode.update_command(f"{file}::{slot.test.partition('::')[2]}")
             entry.record = replace(entry.record, accept=command)
         return entry
 
-    def _update(self, finding: Finding, new: Side) -> Update | None:
-        draft = update.draft(finding, self._slot, new.subject.revisions())
-        repairs = self._against_parents(new) if isinstance(finding.situation.reference, Damaged) else []
-        planned = update.plan_update(
-            finding, draft, self._prove(finding, new) if update.needs_proof(finding, draft) else None
-        )
+    def _update(self, findings: Sequence[Finding], new: Whole) -> Update | None:
+        """The parts share one twin, so all are proved if any must be."""
+        drafts = [update.draft(finding, self._slot, side) for finding, side in zip(findings, new.parts, strict=True)]
+        repairs = self._against_parents(new) if isinstance(findings[0].situation.reference, Damaged) else []
+        proofs = list(map(self._prove, findings, new.parts)) if any(map(update.needs_proof, findings, drafts)) else None
+        planned = update.plan_update(findings, drafts, proofs, new.main_index)
         return planned and replace(planned, summary="; ".join([planned.summary, *repairs]))
 
     def _prove(self, finding: Finding, new: Side) -> Proof:
@@ -124,46 +132,42 @@ class Verdicts:
         evidence = finding.evidence
         return NOT_RUN if evidence.cannot_run else prove(new, evidence.new.profile, self._mode.shelf, self._progress)
 
-    def _against_parents(self, new: Side) -> list[str]:
+    def _against_parents(self, new: Whole) -> list[str]:
         """What repairing a conflict accepts."""
         from ..history import conflicts
 
         shelf, told = self._mode.shelf, []
         for label, parent in conflicts.parents(self._slot, shelf.revisions(self._root).project).items():
-            reference = recorded.from_stored(parent, self._slot, new, new.subject.identify(new.case), shelf)
-            moved = update.what_moved(self._also_check(reference, new))
-            told.append(f"against {label} it accepts {', '.join(moved) or 'no change'}")
+            found = check_whole(new, recorded.from_stored(parent, self._slot, new, shelf), self._progress).parts
+            moved = {side.part: update.what_moved(each.comparison) for side, each in zip(new.parts, found, strict=True)}
+            told.append(f"against {label} it accepts {update.summary(moved) or 'no change'}")
         return told or ["nothing was compared, as the old baseline cannot be read"]
 
-    def _with_base(self, entry: Entry, finding: Finding, new: Side) -> Entry:
+    def _with_base(self, entry: Entry, found: Findings, new: Whole) -> Entry:
         if not self._settings.against:
             return entry
         from ..history import against
 
-        base, reference = against.find(self._settings.against, self._slot, new, self._origin, self._mode.shelf)
-        own = finding.comparison
-        if (
-            isinstance(reference, Recorded)
-            and reference.baseline == finding.situation.baseline
-            and not new.subject.is_call
-        ):
+        base, references = against.find(self._settings.against, self._slot, new, self._origin, self._mode.shelf)
+        own = found.comparison
+        baselines = [each.baseline for each in references if isinstance(each, Recorded)]
+        if baselines == [each.situation.baseline for each in found.parts] and not new.main.subject.is_call:
             base = replace(base, comparison=own)
-        elif reference:
-            base = replace(base, comparison=self._also_check(reference, new))
+        elif references:
+            base = replace(base, comparison=check_whole(new, references, self._progress).comparison)
         own = against.with_parity_of(own, base)
         accepted = against.accepted(None if self._mode.update else own, base)
         entry.record = replace(entry.record, comparison=own, base=base, accepted=accepted)
         entry.fails = self._fails(own) or (bool(accepted) and "accepted" in own.fail_on and not self._mode.update)
         return entry
 
-    def _without_a_baseline(self, situation: Situation, new: Side) -> Entry:
+    def _without_a_baseline(self, new: Whole) -> Entry:
         """Nothing can accept a change then, so the merge base, if one is named, is what the test must pass against."""
         if not self._settings.against:
-            return self._entry(self._check(situation, new).comparison)
+            return self._entry(self._check(new, None).comparison)
         from ..history import against
 
-        base, reference = against.find(self._settings.against, self._slot, new, self._origin, self._mode.shelf)
-        situation = compared_with(new, reference, situation.budgets) if reference else situation
-        entry = self._entry(self._check(situation, new).comparison, base.revision if reference else "")
+        base, references = against.find(self._settings.against, self._slot, new, self._origin, self._mode.shelf)
+        entry = self._entry(self._check(new, references).comparison, base.revision if references else "")
         entry.record = replace(entry.record, base=base)
         return entry

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ..core.results import Result
 from ..core.settings import Settings
 from ..core.units import some_of
-from ..subjects.base import Side
+from ..subjects.base import Side, Whole
 from .baseline.document import Baseline
 
 
@@ -80,6 +81,15 @@ class Other:
     def of(cls, side: Side, beside: Side) -> Other:
         return cls(side.counts, side, side.subject.settings, side.subject.is_call == beside.subject.is_call)
 
+    @classmethod
+    def for_parts(cls, olds: Sequence[Side], new: Whole, **fields: Any) -> list[Other | Unwanted]:
+        """A part that the old side lacks is compared with nothing."""
+        found = {side.part: side for side in olds}
+        return [
+            replace(cls.of(found[each.part], each), **fields) if each.part in found else Unwanted()
+            for each in new.parts
+        ]
+
 
 @dataclass(frozen=True)
 class Recorded:
@@ -94,6 +104,8 @@ class Recorded:
     notes: tuple[str, ...] = ()
     moved_from: str | None = None
     """Where the baseline is, if that is under an earlier name of the test."""
+    dropped: tuple[str, ...] = ()
+    """The sizes or phases that its file has, and the test no longer measures."""
 
 
 Reference = Unwanted | Unrecorded | Damaged | Other | Recorded

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -12,15 +12,16 @@ from ..core.errors import NnperfError
 from ..core.metrics import COUNTS
 from ..core.results import Result
 from ..core.serial import to_plain
+from ..core.units import some_of
 from ..measure.worker import start_worker
-from ..subjects.base import Identity, Side
+from ..subjects.base import Identity, Side, Whole
 from . import moves, stored
 from .baseline import naming, store
 from .baseline.document import Baseline
 from .baseline.store import Listed
 from .code.revisions import Revisions
 from .kinds import Damaged, NoTwin, Recorded, Unrecorded
-from .shelf import Shelf, check_size
+from .shelf import Shelf, check_ops, check_size
 from .stored import Stored
 from .twin import MAX_UNPACKED_BYTES
 
@@ -38,8 +39,9 @@ class Slot(NamedTuple):
     is_gone: Callable[[str], bool] = lambda test: False
     """Whether the project is known to have no test of that name."""
 
-    def listed(self, new: Side, identity: Identity) -> Listed:
+    def listed(self, new: Side) -> Listed:
         """The baseline that it would record."""
+        identity = new.subject.identify(new.case)
         digests = identity.graph_sha256, identity.weights_sha256
         inputs, has_ops = to_plain(new.counts.inputs), bool(new.counts.ops)
         return Listed(self.path, self.test, self.name, self.project, *digests, inputs, has_ops)
@@ -61,39 +63,57 @@ def has_same_inputs(old: Result, new: Result) -> bool:
     return set(old.inputs) == set(new.inputs)
 
 
-def find(slot: Slot, new: Side, identity: Identity, shelf: Shelf) -> Unrecorded | Damaged | Recorded:
+def find(slot: Slot, new: Whole, shelf: Shelf) -> Sequence[Unrecorded | Damaged | Recorded]:
+    """One for each part."""
     path = slot.path
     if not os.path.lexists(path):
-        earlier = _before_a_move(slot, new, identity, shelf)
+        earlier = _before_a_move(slot, new.main, shelf)
         if len(earlier) != 1:
-            return Unrecorded(
-                f"There is no baseline at {slot.shown}.", tuple(naming.shown(each, slot.root) for each in earlier)
-            )
+            candidates = tuple(naming.shown(each, slot.root) for each in earlier)
+            return [Unrecorded(f"There is no baseline at {slot.shown}.", candidates)] * len(new.parts)
         (path,) = earlier
     try:
         baseline = store.read(path, slot.folder)
     except ValueError as error:
-        return Damaged(f"The baseline {naming.shown(path, slot.root)} cannot be used: {error}.")
+        return [Damaged(f"The baseline {naming.shown(path, slot.root)} cannot be used: {error}.")] * len(new.parts)
     assert baseline
     _refuse_another_projects(baseline, slot)
-    found = from_stored(stored.on_disk(baseline, path, slot.folder), slot, new, identity, shelf)
+    found = from_stored(stored.on_disk(baseline, path, slot.folder), slot, new, shelf)
     if path == slot.path:
         return found
     note = f"The test was {baseline.test}, and is judged against that baseline. An update moves its files."
-    return replace(found, moved_from=naming.shown(path, slot.root), notes=(note, *found.notes))
+    moved_from = naming.shown(path, slot.root)
+    return [
+        replace(each, moved_from=moved_from, notes=(note, *each.notes)) if isinstance(each, Recorded) else each
+        for each in found
+    ]
 
 
-def _before_a_move(slot: Slot, new: Side, identity: Identity, shelf: Shelf) -> list[Path]:
+def _before_a_move(slot: Slot, new: Side, shelf: Shelf) -> list[Path]:
     """The baselines that the test may have had under another name."""
     orphans = [each for each in shelf.baselines_in(slot.folder) if slot.is_gone(each.test)]
     if not orphans:
         return []
     was_renamed = moves.renamed_to(slot.test.partition("::")[0], shelf.revisions(slot.root).project, slot.root)
-    return [each.path for each in moves.likeliest(slot.listed(new, identity), orphans, was_renamed)]
+    return [each.path for each in moves.likeliest(slot.listed(new), orphans, was_renamed)]
 
 
-def from_stored(source: Stored, slot: Slot, new: Side, identity: Identity, shelf: Shelf) -> Recorded:
-    baseline = source.baseline
+def from_stored(source: Stored, slot: Slot, new: Whole, shelf: Shelf) -> list[Recorded | Unrecorded]:
+    """One for each part."""
+    parts = {each.part: each for each in source.baseline.every_part}
+    dropped = tuple(label for label in parts if not new.part(label))
+
+    def of(side: Side) -> Recorded | Unrecorded:
+        if side.part not in parts:
+            has = f"it has {some_of(list(parts))}" if any(parts) else "it is of one size"
+            return Unrecorded(f"The baseline has no {side.part or 'model of one size'}: {has}.")
+        return replace(_of_part(source._replace(baseline=parts[side.part]), slot, side, shelf), dropped=dropped)
+
+    return list(map(of, new.parts))
+
+
+def _of_part(source: Stored, slot: Slot, new: Side, shelf: Shelf) -> Recorded:
+    baseline, identity = source.baseline, new.subject.identify(new.case)
     reason = "This count did not repeat when it was recorded, so it is not gated."
     no_twin = NoTwin(baseline.no_twin_reason or f"it was recorded {'from a call' if baseline.code else 'without one'}")
     found = Recorded(baseline, baseline.counts, no_twin, ungated=dict.fromkeys(baseline.unrepeatable, reason))
@@ -143,11 +163,10 @@ def _twin_side(content: bytes, baseline: Baseline, new: Side, shelf: Shelf) -> S
     subject = shelf.open(
         content, new, settings, baseline.twin, external_data=baseline.external_data, python=today.baseline_python
     )
-    if [node.op_type for node in subject.model.nodes] != [op.op_type for op in baseline.counts.ops]:
-        raise ValueError("it does not match the baseline's ops")
+    check_ops(subject, baseline)
     if has_same_inputs(baseline.counts, new.counts):
         check_size(subject, new)
-    return Side(subject, new.case, baseline.counts)
+    return new._replace(subject=subject, counts=baseline.counts)
 
 
 def _by_todays_rules(found: Recorded, new: Side, *, same_graph: bool) -> Recorded:
@@ -172,6 +191,6 @@ def _by_todays_rules(found: Recorded, new: Side, *, same_graph: bool) -> Recorde
         replace(op, name=was.name, scope=was.scope, source=was.source, stack=())
         for op, was in zip(fresh.ops, old.ops, strict=True)
     )
-    counts = replace(fresh, model=old.model, ops=ops, notes=())
+    counts = replace(fresh, model=old.model, ops=ops, notes=(), curves=old.curves)
     note = "The counting rules have changed, so the baseline was counted again by today's."
     return replace(found, counts=counts, old=twin._replace(counts=counts) if twin else found.old, notes=(note,))

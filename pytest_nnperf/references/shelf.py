@@ -3,37 +3,49 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 from pathlib import Path
+from typing import Any
 
+from ..core.errors import NnperfError
+from ..core.results import DECODE, PREFILL
 from ..core.settings import Settings, TwinKind
 from ..core.units import format_bytes
 from ..measure import system
 from ..subjects.base import Side
-from ..subjects.onnx.counting.count import count
-from ..subjects.onnx.model.inputs import Feeds, resolve
+from ..subjects.generation import phases
+from ..subjects.generation.pipeline import Request
+from ..subjects.generation.subject import Phase
+from ..subjects.onnx.model.inputs import Feeds
 from ..subjects.onnx.runtime.files import Files
 from ..subjects.onnx.subject import OnnxSubject
 from . import twin
 from .baseline import store
 from .baseline.document import Baseline
 from .code.revisions import Revisions
+from .twin import OfGraphs
 
 _LEAST_LIMIT_BYTES = 4 << 30
 _LIMIT_FACTOR = 8
 _MOST_SHELVED_BYTES, _MOST_SHELVED = 1 << 30, 16
 
 
-def _stored_bytes(files: Files) -> int:
-    return sum(stored.nbytes for stored in files.model.stored.values())
+def _stored_bytes(graphs: Sequence[Files]) -> int:
+    return sum(stored.nbytes for files in graphs for stored in files.model.stored.values())
+
+
+def _close(graphs: Sequence[Files]) -> None:
+    for files in graphs:
+        files.close()
 
 
 class Shelf:
     """It holds the files of the twins used last, and the old revisions of calls, until it is closed."""
 
     def __init__(self) -> None:
-        self._files: dict[tuple[bytes, bool], Files] = {}
+        self._files: dict[tuple[bytes, bool], list[Files]] = {}
         self._listed: dict[Path, list[store.Listed]] = {}
         self._revisions: Revisions | None = None
 
@@ -56,20 +68,23 @@ class Shelf:
         *,
         external_data: bool | None = None,
         python: str | None = None,
-    ) -> OnnxSubject:
+    ) -> OfGraphs:
         """The twin as a subject that can run `beside` another, until the next is opened.
 
         If `external_data` is unknown, it is stored as that one is. Raises ValueError if the twin cannot be used.
         """
         subject = beside.subject
-        if not isinstance(subject, OnnxSubject):
+        if not isinstance(subject, OfGraphs):
             raise ValueError("it is a graph, and the test no longer measures one")
-        external_data = subject.files.external_data if external_data is None else external_data
+        if external_data is None:
+            external_data = any(files.external_data for files in subject.graphs)
         key = hashlib.sha256(content).digest(), external_data
-        files = self._files.pop(key, None) or Files(twin.load(content, _limit(beside), kind), external_data)
-        self._make_room(_stored_bytes(files))
-        self._files[key] = files
-        return replace(subject, files=files, settings=settings, python=python)
+        graphs = self._files.pop(key, None) or [
+            Files(model, external_data) for model in twin.load(content, _limit(beside), kind)
+        ]
+        self._make_room(_stored_bytes(graphs))
+        self._files[key] = graphs
+        return subject.with_graphs(graphs, settings, python)
 
     def _make_room(self, wanted_bytes: int) -> None:
         def is_full() -> bool:
@@ -77,45 +92,69 @@ class Shelf:
             return len(self._files) >= _MOST_SHELVED or held_bytes + wanted_bytes > _MOST_SHELVED_BYTES
 
         while self._files and is_full():
-            self._files.pop(next(iter(self._files))).close()
+            _close(self._files.pop(next(iter(self._files))))
 
     def close(self) -> None:
         if self._revisions:
             self._revisions.close()
         while self._files:
-            self._files.popitem()[1].close()
+            _close(self._files.popitem()[1])
 
 
 def _limit(beside: Side) -> int:
     """The most that a twin may make us allocate: far more than the model in hand needs."""
-    assert isinstance(beside.subject, OnnxSubject)
-    return max(_LEAST_LIMIT_BYTES, _LIMIT_FACTOR * (_stored_bytes(beside.subject.files) + beside.counts.memory_bytes))
+    assert isinstance(beside.subject, OfGraphs)
+    return max(_LEAST_LIMIT_BYTES, _LIMIT_FACTOR * (_stored_bytes(beside.subject.graphs) + beside.counts.memory_bytes))
 
 
-def check_size(drawn: OnnxSubject, beside: Side) -> None:
+def check_ops(drawn: OfGraphs, baseline: Baseline) -> None:
+    if drawn.op_types() != [op.op_type for op in baseline.counts.ops]:
+        raise ValueError("it does not match the baseline's ops")
+
+
+def check_size(drawn: OfGraphs, beside: Side) -> None:
     """Raises ValueError unless the twin can take the other side's inputs."""
-    assert isinstance(beside.case, Feeds)
-    if {drawn.model.names[tensor] for tensor in drawn.model.required_inputs} - set(beside.case.types):
-        raise ValueError("it does not match the baseline's inputs")
+    if isinstance(drawn, OnnxSubject):
+        assert isinstance(beside.case, Feeds)
+        if {drawn.model.names[tensor] for tensor in drawn.model.required_inputs} - set(beside.case.types):
+            raise ValueError("it does not match the baseline's inputs")
     _check_memory(drawn, beside.case, _limit(beside))
 
 
-def _check_memory(drawn: OnnxSubject, case: Feeds, limit: int) -> None:
+def _check_memory(drawn: OfGraphs, case: Any, limit: int) -> None:
     """A few bytes can ask for any memory."""
-    found = count(drawn.model, case, "input", drawn.root)
+    found = drawn.count_without_running(case)
     largest = max((prod(shape) for op in found.ops for shape in op.output_shapes if shape), default=0)
     if max(found.memory_bytes, largest) > limit:
         raise ValueError(f"it would need more memory than the limit of {format_bytes(limit)}")
 
 
-def lone_twin(content: bytes, baseline: Baseline, today: Settings, name: str) -> Side:
-    """A twin with no model beside it, on generated inputs of the recorded shapes. Raises ValueError."""
+def lone_twins(content: bytes, baseline: Baseline, today: Settings, name: str) -> list[Side]:
+    """For each part, the twin with no model beside it, on generated inputs of the recorded shapes.
+
+    Raises ValueError.
+    """
     limit = max(_LEAST_LIMIT_BYTES, system.total_bytes() // 2)
-    model = replace(twin.load(content, limit, baseline.twin), name=name)
-    if [node.op_type for node in model.nodes] != [op.op_type for op in baseline.counts.ops]:
-        raise ValueError("it does not match the baseline's ops")
+    models = twin.load(content, limit, baseline.twin)
+    graphs = tuple(Files(replace(model, name=name), bool(baseline.external_data)) for model in models)
     settings = today if baseline.committed is None else today.as_recorded(baseline.committed)
-    subject = OnnxSubject(Files(model, bool(baseline.external_data)), settings, Path())
-    case = resolve(model, {each.name: each.shape for each in baseline.counts.inputs})
-    _check_memory(subject, case, limit)
-    return Side(subject, case, replace(baseline.counts, model=name))
+
+    def side(part: Baseline) -> Side:
+        shapes, counts = {each.name: each.shape for each in part.counts.inputs}, replace(part.counts, model=name)
+        subject: OfGraphs
+        if part.part in (PREFILL, DECODE):
+            lengths = phases.lengths_of(counts.inputs)
+            subject = Phase(name, part.part, graphs, phases.settings_for(part.part, lengths, settings), Path())
+            check_ops(subject, part)
+            found = Side(subject, Request(lengths, shapes), counts, part.part, phases.steps(part.part, lengths))
+        else:
+            subject = OnnxSubject(graphs[0], settings, Path())
+            check_ops(subject, part)
+            found = Side(subject, subject.case(shapes), counts, part.part)
+        _check_memory(subject, found.case, limit)
+        return found
+
+    try:
+        return list(map(side, baseline.every_part))
+    except NnperfError as error:
+        raise ValueError(str(error)) from None

@@ -16,6 +16,7 @@ from ..core.results import Shape
 from ..core.settings import TwinKind
 from ..core.units import format_bytes
 from ..subjects.base import Subject
+from ..subjects.generation.subject import Phase
 from ..subjects.onnx.model import dtypes, roles
 from ..subjects.onnx.model.build import MAX_NODES, build
 from ..subjects.onnx.model.digests import tensors_digest
@@ -25,6 +26,7 @@ from ..subjects.onnx.model.skim import DEFERRED
 from ..subjects.onnx.model.weights import Weight, attribute_weights, find_weights
 from ..subjects.onnx.subject import OnnxSubject
 
+OfGraphs = OnnxSubject | Phase
 NAME = "the baseline's twin"
 MAX_UNPACKED_BYTES: dict[TwinKind, int] = {"weightless": 32 << 20, "exact": 1 << 30}
 _COMPRESSION: dict[TwinKind, int] = {"weightless": 9, "exact": 6}
@@ -33,6 +35,7 @@ _STATISTICS, _SEED = "nnperf.statistics", "nnperf.seed"
 _PERIOD = 65521
 """Drawn values repeat after a prime number of them: that is quick, and the rows of a matrix still differ."""
 _MOST_RANK = 32
+_MOST_GRAPHS = 3
 _KEPT_BYTES = 4 << 20
 _KEPT_PACKED_BYTES = 128 << 10
 _FEW = 16
@@ -122,9 +125,13 @@ def _describe(stored: Stored, target: TensorProto) -> None:
 
 def make(subject: Subject) -> bytes:
     """The content of a twin file. Raises NoTwinError if the subject cannot have the kind that its settings ask for."""
-    if not isinstance(subject, OnnxSubject):
+    if not isinstance(subject, OfGraphs):
         raise NoTwinError("it is not a graph")
-    kind, model = subject.settings.twin, subject.model
+    return b"".join(_member(files.model, subject.settings.twin) for files in subject.graphs)
+
+
+def _member(model: Model, kind: TwinKind) -> bytes:
+    """A gzip file may have several members, and a twin has one for each graph."""
     too_large = NoTwinError(f"the twin would be over the limit of {format_bytes(MAX_UNPACKED_BYTES[kind])}")
     if kind == "exact" and sum(stored.nbytes for stored in model.stored.values()) > MAX_UNPACKED_BYTES[kind]:
         raise too_large
@@ -188,7 +195,8 @@ def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
                 yield from _graphs(attribute.g)
 
 
-def _parse(content: bytes, limit: int) -> ModelProto:
+def _parse(content: bytes, limit: int) -> tuple[ModelProto, bytes]:
+    """The first member, and the rest."""
     unpacker = zlib.decompressobj(wbits=_GZIP_WINDOW)
     try:
         unpacked = unpacker.decompress(content, limit + 1)
@@ -196,14 +204,23 @@ def _parse(content: bytes, limit: int) -> ModelProto:
             raise ValueError(f"it unpacks to more than the limit of {format_bytes(limit)}")
         if not unpacker.eof:
             raise ValueError("it is truncated")
-        return ModelProto.FromString(unpacked)
+        return ModelProto.FromString(unpacked), unpacker.unused_data
     except (zlib.error, DecodeError):
         raise ValueError("it is damaged, or nested too deeply") from None
 
 
-def load(content: bytes, max_bytes: int, kind: TwinKind = "weightless") -> Model:
-    """The twin as a model. It may be a stranger's file: raises ValueError unless it is plain and within the limits."""
-    proto = _parse(content, MAX_UNPACKED_BYTES[kind])
+def load(content: bytes, max_bytes: int, kind: TwinKind = "weightless") -> list[Model]:
+    """The twin's graphs. It may be a stranger's file: raises ValueError unless it is plain and within the limits."""
+    models: list[Model] = []
+    while content or not models:
+        if len(models) == _MOST_GRAPHS:
+            raise ValueError(f"it has more graphs than the limit of {_MOST_GRAPHS}")
+        proto, content = _parse(content, MAX_UNPACKED_BYTES[kind])
+        models.append(_model(proto, max_bytes))
+    return models
+
+
+def _model(proto: ModelProto, max_bytes: int) -> Model:
     if proto.functions:
         raise ValueError("it holds functions")
     sources: list[Source] = []

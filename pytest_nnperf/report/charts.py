@@ -6,8 +6,9 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ..core.checks import Comparison
 from ..core.results import Op, Result, quantile
 from ..core.units import bits_of, format_bytes, format_change, format_count, format_seconds
 from ..gate.diff.align import Pair
@@ -187,3 +188,43 @@ def flame(result: Result, old: Result | None, pairs: Sequence[Pair]) -> tuple[st
                 left += (figure.of(child.new) or 0) / whole
 
     return figure.title, list(bars(root, 0, 0.0)) if whole else []
+
+
+def against_size(comparison: Comparison) -> list[Chart]:
+    """For each axis of a sweep, with the others at their largest: FLOPs and latency, old and new."""
+    top = {axis: max(part.sizes[axis] for part in comparison.parts) for axis in comparison.parts[0].sizes}
+
+    def flops(each: Comparison) -> tuple[float | None, float | None]:
+        return each.reference.flops if each.reference else None, each.result.flops
+
+    def seconds(each: Comparison) -> tuple[Any, Any]:
+        paired = ((check.baseline, check.current) for check in each.checks if check.is_latency and check.ratio)
+        return next(paired, (None, each.result.timing and each.result.timing.median_s))
+
+    drawn = []
+    for axis in top:
+        line = {each.sizes[axis]: each for each in comparison.parts if each.sizes | {axis: top[axis]} == top}
+        for title, of, formatter in (("FLOPs", flops, format_count), ("Latency", seconds, format_seconds)):
+            sides = {
+                name: [(size, value) for size in sorted(line) if (value := of(line[size].comparison)[index])]
+                for index, name in enumerate(("old", "new"))
+            }
+            if sides["new"]:
+                drawn.append(_size_chart(f"{title} against {axis}", axis, formatter, sides))
+    return drawn
+
+
+def _size_chart(
+    title: str, axis: str, formatter: Callable[[float], str], sides: dict[str, list[tuple[int, float]]]
+) -> Chart:
+    sizes, values = zip(*sides["old"], *sides["new"], strict=True)
+    x = Axis(axis, 0, max(sizes), "{:.0f}".format)
+    chart = Chart(title, x, Axis("", 0, 1.05 * max(values), formatter))
+    for name, points in sides.items():
+        if points:
+            chart.add("line", name, points)
+            chart.legend[name] = name
+        for size, value in points:
+            chart.add("dot", name, [(size, value)], f"{name}, {axis}={size}: {formatter(value)}")
+    chart.legend = chart.legend if sides["old"] else {}
+    return chart

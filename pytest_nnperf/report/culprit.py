@@ -10,7 +10,8 @@ from ..core.checks import Comparison
 from ..core.units import plural, some_of
 from ..references.code.git import Commit
 from .tables import Block, Column, Table, Text
-from .verdict import moved_text, verdict_blocks
+from .verdict import verdict_blocks
+from .words import moved_text
 
 
 class Step(NamedTuple):

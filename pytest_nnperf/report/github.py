@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from ..core.checks import Record
 from .tables import printable
-from .verdict import moved_text
+from .words import moved_text
 
 
 def _escaped(text: str, also: str = "") -> str:

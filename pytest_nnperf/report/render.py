@@ -9,11 +9,12 @@ from typing import Any
 
 from ..core.checks import Comparison, OpChange, Record
 from ..core.errors import NnperfError, suggest
+from ..core.results import Result
 from . import views
 from .formats import data, markdown, page, text, timeline, trackers
 from .options import FORMATS, VIEWS, Options, parse_options
 from .run import Run, overview, run_blocks, to_json
-from .summary import summary
+from .summary import summary, summary_of_parts
 from .tables import Block, Text
 from .verdict import status, verdict_blocks
 
@@ -47,36 +48,63 @@ def _filtered(comparison: Comparison, options: Options) -> Comparison:
         new, old = ([op] if op else [] for op in (change.new, change.old))
         return options.accounts_for(change.op) and options.shows(change.op.label, new, old)
 
-    return replace(comparison, op_diff=tuple(filter(shown, comparison.op_diff)))
+    parts = tuple(replace(part, comparison=_filtered(part.comparison, options)) for part in comparison.parts)
+    return replace(comparison, op_diff=tuple(filter(shown, comparison.op_diff)), parts=parts)
+
+
+def _old_name(comparison: Comparison) -> str | None:
+    sides = (each.reference for each in (comparison, *(part.comparison for part in comparison.parts)))
+    return next((side.model for side in sides if side), None)
+
+
+def _at_step(comparison: Comparison, options: Options) -> Comparison:
+    if comparison.parts:
+        parts = (replace(part, comparison=_at_step(part.comparison, options)) for part in comparison.parts)
+        return replace(comparison, parts=tuple(parts))
+    old = comparison.reference and options.at_step(comparison.reference)
+    return replace(comparison, result=options.at_step(comparison.result), reference=old)
+
+
+def _tracks(comparison: Comparison) -> list[tuple[str, Result]]:
+    if comparison.parts:
+        return [(f"{each.label}, {name}", side) for each in comparison.parts for name, side in _tracks(each.comparison)]
+    result, old = comparison.result, comparison.reference
+    return [("old", old), ("new", result)] if old else [(result.model, result)]
 
 
 def _view_blocks(kind: str, comparison: Comparison, options: Options) -> list[Block]:
     result, old = comparison.result, comparison.reference
     if kind == "diff":
-        assert old
-        title = Text(f"{result.model} {status(comparison).value} against {old.model}", "heading")
+        title = Text(f"{result.model} {status(comparison).value} against {_old_name(comparison)}", "heading")
         return [
             title,
             *verdict_blocks(_filtered(comparison, options), _DIFF_ROWS if options.top is None else options.top),
         ]
+    if comparison.parts and kind == "summary":
+        return summary_of_parts(comparison, options)
+    if comparison.parts:
+        each = (
+            (Text(part.label, "heading"), *_view_blocks(kind, part.comparison, options)) for part in comparison.parts
+        )
+        return [block for blocks in each for block in blocks]
     return summary(result, old, options) if kind == "summary" else views.view(kind, result, old, options)
 
 
 def view(comparison: Comparison, kind: str, format: str, given: Mapping[str, Any]) -> str:
     """A view of one model or, if there is a reference, of the change between two."""
     options = parse_options(given)
-    _check_choice("view", kind, (*VIEWS, "diff") if comparison.reference else VIEWS)
+    _check_choice("view", kind, (*VIEWS, "diff") if comparison.has_reference else VIEWS)
     _check_choice("format", format, FORMATS)
-    result, old = options.at_step(comparison.result), comparison.reference and options.at_step(comparison.reference)
-    comparison = replace(comparison, result=result, reference=old)
+    comparison = _at_step(comparison, options)
+    result, old = comparison.result, _old_name(comparison)
     if format == "trace":
-        return timeline.render([("old", old), ("new", result)] if old else [(result.model, result)], options)
+        return timeline.render(_tracks(comparison), options)
     if format == "html":
         record = Record(comparison, nodeid=result.model, outcome="passed" if comparison.passed else "failed")
-        return page.render(Run([record]), options, f"{result.model} against {old.model}" if old else result.model)
+        return page.render(Run([record]), options, f"{result.model} against {old}" if old else result.model)
     facts = None
     if format == "json":
-        facts = comparison.to_dict() if old else result.to_dict()
+        facts = comparison.to_dict() if old or comparison.is_sweep else result.to_dict()
     return render_blocks(_view_blocks(kind, comparison, options), format, options, facts)
 
 
@@ -97,7 +125,7 @@ def render_run(run: Run, format: str, options: Options, kind: str | None = None)
     if format == "html":
         return page.render(run, options)
     if format == "trace":
-        return timeline.render([(record.title, record.comparison.result) for record in run.in_order()], options)
+        return timeline.render([each for record in run.in_order() for each in record.results().items()], options)
     if kind:
         blocks: list[Block] = []
         for record in run.in_order():

@@ -15,7 +15,8 @@ from ..core.metrics import FLOPS, MEMORY, PARAMS, TIME
 from ..core.serial import parse_json
 from ..core.units import plural
 from .tables import Block, Column, Row, Table, Text, first_rows
-from .verdict import accepted_blocks, moved_text, record_blocks
+from .verdict import accepted_blocks, record_blocks
+from .words import moved_text
 
 SCHEMA_VERSION = 1
 _LISTED_PER_DETAILED = 5

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..core.checks import Comparison
 from ..core.metrics import COUNTS, METRICS
 from ..core.results import Result, describe_runtime, describe_tensors, summarize
 from ..core.units import format_bytes, format_change, format_count, format_seconds, plural, some_of
 from ..gate.counts import ratio
-from . import grouping
+from ..gate.diff.align import Pair
+from . import generation, grouping, sweep
 from .options import Options
 from .tables import Block, Column, Row, Table, Text
 from .views import View, caveats, has_times
@@ -22,6 +24,7 @@ _MOVING = ("Transpose", "Cast", "Concat", "Split", "Slice", "Pad", "Reshape", "E
 _NOTABLE_SHARE, _WORK_PER_TIME = 0.2, 0.25
 _NOTABLE_MOVING_SHARE = 0.15
 _INPUTS_IN_HEADLINE = 4
+_TOP_OPS, _TOP_TYPES = 10, 4
 
 
 def _facts(result: Result) -> Iterator[tuple[str, float, Callable[[Any], str]]]:
@@ -129,20 +132,43 @@ def headline(result: Result) -> str:
     return f"{result.model}{where} ({inputs})" if inputs else f"{result.model}{where}"
 
 
+def _top_ops(
+    result: Result, old: Result | None, options: Options, pairs: Sequence[Pair], key: str, title: str
+) -> Table:
+    chosen = replace(options, select=options.select or ("type", key), order_by=key, top=_top(options))
+    table = View("graph", result, old, chosen, pairs).table()
+    return replace(table, name={"bytes": "top_memory"}.get(key, f"top_{key}"), title=title, footnote="")
+
+
+def _top(options: Options) -> int:
+    return _TOP_OPS if options.top is None else options.top
+
+
 def summary(result: Result, old: Result | None, options: Options) -> list[Block]:
     pairs = grouping.accounted_pairs(result, old, options)
-    timed, top = has_times(result, old), 10 if options.top is None else options.top
-
-    def top_ops(name: str, title: str, key: str) -> Table:
-        chosen = replace(options, select=options.select or ("type", key), order_by=key, top=top)
-        return replace(View("graph", result, old, chosen, pairs).table(), name=name, title=title, footnote="")
-
+    key, title = ("time", "Top ops by time") if has_times(result, old) else ("flops", "Top ops by FLOPs")
     blocks: list[Block] = [Text(headline(result), "heading"), totals(result, old)]
     if result.timing:
         blocks.append(_latency(result, old))
     blocks += [
-        top_ops("top_time", "Top ops by time", "time") if timed else top_ops("top_flops", "Top ops by FLOPs", "flops"),
-        top_ops("top_memory", "Top ops by memory", "bytes"),
+        _top_ops(result, old, options, pairs, key, title),
+        _top_ops(result, old, options, pairs, "bytes", "Top ops by memory"),
         View("op", result, old, options, pairs).table(),
     ]
     return [*blocks, *caveats(result), *(Text(f"Advice: {line}") for line in advice(result))]
+
+
+def summary_of_parts(comparison: Comparison, options: Options) -> list[Block]:
+    result = comparison.result
+    blocks: list[Block] = [Text(headline(replace(result, inputs=()) if comparison.is_sweep else result), "heading")]
+    if comparison.is_sweep:
+        blocks += [sweep.sizes_table(comparison), sweep.growth_line(comparison), *map(Text, comparison.notes)]
+        return [*blocks, *caveats(result)]
+    blocks += [generation.phases_table(comparison), *map(Text, generation.rates(comparison))]
+    for part in comparison.parts:
+        new, old = part.comparison.result, part.comparison.reference
+        columns = ("time", "flops", "occurrences") if has_times(new, old) else ("flops", "weight_bytes", "occurrences")
+        chosen = replace(options, select=options.select or columns, top=options.top or _TOP_TYPES)
+        table = View("op", new, old, chosen).table()
+        blocks.append(replace(table, name=f"op_{part.label}", title=f"Op types in {part.label}"))
+    return [*blocks, *caveats(result), *generation.advice(comparison)]

@@ -9,21 +9,23 @@ from itertools import zip_longest
 from typing import Any
 
 from ..core import metrics
-from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check, Comparison, OpChange, Record
+from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check, Comparison, OpChange, Part, Record
 from ..core.metrics import BUDGETS, METRICS, Rule
 from ..core.results import Result
-from ..core.units import format_bytes, format_change, format_count, format_seconds, format_shape
+from ..core.units import format_bytes, format_seconds, format_shape
 from ..gate.diff.align import signature
 from ..gate.diff.changes import time_field
+from ..gate.growth import power_name
+from ..gate.parts import worst
+from . import sweep
 from .figures import shapes_text
 from .options import Options
 from .tables import Block, Column, Row, Table, Text, first_rows, signed
 from .views import View, caveats, has_times
+from .words import WORDS, change_text, check_name
 
-_WORDS = {PASS: "ok", FAIL: "FAIL", IMPROVED: "improved", INCONCLUSIVE: "inconclusive", MISSING: "MISSING"}
 _MARKS = {"added": "+", "removed": "-", "changed": "~"}
 _BUDGET_COLUMNS = {marker.metric.name: marker.columns for marker in BUDGETS.values()}
-_BUDGET_NAMES = {marker.metric.name: name.replace("_", " ") for name, marker in BUDGETS.items()}
 _DELTAS = (metrics.FLOPS, metrics.ELEMENTWISE, metrics.MEMORY, metrics.RESIDENT, metrics.TIME)
 _MOST_CAUSES = 8
 _LARGE_TENSOR_BYTES = 1 << 20
@@ -31,19 +33,11 @@ _BOUNDLESS_ERROR = 1e4
 
 
 def _amount(check: Check, value: float | str | None) -> str:
+    if check.metric == "growth" and isinstance(value, int):
+        return power_name(value)
     if value is None or isinstance(value, str):
         return "-" if value is None else "see below"
     return METRICS[check.metric].format(value) if check.metric in METRICS else str(value)
-
-
-def change_text(check: Check) -> str:
-    if check.ratio is None:
-        return "from 0" if check.baseline == 0 and check.current else ""
-    return format_change(check.ratio, check.interval)
-
-
-def check_name(check: Check) -> str:
-    return _BUDGET_NAMES.get(check.metric, check.metric) if check.kind == "budget" else check.metric
 
 
 def _allowed(check: Check) -> str:
@@ -63,7 +57,7 @@ def checks_table(comparison: Comparison) -> Table:
         is_count = check.metric in METRICS and METRICS[check.metric].rule is Rule.EXACT
         if before == after and check.verdict == FAIL and is_count and check.ratio:  # Rounding hides the breach.
             before, after = f"{check.baseline:,}", f"{check.current:,}"
-        word = _WORDS[check.verdict]
+        word = WORDS[check.verdict]
         rows.append({
             "name": check_name(check),
             "baseline": before,
@@ -277,22 +271,45 @@ def _needs_a_reference(check: Check) -> bool:
     return check.metric == "parity" and check.verdict == MISSING
 
 
+def _in_the_table(comparison: Comparison) -> tuple[Check, ...]:
+    """A sweep has a table of its own, so only its worst size is told in full."""
+    parts = comparison.parts or [Part("", comparison)]
+    unrecorded = {part.label for part in parts if not part.comparison.reference}
+    checks = [each for each in comparison.checks if not (each.verdict == MISSING and each.part in unrecorded)]
+    if comparison.is_sweep:
+        sizes, told = {part.label for part in parts}, worst(parts).label
+        checks = [each for each in checks if each.part not in sizes or (each.part == told and each.verdict != PASS)]
+    return tuple(checks)
+
+
+def _to_explain(comparison: Comparison) -> list[Part]:
+    """The size that did worst, or each phase that failed, the worse first."""
+    if not comparison.parts:
+        return [Part("", comparison)]
+    first = worst(comparison.parts)
+    others = [each for each in comparison.parts if each is not first and each.comparison.failures and not each.sizes]
+    over_budget = tuple(check for check in comparison.failures if check.kind == "budget" and not check.part)
+    return [first, *others, *([Part("", Comparison(comparison.result, checks=over_budget))] if over_budget else [])]
+
+
+def _explanation(comparison: Comparison, limit: int | None, hint: str) -> Iterator[Table]:
+    yield from _error_table(comparison, limit, hint)
+    yield from diff_tables(comparison, limit, hint)
+    yield from _causes_of_failures(comparison, limit)
+
+
 def verdict_blocks(comparison: Comparison, limit: int | None = 12, hint: str = "", accept: str = "") -> list[Block]:
     """`limit` bounds the rows of each table. `accept` is the command that would record the current state."""
     checks: Sequence[Check] = comparison.checks
-    unrecorded = comparison.reference is None
-    shown = replace(
-        comparison, checks=tuple(check for check in checks if not (unrecorded and check.verdict == MISSING))
-    )
-    blocks: list[Block] = [checks_table(shown)] if shown.checks else []
-    notes = dict.fromkeys([*(check.note for check in checks if check.note), *comparison.notes])
-    blocks += [
-        *map(Text, notes),
-        *_error_table(comparison, limit, hint),
-        *diff_tables(comparison, limit, hint),
-        *_causes_of_failures(comparison, limit),
-        *caveats(comparison.result),
-    ]
+    blocks: list[Block] = [sweep.sizes_table(comparison)] if comparison.is_sweep else []
+    if shown := _in_the_table(comparison):
+        blocks.append(checks_table(replace(comparison, checks=shown)))
+    blocks += map(Text, dict.fromkeys([*(check.note for check in checks if check.note), *comparison.notes]))
+    for part in _to_explain(comparison):
+        for table in _explanation(part.comparison, limit, hint):
+            where = f"{'At' if part.sizes else 'In'} {part.label}: {table.title[:1].lower()}{table.title[1:]}"
+            blocks.append(replace(table, title=where) if part.label else table)
+    blocks += caveats(comparison.result)
     if accept:
         verdicts = {check.verdict for check in checks if check.kind == "baseline" and not _needs_a_reference(check)}
         leads = {
@@ -307,7 +324,7 @@ def verdict_blocks(comparison: Comparison, limit: int | None = 12, hint: str = "
 
 def accepted_line(record: Record) -> str:
     assert record.base
-    changes = (" ".join(filter(None, (check.metric, change_text(check)))) for check in record.accepted)
+    changes = (" ".join(filter(None, (check_name(check), change_text(check)))) for check in record.accepted)
     return f"{record.title} has accepted a regression since {record.base.revision}: {', '.join(changes)}"
 
 
@@ -317,11 +334,16 @@ def accepted_blocks(record: Record, limit: int | None, hint: str = "") -> list[B
     if not (base and base.comparison and record.accepted):
         return []
     rows = replace(base.comparison, checks=tuple(each for each in base.comparison.checks if each.verdict != PASS))
-    table, *explanation = verdict_blocks(rows, limit, hint)
-    assert isinstance(table, Table)
-    names = {check.metric for check in record.accepted}
-    table = replace(table, rows=[{**row, "verdict": "accepted"} if row["name"] in names else row for row in table.rows])
-    blocks = [Text(accepted_line(record), "heading"), table, *explanation]
+    names = {*map(check_name, record.accepted), *(check.part for check in record.accepted)}
+
+    def as_accepted(block: Block) -> Block:
+        if not (isinstance(block, Table) and block.name in ("checks", "sizes")):
+            return block
+        return replace(
+            block, rows=[{**row, "verdict": "accepted"} if row["name"] in names else row for row in block.rows]
+        )
+
+    blocks = [Text(accepted_line(record), "heading"), *map(as_accepted, verdict_blocks(rows, limit, hint))]
     if "accepted" in record.comparison.fail_on:
         blocks.append(Text("That fails, since fail_on has 'accepted'. Undo it, or name a later revision in `against`."))
     return blocks
@@ -343,36 +365,8 @@ def record_blocks(record: Record, limit: int | None, hint: str = "") -> list[Blo
 def heading(record: Record) -> Text:
     name = record.title.partition("::")[2] or record.title
     outcome = status(record.comparison)
-    if outcome is Status.MISSING and record.comparison.reference:
+    if outcome is Status.MISSING and record.comparison.has_reference:
         return Text(f"{name} could not be fully checked against {record.against}", "heading")
     if record.against and outcome not in (Status.OVER_BUDGET, Status.MISSING):
         return Text(f"{name} {outcome.value} against {record.against}", "heading")
     return Text(f"{name} {outcome.value}", "heading")
-
-
-def figures_line(result: Result) -> str:
-    parts = [
-        f"{format_count(result.flops)}FLOPs" if result.flops >= 1000 else f"{result.flops} FLOPs",
-        f"{format_count(result.params)} params",
-        format_bytes(result.memory_bytes),
-    ]
-    if result.timing:
-        parts.append(f"{format_seconds(result.timing.median_s)} on {result.timing.device}")
-    if result.uncounted:
-        parts.append(f"uncounted: {' '.join(result.uncounted)}")
-    return ", ".join(parts)
-
-
-def moved_text(comparison: Comparison) -> str:
-    """The checks that did not simply pass, and the paired latency change in any case."""
-    parts: dict[str, None] = {}
-    for check in comparison.checks:
-        change = format_change(check.ratio) if check.ratio else ""
-        if check.verdict == MISSING and comparison.reference is None:
-            parts["no baseline"] = None
-        elif check.verdict != PASS:
-            word = "" if check.verdict == FAIL and change else _WORDS[check.verdict].lower()
-            parts[" ".join(filter(None, (check_name(check), change, word)))] = None
-        elif check.interval and check.metric == "latency":
-            parts[f"{check.metric} {change}"] = None
-    return ", ".join(parts)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from ..core.errors import NnperfError
-from ..core.results import Result, Roofline, Shape, TensorInfo
+from ..core.results import DECODE, PREFILL, Result, Roofline, Shape, TensorInfo
 from ..core.settings import Settings
 
 PROFILER_WARMUP_RUNS = 2
@@ -228,9 +228,37 @@ class Side(NamedTuple):
     subject: Subject
     case: Case
     counts: Result
+    part: str = ""
+    """Its label, if it is one size of a sweep or one phase of a generation."""
+    steps: int = 1
+    """So many calls in a row make up its work, as the steps of decoding do. The next call starts it over."""
 
     def with_settings(self, settings: Settings) -> Side:
         return self._replace(subject=self.subject.with_settings(settings))
 
     def apart(self) -> Side:
         return self._replace(subject=self.subject.apart())
+
+
+@dataclass(frozen=True)
+class Whole:
+    """All that one call of the fixture measures: one side, or one for each size or phase."""
+
+    parts: tuple[Side, ...]
+    main_index: int = -1
+    """Of the part that stands for all where there is room for one: the largest size, or the last phase."""
+    count_at: Callable[[Mapping[str, int]], Result | None] | None = None
+    """The counts at other sizes, if they need no run. It gives None for sizes that do not work."""
+    total: Result | None = None
+    """The counts of a whole generation. A baseline does not have them."""
+
+    @property
+    def is_generation(self) -> bool:
+        return self.main.part in (PREFILL, DECODE)
+
+    @property
+    def main(self) -> Side:
+        return self.parts[self.main_index]
+
+    def part(self, label: str) -> Side | None:
+        return next((side for side in self.parts if side.part == label), None)

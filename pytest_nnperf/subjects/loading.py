@@ -1,33 +1,25 @@
-"""From whatever the user passes to a subject and its case. Each kind of subject is imported only when it is needed."""
+"""From whatever the user passes to counted sides. Each kind of subject is imported only when it is needed."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..core.errors import NnperfError
+from ..core.results import Result
 from ..core.settings import Settings
-from .base import Case, Subject
+from . import sweeping
+from .base import Case, Side, StartWorker, Subject, Whole
+from .given import Given, label_of
 
 if TYPE_CHECKING:
     from .call.invocation import Invocation
 
 _CONVERTED_PACKAGES = frozenset(("tensorflow", "keras", "tf_keras"))
 _OF_GRAPHS = ("optimization", "provider_options", "session_options", "outputs", "twin", "baseline_python")
-
-
-@dataclass(frozen=True)
-class Given:
-    """What the user says of a subject, beside the settings."""
-
-    source: Any
-    inputs: Any = None
-    dims: Any = None
-    setup: Any = None
-    is_old: bool = False
-    """The old side of a pair, which need not have a use for all that was written for the new side."""
 
 
 def _torch_classes(kind: type) -> set[str]:
@@ -40,14 +32,27 @@ def _is_module(source: Any) -> bool:
     return is_saved_program or not _torch_classes(type(source)).isdisjoint(("Module", "ExportedProgram"))
 
 
-def is_call(source: Any, settings: Settings) -> bool:
+def is_call(given: Given, settings: Settings) -> bool:
+    source = given.source
     if _is_module(source):
-        return settings.runtime == "torch"
+        return settings.runtime == "torch" or given.lengths is not None
     packages = {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
     return callable(source) and packages.isdisjoint(_CONVERTED_PACKAGES)
 
 
-def as_invocation(given: Given, root: Path) -> Invocation:
+def invocation_of(given: Given, part: str, root: Path) -> Invocation:
+    """The call of one size or phase, or the only one."""
+    if given.lengths:
+        from .generation.eager import invocation
+
+        return invocation(given, part)
+    by_label = {label_of(sizes): sizes for sizes in given.sizes or [{}]}
+    if part not in by_label:
+        raise NnperfError(f"it measures {' and '.join(filter(None, by_label)) or 'no sweep'} there.")
+    return _as_invocation(given.at(by_label[part]) if part else given, root)
+
+
+def _as_invocation(given: Given, root: Path) -> Invocation:
     from .call.subject import invocation
     from .paths import find_file
 
@@ -64,8 +69,11 @@ def as_invocation(given: Given, root: Path) -> Invocation:
 def _refuse_misplaced(given: Given, settings: Settings) -> None:
     """A project's settings may be meant for its other tests. Those of this very call must apply to it."""
     own = settings.given_in_call()
-    if is_call(given.source, settings):
-        if misplaced := [name for name in _OF_GRAPHS if name in own] + ([] if given.dims is None else ["dims"]):
+    if "genai_config" in own and not given.lengths:
+        raise NnperfError("genai_config applies to a generation. Use nnperf.generate, or leave it out.")
+    if is_call(given, settings):
+        has_dims = given.dims is not None and not given.sizes
+        if misplaced := [name for name in (*_OF_GRAPHS, "genai_config") if name in own] + ["dims"] * has_dims:
             raise NnperfError(
                 f"{misplaced[0]} applies to a graph, and this is a call, which sets up its own inputs and sessions. "
                 "Leave it out."
@@ -76,14 +84,75 @@ def _refuse_misplaced(given: Given, settings: Settings) -> None:
         raise NnperfError('setup applies to a call. Pass a function, or a torch module with runtime="torch".')
 
 
-def load(given: Given, settings: Settings, root: Path) -> tuple[Subject, Case]:
-    if not given.is_old:
-        _refuse_misplaced(given, settings)
-    if is_call(given.source, settings):
+class Loader(contextlib.ExitStack):
+    """It closes the subjects that it has loaded."""
+
+    def __init__(self, settings: Settings, root: Path, start_worker: StartWorker) -> None:
+        super().__init__()
+        self.settings, self.root, self.start_worker = settings, root, start_worker
+
+    def load(self, given: Given) -> Whole:
+        if not given.is_old:
+            _refuse_misplaced(given, self.settings)
+        if given.lengths:
+            return self._generation(given)
+        if given.sizes:
+            if not callable(given.inputs) and (is_call(given, self.settings) or _is_module(given.source)):
+                axes = ", ".join([*given.dims, *given.sizes[0]])
+                raise NnperfError(f"A call or a torch module sweeps through its inputs. Pass inputs=lambda {axes}: ...")
+            return self._swept_call(given) if is_call(given, self.settings) else self._swept_graph(given)
+        return Whole((self._call(given) if is_call(given, self.settings) else self._graph(given),))
+
+    def counted(self, subject: Subject, case: Case) -> Side:
+        self.callback(subject.close)
+        return Side(subject, case, subject.count(case, self.start_worker))
+
+    def _call(self, given: Given) -> Side:
         from .call.subject import load_call
 
-        call = as_invocation(given, root)
-        return load_call(call, settings, root), call
-    from .onnx.subject import load_onnx
+        call = _as_invocation(given, self.root)
+        return self.counted(load_call(call, self.settings, self.root), call)
 
-    return load_onnx(given.source, given.inputs, given.dims, settings, root, is_old=given.is_old)
+    def _graph(self, given: Given) -> Side:
+        from .onnx.subject import load_onnx
+
+        subject, (inputs,) = load_onnx(given.source, [given.inputs], self.settings, self.root, is_old=given.is_old)
+        return self.counted(subject, subject.case(inputs, given.dims, is_old=given.is_old))
+
+    def _swept_call(self, given: Given) -> Whole:
+        def count_at(sizes: Mapping[str, int]) -> Result:
+            with Loader(self.settings, self.root, self.start_worker) as passing:
+                return passing._call(given.at(sizes)).counts
+
+        sides = sweeping.at_each_size(given, lambda index: self._call(given.at(given.sizes[index])))
+        return sweeping.swept(given, sides, count_at, is_free=False)
+
+    def _swept_graph(self, given: Given) -> Whole:
+        from .onnx.model.load import as_graph_inputs
+        from .onnx.subject import load_onnx
+
+        each = [given.at(sizes) for sizes in given.sizes]
+        examples = [one.inputs for one in each]
+        subject, inputs = load_onnx(given.source, examples, self.settings, self.root, is_old=given.is_old)
+
+        def side_at(index: int) -> Side:
+            return self.counted(subject, subject.case(inputs[index], each[index].dims, is_old=given.is_old))
+
+        def count_at(sizes: Mapping[str, int]) -> Result:
+            one = given.at(sizes)
+            case = subject.case(as_graph_inputs(given.source, one.inputs, self.root), one.dims, is_old=given.is_old)
+            return subject.count_without_running(case)
+
+        sides = sweeping.at_each_size(given, side_at)
+        if len(sides) > 1 and not callable(given.inputs) and len({side.counts.inputs for side in sides}) == 1:
+            raise NnperfError(f"{subject.name} gets the same inputs at every size. Check the axes' names in dims.")
+        return sweeping.swept(given, sides, count_at, is_free=not callable(given.inputs))
+
+    def _generation(self, given: Given) -> Whole:
+        if is_call(given, self.settings):
+            from .generation import eager
+
+            return eager.load(given, self)
+        from .generation import loading
+
+        return loading.load(given, self)

@@ -37,7 +37,7 @@ def test_a_twin_holds_no_weight_bias_name_or_metadata():
     content = unpacked(model)
     assert b"secret" not in content and b"layer" not in content
     assert not any(tensor.raw_data or tensor.float_data for tensor in onnx.load_from_string(content).graph.initializer)
-    drawn = twin.load(gzip.compress(content), LIMIT)
+    (drawn,) = twin.load(gzip.compress(content), LIMIT)
     for original, stored in zip(model.graph.initializer, drawn.stored.values(), strict=True):
         assert not np.isclose(numpy_helper.to_array(original), stored.array(), rtol=1e-3, atol=0).all()
 
@@ -54,7 +54,7 @@ def test_weights_in_constant_nodes_and_subgraphs_are_left_out_too():
 def test_drawn_weights_have_the_recorded_spread():
     weight = np.random.default_rng(0).normal(3, 0.5, (300, 300)).astype("f4")
     model = make([node("MatMul", ["x", "w"], ["y"])], {"x": [1, 300]}, {"w": weight})
-    (drawn,) = (each.array() for each in twin.load(made(model), LIMIT).stored.values())
+    (drawn,) = (each.array() for each in twin.load(made(model), LIMIT)[0].stored.values())
     assert (drawn.mean(), drawn.std()) == pytest.approx((3, 0.5), rel=0.05)
 
 
@@ -174,7 +174,7 @@ def test_a_mutated_twin_loads_or_is_refused():
         content = bytearray(original)
         content[rng.randrange(len(content))] = rng.randrange(256)
         try:
-            model = twin.load(gzip.compress(content), 1 << 24)
+            (model,) = twin.load(gzip.compress(content), 1 << 24)
         except ValueError:
             continue
         loaded += 1

@@ -10,7 +10,8 @@ from examples import networks
 from pytest_nnperf import analyze
 from pytest_nnperf.core.settings import Settings
 from pytest_nnperf.subjects.onnx.counting.count import count
-from pytest_nnperf.subjects.onnx.model.load import load
+from pytest_nnperf.subjects.onnx.model.inputs import resolve
+from pytest_nnperf.subjects.onnx.model.load import open_model
 from tests.models import MICROSOFT, make, node, rand, run
 
 SCALE, ZERO = np.array(0.1, "f4"), np.array(0, "u1")
@@ -124,7 +125,8 @@ def test_against_its_spec_and_a_run(op_type, inputs, outputs, attributes, macs):
     )
     feeds = {name: value for name, value in zip(names, inputs, strict=True) if name}
     model = make([node(op_type, names, results, domain=MICROSOFT, **attributes)], feeds, outputs=results)
-    result = count(*load(model, feeds, None, Settings(), Path()), "input", Path())
+    opened, _ = open_model(model, [feeds], Settings(), Path())
+    result = count(opened, resolve(opened, feeds), "input", Path())
     assert (result.macs, result.uncounted) == (macs, ())
     try:
         real = run(model, feeds)

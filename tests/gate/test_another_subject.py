@@ -59,7 +59,9 @@ class Steps:
 def test_it_is_counted_timed_in_a_worker_and_judged(tmp_path, monkeypatch, steps, failures):
     (tmp_path / "steps_program.py").write_text(PROGRAM)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(loading, "load", lambda given, settings, root: (Steps(given.source, settings), None))
+    monkeypatch.setattr(
+        loading.Loader, "_graph", lambda self, given: self.counted(Steps(given.source, self.settings), None)
+    )
     found = compare(10, steps)
     assert [check.metric for check in found.failures] == failures
     assert "steps_program" not in sys.modules

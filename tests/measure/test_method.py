@@ -2,11 +2,12 @@
 
 import itertools
 import os
+import time
 
 import pytest
 
-from pytest_nnperf import compare
-from pytest_nnperf.measure import worker
+from pytest_nnperf import compare, profile
+from pytest_nnperf.measure import profiling, worker
 from pytest_nnperf.subjects.onnx.runtime.session import Session
 from tests import models
 
@@ -143,3 +144,11 @@ def test_a_large_unchanged_model_is_opened_once_unless_its_memory_is_asked_for(p
         project.test(marker + body)
         clock.calls.clear()
         assert project.run("--nnperf").ret == 0 and len(set(clock.calls)) == sessions
+
+
+def test_a_first_run_that_uses_up_the_time_never_stands_for_the_profile(clock, monkeypatch):
+    monkeypatch.setattr(profiling.time, "perf_counter", lambda real=time.perf_counter: real() + 100 * len(clock.calls))
+    runs = itertools.count()
+    clock.kernel_us = lambda spec, op_type: 5000 if next(runs) == 0 else 50
+    (op,) = profile(models.make([models.node("Relu", ["x"], ["y"])], {"x": [4]}), device="cpu").ops
+    assert (op.first_time_s, op.time_s) == pytest.approx((5e-3, 5e-5))

@@ -14,7 +14,7 @@ import pytest
 from pytest_nnperf import NnperfError, analyze, profile
 from pytest_nnperf.core.settings import Settings
 from pytest_nnperf.measure import processes, system, worker
-from pytest_nnperf.subjects import loading
+from pytest_nnperf.subjects.onnx.subject import load_onnx
 from tests import models
 from tests.models import make, node
 from tests.plugin.test_endings import wait_until
@@ -121,9 +121,8 @@ def test_no_worker_outlives_pytest(project, name, forks):
 
 
 def test_ops_that_may_be_written_in_python_stay_in_this_process(monkeypatch):
-    subject, _ = loading.load(
-        loading.Given(models.mlp()), Settings(device="cpu", custom_op_libraries=(__file__,)), Path()
-    )
+    settings = Settings(device="cpu", custom_op_libraries=(__file__,))
+    subject, _ = load_onnx(models.mlp(), [None], settings, Path(), is_old=False)
     assert not subject.program.in_this_process
     monkeypatch.setitem(sys.modules, "onnxruntime_extensions", sys)
     assert subject.program.in_this_process

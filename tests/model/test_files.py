@@ -14,6 +14,7 @@ from onnx import TensorProto, helper
 
 from pytest_nnperf import NnperfError, analyze, profile
 from pytest_nnperf.subjects.onnx.model import load, write
+from pytest_nnperf.subjects.onnx.model.inputs import resolve
 from tests import models
 from tests.models import make, node, rand
 
@@ -187,6 +188,7 @@ def test_a_mutated_file_is_counted_or_refused_and_never_crashes(model):
         for _ in range(rng.randint(1, 3)):
             content[rng.randrange(-150, min(len(content) - 150, 2500))] = rng.randrange(256)
         with contextlib.suppress(NnperfError):
-            count(*load.load(content, None, None, Settings(), Path()), "input", Path()).to_dict()
+            opened, _ = load.open_model(content, [None], Settings(), Path())
+            count(opened, resolve(opened), "input", Path()).to_dict()
             counted += 1
     assert 0 < counted < 600

@@ -50,14 +50,14 @@ def test_a_refused_twin_is_tried_again_by_every_update(project, clock):
 def test_tensors_that_were_equal_stay_equal_and_others_stay_apart():
     stored = {"a": rand(64, 64), "b": rand(64, 64), "c": rand(64, 64)[::-1].copy()}
     nodes = [node("MatMul", [x, w], [y]) for x, w, y in ("xap", "pbq", "qcy")]
-    a, b, c = (each.array() for each in twin.load(made(make(nodes, {"x": [1, 64]}, stored)), LIMIT).stored.values())
+    a, b, c = (each.array() for each in twin.load(made(make(nodes, {"x": [1, 64]}, stored)), LIMIT)[0].stored.values())
     assert (a == b).all() and (a != c).any()
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f2", "u1"])
 def test_a_weight_is_drawn_the_same_in_pieces_as_whole(dtype):
     model = make([node("MatMul", ["x", "w"], ["y"])], {"x": [1, 700]}, {"w": rand(700, 999, dtype=dtype)})
-    (drawn,) = twin.load(made(model), LIMIT).stored.values()
+    (drawn,) = twin.load(made(model), LIMIT)[0].stored.values()
     assert b"".join(drawn.chunks()) == drawn.array().tobytes()
 
 

@@ -20,23 +20,25 @@ from tests import models
 V1, V2 = (Path(__file__).parent / name for name in ("v1", "v2"))
 MEMBERS = {
     "Result": "model macs flops elementwise_flops params weight_bytes peak_activation_bytes memory_bytes ops uncounted "
-    "depends_on_values inputs outputs peak_tensors notes timing profile view to_dict peak_rss_bytes graph_breaks",
+    "depends_on_values inputs outputs peak_tensors notes timing profile view to_dict peak_rss_bytes graph_breaks "
+    "curves kv_cache_bytes first_token_s per_token_s tokens_per_s prefill decode",
     "Op": "name op_type domain scope source stack attributes dtype input_shapes output_shapes macs flops "
     "elementwise_flops params weight_bytes output_bytes workspace_bytes live_bytes calls parent producers "
     "depends_on_values uncounted time_s cpu_time_s accelerator_time_s mean_time_s first_time_s start_s device kernel "
     "fused_into",
     "Timing": "device runtime threads session_start_s first_run_s warmup_runs count min_s median_s mean_s p95_s max_s "
     "stdev_s samples_s transfer_s p99_s",
-    "Comparison": "passed checks op_diff old new notes failures view to_dict",
-    "Check": "metric kind verdict baseline current ratio tolerance interval note",
+    "Comparison": "passed checks op_diff old new notes failures view to_dict parts",
+    "Check": "metric kind verdict baseline current ratio tolerance interval note part",
     "OpChange": "name op_type change old new delta error_added time_saved_s",
+    "Sweep": "view sizes growth",
     "Cost": "macs elementwise_flops workspace_bytes",
     "OpCall": "attr has shape size output_shape output_size input_shapes output_shapes",
 }
 SETTINGS = (
     "baseline_dir baseline baseline_python tolerance device threads optimization provider_options max_time runs warmup "
     "delay outputs machine fail_on allow_uncounted conv_transpose custom_op_libraries cache_dir "
-    "twin session_options parity runtime against"
+    "twin session_options parity runtime against genai_config"
 )
 VIEW_OPTIONS = (
     "select order_by depth top min_time min_flops min_bytes min_params start show hide op_types devices step "
@@ -50,6 +52,7 @@ COLUMNS = (
 
 def test_the_public_names():
     functions = {"analyze", "profile", "compare", "register_formula", "NnperfError", "NnperfWarning"}
+    functions |= {"sweep", "generate"}
     assert set(pytest_nnperf.__all__) == functions | set(MEMBERS)
     assert all(getattr(pytest_nnperf, name) for name in pytest_nnperf.__all__)
 
@@ -67,6 +70,10 @@ def test_the_public_members(name):
         (pytest_nnperf.analyze, "model inputs dims setup settings"),
         (pytest_nnperf.profile, "model inputs dims setup settings"),
         (pytest_nnperf.compare, "old new inputs dims timing setup settings"),
+        (pytest_nnperf.sweep, "model inputs dims timing setup settings"),
+        (pytest_nnperf.generate, "model inputs prompt_tokens new_tokens batch dims timing settings"),
+        (Gate.sweep, "self model inputs dims name reference setup settings"),
+        (Gate.generate, "self model inputs prompt_tokens new_tokens batch dims name reference settings"),
         (pytest_nnperf.register_formula, "op_type function domain shapes revision"),
         (pytest_nnperf.Result.view, "self kind format options"),
         (Gate.__call__, "self model inputs name dims reference setup settings"),

@@ -21,11 +21,13 @@ from typing import Any
 
 import pytest
 
+from ...core.checks import Comparison
 from ...core.errors import NnperfError
-from ...core.results import Result, Timing
+from ...core.results import Timing
 from ...core.serial import from_plain
 from ...core.settings import Settings
-from ...gate.sides import open_side
+from ...gate.parts import combined
+from ...gate.sides import open_whole
 from ...references.code import capture
 from ...subjects import loading
 from ...subjects.base import Sample
@@ -33,10 +35,11 @@ from ...subjects.call.hosted import FIRST_CALL, NO_SUCH_TEST, TestToRun
 from ...subjects.call.invocation import seed_everything, using_threads
 from ...subjects.call.runner import CallRunner, Spec
 from ...subjects.call.watching import Recorder
-from ...subjects.loading import Given
+from ...subjects.given import Given
 from .. import markers
 from ..flags import HOST
 from ..outcome import failure_line, identify
+from ..surface import Fixture
 from .trees import Trees
 
 Serve = Callable[[Any], None]
@@ -127,41 +130,44 @@ class _Host:
 
     pytest_runtest_logreport = pytest_collectreport
 
-    def gate(self, item: pytest.Item) -> Callable[..., Result]:
-        """Stands in for the fixture. The test's earlier calls of it are only counted."""
+    def gate(self, item: pytest.Item) -> Fixture:
+        return _StandIn(item, self._test, self._serve)
 
-        def call(
-            model: Any,
-            inputs: Any = None,
-            *,
-            name: str | None = None,
-            dims: Any = None,
-            reference: Any = None,
-            setup: Any = None,
-            **settings: Any,
-        ) -> Result:
-            chosen, root = markers.chosen_in_call(item, settings), item.config.rootpath
-            if self._test.name not in (name, FIRST_CALL):
-                with open_side(Given(model, inputs, dims, setup), chosen, root) as side:
-                    timing = self._test.timings.get(name or "")
-                    return replace(side.counts, timing=timing and from_plain(Timing, timing))
-            try:
-                self._take(Given(reference if self._test.is_reference else model, inputs, dims, setup), chosen, root)
-                self.has_served = True
-            except NnperfError as error:
-                self.refusal = error
+    def _serve(self, given: Given, settings: Settings, root: Path) -> None:
+        try:
+            self._take(given, settings, root)
+            self.has_served = True
+        except NnperfError as error:
+            self.refusal = error
+
+
+class _StandIn(Fixture):
+    """The test's earlier calls of the fixture are only counted."""
+
+    def __init__(self, item: pytest.Item, test: TestToRun, serve: Callable[[Given, Settings, Path], None]) -> None:
+        self._item, self._test, self._serve = item, test, serve
+
+    def _measure(self, given: Given, name: str | None, reference: Any, settings: dict[str, Any]) -> Comparison:
+        chosen, root = markers.chosen_in_call(self._item, settings), self._item.config.rootpath
+        if self._test.name in (name, FIRST_CALL):
+            self._serve(replace(given, source=reference) if self._test.is_reference else given, chosen, root)
             pytest.skip("its call has been measured")
-
-        return call
+        with open_whole(given, chosen, root) as whole:
+            timings = [self._test.timings.get(name or "", {}).get(side.part) for side in whole.parts]
+            results = (
+                replace(side.counts, timing=timing and from_plain(Timing, timing))
+                for side, timing in zip(whole.parts, timings, strict=True)
+            )
+            return combined(whole, [Comparison(result) for result in results])
 
 
 def _serve_call(
-    serve: Serve, trees: Trees, spec: Spec, started: Sample, given: Given, settings: Settings, root: Path
+    serve: Serve, trees: Trees, spec: Spec, part: str, started: Sample, given: Given, settings: Settings, root: Path
 ) -> None:
     opening = Sample(time.perf_counter() - started.wall_s, time.thread_time() - started.cpu_s)
-    if not loading.is_call(given.source, settings):
+    if not loading.is_call(given, settings):
         raise NnperfError("it measures no call there.")
-    call = loading.as_invocation(given, root)
+    call = loading.invocation_of(given, part, root)
     trees.check()
     call.evaluate()
     gc.freeze()  # Otherwise one full collection, of all that the test has built, lands on the same call each round.
@@ -170,9 +176,9 @@ def _serve_call(
 
 
 def _capture(serve: Serve, trees: Trees, folder: str, given: Given, settings: Settings, root: Path) -> None:
-    with open_side(given, settings, root) as side:
-        trees.check(also=capture.files_of(side))
-        capture.save(side, Path(folder), Path(trees.own))
+    with open_whole(given, settings, root) as whole:
+        trees.check(also=capture.files_of(whole))
+        capture.save(whole, Path(folder), Path(trees.own))
     serve(SimpleNamespace(runtime="", opening=Sample(0, 0)))
 
 
@@ -203,7 +209,7 @@ def host(
     else:
         assert spec
         started = Sample(time.perf_counter(), time.thread_time())
-        plugin = _Host(wanted, partial(_serve_call, serve, places, Spec(**spec), started))
+        plugin = _Host(wanted, partial(_serve_call, serve, places, Spec(**spec), wanted.part, started))
     with using_threads(spec["threads"]) if spec else contextlib.nullcontext():
         pytest.main([*arguments, *wanted.options, *_FIXED_OPTIONS.split()], [plugin])
     del ballast

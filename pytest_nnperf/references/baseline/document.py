@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import textwrap
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from ...core.settings import Settings, TwinKind
 
 SCHEMA_VERSION = 2
 MAX_OPS = 500_000
+_IF_SET = ("code", "part")
 _OP_FIELDS = (
     "name", "op_type", "domain", "scope", "source", "attributes", "dtype", "input_shapes", "output_shapes", "macs",
     "elementwise_flops", "params", "weight_bytes", "output_bytes", "workspace_bytes", "calls", "parent",
@@ -92,6 +94,15 @@ class Baseline:
     """Whether each output was finite. None if the model was not run."""
     code: Code | None = field(default=None, metadata=_FROM_FORMAT_2)
     """Only the file of a call has this key."""
+    part: str = field(default="", metadata=_FROM_FORMAT_2)
+    """Of a sweep or a generation, whose file is that of its largest size or its last phase."""
+    parts: tuple[Baseline, ...] = field(default=(), metadata={"stored": False, **_FROM_FORMAT_2})
+    """The others. In the file, each has its ops, and those keys in which it differs."""
+
+    @property
+    def every_part(self) -> tuple[Baseline, ...]:
+        """The file's own comes last."""
+        return (*self.parts, replace(self, parts=()))
 
 
 def op_entry(op: Op) -> dict[str, Any]:
@@ -99,32 +110,51 @@ def op_entry(op: Op) -> dict[str, Any]:
     return {name: to_plain(value) for name in _OP_FIELDS if (value := getattr(op, name)) != _DEFAULTS[name]}
 
 
-def dump(baseline: Baseline) -> bytes:
-    """Sorted keys and one op per line, for reading in review."""
+def _document(baseline: Baseline) -> dict[str, Any]:
     counts = baseline.counts
     own = (each.name for each in fields(Baseline) if each.metadata.get("since", 1) <= baseline.schema_version)
-    header = {name: to_plain(getattr(baseline, name)) for name in own if name not in ("counts", "code")} | {
+    data: dict[str, Any] = {
+        name: to_plain(getattr(baseline, name)) for name in own if name not in ("counts", "parts")
+    } | {
         "counts": {metric.name: value for metric in COUNTS if (value := metric.of(counts)) is not None},
         "inputs": to_plain(counts.inputs),
         "outputs": to_plain(counts.outputs),
         "ops": [op_entry(op) for op in counts.ops],
     }
-    if baseline.code:
-        header["code"] = to_plain(baseline.code)
+    if baseline.part:
+        data["curves"] = to_plain(counts.curves)
+    if data.get("committed") and not data["committed"].get("genai_config", True):
+        del data["committed"]["genai_config"]
+    return {key: value for key, value in data.items() if value or key not in _IF_SET}
 
-    def line(value: object) -> str:
-        return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
 
+def _line(value: object) -> str:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
+
+
+def _text(data: dict[str, Any]) -> str:
     def entry(key: str, value: Any) -> str:
-        if value and key in ("inputs", "outputs", "ops"):
-            return f'  "{key}": [\n' + ",\n".join(f"    {line(item)}" for item in value) + "\n  ]"
+        if value and key in ("inputs", "outputs", "ops", "curves", "parts"):
+            items = map(_text if key == "parts" else _line, value)
+            return "[\n" + textwrap.indent(",\n".join(items), "  ") + "\n]"
         if value and key in ("counts", "times"):
-            return f'  "{key}": {{\n' + ",\n".join(f"    {line(k)}: {line(value[k])}" for k in sorted(value)) + "\n  }"
-        if key == "code":
-            return f'  "{key}": ' + json.dumps(value, sort_keys=True, indent=2).replace("\n", "\n  ")
-        return f'  "{key}": {line(value)}'
+            return "{\n" + ",\n".join(f"  {_line(name)}: {_line(value[name])}" for name in sorted(value)) + "\n}"
+        is_long = key == "code" or (key == "committed" and value and "genai_config" in value)
+        return json.dumps(value, sort_keys=True, indent=2) if is_long else _line(value)
 
-    return ("{\n" + ",\n".join(entry(key, header[key]) for key in sorted(header)) + "\n}\n").encode()
+    return (
+        "{\n" + textwrap.indent(",\n".join(f'"{key}": {entry(key, data[key])}' for key in sorted(data)), "  ") + "\n}"
+    )
+
+
+def dump(baseline: Baseline) -> bytes:
+    """Sorted keys and one op per line, for reading in review."""
+    data = _document(baseline)
+    others = [
+        {key: value for key, value in _document(part).items() if key == "ops" or value != data[key]}
+        for part in baseline.parts
+    ]
+    return (_text(data | ({"parts": others} if others else {})) + "\n").encode()
 
 
 def parse(content: bytes, known_ops: dict[str, Op] | None = None) -> Baseline:
@@ -136,6 +166,11 @@ def parse(content: bytes, known_ops: dict[str, Op] | None = None) -> Baseline:
             f"it is in format version {version}, from a newer pytest-nnperf than this one, which reads up to "
             f"{SCHEMA_VERSION}; upgrade pytest-nnperf"
         )
+    baseline, others = _baseline(data, known_ops), data.pop("parts", [])
+    return replace(baseline, parts=tuple(_baseline(data | each, known_ops) for each in others))
+
+
+def _baseline(data: Any, known_ops: dict[str, Op] | None) -> Baseline:
     entries = data.get("ops") if isinstance(data, dict) else None
     # Checking thousands of ops against the schema takes seconds. `_op` makes the same checks quickly.
     if problem := schemas.violation("baseline", data | {"ops": []} if isinstance(entries, list) else data):
@@ -145,8 +180,9 @@ def parse(content: bytes, known_ops: dict[str, Op] | None = None) -> Baseline:
     # A count that the file lacks keeps its default, None, and is not compared.
     totals = {name: value for name, value in data["counts"].items() if name in _RESULT_FIELDS}
     counts: dict[str, Any] = totals | {"model": "baseline", "macs": data["counts"]["flops"] // 2, "ops": []}
+    counts |= {key: data.get(key, []) for key in ("inputs", "outputs", "curves")}
     try:
-        baseline = from_plain(Baseline, data | {"counts": counts | {key: data[key] for key in ("inputs", "outputs")}})
+        baseline = from_plain(Baseline, data | {"counts": counts})
         ops = tuple(_op(entry, index, known_ops) for index, entry in enumerate(data["ops"]))
         committed = baseline.committed and Settings().merged(baseline.committed, "committed").running()
     except (TypeError, NnperfError) as error:

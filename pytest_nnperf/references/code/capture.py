@@ -2,29 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...core.results import Result, TensorInfo
+from ...core.results import TensorInfo
 from ...core.scratch import ScratchFiles
 from ...core.settings import Settings
 from ...measure.worker import start_worker
-from ...subjects.base import Failure, Recipe, Side
+from ...subjects.base import Failure, Recipe, Side, Whole
 from ...subjects.call.common import SLOWEST_START_S, CallDevice
 from ...subjects.call.counting import Findings
 from ...subjects.call.hosted import HostedCall, Origin
 from ...subjects.call.sources import Owner, module_files, owner_of
 from ...subjects.call.subject import CallSubject
+from ...subjects.generation import phases
 
 _FILE = "subject.pickle"
 
 
 class _Graph(NamedTuple):
-    file: Path
+    files: tuple[Path, ...]
     inputs: dict[str, Any]
     """The arrays that were given, and the shapes of the others."""
+
+
+class _Generation(NamedTuple):
+    files: tuple[Path, ...]
+    request: Any
 
 
 class _Call(NamedTuple):
@@ -38,38 +46,66 @@ class _Inputs(NamedTuple):
     infos: tuple[TensorInfo, ...]
 
 
+class _Part(NamedTuple):
+    side: Side
+    """Without its subject and its case."""
+    settings: Settings
+    kind: _Graph | _Generation | _Call
+
+
 @dataclass(frozen=True)
 class Captured:
-    counts: Result
-    settings: Settings
-    kind: _Graph | _Call
+    whole: Whole
+    """Without its parts."""
+    parts: tuple[_Part, ...]
     modules: tuple[str, ...]
     """Those of installed packages that the test imported."""
 
+    @property
+    def settings(self) -> Settings:
+        """As the test gave them, and not as one phase has them."""
+        return self.parts[0].settings.under({})
 
-def files_of(side: Side) -> list[str]:
-    """What a graph is read from, if that is a file."""
-    subject: Any = side.subject
-    return [str(subject.model.file)] if not subject.is_call and subject.model.file else []
+
+def _graphs(whole: Whole) -> Any:
+    return getattr(whole.main.subject, "graphs", ())
 
 
-def save(side: Side, folder: Path, tree: Path) -> None:
-    """In the worker. A file outside the revision's tree may be a fixture's, and go with it, so it is copied."""
-    subject: Any = side.subject
+def files_of(whole: Whole) -> list[str]:
+    """What its graphs are read from, if those are files."""
+    return [str(files.model.file) for files in _graphs(whole) if files.model.file]
+
+
+def _lasting_file(files: Any, path: Path, tree: Path) -> Path:
+    """A file outside the revision's tree may be a fixture's, and go with it, so it is copied."""
+    from ...subjects.onnx.model.write import write_copy
+
+    if files.model.file and files.model.file.is_relative_to(tree):
+        return Path(files.model.file)
+    write_copy(files.model, path, external_data=files.external_data)
+    return path
+
+
+def save(whole: Whole, folder: Path, tree: Path) -> None:
+    """In the worker."""
     folder.mkdir()
-    if isinstance(subject, CallSubject):
-        kind: _Graph | _Call = _Call(subject.findings, subject.device)
-    else:
-        from ...subjects.onnx.model.write import write_copy
+    files = tuple(_lasting_file(each, folder / f"{index}.onnx", tree) for index, each in enumerate(_graphs(whole)))
 
-        case: Any = side.case
-        file = subject.model.file
-        if not (file and file.is_relative_to(tree)):
-            file = folder / "model.onnx"
-            write_copy(subject.model, file, external_data=subject.files.external_data)
-        kind = _Graph(file, {name: shape for name, (_, shape) in case.types.items()} | case.given)
+    def kind(subject: Any, case: Any) -> _Graph | _Generation | _Call:
+        if isinstance(subject, CallSubject):
+            return _Call(subject.findings, subject.device)
+        if whole.is_generation:
+            return _Generation(files, case)
+        return _Graph(files, {name: shape for name, (_, shape) in case.types.items()} | case.given)
+
+    nothing: Any = None
+    parts = tuple(
+        _Part(side._replace(subject=nothing, case=nothing), side.subject.settings, kind(side.subject, side.case))
+        for side in whole.parts
+    )
     installed = (name for name, file in module_files().items() if owner_of(file) in (Owner.LIBRARY, Owner.FRAMEWORK))
-    (folder / _FILE).write_bytes(pickle.dumps(Captured(side.counts, subject.settings, kind, tuple(installed))))
+    captured = Captured(replace(whole, parts=(), count_at=None), parts, tuple(installed))
+    (folder / _FILE).write_bytes(pickle.dumps(captured))
 
 
 class _Wanted(NamedTuple):
@@ -91,19 +127,33 @@ def take(origin: Origin, label: str, settings: Settings, files: ScratchFiles) ->
     return captured
 
 
-def as_side(captured: Captured, origin: Origin, label: str, today: Settings, files: ScratchFiles) -> Side:
+def as_whole(captured: Captured, origin: Origin, label: str, today: Settings, files: ScratchFiles) -> Whole:
     """It runs with the settings that were committed with it, and is judged by today's. `files` closes it."""
-    settings = today.as_recorded(captured.settings.committed())
-    counts = replace(captured.counts, model=f"{captured.counts.model} at {label}")
-    if isinstance(captured.kind, _Call):
-        return Side(HostedCall(counts.model, settings, files, *captured.kind, origin), _Inputs(counts.inputs), counts)
-    from ...subjects.onnx.model.inputs import resolve
-    from ...subjects.onnx.model.load import read_file
-    from ...subjects.onnx.runtime.files import Files
-    from ...subjects.onnx.subject import OnnxSubject
 
-    model = replace(read_file(captured.kind.file), name=counts.model)
-    settings = replace(settings, custom_op_libraries=captured.settings.custom_op_libraries)
-    subject = OnnxSubject(Files(model), settings, Path(origin.test.root))
-    files.callback(subject.close)
-    return Side(subject, resolve(model, captured.kind.inputs), counts)
+    @cache
+    def graph(path: Path, name: str) -> Any:
+        from ...subjects.onnx.model.load import read_file
+        from ...subjects.onnx.runtime.files import Files
+
+        return files.enter_context(contextlib.closing(Files(replace(read_file(path), name=name))))
+
+    def side(part: _Part) -> Side:
+        settings, kind = today.as_recorded(part.settings.committed()), part.kind
+        counts = replace(part.side.counts, model=f"{part.side.counts.model} at {label}")
+        if captured.whole.total:
+            settings = phases.settings_for(part.side.part, phases.lengths_of(counts.inputs), settings)
+        if isinstance(kind, _Call):
+            call = HostedCall(counts.model, settings, files, *kind, origin.of_part(part.side.part))
+            return part.side._replace(subject=call, case=_Inputs(counts.inputs), counts=counts)
+        from ...subjects.generation.subject import Phase
+        from ...subjects.onnx.subject import OnnxSubject
+
+        settings = replace(settings, custom_op_libraries=part.settings.custom_op_libraries)
+        graphs, root = tuple(graph(path, counts.model) for path in kind.files), Path(origin.test.root)
+        if isinstance(kind, _Generation):
+            phase = Phase(counts.model, part.side.part, graphs, settings, root, settings.genai_config)
+            return part.side._replace(subject=phase, case=kind.request, counts=counts)
+        subject = OnnxSubject(graphs[0], settings, root)
+        return part.side._replace(subject=subject, case=subject.case(kind.inputs), counts=counts)
+
+    return replace(captured.whole, parts=tuple(map(side, captured.parts)))

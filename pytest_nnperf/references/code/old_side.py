@@ -76,7 +76,7 @@ def in_checkout(revisions: Revisions, checkout: Checkout, baseline: Baseline, ne
         settings=subject.settings.as_recorded(baseline.committed or {}),
         origin=revisions.in_checkout(subject.origin.of_test(baseline.test, baseline.name), checkout),
     )
-    return OldCode(Side(old, new.case, baseline.counts), tuple(checkout.notes))
+    return OldCode(new._replace(subject=old, counts=baseline.counts), tuple(checkout.notes))
 
 
 def _uses_a_new_file(project: Project, repository: Repository, commit: str, code: Code) -> bool:

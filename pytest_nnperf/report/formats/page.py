@@ -7,8 +7,9 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from ...core.checks import Record
-from .. import charts, grouping
+from ...core.checks import Comparison, Part, Record
+from ...gate.parts import worst
+from .. import charts, generation, grouping, sweep
 from ..options import Options
 from ..run import Run, needs_a_look, overview, stale_blocks, tally
 from ..summary import advice, headline, totals
@@ -31,8 +32,8 @@ def _template() -> Any:
     return environment.get_template("page.html")
 
 
-def _section(record: Record, options: Options, in_full: bool) -> dict[str, Any]:
-    comparison = record.comparison
+def _detail(label: str, comparison: Comparison, options: Options, in_full: bool) -> dict[str, Any]:
+    """The pictures and tables of one model, size or phase."""
     result, old = comparison.result, comparison.reference
     pairs = grouping.accounted_pairs(result, old, options)
     figure, bars = charts.flame(result, old, pairs)
@@ -44,23 +45,9 @@ def _section(record: Record, options: Options, in_full: bool) -> dict[str, Any]:
     kinds = ["op", "graph"]
     if in_full:
         kinds += ["scope", "code"] if any(op.stack for op in result.rows) else ["scope"]
-    checks_decided = comparison.checks and (record.outcome == "passed" or not comparison.passed)
     listed = options if in_full else replace(options, top=25, order_by="time" if result.profile else "flops")
     return {
-        "title": record.title,
-        "status": "accepted"
-        if record.accepted and comparison.passed
-        else status(comparison).value
-        if checks_decided
-        else record.outcome,
-        "style": "fail" if record.failed else "look" if needs_a_look(record) else "pass",
-        "has_verdict": bool(comparison.checks) or record.outcome != "passed",
-        "open": in_full,
-        "headline": headline(result),
-        "blocks": [
-            *record_blocks(record, None),
-            *(Text(f"Advice: {line}") for line in advice(result)),
-        ],
+        "label": label,
         "flame": {
             "figure": figure,
             "bars": bars,
@@ -72,6 +59,33 @@ def _section(record: Record, options: Options, in_full: bool) -> dict[str, Any]:
             replace(totals(result, old), title="Totals"),
             *(View(kind, result, compared, listed, own).table() for kind in kinds),
         ],
+    }
+
+
+def _overall(comparison: Comparison) -> list[Any]:
+    """What follows the verdict. A list stands for a row of charts."""
+    if comparison.is_sweep:
+        return [sweep.growth_line(comparison), charts.against_size(comparison)]
+    if comparison.parts:
+        rates = map(Text, generation.rates(comparison))
+        return [generation.phases_table(comparison), *rates, *generation.advice(comparison)]
+    return [Text(f"Advice: {line}") for line in advice(comparison.result)]
+
+
+def _section(record: Record, options: Options, in_full: bool) -> dict[str, Any]:
+    comparison = record.comparison
+    checks_decided = comparison.checks and (record.outcome == "passed" or not comparison.passed)
+    state = status(comparison).value if checks_decided else record.outcome
+    parts = [worst(comparison.parts)] if comparison.is_sweep else comparison.parts or [Part("", comparison)]
+    return {
+        "title": record.title,
+        "status": "accepted" if record.accepted and comparison.passed else state,
+        "style": "fail" if record.failed else "look" if needs_a_look(record) else "pass",
+        "has_verdict": bool(comparison.checks) or record.outcome != "passed",
+        "open": in_full,
+        "headline": headline(comparison.result),
+        "blocks": [*record_blocks(record, None), *_overall(comparison)],
+        "details": [_detail(part.label, part.comparison, options, in_full) for part in parts],
     }
 
 

@@ -40,9 +40,9 @@ def _named(run: Run) -> dict[str, Result]:
     titles = [record.title for record in run.records]
     named = {}
     for record in sorted(run.records, key=lambda each: each.title):
-        result = record.comparison.result
-        has_namesake = titles.count(record.title) > 1 and result.timing
-        named[f"{record.title} on {result.timing.device}" if has_namesake and result.timing else record.title] = result
+        for title, result in record.results().items():
+            has_namesake = titles.count(record.title) > 1
+            named[f"{title} on {result.timing.device}" if has_namesake and result.timing else title] = result
     return named
 
 

@@ -38,8 +38,10 @@ class TestToRun:
     """This run's whole command line, for the options that the project itself adds."""
     is_reference: bool = False
     """Whether it is that call's `reference=` that is wanted."""
+    part: str = ""
+    """Which size or phase of it."""
     timings: Mapping[str, Any] = field(default_factory=dict)
-    """Of the test's earlier calls, by name, for it to assert on."""
+    """Of the test's earlier calls, by name and then by part, for it to assert on."""
 
     @property
     def file(self) -> str:
@@ -58,6 +60,9 @@ class Origin:
     def of_test(self, test: str, name: str | None) -> Origin:
         """For a revision in which it had another name."""
         return replace(self, test=replace(self.test, test=test, name=name))
+
+    def of_part(self, part: str) -> Origin:
+        return replace(self, test=replace(self.test, part=part))
 
     def arguments(self, temporary: str) -> dict[str, Any]:
         return {"test": asdict(self.test), "trees": self.trees, "temporary": temporary}

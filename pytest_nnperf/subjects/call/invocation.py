@@ -65,7 +65,8 @@ class Invocation:
     def infos(self) -> tuple[TensorInfo, ...]:
         return tuple(values.describe(name, value, is_input=True) for name, value in self.inputs)
 
-    def prepare(self) -> None:
+    def prepare(self, *, is_recorded: bool = False) -> None:
+        """`is_recorded` says that the call will be counted or profiled."""
         if self.setup:
             self.setup()
 

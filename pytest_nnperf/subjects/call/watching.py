@@ -39,7 +39,7 @@ class Recorder:
     def record(self, call: Invocation, *, timed: bool = False, on_result: Callable[[Any], object] = id) -> Recording:
         """The collector is paused, so that the moment when a tensor is freed does not depend on its luck."""
         recording = Recording(self._settings.conv_transpose, FunctionTimes() if timed else None)
-        call.prepare()
+        call.prepare(is_recorded=True)
         loaded, watcher = [name in sys.modules for name in _WATCHED], None
         with collector_paused():
             with contextlib.ExitStack() as stack:

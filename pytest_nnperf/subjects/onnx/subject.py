@@ -21,10 +21,10 @@ from .model import digests, roles
 from .model.build import MissingWeightsError
 from .model.graph import Model
 from .model.inputs import Feeds, resolve
-from .model.load import load
+from .model.load import open_model
 from .runtime import devices, messages, own_session, probes, profiler, session, trace
 from .runtime.devices import Device
-from .runtime.files import Files, Purpose
+from .runtime.files import Files, ModelFile, Purpose
 from .runtime.observe import observations
 from .runtime.providers import import_onnxruntime
 
@@ -62,6 +62,26 @@ class OnnxSubject:
     def apart(self) -> OnnxSubject:
         return self
 
+    @property
+    def graphs(self) -> tuple[Files, ...]:
+        return (self.files,)
+
+    def with_graphs(self, graphs: Sequence[Files], settings: Settings, python: str | None) -> OnnxSubject:
+        """Raises ValueError if they cannot stand in for its own."""
+        if len(graphs) > 1:
+            raise ValueError("it is a generation, and the test no longer measures one")
+        return replace(self, files=graphs[0], settings=settings, python=python)
+
+    def op_types(self) -> list[str]:
+        return [node.op_type for node in self.model.nodes]
+
+    def case(self, inputs: Any, dims: Any = None, *, is_old: bool = False) -> Feeds:
+        return resolve(self.model, inputs, dims, self.root, is_old=is_old)
+
+    def count_without_running(self, case: Feeds) -> Result:
+        """An op whose shapes only a run could show is left uncounted."""
+        return count(self.model, case, self.settings.conv_transpose, self.root)
+
     def count(self, case: Feeds, start_worker: StartWorker) -> Result:
         observe = partial(self._observe, case=case, start_worker=start_worker)
         return count(self.model, case, self.settings.conv_transpose, self.root, observe)
@@ -94,12 +114,8 @@ class OnnxSubject:
         return revisions(self.model)
 
     def identify(self, case: Feeds) -> Identity:
-        try:
-            weights = digests.tensors_digest(self.model.stored.values())
-        except MissingWeightsError:
-            weights = None
         inputs = digests.arrays_digest(case.given.values())  # The others follow from their shapes.
-        return Identity(digests.graph_digest(self.model), weights, inputs, self.files.external_data)
+        return Identity(self.files.graph_sha256, self.files.weights_sha256, inputs, self.files.external_data)
 
     @property
     def device(self) -> Device:
@@ -124,36 +140,30 @@ class OnnxSubject:
     def calls_differ(self, counts: Result) -> bool:
         return self.is_random and counts.depends_on_values
 
-    def open(self, case: Feeds, worker: Worker, *, seed: int = 0, profiling: bool = False) -> Runner:
-        spread = _spread(seed)
+    def open(self, case: Feeds, worker: Worker, *, seed: int = 0, profiling: bool = False, **spec: Any) -> Runner:
+        """`spec` has further fields of `session.Spec`."""
+        spec["seed"] = _spread(seed)
         if not profiling:
-            return self._open(case, worker, Purpose.TIMING, seed=spread)
+            return self._open(case, worker, Purpose.TIMING, **spec)
         try:
-            return self._open(case, worker, Purpose.PROFILING, seed=spread, saves_optimized=not self.device.compiles)
+            return self._open(case, worker, Purpose.PROFILING, saves_optimized=not self.device.compiles, **spec)
         except RunnerError as error:
             if error.failure is not Failure.LOAD:
                 raise
-        return self._open(case, worker, Purpose.PROFILING, seed=spread)  # A graph with compiled nodes cannot be saved.
+        return self._open(case, worker, Purpose.PROFILING, **spec)  # A graph with compiled nodes cannot be saved.
 
     def _open(self, case: Feeds, worker: Worker, purpose: Purpose, **spec: Any) -> Runner:
         """Tries each form of the model in turn. If none opens, the first refusal is the one to act on."""
-        explain = partial(messages.explain, self.model, self.device, self.settings, self.python)
         refusals = []
         try:
             for form in self.files.forms(purpose):
-                file = self.files.get(form, purpose)
-                spec["weights_folder"] = file.weights_folder and str(file.weights_folder)
                 if purpose in (Purpose.PROFILING, Purpose.OBSERVING):
                     folder = self.files.new_path("profile")
                     folder.mkdir()
                     spec["profile_folder"] = str(folder)
-                arguments = {
-                    "spec": asdict(self.device.spec(file.path, self.files.folder / "engines", self.settings, **spec)),
-                    "inputs_file": str(self.files.inputs(case)),
-                    "types": {name: dtype for name, (dtype, _) in case.types.items()},
-                }
+                arguments = self.arguments(self.files.get(form, purpose), case, **spec)
                 try:
-                    return worker.open(Recipe(self, arguments, explain, self._start_s()))
+                    return worker.open(Recipe(self, arguments, self.explain, self.start_s()))
                 except RunnerError as error:
                     if error.failure is not Failure.LOAD:
                         raise
@@ -162,7 +172,19 @@ class OnnxSubject:
             refusals.append(str(error))
         raise RunnerError(refusals[0], Failure.LOAD, self.name)
 
-    def _start_s(self) -> float:
+    def arguments(self, file: ModelFile, case: Feeds, **spec: Any) -> dict[str, Any]:
+        """Those of `session.open_runner`."""
+        spec["weights_folder"] = file.weights_folder and str(file.weights_folder)
+        return {
+            "spec": asdict(self.device.spec(file.path, self.files.folder / "engines", self.settings, **spec)),
+            "inputs_file": str(self.files.inputs(case)),
+            "types": {name: dtype for name, (dtype, _) in case.types.items()},
+        }
+
+    def explain(self, failure: Failure, text: str) -> str:
+        return messages.explain(self.model, self.device, self.settings, self.python, failure, text)
+
+    def start_s(self) -> float:
         if self.device.compiles:
             return _SLOWEST_COMPILATION_S
         loading_s = sum(each.nbytes for each in self.model.stored.values()) / _SLOWEST_LOADING_BYTES_PER_S
@@ -212,13 +234,14 @@ def device_limits(device: str, threads: int, start_worker: StartWorker) -> Roofl
 
 
 def load_onnx(
-    source: Any, inputs: Any, dims: Any, settings: Settings, root: Path, *, is_old: bool
-) -> tuple[OnnxSubject, Feeds]:
+    source: Any, examples: Sequence[Any], settings: Settings, root: Path, *, is_old: bool
+) -> tuple[OnnxSubject, list[Any]]:
+    """`examples` has the inputs of each size. They come back in the form that the graph takes."""
     if own_session.is_session(source):
         source, own = own_session.model_and_settings(source)
         settings = settings.with_subjects_own(own, "the InferenceSession")
     own_session.check_entry_names(settings)
     libraries = tuple(str(find_file(path, root, "custom-op library")) for path in settings.custom_op_libraries)
     settings = replace(settings, custom_op_libraries=libraries)
-    model, feeds = load(source, inputs, dims, settings, root, is_old=is_old)
-    return OnnxSubject(Files(model), settings, root, settings.baseline_python if is_old else None), feeds
+    model, inputs = open_model(source, examples, settings, root)
+    return OnnxSubject(Files(model), settings, root, settings.baseline_python if is_old else None), inputs

@@ -84,11 +84,11 @@ def _run(module: Any, args: Any, kwargs: Any, recorder: _Recorder) -> Any:
         return module(*args, **kwargs)
 
 
-def fingerprint(source: Any, args: Any, kwargs: Any) -> str | None:
+def fingerprint(source: Any, args: Any, kwargs: Any, open_axes: object = ()) -> str | None:
     """None if the module cannot be keyed, and so must not be cached."""
     recorder = _Recorder()
     try:
-        recorder.add(_REVISION, torch.__version__, metadata.version("onnxscript"), onnx.__version__)
+        recorder.add(_REVISION, torch.__version__, metadata.version("onnxscript"), onnx.__version__, open_axes)
         recorder.know((args, kwargs), by_value=False)
         recorder.know(dict(source.state_dict() if callable(source.state_dict) else source.state_dict), by_value=True)
         if isinstance(source, torch.export.ExportedProgram):

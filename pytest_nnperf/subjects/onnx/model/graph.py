@@ -216,3 +216,8 @@ def declared_dims(declared: TypeProto | None) -> list[int | str | None] | None:
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
         for dim in declared.tensor_type.shape.dim
     ]
+
+
+def axis_name(name: str, axis: int, dim: str | None) -> str:
+    """The key for an open axis in `dims`."""
+    return dim if dim and dim not in ("?", "None", "-1") else f"{name}[{axis}]"

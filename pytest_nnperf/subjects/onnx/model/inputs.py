@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import numbers
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,10 +14,11 @@ import numpy as np
 from ....core.errors import NnperfError, brief, nearest, suggest
 from ....core.results import Shape, TensorInfo
 from ....core.units import format_shape
+from ...given import is_whole
 from ...paths import read_npz
-from . import dtypes
+from . import decoder, dtypes
 from .generate import generate
-from .graph import Model, declared_dims
+from .graph import Model, axis_name, declared_dims
 
 Dims = Sequence[int | str | None]
 EXAMPLE_AXIS_SIZE = 64
@@ -48,11 +48,7 @@ class Feeds:
 
 
 def is_shape(value: object) -> bool:
-    return isinstance(value, tuple) and all(_is_whole(item) for item in value)
-
-
-def _is_whole(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return isinstance(value, tuple) and all(is_whole(item) for item in value)
 
 
 def _by_name(model: Model, inputs: Any, root: Path) -> dict[str, Any]:
@@ -130,26 +126,25 @@ def _check_shape(name: str, shape: Shape, dims: Dims | None) -> None:
     raise NnperfError(f"{problem} Pass that shape, or export the model with a dynamic axis there.")
 
 
-def _check_dims(model: Model, dims: Any, declared: Mapping[str, Dims | None], is_old: bool) -> dict[str, int]:
+def _check_dims(dims: Any, symbols: Collection[str]) -> dict[str, int]:
     if not isinstance(dims, Mapping):
         raise NnperfError(f"dims={dims!r} is not a dict. Write dims={{'batch': 2}}.")
-    symbols = dict.fromkeys(
-        axis_name(name, axis, dim)
-        for name, axes in declared.items()
-        for axis, dim in enumerate(axes or ())
-        if not isinstance(dim, int)
-    )
     for symbol, size in dims.items():
-        if symbol not in symbols and not is_old:
-            raise NnperfError(f"dims: {model.name} has no dynamic axis {symbol!r}. {suggest(symbol, symbols)}")
-        if not _is_whole(size) or size < 0:
-            raise NnperfError(f"dims: {symbol!r} is {size!r}. Give a whole number, 0 or more.")
+        if not is_whole(size) or size < 0:
+            fix = " For several sizes, use nnperf.sweep." if isinstance(size, list | tuple | range) else ""
+            raise NnperfError(f"dims: {symbol!r} is {size!r}. Give a whole number, 0 or more.{fix}")
     return {symbol: int(size) for symbol, size in dims.items() if symbol in symbols}
 
 
-def axis_name(name: str, axis: int, dim: str | None) -> str:
-    """The key for an open axis in `dims`."""
-    return dim if dim and dim not in ("?", "None", "-1") else f"{name}[{axis}]"
+def _of_other_files(
+    model: Model, dims: Mapping[str, int], axes: Collection[str], settled: Collection[str]
+) -> list[str]:
+    """One `dims` may serve several files. A name is taken for a mistake if it leaves an axis of this one unsettled."""
+    foreign = [symbol for symbol in dims if symbol not in axes]
+    unsettled = [axis for axis in axes if axis not in settled and summed_axis(axis, dict.fromkeys(settled, 0)) is None]
+    if foreign and (unsettled or len(foreign) == len(dims)):
+        raise NnperfError(f"dims: {model.name} has no dynamic axis {foreign[0]!r}. {suggest(foreign[0], axes)}")
+    return [f"dims has axes that {model.name} lacks, and so ignores: {', '.join(foreign)}."] if foreign else []
 
 
 def summed_axis(symbol: str, symbols: Mapping[str, int]) -> int | None:
@@ -165,7 +160,13 @@ def resolve(model: Model, inputs: Any = None, dims: Any = None, root: Path = Pat
     named = _by_name(model, inputs, root)
     tensors = {model.names[t]: t for t in model.graph.inputs if t not in model.stored or model.names[t] in named}
     declared = {name: declared_dims(model.declared.get(tensor)) for name, tensor in tensors.items()}
-    symbols = _check_dims(model, {} if dims is None else dims, declared, is_old)
+    open_axes = dict.fromkeys(
+        axis_name(name, axis, dim)
+        for name, axes in declared.items()
+        for axis, dim in enumerate(axes or ())
+        if not isinstance(dim, int)
+    )
+    symbols = _check_dims({} if dims is None else dims, open_axes)
     from_dims = dict(symbols)
     kinds, shapes, given = {}, {}, {}
     for name, tensor in tensors.items():
@@ -193,7 +194,9 @@ def resolve(model: Model, inputs: Any = None, dims: Any = None, root: Path = Pat
                         "Make them agree, or drop it from dims."
                     )
                 symbols.setdefault(symbol, size)
-    notes = _settle_open_axes(model, {name: declared[name] for name in tensors if name not in shapes}, symbols, shapes)
+    symbols = decoder.derive(model, symbols, from_dims) | symbols
+    notes = _of_other_files(model, dims, open_axes, symbols) if dims and not is_old else []
+    notes += _settle_open_axes(model, {name: declared[name] for name in tensors if name not in shapes}, symbols, shapes)
     return Feeds(model, {name: (kinds[name], shapes[name]) for name in tensors}, given, symbols, notes)
 
 
@@ -221,7 +224,8 @@ def _settle_open_axes(
             symbols[dim] = size
     if unbound:
         example = chosen | dict.fromkeys(assumed, 1) | unbound
-        pasted = {dim: size for dim, size in example.items() if dim in chosen or summed_axis(dim, example) is None}
+        derived = decoder.derived_axes(model) | {dim for dim in unbound if summed_axis(dim, example) is not None}
+        pasted = {dim: size for dim, size in example.items() if dim not in derived}
         text = ", ".join(f'"{dim}": {size}' for dim, size in pasted.items())
         raise NnperfError(
             f"{model.name} has dynamic axes with no size: {', '.join(unbound)}. Paste this, with your own sizes:\n"

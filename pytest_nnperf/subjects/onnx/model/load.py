@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,6 @@ from ....core.settings import Settings
 from ...paths import find_file
 from .build import build
 from .graph import Model
-from .inputs import Feeds, resolve
 from .skim import TruncatedError, skim_file, skim_proto
 
 _IR_VERSION_KEY = 8
@@ -98,17 +97,30 @@ def _is_tensorflow(source: object) -> bool:
     return source.suffix == ".keras"
 
 
-def open_model(source: Any, inputs: Any, settings: Settings, root: Path) -> tuple[Model, Any]:
-    """The model, cut down to `settings.outputs`, and the inputs in the form that it takes them."""
+def _is_torch(source: object) -> bool:
+    return "torch" in _packages(source) or (isinstance(source, str | os.PathLike) and Path(source).suffix == ".pt2")
+
+
+def as_graph_inputs(source: Any, inputs: Any, root: Path) -> Any:
+    if not _is_torch(source):
+        return inputs
+    from .pytorch import input_tensors
+
+    return input_tensors(source, inputs, root)
+
+
+def open_model(source: Any, examples: Sequence[Any], settings: Settings, root: Path) -> tuple[Model, list[Any]]:
+    """One model, cut down to `settings.outputs`, for all the `examples` of inputs; and those as it takes them."""
+    inputs = list(examples)
     if isinstance(source, str | os.PathLike):
         source = find_file(source, root, "model")
     if _is_tensorflow(source):
         _require("tensorflow", "tf2onnx")
         from .tensorflow import convert
 
-        proto, name = convert(source, inputs, settings.outputs, root)
+        proto, name = convert(source, inputs[0] if len(inputs) == 1 else None, settings.outputs, root)
         model = _from_proto(proto, name)
-    elif "torch" in _packages(source) or (isinstance(source, Path) and source.suffix == ".pt2"):
+    elif _is_torch(source):
         _require("torch", "onnxscript")
         from .pytorch import export
 
@@ -118,7 +130,8 @@ def open_model(source: Any, inputs: Any, settings: Settings, root: Path) -> tupl
         if source.is_dir():
             found = sorted(each.name for each in source.glob("*.onnx"))
             raise NnperfError(
-                f"{source} is a folder. Name a model file in it{f', such as {found[0]}' if found else ''}."
+                f"{source} is a folder. Name a model file in it{f', such as {found[0]}' if found else ''}. "
+                "For a language model, use nnperf.generate, or --prompt-tokens and --new-tokens."
             )
         model = read_file(source)
     elif isinstance(source, bytes | bytearray | memoryview):
@@ -133,10 +146,3 @@ def open_model(source: Any, inputs: Any, settings: Settings, root: Path) -> tupl
             "an InferenceSession, a torch module or exported program, a TensorFlow or Keras model, or a function."
         )
     return model.with_outputs(settings.outputs), inputs
-
-
-def load(
-    source: Any, inputs: Any, dims: Any, settings: Settings, root: Path, *, is_old: bool = False
-) -> tuple[Model, Feeds]:
-    model, inputs = open_model(source, inputs, settings, root)
-    return model, resolve(model, inputs, dims, root, is_old=is_old)

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ....core.errors import NnperfError, suggest
-from . import dtypes, roles
-from .graph import Model, declared_dims
-from .inputs import EXAMPLE_AXIS_SIZE, axis_name, summed_axis
+from . import decoder, dtypes, roles
+from .graph import Model, axis_name, declared_dims
+from .inputs import EXAMPLE_AXIS_SIZE, summed_axis
 from .weights import attribute_weights, find_weights
 
 
@@ -30,7 +30,7 @@ class Outline:
     ir_version: int
     dynamic_axes: tuple[str, ...]
     example_dims: dict[str, int]
-    """A size for each dynamic axis that is not the sum of others."""
+    """A size for each dynamic axis that does not follow from others."""
     params: int
     weight_bytes: int
     op_counts: dict[str, int]
@@ -46,6 +46,7 @@ def outline(model: Model, dims: Mapping[str, int]) -> Outline:
             raise NnperfError(f"--dim: {model.name} has no dynamic axis {dim!r}. {suggest(dim, sizes)}")
     weights = [*find_weights(model, roles.shaping_tensors(model)).values(), *map(attribute_weights, model.nodes)]
     op_types = Counter(f"{node.domain}.{node.op_type}".lstrip(".") for node in model.nodes)
+    derived = decoder.derived_axes(model) - set(dims)
     return Outline(
         name=model.name,
         inputs=inputs,
@@ -53,7 +54,9 @@ def outline(model: Model, dims: Mapping[str, int]) -> Outline:
         opsets={domain or "ai.onnx": version for domain, version in model.opsets.items()},
         ir_version=model.ir_version,
         dynamic_axes=tuple(sizes),
-        example_dims={dim: size for dim, size in sizes.items() if summed_axis(dim, sizes) is None},
+        example_dims={
+            dim: size for dim, size in sizes.items() if dim not in derived and summed_axis(dim, sizes) is None
+        },
         params=sum(weight.params for weight in weights),
         weight_bytes=sum(weight.bytes for weight in weights),
         op_counts=dict(op_types.most_common()),

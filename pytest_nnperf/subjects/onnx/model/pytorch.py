@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -78,10 +79,22 @@ def _nudge_untrained(program: Any) -> None:
                 value.const_value = ir.tensor(done[key].astype(value.const_value.dtype.numpy()), name=name)
 
 
-def _convert(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> onnx.ModelProto:
+def _dynamic_shapes(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], axes: list[list[int]]) -> Any:
+    shapes = torch.export.ShapesCollection()
+    for tensor, open_axes in zip(_tensors(source, args, kwargs), axes, strict=True):
+        shapes[tensor] = dict.fromkeys(open_axes, torch.export.Dim.DYNAMIC)
+    return shapes.dynamic_shapes(source, args, kwargs)
+
+
+def _convert(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], axes: list[list[int]]) -> onnx.ModelProto:
+    """`axes` has those of each input tensor that are to stay open."""
+    is_dynamic = any(axes) and isinstance(source, torch.nn.Module)
+    dynamic = _dynamic_shapes(source, args, kwargs, axes) if is_dynamic else None
     if args and isinstance(args[-1], dict) and not kwargs:
         args = (*args, {})  # The exporter takes a last dict for keywords.
-    program = torch.onnx.export(source, args, kwargs=kwargs, dynamo=True, optimize=False, verbose=False)
+    program = torch.onnx.export(
+        source, args, kwargs=kwargs, dynamic_shapes=dynamic, dynamo=True, optimize=False, verbose=False
+    )
     _nudge_untrained(program)
     # Folding a BatchNorm into the layer before it leaves that layer with the BatchNorm's scope and stack.
     layers = {}
@@ -98,8 +111,30 @@ def _convert(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> onnx
     return proto
 
 
-def export(source: Any, inputs: Any, settings: Settings, root: Path) -> tuple[onnx.ModelProto, str, list[Any]]:
-    """The model, its name, and its inputs in order."""
+def _open_axes(name: str, examples: Sequence[list[Any]]) -> list[list[int]]:
+    """For each input tensor, the axes on which the examples differ."""
+    if len({tuple(tensor.ndim for tensor in tensors) for tensors in examples}) > 1:
+        raise NnperfError(
+            f"{name} is exported once, so each size needs the same tensors, of the same rank. {_OR_EAGER}"
+        )
+    return [
+        [axis for axis in range(tensors[0].ndim) if len({tensor.shape[axis] for tensor in tensors}) > 1]
+        for tensors in zip(*examples, strict=True)
+    ]
+
+
+def _without_cache(source: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A transformers model returns its cache as an object, which a graph cannot."""
+    keeps_cache = getattr(getattr(source, "config", None), "use_cache", False)
+    if keeps_cache and "use_cache" in inspect.signature(source.forward).parameters:
+        return {**kwargs, "use_cache": kwargs.get("use_cache", False)}
+    return kwargs
+
+
+def export(
+    source: Any, inputs: Sequence[Any], settings: Settings, root: Path
+) -> tuple[onnx.ModelProto, str, list[list[Any]]]:
+    """One model for all the examples in `inputs`, its name, and the tensors of each example in order."""
     if isinstance(source, Path):
         source = load_program(source)
     is_program = isinstance(source, torch.export.ExportedProgram)
@@ -110,32 +145,41 @@ def export(source: Any, inputs: Any, settings: Settings, root: Path) -> tuple[on
         raise NnperfError(
             f"torch's exporter does not take TorchScript. Pass the torch.nn.Module that it was made from. {_OR_EAGER}"
         )
-    args, kwargs = module_arguments(source, inputs, root)
-    tensors = _input_tensors(source, args, kwargs)
+    arguments = [module_arguments(source, each, root) for each in inputs]
+    tensors = [_tensors(source, *each) for each in arguments]
+    axes = _open_axes(name, tensors)
+    # torch takes an axis of size 0 or 1 for fixed, so the largest example is the one to trace.
+    args, kwargs = max(arguments, key=lambda each: sum(tensor.numel() for tensor in _tensors(source, *each)))
+    kwargs = _without_cache(source, kwargs)
 
     def prepared() -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext(source) if is_program else _evaluating(source)
 
-    def examples() -> Any:
+    def examples() -> tuple[Any, Any]:
         """`forward` may change its inputs in place."""
-        return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), (args, kwargs))
+        copies = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), (args, kwargs))
+        return copies[0], copies[1]
 
     folder = cache_folder(settings.cache_dir, "exports")
     with quietly():
         with prepared() as module:
-            key = export_cache.fingerprint(module, *examples())
+            key = export_cache.fingerprint(module, *examples(), axes)
         proto = export_cache.fetch(folder, key)
         if proto is None:
             try:
                 with prepared() as module:
-                    proto = _convert(module, *examples())
+                    proto = _convert(module, *examples(), axes)
             except Exception as error:
                 raise _failure(name, error) from None
             export_cache.store(folder, key, proto)
     return proto, name, tensors
 
 
-def _input_tensors(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+def input_tensors(source: Any, inputs: Any, root: Path) -> list[Any]:
+    return _tensors(source, *module_arguments(source, inputs, root))
+
+
+def _tensors(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """In the order of the graph's inputs. Anything that is not a tensor is fixed into the graph."""
     if isinstance(source, torch.export.ExportedProgram):
         order = source.call_spec.in_spec.child(1).context

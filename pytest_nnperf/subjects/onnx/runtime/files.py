@@ -18,7 +18,8 @@ import numpy as np
 
 from ....core import scratch
 from ....core.errors import NnperfError
-from ..model import dtypes, write
+from ..model import digests, dtypes, write
+from ..model.build import MissingWeightsError
 from ..model.graph import Model, Place
 from ..model.inputs import Feeds
 from .providers import import_onnxruntime
@@ -75,6 +76,17 @@ class Files:
         return self._wants_external_data or write.has_external_data(self.model)
 
     @cached_property
+    def graph_sha256(self) -> str:
+        return digests.graph_digest(self.model)
+
+    @cached_property
+    def weights_sha256(self) -> str | None:
+        try:
+            return digests.tensors_digest(self.model.stored.values())
+        except MissingWeightsError:
+            return None
+
+    @cached_property
     def folder(self) -> Path:
         with self.writing():
             return self._cleanup.enter_context(scratch.folder())
@@ -119,6 +131,11 @@ class Files:
             if (form, observing) not in self._written:
                 self._written[form, observing] = self._link(observing) if form is Form.LINKED else self._copy(observing)
         return self._written[form, observing]
+
+    def standalone(self) -> Path:
+        """A file that opens by its path alone. Raises MissingWeightsError."""
+        is_original = self.forms(Purpose.TIMING)[0] is Form.ORIGINAL
+        return self.get(Form.ORIGINAL if is_original else Form.COPY, Purpose.TIMING).path
 
     def _copy(self, observing: bool) -> ModelFile:
         path = self.new_path("model").with_suffix(".onnx")

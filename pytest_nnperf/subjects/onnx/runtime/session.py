@@ -54,6 +54,8 @@ class Spec:
     profile_folder: str | None = None
     saves_optimized: bool = False
     """Whether the graph that runs is saved in the profile's folder."""
+    in_place: dict[str, str] = field(default_factory=dict)
+    """Outputs that are written into the buffer of an input, as onnxruntime-genai does with a cache."""
 
 
 def plugin_devices(provider: str, library: str) -> list[Any]:
@@ -97,12 +99,12 @@ def _options(ort: Any, spec: Spec) -> Any:
     return options
 
 
-def _array(value: Any) -> Any:
+def as_array(value: Any) -> Any:
     """An output as one plain array: a sequence or a map has its values in a row. None if numpy cannot hold it."""
     import numpy as np
 
     if isinstance(value, (list, dict)):
-        parts = [_array(item) for item in (value.values() if isinstance(value, dict) else value)]
+        parts = [as_array(item) for item in (value.values() if isinstance(value, dict) else value)]
         if any(part is None for part in parts):
             return None
         if len({part.shape for part in parts}) == 1:
@@ -114,14 +116,14 @@ def _array(value: Any) -> Any:
             halves = np.frombuffer(ctypes.string_at(value.data_ptr(), size), np.uint16).reshape(value.shape())
             return (halves.astype(np.uint32) << 16).view(np.float32)
         is_plain = value.is_tensor() and not any(name in value.data_type() for name in _EXOTIC_NAMES)
-        return _array(value.numpy()) if is_plain else None
+        return as_array(value.numpy()) if is_plain else None
     if value is None:
         return None
     array = np.asarray(value)
     return array.astype(str) if array.dtype == object else array
 
 
-def _is_finite(array: Any) -> bool:
+def is_finite(array: Any) -> bool:
     """It makes no copy, which would add to the memory that is being measured."""
     if array is None or array.dtype.kind != "f" or not array.size:
         return True
@@ -166,7 +168,28 @@ class Session:
         self._call = self._with_copies
         self._bound = spec.providers[0] == CPU_PROVIDER or any(kind == _STRING for _, kind in inputs.values())
 
-    def _values(self) -> dict[str, Any]:
+    def step(self, values: Mapping[str, Any], read: str | None = None) -> dict[str, Any]:
+        """Runs on arrays or `OrtValue`s, of which it takes those that it has inputs for.
+
+        Outputs stay on the device, except the one to `read`.
+        """
+        session, spec = self._session, self._spec
+        binding, names = session.io_binding(), [output.name for output in session.get_outputs()]
+        for name in (each.name for each in session.get_inputs()):
+            bind = binding.bind_ortvalue_input if hasattr(values[name], "data_type") else binding.bind_cpu_input
+            bind(name, values[name])
+        for name in names:
+            if name in spec.in_place:
+                binding.bind_ortvalue_output(name, values[spec.in_place[name]])
+            elif spec.device_memory and name != read:
+                binding.bind_output(name, spec.device_memory, spec.device_index)
+            else:
+                binding.bind_output(name)
+        session.run_with_iobinding(binding, self._run_options)
+        binding.synchronize_outputs()
+        return dict(zip(names, binding.get_outputs()))  # noqa: B905
+
+    def values(self) -> dict[str, Any]:
         wrap = self._ort.OrtValue
         return {
             name: wrap.ortvalue_from_numpy(array)
@@ -179,9 +202,12 @@ class Session:
         session, options = self._session, self._run_options
         outputs = session.get_outputs()
         names = [output.name for output in outputs]
+        if self._spec.in_place:
+            buffers = self.values()
+            return lambda: list(self.step(buffers).values())
         exotic = any(kind >= _FIRST_EXOTIC_TYPE for _, kind in self._inputs.values())
         if exotic or any(name in output.type for output in outputs for name in _EXOTIC_NAMES):
-            values = self._values()
+            values = self.values()
             return lambda: session.run_with_ort_values(names, values, options)
         arrays = {name: array for name, (array, _) in self._inputs.items()}
         return lambda: session.run(names, arrays, options)
@@ -193,7 +219,7 @@ class Session:
         sizes = [getattr(output, "nbytes", 0) for output in self._with_copies()]
         read_back = names[sizes.index(min(sizes))] if spec.waits_by_reading else None
         binding = session.io_binding()
-        for name, value in self._values().items():
+        for name, value in self.values().items():
             binding.bind_ortvalue_input(name, value)  # Binding copies it to where its first reader runs.
         binding.synchronize_inputs()
 
@@ -229,14 +255,14 @@ class Session:
         for output, value in zip(self._session.get_outputs(), self._with_copies()):  # noqa: B905
             shape = getattr(value, "shape", None)
             described.append(
-                (output.name, list(shape) if isinstance(shape, tuple) else None, _is_finite(_array(value)))
+                (output.name, list(shape) if isinstance(shape, tuple) else None, is_finite(as_array(value)))
             )
         return described
 
     def save_outputs(self, path: str) -> None:
         import numpy as np
 
-        arrays = {str(position): _array(value) for position, value in enumerate(self._with_copies())}
+        arrays = {str(position): as_array(value) for position, value in enumerate(self._with_copies())}
         np.savez(path, **{key: array for key, array in arrays.items() if array is not None})
 
     def profile(self) -> str:

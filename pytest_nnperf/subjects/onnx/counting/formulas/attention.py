@@ -1,4 +1,4 @@
-"""Fused attention. Both products are dense, even when causal, and count once per query head."""
+"""Fused attention. Both products are dense, even when causal, and count once per query head. A window limits keys."""
 
 from __future__ import annotations
 
@@ -106,12 +106,20 @@ class _Sizes(NamedTuple):
         return [Value(dtype, shape) for shape in shapes]
 
 
-@formula("Attention")
+def _within_local_window(op: OpCall, keys: int) -> int:
+    window: int = op.attr("local_window_size", -1)
+    return min(keys, window) if window > 0 else keys
+
+
+@formula("Attention", revision=2)
 @formula("FlexAttention", "ai.onnx.preview")
 def attention(op: OpCall) -> Cost:
     """MACs: query heads x queries x keys, cached or new, x (key size + value size). Elementwise: 6 per score."""
     query, key, value = map(op.shape, _QKV)
     keys = key[-2] + (op.shape(_Attention.PAST_KEY)[2] if op.has(_Attention.PAST_KEY) else 0)
+    left, right = op.attr("left_window_size", -1), 0 if op.attr("is_causal") else op.attr("right_window_size", -1)
+    if min(left, right) >= 0:
+        keys = min(keys, left + 1 + right)
     if len(query) == 4:
         return _Sizes(query[0], query[1], query[2], keys, query[3], value[3]).cost(op)
     heads = op.attr("q_num_heads")
@@ -182,13 +190,14 @@ def _grouped(op: OpCall) -> _Sizes:
     observed = len(op.outputs) > 1 and op.input(slot).data is None
     keys = op.output_shape(_Output.PRESENT_KEY)[2] if observed else op.ints(slot)[0]
     past = op.shape(_Grouped.PAST_KEY)[2] if op.has(_Grouped.PAST_KEY) else 0
-    return _Sizes(batch, heads, queries, keys, size, size, max(keys, past))
+    return _Sizes(batch, heads, queries, keys, size, size, past if op.attr("sliding_window_cache") else max(keys, past))
 
 
-@formula(_GROUPED, MICROSOFT)
+@formula(_GROUPED, MICROSOFT, revision=2)
 def group_query_attention(op: OpCall) -> Cost:
     """As Attention, with `total_sequence_length` keys, however long the cache's buffer is."""
-    return _grouped(op).cost(op)
+    sizes = _grouped(op)
+    return sizes._replace(keys=_within_local_window(op, sizes.keys)).cost(op)
 
 
 @shape_rule(_GROUPED, MICROSOFT)
@@ -207,14 +216,14 @@ def _paged_sizes(op: OpCall) -> tuple[int, int, int]:
     return heads, size, op.attr("v_head_size") or size
 
 
-@formula("PagedAttention", MICROSOFT)
+@formula("PagedAttention", MICROSOFT, revision=2)
 def paged_attention(op: OpCall) -> Cost:
     """As Attention, summed over the packed sequences."""
     (heads, key_size, value_size), starts = _paged_sizes(op), op.ints(_Paged.CUMULATIVE_SEQUENCE_LENGTH)
     if starts[0] or starts[-1] != op.shape()[0]:  # These lengths do not describe the tokens.
         raise UnknownError
     lengths = zip(pairwise(starts), op.ints(_Paged.PAST_SEQLENS), strict=True)
-    scores = heads * sum((end - start) * (past + end - start) for (start, end), past in lengths)
+    scores = heads * sum((end - start) * _within_local_window(op, past + end - start) for (start, end), past in lengths)
     return arithmetic.attention(scores, key_size, value_size)
 
 

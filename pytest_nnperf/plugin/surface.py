@@ -1,0 +1,65 @@
+"""The fixture's three ways of being called. pytest's own process and a call's worker each do their part with them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..core.checks import Comparison, Sweep
+from ..core.results import Result
+from ..subjects.given import Given, Lengths
+
+
+class Fixture:
+    def __repr__(self) -> str:
+        return "<nnperf fixture>"
+
+    def _measure(self, given: Given, name: str | None, reference: Any, settings: dict[str, Any]) -> Comparison:
+        raise NotImplementedError
+
+    def __call__(
+        self,
+        model: Any,
+        inputs: Any = None,
+        *,
+        name: str | None = None,
+        dims: dict[str, int] | None = None,
+        reference: Any = None,
+        setup: Callable[[], object] | None = None,
+        **settings: Any,
+    ) -> Result:
+        __tracebackhide__ = True
+        return self._measure(Given(model, inputs, dims, setup), name, reference, settings).result
+
+    def sweep(
+        self,
+        model: Any,
+        inputs: Any = None,
+        *,
+        dims: Mapping[str, Any] | None = None,
+        name: str | None = None,
+        reference: Any = None,
+        setup: Callable[[], object] | None = None,
+        **settings: Any,
+    ) -> Sweep:
+        """Measures each combination of the sizes listed in `dims`. `inputs` may be a function of the dims."""
+        __tracebackhide__ = True
+        return Sweep(self._measure(Given.sweep(model, inputs, dims, setup), name, reference, settings))
+
+    def generate(
+        self,
+        model: Any,
+        inputs: Any = None,
+        *,
+        prompt_tokens: int = Lengths.prompt_tokens,
+        new_tokens: int = Lengths.new_tokens,
+        batch: int = Lengths.batch,
+        dims: dict[str, int] | None = None,
+        name: str | None = None,
+        reference: Any = None,
+        **settings: Any,
+    ) -> Result:
+        """Measures greedy generation. `inputs` and `dims` are only for what does not follow from the tokens."""
+        __tracebackhide__ = True
+        given = Given(model, inputs, dims, lengths=Lengths(prompt_tokens, new_tokens, batch))
+        return self._measure(given, name, reference, settings).result

@@ -1,0 +1,67 @@
+"""Checks and results in a few words."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check, Comparison
+from ..core.metrics import BUDGETS, OF_PHASES
+from ..core.results import Result
+from ..core.units import format_bytes, format_change, format_count, format_seconds
+
+WORDS = {PASS: "ok", FAIL: "FAIL", IMPROVED: "improved", INCONCLUSIVE: "inconclusive", MISSING: "MISSING"}
+_BUDGET_NAMES = {marker.metric.name: name.replace("_", " ") for name, marker in BUDGETS.items()}
+
+
+def change_text(check: Check) -> str:
+    if check.ratio is None:
+        return "from 0" if check.baseline == 0 and check.current else ""
+    return format_change(check.ratio, check.interval)
+
+
+def metric_name(check: Check) -> str:
+    return _BUDGET_NAMES.get(check.metric, check.metric) if check.kind == "budget" else check.metric
+
+
+def check_name(check: Check) -> str:
+    """With its size, phase or axis, unless its metric says that."""
+    name = metric_name(check)
+    if not check.part or (
+        name in (*OF_PHASES.values(), "kv_cache_bytes", "startup", "peak_rss_bytes") and "=" not in check.part
+    ):
+        return name
+    return f"{name} {'at' if '=' in check.part else 'in'} {check.part}"
+
+
+def figures_line(result: Result) -> str:
+    parts = [
+        f"{format_count(result.flops)}FLOPs" if result.flops >= 1000 else f"{result.flops} FLOPs",
+        f"{format_count(result.params)} params",
+        format_bytes(result.memory_bytes),
+    ]
+    if result.kv_cache_bytes is not None:
+        parts.append(f"{format_bytes(result.kv_cache_bytes)} of cache")
+    if result.timing and result.first_token_s:
+        rate = f", {result.tokens_per_s:,.1f} tokens/s" if result.tokens_per_s else ""
+        parts.append(f"first token {format_seconds(result.first_token_s)}{rate} on {result.timing.device}")
+    elif result.timing:
+        parts.append(f"{format_seconds(result.timing.median_s)} on {result.timing.device}")
+    if result.uncounted:
+        parts.append(f"uncounted: {' '.join(result.uncounted)}")
+    return ", ".join(parts)
+
+
+def moved_text(comparison: Comparison, checks: Sequence[Check] | None = None, *, with_figures: bool = True) -> str:
+    """The checks that did not simply pass, and the paired latency change in any case."""
+    parts: dict[str, None] = {}
+    for check in comparison.checks if checks is None else checks:
+        change = format_change(check.ratio) if check.ratio and with_figures else ""
+        name = check_name(check) if with_figures else metric_name(check)
+        if check.verdict == MISSING and not comparison.has_reference:
+            parts["no baseline"] = None
+        elif check.verdict != PASS:
+            word = "" if check.verdict == FAIL and (change or not with_figures) else WORDS[check.verdict].lower()
+            parts[" ".join(filter(None, (name, change, word)))] = None
+        elif check.interval and check.is_latency:
+            parts[f"{name} {change}"] = None
+    return ", ".join(parts)

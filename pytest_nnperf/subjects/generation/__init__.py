@@ -1,0 +1,1 @@
+"""A generation: prefill and decode, each as a subject of its own."""

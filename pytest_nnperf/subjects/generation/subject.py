@@ -1,0 +1,245 @@
+"""One phase of a generation by ONNX graphs, as a `Subject`."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ...core.errors import NnperfError
+from ...core.results import COPIED_CACHE, DECODE, SHARED_CACHE, Op, Profile, Result, Roofline
+from ...core.settings import Settings
+from ..base import Failure, Identity, Output, Program, Recipe, Runner, RunnerError, Sample, StartWorker, Worker
+from ..onnx.model import decoder, digests
+from ..onnx.model.build import MissingWeightsError
+from ..onnx.model.inputs import Feeds
+from ..onnx.runtime.devices import Device
+from ..onnx.runtime.files import Files, ModelFile
+from ..onnx.subject import OnnxSubject
+from . import genai, loop
+from .pipeline import Graphs, Pipeline, Request, Step, ports_of
+
+_SLOWEST_FLOPS_PER_S = 1e8
+"""Decoding starts with a prefill, which may take this long before it is taken for a hang."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    phase: str
+    graphs: tuple[Files, ...]
+    settings: Settings
+    root: Path
+    todays_config: Mapping[str, Any] = field(default_factory=dict)
+    """See `genai.write_folder`."""
+    _pipelines: dict[Request, Pipeline] = field(default_factory=dict, init=False, compare=False, repr=False)
+    is_call = is_random = False
+
+    @property
+    def _roles(self) -> Graphs:
+        return Graphs.of([OnnxSubject(files, self.settings, self.root) for files in self.graphs])
+
+    @property
+    def _running(self) -> list[OnnxSubject]:
+        """The graphs of this phase, in order."""
+        roles = self._roles
+        return [roles.later] if self.phase == DECODE else list(filter(None, (roles.encoder, roles.first)))
+
+    @property
+    def has_own_weights(self) -> bool:
+        return self._roles.later != self._roles.first
+
+    def with_settings(self, settings: Settings) -> Phase:
+        return replace(self, settings=settings)
+
+    as_old_side = with_settings
+
+    def with_graphs(self, graphs: Sequence[Files], settings: Settings, python: str | None) -> Phase:
+        """Raises ValueError if they cannot stand in for its own."""
+        other = replace(self, name=graphs[0].model.name, graphs=tuple(graphs), settings=settings)
+        try:
+            other.op_types()
+        except NnperfError:
+            raise ValueError("it is not a decoder") from None
+        return other
+
+    def op_types(self) -> list[str]:
+        return [op_type for graph in self._running for op_type in graph.op_types()]
+
+    def apart(self) -> Phase:
+        return self
+
+    def pipeline(self, case: Request, start_worker: StartWorker | None = None) -> Pipeline:
+        def count(graph: OnnxSubject, feeds: Feeds) -> Result:
+            return graph.count(feeds, start_worker) if start_worker else graph.count_without_running(feeds)
+
+        if case not in self._pipelines:
+            self._pipelines[case] = Pipeline(self._roles, case, count)
+        return self._pipelines[case]
+
+    def _steps(self, case: Request, start_worker: StartWorker | None = None) -> list[Step]:
+        pipeline = self.pipeline(case, start_worker)
+        return [pipeline.decode(case.lengths.steps)] if self.phase == DECODE else pipeline.prefill
+
+    def count(self, case: Request, start_worker: StartWorker | None) -> Result:
+        steps = self._steps(case, start_worker)
+        counts = self.pipeline(case).counts(steps, self.name)
+        return replace(counts, ops=tuple(map(self._with_its_cache, counts.ops)))
+
+    def count_without_running(self, case: Request) -> Result:
+        return self.count(case, None)
+
+    def _with_its_cache(self, op: Op) -> Op:
+        """The config changes what these ops do, so a diff must see it on them."""
+        if not (self.settings.genai_config and self.phase == DECODE and op.op_type == "GroupQueryAttention"):
+            return op
+        kind = SHARED_CACHE if self.settings.genai_config.get(genai.SHARES_BUFFER) else COPIED_CACHE
+        return replace(op, attributes=f"{kind} {op.attributes}")
+
+    def revisions(self) -> dict[str, int]:
+        every = [graph.revisions() for graph in self._running]
+        return {kind: max(each.get(kind, 0) for each in every) for found in every for kind in found}
+
+    def identify(self, case: Request) -> Identity:
+        weights = [files.weights_sha256 for files in self.graphs]
+        return Identity(
+            _digest(files.graph_sha256 for files in self.graphs),
+            None if None in weights else _digest(weights),
+            digests.arrays_digest(self.pipeline(case).prefill[0].feeds.given.values()),
+            any(files.external_data for files in self.graphs),
+        )
+
+    @property
+    def device(self) -> Device:
+        return self._roles.first.device
+
+    @property
+    def runtime(self) -> str:
+        version = self._roles.first.runtime
+        return f"{version} under genai {genai.version()}" if self.settings.genai_config else version
+
+    @property
+    def program(self) -> Program:
+        return replace(self._roles.first.program, module=loop.__name__)
+
+    def calls_differ(self, counts: Result) -> bool:
+        return False
+
+    def open(self, case: Request, worker: Worker, *, seed: int = 0, profiling: bool = False) -> Runner:
+        if profiling:
+            return self._open_for_profiling(case, worker)
+        pipeline, roles = self.pipeline(case), self._roles
+        steps = case.lengths.steps if self.phase == DECODE else 0
+        arguments = {"tokens": pipeline.start.tolist(), "steps": steps, "runtime": self.runtime}
+        try:
+            arguments |= self._genai_loop(case) if self.settings.genai_config else self._own_loop(pipeline)
+        except MissingWeightsError as error:
+            raise RunnerError(str(error), Failure.LOAD, self.name) from None
+        start_s = sum(graph.start_s() for graph in roles if graph)
+        start_s += sum(step.counts.flops for step in pipeline.prefill) / _SLOWEST_FLOPS_PER_S
+        return worker.open(Recipe(self, arguments, roles.first.explain, start_s))
+
+    def _genai_loop(self, case: Request) -> dict[str, Any]:
+        files = self._roles.first.files
+        folder, model = files.new_path("genai"), files.standalone()
+        with files.writing():
+            genai.write_folder(folder, model, self.settings, self.todays_config, self.name)
+        return {"folder": str(folder), "new_tokens": case.lengths.new_tokens}
+
+    def _own_loop(self, pipeline: Pipeline) -> dict[str, Any]:
+        def arguments(graph: OnnxSubject, feeds: Feeds) -> dict[str, Any]:
+            return graph.arguments(ModelFile(graph.files.standalone()), feeds)
+
+        *encoding, first = pipeline.prefill
+        decoders = self._roles[1:] if self.has_own_weights else [first.graph]
+        return {
+            "encoder": arguments(*encoding[0][:2]) if encoding else None,
+            "decoders": [
+                {"session": arguments(each, first.feeds), "ports": asdict(ports_of(each))} for each in decoders if each
+            ],
+        }
+
+    def _open_for_profiling(self, case: Request, worker: Worker) -> Runner:
+        """Each graph by itself, on a cache of the right size. Decoding repeats its last step."""
+        if self.phase == DECODE and self.settings.genai_config.get(genai.SHARES_BUFFER):
+            lengths, graph = case.lengths, self._roles.later
+            ports = ports_of(graph)
+            if all(decoder.attention_of(graph.model, name) for name in ports.past.values()):
+                step = self.pipeline(case).decode(lengths.steps, buffer=lengths.prompt_tokens + lengths.new_tokens)
+                in_place = {ports.present[key]: name for key, name in ports.past.items()}
+                return _InTurn([_open_step(step, worker, in_place=in_place)], self.graphs[0])
+        return _InTurn([_open_step(step, worker) for step in self._steps(case)], self.graphs[0])
+
+    def with_op_times(self, counts: Result, trace: Path) -> Result:
+        ops, timed = counts.ops, list[Result]()
+        for graph, file in zip(self._running, json.loads(trace.read_text()), strict=True):
+            own, ops = ops[: len(graph.model.nodes)], ops[len(graph.model.nodes) :]
+            timed.append(graph.with_op_times(replace(counts, ops=own), Path(file)))
+        profiles = [each.profile for each in timed if each.profile]
+        if len(profiles) < len(timed):
+            return replace(counts, notes=tuple(dict.fromkeys(note for each in timed for note in each.notes)))
+        ops = tuple(op for each in timed for op in each.ops)
+        return replace(timed[-1], ops=ops, profile=profiles[0] if len(profiles) == 1 else _one_profile(profiles))
+
+    def observe_ops(self, case: Request, worker: Worker, ops: Sequence[int]) -> Runner:
+        raise NotImplementedError("`weights_by_op` has said that its ops cannot be observed")
+
+    def weights_by_op(self) -> None:
+        return None
+
+    def limits(self, start_worker: StartWorker) -> Roofline:
+        return self._roles.first.limits(start_worker)
+
+    def close(self) -> None:
+        for files in self.graphs:
+            files.close()
+
+
+def _digest(parts: Iterable[str | None]) -> str:
+    return hashlib.sha256(repr(sorted(map(str, parts))).encode()).hexdigest()
+
+
+def _one_profile(profiles: Sequence[Profile]) -> Profile:
+    peaks = [each.arena_peak_bytes for each in profiles]
+    return Profile(
+        run_s=tuple(map(sum, zip(*(each.run_s for each in profiles), strict=False))),
+        kernels=dict(sum((Counter(each.kernels) for each in profiles), Counter())),
+        glue=tuple(op for each in profiles for op in each.glue),
+        attributed=min(each.attributed for each in profiles),
+        arena_peak_bytes=None if None in peaks else sum(filter(None, peaks)),
+    )
+
+
+def _open_step(step: Step, worker: Worker, **spec: Any) -> Runner:
+    return step.graph.open(step.feeds, worker, profiling=True, **spec)
+
+
+class _InTurn:
+    """Several profiled runners as one. Its trace lists theirs."""
+
+    def __init__(self, runners: Sequence[Runner], files: Files) -> None:
+        self._runners, self._files = runners, files
+        self.runtime, self.opening = runners[0].runtime, runners[0].opening
+
+    def run(self, calls: int, dropped: int = 0, *, with_copies: bool = False) -> list[Sample]:
+        times = [runner.run(calls, dropped, with_copies=with_copies) for runner in self._runners]
+        return [Sample(*map(sum, zip(*call, strict=True))) for call in zip(*times, strict=True)]
+
+    def outputs(self) -> list[Output]:
+        return self._runners[-1].outputs()
+
+    def save_outputs(self, path: Path) -> None:
+        self._runners[-1].save_outputs(path)
+
+    def profile(self) -> Path:
+        path = self._files.new_path("traces")
+        path.write_text(json.dumps([str(runner.profile()) for runner in self._runners]))
+        return path
+
+    def close(self) -> None:
+        for runner in self._runners:
+            runner.close()

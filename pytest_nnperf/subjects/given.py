@@ -1,0 +1,114 @@
+"""What the user says of a subject, beside the settings."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import math
+import numbers
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..core.errors import NnperfError
+
+MOST_SIZES = 256
+
+
+def is_whole(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """Of a generation."""
+
+    prompt_tokens: int = 128
+    new_tokens: int = 32
+    batch: int = 1
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not is_whole(value) or value < 1:
+                raise NnperfError(f"{name} is {value!r}. Give a whole number, 1 or more.")
+            object.__setattr__(self, name, int(value))
+
+    @property
+    def steps(self) -> int:
+        """Of decoding. Prefill gives the first token."""
+        return self.new_tokens - 1
+
+
+def _sizes(axis: str, given: Iterable[Any]) -> list[int]:
+    sizes = list(itertools.islice(given, MOST_SIZES + 1))
+    if not sizes or not all(is_whole(size) and size >= 0 for size in sizes):
+        raise NnperfError(f"dims: {axis!r} is {given!r}. Give a list of whole numbers, such as [32, 128, 512].")
+    if len(set(sizes)) < len(sizes):
+        raise NnperfError(f"dims: {axis!r} has a size twice. Give each once.")
+    return list(map(int, sizes))
+
+
+def label_of(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{axis}={size}" for axis, size in sizes.items())
+
+
+def sizes_in(label: str) -> dict[str, int]:
+    """Empty for the label of a phase."""
+    return {axis: int(size) for axis, size in re.findall(r"(.+?)=([0-9]+)(?:, |$)", label)}
+
+
+@dataclass(frozen=True)
+class Given:
+    source: Any
+    inputs: Any = None
+    dims: Any = None
+    setup: Any = None
+    is_old: bool = False
+    """The old side of a pair, which need not have a use for all that was written for the new side."""
+    lengths: Lengths | None = None
+    sizes: tuple[dict[str, int], ...] = ()
+    """Each combination of a sweep's axes. `dims` then has the axes that stay fixed."""
+
+    @classmethod
+    def sweep(cls, source: Any, inputs: Any, dims: Any, setup: Any = None) -> Given:
+        given = dims if isinstance(dims, Mapping) else {}
+        lists = {
+            axis: _sizes(axis, value)
+            for axis, value in given.items()
+            if isinstance(value, Iterable) and not isinstance(value, str)
+        }
+        if not lists:
+            raise NnperfError(f"dims={dims!r} sweeps nothing. Give an axis a list: dims={{'sequence': [32, 128]}}.")
+        if math.prod(map(len, lists.values())) > MOST_SIZES:
+            raise NnperfError(f"dims has more than {MOST_SIZES} combinations of sizes. Sweep fewer.")
+        axes = [axis for axis in given if axis in lists]
+        combinations = itertools.product(*(lists[axis] for axis in axes))
+        sizes = tuple(dict(sorted(zip(axes, each, strict=True))) for each in combinations)
+        return cls(source, inputs, {axis: given[axis] for axis in given if axis not in lists}, setup, sizes=sizes)
+
+    def at(self, sizes: Mapping[str, int]) -> Given:
+        """One size of a sweep, as it would be given by itself. A function of the dims has used them up."""
+        dims = {**self.dims, **sizes}
+        if callable(self.inputs):
+            return replace(self, inputs=_call_with(self.inputs, dims), dims=None, sizes=())
+        return replace(self, dims=dims, sizes=())
+
+
+class _Dims(dict[str, int]):
+    def __index__(self) -> int:
+        raise NnperfError(f"The function in inputs got the dict {self}. Name its parameters after the axes.")
+
+
+def _call_with(function: Any, dims: dict[str, int]) -> Any:
+    """By keyword, or as one dict if its only parameter is not named after an axis."""
+    signature = inspect.signature(function)
+    names = list(signature.parameters)
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+    if len(names) == 1 and names[0] not in dims and not takes_any:
+        return function(_Dims(dims))
+    try:
+        signature.bind(**dims)
+    except TypeError as error:
+        raise NnperfError(f"The function in inputs must take the axes {', '.join(dims)} by name: {error}.") from None
+    return function(**dims)

@@ -1,0 +1,89 @@
+"""How cost grows with an axis: a polynomial through exact counts."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+
+from ..core.results import Curve, Op, Result
+
+QUANTITIES = ("flops", "elementwise_flops", "activation_bytes")
+_POINTS = 5
+"""Enough to fit a cubic, and to check it."""
+_FAR, _ROUND = 16, 64
+"""Far sizes start at so many times the largest, on a multiple of any usual stride."""
+_OPS_NAMED = 3
+Points = Mapping[int, Result]
+
+
+def points(swept: Points, count_at: Callable[[int], Result | None], *, is_free: bool) -> Points:
+    """Evenly spaced sizes, as large as can be had. If counting needs a run, they end just beyond those swept."""
+    largest = max(swept)
+    units = [math.ceil(largest / (_POINTS - 1)), largest // _POINTS]
+    if is_free and all(op.calls <= 1 for op in swept[largest].ops):  # A loop may be followed trip by trip.
+        units[:0] = [_ROUND * math.ceil(_FAR * largest / _ROUND), largest]
+    for unit in filter(None, dict.fromkeys(units)):
+        found = {}
+        for size in range(_POINTS * unit, 0, -unit):
+            counts = swept.get(size) or count_at(size)
+            if counts is None or set(counts.uncounted) - set(swept[largest].uncounted):
+                break
+            found[size] = counts
+        else:
+            return found
+    return swept
+
+
+def _exact(sizes: Sequence[int], values: Sequence[int]) -> list[Fraction] | None:
+    """The polynomial through the points, by Newton's divided differences, if a point is left over to confirm it."""
+    level, leading = list(map(Fraction, values)), list[Fraction]()
+    while level and (any(level) or not leading):
+        leading.append(level[0])
+        spans = (end - start for start, end in zip(sizes, sizes[len(leading) :], strict=False))
+        level = [
+            (after - before) / span for (before, after), span in zip(itertools.pairwise(level), spans, strict=True)
+        ]
+    if not level or leading[-1] < 0:
+        return None
+    coefficients = [leading.pop()]
+    for size, constant in reversed(list(zip(sizes, leading, strict=False))):
+        shifted = zip([constant, *coefficients], [*coefficients, Fraction(0)], strict=True)
+        coefficients = [lower - size * same for lower, same in shifted]
+    return coefficients
+
+
+def _nearest_power(sizes: Sequence[int], values: Sequence[int]) -> list[Fraction]:
+    """For rounding, windows and logarithms: the slope between the two largest sizes."""
+    (small, large), (less, more) = sizes[-2:], values[-2:]
+    power = max(round(math.log(more / less) / math.log(large / small)), 0) if small and less and more else 0
+    return [Fraction(0)] * power + [Fraction(more, large**power)]
+
+
+def _site(op: Op) -> object:
+    """A call may run more ops at a larger size, and then numbers them anew."""
+    return (op.scope, op.source, op.op_type) if op.source else op.name
+
+
+def _curve(axis: str, quantity: str, counted: Points) -> Curve:
+    sizes = sorted(counted)
+    series: defaultdict[object, list[int]] = defaultdict(lambda: [0] * len(sizes))
+    for index, size in enumerate(sizes):
+        for op in counted[size].ops:
+            series[_site(op)][index] += getattr(op, quantity) or 0
+    shapes = {values: _exact(sizes, values) or _nearest_power(sizes, values) for values in map(tuple, series.values())}
+    fitted = {site: shapes[tuple(values)] for site, values in series.items()}
+    total = [sum(terms) for terms in itertools.zip_longest(*fitted.values(), fillvalue=Fraction(0))]
+    steepest = [op for op in counted[sizes[-1]].ops if len(total) > 1 and len(fitted[_site(op)]) == len(total)]
+    steepest.sort(key=lambda op: -(getattr(op, quantity) or 0))
+    coefficients = tuple(float(f"{float(each):.12g}") for each in total)
+    return Curve(axis, quantity, coefficients, tuple(op.label for op in steepest[:_OPS_NAMED]))
+
+
+def curves(axis: str, counted: Points) -> list[Curve]:
+    """None at all where there is nothing to go by."""
+    if len(counted) < 2 or not counted[max(counted)].ops:
+        return []
+    return [_curve(axis, quantity, counted) for quantity in QUANTITIES]

@@ -1,0 +1,134 @@
+"""Recognising a decoder with a cache, and the sizes of its inputs that follow from others."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from ....core.errors import NnperfError
+from . import dtypes, roles
+from .graph import Model, Node, axis_name, declared_dims
+from .ports import MASK, ROLES, TOKENS, Ports, cache_key, is_of_the_encoder
+
+Axis = int | str
+"""A size, or its key in `dims`."""
+_CACHE_RANK = 3
+"""At least: the batch, the length and a width."""
+
+
+def axes_of(model: Model) -> dict[str, list[Axis]]:
+    """Of each input that must be fed."""
+    return {
+        (name := model.names[tensor]): [
+            dim if isinstance(dim, int) else axis_name(name, axis, dim)
+            for axis, dim in enumerate(declared_dims(model.declared.get(tensor)) or ())
+        ]
+        for tensor in model.required_inputs
+    }
+
+
+def ports(model: Model) -> Ports | None:
+    """None unless it takes tokens and gives logits."""
+    axes, outputs = axes_of(model), [model.names[tensor] for tensor in model.graph.outputs]
+    present = {key: name for name in outputs if (key := cache_key(name, "present")) is not None}
+    logits = next((name for name in outputs if "logits" in name), None)
+    if logits is None or TOKENS not in map(ROLES.get, axes):
+        return None
+    types = {model.names[each]: model.declared[each].tensor_type.elem_type for each in model.required_inputs}
+    driven = {
+        name: (dtypes.to_numpy(types[name]).name, [dim if isinstance(dim, int) else None for dim in dims])
+        for name, dims in axes.items()
+        if name in ROLES
+    }
+    return Ports(driven, {key: name for name in axes if (key := cache_key(name, "past")) is not None}, present, logits)
+
+
+def length_axis(axes: list[Axis]) -> int | None:
+    """Where a cache tensor grows. None for a state of a fixed size."""
+    named = [index for index, dim in enumerate(axes) if isinstance(dim, str) and "batch" not in dim and index]
+    likely = [index for index in named if any(word in str(axes[index]).lower() for word in ("past", "seq", "len"))]
+    if len(likely) == 1:
+        return likely[0]
+    return len(axes) - 2 if len(axes) >= _CACHE_RANK and len(axes) - 2 in named else None
+
+
+def attention_of(model: Model, past: str) -> Node | None:
+    """The fused op that reads a cache tensor."""
+    tensor = next(each for each in model.graph.inputs if model.names[each] == past)
+    return next((node for node, _ in roles.uses(model, tensor) if "num_heads" in node.attributes), None)
+
+
+def _head_size(model: Model, past: str) -> int | None:
+    """From the width of the attention's result, as it is declared or as the next layer takes it."""
+    node = attention_of(model, past)
+    if node is None:
+        return None
+    widths = list(declared_dims(model.declared.get(node.outputs[0])) or ())[-1:]
+    for reader, _ in model.consumers.get(node.outputs[0], ()):
+        weight = model.stored.get(reader.inputs[-1]) if reader.op_type == "MatMul" else None
+        widths.append(weight.shape[0] if weight else reader.attr("K"))
+    return next((each // node.attr("num_heads") for each in widths if isinstance(each, int)), None)
+
+
+def head_sizes(model: Model) -> dict[str, int]:
+    """onnxruntime-genai's builder leaves the last axis of the cache open, though only one size works."""
+    sizes: dict[str, int | None] = {}
+    for name, axes in axes_of(model).items():
+        is_cache = cache_key(name, "past") is not None and len(axes) >= _CACHE_RANK
+        if is_cache and isinstance(axes[-1], str) and axes[-1] not in sizes and length_axis(axes) != len(axes) - 1:
+            sizes[axes[-1]] = _head_size(model, name)
+    return {axis: size for axis, size in sizes.items() if size}
+
+
+class LengthAxes(NamedTuple):
+    """The past and the new tokens add up to the total."""
+
+    past: Axis
+    new: Axis
+    total: Axis
+
+
+def length_axes(model: Model) -> LengthAxes | None:
+    found: dict[str | None, Axis] = {}
+    for name, axes in axes_of(model).items():
+        key = cache_key(name, "past")
+        if key is not None and not is_of_the_encoder(key) and (index := length_axis(axes)) is not None:
+            attention = None if "cache" in found else attention_of(model, name)
+            if attention and attention.attr("sliding_window_cache"):  # Its cache is a ring of any size.
+                return None
+            found.setdefault("cache", axes[index])
+        elif len(axes) == 2:
+            found.setdefault(ROLES.get(name), axes[1])
+    if not {"cache", TOKENS, MASK} <= set(found) or found[MASK] in (found["cache"], found[TOKENS]):
+        return None
+    return LengthAxes(found["cache"], found[TOKENS], found[MASK])
+
+
+def derived_axes(model: Model) -> set[Axis]:
+    """Those that need not be given."""
+    lengths = length_axes(model)
+    return {*head_sizes(model), *([lengths.total] if lengths else ())}
+
+
+def derive(model: Model, known: Mapping[str, int], from_dims: Collection[str]) -> dict[str, int]:
+    """The sizes that follow from the known ones. Raises NnperfError if those in `dims` contradict each other.
+
+    A cache that is given as an input may be a buffer, and longer than the tokens in it.
+    """
+    derived, axes = head_sizes(model), length_axes(model)
+    if axes is None:
+        return derived
+    past, new, total = (axis if isinstance(axis, int) else known.get(axis) for axis in axes)
+    if (past, new, total).count(None) > 1:
+        return derived
+    past = (total or 0) - (new or 0) if past is None else past
+    new = (total or 0) - past if new is None else new
+    is_buffer = axes.past not in from_dims and past > 0 and new > 0
+    if total is not None and (past < 0 or new < 1 or past + new != total) and not is_buffer:
+        told = ", ".join(f"{axis}={known[axis]}" for axis in axes if isinstance(axis, str) and axis in known)
+        raise NnperfError(
+            f"These sizes contradict each other: {told}. {axes.total} is {axes.past} plus {axes.new}, so leave it "
+            "out of dims. For a cache that is a longer buffer, give the shapes of its tensors in inputs."
+        )
+    sizes = past, new, past + new
+    return derived | {axis: size for axis, size in zip(axes, sizes, strict=True) if isinstance(axis, str)}

@@ -1,0 +1,52 @@
+"""A sweep: one side for each size, and how their counts grow."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from ..core.errors import NnperfError
+from ..core.results import Result
+from . import growth
+from .base import Side, Whole
+from .given import Given, label_of
+
+CountAt = Callable[[Mapping[str, int]], Result]
+
+
+def largest(sizes: Sequence[Mapping[str, int]]) -> int:
+    return max(range(len(sizes)), key=lambda index: math.prod(size + 1 for size in sizes[index].values()))
+
+
+def at_each_size(given: Given, make: Callable[[int], Side]) -> list[Side]:
+    """`make` takes the position of a size. An error names the size."""
+    sides = []
+    for index, label in enumerate(map(label_of, given.sizes)):
+        try:
+            sides.append(make(index)._replace(part=label))
+        except NnperfError as error:
+            raise NnperfError(f"At {label}: {error}") from error.__cause__
+    return sides
+
+
+def swept(given: Given, sides: Sequence[Side], count_at: CountAt, *, is_free: bool) -> Whole:
+    """`is_free` says that `count_at` runs and allocates nothing. Each axis grows with the others at their largest."""
+    main = largest(given.sizes)
+    top = given.sizes[main]
+
+    def tried(sizes: Mapping[str, int]) -> Result | None:
+        with contextlib.suppress(Exception):  # The user has not asked for this size, and their code may refuse it.
+            return count_at(sizes)
+        return None
+
+    def along(axis: str) -> growth.Points:
+        pairs = zip(given.sizes, sides, strict=True)
+        own = {sizes[axis]: side.counts for sizes, side in pairs if sizes | {axis: top[axis]} == top}
+        return growth.points(own, lambda size: tried(top | {axis: size}), is_free=is_free)
+
+    curves = tuple(curve for axis in top for curve in growth.curves(axis, along(axis)))
+    parts = list(sides)
+    parts[main] = parts[main]._replace(counts=replace(parts[main].counts, curves=curves))
+    return Whole(tuple(parts), main, tried if is_free else None)
