@@ -69,7 +69,7 @@ def counts(base):
 
 def speed(base):
     pairs = []
-    for _ in range(5):
+    for _ in range(11):
         ours = generate(base, prompt_tokens=PROMPT, new_tokens=NEW).tokens_per_s
         pairs.append((ours, float(subprocess.check_output([sys.executable, "-c", OWN_LOOP, base]))))
     ratio = statistics.median(ours / theirs for ours, theirs in pairs)

@@ -19,6 +19,8 @@ _TARGET_S = 0.25
 _BATCH_S = 10e-3
 """Calls are asked for in batches, since a worker that waits between calls starts each of them cold."""
 _MAX_RUNS = 2000
+_FEWEST_PASSES, _STEPS_ENOUGH = 3, 100
+"""Of decoding, which is timed a whole generation at a time."""
 _WARMUP_SHARE = 1 / 8
 """Of `max_time`."""
 _QUICK_CALL_S = 1e-3
@@ -150,6 +152,7 @@ def time_alone(side: Side, fewest_runs: int, progress: Progress, *, reads_output
     """Warm-up, then `runs` runs, or else as many as a quarter of a second holds and at least `fewest_runs`."""
     subject, settings = side.subject, side.subject.settings
     samples, deadline = Samples.of(subject), time.perf_counter() + settings.max_time
+    fewest_runs = max(fewest_runs, min(_FEWEST_PASSES * side.steps, _STEPS_ENOUGH)) if side.steps > 1 else fewest_runs
     with start_worker(subject.program) as worker:
         added_memory = worker.watch_memory()
         runner = subject.open(side.case, worker)
@@ -171,6 +174,8 @@ def time_alone(side: Side, fewest_runs: int, progress: Progress, *, reads_output
             if settings.delay:
                 time.sleep(settings.delay)
                 samples.runs += runner.run(1)
+            elif side.steps > 1:
+                samples.runs += runner.run(side.steps)
             else:
                 samples.runs += runner.run(
                     min(calls_in(_BATCH_S, samples.runs[-1].wall_s), left) if samples.runs else 1

@@ -110,7 +110,7 @@ def _copied_cache(decode: Result) -> Iterator[str]:
         return bool(is_run and shapes.intersection(op.output_shapes)) and SHARED_CACHE not in op.attributes
 
     ops = list(filter(copies, decode.ops))
-    copied = min(sum(op.output_bytes for op in ops), decode.kv_cache_bytes or 0)
+    copied = min(sum(op.output_bytes or 0 for op in ops), decode.kv_cache_bytes or 0)
     if ops and copied >= _NOTABLE_SHARE * bytes_read(decode):
         fix = "Attention that writes into a buffer avoids it, as onnxruntime-genai's does."
         if any(COPIED_CACHE in op.attributes for op in ops):
