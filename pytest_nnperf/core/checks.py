@@ -64,6 +64,10 @@ class OpChange:
     error_added: float | None = None
     """When `parity` fails: the relative error that enters here. Its time includes the ops that could not be aligned."""
     time_saved_s: float | None = None
+    edit: str = ""
+    """The words for the edit that it is part of, which all the ops of that edit and of its repeats share."""
+    is_minor: bool = False
+    """Whether it is a constant, arithmetic on shapes, or the same op written another way."""
 
     @property
     def op(self) -> Op:
@@ -88,6 +92,8 @@ class OpChange:
             **{f"delta_{name}": self.delta(name) for name in deltas},
             "error_added": self.error_added,
             "time_saved_s": self.time_saved_s,
+            "edit": self.edit,
+            "is_minor": self.is_minor,
             "old": self.old and self.old.to_dict(),
             "new": self.new and self.new.to_dict(),
         }
@@ -127,6 +133,9 @@ class Comparison:
         """The part, with those of `checks` that are about it."""
         checks = tuple(check for check in self.checks if check.part == part.label)
         return replace(part, comparison=replace(part.comparison, checks=checks))
+
+    def result_for(self, check: Check) -> Result:
+        return next((part.comparison.result for part in self.parts if part.label == check.part), self.result)
 
     @property
     def has_reference(self) -> bool:

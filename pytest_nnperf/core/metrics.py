@@ -105,6 +105,8 @@ METRICS = {
 OF_PHASES = {"prefill": "first_token", "decode": "per_token"}
 """Each phase of a generation is gated as any subject is, and its `latency` then takes this name."""
 LATENCIES = ("latency", *OF_PHASES.values())
+OF_A_PROCESS = ("startup", "peak_rss_bytes")
+"""A generation measures these once, with its last phase."""
 TOLERANCES = {name: metric.tolerance for name, metric in METRICS.items() if metric.tolerance is not None}
 COUNTS = tuple(METRICS[name] for name in TOLERANCES if METRICS[name].rule is Rule.EXACT)
 """The counts that a baseline stores."""

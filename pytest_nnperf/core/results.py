@@ -10,7 +10,7 @@ from math import prod
 from typing import Any, Literal, NamedTuple
 
 from .serial import to_plain
-from .units import bits_of
+from .units import bits_of, plural
 
 Shape = tuple[int, ...]
 RowKind = Literal["op", "runtime", "unattributed", "unused", "python"]
@@ -24,6 +24,7 @@ SHARED_CACHE, COPIED_CACHE = "cache=shared", "cache=copied"
 NO_FORMULA = "no formula"
 """One of the reasons in `Op.uncounted`."""
 _KEPT_SAMPLES = 200
+_BUSY_FACTOR = 1.3
 
 
 class Frame(NamedTuple):
@@ -49,6 +50,17 @@ class LiveTensor(NamedTuple):
     producer: str
     shape: Shape | None
     bytes: int
+
+
+class Trees(NamedTuple):
+    """The size of a tree ensemble."""
+
+    trees: int
+    nodes: int
+    depth: int
+
+    def __str__(self) -> str:
+        return f"{plural(self.trees, 'tree')}, {plural(self.nodes, 'node')}, depth {self.depth}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +100,9 @@ class Op:
     kernel: str | None = None
     fused_into: str | None = None
     kind: RowKind = "op"
+    trees: Trees | None = None
+    time_spread_s: float = field(default=0.0, metadata={"stored": False})
+    """Where it was profiled several times: how much longer it took in the worst than `time_s`, which is the best."""
 
     @classmethod
     def extra_row(cls, kind: RowKind, name: str, op_type: str, **figures: Any) -> Op:
@@ -163,6 +178,22 @@ class Timing:
     """What copying inputs and outputs adds to a run on an accelerator."""
     p99_s: float | None = None
     """None below 100 runs."""
+    own_samples_s: tuple[float, ...] = field(default=(), repr=False)
+    """As `samples_s`, in CPU time, which other programs do not add to. Empty where that clock would miss work."""
+
+    @property
+    def steady_samples_s(self) -> tuple[float, ...]:
+        return self.own_samples_s or self.samples_s or (self.median_s,)
+
+    @property
+    def undisturbed_s(self) -> float:
+        """The time that tables and charts show. As an op's, it is a lower quartile, since noise only ever adds time."""
+        return quantile(self.steady_samples_s, 0.25)
+
+    @property
+    def was_busy(self) -> bool:
+        usual_s = statistics.median(self.own_samples_s) if self.own_samples_s else self.undisturbed_s
+        return self.median_s > _BUSY_FACTOR * usual_s
 
 
 def summarize(samples: Sequence[float]) -> dict[str, Any]:
@@ -274,6 +305,15 @@ class Result:
     @property
     def memory_bytes(self) -> int:
         return self.weight_bytes + self.peak_activation_bytes
+
+    @property
+    def trees(self) -> Trees | None:
+        """Of all its tree ensembles together."""
+        found = [op.trees for op in self.ops if op.trees]
+        if not found:
+            return None
+        trees, nodes, depths = zip(*found, strict=True)
+        return Trees(sum(trees), sum(nodes), max(depths))
 
     @cached_property
     def uncounted(self) -> tuple[str, ...]:

@@ -126,10 +126,10 @@ def format_seconds(value: float) -> str:
 
 
 def format_change(ratio: float, interval: Sequence[float] | None = None) -> str:
+    """1.2 is "+20.0%"."""
     if interval:
         low, high = ((bound - 1) * 100 for bound in interval)
         return f"{format_change(ratio)} ({low:.1f}..{high:.1f})"
-    """1.2 is "+20.0%"."""
     return f"{(ratio - 1) * 100:+.1f}%".replace("-0.0%", "+0.0%")
 
 

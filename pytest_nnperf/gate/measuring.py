@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from ..core.checks import FAIL, PASS
+from ..core.errors import NnperfError
 from ..core.metrics import Rule
 from ..core.progress import Progress
 from ..core.results import Result
@@ -18,6 +20,7 @@ from ..measure.worker import start_worker
 from ..references.kinds import SameCode
 from ..subjects.base import RunnerError, Side
 from . import parity, starts, times
+from .diff.changes import blames_unedited
 from .evidence import Errors, Evidence
 from .judge import measured_budgets
 from .plan import Parity, Plan, Situation
@@ -26,6 +29,7 @@ _FEWEST_RUNS = 10
 _ATTEMPTS = 3
 """Noise only ever adds time, so a time that would fail is measured again."""
 _PAUSE_S = 0.1
+_MOST_PROFILES, _MOST_PROFILES_OF_A_CALL = 4, 2
 
 
 def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progress: Progress) -> Evidence:
@@ -51,9 +55,25 @@ def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progre
     evidence = _with_own_times(situation, plan, evidence, new, progress)
     new = new._replace(counts=evidence.new)
     if old and evidence.old and _has_a_change_to_explain(situation, plan, evidence):
-        new_counts, old_counts = profiling.profile([new.apart(), old._replace(counts=evidence.old)], progress)
-        return replace(evidence, new=new_counts, old=old_counts)
+        return _with_both_profiles(
+            situation, plan, evidence, [new.apart(), old._replace(counts=evidence.old)], progress
+        )
     return replace(evidence, new=profiling.profile([new], progress)[0])
+
+
+def _with_both_profiles(
+    situation: Situation, plan: Plan, evidence: Evidence, sides: list[Side], progress: Progress
+) -> Evidence:
+    """A session keeps its luck. So while an op that no edit touched would be blamed, both are opened afresh."""
+    checks = times.replayed_checks(situation, plan, evidence.replay) if evidence.replay else []
+    deadline, profiles = time.perf_counter() + situation.settings.max_time, []
+    for attempt in range(_MOST_PROFILES_OF_A_CALL if sides[0].subject.is_call else _MOST_PROFILES):
+        profiles.append(profiling.profile(sides, progress))
+        new, old = map(profiling.best_of, zip(*profiles, strict=True))
+        is_timely = not attempt or time.perf_counter() < deadline
+        if all(check.verdict == PASS for check in checks) or not is_timely or not blames_unedited(old, new, checks):
+            break
+    return replace(evidence, new=new, old=old)
 
 
 def start_until(old: Side, new: Side, is_clear: Callable[[list[Starts]], bool], progress: Progress) -> list[Starts]:
@@ -163,6 +183,23 @@ def _has_a_change_to_explain(situation: Situation, plan: Plan, evidence: Evidenc
     decisions = times.decisions(plan, evidence.replay).values() if evidence.replay else ()
     has_errors = bool(evidence.errors and evidence.errors.by_op)
     return plan.profiles_old_side or has_errors or any(decision.verdict != PASS for decision in decisions)
+
+
+def with_live_bytes(old: Result, side: object) -> Result:
+    """A baseline does not say what is alive at each op, which the page draws. Its twin does."""
+    if (
+        not isinstance(side, Side)
+        or side.subject.is_call
+        or old.depends_on_values
+        or any(op.live_bytes for op in old.ops)
+    ):
+        return old
+    with contextlib.suppress(NnperfError):
+        counted = side.subject.count(side.case, start_worker)
+        if (counted.inputs, len(counted.ops)) == (old.inputs, len(old.ops)):
+            pairs = zip(old.ops, counted.ops, strict=True)
+            return replace(old, ops=tuple(replace(op, live_bytes=fresh.live_bytes) for op, fresh in pairs))
+    return old
 
 
 def with_limits(result: Result, side: Side) -> Result:

@@ -13,6 +13,7 @@ from .evidence import Evidence
 from .plan import Drift, Latency, Parity, Plan, Situation
 from .times import FIXES_FOR_NO_TWIN
 
+SETTING_CHANGED = "A setting changed: "
 _FAR_ABOVE, _RUNTIMES_OWN_BYTES = 1.5, 32 << 20
 """Measured memory is far above the counted figure if it is this many times that, beyond what any session takes."""
 
@@ -86,7 +87,7 @@ def _changed_settings(situation: Situation) -> Iterator[str]:
         side |= {f"{key} in genai_config.json": value for key, value in side.pop("genai_config").items()}
     for name in (name for name in before | after if before.get(name) != after.get(name)):
         was, now = before.get(name), after.get(name)
-        yield f"A setting changed: {name} was {was!r}, and is now {now!r}. Each side has its own."
+        yield f"{SETTING_CHANGED}{name} was {was!r}, and is now {now!r}. Each side has its own."
 
 
 def _kernel_changes(old: dict[str, int], new: dict[str, int]) -> list[str]:

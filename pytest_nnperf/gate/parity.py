@@ -10,7 +10,8 @@ from ..core.checks import FAIL, INCONCLUSIVE, PASS, Check, OpChange
 from ..core.results import Op, Result
 from ..core.units import format_shape, plural
 from ..measure.closeness import OutputPair
-from .diff.align import align, signature
+from .diff.align import align
+from .diff.likeness import signature
 from .evidence import Errors
 
 _LOWER_LIMITS = ("cosine", "top1", "snr_db")

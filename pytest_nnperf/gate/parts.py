@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from statistics import fmean
 
 from ..core.checks import FAIL, INCONCLUSIVE, MISSING, PASS, Check, Comparison, Part
 from ..core.errors import NnperfError
@@ -53,16 +54,19 @@ def _as_a_phase(side: Side, comparison: Comparison) -> Comparison:
     return replace(comparison, result=new, reference=old, checks=tuple(map(renamed, comparison.checks)))
 
 
-def _whole_timing(prefill: Timing, rest_s: float) -> Timing:
+def _whole_timing(prefill: Timing, step: Timing, steps: int) -> Timing:
     """Each prefill, followed by the steps at their mean."""
+    rest_s, own_rest_s = steps * step.mean_s, steps * fmean(step.steady_samples_s)
     later = {name: getattr(prefill, name) + rest_s for name in _OF_A_RUN}
-    return replace(prefill, **later, samples_s=tuple(each + rest_s for each in prefill.samples_s), p99_s=None)
+    later["samples_s"] = tuple(each + rest_s for each in prefill.samples_s)
+    later["own_samples_s"] = tuple(each + own_rest_s for each in prefill.own_samples_s)
+    return replace(prefill, **later, p99_s=None)
 
 
 def _generation(whole: Whole, parts: Sequence[Part]) -> Result:
     prefill, last = parts[0].comparison.result, parts[-1].comparison.result
     decode = last if len(parts) > 1 else None
-    rest_s = whole.main.steps * (last.per_token_s or 0.0)
+    steps = whole.main.steps if decode else 0
     return replace(
         whole.total or last,
         prefill=prefill,
@@ -70,7 +74,7 @@ def _generation(whole: Whole, parts: Sequence[Part]) -> Result:
         first_token_s=prefill.first_token_s,
         per_token_s=last.per_token_s,
         tokens_per_s=last.tokens_per_s,
-        timing=_whole_timing(prefill.timing, rest_s) if prefill.timing and last.timing else None,
+        timing=_whole_timing(prefill.timing, last.timing, steps) if prefill.timing and last.timing else None,
         peak_rss_bytes=last.peak_rss_bytes and max(last.peak_rss_bytes, prefill.peak_rss_bytes or 0),
     )
 

@@ -20,7 +20,7 @@ from ..subjects.base import Failure, RunnerError, Side, Whole
 from . import parts
 from .evidence import Evidence
 from .judge import judge
-from .measuring import gather, with_limits
+from .measuring import gather, with_limits, with_live_bytes
 from .plan import OldSide, Parity, Plan, Situation, plan
 
 
@@ -91,6 +91,8 @@ def _measure(situation: Situation, planned: Plan, new: Side | None, progress: Pr
         return Evidence(situation.counts, situation.old_counts)
     with new.subject.device.exclusive():
         evidence = gather(situation, planned, new, _old_side(situation, planned, new), progress)
+        if situation.is_reported and evidence.old and not situation.has_recorded_graph:
+            evidence = replace(evidence, old=with_live_bytes(evidence.old, situation.recorded_side))
         shows_rates = situation.is_reported or new.counts.kv_cache_bytes is not None
         return replace(evidence, new=with_limits(evidence.new, new)) if shows_rates else evidence
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ..core.cores import usable_cores
 from ..core.progress import Progress
-from ..core.results import Result
+from ..core.results import Op, Result
 from ..subjects.base import PROFILER_WARMUP_RUNS, Runner, Side
 from .timing import NOTABLE_SHARE, Clock, Samples, calls_in, clock_for, time_transfers
 from .worker import Worker, start_worker, start_workers, together
@@ -108,3 +108,19 @@ def _traces(
         if not settings.runs and (enough or out_of_time):
             break
     return [runner.profile() for runner in runners]
+
+
+def best_of(profiles: Sequence[Result]) -> Result:
+    """Of one side: each row as it was at its quickest, with how much slower it was at its slowest."""
+    first = profiles[0]
+    glues = [{op.name: op for op in each.profile.glue} for each in profiles if each.profile]
+    if not first.profile or len(glues) < len(profiles):
+        return first
+
+    def best(tries: Sequence[Op]) -> Op:
+        times = [op.time_s or 0.0 for op in tries]
+        return replace(tries[times.index(min(times))], time_spread_s=max(times) - min(times))
+
+    ops = tuple(map(best, zip(*(each.ops for each in profiles), strict=True)))
+    glue = tuple(best([each[op.name] for each in glues if op.name in each]) for op in first.profile.glue)
+    return replace(first, ops=ops, profile=replace(first.profile, glue=glue))

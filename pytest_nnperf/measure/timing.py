@@ -99,6 +99,7 @@ class Samples:
             first_run_s=_median_wall_s(self.first_runs or self.runs[:1]),
             warmup_runs=self.warmup_runs,
             transfer_s=self.transfer_s,
+            own_samples_s=summarize([run.own_s for run in self.runs])["samples_s"] if self.clock is Clock.CPU else (),
             **summarize([run.wall_s for run in self.runs]),
         )
 

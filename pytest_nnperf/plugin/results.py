@@ -15,6 +15,7 @@ import pytest
 from ..core.checks import INCONCLUSIVE, Record
 from ..core.errors import NnperfError, NnperfWarning
 from ..core.files import write_output
+from ..core.units import some_of
 from ..references.baseline import naming
 from ..report.tables import printable
 from ..report.words import check_name
@@ -130,9 +131,11 @@ class RunLog:
         for record in () if self._mode.update else self._records:
             if record.base and record.base.note and not record.base.comparison:
                 self._warn(f"{record.title}: {record.base.note}", record)
-            for check in record.comparison.checks:
-                if check.verdict == INCONCLUSIVE and record.outcome == "passed":
-                    self._warn(f"{record.title}: {check_name(check)} is inconclusive. {check.note}", record)
+            unsure = [check for check in record.comparison.checks if check.verdict == INCONCLUSIVE]
+            if unsure and record.outcome == "passed":
+                names = some_of([check_name(check) for check in unsure])
+                notes = " ".join(dict.fromkeys(check.note for check in unsure))
+                self._warn(f"{record.title}: {names} {'are' if unsure[1:] else 'is'} inconclusive. {notes}", record)
 
     def _warn(self, message: str, record: Record | None = None) -> None:
         """Straight into pytest's summary: only `fail_on`, and not `-W error`, makes "cannot tell" a failure."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ..core.checks import IMPROVED, MISSING, PASS, Record
+from ..core.checks import INCONCLUSIVE, MISSING, PASS, Record
 from ..core.units import plural
 from ..report.formats import text
-from ..report.verdict import accepted_blocks
+from ..report.verdict import accepted_blocks, is_worth_locking_in
 from ..report.words import change_text, check_name, figures_line, moved_text
 
 
@@ -17,7 +17,7 @@ def model_line(record: Record, *, updating: bool) -> str:
     if updating and record.outcome == "passed":
         replayed = (check for check in comparison.checks if check.is_latency and check.interval)
         moved = ", ".join(f"{check_name(check)} {change_text(check)}" for check in replayed)
-    if record.accept and not record.failed and any(check.verdict == IMPROVED for check in comparison.checks):
+    if record.accept and not record.failed and is_worth_locking_in(comparison):
         moved += "; improved: update to lock it in"
     sizes = f"{plural(len(comparison.parts), 'size')}, the largest " if comparison.is_sweep else ""
     line = f"{record.outcome} {record.title}: {sizes}{figures_line(comparison.result)}"
@@ -27,9 +27,9 @@ def model_line(record: Record, *, updating: bool) -> str:
 def _notes(record: Record, *, updating: bool) -> Iterator[str]:
     comparison = record.comparison
     for check in comparison.checks:
-        if check.verdict == PASS or not (updating or check.verdict == MISSING):
+        if check.verdict == PASS or not (updating or check.verdict in (MISSING, INCONCLUSIVE)):  # That is a warning.
             yield check.note
-    if record.base:
+    if record.base and (record.base.comparison or updating):
         yield record.base.note
     yield from (*comparison.notes, *comparison.result.notes)
 

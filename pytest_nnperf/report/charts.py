@@ -17,11 +17,10 @@ from .figures import FIGURES
 from .grouping import Group
 from .tables import percent, printable
 from .views import has_times
+from .words import clock_note, shown_figures
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 420, 230, 62, 392, 12, 190
 _BINS = 32
-_MOST_POINTS = 600
-_NARROWEST_BAR = 0.0005
 
 
 class Mark(NamedTuple):
@@ -76,44 +75,52 @@ class Chart:
         self.add("area", style, [(edges[0], 0), *corners, (edges[-1], 0)])
 
 
-def latency(result: Result, old: Result | None) -> Chart | None:
-    sides = {
-        name: side.timing
-        for name, side in (("old", old), ("new", result))
-        if side and side.timing and side.timing.samples_s
-    }
-    if not sides:
+def latency(comparison: Comparison) -> Chart | None:
+    """On the clock of the verdict, and with its figures."""
+    result, old = comparison.result, comparison.reference
+    timings = {name: side.timing for name, side in (("old", old), ("new", result)) if side and side.timing}
+    sides = {name: timing.steady_samples_s for name, timing in timings.items()}
+    if not result.timing:
         return None
-    low = 0.98 * min(timing.min_s for timing in sides.values())
-    high = 1.02 * max(quantile(timing.samples_s, 0.97) for timing in sides.values())
-    x, shares = Axis("wall time of one run", low, high, format_seconds), {}
-    for name, timing in sides.items():
-        bins = [min(int(x.share(sample) * _BINS), _BINS - 1) for sample in timing.samples_s]
+    typical = {name: timing.undisturbed_s for name, timing in timings.items()}
+    for check in comparison.checks:
+        if check.is_latency and check.ratio:
+            typical = dict(zip(("old", "new"), map(float, filter(None, shown_figures(check, result))), strict=False))
+    low = 0.98 * min(map(min, sides.values()))
+    high = 1.02 * max(quantile(samples, 0.97) for samples in sides.values())
+    clock = "CPU" if result.timing.own_samples_s else "wall"
+    x, shares = Axis(f"{clock} time of one run", low, high, format_seconds), {}
+    for name, samples in sides.items():
+        bins = [min(int(x.share(sample) * _BINS), _BINS - 1) for sample in samples]
         shares[name] = [bins.count(index) / len(bins) for index in range(_BINS)]
     y = Axis("share of runs", 0, max(map(max, shares.values())), "{:.0%}".format)
-    chart = Chart("Latency", x, y, "The slowest 3% of runs are in the last bin.")
-    for name, timing in sides.items():
+    chart = Chart("Latency", x, y, f"{clock_note(result)} The slowest 3% of runs are in the last bin.")
+    for name, timing in timings.items():
         chart.add_steps(name, [low + (high - low) * index / _BINS for index in range(_BINS + 1)], shares[name])
-        chart.legend[name] = (
-            f"{name + ': ' if len(sides) > 1 else ''}median {format_seconds(timing.median_s)}, {timing.count} runs"
-        )
+        figure = format_seconds(typical.get(name, 0))
+        chart.legend[name] = f"{name + ': ' if len(sides) > 1 else ''}{figure}, {timing.count} runs"
     return chart
 
 
-def memory(result: Result, old: Result | None) -> Chart | None:
-    sides = {
-        name: [op.live_bytes for op in side.ops if op.calls] for name, side in (("old", old), ("new", result)) if side
-    }
-    sides = {name: live for name, live in sides.items() if any(live)}
+def memory(result: Result, old: Result | None, most_points: int) -> Chart | None:
+    """Where there are more ops than points, each point is the highest of its stretch."""
+    sides = {name: [op for op in side.ops if op.calls] for name, side in (("old", old), ("new", result)) if side}
+    sides = {name: ops for name, ops in sides.items() if any(op.live_bytes for op in ops)}
     if not sides:
         return None
+    peaks = {name: max(op.live_bytes for op in ops) for name, ops in sides.items()}
     x = Axis("ops, in stored order", 0, max(map(len, sides.values())), "{:.0f}".format)
-    y = Axis("", 0, max(map(max, sides.values())), format_bytes)
+    y = Axis("", 0, max(peaks.values()), format_bytes)
     chart = Chart("Memory over the run", x, y, "Activations alive while each op runs, without weights.")
-    for name, live in sides.items():
-        edges = [*range(0, len(live), len(live) // _MOST_POINTS + 1), len(live)]
-        chart.add_steps(name, edges, [max(live[start:end]) for start, end in itertools.pairwise(edges)])
-        chart.legend[name] = f"{name + ': ' if len(sides) > 1 else ''}peak {format_bytes(max(live))}"
+    for name, ops in sides.items():
+        edges = [*range(0, len(ops), math.ceil(len(ops) / most_points)), len(ops)]
+        highest = {span: max(ops[slice(*span)], key=lambda op: op.live_bytes) for span in itertools.pairwise(edges)}
+        chart.add_steps(name, edges, [op.live_bytes for op in highest.values()])
+        side = f"{name}: " if len(sides) > 1 else ""
+        for span, op in highest.items():
+            tip = f"{side}{op.label} ({op.op_type}): {format_bytes(op.live_bytes)} alive"
+            chart.add("dot", f"{name} faint", [(sum(span) / 2, op.live_bytes)], tip)
+        chart.legend[name] = f"{side}peak {format_bytes(peaks[name])}"
     return chart
 
 
@@ -124,10 +131,10 @@ def _traffic_bytes(op: Op) -> float:
     return op.calls * (data + op.weight_bytes + (op.output_bytes or 0))
 
 
-def roofline(result: Result, changed: set[str]) -> Chart | None:
+def roofline(result: Result, changed: set[str], most_points: int) -> Chart | None:
     limits = result.profile and result.profile.roofline
     timed = sorted((op for op in result.ops if op.time_s and op.time_s > 0), key=lambda op: -(op.time_s or 0))
-    work = [(op, (op.flops or 0) + (op.elementwise_flops or 0), _traffic_bytes(op)) for op in timed[:_MOST_POINTS]]
+    work = [(op, (op.flops or 0) + (op.elementwise_flops or 0), _traffic_bytes(op)) for op in timed[:most_points]]
     points = [(op, flops / moved, flops / (op.time_s or 1)) for op, flops, moved in work if flops > 0 and moved > 0]
     if not limits or min(limits) <= 0 or not points:
         return None
@@ -145,7 +152,8 @@ def roofline(result: Result, changed: set[str]) -> Chart | None:
     chart = Chart("Roofline", x, y, caption, legend={"new": "op", **({"worse": "changed op"} if changed else {})})
     chart.add("line", "roof", [(x.low, x.low * bandwidth), (ridge, peak), (x.high, peak)])
     for op, intensity, rate in sorted(points, key=lambda point: point[0].name in changed):
-        tip = f"{op.label} ({op.op_type}): {format_count(rate)}FLOP/s, {intensity:.3g} FLOPs per byte"
+        rates_text = f"{format_count(rate)}FLOP/s, {intensity:.3g} FLOPs per byte"
+        tip = f"{op.label} ({op.op_type}): {format_seconds(op.time_s or 0)}, {rates_text}"
         chart.add("dot", "worse" if op.name in changed else "new", [(intensity, rate)], tip)
     return chart
 
@@ -165,7 +173,7 @@ def _colour(growth: float, noise: float) -> str:
     return "better" if growth < 1 - noise else "same"
 
 
-def flame(result: Result, old: Result | None, pairs: Sequence[Pair]) -> tuple[str, list[Bar]]:
+def flame(result: Result, old: Result | None, pairs: Sequence[Pair], most_bars: int) -> tuple[str, list[Bar]]:
     """Scopes as nested bars, as wide as their share and coloured by their change. Returns the figure's name too."""
     root = grouping.tree(pairs, grouping.scope_path)
     timed = has_times(result, old) and FIGURES["time"].of(root.new)
@@ -181,13 +189,15 @@ def flame(result: Result, old: Result | None, pairs: Sequence[Pair]) -> tuple[st
             noise = 0.1 if timed else 0.0
             visible = abs(value - before) > noise * whole / 50
             style = _colour(growth, noise) if visible else "same"
-        if value / whole >= _NARROWEST_BAR:
+        if value / whole >= 1 / most_bars:
             yield Bar(printable(group.label), printable(tip), depth, left, value / whole, style)
             for child in group.children.values():
                 yield from bars(child, depth + 1, left)
                 left += (figure.of(child.new) or 0) / whole
 
-    return figure.title, list(bars(root, 0, 0.0)) if whole else []
+    found = list(bars(root, 0, 0.0)) if whole else []
+    widest = sorted(found, key=lambda bar: (-bar.width, bar.depth))[:most_bars]
+    return "undisturbed time" if timed else figure.title, sorted(widest, key=lambda bar: (bar.depth, bar.left))
 
 
 def against_size(comparison: Comparison) -> list[Chart]:
@@ -198,8 +208,8 @@ def against_size(comparison: Comparison) -> list[Chart]:
         return each.reference.flops if each.reference else None, each.result.flops
 
     def seconds(each: Comparison) -> tuple[Any, Any]:
-        paired = ((check.baseline, check.current) for check in each.checks if check.is_latency and check.ratio)
-        return next(paired, (None, each.result.timing and each.result.timing.median_s))
+        paired = (shown_figures(check, each.result) for check in each.checks if check.is_latency and check.ratio)
+        return next(paired, (None, each.result.timing and each.result.timing.undisturbed_s))
 
     drawn = []
     for axis in top:
@@ -222,7 +232,7 @@ def _size_chart(
     chart = Chart(title, x, Axis("", 0, 1.05 * max(values), formatter))
     for name, points in sides.items():
         if points:
-            chart.add("line", name, points)
+            chart.add("line", f"side {name}", points)
             chart.legend[name] = name
         for size, value in points:
             chart.add("dot", name, [(size, value)], f"{name}, {axis}={size}: {formatter(value)}")

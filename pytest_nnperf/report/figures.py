@@ -64,7 +64,8 @@ def _distinct(texts: Iterable[str | None]) -> str:
 
 def shapes_text(op: Op) -> str:
     inputs, outputs = (", ".join(map(units.format_shape, shapes)) for shapes in (op.input_shapes, op.output_shapes))
-    return f"{inputs} => {outputs}" if inputs else outputs
+    text = f"{inputs} => {outputs}" if inputs else outputs
+    return f"{op.trees}; {text}" if op.trees else text
 
 
 def _timed(key: str, title: str, field: str) -> Figure:

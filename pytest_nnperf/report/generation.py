@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 from ..core.checks import Comparison
@@ -50,7 +51,7 @@ def phases_table(comparison: Comparison) -> Table:
         yield "peak activations", result.peak_activation_bytes, format_bytes
         yield "KV cache, afterwards", result.kv_cache_bytes, format_bytes
         yield (
-            "time",
+            "wall time",
             result.first_token_s or result.per_token_s or median_s,
             format_seconds,
         )
@@ -76,14 +77,14 @@ def rates(comparison: Comparison) -> Iterator[str]:
     limits = prefill.profile and prefill.profile.roofline
     if not limits:
         return
-    if prefill.first_token_s:
-        rate = prefill.flops / prefill.first_token_s
+    if prefill.timing:
+        rate = prefill.flops / (prefill.timing.undisturbed_s or 1)
         yield (
             f"Prefill reaches {format_count(rate)}FLOP/s, {rate / limits.flops_per_s:.0%} of the "
             f"{format_count(limits.flops_per_s)}FLOP/s measured here in float32."
         )
-    if decode and decode.per_token_s:
-        rate = bytes_read(decode) / decode.per_token_s
+    if decode and decode.timing:
+        rate = bytes_read(decode) / (fmean(decode.timing.steady_samples_s) or 1)
         yield (
             f"Decode reads {format_bytes(bytes_read(decode))} a step, at {format_bytes(rate)}/s: "
             f"{rate / limits.bytes_per_s:.0%} of the {format_bytes(limits.bytes_per_s)}/s of bandwidth measured here."

@@ -15,8 +15,8 @@ from .formats import data, markdown, page, text, timeline, trackers
 from .options import FORMATS, VIEWS, Options, parse_options
 from .run import Run, overview, run_blocks, to_json
 from .summary import summary, summary_of_parts
-from .tables import Block, Text
-from .verdict import status, verdict_blocks
+from .tables import Block, Table, Text
+from .verdict import status, verdict_blocks, with_lead
 
 _DIFF_ROWS = 25
 MAX_COMMENT_BYTES = 60_000
@@ -72,14 +72,12 @@ def _tracks(comparison: Comparison) -> list[tuple[str, Result]]:
     return [("old", old), ("new", result)] if old else [(result.model, result)]
 
 
-def _view_blocks(kind: str, comparison: Comparison, options: Options) -> list[Block]:
+def _view_blocks(kind: str, comparison: Comparison, options: Options, *, in_full: bool = False) -> list[Block]:
     result, old = comparison.result, comparison.reference
     if kind == "diff":
-        title = Text(f"{result.model} {status(comparison).value} against {_old_name(comparison)}", "heading")
-        return [
-            title,
-            *verdict_blocks(_filtered(comparison, options), _DIFF_ROWS if options.top is None else options.top),
-        ]
+        title = with_lead(f"{result.model} {status(comparison).value} against {_old_name(comparison)}", comparison)
+        limit = _DIFF_ROWS if options.top is None else options.top
+        return [title, *verdict_blocks(_filtered(comparison, options), limit, " (--top lists them)", in_full=in_full)]
     if comparison.parts and kind == "summary":
         return summary_of_parts(comparison, options)
     if comparison.parts:
@@ -105,7 +103,10 @@ def view(comparison: Comparison, kind: str, format: str, given: Mapping[str, Any
     facts = None
     if format == "json":
         facts = comparison.to_dict() if old or comparison.is_sweep else result.to_dict()
-    return render_blocks(_view_blocks(kind, comparison, options), format, options, facts)
+    is_data = format in ("json", "csv")
+    blocks = _view_blocks(kind, comparison, options, in_full=is_data or options.top is not None)
+    blocks = [each for each in blocks if not (is_data and isinstance(each, Table) and each.name == "edits")]
+    return render_blocks(blocks, format, options, facts)
 
 
 def comment(run: Run) -> str:

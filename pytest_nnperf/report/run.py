@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,15 @@ from ..core.metrics import FLOPS, MEMORY, PARAMS, TIME
 from ..core.serial import parse_json
 from ..core.units import plural
 from .tables import Block, Column, Row, Table, Text, first_rows
-from .verdict import accepted_blocks, record_blocks
+from .verdict import accepted_blocks, record_blocks, with_lead
 from .words import moved_text
 
 SCHEMA_VERSION = 1
 _LISTED_PER_DETAILED = 5
+_STANDINGS = (
+    "failed", "could not be measured", "accepted a regression", INCONCLUSIVE, IMPROVED, "passed",
+    "skipped or expected to fail",
+)  # fmt: skip
 _LISTS = ("stale", "problems", "new_tests", "removed_tests")
 
 
@@ -138,33 +143,48 @@ def read(paths: Iterable[Path]) -> Run:
     return merged
 
 
+def _standing(record: Record) -> str:
+    verdicts = {check.verdict for check in record.comparison.checks}
+    if record.outcome != "passed":
+        return "failed" if record.failed else "skipped or expected to fail"
+    if record.accepted:
+        return "accepted a regression"
+    return next((verdict for verdict in (INCONCLUSIVE, IMPROVED) if verdict in verdicts), "passed")
+
+
 def tally(run: Run) -> str:
-    failed = sum(record.failed for record in run.records)
-    passed = sum(record.outcome == "passed" for record in run.records)
-    counts = {"failed": failed, "could not be measured": len(run.errors)}
-    counts |= {"accepted a regression": sum(bool(record.accepted) for record in run.records), "passed": passed}
-    counts["skipped or expected to fail"] = len(run.records) - failed - passed
-    for verdict in (IMPROVED, INCONCLUSIVE):
-        counts[verdict] = sum(
-            any(check.verdict == verdict for check in record.comparison.checks) for record in run.records
-        )
-    listed = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+    """Each test counts once on each device, by the gravest thing that happened to it."""
+    tests: dict[object, list[str]] = {(nodeid, None): ["could not be measured"] for nodeid in run.errors}
+    for record in run.records:
+        timing = None if record.nodeid in run.errors else record.comparison.result.timing
+        tests.setdefault((record.nodeid, timing and timing.device), []).append(_standing(record))
+    counts = Counter(min(standings, key=_STANDINGS.index) for standings in tests.values())
+    listed = ", ".join(f"{counts[standing]} {standing}" for standing in _STANDINGS if counts[standing])
     text = f"nnperf: {listed or 'no model was measured'}"
     return f"{text}, and the run failed" if run.problems else text
 
 
-def overview(records: Sequence[Record], limit: int | None = None) -> Table:
-    rows: list[Row] = []
-    for record in records:
+def overview(records: Sequence[Record], limit: int | None = None, errors: Mapping[str, str] | None = None) -> Table:
+    """A record's row links to its place among `records`. `errors` is as in `Run`."""
+    rows: list[Row] = [
+        {"name": nodeid, "outcome": "error", "checks": f"could not be measured: {message}"}
+        for nodeid, message in (errors or {}).items()
+    ]
+    for number, record in enumerate(records, 1):
         result = record.comparison.result
         uncounted = f"uncounted: {' '.join(result.uncounted)}" if result.uncounted else ""
         accepted = f"accepted: {', '.join(each.metric for each in record.accepted)}" if record.accepted else ""
         remarks = ", ".join(filter(None, (moved_text(record.comparison), accepted, uncounted)))
-        row = {"name": record.title, "outcome": record.outcome, "flops": result.flops, "params": result.params}
-        row |= {"memory": result.memory_bytes, "checks": remarks}
-        rows.append(
-            row | ({"latency": result.timing.median_s, "device": result.timing.device} if result.timing else {})
-        )
+        row: dict[str, Any] = {
+            "name": record.title,
+            "outcome": record.outcome,
+            "flops": result.flops,
+            "params": result.params,
+        }
+        row |= {"memory": result.memory_bytes, "checks": remarks, "link": f"#model-{number}"}
+        if timing := result.timing:
+            row |= {"latency": timing.undisturbed_s, "device": timing.device, "raw": {"latency": timing.median_s}}
+        rows.append(row)
     columns = [
         Column("name", "test"),
         Column("outcome", "outcome"),
@@ -197,7 +217,7 @@ def run_blocks(run: Run, limit: int | None = None, rows: int | None = 12) -> lis
         blocks.append(overview(records, limit and _LISTED_PER_DETAILED * limit))
     noted = [each for each in records if needs_a_look(each) and not any(each is other for other in leading)]
     for record in noted[:limit]:
-        blocks.append(Text(f"{record.title}: {record.outcome}", "heading"))
+        blocks.append(with_lead(f"{record.title}: {record.outcome}", record.comparison))
         blocks += record_blocks(record, rows)
     if limit is not None and len(noted) > limit:
         blocks.append(Text(f"{len(noted) - limit} more to look at are in the test log and in the HTML report."))

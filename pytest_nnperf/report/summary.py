@@ -17,6 +17,7 @@ from . import generation, grouping, sweep
 from .options import Options
 from .tables import Block, Column, Row, Table, Text
 from .views import View, caveats, has_times
+from .words import clock_note
 
 _STATISTICS = ("min_s", "median_s", "mean_s", "p95_s", "max_s", "stdev_s")
 _MOVING = ("Transpose", "Cast", "Concat", "Split", "Slice", "Pad", "Reshape", "Expand", "Tile")
@@ -36,6 +37,9 @@ def _facts(result: Result) -> Iterator[tuple[str, float, Callable[[Any], str]]]:
         yield "runtime's arena peak", result.profile.arena_peak_bytes, format_bytes
     if result.peak_rss_bytes is not None:
         yield METRICS["peak_rss_bytes"].label, result.peak_rss_bytes, format_bytes
+    if trees := result.trees:
+        for name, value in zip(("trees", "nodes of trees", "depth of trees"), trees, strict=True):
+            yield name, value, "{:,}".format
     yield "nodes", len(result.ops), "{:,}".format
     if result.profile:
         yield "nodes executed, after fusion", sum(result.profile.kernels.values()), "{:,}".format
@@ -45,7 +49,7 @@ def _facts(result: Result) -> Iterator[tuple[str, float, Callable[[Any], str]]]:
         yield "warm-up runs", timing.warmup_runs, str
         if timing.transfer_s is not None:
             yield "input and output transfers", timing.transfer_s, format_seconds
-        yield "achieved FLOP/s", result.flops / (timing.median_s or 1), format_count
+        yield "achieved FLOP/s", result.flops / (timing.undisturbed_s or 1), format_count
 
 
 def totals(result: Result, old: Result | None) -> Table:
@@ -76,11 +80,19 @@ def _latency(result: Result, old: Result | None) -> Table:
             rows.append(
                 {key: figures[key] for key in ("count", *_STATISTICS)} | {"name": f"{prefix}, profiler on".lstrip(", ")}
             )
+    footnote = f"{format_seconds(result.timing.undisturbed_s)} a run. {clock_note(result)}" if result.timing else ""
     columns = [
         Column(key, key.removesuffix("_s"), format_seconds, True, "drop" if key == "mean_s" else "keep")
         for key in _STATISTICS
     ]
-    return Table("latency", "Latency", [Column("name", ""), Column("count", "runs", numeric=True), *columns], rows)
+    return Table(
+        "latency",
+        "Latency, by the wall clock",
+        [Column("name", ""), Column("count", "runs", numeric=True), *columns],
+        rows,
+        None,
+        footnote,
+    )
 
 
 def advice(result: Result) -> list[str]:

@@ -19,7 +19,7 @@ def _row(part: Part) -> Row:
     if old and old.flops and old.flops != new.flops:
         row["flops_change"] = format_change(new.flops / old.flops)
     if new.timing:
-        row["latency"] = new.timing.median_s
+        row["latency"] = new.timing.undisturbed_s
     for check in comparison.checks:
         if check.is_latency and check.interval:
             row["latency_change"] = change_text(check)

@@ -67,7 +67,7 @@ class View:
         ordering = FIGURES.get(options.order_by or "")
         fallback = "flops" if result.macs else "elementwise_flops"
         self.main = ordering if ordering and ordering.adds_up else FIGURES["time" if timed else fallback]
-        if self.main.key == "time" and kind == "graph" and not options.select and not options.order_by:
+        if self.main.key == "time" and kind == "graph" and not (options.select or options.order_by or self.is_diff):
             self.main = FIGURES["average"]
         if not options.select:
             self.chosen = {
@@ -91,6 +91,8 @@ class View:
         if self.options.select:
             return {key: FIGURES[key].narrow for key in self.options.select if key != "name"}
         words = (_TIMED_COLUMNS if timed else _UNTIMED_COLUMNS)[self.kind].split()
+        if self.is_diff and "average" in words:  # The verdict's tables have the undisturbed time.
+            words = ["time" if word == "average" else word for word in words if word != "first"]
         if on_accelerator:
             words += (
                 ["accelerator_time", "cpu_time?", "device"] if self.kind in ("op", "graph") else ["accelerator_time?"]
@@ -163,7 +165,9 @@ class View:
             if started and self.options.shows(group.name, group.new, group.old):
                 yield row | {"cumulative": cumulative}
 
-    def _tree_rows(self, group: Group, level: int | None, indent: int, skipped_parent: bool = False) -> list[Row]:
+    def _tree_rows(
+        self, group: Group, level: int | None, indent: int, skipped_parent: bool = False, above: str = ""
+    ) -> list[Row]:
         """`level` counts from where the view starts, and is None above that. A hidden row's children can still show."""
         options = self.options
         if level is None and options.starts_at(group.name):
@@ -173,11 +177,12 @@ class View:
         is_root = group is self.root
         shown = level is not None and (is_root or options.shows(group.name, group.new, group.old))
         rows: list[Row] = []
+        path = f"{above} > {group.label}" if above and self.kind == "code" else "" if is_root else group.name
         if shown:
             label = group.name if skipped_parent else group.label
-            rows.append(self._row(group) | {"depth": indent, "label": label, "text": group.text})
+            rows.append(self._row(group) | {"depth": indent, "label": label, "text": group.text, "path": path})
         below = (
-            self._tree_rows(child, None if level is None else level + 1, indent + shown, not shown)
+            self._tree_rows(child, None if level is None else level + 1, indent + shown, not shown, path)
             for child in self._ordered(group)
         )
         branches = [branch for branch in below if branch][: options.top if level is not None else None]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from statistics import fmean
 
 from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check, Comparison
-from ..core.metrics import BUDGETS, OF_PHASES
+from ..core.metrics import BUDGETS, LATENCIES, OF_A_PROCESS, OF_PHASES
 from ..core.results import Result
 from ..core.units import format_bytes, format_change, format_count, format_seconds
 
@@ -26,11 +27,29 @@ def metric_name(check: Check) -> str:
 def check_name(check: Check) -> str:
     """With its size, phase or axis, unless its metric says that."""
     name = metric_name(check)
-    if not check.part or (
-        name in (*OF_PHASES.values(), "kv_cache_bytes", "startup", "peak_rss_bytes") and "=" not in check.part
-    ):
+    if not check.part or (name in (*OF_PHASES.values(), "kv_cache_bytes", *OF_A_PROCESS) and "=" not in check.part):
         return name
     return f"{name} {'at' if '=' in check.part else 'in'} {check.part}"
+
+
+def shown_figures(check: Check, result: Result) -> tuple[float | str | None, float | str | None]:
+    """Its old and new value. A paired time is given on the undisturbed clock, as the ops' times are."""
+    is_paired = check.kind == "baseline" and check.metric in (*LATENCIES, "mean_latency")
+    if not (is_paired and result.timing and check.ratio):
+        return check.baseline, check.current
+    is_mean = check.metric in ("mean_latency", "per_token")
+    now = fmean(result.timing.steady_samples_s) if is_mean else result.timing.undisturbed_s
+    return now / check.ratio, now
+
+
+def clock_note(result: Result) -> str:
+    timing = result.timing
+    if timing is None:
+        return ""
+    measure = "mean" if result.per_token_s else "lower quartile"
+    note = f"Times are undisturbed: the {measure} of {'CPU' if timing.own_samples_s else 'wall'} time."
+    busy = f" The machine was busy: the median wall time was {format_seconds(timing.median_s)}."
+    return note + busy if timing.was_busy else note
 
 
 def figures_line(result: Result) -> str:
@@ -39,13 +58,16 @@ def figures_line(result: Result) -> str:
         f"{format_count(result.params)} params",
         format_bytes(result.memory_bytes),
     ]
+    if result.trees:
+        parts[0 : not result.flops] = [str(result.trees)]
     if result.kv_cache_bytes is not None:
         parts.append(f"{format_bytes(result.kv_cache_bytes)} of cache")
     if result.timing and result.first_token_s:
         rate = f", {result.tokens_per_s:,.1f} tokens/s" if result.tokens_per_s else ""
         parts.append(f"first token {format_seconds(result.first_token_s)}{rate} on {result.timing.device}")
     elif result.timing:
-        parts.append(f"{format_seconds(result.timing.median_s)} on {result.timing.device}")
+        busy = f" ({format_seconds(result.timing.median_s)} of wall time, as it was busy)" * result.timing.was_busy
+        parts.append(f"{format_seconds(result.timing.undisturbed_s)} on {result.timing.device}{busy}")
     if result.uncounted:
         parts.append(f"uncounted: {' '.join(result.uncounted)}")
     return ", ".join(parts)

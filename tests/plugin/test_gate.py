@@ -40,7 +40,7 @@ def test_a_recorded_model_passes_with_new_weights(project):
     assert result.tests[0]["op_diff"] == []
 
 
-def test_a_regression_lists_every_check_then_the_ops_then_the_types_then_the_command(project):
+def test_a_regression_has_a_sentence_then_the_checks_then_the_edits_then_the_command(project):
     project.record()
     project.save(models.mlp(WIDER, source="net.py"))
     result = project.check()
@@ -48,17 +48,19 @@ def test_a_regression_lists_every_check_then_the_ops_then_the_types_then_the_com
     assert result.verdicts.items() >= dict.fromkeys((*COUNTS, "latency"), "fail").items()
     result.stdout.fnmatch_lines(
         [
-            "test_model regressed against baselines/test_it/test_model.json",
+            "test_model regressed against baselines/test_it/test_model.json: latency +*",
+            "*mostly from net/layer.0/MatMul.",
             "  flops *24.6 k *1.57 M *+6300.0% *+1% *FAIL",
             "  latency *FAIL",
-            "  ~  net/layer.0/MatMul *MatMul*",
-            "*32x64 -> 32x4096*net.py:10",
-            "Change by op type",
+            "  Passed: startup, finite.*",
+            "  ~  net/layer.0/MatMul *net.py:10",
+            "*32x64 -> 32x4096",
             "*pytest --nnperf-update test_it.py::test_model",
         ]
     )
     table = result.text[result.text.index("test_model regressed") : result.text.index("= nnperf =")]
     assert max(map(len, table.splitlines())) <= 80
+    project.check("-vv").stdout.fnmatch_lines(["  finite *ok", "  ~  net/layer.0/Relu *", "Change by op type"])
 
 
 def test_the_machine_being_slower_today_is_no_regression(project, clock):

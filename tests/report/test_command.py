@@ -42,7 +42,7 @@ def test_diff_exits_with_one_for_a_regression(project, cli):
     code, out, _ = cli("diff", "model.onnx", "wider.onnx")
     assert code == 1 and "wider.onnx regressed against model.onnx" in out and "32x64 -> 32x128" in out
     assert cli("diff", "wider.onnx", "model.onnx", "--view", "scope")[0] == 0
-    assert cli("diff", "model.onnx", "wider.onnx", "--no-timing", "--tolerance", "flops=off")[1].count("flops") == 1
+    assert cli("diff", "model.onnx", "wider.onnx", "--no-timing", "--tolerance", "flops=off")[1].count(" flops") == 0
 
 
 @pytest.mark.parametrize(

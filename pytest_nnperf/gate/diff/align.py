@@ -9,18 +9,11 @@ from collections.abc import Hashable, Sequence
 
 from ...core.garbage import collector_paused
 from ...core.results import Op
+from .likeness import cost, family, signature
 from .myers import Match, common_subsequence
 
 Pair = tuple[Op | None, Op | None]
 _NUMBERS = re.compile(r"_?\d+")
-
-
-def signature(op: Op) -> Hashable:
-    """What an op does, whatever it is called."""
-    return (
-        op.op_type, op.domain, op.attributes, op.dtype, op.input_shapes, op.output_shapes, op.macs,
-        op.elementwise_flops, op.params, op.weight_bytes, op.output_bytes, op.calls,
-    )  # fmt: skip
 
 
 def _refine(matches: list[Match], old: Sequence[int], new: Sequence[int]) -> list[Match]:
@@ -49,17 +42,21 @@ def _keys(ops: Sequence[Op], numbers: dict[Hashable, int]) -> dict[str, list[int
         "name": name,
         "role": role,
         "work": work,
+        "cost": numbered([cost(op) for op in ops]),
+        "product": numbered([(family(op.op_type), op.macs) if op.macs else object() for op in ops]),
         "type": numbered([op.op_type for op in ops]),
+        "family": numbered([family(op.op_type) for op in ops]),
     }
 
 
 # Names may be stable, renumbered or all new, and no order of keys suits each case. The smallest diff wins.
 _STRATEGIES = (
-    ("name+work", "name", "role+work", "work", "role", "type"),
-    ("role+work", "work", "role", "type"),
-    ("role", "work", "type"),
-    ("work", "role", "type"),
+    ("name+work", "name", "role+work", "work", "product", "cost", "role", "type", "family"),
+    ("role+work", "work", "product", "cost", "role", "type", "family"),
+    ("role", "work", "product", "cost", "type", "family"),
+    ("product", "work", "cost", "role", "type", "family"),
 )
+_WHEREVER_THEY_ARE = ("role+work", "work", "cost", "product")
 
 
 @collector_paused()
@@ -83,21 +80,36 @@ def align(old: Sequence[Op], new: Sequence[Op]) -> list[Pair]:
             best, best_edits = matches, edits
         if edits <= fewest_possible:
             break
-    partner = {y: x for x, y in best}
-    # An op that only moved, as when an exporter sorts independent branches another way, is unchanged.
-    unmatched: dict[int, deque[int]] = {}
-    for x in sorted(set(range(len(old))) - set(partner.values())):
-        unmatched.setdefault(old_keys["role+work"][x], deque()).append(x)
-    for y, key in enumerate(new_keys["role+work"]):
-        if y not in partner and unmatched.get(key):
-            partner[y] = unmatched[key].popleft()
-    removed = deque(sorted(x for group in unmatched.values() for x in group))
+    partner = _with_moved_ops({y: x for x, y in best}, old_keys, new_keys)
+    removed = deque(sorted(set(range(len(old))) - set(partner.values())))
     pairs: list[Pair] = []
     for y, op in enumerate(new):
         while removed and removed[0] < partner.get(y, -1):
             pairs.append((old[removed.popleft()], None))
         pairs.append((old[partner[y]] if y in partner else None, op))
     return pairs + [(old[x], None) for x in removed]
+
+
+def _with_moved_ops(
+    partner: dict[int, int], old_keys: dict[str, list[int]], new_keys: dict[str, list[int]]
+) -> dict[int, int]:
+    """An op that only moved, as when an exporter sorts independent branches another way, is unchanged.
+
+    The order may have paired it with another such op, so a pair that differs is undone if either has an equal.
+    """
+    old_cost, new_cost = old_keys["cost"], new_keys["cost"]
+    differing = {y: x for y, x in partner.items() if old_cost[x] != new_cost[y]}
+    doubtful = {y: x for y, x in differing.items() if old_keys["role"][x] != new_keys["role"][y]}
+    found = {y: x for y, x in partner.items() if y not in doubtful}
+    for kind in _WHEREVER_THEY_ARE:
+        free: dict[int, deque[int]] = {}
+        for x in sorted(set(range(len(old_cost))) - set(found.values())):
+            free.setdefault(old_keys[kind][x], deque()).append(x)
+        for y, key in enumerate(new_keys[kind]):
+            if y not in found and free.get(key):
+                found[y] = free[key].popleft()
+    taken = set(found.values())
+    return found | {y: x for y, x in doubtful.items() if y not in found and x not in taken}
 
 
 def _overlap(old: Sequence[int], new: Sequence[int]) -> int:

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
-from functools import partial
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from ...core.checks import FAIL, IMPROVED, INCONCLUSIVE, Check, OpChange
 from ...core.metrics import BREAKS, RESIDENT, TIME
 from ...core.results import Op, Result
-from .align import Pair, align, signature
+from . import edits
+from .align import Pair, align
+from .edits import Edit
+from .likeness import signature
 
 _COUNT_FIELDS = ("graph_breaks", "flops", "weight_bytes", "params", "activation_bytes", "elementwise_flops")
 _TIME_NOISE = 0.1
 _FUNCTION_NOISE = 0.03
 """One function may be the whole call, and then moves by no more than the call did."""
 _PROFILER_NOISE_S = 2e-6
-_LEAST_SHARE_OF_LARGEST = 0.05
-"""An op that was not edited is listed only if its change is at least this share of the largest."""
+# Shares of the change in the whole model's time.
+_EXPLAINED_SHARE = 0.5
+"""Once the edits account for this, no other op is blamed."""
+_NOTABLE_SHARE = 0.2
+Group = list[Edit]
 
 
 def _by_name(rows: Sequence[Op]) -> dict[tuple[str, int], Op]:
@@ -37,25 +43,21 @@ def pair_rows(old: Result, new: Result) -> list[Pair]:
     return align(old.ops, new.ops) + [(old_rest.get(name), new_rest.get(name)) for name in new_rest | old_rest]
 
 
-def _is_edited(change: OpChange) -> bool:
+def is_edited(change: OpChange) -> bool:
     """A function's row is only ever a time, which counts if a check of time moved."""
     old, new = change.old, change.new
     if change.op.kind == "python":
         return False
-    if old is None or new is None:
-        return True
-    moved = bool(old.kernel and new.kernel and old.device != new.device)
-    return moved or signature(old) != signature(new)
+    return old is None or new is None or signature(old) != signature(new) or not edits.is_minor(change)
 
 
-def _time_beyond_noise(change: OpChange, field: str) -> float:
-    """An op that was not edited must move by more than the profiler's noise to count as a cause."""
-    delta = change.delta(field) or 0.0
-    if _is_edited(change) or change.old is None:
-        return delta
+def _repeats(change: OpChange, field: str, direction: int) -> bool:
+    """Whether its time moved by more than the profiler's noise, between every profile of one side and of the other."""
+    delta, quicker = direction * (change.delta(field) or 0.0), change.old if direction > 0 else change.new
+    if quicker is None:
+        return delta > 0
     share = _FUNCTION_NOISE if change.op.kind == "python" else _TIME_NOISE
-    noise = share * (getattr(change.old, field) or 0.0) + _PROFILER_NOISE_S
-    return delta - max(min(delta, noise), -noise)
+    return delta > share * (getattr(quicker, field) or 0.0) + quicker.time_spread_s + _PROFILER_NOISE_S
 
 
 def time_field(checks: Sequence[Check]) -> str:
@@ -79,23 +81,80 @@ def _all_changes(old: Result, new: Result) -> list[OpChange]:
     return changes
 
 
+def moved_fields(checks: Sequence[Check]) -> tuple[list[str], int]:
+    """The fields of `Op` that explain what failed, or else what improved, the weightiest first; and the direction."""
+    explained = [check for check in checks if check.kind == "baseline"]
+    worse, better = ({each.op_field for each in explained if each.verdict == kind} for kind in (FAIL, IMPROVED))
+    moved, direction = (better, -1) if better - {None} and not worse - {None} else (worse, 1)
+    order = (BREAKS.op_field, TIME.op_field, *_COUNT_FIELDS[1:], RESIDENT.op_field)
+    return [time_field(checks) if field == TIME.op_field else field for field in order if field in moved], direction
+
+
+def _total(changes: Iterable[OpChange], field: str) -> float:
+    return sum(change.delta(field) or 0 for change in changes)
+
+
+def _changes_of(group: Group) -> list[OpChange]:
+    return [change for edit in group for change in edit.changes]
+
+
+def _time_change_s(old: Result, checks: Sequence[Check], has_edits: bool) -> float:
+    """What the ops have to account for. 0 if no check of time moved."""
+    verdicts = (FAIL, IMPROVED) if has_edits else (FAIL, IMPROVED, INCONCLUSIVE)
+    timed = [each for each in checks if each.kind == "baseline" and each.op_field == TIME.op_field and each.ratio]
+    check = next((each for verdict in verdicts for each in timed if each.verdict == verdict), None)
+    if not (check and check.ratio and isinstance(check.baseline, float)):
+        return 0.0
+    return min(sum(getattr(op, time_field(checks)) or 0.0 for op in old.rows), check.baseline) * (check.ratio - 1)
+
+
+def _slowed(changes: Iterable[OpChange], field: str, change_s: float) -> list[Group]:
+    """Those that no edit touched, by type, where their change repeats and matters."""
+    direction, by_type = 1 if change_s > 0 else -1, defaultdict[object, list[OpChange]](list)
+    for change in changes:
+        if _repeats(change, field, direction):
+            by_type[change.op_type if change.op.kind == "op" else change.name].append(change)
+    groups = []
+    for found in by_type.values():
+        largest = max(found, key=lambda each: abs(each.delta(field) or 0))
+        stands_out = abs(largest.delta(field) or 0) > 2 * abs(_total(found, field)) / 3
+        groups.append([Edit([each], None, each.op_type) for each in ([largest] if stands_out else found)])
+    sizes = [abs(_total(_changes_of(group), field)) for group in groups]
+    return [group for group, size in zip(groups, sizes, strict=True) if size >= _NOTABLE_SHARE * abs(change_s)]
+
+
 def op_diff(old: Result, new: Result, checks: Sequence[Check]) -> tuple[OpChange, ...]:
-    """Edited ops, and, if a time check moved, those whose time did. They are ranked by the checks that moved."""
-    changes, time_of = _all_changes(old, new), partial(_time_beyond_noise, field=time_field(checks))
-    explained = [check for check in checks if check.kind == "baseline" and check.op_field]
-    listed = list(filter(_is_edited, changes))
-    if any(check.op_field == TIME.op_field and check.verdict in (FAIL, IMPROVED, INCONCLUSIVE) for check in explained):
-        least = _LEAST_SHARE_OF_LARGEST * max((abs(time_of(change)) for change in changes), default=0.0)
-        listed += [each for each in changes if not _is_edited(each) and abs(time_of(each)) > least]
-    worse = {check.op_field for check in explained if check.verdict == FAIL}
-    better = {check.op_field for check in explained if check.verdict == IMPROVED}
-    moved, direction = (better, -1) if better and not worse else (worse, 1)
-    # Time leads if it moved, and is otherwise only a tie-break.
-    order = [field for field in (BREAKS.op_field, TIME.op_field, *_COUNT_FIELDS, RESIDENT.op_field) if field in moved]
-    order += [field for field in (*_COUNT_FIELDS, TIME.op_field) if field not in moved]
+    """Edited ops and, if they leave a change in time unexplained, those whose time moved. They come edit by edit."""
+    changes, (fields, direction), time = _all_changes(old, new), moved_fields(checks), time_field(checks)
+    fields += [field for field in (*_COUNT_FIELDS, time) if field not in fields]  # Time is otherwise a tie-break.
 
-    def rank(change: OpChange) -> list[tuple[bool, float]]:
-        deltas = (time_of(change) if field == TIME.op_field else change.delta(field) or 0 for field in order)
-        return [(delta * direction > 0, abs(delta)) for delta in deltas]
+    def rank(found: Sequence[OpChange]) -> list[tuple[bool, float]]:
+        return [((delta := _total(found, field)) * direction > 0, abs(delta)) for field in fields]
 
-    return tuple(sorted(listed, key=rank, reverse=True))
+    def ranked(groups: Iterable[Group]) -> list[Group]:
+        return sorted(groups, key=lambda group: rank(_changes_of(group)), reverse=True)
+
+    own = [each for each in changes if each.op.kind in ("op", "unused")]
+    groups = edits.repeats(edits.find(own, new.ops))
+    glue = [each for each in changes if each.op.kind in ("runtime", "unattributed") and is_edited(each)]
+    told = {id(change) for change in (*glue, *(each for group in groups for each in _changes_of(group)))}
+    change_s = _time_change_s(old, checks, bool(groups))
+    if change_s and _total((each for each in changes if id(each) in told), time) / change_s < _EXPLAINED_SHARE:
+        groups += _slowed((each for each in changes if id(each) not in told), time, change_s)
+    # What the runtime adds follows from an edit, so it never leads one.
+    leading = ranked(groups)[:1] if told - set(map(id, glue)) else []
+    groups += [[Edit([change], None, change.op_type)] for change in glue]
+    listed: list[OpChange] = []
+    for group in (*leading, *ranked(each for each in groups if not any(each is first for first in leading))):
+        members = sorted(_changes_of(group), key=lambda each: rank([each]), reverse=True)
+        title = edits.title(group, members[0])
+        told.update(map(id, members))
+        listed += [replace(change, edit=title) for change in members]
+    minor = (replace(each, is_minor=True) for each in changes if id(each) not in told and is_edited(each))
+    return (*listed, *minor)
+
+
+def blames_unedited(old: Result, new: Result, checks: Sequence[Check]) -> bool:
+    return any(
+        edits.is_minor(change) != change.is_minor or change.op.kind == "python" for change in op_diff(old, new, checks)
+    )

@@ -10,15 +10,23 @@ from typing import Any
 from ...core.checks import Comparison, Part, Record
 from ...gate.parts import worst
 from .. import charts, generation, grouping, sweep
+from ..figures import FIGURES
 from ..options import Options
 from ..run import Run, needs_a_look, overview, stale_blocks, tally
 from ..summary import advice, headline, totals
 from ..tables import Block, Table, Text, printable
-from ..verdict import accepted_line, record_blocks, status
-from ..views import View
+from ..verdict import Status, accepted_line, lead, record_blocks, status
+from ..views import View, has_times
 
 _FULL_DETAIL_UP_TO = 20
 """In a larger run, tests that simply passed list their costliest ops only."""
+_ROWS_OF_A_PAGE, _FEWEST_ROWS = 5200, 25
+"""For the longest table of each model. With the others in proportion, that keeps a page under 5 MB."""
+_MOST_POINTS, _TOP_OPS = 300, 10
+_RUN_ORDER_COLUMNS = {
+    "time": ("type", "time", "flops", "bytes", "kernel"),
+    "flops": ("type", "flops", "params", "bytes"),
+}
 
 
 @cache
@@ -32,34 +40,47 @@ def _template() -> Any:
     return environment.get_template("page.html")
 
 
-def _detail(label: str, comparison: Comparison, options: Options, in_full: bool) -> dict[str, Any]:
-    """The pictures and tables of one model, size or phase."""
+def _cut(table: Table, most: int) -> Table:
+    """The rows that changed most or cost most, in their order. So a tree keeps the parents of those kept."""
+    if len(table.rows) <= most:
+        return table
+
+    def size(index: int) -> tuple[bool, float, int]:
+        row = table.rows[index]
+        return bool(row.get("delta_flops")) and table.name == "graph", row["share"] or 0, -index
+
+    kept = sorted(sorted(range(len(table.rows)), key=size, reverse=True)[:most])
+    footnote = f"The {most:,} largest of {len(table.rows):,} rows. The JSON report and the nnperf command have all."
+    return replace(table, rows=[table.rows[index] for index in kept], footnote=footnote)
+
+
+def _detail(label: str, comparison: Comparison, options: Options, rows: int) -> dict[str, Any]:
+    """The pictures and tables of one model, size or phase. `rows` bounds the longest table, and the rest follows."""
     result, old = comparison.result, comparison.reference
-    pairs = grouping.accounted_pairs(result, old, options)
-    figure, bars = charts.flame(result, old, pairs)
-    changed = {change.name for change in comparison.op_diff if change.new}
-    drawn = (charts.latency(result, old), charts.memory(result, old), charts.roofline(result, changed))
+    pairs, points = grouping.accounted_pairs(result, old, options), min(rows, _MOST_POINTS)
+    figure, bars = charts.flame(result, old, pairs, max(rows // 3, _FEWEST_ROWS))
+    changed = {change.name for change in comparison.op_diff if change.new and not change.is_minor}
+    drawn = (charts.latency(comparison), charts.memory(result, old, points), charts.roofline(result, changed, points))
     # The old model's ops have times only if there was something to explain.
     compared = old if comparison.op_diff else None
     own = pairs if compared else [(None, op) for _, op in pairs if op]
-    kinds = ["op", "graph"]
-    if in_full:
-        kinds += ["scope", "code"] if any(op.stack for op in result.rows) else ["scope"]
-    listed = options if in_full else replace(options, top=25, order_by="time" if result.profile else "flops")
-    return {
-        "label": label,
-        "flame": {
-            "figure": figure,
-            "bars": bars,
-            "depth": max((bar.depth for bar in bars), default=0) + 1,
-            "diff": bool(old),
-        },
-        "charts": [chart for chart in drawn if chart],
-        "tables": [
-            replace(totals(result, old), title="Totals"),
-            *(View(kind, result, compared, listed, own).table() for kind in kinds),
-        ],
-    }
+    key = "time" if has_times(result, compared) else "flops"
+    top = View("graph", result, compared, replace(options, select=("type", key, "source"), order_by=key), own).table()
+    top_rows = sorted(top.rows, key=lambda row: -(row[key] or 0))[:_TOP_OPS]
+    columns = [each for each in top.columns if any(row.get(each.key, "") != "" for row in top_rows)]
+    tables = [
+        Table("top", f"Top ops by {FIGURES[key].title}", columns, top_rows),
+        replace(totals(result, old), title="Totals"),
+        View("op", result, compared, options, own).table(),
+    ]
+    if rows > _FEWEST_ROWS:
+        in_order = replace(options, select=options.select or _RUN_ORDER_COLUMNS[key])
+        tables.append(_cut(View("graph", result, compared, in_order, own).table(), rows))
+        for kind in ["scope", "code"] if any(op.stack for op in result.rows) else ["scope"]:
+            tables.append(_cut(View(kind, result, compared, options, own).table(), max(rows // 6, _FEWEST_ROWS)))
+    depth = max((bar.depth for bar in bars), default=0) + 1
+    flame = {"figure": figure, "bars": bars, "depth": depth, "diff": bool(old)}
+    return {"label": label, "flame": flame, "charts": [chart for chart in drawn if chart], "tables": tables}
 
 
 def _overall(comparison: Comparison) -> list[Any]:
@@ -72,20 +93,28 @@ def _overall(comparison: Comparison) -> list[Any]:
     return [Text(f"Advice: {line}") for line in advice(comparison.result)]
 
 
-def _section(record: Record, options: Options, in_full: bool) -> dict[str, Any]:
+def _parts(comparison: Comparison) -> Sequence[Part]:
+    return [worst(comparison.parts)] if comparison.is_sweep else comparison.parts or [Part("", comparison)]
+
+
+def _section(record: Record, options: Options, rows: int, is_open: bool) -> dict[str, Any]:
     comparison = record.comparison
     checks_decided = comparison.checks and (record.outcome == "passed" or not comparison.passed)
     state = status(comparison).value if checks_decided else record.outcome
-    parts = [worst(comparison.parts)] if comparison.is_sweep else comparison.parts or [Part("", comparison)]
+    is_good = record.outcome == "passed" and (state == Status.IMPROVED.value or not needs_a_look(record))
+    told, most = lead(comparison), max(rows // 6, _FEWEST_ROWS)
+    blocks = record_blocks(record, most, in_full=is_open)
+    commands = [each for each in blocks if isinstance(each, Text) and each.kind == "command"]
     return {
         "title": record.title,
         "status": "accepted" if record.accepted and comparison.passed else state,
-        "style": "fail" if record.failed else "look" if needs_a_look(record) else "pass",
+        "style": "fail" if record.failed else "pass" if is_good and not record.accepted else "look",
         "has_verdict": bool(comparison.checks) or record.outcome != "passed",
-        "open": in_full,
+        "open": is_open,
+        "lead": told and f"{told}.",
         "headline": headline(comparison.result),
-        "blocks": [*record_blocks(record, None), *_overall(comparison)],
-        "details": [_detail(part.label, part.comparison, options, in_full) for part in parts],
+        "blocks": [*commands, *(each for each in blocks if each not in commands), *_overall(comparison)],
+        "details": [_detail(part.label, part.comparison, options, rows) for part in _parts(comparison)],
     }
 
 
@@ -96,8 +125,15 @@ def render_blocks(title: str, blocks: Sequence[Block], sections: Sequence[dict[s
 def render(run: Run, options: Options, title: str | None = None) -> str:
     """With a title, the page is of one model and has no overview."""
     records = run.in_order()
-    few = len(records) <= _FULL_DETAIL_UP_TO
-    sections = [_section(record, options, few or needs_a_look(record)) for record in records]
-    blocks: list[Block] = [*run.trouble(), *(Text(accepted_line(each)) for each in records if each.accepted)]
-    blocks += [overview(records)] if records and title is None else []
+    opened = [len(records) <= _FULL_DETAIL_UP_TO or needs_a_look(record) for record in records]
+    shares = sum(
+        len(_parts(record.comparison)) * (10 if is_open else 1) for record, is_open in zip(records, opened, strict=True)
+    )
+    rows = max(10 * _ROWS_OF_A_PAGE // (shares or 1), _FEWEST_ROWS + 1)
+    sections = [
+        _section(record, options, rows if is_open else _FEWEST_ROWS, is_open)
+        for record, is_open in zip(records, opened, strict=True)
+    ]
+    blocks: list[Block] = [*map(Text, run.problems), *(Text(accepted_line(each)) for each in records if each.accepted)]
+    blocks += [overview(records, errors=run.errors)] if (records or run.errors) and title is None else []
     return render_blocks(title or tally(run), [*blocks, *run.comings_and_goings(), *stale_blocks(run.stale)], sections)

@@ -1,32 +1,51 @@
 "use strict";
 const collator = new Intl.Collator(undefined, { numeric: true });
+const POINT = ".flame div, circle[tabindex]";
+
+// Out of their order, a tree's rows need their whole path, and a running share means nothing.
+function rearranged(holder) {
+  const isSo = holder.classList.contains("searched") || holder.querySelector("th[aria-sort]") !== null;
+  holder.classList.toggle("rearranged", isSo);
+  for (const cell of holder.querySelectorAll("td[data-path]")) cell.textContent = cell.dataset[isSo ? "path" : "label"];
+}
 
 // Each click on a header goes on to the next order: largest first, smallest first, and back to the original.
 function sortBy(header) {
   const table = header.closest("table"), body = table.tBodies[0];
   table.original ??= [...body.rows];
-  const numeric = header.classList.contains("n");
+  const keyed = table.original.map((row) => {
+    const { dataset, textContent } = row.cells[header.cellIndex];
+    return { row, text: dataset.path ?? textContent, value: "v" in dataset ? Number(dataset.v) : -Number.MAX_VALUE };
+  });
+  const numeric = keyed.some(({ value }) => value !== -Number.MAX_VALUE);
   const orders = numeric ? ["descending", "ascending", null] : ["ascending", "descending", null];
   const order = orders[(orders.indexOf(header.ariaSort) + 1) % orders.length];
   for (const other of header.parentNode.cells) other.ariaSort = other === header ? order : null;
-  const keyed = table.original.map((row) => {
-    const cell = row.cells[header.cellIndex];
-    return { row, text: cell.textContent, value: "v" in cell.dataset ? Number(cell.dataset.v) : -Number.MAX_VALUE };
-  });
   const sign = order === "ascending" ? 1 : -1;
   if (order) keyed.sort((a, b) => sign * (a.value - b.value || collator.compare(a.text, b.text)));
   body.replaceChildren();
   const rows = document.createDocumentFragment();
   for (const { row } of keyed) rows.append(row);
   body.append(rows);
+  rearranged(header.closest(".table"));
 }
 
 function search(input) {
-  const words = input.value.toLowerCase().split(/\s+/);
-  for (const row of input.closest(".table").querySelector("tbody").rows) {
-    row.text ??= [...row.cells].map((cell) => `${cell.textContent} ${cell.title}`).join(" ").toLowerCase();
+  const holder = input.closest(".table"), rows = [...holder.querySelector("tbody").rows];
+  const words = input.value.toLowerCase().split(/\s+/).filter(Boolean);
+  for (const row of rows) {
+    row.text ??= [...row.cells].map((cell) => cell.dataset.path ?? cell.textContent).join(" ").toLowerCase();
     row.hidden = !words.every((word) => row.text.includes(word));
   }
+  const found = rows.filter((row) => !row.hidden), share = holder.querySelector("th[data-key=share]");
+  let summary = `${found.length} of ${rows.length} rows`;
+  if (share && !holder.querySelector("td[data-path]")) {
+    const sum = found.reduce((total, row) => total + Number(row.cells[share.cellIndex].dataset.v ?? 0), 0);
+    summary += `, ${(100 * sum).toFixed(1)}% of the total`;
+  }
+  holder.querySelector(".found").textContent = words.length ? summary : "";
+  holder.classList.toggle("searched", words.length > 0);
+  rearranged(holder);
 }
 
 function zoom(bar) {
@@ -40,10 +59,44 @@ function zoom(bar) {
   }
 }
 
-document.addEventListener("click", ({ target }) => {
+// A picture is one stop for the Tab key, at the point that was last read.
+function read(point) {
+  const picture = point.closest(".points");
+  picture.querySelector("[tabindex='0']").tabIndex = -1;
+  point.tabIndex = 0;
+  picture.querySelector(".readout").textContent = point.title || point.textContent;
+}
+
+function move(point, step) {
+  const points = [...point.closest(".points").querySelectorAll(POINT)].filter((each) => !each.hidden);
+  points[points.indexOf(point) + step]?.focus();
+}
+
+// A page that is opened from a file or in a frame may be denied the clipboard.
+async function copy(button) {
+  const command = button.previousElementSibling;
+  getSelection().selectAllChildren(command);
+  const isCopied = await navigator.clipboard?.writeText(command.textContent).then(() => true, () => false);
+  button.textContent = isCopied || document.execCommand("copy") ? "Copied" : "Selected";
+}
+
+function activate(target) {
+  if (target.matches(POINT)) read(target);
   if (target.matches("th")) sortBy(target);
   else if (target.matches(".flame div")) zoom(target);
+}
+
+document.addEventListener("click", ({ target }) => {
+  activate(target);
+  if (target.matches(".command button")) copy(target);
   else if (target.closest("a")) document.querySelector(target.closest("a").getAttribute("href")).open = true;
 });
-document.addEventListener("keydown", ({ key, target }) => key === "Enter" && target.matches("th") && sortBy(target));
+document.addEventListener("keydown", (event) => {
+  const { key, target } = event, step = { ArrowRight: 1, ArrowDown: 1, ArrowLeft: -1, ArrowUp: -1 }[key];
+  if (step && target.matches(POINT)) move(target, step);
+  else if ((key === "Enter" || key === " ") && target.matches(`th, ${POINT}`)) activate(target);
+  else return;
+  event.preventDefault();
+});
+document.addEventListener("focusin", ({ target }) => target.matches(POINT) && read(target));
 document.addEventListener("input", ({ target }) => search(target));

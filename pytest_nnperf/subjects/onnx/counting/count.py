@@ -15,11 +15,12 @@ from ....core.results import NO_FORMULA, LiveTensor, Op, Result, Shape, TensorIn
 from ..model import dtypes, roles
 from ..model.graph import Graph, Model, Node
 from ..model.inputs import Feeds
-from ..model.provenance import locate
+from ..model.provenance import SHARED_LINE, locate
 from ..model.weights import Weight, attribute_weights, is_integer_table
 from . import memory
 from .observed import Observed
 from .registry import find_formula
+from .trees import trees_of
 from .values import Value
 from .walk import Walk
 
@@ -170,10 +171,13 @@ def _result(walk: Walk, root: Path, notes: list[str]) -> Result:
             producers=tuple({numbers[producer]: None for producer in producers if producer}),
             depends_on_values=tally.varies,
             uncounted=tally.uncounted,
+            trees=trees_of(node),
         )
         ops.append(op)
     if any(op.depends_on_values for op in ops):
         notes.append("Some counts depend on input values (shapes, branches or trips); they hold for these inputs.")
+    if any(frame.text.endswith(SHARED_LINE) for op in ops for frame in op.stack[-1:]):
+        notes.append("Where a BatchNorm was folded into the layer before it, the norm's source line stands for both.")
     return Result(
         model=model.name,
         macs=sum(op.macs or 0 for op in ops),

@@ -1,0 +1,196 @@
+"""From changed ops to the edits that a person made: a replacement is one edit, and a repeated one is told once."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ...core.checks import OpChange
+from ...core.results import Op
+from ...core.units import some_of
+from .likeness import attribute_changes, is_alike, is_bookkeeping
+
+_MOST_TYPES, _MOST_NUMBERS, _MOST_KINDS_OF_A_TYPE = 4, 3, 4
+_SCALING = ("Cast", "Mul")
+_NUMBER = re.compile(r"([0-9]+)")
+
+
+@dataclass
+class Edit:
+    """One edit, in one place."""
+
+    changes: list[OpChange]
+    kind: Hashable
+    """The same for its repeats."""
+    title: str = ""
+    """Empty for a replacement, whose title depends on its repeats."""
+
+
+def is_minor(change: OpChange) -> bool:
+    """Whether it is no more than another way to write the same model, or no change at all."""
+    sides = [op for op in (change.old, change.new) if op]
+    if len(sides) == 2 and sides[0].kernel and sides[1].kernel and sides[0].device != sides[1].device:
+        return False
+    return all(map(is_bookkeeping, sides)) or (len(sides) == 2 and is_alike(*sides))
+
+
+def _requantised(change: OpChange) -> str:
+    """A title, if the op does the same work in another form."""
+    old, new = change.old, change.new
+    if not (old and new) or old.op_type != new.op_type:
+        return f"{old.op_type} -> {new.op_type}" if old and new else ""
+    is_same_layer = old.params and (old.macs, old.dtype, old.output_shapes) == (new.macs, new.dtype, new.output_shapes)
+    if not (is_same_layer and new.params):
+        return ""
+    narrower = (old.weight_bytes / old.params) / (new.weight_bytes / new.params or 1)
+    forms = [f"quantised {new.op_type}" if is_so else new.op_type for is_so in (narrower <= 0.6, narrower >= 1.7)]
+    return " -> ".join(forms) if forms[0] != forms[1] else ""
+
+
+def _in_place(change: OpChange) -> Edit:
+    old, new = change.old, change.new
+    assert old and new
+    if title := _requantised(change):
+        return Edit([change], title, title)
+    has_same_shapes = (old.input_shapes, old.output_shapes) == (new.input_shapes, new.output_shapes)
+    if has_same_shapes and old.dtype != new.dtype:
+        return Edit([change], (old.dtype, new.dtype), f"{old.dtype} -> {new.dtype}")
+    shapes = () if has_same_shapes else (_NUMBER.sub("", new.scope), old.input_shapes, new.input_shapes)
+    return Edit([change], (new.op_type, str(attribute_changes(old, new)), shapes), new.op_type)
+
+
+def _helpers(changes: Sequence[OpChange], hosts: Sequence[int], new_ops: Sequence[Op]) -> dict[int, int]:
+    """For the ops that quantise, widen and scale around a quantised op: the position of that op, or of one near it."""
+    found, scaled = {}, {id(changes[host].new) for host in hosts if "Integer" in changes[host].op_type}
+    for position, change in enumerate(changes if hosts else ()):
+        op = change.op
+        follows = change.new and op.op_type in _SCALING and any(id(new_ops[each]) in scaled for each in op.producers)
+        if change.change != "changed" and (follows or "uantizeLinear" in op.op_type or "_quant" in op.name):
+            near = hosts[max(bisect.bisect(hosts, position) - 1, 0) :][:2]
+            found[position] = min(near, key=lambda host: abs(host - position))
+            scaled |= {id(op)} if op.op_type == "Cast" else set()
+    return found
+
+
+def _types(changes: Iterable[OpChange], change: str) -> list[str]:
+    """The commonest first, but products before all."""
+    ops = [each.op for each in changes if each.change == change]
+    counts, heavy = Counter(op.op_type for op in ops), {op.op_type for op in ops if op.macs}
+    return sorted(counts, key=lambda name: name not in heavy) if len(counts) > _MOST_TYPES else list(counts)
+
+
+def _replacement(changes: list[OpChange]) -> Edit:
+    """It is known by its shorter side: what stands for a fused op varies from layer to layer."""
+    gone, come = (frozenset(_types(changes, change)) for change in ("removed", "added"))
+    if gone and come and max(len(gone), len(come)) > 2:
+        return Edit(changes, (gone, None) if len(gone) <= len(come) else (None, come))
+    return Edit(changes, (gone, come))
+
+
+def _split(run: list[OpChange]) -> Iterator[Edit]:
+    """Neighbouring replacements are told apart at the products, as a fused norm and a fused attention are.
+
+    Ops that only came or only went are told apart by scope, unless they share one.
+    """
+    sides = [[each for each in run if each.change == change] for change in ("removed", "added")]
+    heavy = [[index for index, each in enumerate(side) if each.op.macs] for side in sides]
+    if not all(sides) and not all(each.op.scope and _shared_scope(run) for each in run[:1] + run[-1:]):
+        yield from (_replacement(list(part)) for _, part in itertools.groupby(run, lambda each: each.op.scope))
+        return
+    if not all(heavy):
+        yield _replacement(run)
+        return
+    before = [side[: at[0]] for side, at in zip(sides, heavy, strict=True)]
+    after = [side[at[-1] + 1 :] for side, at in zip(sides, heavy, strict=True)]
+    apart = [[*part[0], *part[1]] for part in (before, after) if all(part)]
+    taken = {id(change) for part in apart for change in part}
+    yield from map(_replacement, [[change for change in run if id(change) not in taken], *apart])
+
+
+def find(changes: Sequence[OpChange], new_ops: Sequence[Op]) -> list[Edit]:
+    """`changes` has every op of both models, in order."""
+    edited = {position for position, change in enumerate(changes) if not is_minor(change)}
+    in_place = {at: _in_place(changes[at]) for at in sorted(edited) if changes[at].change == "changed"}
+    helpers = _helpers(changes, [at for at in in_place if _requantised(changes[at])], new_ops)
+    for position, host in helpers.items():
+        in_place[host].changes.append(changes[position])
+    rest = [
+        change
+        for at, change in enumerate(changes)
+        if at not in helpers and (at in edited or not is_bookkeeping(change.op))
+    ]
+    runs = (
+        list(run) for is_paired, run in itertools.groupby(rest, lambda each: each.change == "changed") if not is_paired
+    )
+    return [*in_place.values(), *(edit for run in runs for edit in _split(run))]
+
+
+def repeats(edits: Sequence[Edit]) -> list[list[Edit]]:
+    """Where one type changed in many ways, as after a change of width, those are one edit too."""
+    kinds = Counter(title for title, _ in {(edit.title, edit.kind) for edit in edits})
+    groups: dict[Hashable, list[Edit]] = {}
+    for edit in edits:
+        is_varied = edit.title and kinds[edit.title] > _MOST_KINDS_OF_A_TYPE
+        groups.setdefault(edit.title if is_varied else edit.kind, []).append(edit)
+    return list(groups.values())
+
+
+def _with_numbers_joined(names: Sequence[str]) -> str | None:
+    """Such as `layer.{2,4}/dense`, if the names differ only in their numbers."""
+    pieces = [_NUMBER.split(name) for name in names]
+    if len({tuple(each[::2]) for each in pieces}) > 1:
+        return None
+    columns = [list(dict.fromkeys(column)) for column in zip(*pieces, strict=True)]
+    return "".join(
+        each[0] if len(each) == 1 else f"{{{','.join(each)}}}" if len(names) <= _MOST_NUMBERS else "*"
+        for each in columns
+    )
+
+
+def _shared(parts: Iterable[Sequence[str]]) -> list[str]:
+    same = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*parts, strict=False))
+    return [column[0] for column in same]
+
+
+def _pattern(scopes: Iterable[str]) -> str:
+    names = sorted(set(scopes))
+    if (joined := _with_numbers_joined(names)) is not None and (joined.count("*") < 2 or "/" not in joined):
+        return joined
+    separator = "/" if any("/" in name for name in names) else "."
+    paths = [name.split(separator) for name in names]
+    ending = _shared(path[::-1] for path in paths)[::-1]
+    return separator.join(["*", *ending] if ending else [*start, "*"] if (start := _shared(paths)) else [])
+
+
+def _shared_scope(changes: Iterable[OpChange]) -> str:
+    scopes = [each.op.scope for each in changes if each.op.scope] or [""]
+    separator = "/" if "/" in "".join(scopes) else "."
+    return separator.join(_shared(scope.split(separator) for scope in scopes))
+
+
+def _scope(edit: Edit) -> str:
+    """That of its longer side. A fused op has none of its own."""
+    sides = ([each for each in edit.changes if each.change == change] for change in ("added", "removed"))
+    longer = max(sides, key=len)
+    return _shared_scope(edit.changes[:1] if edit.title else longer)
+
+
+def title(group: Sequence[Edit], leader: OpChange) -> str:
+    """Such as `22x Relu -> Sigmoid, Mul in */activation`. A single op goes by its name."""
+    changes, what = [change for edit in group for change in edit.changes], group[0].title
+    if len(changes) == 1 and "->" not in what:
+        label, kind = leader.op.label, leader.op_type
+        return label if kind in label or leader.op.kind != "op" else f"{label} ({kind})"
+    if not what:
+        gone, come = (some_of(_types(changes, change), _MOST_TYPES) for change in ("removed", "added"))
+        what = f"{gone} -> {come}" if gone and come else gone or come
+    is_one_kind = len({(change.change, change.op_type) for change in changes}) == 1
+    count, where = len(changes if is_one_kind else group), _pattern(map(_scope, group))
+    what = f"{count:,}x {what}" if count > 1 else what
+    if where:
+        return f"{what} in {where}"
+    return what if count > _MOST_NUMBERS else f"{what} {'such as' if count > 1 else 'at'} {leader.op.label}"

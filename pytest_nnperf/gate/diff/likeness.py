@@ -1,0 +1,78 @@
+"""Which differences between two ops matter to a reader."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Hashable
+from functools import cache
+
+from ...core.results import Op
+
+_FAMILIES = {
+    "MatMul": re.compile(r"MatMul|Gemm|^(mm|bmm|addmm|linear|_int_mm|linear_dynamic)$"),
+    "ConvTranspose": re.compile(r"ConvTranspose"),
+    "Conv": re.compile(r"Conv(Integer)?$"),
+    "Attention": re.compile(r"Attention$"),
+    "Gather": re.compile(r"^Gather(BlockQuantized)?$"),
+}
+_SHOWN_BY_SHAPES = re.compile("allowzero=")
+_USUAL_DEFAULT = re.compile(r"kernel_shape=.*|\w+=(0(,0)*|1(,1)*|-1|NOTSET|none)")
+"""One exporter writes these out, and another leaves them to the default."""
+_MOST_AXES = 16
+LARGE_TENSOR_BYTES = 1 << 20
+
+
+@cache
+def family(op_type: str) -> str:
+    """The same for an op and for its quantised and fused forms."""
+    plain = re.sub(r"^(QLinear|DynamicQuantize(?!Linear))", "", op_type)
+    return next((name for name, pattern in _FAMILIES.items() if pattern.search(plain)), plain)
+
+
+def signature(op: Op) -> Hashable:
+    """What an op does, whatever it is called."""
+    return cost(op), op.attributes, op.input_shapes, op.params
+
+
+def cost(op: Op) -> Hashable:
+    return (
+        op.op_type, op.domain, op.dtype, op.output_shapes, op.macs, op.elementwise_flops, op.weight_bytes,
+        op.output_bytes, op.calls,
+    )  # fmt: skip
+
+
+def attribute_changes(old: Op, new: Op) -> tuple[list[str], list[str]]:
+    """Those that each has and the other lacks, without any that only spell out a default."""
+    was, now = old.attributes.split(), new.attributes.split()
+
+    def own(mine: list[str], others: list[str]) -> list[str]:
+        names = {each.partition("=")[0] for each in others}
+        differing = (each for each in mine if each not in others)
+        return [
+            each
+            for each in differing
+            if not _SHOWN_BY_SHAPES.match(each)
+            and (each.partition("=")[0] in names or not _USUAL_DEFAULT.fullmatch(each))
+        ]
+
+    return own(was, now), own(now, was)
+
+
+def is_alike(old: Op, new: Op) -> bool:
+    """Whether they differ at most in how they are written."""
+    return cost(old) == cost(new) and old.params == new.params and not any(attribute_changes(old, new))
+
+
+def is_bookkeeping(op: Op) -> bool:
+    """A constant, or arithmetic on shapes and scalars."""
+    if op.kind != "op" or op.macs or op.weight_bytes or op.uncounted or op.graph_breaks or not op.calls:
+        return False
+    if op.op_type in ("If", "Loop", "Scan"):
+        return False
+    if op.op_type in ("Constant", "Identity"):
+        return True
+    sizes = [math.prod(shape) if shape is not None else math.inf for shape in op.output_shapes]
+    is_of_shapes = op.dtype.startswith(("int", "bool")) and sum(sizes) <= _MOST_AXES
+    is_folded = op.output_bytes == 0 and not op.elementwise_flops and op.folded_bytes < LARGE_TENSOR_BYTES
+    return is_folded or (is_of_shapes and (op.elementwise_flops or 0) <= _MOST_AXES)

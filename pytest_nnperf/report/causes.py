@@ -1,0 +1,103 @@
+"""What explains a failure, beside the ops that changed: the costliest ops, large tensors, and errors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..core.checks import FAIL, Comparison
+from ..core.metrics import BUDGETS
+from ..core.results import Result
+from ..core.units import format_bytes, format_seconds, format_shape
+from ..gate.diff.likeness import LARGE_TENSOR_BYTES
+from .options import Options
+from .tables import Column, Row, Table, first_rows
+from .views import View, has_times
+from .words import check_name
+
+_BUDGET_COLUMNS = {marker.metric.name: marker.columns for marker in BUDGETS.values()}
+_MOST_CAUSES, _MOST_TENSORS = 8, 3
+_BOUNDLESS_ERROR = 1e4
+_TOLD_BY_THE_DIFF = {"flops", "params", "weight_bytes", "time_s"}
+"""Where one of these failed too, memory has grown with it, and needs no tables of its own."""
+
+
+def error_table(comparison: Comparison, limit: int | None, hint: str) -> Iterator[Table]:
+    rows: list[Row] = [
+        {
+            "name": change.op.label,
+            "type": change.op_type,
+            "error_added": change.error_added,
+            "time_saved_s": change.time_saved_s,
+            "source": change.op.source or "",
+        }
+        for change in comparison.op_diff
+        if change.error_added is not None
+    ]
+    columns = [Column("name", "op"), Column("type", "type"), Column("error_added", "error added", _error_text, True)]
+    if any(row["time_saved_s"] is not None for row in rows):
+        columns.append(Column("time_saved_s", "time saved", format_seconds, True))
+    if any(row["source"] for row in rows):
+        columns.append(Column("source", "source", narrow="wrap"))
+    if rows:
+        shown, footnote = first_rows(rows, limit, hint)
+        yield Table("errors", "Where the error enters, worst first", columns, shown, None, footnote)
+
+
+def _error_text(share: float) -> str:
+    return f"{share:.2%}" if share < _BOUNDLESS_ERROR else "boundless"
+
+
+def _folded_table(result: Result, limit: int | None) -> Iterator[Table]:
+    """Only tensors large enough to matter: most that are computed from weights are shapes."""
+    ops = sorted((op for op in result.ops if op.folded_bytes >= LARGE_TENSOR_BYTES), key=lambda op: -op.folded_bytes)
+    rows = [{"name": op.label, "bytes": op.folded_bytes, "shape": format_shape(op.output_shapes[0])} for op in ops]
+    columns = [Column("name", "made by"), Column("bytes", "size", format_bytes, True), Column("shape", "shape")]
+    if rows:
+        shown, footnote = first_rows(rows, limit)
+        yield Table("folded", "Tensors computed from weights, which the runtime keeps", columns, shown, None, footnote)
+
+
+def _peak_table(result: Result, limit: int | None) -> Table:
+    rows = [
+        {"name": name, "producer": op, "shape": format_shape(shape) if shape is not None else "", "bytes": size}
+        for name, op, shape, size in result.peak_tensors
+    ]
+    columns = [
+        Column("name", "tensor"),
+        Column("bytes", "size", format_bytes, True),
+        Column("shape", "shape"),
+    ]
+    if not all(tensor.name.startswith(tensor.producer) for tensor in result.peak_tensors):
+        columns.append(Column("producer", "made by", narrow="wrap"))
+    title = f"Alive at the peak of {format_bytes(result.peak_activation_bytes)}"
+    if result.profile and result.profile.arena_peak_bytes is not None:
+        title += f" (the runtime's arena peaked at {format_bytes(result.profile.arena_peak_bytes)})"
+    shown, footnote = first_rows(rows, limit)
+    return Table("peak", title, columns, shown, None, footnote)
+
+
+def causes_of_failures(comparison: Comparison, limit: int | None) -> Iterator[Table]:
+    result, failed = comparison.result, [check for check in comparison.checks if check.verdict == FAIL]
+    for check in failed:
+        keys = _BUDGET_COLUMNS.get(check.metric) if check.kind == "budget" else None
+        if keys and (check.metric != "latency" or has_times(result)):
+            if check.metric == "memory" and result.peak_activation_bytes > result.weight_bytes:
+                keys = keys[::-1]
+            sources = ("source",) if any(op.source for op in result.ops) else ()
+            options = Options(
+                select=("type", *keys, "shapes", *sources), order_by=keys[0], top=limit and min(limit, _MOST_CAUSES)
+            )
+            table = View("graph", result, None, options).table()
+            columns = [column for column in table.columns if column.key != "cumulative"]
+            rows = [row for row in table.rows if row[keys[0]] != 0]
+            title = f"Costliest ops for the {check_name(check)}"
+            yield replace(table, name=f"costliest_{check.metric}", title=title, columns=columns, rows=rows, footnote="")
+    names = {check.metric for check in failed}
+    if limit and {check.op_field for check in failed if check.kind == "baseline"} & _TOLD_BY_THE_DIFF:
+        names &= {"memory"}
+    if names & {"peak_rss_bytes", "startup"}:
+        yield from _folded_table(result, limit and min(limit, _MOST_TENSORS))
+    activations_matter = "peak_rss_bytes" in names and result.peak_activation_bytes >= LARGE_TENSOR_BYTES
+    if result.peak_tensors and (activations_matter or names & {"memory", "peak_activation_bytes"}):
+        yield _peak_table(result, limit and min(limit, _MOST_CAUSES if "memory" in names else _MOST_TENSORS))

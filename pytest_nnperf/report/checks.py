@@ -1,0 +1,86 @@
+"""The table of checks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..core import metrics
+from ..core.checks import FAIL, PASS, Check, Comparison
+from ..core.metrics import METRICS, Rule
+from ..gate.growth import power_name
+from .tables import Block, Column, Row, Table, Text
+from .words import WORDS, change_text, check_name, clock_note, metric_name, shown_figures
+
+
+def _amount(check: Check, value: float | str | None) -> str:
+    if check.metric == "growth" and isinstance(value, int):
+        return power_name(value)
+    if value is None or isinstance(value, str):
+        return "-" if value is None else "see below"
+    return METRICS[check.metric].format(value) if check.metric in METRICS else str(value)
+
+
+def _allowed(check: Check) -> str:
+    """The tolerance or, where that allows more, the metric's floor."""
+    if check.tolerance is None:
+        return ""
+    metric = METRICS.get(check.metric)
+    if metric and isinstance(check.baseline, int | float) and metric.floor > abs(check.baseline) * check.tolerance:
+        return f"+{metric.format(metric.floor)}"
+    return f"+{check.tolerance * 100:g}%"
+
+
+def _passed_line(checks: Sequence[Check]) -> str:
+    """A name that passed in one size or phase and not in another is left to the table."""
+    others = {check.metric for check in checks if check.verdict != PASS}
+    passed = [
+        check for check in checks if check.verdict == PASS and (check.metric not in others or check.kind == "budget")
+    ]
+    names = (
+        f"{check_name(each)} {change_text(each).partition(' ')[0]}".strip() if each.is_latency else metric_name(each)
+        for each in passed
+    )
+    return f"Passed: {', '.join(dict.fromkeys(names))}." if passed else ""
+
+
+def checks_blocks(comparison: Comparison, checks: Sequence[Check], *, in_full: bool) -> list[Block]:
+    """Those that passed take one line, unless all is wanted."""
+    listed = checks if in_full else [check for check in checks if check.verdict != PASS]
+    timed = next((each for each in listed if each.op_field == metrics.TIME.op_field and each.kind == "baseline"), None)
+    lines = ("" if in_full else _passed_line(checks), clock_note(comparison.result_for(timed)) if timed else "")
+    if not listed:
+        return [Text(line) for line in lines if line]
+    return [replace(_table(comparison, listed), footnote=" ".join(filter(None, lines)))]
+
+
+def _table(comparison: Comparison, checks: Sequence[Check]) -> Table:
+    rows: list[Row] = []
+    for check in checks:
+        before, after = (_amount(check, each) for each in shown_figures(check, comparison.result_for(check)))
+        is_count = check.metric in METRICS and METRICS[check.metric].rule is Rule.EXACT
+        if before == after and check.verdict == FAIL and is_count and check.ratio:  # Rounding hides the breach.
+            before, after = f"{check.baseline:,}", f"{check.current:,}"
+        word = WORDS[check.verdict]
+        rows.append({
+            "name": check_name(check),
+            "baseline": before,
+            "current": after,
+            "change": change_text(check),
+            "allowed": _allowed(check),
+            "verdict": word.upper() if check in comparison.failures else word,
+            "raw": {
+                "baseline": check.baseline, "current": check.current, "allowed": check.tolerance,
+                "change": None if check.ratio is None else check.ratio - 1, "verdict": check.verdict,
+            },
+        })  # fmt: skip
+    kinds = {check.kind for check in checks}
+    columns = [
+        Column("name", "check"),
+        Column("baseline", kinds.pop() if len(kinds) == 1 else "against", numeric=True),
+        Column("current", "current", numeric=True),
+        Column("change", "change"),
+        Column("allowed", "allowed"),
+        Column("verdict", ""),
+    ]
+    return Table("checks", "", columns, rows)

@@ -1,0 +1,185 @@
+"""The ops to blame: edit by edit for a reader, and op by op in full."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Any
+
+from ..core import metrics
+from ..core.checks import FAIL, PASS, Comparison, OpChange
+from ..core.metrics import METRICS, Rule
+from ..core.units import format_shape, plural
+from ..gate.diff.changes import is_edited, moved_fields, time_field
+from ..gate.diff.likeness import attribute_changes
+from .figures import shapes_text
+from .tables import Block, Column, Row, Table, Text, first_rows, signed
+from .views import has_times
+from .words import shown_figures
+
+_MARKS = {"added": "+", "removed": "-", "changed": "~"}
+_KEY = "+ added, - removed, ~ changed"
+_DELTAS = (metrics.FLOPS, metrics.ELEMENTWISE, metrics.MEMORY, metrics.RESIDENT, metrics.TIME)
+_FEW_EDITS, _MOST_EDITS = 2, 5
+_NOTABLE_SHARE = 0.15
+"""Of the largest edit's change in something that failed."""
+_NOUNS = {"time_s": "time", "mean_time_s": "mean time", "flops": "FLOPs", "params": "params", "weight_bytes": "weights"}
+"""The figures that are sums over the ops."""
+
+
+def _difference(change: OpChange) -> str:
+    """What is different about an op: its shapes, and anything else that changed."""
+    old, new = change.old, change.new
+    if old is None or new is None:
+        return shapes_text(change.op) if change.op.output_shapes else ""
+    parts: list[str] = []
+    for side in ("input_shapes", "output_shapes"):
+        pairs = dict.fromkeys(zip_longest(getattr(old, side), getattr(new, side)))
+        parts = parts or [
+            f"{format_shape(before)} -> {format_shape(after)}" for before, after in pairs if before != after
+        ]
+    if new.trees:  # Their attributes are the trees themselves.
+        is_resized = old.trees and old.trees != new.trees
+        return ", ".join([*parts, f"{old.trees} -> {new.trees}" if is_resized else f"other trees: {new.trees}"])
+    was, now = attribute_changes(old, new)
+    others = {
+        "": (" ".join(was), " ".join(now)),
+        "op ": (old.op_type, new.op_type),
+        "type ": (old.dtype, new.dtype),
+        "calls ": (str(old.calls), str(new.calls)),
+        "device ": (old.device, new.device) if old.device and new.device else ("", ""),
+        "kernel ": (old.kernel or "none", new.kernel or "none") if old.device and new.device else ("", ""),
+    }
+    parts += [
+        f"{what}{before or 'default'} -> {after or 'default'}"
+        for what, (before, after) in others.items()
+        if before != after
+    ]
+    text = ", ".join(parts) or (shapes_text(new) if new.output_shapes else "")
+    return f"{text} (did not run)" if not new.calls and new.parent is not None else text
+
+
+def _delta_columns(comparison: Comparison) -> list[Column]:
+    """Elementwise work has a column only if it moved, or if nothing else would show the change in work."""
+    moved = {check.op_field for check in comparison.checks if check.verdict != PASS}
+    columns = []
+    for quantity in _DELTAS:
+        column = Column(quantity.op_field, quantity.title, signed(quantity.format), numeric=True)
+        if quantity is metrics.TIME and not has_times(comparison.result, comparison.reference):
+            continue
+        if quantity is metrics.TIME and (field := time_field(comparison.checks)) != quantity.op_field:
+            column = replace(column, key=field, title="mean time")
+        if quantity is (metrics.MEMORY if metrics.RESIDENT.op_field in moved else metrics.RESIDENT):
+            continue
+        if quantity is metrics.ELEMENTWISE:
+            if quantity.op_field not in moved and any(each.delta("flops") for each in comparison.op_diff):
+                continue
+            column = replace(column, narrow="drop" if "flops" in moved else "keep")
+        columns.append(column)
+    return columns
+
+
+def op_tables(comparison: Comparison, limit: int | None, hint: str = "") -> list[Table]:
+    changes = [change for change in comparison.op_diff if change.error_added is None or is_edited(change)]
+    if not changes:
+        return []
+    columns = _delta_columns(comparison)
+    rows: list[Row] = []
+    by_type: dict[str, dict[str, Any]] = {}
+    for change in changes:
+        deltas = {column.key: change.delta(column.key) for column in columns}
+        where = {"shapes": _difference(change), "source": change.op.source or ""}
+        rows.append({"change": change.change, "name": change.op.label, "type": change.op_type, **deltas, **where})
+        group = by_type.setdefault(change.op_type, {"name": change.op_type, **dict.fromkeys([*_MARKS, *deltas], 0)})
+        group[change.change] += 1
+        group.update(
+            {key: None if None in (group[key], value) else group[key] + value for key, value in deltas.items()}
+        )
+    leading = [Column("change", "", _MARKS.__getitem__), Column("name", "op"), Column("type", "type")]
+    trailing = [Column(key, key, narrow="wrap") for key in ("shapes", "source") if any(row[key] for row in rows)]
+    counts = [Column(kind, kind, numeric=True) for kind in _MARKS]
+    shown, footnote = first_rows(rows, limit, hint)
+    types, more_types = first_rows(list(by_type.values()), limit)
+    return [
+        Table("op_diff", f"Every op that changed ({_KEY})", leading + columns + trailing, shown, None, footnote),
+        Table(
+            "type_diff", "Change by op type", [Column("name", "op type"), *counts, *columns], types, None, more_types
+        ),
+    ]
+
+
+def edits_of(comparison: Comparison) -> dict[str, list[OpChange]]:
+    """By their titles, the largest cause first. A report from before there were titles has an edit for each op."""
+    changes = [change for change in comparison.op_diff if change.error_added is None or is_edited(change)]
+    has_failed_a_count = any(
+        each.verdict == FAIL and METRICS[each.metric].rule is Rule.EXACT
+        for each in comparison.checks
+        if each.metric in METRICS
+    )
+    edits: dict[str, list[OpChange]] = {}
+    for change in [each for each in changes if not each.is_minor] or (changes if has_failed_a_count else []):
+        edits.setdefault(change.edit or change.op.label, []).append(change)
+    return edits
+
+
+def _delta(changes: Sequence[OpChange], field: str) -> float | None:
+    deltas = [change.delta(field) for change in changes]
+    return None if None in deltas else sum(filter(None, deltas))
+
+
+def _notable(comparison: Comparison, edits: dict[str, list[OpChange]]) -> list[str]:
+    fields, direction = moved_fields(comparison.checks)
+    if len(edits) <= _FEW_EDITS or not fields:
+        return list(edits)
+    notable = {next(iter(edits))}
+    for field in {"flops", *([each for each in fields if each in _NOUNS] or fields)}:
+        sizes = {title: direction * (_delta(changes, field) or 0) for title, changes in edits.items()}
+        least = _NOTABLE_SHARE * max(sizes.values())
+        notable |= {title for title, size in sizes.items() if size >= least > 0}
+    return [title for title in edits if title in notable]
+
+
+def _explained(comparison: Comparison, shown: Sequence[OpChange]) -> str:
+    field = next((each for each in moved_fields(comparison.checks)[0] if each in _NOUNS), None)
+    op_field = metrics.TIME.op_field if field == "mean_time_s" else field
+    check = next((each for each in comparison.checks if each.moved and each.op_field == op_field), None)
+    if not (field and check):
+        return ""
+    (old, new), delta = shown_figures(check, comparison.result), _delta(shown, field)
+    if not (isinstance(old, int | float) and isinstance(new, int | float)) or old == new or delta is None:
+        return ""
+    share = delta / (new - old)
+    amount = "all" if share >= 0.995 else f"{share:.0%}" if share >= 0.005 else "none"
+    return f"That explains {amount} of the change in {_NOUNS[field]}."
+
+
+def edit_blocks(comparison: Comparison, limit: int | None, hint: str = "") -> list[Block]:
+    edits, minor = edits_of(comparison), sum(change.is_minor for change in comparison.op_diff)
+    if not edits:
+        only = f"{plural(minor, 'op')} changed only in constants, shape arithmetic or spelling{hint}."
+        return [Text(only)] if minor else []
+    titles = list(edits) if limit is None else _notable(comparison, edits)[: min(limit, _MOST_EDITS)]
+    columns, rows = _delta_columns(comparison), list[Row]()
+    for title in titles:
+        changes = edits[title]
+        kinds, first = {change.change for change in changes}, changes[0]
+        rows.append({
+            "change": "changed" if len(kinds) > 1 else first.change,
+            "name": title,
+            **{column.key: _delta(changes, column.key) for column in columns},
+            "shapes": "" if " -> " in title else _difference(first),
+            "source": first.op.source or "",
+        })  # fmt: skip
+    moved = moved_fields(comparison.checks)[0]
+    columns = [each for each in columns if each.key in moved or any(row[each.key] != 0 for row in rows)]
+    shown = [change for title in titles for change in edits[title]]
+    others = (
+        len(comparison.op_diff)
+        - len(shown)
+        - sum(each.error_added is not None and not is_edited(each) for each in comparison.op_diff)
+    )
+    footnote = f"{_explained(comparison, shown)} {f'Smaller changes: {others:,}{hint}.' if others else ''}".strip()
+    leading = [Column("change", "", _MARKS.__getitem__), Column("name", "edit")]
+    trailing = [Column(key, key, narrow="wrap") for key in ("shapes", "source") if any(row[key] for row in rows)]
+    return [Table("edits", f"Largest cause first ({_KEY})", leading + columns + trailing, rows, None, footnote)]
