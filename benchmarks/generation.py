@@ -163,9 +163,9 @@ def gate(base, folder, edit, prompt, flag):
     return test, time.perf_counter() - started
 
 
-def faults(base, folder):
+def faults(base, folder, names):
     print("| Fault | Prompt | Failed | First cause | Time |\n" + "|---" * 5 + "|")
-    for edit, prompt in FAULTS.items():
+    for edit, prompt in ((edit, prompt) for edit, prompt in FAULTS.items() if edit.__name__ in names):
         test, seconds = gate(base, folder, edit, prompt, "--nnperf")
         failed = [
             f"{each['metric']} in {each['part']} {each['ratio'] - 1:+.0%}"
@@ -188,6 +188,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="keeps the model")
     parser.add_argument("--only", default="counts,speed,faults,harmless")
+    parser.add_argument("--faults", default=",".join(edit.__name__ for edit in FAULTS))
     parser.add_argument("--trials", type=int, default=10)
     arguments = parser.parse_args()
     base = corpus.smollm2(arguments.folder.resolve())
@@ -195,7 +196,7 @@ def main():
         parts = {
             "counts": lambda: counts(base),
             "speed": lambda: speed(base),
-            "faults": lambda: faults(base, Path(scratch)),
+            "faults": lambda: faults(base, Path(scratch), arguments.faults.split(",")),
             "harmless": lambda: harmless(base, Path(scratch), arguments.trials),
         }
         for name in arguments.only.split(","):

@@ -173,7 +173,9 @@ def _colour(growth: float, noise: float) -> str:
     return "better" if growth < 1 - noise else "same"
 
 
-def flame(result: Result, old: Result | None, pairs: Sequence[Pair], most_bars: int) -> tuple[str, list[Bar]]:
+def flame(
+    result: Result, old: Result | None, pairs: Sequence[Pair], changed: set[str], most_bars: int
+) -> tuple[str, list[Bar]]:
     """Scopes as nested bars, as wide as their share and coloured by their change. Returns the figure's name too."""
     root = grouping.tree(pairs, grouping.scope_path)
     timed = has_times(result, old) and FIGURES["time"].of(root.new)
@@ -186,9 +188,8 @@ def flame(result: Result, old: Result | None, pairs: Sequence[Pair], most_bars: 
         if old and before is not None:
             growth = value / before if before else math.inf
             tip += f", {format_change(growth)}" if before else ", new"
-            noise = 0.1 if timed else 0.0
-            visible = abs(value - before) > noise * whole / 50
-            style = _colour(growth, noise) if visible else "same"
+            is_blamed = any(grouping.either(pair).name in changed for pair in group.pairs)  # Noise gets no colour.
+            style = _colour(growth, 0.1 if timed else 0.0) if is_blamed else "same"
         if value / whole >= 1 / most_bars:
             yield Bar(printable(group.label), printable(tip), depth, left, value / whole, style)
             for child in group.children.values():

@@ -76,7 +76,13 @@ def figures_line(result: Result) -> str:
 def moved_text(comparison: Comparison, checks: Sequence[Check] | None = None, *, with_figures: bool = True) -> str:
     """The checks that did not simply pass, and the paired latency change in any case."""
     parts: dict[str, None] = {}
-    for check in comparison.checks if checks is None else checks:
+    if checks is None:  # A sweep has a table for its sizes, so each metric is told once, at its worst.
+        gravest = sorted(
+            comparison.checks, key=lambda each: (each.verdict == FAIL, each.verdict != PASS, each.ratio or 1)
+        )
+        told = {(check.metric, check.kind): check for check in gravest}.values()
+        checks = [check for check in comparison.checks if check in told or not comparison.is_sweep]
+    for check in checks:
         change = format_change(check.ratio) if check.ratio and with_figures else ""
         name = check_name(check) if with_figures else metric_name(check)
         if check.verdict == MISSING and not comparison.has_reference:

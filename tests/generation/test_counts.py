@@ -134,3 +134,15 @@ def test_a_large_op_left_in_float_gets_advice():
             tensor.CopyFrom(onnx.numpy_helper.from_array(np.ones(tensor.dims, "i1"), stored))
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(0.01), "scale"))
     assert "layers.1/mlp/up/MatMul stayed in fp32" in counted(model).view(width=400)
+
+
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_a_head_size_that_is_left_open_is_worked_out(is_copied):
+    model = decoders.fused()
+    for past in (each for each in model.graph.input if each.name.startswith("past")):
+        past.type.tensor_type.shape.dim[3].dim_param = "kv_cache_dim"
+        if is_copied:
+            (reader,) = (each for each in model.graph.node if past.name in each.input)
+            reader.input[list(reader.input).index(past.name)] = f"{past.name}/copy"
+            model.graph.node.insert(0, models.node("Abs", [past.name], [f"{past.name}/copy"]))
+    assert counted(model).kv_cache_bytes == cache_bytes(13)

@@ -58,8 +58,8 @@ def _detail(label: str, comparison: Comparison, options: Options, rows: int) -> 
     """The pictures and tables of one model, size or phase. `rows` bounds the longest table, and the rest follows."""
     result, old = comparison.result, comparison.reference
     pairs, points = grouping.accounted_pairs(result, old, options), min(rows, _MOST_POINTS)
-    figure, bars = charts.flame(result, old, pairs, max(rows // 3, _FEWEST_ROWS))
-    changed = {change.name for change in comparison.op_diff if change.new and not change.is_minor}
+    changed = {change.name for change in comparison.op_diff if not change.is_minor}
+    figure, bars = charts.flame(result, old, pairs, changed, max(rows // 3, _FEWEST_ROWS))
     drawn = (charts.latency(comparison), charts.memory(result, old, points), charts.roofline(result, changed, points))
     # The old model's ops have times only if there was something to explain.
     compared = old if comparison.op_diff else None
@@ -118,6 +118,15 @@ def _section(record: Record, options: Options, rows: int, is_open: bool) -> dict
     }
 
 
+def _overview(records: Sequence[Record], run: Run) -> Table:
+    """A failure's row has its sentence, in place of a list of every check."""
+    table = overview(records, errors=run.errors)
+    leads = {f"#model-{number}": lead(record.comparison) for number, record in enumerate(records, 1)}
+    return replace(
+        table, rows=[{**row, "checks": leads.get(row.get("link", "")) or row["checks"]} for row in table.rows]
+    )
+
+
 def render_blocks(title: str, blocks: Sequence[Block], sections: Sequence[dict[str, Any]] = ()) -> str:
     return str(_template().render(title=title, blocks=blocks, sections=sections, geometry=charts))
 
@@ -135,5 +144,5 @@ def render(run: Run, options: Options, title: str | None = None) -> str:
         for record, is_open in zip(records, opened, strict=True)
     ]
     blocks: list[Block] = [*map(Text, run.problems), *(Text(accepted_line(each)) for each in records if each.accepted)]
-    blocks += [overview(records, errors=run.errors)] if (records or run.errors) and title is None else []
+    blocks += [_overview(records, run)] if (records or run.errors) and title is None else []
     return render_blocks(title or tally(run), [*blocks, *run.comings_and_goings(), *stale_blocks(run.stale)], sections)

@@ -12,6 +12,7 @@ from .ports import MASK, ROLES, TOKENS, Ports, cache_key, is_of_the_encoder
 
 Axis = int | str
 """A size, or its key in `dims`."""
+_MOST_COPIES = 4
 _CACHE_RANK = 3
 """At least: the batch, the length and a width."""
 
@@ -53,9 +54,14 @@ def length_axis(axes: list[Axis]) -> int | None:
 
 
 def attention_of(model: Model, past: str) -> Node | None:
-    """The fused op that reads a cache tensor."""
-    tensor = next(each for each in model.graph.inputs if model.names[each] == past)
-    return next((node for node, _ in roles.uses(model, tensor) if "num_heads" in node.attributes), None)
+    """The fused op that reads a cache tensor, as it is or after a few ops that copy it."""
+    tensors = [next(each for each in model.graph.inputs if model.names[each] == past)]
+    for _ in range(_MOST_COPIES + 1):
+        readers = [node for tensor in tensors for node, _ in roles.uses(model, tensor) if node.op_type != "Shape"]
+        if found := next((node for node in readers if "num_heads" in node.attributes), None):
+            return found
+        tensors = [tensor for node in readers for tensor in node.outputs[:1]]
+    return None
 
 
 def _head_size(model: Model, past: str) -> int | None:
