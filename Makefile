@@ -10,12 +10,12 @@ export ORT_DISABLE_TELEMETRY = 1
 # Installing, linting and the smaller runs each use one core, so they share the machine.
 MAKEFLAGS += --jobs=4 --output-sync=target
 
-.PHONY: demo test lint test-examples test-suite test-webgpu test-oldest
+.PHONY: demo test lint test-examples test-suite test-webgpu test-openvino test-oldest
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
 
-test: test-suite lint test-examples test-webgpu
+test: test-suite lint test-examples test-webgpu test-openvino
 
 test-examples: $(VENV)/ready
 	$(VENV)/bin/pytest examples --nnperf --nnperf-device=cpu --nnperf-fail-on=stale
@@ -39,9 +39,19 @@ test-webgpu: .venv-webgpu/ready
 	.venv-webgpu/bin/pytest -rs tests/runtime/test_accelerators.py
 endif
 
+# A real provider that compiles, installed as the manual says. The second install must leave it in place.
+ifeq ($(shell uname -sm),Linux x86_64)
+test-openvino: .venv-openvino/ready
+	.venv-openvino/bin/pytest -rs tests/runtime/test_openvino.py
+else
+test-openvino:
+	@echo "Skipping the tests on onnxruntime-openvino: they are for Linux on x86-64."
+endif
+
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/pytest -n 2
 
+COMMA = ,
 define environment
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install --quiet --no-compile $(1)
@@ -61,6 +71,13 @@ $(VENV)/ready: pyproject.toml
 	$(@D)/bin/pip install --quiet onnxruntime-webgpu
 	touch $@
 
+.venv-openvino/ready: pyproject.toml
+	$(call environment,-e . onnxruntime-openvino==1.24.1)
+	$(@D)/bin/pip install --quiet --no-compile --force-reinstall --no-deps onnxruntime-openvino==1.24.1
+	$(@D)/bin/pip install --quiet --no-compile -e .
+	$(@D)/bin/pip check
+	touch $@
+
 .venv-oldest/ready: pyproject.toml
-	$(call environment,onnxruntime==1.20.1 onnx==1.17.0 -e '.[dev]')
+	$(call environment,onnxruntime==1.20.1 onnx==1.17.0 torch==2.8.0 -e '.[dev$(COMMA)torch]')
 	touch $@

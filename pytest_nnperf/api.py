@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from .core.checks import Comparison, Sweep
+from .core.errors import TOOK_THE_CPU, NnperfWarning
 from .core.progress import Progress, quiet
 from .core.results import Result
 from .core.settings import Settings, Source
@@ -37,7 +39,11 @@ class Request:
         return open_whole(replace(self.given, source=model, is_old=is_old), self.settings, Path.cwd())
 
     def _check(self, new: Whole, references: Sequence[Reference] | None, *, timed: bool) -> Comparison:
-        return check_whole(new, references, self.progress, timed=timed, is_reported=self.is_reported).comparison
+        found = check_whole(new, references, self.progress, timed=timed, is_reported=self.is_reported).comparison
+        for note in found.notes:
+            if note.startswith(TOOK_THE_CPU):
+                warnings.warn(note, NnperfWarning, stacklevel=4)
+        return found
 
     def measure(self) -> Comparison:
         with self._open(self.given.source) as whole:

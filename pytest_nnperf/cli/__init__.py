@@ -6,6 +6,7 @@ import contextlib
 import io
 import os
 import sys
+import traceback
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 
@@ -30,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    code = 2
     try:
         with contextlib.redirect_stdout(sys.stderr):  # Converters print, and the output may be JSON.
             output, code = _command(arguments)(arguments)
@@ -39,4 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception:  # Python would exit with 1, which stands for a regression.
+        traceback.print_exc()
+        print("nnperf: error: that was unexpected, and says nothing about the model.", file=sys.stderr)
+        return 2
     return int(code)

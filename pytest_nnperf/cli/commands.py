@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ from ..api import Request
 from ..core.errors import NnperfError
 from ..core.progress import ProgressLine
 from ..core.settings import Settings, project_settings
+from ..core.unread import unread_settings
 from ..report import inspection, options, render, run
-from ..report.tables import Block, Column, Table, Text
+from ..report.tables import Block, Column, Table, Text, printable
 from ..subjects.given import Given, Lengths
 from ..subjects.onnx.model.load import open_model
 from ..subjects.onnx.runtime import devices as runtime_devices
@@ -22,6 +24,8 @@ from .given import format_of, progress_line, setting_flags, view_options
 
 
 def _settings(arguments: Namespace) -> Settings:
+    for message in unread_settings(Path.cwd()):
+        print(f"nnperf: warning: {printable(message)}", file=sys.stderr)
     settings = project_settings(Path.cwd()).with_flags(setting_flags(arguments), flag)
     return settings.merged({"outputs": arguments.output_name or None}, "--output-name")
 
@@ -118,7 +122,8 @@ def devices(arguments: Namespace) -> tuple[str, int]:
         Column("note", "", narrow="wrap"),
     ]
     try:
-        automatic = f'device="auto" takes {runtime_devices.choose("auto").name}.'
+        chosen = runtime_devices.choose("auto")
+        automatic = chosen.caveat or f'device="auto" takes {chosen.name}.'
     except NnperfError as error:
         automatic = f'device="auto" fails: {" ".join(str(error).split())}'
     return _plain(

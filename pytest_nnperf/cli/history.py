@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
@@ -51,8 +52,15 @@ def bisect(arguments: Namespace) -> tuple[str, int]:
     )
 
 
+def _is_a_model(name: str) -> bool:
+    """onnx can save a model as JSON."""
+    with contextlib.suppress(OSError), open(name, "rb") as file:
+        return bool(re.match(rb'\s*\{\s*"(ir_version|irVersion)"', file.read(64)))
+    return False
+
+
 def _is_baseline(path: str) -> bool:
-    return path.endswith(".json")
+    return path.endswith(".json") and not _is_a_model(path)
 
 
 def is_of_history(arguments: Namespace) -> bool:

@@ -6,6 +6,8 @@ import difflib
 from collections.abc import Iterable
 
 _MOST_LISTED = 24  # A longer list of choices buries the message.
+TOOK_THE_CPU = 'device="auto" took the CPU'
+"""The start of a note that is also a warning."""
 
 
 class NnperfError(Exception):

@@ -50,3 +50,11 @@ def cache_folder(setting: str | None, purpose: str) -> Path:
     """Where to keep what is slow to make and safe to lose."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache")
     return (Path(setting) if setting else home / "pytest-nnperf") / purpose
+
+
+def relative_to(path: str | os.PathLike[str], start: str | os.PathLike[str]) -> str:
+    """With forward slashes. Between two drives of Windows there is no way, and the path stays whole."""
+    try:
+        return Path(os.path.relpath(path, start)).as_posix()
+    except ValueError:
+        return Path(path).as_posix()

@@ -283,6 +283,8 @@ class Result:
     profile: Profile | None = None
     peak_rss_bytes: int | None = None
     """The most resident memory that opening and running it added to a new process."""
+    exported_params: int | None = None
+    """For a torch module, whose `params` are its own: the elements of its export's weights."""
     graph_breaks: int | None = None
     """The lines at which `torch.compile` breaks its graph or compiles again after warm-up. None if it is not used."""
     curves: tuple[Curve, ...] = ()
@@ -329,8 +331,8 @@ class Result:
         """The ops, then rows for runtime glue and for weights that no op reads, so that rows add up to totals."""
         rows = self.ops + (self.profile.glue if self.profile else ())
         spare_bytes = self.weight_bytes - sum(op.weight_bytes for op in self.ops)
-        if spare_bytes:
-            spare = self.params - sum(op.params for op in self.ops)
+        spare = self.params - sum(op.params for op in self.ops)
+        if spare_bytes or spare:
             rows += (Op.extra_row("unused", "(unused weights)", "(unused)", params=spare, weight_bytes=spare_bytes),)
         return rows
 

@@ -233,12 +233,16 @@ def _saying_what_is_expected(name: str) -> Iterator[None]:
         raise NnperfError(f"{error} Expected: {HELP[name]}.") from None
 
 
+def settings_file(start: Path) -> Path | None:
+    candidates = (folder / "pyproject.toml" for folder in (start, *start.parents))
+    return next((candidate for candidate in candidates if candidate.is_file()), None)
+
+
 def project_settings(start: Path) -> Settings:
     """The defaults under `[tool.nnperf]` of the nearest pyproject.toml at or above `start`."""
     import tomli
 
-    candidates = (folder / "pyproject.toml" for folder in (start, *start.parents))
-    path = next((candidate for candidate in candidates if candidate.is_file()), None)
+    path = settings_file(start)
     if path is None:
         return Settings()
     try:

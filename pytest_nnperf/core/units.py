@@ -134,7 +134,8 @@ def format_change(ratio: float, interval: Sequence[float] | None = None) -> str:
 
 
 def format_shape(shape: Sequence[int | str] | None) -> str:
-    return "?" if shape is None else "x".join(map(str, shape)) or "scalar"
+    has_names = any(isinstance(size, str) and size != "?" for size in shape or ())
+    return "?" if shape is None else (" x " if has_names else "x").join(map(str, shape)) or "scalar"
 
 
 def bits_of(dtype: str) -> int:

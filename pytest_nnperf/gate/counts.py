@@ -60,6 +60,11 @@ def inputs_check(old: Result, new: Result, *, by_name: bool = True) -> Check | N
     return Check("inputs", "baseline", FAIL, before, after, note=f"The inputs were {before}. Now they are {after}.")
 
 
+def _as_exported(side: Result) -> int:
+    """What can be compared with a file's parameters, or with a baseline that has those of a module's export."""
+    return side.params if side.exported_params is None else side.exported_params
+
+
 def against_reference(old: Result, new: Result, settings: Settings, ungated: Mapping[str, str]) -> list[Check]:
     """`ungated` gives the reason for each metric that is only reported."""
     checks = []
@@ -67,6 +72,8 @@ def against_reference(old: Result, new: Result, settings: Settings, ungated: Map
         tolerance, baseline, current = settings.tolerance[metric.name], metric.of(old), metric.of(new)
         if tolerance is None or baseline is None or current is None:
             continue
+        if metric.name == "params" and (old.exported_params is None) != (new.exported_params is None):
+            baseline, current = (_as_exported(side) for side in (old, new))
         verdict, note = within(current, baseline, tolerance), ungated.get(metric.name, "")
         if note and verdict != PASS:
             verdict = INCONCLUSIVE

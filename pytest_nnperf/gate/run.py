@@ -114,4 +114,7 @@ def check(situation: Situation, new: Side | None, progress: Progress = quiet) ->
         if not planned.may_go_untimed or error.failure is Failure.RUN:
             raise
         evidence = Evidence(situation.counts, situation.old_counts, cannot_run=cause)
-    return Finding(situation, evidence, judge(situation, planned, evidence))
+    comparison = judge(situation, planned, evidence)
+    if new and evidence.new.timing and (caveat := new.subject.device.caveat):
+        comparison = replace(comparison, notes=(*comparison.notes, caveat))
+    return Finding(situation, evidence, comparison)

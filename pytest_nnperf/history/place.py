@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..core.errors import NnperfError, suggest
+from ..core.files import relative_to
 from ..core.settings import Settings, project_settings
 from ..references.baseline.store import Listed
 from ..references.code.revisions import Revisions
@@ -65,7 +66,7 @@ class Place:
         path = Path(os.path.realpath(file))
         config_file = _config_file(path if path.is_dir() else path.parent)
         root = config_file.parent if config_file else Path(os.path.realpath("."))
-        inside = Path(os.path.relpath(path, root)).as_posix()
+        inside = relative_to(path, root)
         settings = project_settings(root).with_flags(flags, lambda name: "--" + name.replace("_", "-"))
         words = [f"--nnperf-{name.replace('_', '-')}={text}" for name, uses in flags.items() for text in uses]
         chosen = None if test is None or inside == "." else inside + separator + rest

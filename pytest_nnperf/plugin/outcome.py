@@ -14,6 +14,7 @@ import pytest
 
 from ..core.checks import Comparison, Record
 from ..core.errors import NnperfError, brief
+from ..core.files import relative_to
 from ..core.serial import to_plain
 from ..report.tables import Block, printable
 from . import markers
@@ -35,7 +36,7 @@ def identify(item: pytest.Item | pytest.Collector) -> str:
 
 
 def relative_file(config: pytest.Config, path: os.PathLike[str]) -> str:
-    return os.path.relpath(path, config.rootpath).replace(os.sep, "/")
+    return relative_to(path, config.rootpath)
 
 
 def failure_line(report: pytest.TestReport | pytest.CollectReport) -> str:

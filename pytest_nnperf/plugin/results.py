@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ..core.checks import INCONCLUSIVE, Record
-from ..core.errors import NnperfError, NnperfWarning
+from ..core.errors import TOOK_THE_CPU, NnperfError, NnperfWarning
 from ..core.files import write_output
 from ..core.units import some_of
+from ..core.unread import unread_settings
 from ..references.baseline import naming
 from ..report.tables import printable
 from ..report.words import check_name
@@ -128,14 +129,22 @@ class RunLog:
     def _warn_of_gaps(self) -> None:
         if self._mode.timed and not self._records:
             self._warn("--nnperf was given, but no test measured a model. Call the nnperf fixture in a test.")
+        root, tests = self._config.rootpath, [*(record.location for record in self._records), *self._errors]
+        for message in (
+            unread_settings(root, {(root / test.partition(":")[0]).parent for test in tests}) if tests else ()
+        ):
+            self._warn(message)
+        notes = (note for record in self._records for note in record.comparison.notes)
+        for note in dict.fromkeys(note for note in notes if note.startswith(TOOK_THE_CPU)):
+            self._warn(note)
         for record in () if self._mode.update else self._records:
             if record.base and record.base.note and not record.base.comparison:
                 self._warn(f"{record.title}: {record.base.note}", record)
             unsure = [check for check in record.comparison.checks if check.verdict == INCONCLUSIVE]
             if unsure and record.outcome == "passed":
                 names = some_of([check_name(check) for check in unsure])
-                notes = " ".join(dict.fromkeys(check.note for check in unsure))
-                self._warn(f"{record.title}: {names} {'are' if unsure[1:] else 'is'} inconclusive. {notes}", record)
+                why = " ".join(dict.fromkeys(check.note for check in unsure))
+                self._warn(f"{record.title}: {names} {'are' if unsure[1:] else 'is'} inconclusive. {why}", record)
 
     def _warn(self, message: str, record: Record | None = None) -> None:
         """Straight into pytest's summary: only `fail_on`, and not `-W error`, makes "cannot tell" a failure."""

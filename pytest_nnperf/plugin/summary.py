@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ..core.checks import INCONCLUSIVE, MISSING, PASS, Record
+from ..core.errors import TOOK_THE_CPU
 from ..core.units import plural
 from ..report.formats import text
 from ..report.verdict import accepted_blocks, is_worth_locking_in
@@ -31,7 +32,7 @@ def _notes(record: Record, *, updating: bool) -> Iterator[str]:
             yield check.note
     if record.base and (record.base.comparison or updating):
         yield record.base.note
-    yield from (*comparison.notes, *comparison.result.notes)
+    yield from (note for note in (*comparison.notes, *comparison.result.notes) if not note.startswith(TOOK_THE_CPU))
 
 
 def note_lines(records: Sequence[Record], *, updating: bool) -> Iterator[str]:

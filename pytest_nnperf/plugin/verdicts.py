@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from ..core.checks import Comparison, Part, Record
+from ..core.files import relative_to
 from ..core.progress import Progress
 from ..core.serial import to_plain
 from ..core.settings import Settings
@@ -113,7 +112,7 @@ class Verdicts:
         elif all(
             old.update_helps for old in olds if isinstance(old, NoOldCode)
         ):  # Else it accepts an unmeasured change.
-            file = Path(os.path.relpath(self._item.path, self._item.config.invocation_params.dir)).as_posix()
+            file = relative_to(self._item.path, self._item.config.invocation_params.dir)
             command = self._mode.update_command(f"{file}::{slot.test.partition('::')[2]}")
             entry.record = replace(entry.record, accept=command)
         return entry

@@ -192,5 +192,8 @@ def _by_todays_rules(found: Recorded, new: Side, *, same_graph: bool) -> Recorde
         for op, was in zip(fresh.ops, old.ops, strict=True)
     )
     counts = replace(fresh, model=old.model, ops=ops, notes=(), curves=old.curves)
+    if old.exported_params is not None and fresh.exported_params is None:  # A twin does not know its module.
+        ops = tuple(replace(op, params=was.params) for op, was in zip(ops, old.ops, strict=True))
+        counts = replace(counts, ops=ops, params=old.params, exported_params=fresh.params)
     note = "The counting rules have changed, so the baseline was counted again by today's."
     return replace(found, counts=counts, old=twin._replace(counts=counts) if twin else found.old, notes=(note,))

@@ -50,7 +50,7 @@ class NoTwinError(NnperfError):
     """This model cannot have a twin."""
 
 
-def _is_kept(model: Model, tensor: int, weight: Weight | None, shaping: Set[int]) -> bool:
+def _is_kept(model: Model, tensor: int, weight: Weight | None, shaping: Set[int], data: Set[int]) -> bool:
     """Whether a twin holds a tensor's values. It holds only what the graph needs in order to run as the model does."""
     stored = model.stored[tensor]
     if not stored.size:
@@ -58,11 +58,11 @@ def _is_kept(model: Model, tensor: int, weight: Weight | None, shaping: Set[int]
     if weight is not None:
         return _is_needed_scalar(stored, weight) or (stored.size == 1 and _is_threshold(model, tensor, shaping))
     if stored.dtype == dtypes.STRING:
-        return stored.size == 1 or tensor in shaping
-    is_few_integers = stored.dtype not in dtypes.FLOATS and stored.size <= _MOST_AXES
-    if stored.size == 1 or is_few_integers or tensor in shaping or _only_steers(model, tensor):
-        return _packs_small(stored)
-    return False
+        return stored.size == 1 and tensor in shaping
+    if stored.size == 1 or (stored.dtype not in dtypes.FLOATS and stored.size <= _MOST_AXES):
+        return True
+    only_shapes = tensor in shaping and all(data.isdisjoint(node.outputs) for node, _ in roles.uses(model, tensor))
+    return (only_shapes or _only_steers(model, tensor)) and _packs_small(stored)
 
 
 def _is_needed_scalar(stored: Stored, weight: Weight) -> bool:
@@ -80,15 +80,30 @@ def _is_threshold(model: Model, tensor: int, shaping: Set[int]) -> bool:
 
 
 def _only_steers(model: Model, tensor: int) -> bool:
-    """Whether each use of a tensor is as a setting, a mask, or positions in something other than a stored table."""
+    """Whether each use of a tensor is as a setting, as positions in the data, or as a mask.
+
+    A mask or a plain selection may have been learned. Unless it has a regular pattern, a drawn one does as well.
+    """
 
     def steers(node: Node, slot: int) -> bool:
-        if slot in roles.INDEXING.get(node.op_type, ()):  # Positions in a codebook are a compressed weight.
-            return node.inputs[0] not in model.stored
-        return any(slot in table.get(node.op_type, ()) for table in (roles.SHAPING, roles.SETTINGS, roles.MASKING))
+        is_index = slot in roles.INDEXING.get(node.op_type, ())
+        if is_index or slot in roles.MASKING.get(node.op_type, ()):
+            is_of_a_codebook = is_index and node.inputs[0] in model.stored
+            may_be_drawn = not is_index or node.op_type in ("Gather", "GatherElements", "ArrayFeatureExtractor")
+            return not is_of_a_codebook and (not may_be_drawn or _is_regular(model.stored[tensor]))
+        return any(slot in table.get(node.op_type, ()) for table in (roles.SHAPING, roles.SETTINGS))
 
     uses = roles.uses(model, tensor, roles.REARRANGING | {"Slice", "Tile"})
     return bool(uses) and all(steers(node, slot) for node, slot in uses)
+
+
+def _is_regular(stored: Stored) -> bool:
+    """Whether its steps from one value to the next take less than half a bit each, as a range's or a triangle's do."""
+    if stored.nbytes > _KEPT_BYTES:
+        return False
+    steps = np.diff(stored.array().ravel().astype(np.int64))
+    codes = np.unique(steps, return_inverse=True)[1].astype(np.uint8)
+    return len(np.unique(steps)) <= _FEW and len(zlib.compress(codes.tobytes())) <= _FEW + stored.size // _FEW
 
 
 def _packs_small(stored: Stored) -> bool:
@@ -142,15 +157,39 @@ def _member(model: Model, kind: TwinKind) -> bytes:
     return gzip.compress(content, _COMPRESSION[kind], mtime=0)
 
 
+def _holds_data(node: Node) -> bool:
+    """Whether its attributes are more than settings."""
+    if node.op_type in roles.WITH_VOCABULARIES:
+        return any(
+            each.strings or each.floats or len(each.ints) > 1 or each.HasField("t") for each in node.attributes.values()
+        )
+    return bool(node.domain) and any(
+        max(
+            len(each.floats),
+            len(each.ints),
+            len(each.strings),
+            len(each.s) // _FEW,
+            math.prod(each.t.dims),
+            _FEW * 2 * len(each.tensors),
+        )
+        > _FEW
+        for each in node.attributes.values()
+    )
+
+
 def _weightless(model: Model) -> ModelProto:
     if any(attribute_weights(node).params for node in model.nodes):
         raise NoTwinError("its ops keep trained values in their attributes, which a twin would reveal")
-    shaping = roles.shaping_tensors(model)
+    if holder := next(filter(_holds_data, model.nodes), None):
+        raise NoTwinError(
+            f"its {holder.op_type} keeps a vocabulary or a table in attributes, which a twin would reveal"
+        )
+    shaping, data = roles.shaping_tensors(model), roles.input_dependent(model)
     weights = find_weights(model, shaping)
     seeds: dict[tuple[int, Shape, str], int] = {}
 
     def fill(number: int, stored: Stored, target: TensorProto) -> None:
-        if _is_kept(model, number, weights.get(number), shaping):
+        if _is_kept(model, number, weights.get(number), shaping, data):
             copy_values(stored, target)
             return
         _describe(stored, target)

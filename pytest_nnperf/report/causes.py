@@ -10,6 +10,7 @@ from ..core.metrics import BUDGETS
 from ..core.results import Result
 from ..core.units import format_bytes, format_seconds, format_shape
 from ..gate.diff.likeness import LARGE_TENSOR_BYTES
+from .diff import edits_of
 from .options import Options
 from .tables import Column, Row, Table, first_rows
 from .views import View, has_times
@@ -96,8 +97,11 @@ def causes_of_failures(comparison: Comparison, limit: int | None) -> Iterator[Ta
     names = {check.metric for check in failed}
     if limit and {check.op_field for check in failed if check.kind == "baseline"} & _TOLD_BY_THE_DIFF:
         names &= {"memory"}
-    if names & {"peak_rss_bytes", "startup"}:
+    is_told = bool(limit and edits_of(comparison))  # The edit's row has the memory that it adds.
+    if names & {"peak_rss_bytes", "startup"} and not is_told:
         yield from _folded_table(result, limit and min(limit, _MOST_TENSORS))
-    activations_matter = "peak_rss_bytes" in names and result.peak_activation_bytes >= LARGE_TENSOR_BYTES
+    activations_matter = (
+        "peak_rss_bytes" in names and result.peak_activation_bytes >= LARGE_TENSOR_BYTES and not is_told
+    )
     if result.peak_tensors and (activations_matter or names & {"memory", "peak_activation_bytes"}):
         yield _peak_table(result, limit and min(limit, _MOST_CAUSES if "memory" in names else _MOST_TENSORS))

@@ -47,7 +47,8 @@ def _time(field: str) -> Callable[[Sequence[Op]], float | None]:
     """Unknown if the time of any op that ran is: a part would pass for the whole."""
 
     def total(ops: Sequence[Op]) -> float | None:
-        values = [getattr(op, field) for op in ops if op.calls]
+        has_the_rest = any(op.kind == "unattributed" for op in ops)  # A compiled kernel holds the ops that have none.
+        values = [getattr(op, field) for op in ops if op.calls and (op.kernel or not has_the_rest)]
         return None if None in values else float(sum(values))
 
     return total

@@ -8,13 +8,24 @@ from ..core.checks import Record
 from .tables import printable
 from .words import moved_text
 
+_MOST_SHOWN = 10
+"""GitHub drops a step's further errors without a word."""
+
 
 def _escaped(text: str, also: str = "") -> str:
     return "".join(f"%{ord(char):02X}" if char in "%" + also else char for char in printable(text))
 
 
-def error_commands(records: list[Record], in_repository: Callable[[str], str | None]) -> Iterator[str]:
+def error_commands(records: list[Record], in_repository: Callable[[str], str | None]) -> list[str]:
     """One for each failed model. `in_repository` gives a file's path from the repository's root, if it is in there."""
+    commands = list(_commands(records, in_repository))
+    if len(commands) > _MOST_SHOWN:
+        more = len(commands) - _MOST_SHOWN + 1
+        commands[_MOST_SHOWN - 1 :] = [f"::error title=nnperf::{more} more models failed. The step summary has them."]
+    return commands
+
+
+def _commands(records: list[Record], in_repository: Callable[[str], str | None]) -> Iterator[str]:
     for record in records:
         comparison = record.comparison
         if comparison.passed and record.accepted and record.base and record.base.comparison:

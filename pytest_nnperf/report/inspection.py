@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import PurePath
+from dataclasses import replace
+from pathlib import Path, PurePath
 
 from ..core.units import format_bytes, format_count, format_shape
 from ..subjects.onnx.model.graph import Model
 from ..subjects.onnx.model.outline import DeclaredTensor, Outline, outline
+from ..subjects.onnx.subject import working_sizes
 from .tables import Block, Column, Row, Table, Text
 
 _LONGEST_CALL = 78  # A longer call takes a line for each argument, to fit a terminal of 80 columns.
@@ -18,7 +20,7 @@ _LONGEST_CALL = 78  # A longer call takes a line for each argument, to fit a ter
 def _tensors(kind: str, tensors: Sequence[DeclaredTensor]) -> Table:
     rows: list[Row] = []
     for tensor in tensors:
-        shape = " x ".join(map(str, tensor.axes)) if tensor.axes else format_shape(tensor.axes)
+        shape = " x ".join(map(str, tensor.axes or ())) or format_shape(tensor.axes)
         rows.append({"name": tensor.name, "dtype": tensor.dtype, "shape": shape})
     columns = [Column("name", kind), Column("dtype", "dtype"), Column("shape", "shape", narrow="wrap")]
     return Table(f"{kind}s", "", columns, rows)
@@ -63,6 +65,8 @@ def _test(model: Outline, path: str, arguments: Mapping[str, object]) -> Text:
 def inspect(model: Model, path: str, dims: Mapping[str, int], arguments: Mapping[str, object]) -> list[Block]:
     """The model's tables, then a test for it. `arguments` are further keywords that the test must pass."""
     described = outline(model, dims)
+    free = {axis: size for axis, size in described.example_dims.items() if axis not in dims}
+    described = replace(described, example_dims=working_sizes(model, None, described.example_dims, free, Path.cwd()))
     return [
         Text(described.name, "heading"),
         _tensors("input", described.inputs),

@@ -145,6 +145,10 @@ class Device(Protocol):
     @property
     def is_cpu(self) -> bool: ...
 
+    @property
+    def caveat(self) -> str:
+        """Why it was chosen in place of a device that the user may have expected. Usually empty."""
+
     def hardware(self) -> str | None:
         """What identifies the accelerator, if there is a real one."""
 

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+from ..core.errors import NnperfError
 
 
 @contextlib.contextmanager
@@ -14,7 +18,24 @@ def accelerator_lock(index: int) -> Iterator[None]:
 
     It is keyed by index alone: cuda:0 and tensorrt:0 are one GPU.
     """
-    import filelock
+    path = Path(tempfile.gettempdir()) / f"nnperf-accelerator-{index}.lock"
+    if sys.platform == "win32":
+        import filelock
 
-    with filelock.FileLock(Path(tempfile.gettempdir()) / f"nnperf-accelerator-{index}.lock", mode=0o666):
+        with filelock.FileLock(path):
+            yield
+        return
+    import fcntl
+
+    with contextlib.suppress(FileExistsError):
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL))
+        os.chmod(path, 0o666)
+    try:  # The file may be another user's. Reading is enough to lock it, where filelock would need to write.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError as error:
+        raise NnperfError(f"The lock {path} cannot be opened: {error.strerror}. Remove it, or set TMPDIR.") from None
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
+    finally:
+        os.close(descriptor)

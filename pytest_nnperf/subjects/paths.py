@@ -42,6 +42,17 @@ def read_npz(path: str | os.PathLike[str], root: Path) -> dict[str, Any]:
         ) from None
 
 
+def read_npy(path: str | os.PathLike[str], root: Path) -> Any:
+    found = find_file(path, root, "input file")
+    try:
+        with found.open("rb") as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        raise NnperfError(
+            f"{found} is not an .npy file of a plain array ({brief(error)}). Save it with numpy.save(path, array)."
+        ) from None
+
+
 @lru_cache(maxsize=1024)
 def portable_path(path: str, root: Path) -> str:
     """A path that names no machine: from its package, from the project's root, or else just its last parts."""

@@ -227,8 +227,8 @@ def test_a_vocabulary_is_left_out():
     assert b"customer" not in unpacked(model)
 
 
-def test_masks_and_positions_in_the_data_are_kept():
-    mask, order = secret(64, dtype="?"), np.random.default_rng(0).permutation(64)
+def test_regular_masks_and_positions_in_the_data_are_kept():
+    mask, order = np.arange(64) < 40, np.roll(np.arange(64), 5)
     nodes = [node("Gather", ["x", "order"], ["g"]), node("Where", ["mask", "g", "x"], ["y"])]
     content = unpacked(make(nodes, {"x": [64]}, {"mask": mask, "order": order}))
     assert mask.tobytes() in content and order.tobytes() in content

@@ -122,3 +122,28 @@ def test_a_bare_layer_and_a_function():
     assert analyze(function.get_concrete_function(tf.TensorSpec([3, 3]))).macs == 27
     with pytest.raises(NnperfError, match="get_concrete_function"):
         analyze(function)
+
+
+def test_a_saved_model_with_reference_variables_counts(tmp_path):
+    v1 = tf.compat.v1
+    with v1.Graph().as_default(), v1.Session() as session:
+        x = v1.placeholder("float32", [None, 16], "x")
+        y = v1.matmul(x, v1.get_variable("w", [16, 8], use_resource=False))
+        session.run(v1.global_variables_initializer())
+        v1.saved_model.simple_save(session, str(tmp_path / "saved"), {"x": x}, {"y": y})
+    assert analyze(tmp_path / "saved").macs == 128
+
+
+def test_a_saved_model_that_tensorflow_cannot_load_is_said_to_be_that(tmp_path):
+    (tmp_path / "saved_model.pb").write_bytes(b"")
+    with pytest.raises(NnperfError, match="TensorFlow .* could not load.*\n.*another TensorFlow"):
+        analyze(tmp_path)
+
+
+def test_a_placeholder_with_no_shape_is_named():
+    with tf.Graph().as_default() as frozen:
+        features = tf.compat.v1.placeholder("float32", None, "feats")
+        tf.nn.conv1d(tf.expand_dims(features, 0), tf.ones((3, 40, 8)), 1, "VALID")
+    with pytest.raises(NnperfError, match="'feats' has no shape"):
+        analyze(frozen.as_graph_def())
+    assert analyze(frozen.as_graph_def(), {"feats": (9, 40)}).macs == 7 * 3 * 40 * 8

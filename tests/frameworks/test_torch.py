@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import runpy
 import sys
 
@@ -202,3 +203,50 @@ def test_an_edit_that_only_the_exporter_runs_is_seen(tmp_path):
     assert analyze(names["Net"](), torch.ones(2, 2)).macs == 8
     names["REPEATS"][0] = 3
     assert analyze(names["Net"](), torch.ones(2, 2)).macs == 24
+
+
+def tied():
+    module = torch.nn.Sequential(torch.nn.Embedding(100, 32), torch.nn.Tanh(), torch.nn.Linear(32, 100, bias=False))
+    module[2].weight = module[0].weight
+    return module, torch.zeros(2, 5, dtype=torch.long)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        tied,
+        lambda: (torch.nn.GRU(8, 16, batch_first=True), torch.randn(64, 5, 8)),
+        lambda: (torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4)), torch.randn(1, 3, 8, 8)),
+    ],
+    ids=["tied", "initial state", "folded norm"],
+)
+def test_params_are_the_modules_own_and_its_ops_add_up(make):
+    module, inputs = make()
+    result = analyze(module, inputs)
+    assert result.params == sum(op.params for op in result.ops) == sum(each.numel() for each in module.parameters())
+
+
+@pytest.mark.parametrize(("width", "verdict"), [(4, "pass"), (5, "fail")])
+def test_a_baseline_with_the_params_of_the_export_is_compared_like_with_like(width, verdict):
+    def counted(channels):
+        module = torch.nn.Sequential(torch.nn.Conv2d(1, channels, 1), torch.nn.BatchNorm2d(channels))
+        return analyze(module, torch.randn(1, 1, 8, 8))
+
+    today = counted(4)
+    earlier = dataclasses.replace(today, params=today.exported_params, exported_params=None)
+    assert earlier.params < today.params
+    assert {each.metric: each.verdict for each in compare(earlier, counted(width)).checks}["params"] == verdict
+
+
+def test_an_export_that_cannot_run_is_refused():
+    with pytest.raises(NnperfError, match="does not fit|could not export"):
+        analyze(torch.nn.LSTM(8, 16, proj_size=4), torch.randn(5, 2, 8))
+
+
+def test_a_failed_export_keeps_its_cause():
+    class Fails(torch.nn.Module):
+        def forward(self, x):
+            raise ValueError("Something failed.\nSome advice.\nMore advice.\nThe real cause.")
+
+    with pytest.raises(NnperfError, match="The real cause"):
+        analyze(Fails(), torch.ones(2))

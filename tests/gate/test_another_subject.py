@@ -28,7 +28,7 @@ class Steps:
     """Takes a millisecond for each step."""
 
     name, is_call, program = "steps", False, Program("steps_program")
-    device = SimpleNamespace(name="cpu", is_cpu=True, exclusive=contextlib.nullcontext)
+    device = SimpleNamespace(caveat="", name="cpu", is_cpu=True, exclusive=contextlib.nullcontext)
 
     def __init__(self, steps, settings):
         self.steps, self.settings = steps, settings

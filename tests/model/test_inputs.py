@@ -92,7 +92,7 @@ def test_a_generated_input_has_a_size_limit():
         (rand(1, 3, 8, 8, dtype="f8"), None, r"dtype float64, but the model takes float32.*astype\('float32'\)"),
         (rand(3, 8, 8), None, r"rank is 3, not 4. Add the batch axis"),
         (rand(1, 8, 8, 3), None, r"layout differs.*transpose\(0, 3, 1, 2\)"),
-        ((1, 3, 9, 9), None, "has shape 1x3x9x9, but the model takes batchx3x8x8"),
+        ((1, 3, 9, 9), None, "has shape 1x3x9x9, but the model takes batch x 3 x 8 x 8"),
         ((-1, 3, 8, 8), None, "Give each axis its real size"),
         ([1, 3, 8, 8], None, "Write a shape as a tuple"),
         (None, {"bacth": 2}, "no dynamic axis 'bacth'. Did you mean 'batch'"),

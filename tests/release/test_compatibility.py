@@ -21,16 +21,16 @@ V1, V2 = (Path(__file__).parent / name for name in ("v1", "v2"))
 MEMBERS = {
     "Result": "model macs flops elementwise_flops params weight_bytes peak_activation_bytes memory_bytes ops uncounted "
     "depends_on_values inputs outputs peak_tensors notes timing profile view to_dict peak_rss_bytes graph_breaks "
-    "curves kv_cache_bytes first_token_s per_token_s tokens_per_s prefill decode",
+    "curves kv_cache_bytes first_token_s per_token_s tokens_per_s prefill decode exported_params trees",
     "Op": "name op_type domain scope source stack attributes dtype input_shapes output_shapes macs flops "
     "elementwise_flops params weight_bytes output_bytes workspace_bytes live_bytes calls parent producers "
     "depends_on_values uncounted time_s cpu_time_s accelerator_time_s mean_time_s first_time_s start_s device kernel "
-    "fused_into",
+    "fused_into trees",
     "Timing": "device runtime threads session_start_s first_run_s warmup_runs count min_s median_s mean_s p95_s max_s "
-    "stdev_s samples_s transfer_s p99_s",
+    "stdev_s samples_s transfer_s p99_s own_samples_s undisturbed_s",
     "Comparison": "passed checks op_diff old new notes failures view to_dict parts",
     "Check": "metric kind verdict baseline current ratio tolerance interval note part",
-    "OpChange": "name op_type change old new delta error_added time_saved_s",
+    "OpChange": "name op_type change old new delta error_added time_saved_s edit is_minor",
     "Sweep": "view sizes growth",
     "Cost": "macs elementwise_flops workspace_bytes",
     "OpCall": "attr has shape size output_shape output_size input_shapes output_shapes",

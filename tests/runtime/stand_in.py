@@ -4,10 +4,12 @@
 * A bound run only queues work, in the worst case; `synchronize_outputs` waits for it.
 * The first runs are slow, while algorithms are searched.
 * In the profile, a node's duration is the time to queue it. `Kernel` events, if the build has CUPTI, follow their node.
+* Why a provider did not start is written only to the standard error. Only tensors can be bound.
 * A session with compiled nodes cannot be saved.
 """
 
 import json
+import os
 import time
 from pathlib import Path
 
@@ -36,6 +38,7 @@ class Binding:
         self.inputs[name] = value.numpy()
 
     def bind_output(self, name, device_type="cpu", device_id=0):
+        assert all(each.type.startswith("tensor") for each in self.session.get_outputs() if each.name == name)
         self.outputs[name] = device_type, device_id
 
     def synchronize_inputs(self):
@@ -49,6 +52,9 @@ class Session:
     def __init__(self, gpu, real, path, options, providers, provider_options, enable_fallback):
         self.gpu, self.options, self.runs, self.queued, self.binding = gpu, provider_options[0], 0, 0.0, None
         self.providers = providers if gpu.starts and int(self.options.get("device_id", 0)) < 2 else [CPU]
+        self.every_option = provider_options
+        if not gpu.starts and providers[0] != CPU:
+            os.write(2, b"Failed to load library with error: libcudnn.so.9: cannot open shared object file\n")
         if self.providers[0] == TENSORRT and options.optimized_model_filepath:
             raise RuntimeError("Unable to serialize model as it contains compiled nodes.")
         self.inner = real(path, options, providers=[CPU])

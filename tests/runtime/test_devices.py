@@ -1,12 +1,19 @@
 """Choosing devices, and the CUDA and TensorRT paths against a stand-in."""
 
 import json
+import os
+import tempfile
+import threading
+from pathlib import Path
 
 import onnxruntime
 import pytest
 
-from pytest_nnperf import NnperfError, compare, profile
-from pytest_nnperf.subjects.onnx.runtime import devices, providers
+from pytest_nnperf import NnperfError, NnperfWarning, compare, profile
+from pytest_nnperf.core.settings import Settings
+from pytest_nnperf.measure.machine import machine_key
+from pytest_nnperf.subjects.lock import accelerator_lock
+from pytest_nnperf.subjects.onnx.runtime import devices, nvidia, providers, session
 from tests import models
 from tests.runtime import stand_in
 
@@ -28,8 +35,8 @@ def cpu_wheel(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "package"),
     [
-        ("cuda", "onnxruntime-gpu"),
-        ("CUDAExecutionProvider", "onnxruntime-gpu"),
+        ("cuda", "--force-reinstall --no-deps onnxruntime-gpu"),
+        ("CUDAExecutionProvider", '"onnxruntime-gpu.cuda,cudnn."'),
         ("dml", "onnxruntime-directml"),
         ("webgpu", "onnxruntime-ep-webgpu"),
     ],
@@ -52,7 +59,7 @@ def test_a_misspelt_device(name, message):
 def test_a_gpu_build_overwritten_by_the_cpu_wheel(cpu_wheel, monkeypatch, name):
     monkeypatch.setattr(providers, "_installed_builds", lambda: ["onnxruntime-gpu"])
     with pytest.raises(
-        NnperfError, match="overwritten it. Run: pip uninstall -y onnxruntime onnxruntime-gpu && pip install"
+        NnperfError, match="overwritten it. Run: pip install .* && pip install --force-reinstall --no-deps"
     ):
         devices.choose(name)
     assert devices.choose("cpu").is_cpu
@@ -65,7 +72,8 @@ def test_auto_takes_cuda_and_not_the_provider_that_compiles(gpu):
 def test_a_listed_device_that_does_not_start_is_passed_over_by_auto_and_is_an_error_by_name(gpu, monkeypatch, cli):
     monkeypatch.setattr(providers, "plugin_libraries", dict)
     gpu.starts = False
-    assert devices.choose("auto").is_cpu
+    with pytest.warns(NnperfWarning, match="took the CPU.*libcudnn.so.9: cannot open"):
+        assert profile(models.mlp()).timing.device == "cpu"
     with pytest.raises(NnperfError, match="fell back to the CPU.*onnxruntime-gpu"):
         devices.choose("cuda")
     assert "fell back to the CPU" in " ".join(cli("devices")[1].split())
@@ -119,3 +127,80 @@ def test_engines_are_cached_between_rounds_and_never_shared_between_models(gpu):
     folders = [each.options["trt_engine_cache_path"] for each in gpu.sessions[1:]]
     assert found.passed and len(folders) >= 4 and len(set(folders)) == 2
     assert {op.time_s for op in found.new.ops} == {None}
+
+
+def test_pytest_warns_once_that_auto_took_the_cpu(project, gpu, monkeypatch):
+    monkeypatch.setattr(providers, "plugin_libraries", dict)
+    gpu.starts = False
+    project.test("def test_a(nnperf): nnperf('model.onnx')\ndef test_b(nnperf): nnperf('model.onnx')")
+    result = project.run("--nnperf", "--nnperf-device=auto", "--nnperf-baseline=false", "--nnperf-runs=2", "-Werror")
+    assert (result.ret, result.words.count("libcudnn.so.9")) == (0, 1)
+
+
+def test_auto_says_when_migraphx_is_there_and_amd_builds_come_from_amd(cpu_wheel, monkeypatch):
+    with pytest.raises(NnperfError, match="rocm.docs.amd.com") as caught:
+        devices.choose("rocm")
+    assert "pip install" not in str(caught.value)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["MIGraphXExecutionProvider", stand_in.CPU])
+    assert 'set device="migraphx"' in devices.choose("auto").caveat
+
+
+def test_the_probe_needs_the_library_of_convolutions():
+    assert b"Conv" in devices._probe()
+
+
+def test_tensorrt_leaves_its_other_nodes_on_its_own_gpu(gpu):
+    profile(models.mlp(), device="tensorrt:1")
+    assert [each.get("device_id") for each in gpu.sessions[-1].every_option] == ["1", "1", None]
+
+
+def test_a_sequence_is_not_bound_to_the_device(gpu):
+    model = models.make([models.node("SplitToSequence", ["x"], ["y"])], {"x": [2, 3]})
+    assert profile(model, device="cuda").timing.min_s == pytest.approx(stand_in.WORK_S + stand_in.COPY_S)
+
+
+def test_directml_binds_to_its_one_number_and_keeps_its_fusion(gpu, monkeypatch):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["DmlExecutionProvider", stand_in.CPU])
+    two = models.make([models.node("Relu", ["x"], [name]) for name in "yz"], {"x": [2]}, outputs=["y", "z"])
+    profile(two, device="dml:1")
+    assert gpu.sessions[1].options == {"device_id": "1"} and gpu.sessions[1].binding.outputs["z"] == ("dml", 0)
+    assert not devices.choose("dml:1").saves_graph
+
+
+def test_the_machine_key_names_the_gpu(gpu, monkeypatch):
+    monkeypatch.setattr(nvidia, "gpu_name", lambda index: f"Card {index}")
+    assert "cuda:1 Card 1" in machine_key(devices.choose("cuda:1"), Settings())
+
+
+def test_another_interpreter_is_not_given_our_plugin(gpu, monkeypatch, tmp_path):
+    monkeypatch.setattr(session, "plugin_libraries", dict)
+    (tmp_path / "m.onnx").write_bytes(models.mlp().SerializeToString())
+    spec = session.Spec(
+        str(tmp_path / "m.onnx"), providers=[stand_in.CUDA], plugin_library="ours.so", is_another_python=True
+    )
+    session.Session(spec, {})
+    assert gpu.sessions[-1].providers == [stand_in.CUDA]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="each user has their own temporary folder")
+def test_the_lock_needs_only_to_read_another_users_file_and_excludes(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    Path(tmp_path, "nnperf-accelerator-0.lock").touch()
+    real, order = os.open, []
+
+    def as_another_user(path, flags, *more):
+        if flags & (os.O_WRONLY | os.O_RDWR):
+            raise PermissionError(13, "Permission denied")
+        return real(path, flags, *more)
+
+    def second():
+        with accelerator_lock(0):
+            order.append("second")
+
+    monkeypatch.setattr(os, "open", as_another_user)
+    with accelerator_lock(0):
+        (waiting := threading.Thread(target=second)).start()
+        waiting.join(0.2)
+        order.append("first")
+    waiting.join()
+    assert order == ["first", "second"]

@@ -23,6 +23,7 @@ _PROFILER_NOISE_S = 2e-6
 _EXPLAINED_SHARE = 0.5
 """Once the edits account for this, no other op is blamed."""
 _NOTABLE_SHARE = 0.2
+_GLUE = ("runtime", "unattributed")
 Group = list[Edit]
 
 
@@ -136,13 +137,13 @@ def op_diff(old: Result, new: Result, checks: Sequence[Check]) -> tuple[OpChange
 
     own = [each for each in changes if each.op.kind in ("op", "unused")]
     groups = edits.repeats(edits.find(own, new.ops))
-    glue = [each for each in changes if each.op.kind in ("runtime", "unattributed") and is_edited(each)]
+    glue = [each for each in changes if each.op.kind in _GLUE and is_edited(each)]
     told = {id(change) for change in (*glue, *(each for group in groups for each in _changes_of(group)))}
     change_s = _time_change_s(old, checks, bool(groups))
     if change_s and _total((each for each in changes if id(each) in told), time) / change_s < _EXPLAINED_SHARE:
         groups += _slowed((each for each in changes if id(each) not in told), time, change_s)
     # What the runtime adds follows from an edit, so it never leads one.
-    leading = ranked(groups)[:1] if told - set(map(id, glue)) else []
+    leading = ranked(group for group in groups if group[0].changes[0].op.kind not in _GLUE)[:1]
     groups += [[Edit([change], None, change.op_type)] for change in glue]
     listed: list[OpChange] = []
     for group in (*leading, *ranked(each for each in groups if not any(each is first for first in leading))):

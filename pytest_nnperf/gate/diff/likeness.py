@@ -32,7 +32,7 @@ def family(op_type: str) -> str:
 
 def signature(op: Op) -> Hashable:
     """What an op does, whatever it is called."""
-    return cost(op), op.attributes, op.input_shapes, op.params
+    return cost(op), op.attributes, op.input_shapes
 
 
 def cost(op: Op) -> Hashable:
@@ -61,7 +61,7 @@ def attribute_changes(old: Op, new: Op) -> tuple[list[str], list[str]]:
 
 def is_alike(old: Op, new: Op) -> bool:
     """Whether they differ at most in how they are written."""
-    return cost(old) == cost(new) and old.params == new.params and not any(attribute_changes(old, new))
+    return cost(old) == cost(new) and not any(attribute_changes(old, new))
 
 
 def is_bookkeeping(op: Op) -> bool:

@@ -121,6 +121,8 @@ def _document(baseline: Baseline) -> dict[str, Any]:
         "outputs": to_plain(counts.outputs),
         "ops": [op_entry(op) for op in counts.ops],
     }
+    if counts.exported_params is not None:
+        data["counts"]["exported_params"] = counts.exported_params
     if baseline.part:
         data["curves"] = to_plain(counts.curves)
     if data.get("committed") and not data["committed"].get("genai_config", True):

@@ -29,6 +29,7 @@ _SLOWEST_COMPILATION_S = 3600.0
 @dataclass(frozen=True)
 class CallDevice:
     name: str
+    caveat = ""
 
     @property
     def is_cpu(self) -> bool:

@@ -5,22 +5,24 @@ from __future__ import annotations
 import contextlib
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from ...core.errors import NnperfError
 from ...core.results import Result, Roofline
 from ...core.settings import Settings
 from ..base import Failure, Identity, Program, Recipe, Runner, RunnerError, StartWorker, Worker
 from ..paths import find_file
+from .counting import sizes
 from .counting.count import count, revisions
 from .counting.observed import Observed
 from .model import digests, roles
 from .model.build import MissingWeightsError
 from .model.graph import Model
-from .model.inputs import Feeds, resolve
+from .model.inputs import Feeds, UnsizedAxesError, resolve
 from .model.load import open_model
 from .runtime import devices, messages, own_session, probes, profiler, session, trace
 from .runtime.devices import Device
@@ -76,7 +78,12 @@ class OnnxSubject:
         return [node.op_type for node in self.model.nodes]
 
     def case(self, inputs: Any, dims: Any = None, *, is_old: bool = False) -> Feeds:
-        return resolve(self.model, inputs, dims, self.root, is_old=is_old)
+        try:
+            return resolve(self.model, inputs, dims, self.root, is_old=is_old)
+        except UnsizedAxesError as error:
+            open_axes = {axis: size for axis, size in error.example.items() if axis in error.axes}
+            found = working_sizes(self.model, inputs, error.example, open_axes, self.root)
+            raise NnperfError(str(UnsizedAxesError(self.name, error.axes, found))) from None
 
     def count_without_running(self, case: Feeds) -> Result:
         """An op whose shapes only a run could show is left uncounted."""
@@ -146,7 +153,7 @@ class OnnxSubject:
         if not profiling:
             return self._open(case, worker, Purpose.TIMING, **spec)
         try:
-            return self._open(case, worker, Purpose.PROFILING, saves_optimized=not self.device.compiles, **spec)
+            return self._open(case, worker, Purpose.PROFILING, saves_optimized=self.device.saves_graph, **spec)
         except RunnerError as error:
             if error.failure is not Failure.LOAD:
                 raise
@@ -174,6 +181,7 @@ class OnnxSubject:
 
     def arguments(self, file: ModelFile, case: Feeds, **spec: Any) -> dict[str, Any]:
         """Those of `session.open_runner`."""
+        spec["is_another_python"] = self.python is not None
         spec["weights_folder"] = file.weights_folder and str(file.weights_folder)
         return {
             "spec": asdict(self.device.spec(file.path, self.files.folder / "engines", self.settings, **spec)),
@@ -211,6 +219,14 @@ class OnnxSubject:
 
     def close(self) -> None:
         self.files.close()
+
+
+def working_sizes(
+    model: Model, inputs: Any, example: Mapping[str, int], free: Mapping[str, int], root: Path
+) -> dict[str, int]:
+    """`example`, with the axes in `free` changed if it would not work as it is."""
+    found = sizes.that_work(model, lambda tried: resolve(model, inputs, {**example, **tried}, root, is_old=True), free)
+    return {**example, **(found or {})}
 
 
 def _spread(seed: int) -> int:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from math import prod
 from pathlib import Path
 
 from onnx import AttributeProto, helper
@@ -12,12 +13,13 @@ from onnx import AttributeProto, helper
 from ....core.errors import NnperfError
 from ....core.garbage import collector_paused
 from ....core.results import NO_FORMULA, LiveTensor, Op, Result, Shape, TensorInfo
-from ..model import dtypes, roles
+from ...base import Failure, RunnerError
+from ..model import dtypes, generate, roles
 from ..model.graph import Graph, Model, Node
 from ..model.inputs import Feeds
 from ..model.provenance import SHARED_LINE, locate
 from ..model.weights import Weight, attribute_weights, is_integer_table
-from . import memory
+from . import memory, own_params, sizes
 from .observed import Observed
 from .registry import find_formula
 from .trees import trees_of
@@ -28,6 +30,8 @@ METHOD_REVISION = 1
 """Raised when a change outside the formulas alters counts: shapes, what is a weight, or liveness."""
 _INTEGER_TABLES_REVISION = 2
 """Integer tables are weights from this revision. The counts of models without one are as they were."""
+_SETTINGS_REVISION = 3
+"""From this one, a generated input that is a setting gets a value that the model expects."""
 _LONGEST_ATTRIBUTE = 48
 Observer = Callable[[Model], Observed | str]
 """Runs a model once. Returns the reason instead if it cannot be loaded."""
@@ -38,7 +42,8 @@ def revisions(model: Model) -> dict[str, int]:
     found = {node.op_type: formula.revision if (formula := find_formula(node)) else 0 for node in model.nodes}
     data = roles.input_dependent(model)
     has_table = any(is_integer_table(model, tensor, stored, data) for tensor, stored in model.stored.items())
-    return {"*": max(METHOD_REVISION, _INTEGER_TABLES_REVISION) if has_table else METHOD_REVISION} | found
+    has_setting = any(generate.setting_for(model, tensor) is not None for tensor in model.required_inputs)
+    return {"*": max(METHOD_REVISION, has_table * _INTEGER_TABLES_REVISION, has_setting * _SETTINGS_REVISION)} | found
 
 
 @collector_paused()
@@ -47,10 +52,15 @@ def count(model: Model, feeds: Feeds, conv_transpose: str, root: Path, observe: 
     walk = Walk(model, feeds, conv_transpose, None)
     notes = list(feeds.notes)
     if observe and not all(value.known for node in model.nodes for value in _results(walk, node)):
-        seen = observe(model)
+        try:
+            seen = observe(model)
+        except RunnerError as error:
+            if walk.problems and error.failure is Failure.RUN:
+                raise _misfit(walk) from None
+            raise
         if isinstance(seen, str):
             if walk.problems:
-                raise NnperfError(f"{model.name} does not fit its inputs: {walk.problems[0]}. Check their shapes.")
+                raise _misfit(walk)
             notes.append(f"Some shapes need a run, and the model could not be run: {seen}")
             seen = _observe_without_unknown_ops(model, observe)
         if seen:
@@ -61,7 +71,31 @@ def count(model: Model, feeds: Feeds, conv_transpose: str, root: Path, observe: 
         if declared.used_declared and not declared.has_stale_declarations():
             walk = declared
             notes.append("Shapes after ops with no formula are the ones that the file declares.")
-    return _result(walk, root, notes)
+    result = _result(walk, root, [*notes, *_steering_inputs(walk)])
+    return result if model.own_params is None else own_params.applied(result, model)
+
+
+def _steering_inputs(walk: Walk) -> Iterator[str]:
+    model, feeds = walk.model, walk.feeds
+    for tensor in model.required_inputs:
+        name = model.names[tensor]
+        is_a_setting = tensor in walk.shaping and name not in feeds.given and prod(feeds.types[name][1]) == 1
+        if is_a_setting and generate.length(model, tensor, feeds.types) is None and "mask" not in name.lower():
+            value = feeds.array(name).item()
+            yield f"The input {name!r} decides a branch or a shape, and was generated as {value!r}. Set it with inputs."
+
+
+def _misfit(walk: Walk) -> NnperfError:
+    """It names the axes that would mend it, if any would."""
+    model, symbols = walk.model, walk.feeds.symbols
+    found = sizes.that_work(model, walk.feeds.resized, symbols) if symbols else None
+    fixes = [
+        f"The axis {axis!r} is too {'small' if size > symbols[axis] else 'large'} at {symbols[axis]}. Try {size}."
+        for axis, size in (found or {}).items()
+        if size != symbols[axis]
+    ]
+    fix = " ".join(fixes) or "Check their shapes, and that the model runs in onnxruntime by itself."
+    return NnperfError(f"{model.name} does not fit its inputs: {walk.problems[0].text}. {fix}")
 
 
 def _results(walk: Walk, node: Node) -> list[Value]:
@@ -109,7 +143,7 @@ def _owners(walk: Walk) -> dict[Node, Weight]:
 
 
 @lru_cache(maxsize=1024)
-def _attribute_text(content: bytes) -> str:
+def _attribute_text(content: bytes, hides_lists: bool) -> str:
     attribute = AttributeProto.FromString(content)
     if attribute.type == AttributeProto.FLOAT:
         text = f"{attribute.f:.6g}"
@@ -121,13 +155,14 @@ def _attribute_text(content: bytes) -> str:
         text = ",".join(item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in items)
     else:
         return ""
-    if len(text) > _LONGEST_ATTRIBUTE:
+    if len(text) > _LONGEST_ATTRIBUTE or (hides_lists and (attribute.strings or attribute.ints)):
         text = "#" + hashlib.sha256(text.encode()).hexdigest()[:8]
     return f"{attribute.name}={text}"
 
 
 def _attributes(node: Node) -> str:
-    texts = (_attribute_text(attribute.SerializeToString()) for attribute in node.attributes.values())
+    is_learned = node.op_type in roles.WITH_VOCABULARIES or node.op_type.endswith("Classifier")
+    texts = (_attribute_text(attribute.SerializeToString(), is_learned) for attribute in node.attributes.values())
     return " ".join(sorted(filter(None, texts)))
 
 

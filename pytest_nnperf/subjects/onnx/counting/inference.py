@@ -11,6 +11,7 @@ from onnx import NodeProto, TypeProto, helper, numpy_helper
 
 from ..model import dtypes
 from ..model.graph import STANDARD, declared_dims
+from . import validity
 from .registry import find_shape_rule
 from .values import UNKNOWN, OpCall, UnknownError, Value
 
@@ -105,4 +106,5 @@ def infer(op: OpCall) -> list[Value]:
     padded = [*(outputs or ()), *[UNKNOWN] * len(node.outputs)][: len(node.outputs)]
     if any(value.shape and min(value.shape) < 0 for value in padded):
         raise ValueError("an output would have a negative size")
+    validity.check(op, padded)
     return padded

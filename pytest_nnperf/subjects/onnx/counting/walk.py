@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 from ....core.errors import NnperfError, brief
 from ....core.results import NO_FORMULA
@@ -45,6 +46,11 @@ class Tally:
     executions: int = 0
 
 
+class Problem(NamedTuple):
+    node: Node
+    text: str
+
+
 class Walk:
     """One pass over a model. `observed` fills in what inference cannot know.
 
@@ -66,7 +72,7 @@ class Walk:
         self.weights = find_weights(model, self.shaping)
         self.tallies = {node: Tally() for node in model.nodes}
         self.values: dict[int, Value] = {}
-        self.problems: list[str] = []
+        self.problems: list[Problem] = []
         self.used_declared = False
         self._plans: dict[Graph, list[list[int]]] = {}
         self._known: dict[object, tuple[Sequence[Value], Cost | None]] = {}
@@ -177,9 +183,8 @@ class Walk:
             op.outputs, cost = [UNKNOWN] * len(node.outputs), None
             if times and all(value is None or value.known for value in inputs):
                 shapes = ", ".join(format_shape(value.shape) for value in inputs if value is not None)
-                self.problems.append(
-                    f"{node.op_type} {node.name!r} does not accept {shapes}: {brief(error, width=200)}"
-                )
+                text = f"{node.op_type} {node.name!r} does not accept {shapes}: {brief(error, width=200)}"
+                self.problems.append(Problem(node, text))
         if (seen or self.trust_declared) and self._complete(op, seen):
             # An op with no rule is taken to be shaped by its inputs, unlike one whose rule needs values.
             shape_varies |= node.domain == STANDARD and find_formula(node) is not None

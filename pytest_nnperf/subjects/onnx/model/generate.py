@@ -20,6 +20,8 @@ MAX_GENERATED_BYTES = 16 << 30
 _MAX_INDEX = 100
 _KEEPS_RANGE = roles.REARRANGING | {"Slice", "Split", "Concat", "Tile", "Gather", "Where", "Clip", "Pad"}
 _SHIFTS = frozenset({"Add", "Sub", "Mul"})
+_SAMPLE_RATE = re.compile(r"(sr|sampl(e|ing)_?rate)(:0)?")
+_FACTOR = re.compile(r"(^|_)(speed|temperature|penalty|length_scale)(:0)?$")
 _CACHE_RANK = 4  # Batch, heads, length and head size.
 
 
@@ -62,11 +64,13 @@ def generate(model: Model, name: str, types: Mapping[str, tuple[int, Shape]]) ->
         return np.ones(shape, kind)
     if dtype == dtypes.BOOL:
         return np.full(shape, "use_cache" not in name or _past_length(types) > 0)
+    if (setting := setting_for(model, tensor)) is not None:
+        return np.full(shape, setting, kind)
     bound = _index_bound(model, tensor)
     if dtype in dtypes.FLOATS:
         return np.asarray(random.random(shape, np.float32)).astype(kind)
-    if (length := _length(model, tensor, types)) is not None:
-        return np.full(shape, length, kind)
+    if (full := length(model, tensor, types)) is not None:
+        return np.full(shape, full, kind)
     if "position" in name.lower() and shape:
         return np.broadcast_to(np.arange(shape[-1]) % (bound or shape[-1] or 1), shape).astype(kind, order="C")
     if bound is None and dtypes.BITS[dtype] > dtypes.MAX_QUANTISED_BITS:
@@ -74,6 +78,35 @@ def generate(model: Model, name: str, types: Mapping[str, tuple[int, Shape]]) ->
     # With no index to respect, a narrow integer is pixels or quantised data. It may be a divisor, so never 0.
     low, high = (1, 2 ** (dtypes.BITS[dtype] - 1)) if bound is None else (0, max(1, min(bound, _MAX_INDEX)))
     return np.asarray(random.integers(low, high, shape)).astype(kind)
+
+
+def setting_for(model: Model, tensor: int) -> float | None:
+    """For an input of one number: a usual value by its name, or else the one that the model compares it with."""
+    declared = model.declared.get(tensor)
+    dims = declared_dims(declared)
+    if (
+        declared is None
+        or (dims is not None and any(isinstance(dim, int) and dim > 1 for dim in dims))
+        or len(dims or ()) > 1
+    ):
+        return None
+    compared = [
+        model.stored[other].array().item()
+        for node, _ in roles.uses(model, tensor)
+        for other in (node.inputs if node.op_type == "Equal" else ())
+        if other in model.stored and model.stored[other].size == 1
+    ]
+    name, dtype = model.names[tensor].lower(), declared.tensor_type.elem_type
+    if _SAMPLE_RATE.fullmatch(name) and dtypes.BITS.get(dtype, 0) > dtypes.MAX_QUANTISED_BITS:
+        return 16000 if 16000 in compared or not compared else float(max(compared))
+    if _FACTOR.search(name) and dtype in dtypes.FLOATS:
+        return 1.0
+    is_number = dtype not in (dtypes.BOOL, dtypes.STRING) and dims in ([], [1])
+    return float(compared[0]) if compared and is_number and _picks_a_branch(model, tensor) else None
+
+
+def _picks_a_branch(model: Model, tensor: int) -> bool:
+    return any(node.op_type == "If" for node, _ in roles.uses(model, tensor, roles.REARRANGING | {"Equal"}))
 
 
 def _index_bound(model: Model, tensor: int) -> int | None:
@@ -112,7 +145,7 @@ def _past_length(types: Mapping[str, tuple[int, Shape]]) -> int:
     return next((shape[-2] for name, (_, shape) in types.items() if "past" in name and len(shape) >= _CACHE_RANK), 0)
 
 
-def _length(model: Model, tensor: int, types: Mapping[str, tuple[int, Shape]]) -> int | None:
+def length(model: Model, tensor: int, types: Mapping[str, tuple[int, Shape]]) -> int | None:
     """The full length of the data, if the tensor holds sequence lengths."""
 
     def shape_of(number: int) -> Shape:

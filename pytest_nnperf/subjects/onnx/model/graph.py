@@ -132,6 +132,13 @@ class Graph:
         return [tensor for tensor in dict.fromkeys(used) if tensor not in own]
 
 
+class Parameter(NamedTuple):
+    modules: tuple[str, ...]
+    """The names of those that hold it. A tied weight has several."""
+    size: int
+    is_of_a_batch_norm: bool = False
+
+
 @dataclass(eq=False)
 class Model:
     name: str
@@ -145,6 +152,9 @@ class Model:
     """Types as the file states them. Their shapes may be stale."""
     file: Path | None = None
     """The file that holds just this model, if there is one."""
+    own_params: tuple[Parameter, ...] | None = None
+    """Those of the torch module that it was exported from, in their order."""
+    is_part: bool = False
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -205,7 +215,7 @@ class Model:
         for node in graph.walk():
             needed.update(node.outputs, *(inner.initializers for inner in node.graphs.values()))
         stored = {key: value for key, value in self.stored.items() if key in needed}
-        return replace(self, graph=graph, stored=stored, file=None)
+        return replace(self, graph=graph, stored=stored, file=None, is_part=True)
 
 
 def declared_dims(declared: TypeProto | None) -> list[int | str | None] | None:

@@ -15,7 +15,7 @@ from ....core.errors import NnperfError, brief, nearest, suggest
 from ....core.results import Shape, TensorInfo
 from ....core.units import format_shape
 from ...given import is_whole
-from ...paths import read_npz
+from ...paths import read_npy, read_npz
 from . import decoder, dtypes
 from .generate import generate
 from .graph import Model, axis_name, declared_dims
@@ -23,6 +23,16 @@ from .graph import Model, axis_name, declared_dims
 Dims = Sequence[int | str | None]
 EXAMPLE_AXIS_SIZE = 64
 """Stands for an open axis in code that the user is asked to paste and edit."""
+
+
+class UnsizedAxesError(NnperfError):
+    def __init__(self, name: str, axes: list[str], example: dict[str, int]) -> None:
+        self.axes, self.example = axes, example
+        text = ", ".join(f'"{dim}": {size}' for dim, size in example.items())
+        super().__init__(
+            f"{name} has dynamic axes with no size: {', '.join(axes)}. Paste this, with your own sizes:\n"
+            f"    dims={{{text}}}\n(on the command line: --dim NAME=SIZE)"
+        )
 
 
 @dataclass(eq=False)
@@ -42,6 +52,10 @@ class Feeds:
     def arrays(self) -> dict[str, dtypes.Array]:
         return {name: self.array(name) for name in self.types}
 
+    def resized(self, sizes: Mapping[str, int]) -> Feeds:
+        """With generated values, and these sizes of the axes."""
+        return resolve(self.model, None, sizes, is_old=True)
+
     @property
     def infos(self) -> tuple[TensorInfo, ...]:
         return tuple(TensorInfo(name, dtypes.NAMES[dtype], shape) for name, (dtype, shape) in self.types.items())
@@ -53,7 +67,7 @@ def is_shape(value: object) -> bool:
 
 def _by_name(model: Model, inputs: Any, root: Path) -> dict[str, Any]:
     required = [model.names[tensor] for tensor in model.required_inputs]
-    if isinstance(inputs, str | os.PathLike):
+    if isinstance(inputs, str | os.PathLike) and not os.fspath(inputs).endswith(".npy"):
         inputs = read_npz(inputs, root)
         if list(inputs) == [f"arr_{index}" for index in range(len(inputs))] and "arr_0" not in required:
             inputs = list(inputs.values())
@@ -76,8 +90,9 @@ def _by_name(model: Model, inputs: Any, root: Path) -> dict[str, Any]:
             if (meant := nearest(key, required)) is not None:
                 message += f" Did you mean {meant!r}?"
             raise NnperfError(message)
+        is_file = isinstance(value, os.PathLike) or (isinstance(value, str) and value.endswith(".npy"))
         if value is not None:
-            named[name] = value
+            named[name] = read_npy(value, root) if is_file else value
     return named
 
 
@@ -126,6 +141,13 @@ def _check_shape(name: str, shape: Shape, dims: Dims | None) -> None:
     raise NnperfError(f"{problem} Pass that shape, or export the model with a dynamic axis there.")
 
 
+def _may_be_a_shape(value: object, dims: Dims | None) -> bool:
+    """A list stands for values, and a tuple for a shape. One is easily written for the other."""
+    if not (isinstance(value, list) and value and all(is_whole(each) and each > 0 for each in value)):
+        return False
+    return dims is None or (len(value) == len(dims) and list(dims) != [len(value)])
+
+
 def _check_dims(dims: Any, symbols: Collection[str]) -> dict[str, int]:
     if not isinstance(dims, Mapping):
         raise NnperfError(f"dims={dims!r} is not a dict. Write dims={{'batch': 2}}.")
@@ -168,7 +190,7 @@ def resolve(model: Model, inputs: Any = None, dims: Any = None, root: Path = Pat
     )
     symbols = _check_dims({} if dims is None else dims, open_axes)
     from_dims = dict(symbols)
-    kinds, shapes, given = {}, {}, {}
+    kinds, shapes, given, notes = {}, {}, {}, list[str]()
     for name, tensor in tensors.items():
         kinds[name] = model.declared[tensor].tensor_type.elem_type if tensor in model.declared else 0
         if not dtypes.BITS.get(kinds[name]):
@@ -184,7 +206,13 @@ def resolve(model: Model, inputs: Any = None, dims: Any = None, root: Path = Pat
         else:
             given[name] = _as_array(name, named[name], kinds[name])
             shapes[name] = given[name].shape
-        _check_shape(name, shapes[name], declared[name])
+        if _may_be_a_shape(named[name], declared[name]):
+            notes.append(f"{name}={named[name]} was taken for values. For a shape, write {tuple(named[name])}.")
+        try:
+            _check_shape(name, shapes[name], declared[name])
+        except NnperfError as error:
+            is_a_slip = _may_be_a_shape(named[name], declared[name])
+            raise NnperfError(f"{error} {notes[-1]}" if is_a_slip else str(error)) from None
         for axis, (dim, size) in enumerate(zip(declared[name] or (), shapes[name], strict=False)):
             if not isinstance(dim, int):
                 symbol = axis_name(name, axis, dim)
@@ -195,7 +223,7 @@ def resolve(model: Model, inputs: Any = None, dims: Any = None, root: Path = Pat
                     )
                 symbols.setdefault(symbol, size)
     symbols = decoder.derive(model, symbols, from_dims) | symbols
-    notes = _of_other_files(model, dims, open_axes, symbols) if dims and not is_old else []
+    notes += _of_other_files(model, dims, open_axes, symbols) if dims and not is_old else []
     notes += _settle_open_axes(model, {name: declared[name] for name in tensors if name not in shapes}, symbols, shapes)
     return Feeds(model, {name: (kinds[name], shapes[name]) for name in tensors}, given, symbols, notes)
 
@@ -226,11 +254,7 @@ def _settle_open_axes(
         example = chosen | dict.fromkeys(assumed, 1) | unbound
         derived = decoder.derived_axes(model) | {dim for dim in unbound if summed_axis(dim, example) is not None}
         pasted = {dim: size for dim, size in example.items() if dim not in derived}
-        text = ", ".join(f'"{dim}": {size}' for dim, size in pasted.items())
-        raise NnperfError(
-            f"{model.name} has dynamic axes with no size: {', '.join(unbound)}. Paste this, with your own sizes:\n"
-            f"    dims={{{text}}}\n(on the command line: --dim NAME=SIZE)"
-        )
+        raise UnsizedAxesError(model.name, list(unbound), pasted)
     for name, sizes in axes.items():
         shapes[name] = tuple(symbols[dim] if isinstance(dim, str) else dim for dim in sizes)
     return [f"The leading axis {symbol!r} was not given, so it is 1. Set it with dims." for symbol in assumed]

@@ -17,6 +17,7 @@ from onnx import ModelProto
 from ....core.errors import NnperfError
 from ....core.settings import Settings
 from ...paths import find_file
+from . import text_forms
 from .build import build
 from .graph import Model
 from .skim import TruncatedError, skim_file, skim_proto
@@ -32,7 +33,6 @@ _SIGNATURES = (
     (0, b"GGUF", "is a GGUF checkpoint, not an ONNX model. Export the model to ONNX."),
     (0, b"\x1f\x8b", "is compressed with gzip. Unpack it first."),
     (0, b"\x93NUMPY", "is a numpy array, not a model. Pass the .onnx file."),
-    (0, b"<", "is a web page, not an ONNX model. Download the raw file."),
     (4, b"ORTM", "is in onnxruntime's .ort format. Pass the .onnx file that it was made from."),
     (4, b"TFL3", "is a TensorFlow Lite model. Convert it with `python -m tf2onnx.convert --tflite`."),
     (6, b'\x00\x00{"', f"is a safetensors checkpoint, not an ONNX model. {_EXPORT}"),
@@ -45,6 +45,14 @@ def _read(reopen: Callable[[], BinaryIO], name: str, path: Path | None) -> Model
             head = file.read(64)
         if not head:
             raise NnperfError(f"{name} is empty. Export or download the model again.")
+        if name.endswith(".twin") and head.startswith(b"\x1f\x8b"):
+            raise NnperfError(
+                f"{name} is a baseline's twin, not a model. `nnperf diff` takes the .json file beside it."
+            )
+        if form := text_forms.form_of(head):
+            with reopen() as file:
+                proto, sources = skim_proto(text_forms.parse(file.read(), form, name))
+            return build(proto, name, sources, path and path.parent)
         for offset, signature, problem in _SIGNATURES:
             if head.startswith(signature, offset) and (offset or head[0] != _IR_VERSION_KEY):
                 raise NnperfError(f"{name} {problem}")
@@ -124,8 +132,8 @@ def open_model(source: Any, examples: Sequence[Any], settings: Settings, root: P
         _require("torch", "onnxscript")
         from .pytorch import export
 
-        proto, name, inputs = export(source, inputs, settings, root)
-        model = _from_proto(proto, name)
+        proto, name, inputs, parameters = export(source, inputs, settings, root)
+        model = replace(_from_proto(proto, name), own_params=parameters)
     elif isinstance(source, Path):
         if source.is_dir():
             found = sorted(each.name for each in source.glob("*.onnx"))

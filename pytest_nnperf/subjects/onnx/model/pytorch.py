@@ -7,7 +7,7 @@ import copy
 import inspect
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 import torch
@@ -18,10 +18,12 @@ from ....core.files import cache_folder
 from ....core.settings import Settings
 from ...torch.arguments import load_program, module_arguments, quietly
 from . import export_cache
+from .graph import Parameter
 from .provenance import REWRITE_KEY, SCOPES_KEY, STACK_KEY
 from .untrained import Nudger
 
 _OR_EAGER = 'Or measure it in torch itself, with runtime="torch".'
+_CAUSE_LINES, _CAUSE_WIDTH = 12, 1500
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 
 
@@ -55,12 +57,11 @@ def _failure(name: str, error: BaseException) -> NnperfError:
             break
         error = error.__cause__
     fix = "Check the example inputs, and that torch.export.export accepts the module."
+    cause = brief(error, lines=_CAUSE_LINES, width=_CAUSE_WIDTH)
     if "data-dependent" in str(error):
+        cause = brief(error, lines=2, width=300)  # The rest is advice on debugging torch.
         fix = "The module branches on a tensor's value. Write that with torch.cond or torch.where."
-    return NnperfError(
-        f"torch could not export {name}{place}: {type(error).__name__}: {brief(error, lines=2, width=300)}\n"
-        f"{fix} {_OR_EAGER}"
-    )
+    return NnperfError(f"torch could not export {name}{place}: {type(error).__name__}: {cause}\n{fix} {_OR_EAGER}")
 
 
 def _nudge_untrained(program: Any) -> None:
@@ -131,10 +132,27 @@ def _without_cache(source: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     return kwargs
 
 
-def export(
-    source: Any, inputs: Sequence[Any], settings: Settings, root: Path
-) -> tuple[onnx.ModelProto, str, list[list[Any]]]:
-    """One model for all the examples in `inputs`, its name, and the tensors of each example in order."""
+class Export(NamedTuple):
+    proto: onnx.ModelProto
+    name: str
+    inputs: list[list[Any]]
+    """The tensors of each example, in order."""
+    parameters: tuple[Parameter, ...]
+
+
+def _parameters(source: Any) -> tuple[Parameter, ...]:
+    is_module = isinstance(source, torch.nn.Module)
+    named = source.named_parameters(remove_duplicate=False) if is_module else source.named_parameters()
+    norms = {name.rpartition(".")[0] for name, _ in source.named_buffers() if name.endswith("running_var")}
+    holders: dict[object, tuple[list[str], int]] = {}
+    for name, tensor in named:
+        key = (tensor.data_ptr() or id(tensor), tensor.shape) if not is_module else id(tensor)
+        holders.setdefault(key, ([], tensor.numel()))[0].append(name.rpartition(".")[0])
+    return tuple(Parameter(tuple(modules), size, modules[0] in norms) for modules, size in holders.values())
+
+
+def export(source: Any, inputs: Sequence[Any], settings: Settings, root: Path) -> Export:
+    """One model for all the examples in `inputs`."""
     if isinstance(source, Path):
         source = load_program(source)
     is_program = isinstance(source, torch.export.ExportedProgram)
@@ -172,7 +190,7 @@ def export(
             except Exception as error:
                 raise _failure(name, error) from None
             export_cache.store(folder, key, proto)
-    return proto, name, tensors
+    return Export(proto, name, tensors, _parameters(source))
 
 
 def input_tensors(source: Any, inputs: Any, root: Path) -> list[Any]:
@@ -182,6 +200,7 @@ def input_tensors(source: Any, inputs: Any, root: Path) -> list[Any]:
 def _tensors(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """In the order of the graph's inputs. Anything that is not a tensor is fixed into the graph."""
     if isinstance(source, torch.export.ExportedProgram):
-        order = source.call_spec.in_spec.child(1).context
+        spec = source.call_spec.in_spec
+        _, order = pytree.tree_unflatten([None] * spec.num_leaves, spec)
         kwargs = {key: kwargs[key] for key in order if key in kwargs} | kwargs
     return [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]

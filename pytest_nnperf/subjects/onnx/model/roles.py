@@ -104,10 +104,23 @@ MEASURING = frozenset({"Shape", "Size"})
 """Ops that read the shape of their input and not its values."""
 GENERATING = ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch")
 """Ops that run a subgraph once for each token."""
+WITH_VOCABULARIES = (
+    "LabelEncoder", "CategoryMapper", "DictVectorizer", "OneHotEncoder", "ZipMap", "Imputer", "TfIdfVectorizer",
+    "StringNormalizer",
+)  # fmt: skip
+"""Ops whose attributes come from the training data, however short they are."""
 WITH_SUBGRAPHS = ("If", "Loop", "Scan", "SequenceMap", *GENERATING)
 RANDOM = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 )
+
+
+def expert_bits(node: Node, slot: int) -> int:
+    """How many bits of an expert's stored byte make one weight. For a MoE, each element is one."""
+    if node.op_type != "QMoE":
+        return 8
+    layer = EXPERT_WEIGHTS["QMoE"].index(slot) + 1
+    return int(node.attr(f"fc{layer}_expert_weight_bits") or node.attr("expert_weight_bits") or 4)
 
 
 def uses(model: Model, tensor: int, through: Set[str] = REARRANGING) -> list[tuple[Node, int]]:

@@ -62,6 +62,10 @@ def _shape_of(value: Any) -> list[int]:
     return list(value if is_shape(value) else np.shape(value))
 
 
+def _has_no_rank(placeholder: Any) -> bool:
+    return "shape" not in placeholder.attr or bool(placeholder.attr["shape"].shape.unknown_rank)
+
+
 def _from_graph(graph: Any, inputs: Any, outputs: Sequence[str]) -> onnx.ModelProto:
     """Unless they are named, the inputs are the placeholders and the outputs are the nodes that nothing reads."""
     import tf2onnx
@@ -91,9 +95,19 @@ def _from_graph(graph: Any, inputs: Any, outputs: Sequence[str]) -> onnx.ModelPr
         shapes[starts[0]] = _shape_of(
             inputs[0] if isinstance(inputs, list | tuple) and not is_shape(inputs) else inputs
         )
-    converted = tf2onnx.convert.from_graph_def(
-        graph, input_names=starts, output_names=ends, opset=OPSET, shape_override=shapes or None
-    )
+    try:
+        converted = tf2onnx.convert.from_graph_def(
+            graph, input_names=starts, output_names=ends, opset=OPSET, shape_override=shapes or None
+        )
+    except Exception as error:
+        open_ones = (name.partition(":")[0] for name in starts if name not in shapes)
+        name = next((each for each in open_ones if _has_no_rank(nodes[each])), "")
+        if not name:
+            raise
+        raise NnperfError(
+            f"The placeholder {name!r} has no shape, and the graph cannot be converted without one ({brief(error)}).\n"
+            f"Give it: inputs={{{name!r}: (1, 40)}}, or on the command line --shape {name}=1,40."
+        ) from None
     proto: onnx.ModelProto = converted[0]
     return proto
 
@@ -159,11 +173,44 @@ def _from_keras(model: Any, inputs: Any) -> onnx.ModelProto:
     )
 
 
+def _from_session(folder: Path) -> onnx.ModelProto:
+    """A SavedModel of TensorFlow 1. Its reference variables can be frozen only in a session."""
+    import tensorflow as tf
+
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        signatures = tf.compat.v1.saved_model.load(session, ["serve"], str(folder)).signature_def
+        signature = signatures.get("serving_default") or next(iter(signatures.values()))
+        starts, ends = (
+            [info.name for _, info in sorted(each.items())] for each in (signature.inputs, signature.outputs)
+        )
+        nodes = [name.partition(":")[0] for name in ends]
+        frozen = tf.compat.v1.graph_util.convert_variables_to_constants(session, session.graph_def, nodes)
+    return _from_graph(frozen, dict.fromkeys(starts), ends)
+
+
+def _has_reference_variables(folder: Path) -> bool:
+    return b"\x12\x0aVariableV2" in (folder / "saved_model.pb").read_bytes()
+
+
+def _load(path: Path) -> Any:
+    import tensorflow as tf
+
+    try:
+        return _open(path)
+    except Exception as error:
+        raise NnperfError(
+            f"TensorFlow {tf.__version__} could not load {path.name}: {type(error).__name__}: {brief(error)}\n"
+            "If the file is whole, it needs another TensorFlow or Keras, or a package of custom ops imported first. "
+            "Or convert it where it loads, with `python -m tf2onnx.convert`, and pass the .onnx file."
+        ) from None
+
+
 def _open(path: Path) -> Any:
     import tensorflow as tf
 
     if path.is_dir() or path.name == "saved_model.pb":
-        return tf.saved_model.load(str(path if path.is_dir() else path.parent))
+        folder = path if path.is_dir() else path.parent
+        return folder if _has_reference_variables(folder) else tf.saved_model.load(str(folder))
     if path.suffix == ".keras":
         import keras
 
@@ -174,6 +221,8 @@ def _open(path: Path) -> Any:
 def _convert(source: Any, inputs: Any, outputs: Sequence[str]) -> onnx.ModelProto:
     import tensorflow as tf
 
+    if isinstance(source, Path):
+        return _from_session(source)
     if isinstance(source, tf.Graph):
         source = source.as_graph_def()
     if isinstance(source, tf.compat.v1.GraphDef):
@@ -258,7 +307,7 @@ def convert(source: Any, inputs: Any, outputs: Sequence[str], root: Path) -> tup
 
         tf2onnx.utils.INTERNAL_NAME = 1  # Its counter for new nodes, so that names repeat from one run to the next.
         try:
-            source = _open(source) if isinstance(source, Path) else source
+            source = _load(source) if isinstance(source, Path) else source
             if not getattr(source, "built", True):  # It makes its variables when it is first called.
                 _convert(source, inputs, outputs)
             with _nudging_untrained(source):

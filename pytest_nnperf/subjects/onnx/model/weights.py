@@ -103,7 +103,7 @@ def _packed_elements(node: Node, slot: int, stored: Stored) -> int | None:
         if slot in by_rows.get(node.op_type, ()):
             return int(stored.shape[0] * node.attr("K", 0))
         if node.op_type == "QMoE" and slot in roles.EXPERT_WEIGHTS["QMoE"]:
-            return int(stored.size * 8 // (node.attr("expert_weight_bits") or 4))
+            return int(stored.size * 8 // roles.expert_bits(node, slot))
     return None
 
 

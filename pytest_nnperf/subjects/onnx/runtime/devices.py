@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import re
 import tempfile
 import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import helper
+from onnx import helper, numpy_helper
 
-from ....core.errors import NnperfError, brief, suggest
+from ....core.errors import TOOK_THE_CPU, NnperfError, brief, suggest
 from ....core.settings import Settings
 from ...lock import accelerator_lock
 from ..model import dtypes
-from . import providers
+from . import nvidia, providers
 from .providers import CPU, ENGINE_CACHE, PROVIDERS, Provider
 from .session import Session, Spec, plugin_devices
 
 _ALIASES = {"dml": "directml", "trt": "tensorrt"}
+_PROBE_SHAPE = (1, 4, 4, 4)
+_LOG_MARKS = re.compile(
+    r"\x1b\[[0-9;]*m|[-0-9]{10} [.:0-9]+ \[[^]]*\] |\S+\.cc:[0-9]+ [^[]*\[ONNXRuntimeError\] : [0-9]+ : \w+ : "
+)
 _SOFTWARE_VENDORS = (0, 0x1414, 0x1AE0, 0x10005)  # None, Microsoft's WARP, SwiftShader, Mesa's lavapipe.
 
 
@@ -30,6 +37,7 @@ class Device:
     provider: Provider
     index: int = 0
     plugin_library: str | None = None
+    caveat: str = field(default="", compare=False)
 
     @property
     def name(self) -> str:
@@ -44,6 +52,10 @@ class Device:
         """Whether it turns the model into an engine, which is slow, and leaves a graph that cannot be saved."""
         return ENGINE_CACHE in self.provider.options.values()
 
+    @property
+    def saves_graph(self) -> bool:
+        return self.provider.saves_graph and not self.compiles
+
     def spec(self, model: Path, engines: Path, settings: Settings, **extra: Any) -> Spec:
         """Each model has its own folder of `engines`: providers key them by names, which two models may share."""
         provider = self.provider
@@ -52,6 +64,8 @@ class Device:
             engines.mkdir(exist_ok=True)
         if provider.index_option and self.plugin_library is None:
             options[provider.index_option] = str(self.index)
+        if provider.threads_option:
+            options[provider.threads_option] = str(settings.thread_count)
         fields: dict[str, Any] = {
             "providers": list(dict.fromkeys((provider.full_name, *provider.helpers, CPU.full_name))),
             "provider_options": options | dict(settings.provider_options),
@@ -64,12 +78,18 @@ class Device:
             "optimization": settings.optimization,
             "memory_pattern": provider.memory_pattern,
             "libraries": list(settings.custom_op_libraries),
-            "preloads_cuda": provider.package == "onnxruntime-gpu",
+            "preloads_cuda": self._is_nvidias,
         }
         return Spec(str(model), **fields | extra)
 
+    @property
+    def _is_nvidias(self) -> bool:
+        return any(word in self.provider.full_name.lower() for word in ("cuda", "tensorrt"))
+
     def hardware(self) -> str | None:
-        """The vendor's and the device's ids, if onnxruntime sees a real accelerator behind the provider."""
+        """Its name, or its vendor's and its own ids, if there is a real accelerator behind the provider."""
+        if self._is_nvidias and (name := nvidia.gpu_name(self.index)):  # onnxruntime does not list these.
+            return name
         if not hasattr(providers.import_onnxruntime(), "get_ep_devices"):
             return None
         found = [each.device for each in plugin_devices(self.provider.full_name, self.plugin_library or "")]
@@ -106,23 +126,47 @@ def problem(device: Device) -> str | None:
         return None
     if device.plugin_library is None and provider.full_name not in ort.get_available_providers():
         return providers.overwritten_build() or f"This onnxruntime has no {provider.full_name}. {provider.remedy}"
-    ends = [helper.make_tensor_value_info(name, dtypes.FLOAT, [4, 4]) for name in "xy"]
-    graph = helper.make_graph([helper.make_node("MatMul", ["x", "x"], ["y"])], "probe", ends[:1], ends[1:])
     with tempfile.TemporaryDirectory(prefix="nnperf-") as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        path = Path(folder) / "probe.onnx"
-        model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
-        path.write_bytes(model.SerializeToString())
+        path, log = Path(folder) / "probe.onnx", Path(folder) / "log"
+        path.write_bytes(_probe())
         try:
-            inputs = {"x": (np.ones((4, 4), "f4"), dtypes.FLOAT)}
-            with contextlib.closing(Session(device.spec(path, path.parent / "engines", Settings()), inputs)) as session:
+            inputs = {"x": (np.ones(_PROBE_SHAPE, "f4"), dtypes.FLOAT)}
+            spec = device.spec(path, path.parent / "engines", Settings())
+            with _standard_error_to(log), contextlib.closing(Session(spec, inputs)) as session:
                 session.run(1)
         except Exception as error:
+            logged = _LOG_MARKS.sub("", log.read_text(errors="replace").replace("\0", "")) if log.exists() else ""
+            cause = (
+                f"{brief(error, width=240).rstrip('.')}. {brief(logged, lines=2, width=500) if logged.strip() else ''}"
+            )
             return (
-                f"It did not start: {brief(error, width=240).rstrip('.')}. "
-                f"Check the driver, and that {provider.package} and the libraries it needs are installed."
+                f"It did not start: {cause.strip().rstrip('.')}. Check the driver and its libraries. {provider.remedy}"
             )
     return None
+
+
+def _probe() -> bytes:
+    """A product and a convolution, which need a library each."""
+    nodes = [helper.make_node("MatMul", ["x", "x"], ["t"]), helper.make_node("Conv", ["t", "w"], ["y"], pads=[1] * 4)]
+    ends = [helper.make_tensor_value_info(name, dtypes.FLOAT, _PROBE_SHAPE) for name in "xy"]
+    graph = helper.make_graph(
+        nodes, "probe", ends[:1], ends[1:], [numpy_helper.from_array(np.ones((4, 4, 3, 3), "f4"), "w")]
+    )
+    return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]).SerializeToString()
+
+
+@contextlib.contextmanager
+def _standard_error_to(path: Path) -> Iterator[None]:
+    """The runtime says only there why a provider's library did not load."""
+    before = os.dup(2)
+    try:
+        with path.open("wb") as file:
+            os.dup2(file.fileno(), 2)
+        yield
+    finally:
+        os.dup2(before, 2)
+        os.close(before)
 
 
 def _skipped_by_auto(device: Device) -> str | None:
@@ -136,6 +180,17 @@ def _skipped_by_auto(device: Device) -> str | None:
     return None
 
 
+def _why_the_cpu() -> str:
+    """Empty unless this onnxruntime was built for a GPU."""
+    available = providers.import_onnxruntime().get_available_providers()
+    for provider in (each for each in PROVIDERS if each.full_name in available):
+        if provider.name == "migraphx":
+            return f'{TOOK_THE_CPU}. MIGraphX is installed, but compiles each model: set device="migraphx" to use it.'
+        if provider.automatic and not _skipped_by_auto(device := _device(provider)):
+            return f'{TOOK_THE_CPU}, as {provider.name} cannot be used (device="cpu" accepts that). {problem(device)}'
+    return ""
+
+
 @cache
 def choose(name: str) -> Device:
     """The device for a `device` setting. It never stands in one device for another."""
@@ -144,7 +199,8 @@ def choose(name: str) -> Device:
         if clash := providers.overwritten_build():
             raise NnperfError(f"{clash}\nOr set device='cpu' to time on the CPU.")
         automatic = (_device(provider) for provider in PROVIDERS if provider.automatic)
-        return next((each for each in automatic if not _skipped_by_auto(each) and not problem(each)), Device(CPU))
+        found = next((each for each in automatic if not _skipped_by_auto(each) and not problem(each)), None)
+        return found or Device(CPU, caveat=_why_the_cpu())
     known = {key.lower(): provider for provider in _known_providers() for key in (provider.name, provider.full_name)}
     provider = known.get(_ALIASES.get(wanted.lower(), wanted.lower()))
     if provider is None or (index and not index.isdecimal()):

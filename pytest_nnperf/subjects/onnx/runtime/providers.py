@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import importlib
-import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
 from importlib import metadata
 from typing import Any
 
 from ....core.errors import NnperfError, brief
 from .session import CPU_PROVIDER
+from .session import plugin_libraries as plugin_libraries
 
 ENGINE_CACHE = "{engine_cache}"
 
@@ -30,6 +29,10 @@ class Provider:
     queues: bool = True
     """Whether a kernel's host time is only the time taken to queue it."""
     memory_pattern: bool = True
+    threads_option: str | None = None
+    """If it has threads of its own."""
+    saves_graph: bool = True
+    """Whether saving the optimised graph leaves it as it would run."""
     helpers: tuple[str, ...] = ()
     """Providers that take the nodes which this one cannot, before the CPU does."""
     options: Mapping[str, str] = field(default_factory=dict, hash=False)
@@ -37,7 +40,7 @@ class Provider:
     @property
     def remedy(self) -> str:
         if self.package in _BUILDS:
-            return f"Run: {reinstall(self.package)}"
+            return install(self.package)
         return f"Run: pip install {self.package}" if "-ep-" in self.package else f"It comes with {self.package}."
 
 
@@ -47,7 +50,7 @@ PROVIDERS = (
     Provider("rocm", "ROCMExecutionProvider", "onnxruntime-rocm", True, "device_id", "cuda"),
     Provider(
         "directml", "DmlExecutionProvider", "onnxruntime-directml", True, "device_id", "dml",
-        waits_by_reading=True, memory_pattern=False,
+        waits_by_reading=True, memory_pattern=False, saves_graph=False,
     ),
     Provider("webgpu", "WebGpuExecutionProvider", "onnxruntime-ep-webgpu", True, waits_by_reading=True),
     Provider(
@@ -64,7 +67,7 @@ PROVIDERS = (
         options={"ModelCacheDirectory": ENGINE_CACHE},
     ),
     Provider(
-        "openvino", "OpenVINOExecutionProvider", "onnxruntime-openvino", queues=False,
+        "openvino", "OpenVINOExecutionProvider", "onnxruntime-openvino", queues=False, threads_option="num_of_threads",
         options={"cache_dir": ENGINE_CACHE},
     ),
     CPU,
@@ -78,11 +81,20 @@ _BUILDS = {
     "onnxruntime-webgpu": "WebGpuExecutionProvider",
 }
 """The packages that take the place of onnxruntime, and the provider that each is sure to have."""
+_FROM_AMD, _AMD_INSTRUCTIONS = ("onnxruntime-rocm", "onnxruntime-migraphx"), "https://rocm.docs.amd.com"
+"""AMD publishes these itself. A package of such a name on PyPI may be anyone's."""
 
 
-def reinstall(package: str) -> str:
-    """Every build of onnxruntime installs the same files, so one must go before another comes."""
-    return f"pip uninstall -y {' '.join(dict.fromkeys(('onnxruntime', package)))} && pip install {package}"
+def install(package: str) -> str:
+    """Every build of onnxruntime writes the same files, so the wanted one must be written last.
+
+    The plain one stays on record, or pip would find it missing and put it back at the next install.
+    """
+    if package in _FROM_AMD:
+        return f"Install AMD's build as {_AMD_INSTRUCTIONS} says, with --force-reinstall --no-deps."
+    overwrite = f"pip install --force-reinstall --no-deps {package}"
+    whole = f'"{package}[cuda,cudnn]"' if package == "onnxruntime-gpu" else package
+    return f"Run: {overwrite}" if package == CPU.package else f"Run: pip install {whole} && {overwrite}"
 
 
 def import_onnxruntime() -> Any:
@@ -91,7 +103,7 @@ def import_onnxruntime() -> Any:
         module.get_available_providers()
     except (ImportError, AttributeError) as error:
         package = next(iter(_installed_builds()), "onnxruntime")
-        raise NnperfError(f"onnxruntime is missing or broken ({brief(error)}). Run: {reinstall(package)}") from None
+        raise NnperfError(f"onnxruntime is missing or broken ({brief(error)}). {install(package)}") from None
     return module
 
 
@@ -111,19 +123,5 @@ def overwritten_build() -> str | None:
     available = import_onnxruntime().get_available_providers()
     for package in _installed_builds():
         if _BUILDS[package] not in available:
-            return f"{package} is installed, but the CPU wheel has overwritten it. Run: {reinstall(package)}"
+            return f"{package} is installed, but the CPU wheel has overwritten it. {install(package)}"
     return None
-
-
-@cache
-def plugin_libraries() -> dict[str, str]:
-    """The library of each provider that comes in an `onnxruntime_ep_*` package."""
-    found: dict[str, str] = {}
-    for info in pkgutil.iter_modules():
-        if info.name.startswith("onnxruntime_ep_"):
-            try:
-                module = importlib.import_module(info.name)
-                found.update(dict.fromkeys(module.get_ep_names(), module.get_library_path()))
-            except (ImportError, AttributeError, RuntimeError):
-                continue
-    return found

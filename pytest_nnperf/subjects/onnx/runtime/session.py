@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
+import importlib
 import io
 import math
 import os
+import pkgutil
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -37,6 +40,8 @@ class Spec:
     provider_options: dict[str, str] = field(default_factory=dict)
     plugin_library: str | None = None
     """Set for a plugin provider; empty if the user has registered it."""
+    is_another_python: bool = False
+    """Then the provider is that interpreter's own, whether it is a plugin there or built in."""
     device_index: int = 0
     device_memory: str | None = None
     """Where to leave outputs, if the provider can hold them."""
@@ -56,6 +61,18 @@ class Spec:
     """Whether the graph that runs is saved in the profile's folder."""
     in_place: dict[str, str] = field(default_factory=dict)
     """Outputs that are written into the buffer of an input, as onnxruntime-genai does with a cache."""
+
+
+@functools.lru_cache(None)
+def plugin_libraries() -> dict[str, str]:
+    """The library of each provider that comes in an `onnxruntime_ep_*` package."""
+    found: dict[str, str] = {}
+    for info in pkgutil.iter_modules():
+        if info.name.startswith("onnxruntime_ep_"):
+            with contextlib.suppress(ImportError, AttributeError, RuntimeError):
+                module = importlib.import_module(info.name)
+                found.update(dict.fromkeys(module.get_ep_names(), module.get_library_path()))
+    return found
 
 
 def plugin_devices(provider: str, library: str) -> list[Any]:
@@ -141,11 +158,13 @@ class Session:
                 ort.preload_dlls()
         ort.set_seed(spec.seed)
         options, chosen = _options(ort, spec), {}
-        if spec.plugin_library is None:
-            others: list[dict[str, str]] = [{} for _ in spec.providers[1:]]
+        library = plugin_libraries().get(spec.providers[0]) if spec.is_another_python else spec.plugin_library
+        if library is None:
+            on_the_device = {"device_id": str(spec.device_index)}
+            others = [{} if name == CPU_PROVIDER else on_the_device for name in spec.providers[1:]]
             chosen = {"providers": spec.providers, "provider_options": [spec.provider_options, *others]}
         else:
-            devices = plugin_devices(spec.providers[0], spec.plugin_library)
+            devices = plugin_devices(spec.providers[0], library)
             if spec.device_index >= len(devices):
                 raise RuntimeError(f"the plugin found {len(devices)} devices")
             options.add_provider_for_devices([devices[spec.device_index]], spec.provider_options)
@@ -166,7 +185,12 @@ class Session:
         self._run_options.log_severity_level = 4
         self._with_copies = self._host_call()
         self._call = self._with_copies
-        self._bound = spec.providers[0] == CPU_PROVIDER or any(kind == _STRING for _, kind in inputs.values())
+        # Only tensors of numbers can be bound. A run that returns anything else waits for the device by itself.
+        kinds = [output.type for output in self._session.get_outputs()]
+        can_bind = all(kind.startswith("tensor(") and "string" not in kind for kind in kinds)
+        can_bind &= all(kind != _STRING for _, kind in inputs.values())
+        self._bound = spec.providers[0] == CPU_PROVIDER or not can_bind
+        self._memory_index = 0 if spec.device_memory == "dml" else spec.device_index  # DirectML numbers all as 0.
 
     def step(self, values: Mapping[str, Any], read: str | None = None) -> dict[str, Any]:
         """Runs on arrays or `OrtValue`s, of which it takes those that it has inputs for.
@@ -182,7 +206,7 @@ class Session:
             if name in spec.in_place:
                 binding.bind_ortvalue_output(name, values[spec.in_place[name]])
             elif spec.device_memory and name != read:
-                binding.bind_output(name, spec.device_memory, spec.device_index)
+                binding.bind_output(name, spec.device_memory, self._memory_index)
             else:
                 binding.bind_output(name)
         session.run_with_iobinding(binding, self._run_options)
@@ -226,7 +250,7 @@ class Session:
         def call() -> None:
             for name in names:  # Bound afresh, or the last run's buffer would be reused whatever the new shape.
                 if spec.device_memory and name != read_back:
-                    binding.bind_output(name, spec.device_memory, spec.device_index)
+                    binding.bind_output(name, spec.device_memory, self._memory_index)
                 else:
                     binding.bind_output(name)
             session.run_with_iobinding(binding, options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from ..model.roles import WITH_SUBGRAPHS
 
 _SUFFIX = "_kernel_time"
+_SERIAL_NUMBERS = re.compile(r"(_[0-9]+)+$")
 
 
 @dataclass(slots=True, eq=False)
@@ -28,7 +30,8 @@ class Event:
 
     @property
     def op_type(self) -> str:
-        return str(self.args.get("op_name", ""))
+        """Without the numbers that a compiling provider gives its kernels, which differ in each session."""
+        return _SERIAL_NUMBERS.sub("", str(self.args.get("op_name", "")))
 
 
 @dataclass

@@ -88,7 +88,7 @@ def in_channels_first(op: OpCall, rule: Callable[[Shape], Shape]) -> Shape:
 @shape_rule("FusedConv NhwcConv NhwcFusedConv QLinearConv", MICROSOFT)
 def _conv_shape(op: OpCall) -> list[Value]:
     weight = _weight(op)
-    if op.op_type.startswith("Nhwc"):
+    if op.op_type == "NhwcConv":  # The fused one keeps its weights channels first.
         weight = (weight[0], weight[-1], *weight[1:-1])
 
     def rule(shape: Shape) -> Shape:

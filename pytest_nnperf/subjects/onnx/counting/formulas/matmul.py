@@ -9,7 +9,7 @@ from .....core.results import Shape
 from ....arithmetic import PER_SOFTMAX_ELEMENT, Cost
 from ...model import dtypes
 from ...model.graph import MICROSOFT
-from ...model.roles import EXPERT_WEIGHTS
+from ...model.roles import EXPERT_WEIGHTS, expert_bits
 from ..inference import like
 from ..registry import formula, shape_rule
 from ..values import OpCall, Value
@@ -175,13 +175,12 @@ def einsum(op: OpCall) -> Cost:
     return Cost(macs)
 
 
-@formula("MoE QMoE", MICROSOFT)
+@formula("MoE", MICROSOFT)
+@formula("QMoE", MICROSOFT, revision=2)
 def mixture_of_experts(op: OpCall) -> Cost:
     """MACs: tokens x `k` x the weights of one expert. Elementwise: a softmax over the router's scores."""
-    quantised = op.op_type == "QMoE"
-    per_byte = 8 // op.attr("expert_weight_bits", 4) if quantised else 1
-    slots = EXPERT_WEIGHTS[op.op_type]
-    expert = sum(prod(op.shape(slot)[1:]) * per_byte for slot in slots if op.has(slot))
+    slots = filter(op.has, EXPERT_WEIGHTS[op.op_type])
+    expert = sum(prod(op.shape(slot)[1:]) * 8 // expert_bits(op.node, slot) for slot in slots)
     return Cost(prod(op.shape()[:-1]) * op.attr("k", 1) * expert, PER_SOFTMAX_ELEMENT * op.size(_MoE.ROUTER_PROBS))
 
 

@@ -32,7 +32,7 @@ def _hidden(op: OpCall) -> int:
 def recurrent(op: OpCall) -> Cost:
     """Per step, item and direction: gates x H x (D + H) MACs; 13 H (LSTM), 11 H (GRU) or 2 H elementwise, and bias.
 
-    The workspace holds the gates of one step: gates x B x H elements.
+    The workspace holds the gates of one step: gates x B x H elements. Every step counts, whatever `sequence_lens` says.
     """
     cell = op.op_type.removeprefix("DynamicQuantize")
     shape, hidden, directions = op.shape(), _hidden(op), op.shape(_Recurrent.W)[0]

@@ -1,0 +1,65 @@
+"""Finding sizes of the open axes at which a model works. Nothing here runs it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from ....core.errors import NnperfError
+from ..model.graph import Model
+from ..model.inputs import Feeds
+from .walk import Walk
+
+_USUAL = (16000, 512, 224, 3000, 80, 128, 256, 1024, 48000, 1, 2, 3, 8, 32, 64)
+"""A second of audio, a window of it, an image, Whisper's frames and bands, and so on."""
+_MOST_NODES_WALKED = 300_000
+Resolver = Callable[[Mapping[str, int]], Feeds]
+
+
+class _Progress(NamedTuple):
+    nodes: int
+    """How many nodes work before the first that does not."""
+    problem: str = ""
+
+
+def _progress(model: Model, resolver: Resolver, sizes: Mapping[str, int]) -> _Progress:
+    try:
+        walk = Walk(model, resolver(sizes), "input", None)
+    except NnperfError as error:
+        return _Progress(-1, str(error))
+    first = walk.problems[0] if walk.problems else None
+    return _Progress(model.numbers[first.node], first.text) if first else _Progress(len(model.nodes))
+
+
+def _changes(sizes: Mapping[str, int], problem: str) -> Iterator[dict[str, int]]:
+    """Of one axis, the last first, and then of two that are equal, as an image's are. The batch is tried last."""
+    named = [int(each) for each in re.findall(r"(?:takes|length of) ([0-9]+)", problem)]
+    is_too_short = "length" in problem or "too short" in problem
+    wanted = [*_USUAL, *named] if is_too_short else [*named, *_USUAL]
+    mentioned = [int(each) * factor for each in re.findall("[0-9]{2,6}", problem) for factor in (1, 2)]
+    axes = sorted(sizes, key=lambda axis: sizes[axis] != 1)[::-1]
+    for size in dict.fromkeys([*wanted, *mentioned]):
+        for first, axis in enumerate(axes):
+            twins = [other for other in axes[first + 1 :] if sizes[other] == sizes[axis] != 1][:1]
+            if size != sizes[axis] and (size < 3000 or sizes[axis] != 1 or len(axes) == 1 or is_too_short):
+                yield {axis: size}
+                yield from [dict.fromkeys((axis, *twins), size)] if twins and size <= 1024 else []
+
+
+def that_work(model: Model, resolver: Resolver, start: Mapping[str, int]) -> dict[str, int] | None:
+    """`start`, with as few changes as were found. Each change must take the model further than the last."""
+    sizes, walks = dict(start), _MOST_NODES_WALKED // max(len(model.nodes), 1)
+    reached = _progress(model, resolver, sizes)
+    while reached.nodes in range(len(model.nodes)):
+        best = reached, sizes
+        for change in _changes(sizes, reached.problem):
+            walks -= 1
+            tried = _progress(model, resolver, sizes | change)
+            best = max(best, (tried, sizes | change), key=lambda each: each[0].nodes)
+            if walks < 0 or tried.nodes == len(model.nodes):
+                break
+        if best[0].nodes == reached.nodes or (walks < 0 and best[0].problem):
+            return None
+        reached, sizes = best
+    return None if reached.problem else sizes

@@ -1,0 +1,155 @@
+"""What the runtime checks of an op's inputs, and onnx's shape inference does not.
+
+A breach is not final: the model is then run, and the runtime has the last word.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from math import prod
+
+from ...arithmetic import CELLS
+from ..model import dtypes
+from ..model.graph import MICROSOFT, STANDARD
+from .values import OpCall, UnknownError, Value
+
+Rule = Callable[[OpCall], None]
+_RULES: dict[str, list[Rule]] = {}
+
+
+def _rule(op_types: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        for op_type in op_types.split():
+            _RULES.setdefault(op_type, []).append(rule)
+        return rule
+
+    return register
+
+
+def _require(holds: object, problem: str) -> None:
+    if not holds:
+        raise ValueError(problem)
+
+
+def check(op: OpCall, outputs: Sequence[Value]) -> None:
+    """Raises ValueError. A rule that needs a shape that is unknown asks nothing."""
+    rules = _RULES.get(op.op_type, ()) if op.node.domain in (STANDARD, MICROSOFT) else ()
+    op.outputs = outputs
+    for rule in rules:
+        with contextlib.suppress(UnknownError):
+            rule(op)
+
+
+@_rule("Conv ConvTranspose FusedConv NhwcConv NhwcFusedConv LSTM GRU RNN Gemm MatMul")
+def _one_type(op: OpCall) -> None:
+    kinds = [op.dtype(0), op.dtype(1)]
+    _require(
+        len(set(filter(None, kinds))) < 2,
+        f"it cannot mix {' and '.join(dtypes.NAMES.get(each, '?') for each in kinds)}",
+    )
+
+
+@_rule("Conv ConvInteger QLinearConv FusedConv NhwcConv NhwcFusedConv")
+def _convolution(op: OpCall) -> None:
+    shape, weight = op.shape(), op.shape(3 if op.op_type == "QLinearConv" else 1)
+    if op.op_type.startswith("Nhwc") or op.attr("channels_last"):
+        shape = (shape[0], shape[-1], *shape[1:-1])
+    if op.op_type == "NhwcConv":
+        weight = (weight[0], weight[-1], *weight[1:-1])
+    rank, group = len(shape) - 2, op.attr("group", 1)
+    _require(shape[1] == weight[1] * group, f"it takes {weight[1] * group} channels, not {shape[1]}")
+    _require(weight[0] % group == 0, f"{weight[0]} filters do not make {group} groups")
+    _require(tuple(op.attr("kernel_shape", weight[2:])) == weight[2:], "its kernel_shape is not its weights'")
+    if op.op_type.endswith("Conv") and op.op_type != "QLinearConv" and op.has(2):
+        _require(op.size(2) == weight[0], f"it has {weight[0]} filters, and a bias of {op.size(2)}")
+    pads, dilations = op.attr("pads") or [0] * 2 * rank, op.attr("dilations") or [1] * rank
+    for axis, (size, kernel) in enumerate(zip(shape[2:], weight[2:], strict=True)):
+        needed = (
+            1
+            if op.attr("auto_pad", "").startswith("SAME")
+            else (kernel - 1) * dilations[axis] + 1 - pads[axis] - pads[axis + rank]
+        )
+        _require(size >= needed, f"its kernel needs a length of {needed}, and gets {size}")
+
+
+@_rule("ConvTranspose")
+def _transposed_convolution(op: OpCall) -> None:
+    _require(op.shape()[1] == op.shape(1)[0], f"it takes {op.shape(1)[0]} channels, not {op.shape()[1]}")
+    _require(not op.has(2) or op.size(2) == op.output_shape()[1], "its bias is of another size than its output")
+
+
+@_rule("ConvTranspose MaxPool AveragePool LpPool QLinearAveragePool NhwcMaxPool STFT")
+def _leaves_something(op: OpCall) -> None:
+    _require(op.output_size() or not op.size(), "its input is too short to leave any output")
+
+
+@_rule("Gemm FusedGemm")
+def _gemm(op: OpCall) -> None:
+    inner = op.shape()[0 if op.attr("transA") else 1], op.shape(1)[1 if op.attr("transB") else 0]
+    _require(inner[0] == inner[1], f"it takes {inner[1]} features, not {inner[0]}")
+    _require(not op.has(2) or _stretches(op.shape(2), op.output_shape()), "its bias does not fit its output")
+
+
+@_rule("MatMulNBits MatMulBnb4")
+def _packed_product(op: OpCall) -> None:
+    _require(op.shape()[-1] == op.attr("K"), f"it takes {op.attr('K')} features, not {op.shape()[-1]}")
+
+
+@_rule("FusedMatMul DynamicQuantizeMatMul MatMulIntegerToFloat")
+def _product(op: OpCall) -> None:
+    if len(op.shape(1)) > 1 and not any(op.attr(f"trans{each}") for each in ("A", "B", "BatchA", "BatchB")):
+        _require(op.shape()[-1] == op.shape(1)[-2], f"it takes {op.shape(1)[-2]} features, not {op.shape()[-1]}")
+
+
+@_rule("Einsum")
+def _einsum(op: OpCall) -> None:
+    sizes: dict[str, set[int]] = {}
+    for index, term in enumerate(op.attr("equation").replace(" ", "").partition("->")[0].split(",")):
+        (first, _, last), shape = term.partition("..."), op.shape(index)
+        for letter, size in (*zip(first, shape, strict=False), *zip(last[::-1], shape[::-1], strict=False)):
+            sizes.setdefault(letter, set()).add(size)
+    for letter, found in sizes.items():
+        _require(len(found - {1}) < 2, f"its axis {letter} has the sizes {sorted(found)}")
+
+
+def _stretches(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+@_rule("BatchNormalization InstanceNormalization")
+def _channel_norm(op: OpCall) -> None:
+    channels = (*op.shape()[1:2], 1)[0]
+    for slot in range(1, len(op.inputs)) if op.attr("spatial", 1) else ():
+        _require(op.size(slot) == channels, f"it takes {op.size(slot)} channels, not {channels}")
+
+
+@_rule("LayerNormalization SimplifiedLayerNormalization RMSNormalization")
+def _layer_norm(op: OpCall) -> None:
+    for slot in filter(op.has, (1, 2)):
+        is_flat = op.size(slot) == prod(op.shape()[op.attr("axis", -1) :])
+        _require(is_flat or _stretches(op.shape(slot), op.shape()), f"its {op.size(slot)} weights do not fit its input")
+
+
+@_rule("LSTM GRU RNN")
+def _recurrent(op: OpCall) -> None:
+    hidden, directions = op.attr("hidden_size") or op.shape(2)[2], 2 if op.attr("direction") == "bidirectional" else 1
+    rows, batch = CELLS[op.op_type][0] * hidden, op.shape()[0 if op.attr("layout") else 1]
+    state = (batch, directions, hidden) if op.attr("layout") else (directions, batch, hidden)
+    wanted = {1: (directions, rows, op.shape()[2]), 2: (directions, rows, hidden), 3: (directions, 2 * rows)}
+    for slot, shape in (wanted | {4: (batch,), 5: state, 6: state}).items():
+        _require(not op.has(slot) or op.shape(slot) == shape, f"its input {slot} should have the shape {shape}")
+
+
+@_rule("Reshape")
+def _reshape(op: OpCall) -> None:
+    wanted = op.output_size()
+    _require(wanted == op.size(), f"it needs {wanted} elements, and gets {op.size()}")
+
+
+@_rule("Pad")
+def _reflection(op: OpCall) -> None:
+    if op.attr("mode") == "reflect":
+        for size, padded in zip(op.shape(), op.output_shape(), strict=True):
+            _require(padded == size or padded - size < 2 * size - 1, f"a length of {size} is too short to reflect")

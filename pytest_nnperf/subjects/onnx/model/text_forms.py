@@ -1,0 +1,59 @@
+"""The forms of text that onnx saves a model in, and other text that is taken for one."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import warnings
+
+import onnx
+
+from ....core.errors import NnperfError, brief
+
+_STARTS = {
+    "onnxtxt": re.compile(rb"<\s*(ir_version|opset_import|producer_name|domain|model_version|doc_string)\s*:"),
+    "page": re.compile(rb"<"),
+    "json": re.compile(rb'\{\s*"'),
+    "textproto": re.compile(rb"#[ -~]|(ir_version|producer_name)\s*:|(graph|opset_import|node)\s*:?\s*[{<]"),
+}
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_IR_VERSION_KEY = b"\x08"
+
+
+def form_of(head: bytes) -> str | None:
+    """By its first bytes, since a file may be named anyhow."""
+    if head.startswith(_IR_VERSION_KEY):
+        return None
+    start = head.removeprefix(_BYTE_ORDER_MARK).lstrip()
+    return next((form for form, pattern in _STARTS.items() if pattern.match(start)), None)
+
+
+def _refuse_other_json(content: bytes, name: str) -> None:
+    keys: set[str] = set()
+    with contextlib.suppress(ValueError, RecursionError):
+        keys = set(json.loads(content))
+    if {"schema_version", "ops"} <= keys:
+        raise NnperfError(f"{name} is a baseline, not a model. Pass the model, or two baselines to `nnperf diff`.")
+    if {"schema_version", "tests"} <= keys:
+        raise NnperfError(f"{name} is a report, not a model. Read it with `nnperf report`.")
+    if keys and "graph" not in keys:
+        raise NnperfError(f"{name} is JSON with no graph, such as a model's config. Pass the .onnx file.")
+
+
+def parse(content: bytes, form: str, name: str) -> onnx.ModelProto:
+    if form == "page":
+        raise NnperfError(f"{name} is a web page or other markup, not an ONNX model. Download the raw file.")
+    if form == "json":
+        _refuse_other_json(content, name)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # onnx calls one of its forms experimental.
+            proto = onnx.load_model_from_string(content.removeprefix(_BYTE_ORDER_MARK), format=form)
+    except Exception as error:  # Each form's parser has exceptions of its own.
+        raise NnperfError(
+            f"{name} is text, and not an ONNX model in the form {form}: {brief(error, width=200)} Save it again."
+        ) from None
+    if not proto.graph.output:
+        raise NnperfError(f"{name} is text that holds no ONNX graph with outputs. Pass the .onnx file.")
+    return proto

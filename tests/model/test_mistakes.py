@@ -1,0 +1,126 @@
+"""Inputs, files and settings that were once taken for something else, or passed over."""
+
+import json
+import ntpath
+import os
+
+import numpy as np
+import onnx
+import pytest
+
+from pytest_nnperf import NnperfError, analyze
+from pytest_nnperf.cli import commands
+from pytest_nnperf.core.files import relative_to
+from tests import models
+from tests.models import graph, info, make, node, rand
+
+
+def by_rate(name):
+    branches = {
+        f"{side}_branch": graph([node("MatMul", ["x", side], [f"{side}_y"])], outputs=[info(f"{side}_y")])
+        for side in ("then", "else")
+    }
+    nodes = [node("Equal", [name, "rate"], ["is_so"]), node("If", ["is_so"], ["y"], **branches)]
+    stored = {"rate": np.int64(8000), "then": rand(8, 32), "else": rand(8, 16)}
+    return make(nodes, {"x": [1, 8], name: info(name, [], "i8")}, stored)
+
+
+@pytest.mark.parametrize("name", ["sr", "mode"])
+def test_a_generated_setting_is_one_that_the_model_expects_and_is_named(name):
+    result = analyze(by_rate(name))
+    assert (
+        result.macs == 8 * 32
+        and f"The input {name!r} decides a branch or a shape, and was generated as 8000" in str(result.notes)
+    )
+    assert "decides a branch" not in str(analyze(by_rate(name), {name: np.int64(1)}).notes)
+
+
+def test_a_better_generated_setting_is_no_regression(project, monkeypatch):
+    project.save(by_rate("sr"))
+    with monkeypatch.context() as earlier:
+        earlier.setattr("pytest_nnperf.subjects.onnx.model.generate.setting_for", lambda model, tensor: None)
+        project.record()
+    assert project.check().ret == 0
+
+
+def test_a_list_that_may_be_a_shape_is_named():
+    relu = [node("Relu", ["x"], ["y"])]
+    assert "write (16000,)" in str(analyze(make(relu, {"x": ["n"]}), {"x": [16000]}).notes)
+    with pytest.raises(NnperfError, match=r"takes batch x seq x 8.*write \(1, 4, 8\)"):
+        analyze(make(relu, {"x": ["batch", "seq", 8]}), {"x": [1, 4, 8]})
+
+
+def test_an_input_can_be_an_npy_file(project):
+    np.save("x.npy", rand(4, 32))
+    assert {analyze("model.onnx", each).macs for each in ("x.npy", {"x": "x.npy"}, [project.path / "x.npy"])} == {
+        models.mlp_macs()
+    }
+    (project.path / "x.npy").write_text("no array")
+    with pytest.raises(NnperfError, match="numpy.save"):
+        analyze("model.onnx", "x.npy")
+
+
+@pytest.mark.filterwarnings("ignore:The onnxtxt format")
+@pytest.mark.parametrize("name", ["m.onnxtxt", "m.textproto", "m.json"])
+def test_the_text_forms_that_onnx_saves_are_gated(project, cli, name):
+    model = make([node("MatMul", ["x", "w"], ["y"])], {"x": [4, 8]}, {"w": rand(8, 8)}, [info("y", [4, 8])])
+    onnx.save(model, name)
+    project.test(f"def test_model(nnperf): assert nnperf({name!r}).macs == 256")
+    project.record()
+    assert cli("diff", name, name, "--no-timing")[0] == 0
+    (project.path / name).write_bytes((project.path / name).read_bytes()[:-40])
+    with pytest.raises(NnperfError, match="is text, and not an ONNX model"):
+        analyze(name)
+
+
+def test_our_own_files_are_called_what_they_are(project):
+    project.record("--nnperf-report=report.json")
+    (project.path / "config.json").write_text(json.dumps({"layers": 2}))
+    files = {
+        project.baseline: "a baseline, not",
+        project.twin: "twin, not",
+        "report.json": "a report",
+        "config.json": "config",
+    }
+    for path, words in files.items():
+        with pytest.raises(NnperfError, match=words):
+            analyze(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "section"),
+    [("tox.ini", "[nnperf]"), ("setup.cfg", "[tool:nnperf]"), ("pkg/pyproject.toml", "[tool.nnperf]")],
+)
+def test_settings_that_are_not_read_are_named(project, name, section):
+    project.test("def test_other(nnperf): nnperf('model.onnx')", "pkg/test_other.py")
+    assert "is not read" not in project.run().words
+    (project.path / name).write_text(f"{section}\nthreads = 2\n")
+    assert f"{section} in {name} is not read. Settings go in [tool.nnperf] of pyproject.toml." in project.run().words
+
+
+def test_settings_that_a_nearer_pyproject_hides_are_named(project, cli, monkeypatch):
+    (project.path / "pkg").mkdir()
+    (project.path / "pkg/pyproject.toml").write_text("[project]\nname = 'pkg'\n")
+    monkeypatch.chdir("pkg")
+    assert "[tool.nnperf] in ../pyproject.toml is not read" in cli("inspect", "../model.onnx")[2]
+
+
+def test_an_unexpected_error_does_not_exit_as_a_regression_does(cli, monkeypatch):
+    monkeypatch.setattr(commands, "devices", lambda arguments: 1 / 0)
+    code, _, errors = cli("devices")
+    assert code == 2 and "ZeroDivisionError" in errors
+
+
+def test_a_path_on_another_drive_stays_whole(monkeypatch):
+    monkeypatch.setattr(os.path, "relpath", ntpath.relpath)
+    assert relative_to("D:/tests/test_a.py", "C:/project") == "D:/tests/test_a.py"
+
+
+def test_github_gets_no_more_annotations_than_it_shows(project, monkeypatch):
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    project.test(
+        "@pytest.mark.flops_budget(1)\n@pytest.mark.parametrize('n', range(12))\n"
+        "def test_model(nnperf, n): nnperf('model.onnx')"
+    )
+    commands = [line for line in project.run().stdout.lines if line.startswith("::error")]
+    assert len(commands) == 10 and "3 more models failed" in commands[-1]
