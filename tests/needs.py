@@ -16,3 +16,10 @@ def packages(*names):
     for name in names:
         if importlib.util.find_spec(name) is None:
             lacking(f"{name} is not installed")
+
+
+def torch_from(version, why):
+    import torch
+
+    if torch.__version__ < version:
+        pytest.skip(f"before torch {version}, {why}")

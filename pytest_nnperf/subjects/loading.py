@@ -150,6 +150,12 @@ class Loader(contextlib.ExitStack):
 
     def _generation(self, given: Given) -> Whole:
         if is_call(given, self.settings):
+            if not (_is_module(given.source) and getattr(given.source, "can_generate", bool)()):
+                raise NnperfError(
+                    f"{getattr(given.source, '__name__', type(given.source).__name__)} is no model that generates. "
+                    "Pass ONNX files, their folder, or a transformers model such as AutoModelForCausalLM gives. "
+                    "Any other call goes to nnperf itself."
+                )
             from .generation import eager
 
             return eager.load(given, self)

@@ -100,7 +100,7 @@ def environment(tmp_path):
     ("flags", "source", "layout"),
     [
         (["-e"], "src/lib", ""),
-        (["-e"], "code", "[tool.setuptools]\npackages = ['lib']\npackage-dir = { lib = 'code' }"),
+        (["-e"], "sources", "[tool.setuptools]\npackages = ['lib']\npackage-dir = { lib = 'sources' }"),
         ([], "src/lib", ""),
     ],
     ids=["editable src layout", "editable with a finder", "installed copy"],

@@ -136,6 +136,8 @@ class Branching(nn.Module):
     ids=["branch", "shape", "none", "tuple", "tensor"],
 )
 def test_a_failed_export_gives_its_cause_in_a_few_lines(module, inputs, message):
+    if isinstance(module, Branching):
+        needs.torch_from("2.9", "the exporter takes the branch of the example")
     with pytest.raises(NnperfError, match=message) as caught:
         analyze(module, inputs)
     assert len(str(caught.value)) < 600

@@ -29,7 +29,7 @@ def test_a_small_weight_expanded_into_a_table_fails_on_what_the_process_takes(pr
     assert (result.ret, result.verdicts["memory"], result.verdicts["peak_rss_bytes"]) == (1, "pass", "fail")
     assert result.tests[0]["result"]["peak_rss_bytes"] > 256 << 20
     assert result.tests[0]["op_diff"][0]["name"] == "expand"
-    assert "which the runtime keeps made by size shape expand 256 MiB 262144x256" in result.words
+    assert "mostly from expand" in result.words and "+256 MiB" in result.words
     assert "To size a container, use rss_budget" in result.words
 
 

@@ -136,11 +136,6 @@ def _features(model: Any, given: Given, batch: int) -> list[Any]:
 def invocation(given: Given, phase: str) -> _Phase:
     model, lengths = given.source, given.lengths
     assert lengths
-    if not (isinstance(model, torch.nn.Module) and getattr(model, "can_generate", bool)()):
-        raise NnperfError(
-            f"{getattr(model, '__name__', type(model).__name__)} is no model that generates. Pass ONNX files, their "
-            "folder, or a transformers model such as AutoModelForCausalLM gives. Any other call goes to nnperf itself."
-        )
     if phase not in phases.labels(lengths):
         raise NnperfError("it measures no such phase there.")
     if given.setup is not None or not isinstance(given.inputs or {}, dict):

@@ -23,10 +23,11 @@ def applied(counts: Result, model: Model) -> Result:
     for position, op in enumerate(counts.ops):
         if op.params:
             readers.setdefault(op.scope, []).append(position)
+    every = [position for positions in readers.values() for position in positions]
     owned, last = [0] * len(counts.ops), None
     for parameter in model.own_params or ():
         is_folded = parameter.is_of_a_batch_norm and parameter.modules[0] not in readers and last is not None
-        found = [last] if is_folded else next((readers[each] for each in _scopes(parameter) if each in readers), [])
+        found = [last] if is_folded else next((readers[each] for each in _scopes(parameter) if each in readers), every)
         roomy = [
             at for at in found if at is not None and (is_folded or counts.ops[at].params - owned[at] >= parameter.size)
         ]

@@ -43,6 +43,7 @@ def _is_backward(call: TorchCall) -> bool:
 @formula("rand randn randint randperm rand_like randn_like randint_like random uniform normal normal_functional")
 @formula("bernoulli binomial poisson exponential cauchy geometric log_normal _standard_gamma _sample_dirichlet")
 @formula("cumsum cumprod cummax cummin hardswish log_sigmoid_forward rrelu_with_noise _masked_scale linalg_cross")
+@formula("leaky_relu")
 @formula("hann_window hamming_window blackman_window bartlett_window kaiser_window fft_fftfreq fft_rfftfreq")
 @formula("elu_backward glu_backward hardshrink_backward hardsigmoid_backward hardswish_backward hardtanh_backward")
 @formula("leaky_relu_backward log_sigmoid_backward softplus_backward softshrink_backward rrelu_with_noise_backward")
