@@ -2,12 +2,13 @@
 
     python -m benchmarks.cost [FOLDER] [--models resnet50,stack400,stack2500]
 
-A check is a whole pytest process. It takes turns with the plain process, three times if unchanged. Memory and
+A check is a whole pytest process. It takes turns with the plain process, seven times if unchanged. Memory and
 temporary files come from one more run, since sampling them disturbs the time. Memory is the peak of the sum over all
 processes. The 2.5 GB model is only recorded and gated, once each. FOLDER keeps the models, 6 GB, for another run.
 """
 
 import argparse
+import compileall
 import shutil
 import statistics
 import subprocess
@@ -21,7 +22,7 @@ import onnx
 
 from benchmarks import footprint, project, stacks, workloads
 
-REPEATS = 3
+REPEATS = 7
 PLAIN = """
 import sys, numpy, onnxruntime
 options = onnxruntime.SessionOptions()
@@ -122,6 +123,7 @@ def main():
     names = arguments.models.split(",")
     if unknown := set(names) - set(MODELS):
         parser.error(f"unknown models {sorted(unknown)}; choose from {list(MODELS)}")
+    compileall.compile_dir(Path(__file__).parents[1] / "pytest_nnperf", quiet=1)  # As pip does when it installs.
     with tempfile.TemporaryDirectory() as scratch:
         folder = (arguments.folder or Path(scratch)).resolve()
         folder.mkdir(parents=True, exist_ok=True)
