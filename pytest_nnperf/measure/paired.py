@@ -25,6 +25,7 @@ from .pacing import Pacing, Visit
 from .timing import SHORTEST_S, Clock, Samples
 from .worker import Worker, start_workers, together
 
+_HEAVY_BYTES = 256 << 20
 _WARM_PROCESS_WARMUP_S = 50e-3
 """A process that has held the model before has its memory already, so one slow call is warm-up enough."""
 # Shares of `max_time`.
@@ -121,6 +122,9 @@ class _Rounds(contextlib.ExitStack):
         self._processes.close()
         programs = [side.subject.program for side in self._sides]
         self._workers = start_workers(programs, self._processes, apart=self._apart, huge_pages=self._huge_pages)
+        if self._huge_pages and any(side.counts.weight_bytes > _HEAVY_BYTES for side in self._sides):
+            for worker in self._workers:
+                worker.return_freed_weights()
 
     def _open_side(self, side: Side, worker: Worker, samples: Samples, seed: int) -> _Open:
         runner = side.subject.open(side.case, worker, seed=seed)

@@ -30,7 +30,7 @@ class _Effort(NamedTuple):
 _ALONE = _Effort(fewest_runs=3, most_runs=20, target_s=0.05, most_events=6000)
 _COMPARED = _Effort(fewest_runs=4, most_runs=40, target_s=0.3, most_events=24_000)
 _COMPARED_APART = _Effort(fewest_runs=10, most_runs=40, target_s=1.0, most_events=24_000)
-_GLANCE = _Effort(fewest_runs=2, most_runs=10, target_s=0.05, most_events=6000)
+_GLANCE = _Effort(fewest_runs=1, most_runs=10, target_s=0.05, most_events=6000)
 _MOST_ASKED_RUNS = 100
 _MOST_EVENTS = 300_000
 _TIME_SHARE = 1 / 5
@@ -85,7 +85,7 @@ def glance(side: Side, progress: Progress) -> Result:
         samples.warmup_runs = PROFILER_WARMUP_RUNS
         samples.runs = runner.run(1)
         wanted = min(calls_in(_GLANCE.target_s, samples.runs[0].wall_s), _GLANCE.most_runs)
-        samples.runs += runner.run(max(wanted, _GLANCE.fewest_runs) - 1)
+        samples.runs += runner.run(max(wanted - 1, 1))
         time_transfers(subject, runner, samples)
     return subject.with_op_times(replace(side.counts, timing=samples.timing()), trace)
 

@@ -24,6 +24,7 @@ from typing import Any, TextIO
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGE_BLOCK_BYTES, _LARGEST_KEPT_BLOCK_BYTES, _MOST_KEPT_BYTES = 128 << 10, 32 << 20, (2 << 30) - 1
+_LARGE_WEIGHT_BYTES = 8 << 20
 MESSAGE_BYTES = 256
 
 
@@ -67,6 +68,9 @@ class Server:
         """Its answer shows that the program has been imported."""
         if returns_freed_memory:
             _tune_allocator(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
+
+    def return_freed_weights(self) -> None:
+        _tune_allocator(_M_MMAP_THRESHOLD, _LARGE_WEIGHT_BYTES)
 
     def keep_freed_memory(self) -> None:
         _tune_allocator(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK_BYTES)

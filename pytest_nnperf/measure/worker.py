@@ -234,6 +234,11 @@ class Worker:
 
         return added
 
+    def return_freed_weights(self) -> None:
+        """Packing a weight frees its first copy. In a heap, those can stay for life: over half the model's size."""
+        if self.is_apart:
+            self._channel.ask({"action": "return_freed_weights", "arguments": []}, LEAST_PATIENCE_S)
+
     def keep_freed_memory(self) -> None:
         """Whether an allocator returns a call's memory, and pays for its pages again in the next, is luck.
 
