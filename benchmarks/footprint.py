@@ -71,5 +71,5 @@ def _temporary_bytes(folder, pids):
         with contextlib.suppress(OSError):
             # A link to a file elsewhere is no copy of it.
             status = path.lstat() if path.is_relative_to(folder) else path.stat()
-            sizes[status.st_dev, status.st_ino] = status.st_blocks * 512
+            sizes[status.st_dev, status.st_ino] = min(status.st_blocks * 512, status.st_size)  # Some are reserved.
     return sum(sizes.values())

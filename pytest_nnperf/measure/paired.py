@@ -123,7 +123,7 @@ class _Rounds(contextlib.ExitStack):
         programs = [side.subject.program for side in self._sides]
         self._workers = start_workers(programs, self._processes, apart=self._apart, huge_pages=self._huge_pages)
         if self._huge_pages and any(side.counts.weight_bytes > _HEAVY_BYTES for side in self._sides):
-            for worker in self._workers:
+            for worker in (each for each in self._workers if each.is_apart):
                 worker.return_freed_weights()
 
     def _open_side(self, side: Side, worker: Worker, samples: Samples, seed: int) -> _Open:

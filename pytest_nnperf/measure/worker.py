@@ -236,7 +236,7 @@ class Worker:
 
     def return_freed_weights(self) -> None:
         """Packing a weight frees its first copy. In a heap, those can stay for life: over half the model's size."""
-        if self.is_apart:
+        with contextlib.suppress(_StoppedError):  # Opening a runner will say so.
             self._channel.ask({"action": "return_freed_weights", "arguments": []}, LEAST_PATIENCE_S)
 
     def keep_freed_memory(self) -> None:

@@ -15,7 +15,7 @@ from pytest_nnperf.plugin.fixture import Gate
 from pytest_nnperf.references.baseline import document
 from pytest_nnperf.report import options, run
 from pytest_nnperf.report.figures import FIGURES
-from tests import models
+from tests import decoders, models
 
 V1, V2 = (Path(__file__).parent / name for name in ("v1", "v2"))
 MEMBERS = {
@@ -147,3 +147,13 @@ def test_a_version_1_report_opens_whole(cli):
     assert holds(json.loads(run.to_json(run.read([V1 / "report.json"]))), json.loads((V1 / "report.json").read_text()))
     code, out, _ = cli("report", V1 / "report.json")
     assert code == 1 and "32x64 -> 32x128" in out
+
+
+def test_version_2_baselines_of_a_sweep_and_a_generation_open_whole_and_still_gate(project):
+    shutil.copytree(V2.with_name("v2-parts"), project.path, dirs_exist_ok=True)
+    (project.path / "test_it.py.txt").replace(project.path / "test_it.py")
+    for content in (content for name, content in project.files().items() if name.endswith(".json")):
+        assert document.dump(document.parse(content)) == content
+    for width, failed in ((decoders.WIDE, 0), (2 * decoders.WIDE, 2)):
+        project.save(decoders.fused(seed=1, wide=width))
+        project.check("--nnperf-tolerance=latency=off,drift=off").assert_outcomes(passed=2 - failed, failed=failed)

@@ -15,7 +15,7 @@ from examples import networks
 from pytest_nnperf.core.settings import HELP
 from pytest_nnperf.report import options
 from pytest_nnperf.subjects.onnx.counting import registry
-from tests import models, needs
+from tests import decoders, models, needs
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -45,6 +45,8 @@ def files(project, monkeypatch):
     for name in ("minilm", "minilm_wide"):
         project.save(minilm, f"{name}.onnx")
     project.save(models.mlp(source="net.py"), "resnet50.onnx")
+    (project.path / "models" / "smollm2").mkdir()
+    project.save(decoders.fused(), "models/smollm2/model.onnx")
     return project
 
 
