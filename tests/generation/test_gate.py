@@ -1,5 +1,6 @@
 import json
 
+import onnx
 import pytest
 
 from pytest_nnperf import generate
@@ -167,3 +168,16 @@ def test_the_command(phases, cli):
     assert code == 0 and "tokens per second" in out and "1,000.0" in out
     phases.save(decoders.fused(wide=128), "wide.onnx")
     assert cli("diff", "model.onnx", "wide.onnx", "--new-tokens=5")[0] == 1
+
+
+def test_counts_are_gated_with_the_weights_absent(phases):
+    def without_weights(model):
+        onnx.save(model, phases.path / "model.onnx", save_as_external_data=True, location="weights")
+        (phases.path / "weights").unlink()
+
+    phases.configure("tolerance = { latency = 'off', drift = 'off' }")
+    without_weights(decoders.fused())
+    phases.record()
+    assert phases.check().ret == 0
+    without_weights(decoders.fused(wide=128))
+    assert ("flops", "decode") in failures(phases.check())
