@@ -6,6 +6,8 @@ TORCH ?= torch==2.13.0
 EXTRAS = dev,torch,tensorflow,genai,webgpu
 SOFTWARE_VULKAN ?= $(wildcard /usr/lib/chromium/vk_swiftshader_icd.json)
 export ORT_DISABLE_TELEMETRY = 1
+# Packages are installed without bytecode, so what is used is compiled once, and not in each of hundreds of processes.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Installing, linting and the smaller runs each use one core, so they share the machine.
 MAKEFLAGS += --jobs=4 --output-sync=target
@@ -31,12 +33,13 @@ lint: $(VENV)/ready
 	$(VENV)/bin/lint-imports
 
 # Only onnxruntime-webgpu reports device times per op. It takes the place of onnxruntime, so it lives apart.
+# The suite has run the whole gate on WebGPU already.
 ifeq ($(SOFTWARE_VULKAN)$(VK_ICD_FILENAMES)$(NNPERF_NO_SKIPS),)
 test-webgpu:
 	@echo "Skipping the tests on onnxruntime-webgpu: no Vulkan driver. Install chromium-common and libvulkan1."
 else
 test-webgpu: .venv-webgpu/ready
-	.venv-webgpu/bin/pytest -rs tests/runtime/test_accelerators.py
+	.venv-webgpu/bin/pytest -rs tests/runtime/test_accelerators.py -k "not whole_gate"
 endif
 
 # A real provider that compiles, installed as the manual says. The second install must leave it in place.
