@@ -177,6 +177,29 @@ def _holds_data(node: Node) -> bool:
     )
 
 
+def _bias_scales(model: Model) -> Iterator[tuple[int, tuple[Stored, float]]]:
+    """Each scale of a bias that is its weight's scale times its input's, with those two.
+
+    The runtime fuses a quantised layer only if that holds, so such a scale is not drawn by itself.
+    """
+
+    def scale_of(tensor: int) -> int | None:
+        node = model.producers.get(tensor)
+        return (
+            node.inputs[1] if node and node.op_type == "DequantizeLinear" and node.inputs[1] in model.stored else None
+        )
+
+    for node in model.nodes:
+        scales = [scale for tensor in node.inputs if (scale := scale_of(tensor))]
+        if len(scales) == len(node.inputs) == 3:
+            of_input, of_weight, of_bias = (model.stored[each] for each in scales)
+            if of_input.size == 1 and of_weight.size == of_bias.size:
+                factor = float(of_input.array().item())
+                wanted = of_weight.array().ravel().astype(np.float64) * factor
+                if factor > 0 and np.allclose(of_bias.array().ravel(), wanted, rtol=1e-2, atol=1e-6):
+                    yield scales[2], (of_weight, factor)
+
+
 def _weightless(model: Model) -> ModelProto:
     if any(attribute_weights(node).params for node in model.nodes):
         raise NoTwinError("its ops keep trained values in their attributes, which a twin would reveal")
@@ -187,6 +210,7 @@ def _weightless(model: Model) -> ModelProto:
     shaping, data = roles.shaping_tensors(model), roles.input_dependent(model)
     weights = find_weights(model, shaping)
     seeds: dict[tuple[int, Shape, str], int] = {}
+    multiples = dict(_bias_scales(model))
 
     def fill(number: int, stored: Stored, target: TensorProto) -> None:
         if _is_kept(model, number, weights.get(number), shaping, data):
@@ -197,9 +221,13 @@ def _weightless(model: Model) -> ModelProto:
             mean_length = sum(map(len, stored.load().string_data)) // stored.size
             target.string_data.extend([b"x" * mean_length] * stored.size)
         else:
+            origin, factor = multiples.get(number, (stored, None))
+            figures = _statistics(origin)
+            if factor is not None:
+                figures = ",".join(f"{float(each) * factor:.7g}" for each in figures.split(","))
             # Tensors that were equal are drawn from one seed, since the runtime may share them.
-            seed = seeds.setdefault((stored.dtype, stored.shape, tensors_digest([stored])), len(seeds))
-            target.external_data.add(key=_STATISTICS, value=_statistics(stored))
+            seed = seeds.setdefault((origin.dtype, origin.shape, tensors_digest([origin])), len(seeds))
+            target.external_data.add(key=_STATISTICS, value=figures)
             target.external_data.add(key=_SEED, value=str(seed))
 
     return emit(model, fill)

@@ -67,13 +67,20 @@ def four_bit():
     return make([product], {"x": [4, 64]}, {"w": rand(32, 2, 16, dtype="u1"), "s": rand(64)})
 
 
-def save_quantised(path, static):
+def convs_with_biases():
+    nodes = [node("Conv", ["x", "w", "b"], ["h"]), node("Conv", ["h", "v", "c"], ["y"])]
+    spread = np.geomspace(0.1, 10, 32, dtype="f4").reshape(32, 1, 1, 1)
+    weights = {"w": rand(32, 8, 3, 3) * spread, "b": rand(32), "v": rand(8, 32, 1, 1) * spread[::4], "c": rand(8)}
+    return make(nodes, {"x": [1, 8, 12, 12]}, weights)
+
+
+def save_quantised(path, static, model=None, shape=(4, 32)):
     from onnxruntime import quantization
 
-    onnx.save(models.mlp(), path)
+    onnx.save(model or models.mlp(), path)
     if not static:
         return quantization.quantize_dynamic(path, path)
-    batches = iter([{"x": rand(4, 32)}])
+    batches = iter([{"x": rand(*shape)}])
     reader = type("Reader", (), {"get_next": lambda self: next(batches, None)})()
     return quantization.quantize_static(path, path, reader, per_channel=True)
 
@@ -83,6 +90,7 @@ KINDS = {
     "four-bit": lambda path: onnx.save(four_bit(), path),
     "dynamic-int8": lambda path: save_quantised(path, static=False),
     "qdq": lambda path: save_quantised(path, static=True),
+    "qdq-conv": lambda path: save_quantised(path, static=True, model=convs_with_biases(), shape=(1, 8, 12, 12)),
     "external": lambda path: onnx.save(
         models.mlp(), path, save_as_external_data=True, location="w.bin", size_threshold=0
     ),
