@@ -179,7 +179,8 @@ def report(trials, truth):
     same = pick("unchanged", None)
     print("The other checks failed in", share(same, lambda each: "fail" in each["new_checks"].values()), end="")
     print(", and did not simply pass in", share(same, lambda each: bool(each["new_checks"])))
-    timed = [each for each in same if "starts_s" in each]
+    if not (timed := [each for each in same if "starts_s" in each]):
+        return
     shares = [each["starts_s"] / (each["s"] - each["starts_s"]) for each in timed]
     added_s, whole_s = (sum(each[key] for each in timed) for key in ("starts_s", "s"))
     median, total = statistics.median(shares), added_s / (whole_s - added_s)
