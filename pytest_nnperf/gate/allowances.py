@@ -36,13 +36,20 @@ def _as_a_note(check: Check, situation: Situation) -> Check:
     return replace(check, verdict=PASS, note=f"{what} That is only a note. {fix} to have it checked.")
 
 
+def _format(situation: Situation) -> int:
+    """That of the baselines whose checks count."""
+    reference = situation.reference
+    if isinstance(reference, Other) and reference.is_revision:
+        return min((each.schema_version for each in reference.baselines or ()), default=SCHEMA_VERSION)
+    return situation.baseline.schema_version if situation.baseline else 1
+
+
 def allow(situation: Situation, checks: Sequence[Check], old: Result, new: Result) -> list[Check]:
     """A count that stands in for a measurement yields to it, and a check that is newer than its baseline is a note.
 
     Neither holds for a metric whose tolerance the user has given.
     """
-    is_revision = isinstance(situation.reference, Other) and situation.reference.is_revision
-    version = situation.baseline.schema_version if situation.baseline else SCHEMA_VERSION if is_revision else 1
+    version = _format(situation)
 
     def allowed(check: Check) -> Check:
         if situation.settings.names_tolerance(check.metric) or check.verdict in (PASS, MISSING):

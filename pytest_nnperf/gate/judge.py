@@ -56,7 +56,8 @@ def _measured_checks(situation: Situation, plan: Plan, evidence: Evidence) -> It
     for check in starts.paired_checks(plan.paired, evidence.starts, plan.twin_factors):
         yield starts.as_in_production(check, evidence.new.peak_rss_bytes) if check.metric == "peak_rss_bytes" else check
     if plan.checks_finite and evidence.outputs is not None:
-        yield starts.finite_check(_recorded_finite(situation, evidence), evidence.outputs)
+        finite = {each.name: each.finite for each in evidence.outputs}
+        yield starts.finite_check(_recorded_finite(situation, evidence), finite)
     if plan.parity is Parity.SAME_CODE:
         yield Check("parity", "baseline", PASS)
     elif plan.parity is Parity.NO_OLD_VALUES and isinstance(old := situation.recorded_side, NoOldCode):

@@ -13,7 +13,7 @@ from ..core.settings import Settings
 from ..references.baseline.document import Baseline, StoredTime
 from ..references.kinds import Damaged, NoOldCode, NoTwin, Other, Recorded, Reference, SameCode
 from ..subjects.base import Identity, Side
-from . import counts
+from . import counts, starts
 
 _SLOW_TO_OPEN_BYTES = 32 << 20
 
@@ -190,6 +190,10 @@ def _against_other(situation: Situation, other: Other) -> Plan:
         counts.inputs_check(other.counts, situation.counts, by_name=other.is_of_the_same_kind),
     )
     checks = (*filter(None, [inputs]), *counts.against_reference(other.counts, situation.counts, settings, {}))
+    checks_finite = settings.tolerance["finite"] is not None
+    if other.baselines and checks_finite:  # Drawn weights do not show what the real ones give.
+        before, after = (each.finite for each in other.baselines)
+        checks += (starts.finite_check(before, after),) if before and after and not inputs else ()
     parity = Parity.COMPARED if other.side else Parity.NO_OLD_VALUES
     planned = Plan(checks, parity=parity if settings.parity and not inputs else Parity.NOT_WANTED)
     if other.side is None:
@@ -202,9 +206,16 @@ def _against_other(situation: Situation, other: Other) -> Plan:
         planned,
         latency=Latency.REPLAYED if "latency" in paired else Latency.NOT_WANTED,
         paired=paired,
-        checks_finite=settings.tolerance["finite"] is not None,
+        twin_factors=_between_twins(*other.baselines) if other.baselines else {},
+        checks_finite=checks_finite and not other.baselines,
         profiles_old_side=True,
     )
+
+
+def _between_twins(old: Baseline, new: Baseline) -> dict[str, float]:
+    """The factors were measured at different times, so they may excuse a rise, and never make one."""
+    names = old.twin_factors | new.twin_factors
+    return {name: max(1, old.twin_factors.get(name, 1) / (new.twin_factors.get(name) or 1)) for name in names}
 
 
 def _outputs_check(situation: Situation, baseline: Baseline) -> Check | None:

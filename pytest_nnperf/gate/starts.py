@@ -10,7 +10,6 @@ from ..core.metrics import METRICS, Budget, Metric
 from ..core.units import some_of
 from ..measure.starts import Starts
 from ..measure.timing import Samples
-from ..subjects.base import Output
 from . import counts
 
 METRIC_NAMES = ("startup", "peak_rss_bytes")
@@ -51,11 +50,11 @@ def as_in_production(check: Check, peak_rss_bytes: int | None) -> Check:
     return replace(check, baseline=round(peak_rss_bytes / check.ratio), current=peak_rss_bytes)
 
 
-def finite_check(recorded: Mapping[str, bool] | None, outputs: Sequence[Output]) -> Check:
+def finite_check(recorded: Mapping[str, bool] | None, outputs: Mapping[str, bool]) -> Check:
     """An output under a new name must be finite if all the old ones were, or if nothing is known of them."""
     was_finite = recorded or {}
-    lost = [each.name for each in outputs if not each.finite and was_finite.get(each.name, all(was_finite.values()))]
-    before, now = sum(was_finite.values()) if recorded else None, sum(each.finite for each in outputs)
+    lost = [name for name, finite in outputs.items() if not finite and was_finite.get(name, all(was_finite.values()))]
+    before, now = sum(was_finite.values()) if recorded else None, sum(outputs.values())
     note = f"These outputs hold NaN or infinity: {some_of(lost)}. Check the weights and the inputs." if lost else ""
     return Check("finite", "baseline", FAIL if lost else PASS, before, now, note=note)
 

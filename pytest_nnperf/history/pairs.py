@@ -28,11 +28,14 @@ _PURPOSE = "nnperf diff"
 def _compare(place: Place, sides: dict[str, Stored], timed: bool, progress: Progress) -> Comparison:
     """`sides` has the old one and the new one, by what to call them."""
     settings, note = replace(place.settings, parity={}), ""
+    before, after = ({part.part: part for part in each.baseline.every_part} for each in sides.values())
+    baselines = {part: (before[part], after[part]) for part in before.keys() & after.keys()} if timed else {}
     if timed:
+        are_calls = all(each.baseline.code for each in sides.values())
         try:
-            opened = Sides(place, settings)
-            old_side, new_side = (opened.of_baseline(each, label) for label, each in sides.items())
-            return judge(old_side, new_side, progress, is_revision=False)
+            opened = Sides(place, None if are_calls else settings)  # The new side comes first, so its settings judge.
+            new_side, old_side = (opened.of_baseline(each, label) for label, each in reversed(sides.items()))
+            return judge(old_side, new_side, progress, None if are_calls else baselines)
         except NnperfError as error:
             note = f"Only counts were compared: {str(error).splitlines()[0].rstrip('.')}."
     olds, news = (
@@ -43,7 +46,10 @@ def _compare(place: Place, sides: dict[str, Stored], timed: bool, progress: Prog
         raise NnperfError("The two baselines have no size or phase in common.")
     nothing: Any = None
     whole = Whole(tuple(Side(nothing, nothing, counts, part) for part, counts in news.items()))
-    references = (Other(olds[part]) if part in olds else Unwanted() for part in news)
+    references = (
+        Other(olds[part], is_revision=True, baselines=baselines.get(part)) if part in olds else Unwanted()
+        for part in news
+    )
     situations = (
         Situation(counts, settings, old, timed=False) for counts, old in zip(news.values(), references, strict=True)
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ..core.checks import Comparison
@@ -11,6 +11,7 @@ from ..core.progress import Progress
 from ..core.settings import Settings
 from ..gate.run import check_whole
 from ..references import twin
+from ..references.baseline.document import Baseline
 from ..references.code import capture
 from ..references.code.capture import Captured
 from ..references.code.git import SHORT, GitError
@@ -77,9 +78,17 @@ class Sides:
         return Whole(tuple(sides))
 
 
-def judge(old: Whole, new: Whole, progress: Progress, *, is_revision: bool = True) -> Comparison:
-    """As the gate would. Budgets are left out, since they are no comparison."""
-    references = Other.for_parts(old.parts, new, is_revision=is_revision)
+def judge(
+    old: Whole, new: Whole, progress: Progress, baselines: Mapping[str, tuple[Baseline, Baseline]] | None = None
+) -> Comparison:
+    """As the gate would. Budgets are left out, since they are no comparison.
+
+    `baselines` has the old and the new one of each part, if a side is a twin.
+    """
+    references = [
+        replace(each, baselines=baselines[side.part]) if baselines and isinstance(each, Other) else each
+        for side, each in zip(new.parts, Other.for_parts(old.parts, new, is_revision=True), strict=True)
+    ]
     if not any(isinstance(each, Other) for each in references):
         raise NnperfError("The two have no size or phase in common.")
     return check_whole(new, references, progress).comparison

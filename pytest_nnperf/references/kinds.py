@@ -76,6 +76,8 @@ class Other:
     is_revision: bool = False
     """Whether it is the same test at another commit. Every check then counts, as against a baseline."""
     notes: tuple[str, ...] = ()
+    baselines: tuple[Baseline, Baseline] | None = None
+    """The old and the new side's, if they stand in for the real models."""
 
     @classmethod
     def of(cls, side: Side, beside: Side) -> Other:

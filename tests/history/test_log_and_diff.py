@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from tests.history.conftest import accept, clone_shallowly, move_below_the_top, widened
-from tests.repos import ANSWER
+from tests.repos import ANSWER, TEST_OF_ANSWER
 
 
 def rows(cli, *arguments):
@@ -95,6 +95,50 @@ def test_diff_of_two_revisions_of_a_call_runs_both(repo, cli):
     repo.commit()
     code, out, _ = cli("diff", "HEAD~", "HEAD")
     assert code == 1 and "answer (lib.py:2)" in out
+
+
+def failures(cli, *revisions):
+    code, out, errors = cli("diff", *revisions, "--format", "json")
+    (test,) = json.loads(out)["tests"]
+    failed = {each["metric"] for each in test["checks"] if each["verdict"] == "fail"}
+    assert code == bool(failed), errors
+    return failed
+
+
+def test_diff_gives_a_call_the_gates_checks_with_its_own_tolerances(repo, cli):
+    repo.project.configure("tolerance = { latency = 'off', peak_rss_bytes = 'off' }")
+    repo.write("lib.py", ANSWER.format(1.0))
+    start = repo.record()
+    repo.write("lib.py", ANSWER.format("float('nan')"))
+    assert failures(cli, start, repo.commit()) == {"finite"}
+    repo.project.test(TEST_OF_ANSWER.replace("(answer)", "(answer, tolerance={'finite': 'off'})"))
+    assert failures(cli, start, repo.commit()) == set()
+
+
+def rewrite_baseline(repo, **fields):
+    path = repo.project.baseline
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    return repo.commit()
+
+
+@pytest.mark.parametrize("has_a_twin", [True, False])
+def test_diff_takes_a_graphs_finite_outputs_from_its_baselines(graph, cli, has_a_twin):
+    lost = dict.fromkeys(json.loads(graph.project.baseline.read_text())["finite"], False)
+    if not has_a_twin:
+        graph.project.twin.unlink()
+    rewrite_baseline(graph, finite=lost)
+    assert (failures(cli, "HEAD~", "HEAD"), failures(cli, "HEAD", "HEAD~")) == ({"finite"}, set())
+
+
+def test_diff_allows_for_how_each_twin_differs_from_its_model(graph, cli, monkeypatch):
+    start, wider = graph.git("rev-parse", "HEAD"), accept(graph, 128)
+    slower = rewrite_baseline(graph, twin_factors={"startup": 4})
+    faster = rewrite_baseline(graph, twin_factors={"startup": 0.25})
+    monkeypatch.setattr("pytest_nnperf.gate.starts.best", lambda metric, starts: (1.0, 1.0))
+    assert failures(cli, wider, slower) == set()
+    monkeypatch.setattr("pytest_nnperf.gate.starts.best", lambda metric, starts: (1.0, 3.0))
+    assert {"mean_latency", "startup"} <= failures(cli, start, wider)
+    assert "startup" not in failures(cli, start, faster)
 
 
 def test_diff_of_two_baseline_files_needs_no_git(graph, cli):
