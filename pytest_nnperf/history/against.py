@@ -54,8 +54,7 @@ def _stored_at(revisions: Revisions, commit: str, slot: Slot, new: Side) -> Stor
     if found := stored.in_commit(repository, commit, path):
         return found
     orphans = (each for each in baselines_at(revisions, commit, slot.folder) if slot.is_gone(each.test))
-    was_renamed = moves.renamed_to(slot.test.partition("::")[0], project, slot.root, commit)
-    candidates = moves.likeliest(slot.listed(new), orphans, was_renamed)
+    candidates = moves.likeliest(slot.listed(new), orphans, moves.WorkingTree(project, slot.root, commit))
     if len(candidates) > 1:
         raise ValueError(f"it may have been any of {some_of([each.test for each in candidates])}")
     return stored.in_commit(repository, commit, project.relative(candidates[0].path) or "") if candidates else None
@@ -70,14 +69,17 @@ def find(revision: str, slot: Slot, new: Whole, origin: Callable[[], Origin], sh
     except ValueError as error:
         old, base = None, replace(base, note=f"Its baseline at {revision} cannot be used: {error}.")
     if old:
-        base = replace(base, test=old.baseline.test)
+        is_renamed = (old.baseline.test, old.baseline.name) != (slot.test, slot.name)
+        note = moves.note(revision, old.baseline.title) if is_renamed else ""
+        base = replace(base, test=old.baseline.test, note=note)
         if not settings.parity or old.baseline.code or old.baseline.twin == "exact":
             found = recorded.from_stored(old, slot, new, shelf)
             return Found(base, [each if isinstance(each, Recorded) else Unwanted() for each in found])
     test, name = (old.baseline.test, old.baseline.name) if old else (slot.test, slot.name)
     file = revisions.project.relative(slot.root / test.partition("::")[0])
+    lacking = Found(replace(base, is_new=True, note="") if old or not base.note else base)
     if not (file and revisions.repository(_PURPOSE).object_at(base.commit, file)):
-        return Found(replace(base, is_new=not base.note))
+        return lacking
     try:
         checkout, label = revisions.checkout(base.commit), base.commit[:SHORT]
         there = revisions.in_checkout(origin().of_test(test, name), checkout)
@@ -85,7 +87,7 @@ def find(revision: str, slot: Slot, new: Whole, origin: Callable[[], Origin], sh
         olds = capture.as_whole(captured, there, label, settings, revisions).parts
     except (RunnerError, GitError) as error:
         if NO_SUCH_TEST in str(error):
-            return Found(replace(base, is_new=not base.note))
+            return lacking
         return Found(replace(base, note=f"It was not compared with {revision}. {error}"))
     return Found(replace(base, test=test), Other.for_parts(olds, new, is_revision=True, notes=tuple(checkout.notes)))
 

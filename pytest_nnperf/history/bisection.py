@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..core.checks import FAIL, INCONCLUSIVE, Comparison
 from ..core.errors import NnperfError
 from ..core.progress import Progress
+from ..references import moves
 from ..references.baseline import naming
 from ..references.baseline.document import Baseline
 from ..references.code.git import FETCH, Commit, GitError
@@ -127,7 +128,9 @@ def bisect(place: Place, name: str | None, good: str, bad: str, progress: Progre
         return opened[commit]
 
     def compare(old: Commit, new: Commit) -> Comparison:
-        return judge(side_at(old), side_at(new), lambda message: progress(f"{new.short}: {message}"))
+        found = judge(side_at(old), side_at(new), lambda message: progress(f"{new.short}: {message}"))
+        was = sides.ran_as[old.id]
+        return found if was == test else replace(found, notes=(moves.note(old.short, was), *found.notes))
 
     def between(first: str, last: str) -> list[Commit]:
         return repository.commits("--first-parent", last, f"^{first}")[::-1]

@@ -42,7 +42,7 @@ def _point(version: Version, place: Place) -> Point:
         return replace(point, note=f"cannot be read: {baseline}")
     note = "" if before else "first recorded"
     if before and (before.test, before.name) != (baseline.test, baseline.name):
-        note = f"was {before.test}"
+        note = f"was {before.title}"
     return replace(point, counts=baseline.counts, change=change_in(version, place.settings), note=note)
 
 
@@ -56,7 +56,7 @@ def trends(place: Place, since: str | None, *, replay: bool, progress: Progress)
         if replay:
             points = list(_replayed(found, points, place, progress))
         newest = next((each.baseline for each in found if isinstance(each.baseline, Baseline)), None)
-        title = path if newest is None else newest.test if newest.name is None else f"{newest.test} ({newest.name})"
+        title = path if newest is None else newest.title
         is_cut = bool(found) and repository.is_where_history_is_cut(found[-1].commit.id)
         if points:
             yield Trend(title, points, f"This shallow clone lacks the earlier history. {FETCH}" if is_cut else "")

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
-from ..core.checks import Comparison, Record
+from ..core.checks import Base, Comparison, Record
 from ..core.errors import NnperfError
 from ..core.progress import Progress
 from ..gate.parts import combined
@@ -80,13 +80,10 @@ def of_revisions(place: Place, old: str, new: str, timed: bool, progress: Progre
     )
     place.selected([*olds.values(), *news.values()])
     orphans, run = {path: each for path, each in olds.items() if path not in news}, Run()
+    sources = moves.TwoCommits(repository, root, old_commit, new_commit)
 
     def earlier(wanted: Listed) -> Listed | None:
-        def was_renamed(orphan: Listed) -> bool:
-            before, after = (PurePosixPath(root, each.test.partition("::")[0]) for each in (orphan, wanted))
-            return moves.are_similar(*repository.read([f"{old_commit}:{before}", f"{new_commit}:{after}"]))
-
-        found = [olds[wanted.path]] if wanted.path in olds else moves.likeliest(wanted, orphans.values(), was_renamed)
+        found = [olds[wanted.path]] if wanted.path in olds else moves.likeliest(wanted, orphans.values(), sources)
         return found[0] if len(found) == 1 else None
 
     def read(commit: str, listed: Listed) -> Stored:
@@ -108,6 +105,9 @@ def of_revisions(place: Place, old: str, new: str, timed: bool, progress: Progre
         comparison = _compare(
             place, sides, timed and (was != now or bool(now.code and old_commit != new_commit)), progress
         )
-        run.records.append(Record(comparison, after.test, after.name, "passed" if comparison.passed else "failed", old))
+        record = Record(comparison, after.test, after.name, "passed" if comparison.passed else "failed", old)
+        if before.title != after.title:
+            record = replace(record, base=Base(old, old_commit, before.test, note=moves.note(old, before.title)))
+        run.records.append(record)
     run.removed_tests = [each.title for each in orphans.values() if place.selects(each.test)]
     return run

@@ -30,6 +30,8 @@ class Sides:
         """With no `settings`, all are judged by those of the first test that is run."""
         self._place, self._settings = place, settings
         self._modules: tuple[str, ...] = ()
+        self.ran_as: dict[str, str] = {}
+        """The name that the test had in each commit where it ran."""
 
     def _take(self, commit: str, test: str, name: str | None) -> tuple[Captured, Origin]:
         revisions, origin = self._place.revisions, self._place.origin(test, name)
@@ -56,6 +58,7 @@ class Sides:
                 if NO_SUCH_TEST not in str(error) or test == tests[-1]:
                     raise
             else:
+                self.ran_as[commit] = test
                 break
         self._settings = self._settings or captured.settings
         return capture.as_whole(captured, origin, commit[:SHORT], self._settings, self._place.revisions)

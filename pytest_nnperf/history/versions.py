@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
 
 from ..core.checks import Comparison
 from ..core.results import Op, Result
@@ -14,7 +13,6 @@ from ..gate.diff.changes import op_diff
 from ..references import moves
 from ..references.baseline import document, store
 from ..references.baseline.document import Baseline
-from ..references.baseline.store import Listed
 from ..references.code.checkout import without_lfs
 from ..references.code.git import Change, Commit, Repository
 
@@ -41,12 +39,8 @@ def _moved_from(repository: Repository, added: Change, root: str) -> tuple[str, 
     )
     if wanted is None:
         return None
-
-    def was_renamed(orphan: Listed) -> bool:
-        old, new = (PurePosixPath(root, each.test.partition("::")[0]) for each in (orphan, wanted))
-        return moves.are_similar(*repository.read([f"{commit.parents[0]}:{old}", f"{commit.id}:{new}"]))
-
-    found = moves.likeliest(wanted, filter(None, orphans), was_renamed)
+    sources = moves.TwoCommits(repository, root, commit.parents[0], commit.id)
+    found = moves.likeliest(wanted, filter(None, orphans), sources)
     path = found[0].path.relative_to(repository.top).as_posix() if len(found) == 1 else None
     return (path, removed[path]) if path else None
 

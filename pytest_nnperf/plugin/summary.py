@@ -30,7 +30,7 @@ def _notes(record: Record, *, updating: bool) -> Iterator[str]:
     for check in comparison.checks:
         if check.verdict == PASS or not (updating or check.verdict in (MISSING, INCONCLUSIVE)):  # That is a warning.
             yield check.note
-    if record.base and (record.base.comparison or updating):
+    if record.base and (record.base.comparison or updating) and not record.accepted:  # That has shown it.
         yield record.base.note
     yield from (note for note in (*comparison.notes, *comparison.result.notes) if not note.startswith(TOOK_THE_CPU))
 

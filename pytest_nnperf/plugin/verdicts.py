@@ -167,6 +167,9 @@ class Verdicts:
         from ..history import against
 
         base, references = against.find(self._settings.against, self._slot, new, self._origin, self._mode.shelf)
-        entry = self._entry(self._check(new, references).comparison, base.revision if references else "")
+        comparison = self._check(new, references).comparison
+        if references and base.note:  # On a base with no comparison, it would be a warning that none was made.
+            comparison, base = replace(comparison, notes=(base.note, *comparison.notes)), replace(base, note="")
+        entry = self._entry(comparison, base.revision if references else "")
         entry.record = replace(entry.record, base=base)
         return entry

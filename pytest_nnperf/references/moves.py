@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import difflib
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Protocol
 
 from .baseline.store import Listed
 from .code.git import GitError, Repository
@@ -13,6 +16,7 @@ from .code.project import Project
 
 _SIMILAR = 0.5
 """The share of its lines that a file keeps if git is to call it renamed."""
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def _file(each: Listed) -> str:
@@ -23,50 +27,137 @@ def _within_file(each: Listed) -> tuple[str, str | None]:
     return each.test.partition("::")[2], each.name
 
 
-def likeliest(wanted: Listed, orphans: Iterable[Listed], was_renamed: Callable[[Listed], bool]) -> list[Listed]:
+class Sources(Protocol):
+    """What the test files tell of an old test and a new one."""
+
+    def is_same_file(self, old: Listed, new: Listed) -> bool:
+        """Whether the one's file was renamed to the other's."""
+
+    def is_same_code(self, old: Listed, new: Listed) -> bool:
+        """Whether two tests of one file differ only in name."""
+
+
+def likeliest(wanted: Listed, orphans: Iterable[Listed], sources: Sources) -> list[Listed]:
     """Several if it cannot be told. `orphans` are the baselines whose tests are gone."""
 
-    def is_same_graph(each: Listed) -> bool:
-        # All calls that run no op have one graph, so they need a name in common too.
-        is_telling = wanted.has_ops or _file(each) == _file(wanted) or _within_file(each) == _within_file(wanted)
-        return is_telling and (each.graph_sha256, each.inputs) == (wanted.graph_sha256, wanted.inputs)
+    def is_same_model(each: Listed) -> bool:
+        if (each.graph_sha256, each.inputs) != (wanted.graph_sha256, wanted.inputs):
+            return False
+        # All calls that run no op have one graph, so they need their name or their code in common too.
+        if wanted.has_ops or _within_file(each) == _within_file(wanted):
+            return True
+        return (_file(each), each.name) == (_file(wanted), wanted.name) and sources.is_same_code(each, wanted)
 
     candidates = [each for each in orphans if each.project == wanted.project]
-    found = [each for each in candidates if _within_file(each) == _within_file(wanted) and was_renamed(each)]
-    found = found or list(filter(is_same_graph, candidates))
-    clues: list[Callable[[Listed], object]] = [
-        _within_file,
-        lambda each: each.weights_sha256,
-        _file,
-        lambda each: each.name,
-    ]
+    namesakes = (each for each in candidates if _within_file(each) == _within_file(wanted))
+    found = [each for each in namesakes if sources.is_same_file(each, wanted)]
+    found = found or list(filter(is_same_model, candidates))
+    return _narrowed(found, wanted, _within_file, lambda each: each.weights_sha256, _file, lambda each: each.name)
+
+
+def note(revision: str, title: str) -> str:
+    return f"At {revision} it was {title}, and it is judged against that."
+
+
+def _narrowed(found: list[Listed], like: Listed, *clues: Callable[[Listed], object]) -> list[Listed]:
     for clue in clues:
-        found = [each for each in found if clue(each) == clue(wanted)] or found
+        found = [each for each in found if clue(each) == clue(like)] or found
     return found
 
 
-def are_similar(old: bytes | None, new: bytes | None) -> bool:
+def _are_similar(old: bytes | None, new: bytes | None) -> bool:
     if old is None or new is None:
         return False
     return difflib.SequenceMatcher(None, old.splitlines(), new.splitlines(), autojunk=False).ratio() >= _SIMILAR
 
 
-def renamed_to(file: str, project: Project, root: Path, commit: str | None = None) -> Callable[[Listed], bool]:
-    """Whether a baseline's test file became this one in the working tree.
+@dataclass(frozen=True)
+class _Definition:
+    """A test's code, without its name."""
 
-    The old file is read from `commit`, or else from the last that had it. With no git, the two must have one name.
-    """
+    code: str
+    """Without the ids that it gives its parameters."""
+    ids: list[str]
+    parameters: str
+    """The id of this test's."""
 
-    def was_renamed(orphan: Listed) -> bool:
-        repository, old_path = project.repository, project.relative(root / _file(orphan))
-        if (root / _file(orphan)).exists():
+    @classmethod
+    def of(cls, test: str, source: bytes | None) -> _Definition | None:
+        """That of an inherited method is its class's."""
+        path, _, parameters = test.partition("::")[2].partition("[")
+        names, node = path.split("::"), None
+        try:
+            body = ast.parse(source or b"").body
+        except (SyntaxError, ValueError, RecursionError):
+            return None
+        while names and (named := [each for each in body if isinstance(each, _DEFINITIONS) and each.name == names[0]]):
+            node, body, names = named[-1], named[-1].body, names[1:]
+        if node is None:
+            return None
+        node.name, ids = "::".join(names), []
+        for call in (each for top in node.decorator_list for each in ast.walk(top) if isinstance(each, ast.Call)):
+            ids += [ast.dump(each) for each in call.keywords if each.arg in ("id", "ids")]
+            call.keywords = [each for each in call.keywords if each.arg not in ("id", "ids")]
+        return cls(ast.dump(node), ids, parameters)
+
+
+def _has_same_code(
+    old: Listed, new: Listed, source: bytes | None, repository: Repository, path: str, start: str
+) -> bool:
+    """Its baseline may outlive the old test, so that is taken from the last version up to `start` that had it."""
+    if (now := _Definition.of(new.test, source)) is None:
+        return False
+    for version in repository.read([each.after for each in repository.changes_to(path, start) if each.after]):
+        was = _Definition.of(old.test, version)
+        # Under the same `ids`, another id stands for other parameters.
+        if was and (was.parameters == now.parameters or (was.code, was.ids) != (now.code, now.ids)):
+            return was.code == now.code
+    return False
+
+
+@dataclass(frozen=True)
+class TwoCommits:
+    repository: Repository
+    root: str
+    """The rootdir, from the top of the repository."""
+    old: str
+    new: str
+
+    def _path(self, each: Listed) -> str:
+        return str(PurePosixPath(self.root, _file(each)))
+
+    def is_same_file(self, old: Listed, new: Listed) -> bool:
+        return _are_similar(*self.repository.read([f"{self.old}:{self._path(old)}", f"{self.new}:{self._path(new)}"]))
+
+    def is_same_code(self, old: Listed, new: Listed) -> bool:
+        (source,) = self.repository.read([f"{self.new}:{self._path(new)}"])
+        return _has_same_code(old, new, source, self.repository, self._path(new), self.old)
+
+
+@dataclass(frozen=True)
+class WorkingTree:
+    """The old test is read from `commit`, or else from the last that had it."""
+
+    project: Project
+    root: Path
+    commit: str | None = None
+
+    def is_same_file(self, old: Listed, new: Listed) -> bool:
+        """With no git, the two must have one name."""
+        repository, old_path = self.project.repository, self.project.relative(self.root / _file(old))
+        if (self.root / _file(old)).exists():
             return False
         if isinstance(repository, Repository) and old_path:
             with contextlib.suppress(GitError, OSError):
                 last = repository.last_to_change(old_path)
-                places = [commit] if commit else ["HEAD", *([f"{last[0]}^"] if last else [])]
-                if old := next(filter(None, repository.read([f"{each}:{old_path}" for each in places])), None):
-                    return are_similar(old, (root / file).read_bytes())
-        return PurePosixPath(_file(orphan)).name == PurePosixPath(file).name
+                places = [self.commit] if self.commit else ["HEAD", *([f"{last[0]}^"] if last else [])]
+                if source := next(filter(None, repository.read([f"{each}:{old_path}" for each in places])), None):
+                    return _are_similar(source, (self.root / _file(new)).read_bytes())
+        return PurePosixPath(_file(old)).name == PurePosixPath(_file(new)).name
 
-    return was_renamed
+    def is_same_code(self, old: Listed, new: Listed) -> bool:
+        repository, file = self.project.repository, self.root / _file(new)
+        if isinstance(repository, Repository) and (path := self.project.relative(file)):
+            with contextlib.suppress(GitError, OSError):
+                return _has_same_code(old, new, file.read_bytes(), repository, path, self.commit or "HEAD")
+        return False

@@ -94,8 +94,8 @@ def _before_a_move(slot: Slot, new: Side, shelf: Shelf) -> list[Path]:
     orphans = [each for each in shelf.baselines_in(slot.folder) if slot.is_gone(each.test)]
     if not orphans:
         return []
-    was_renamed = moves.renamed_to(slot.test.partition("::")[0], shelf.revisions(slot.root).project, slot.root)
-    return [each.path for each in moves.likeliest(slot.listed(new), orphans, was_renamed)]
+    sources = moves.WorkingTree(shelf.revisions(slot.root).project, slot.root)
+    return [each.path for each in moves.likeliest(slot.listed(new), orphans, sources)]
 
 
 def from_stored(source: Stored, slot: Slot, new: Whole, shelf: Shelf) -> list[Recorded | Unrecorded]:

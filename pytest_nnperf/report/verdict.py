@@ -200,7 +200,8 @@ def accepted_blocks(record: Record, limit: int | None, hint: str = "") -> list[B
             block, rows=[{**row, "verdict": "accepted"} if row["name"] in names else row for row in block.rows]
         )
 
-    blocks = [Text(accepted_line(record), "heading"), *map(as_accepted, verdict_blocks(rows, limit, hint))]
+    blocks: list[Block] = [Text(accepted_line(record), "heading"), *([Text(base.note)] if base.note else [])]
+    blocks += map(as_accepted, verdict_blocks(rows, limit, hint))
     if "accepted" in record.comparison.fail_on:
         blocks.append(Text("That fails, since fail_on has 'accepted'. Undo it, or name a later revision in `against`."))
     return blocks
@@ -209,9 +210,8 @@ def accepted_blocks(record: Record, limit: int | None, hint: str = "") -> list[B
 def record_blocks(record: Record, limit: int | None, hint: str = "", *, in_full: bool = False) -> list[Block]:
     """Its own verdict comes first if it is a failure, and otherwise what it has accepted."""
     own = verdict_blocks(record.comparison, limit, hint, record.accept, in_full=in_full)
-    own += [Text(record.base.note)] if record.base and record.base.note else []
     if not (accepted := accepted_blocks(record, limit, hint)):
-        return own
+        return [*own, Text(record.base.note)] if record.base and record.base.note else own
     return (
         [*accepted, Text("Against its own baseline", "heading"), *own]
         if record.comparison.passed

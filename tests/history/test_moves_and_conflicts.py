@@ -1,11 +1,15 @@
 """An update says what it accepts, also of a test that moved and of a baseline in conflict."""
 
 import contextlib
+import json
 import re
 import shutil
 
 import pytest
 
+from pytest_nnperf.references import moves
+from pytest_nnperf.references.baseline.store import Listed
+from pytest_nnperf.references.code.project import Project
 from tests.history.conftest import accept, widened
 from tests.repos import ANSWER
 
@@ -77,6 +81,61 @@ def test_a_moved_call_is_timed_against_the_test_that_it_was(repo, with_its_basel
     repo.write("lib.py", ANSWER.format(2))
     repo.commit()
     assert repo.check().verdicts["parity"] == "fail"
+
+
+@pytest.mark.parametrize("called", ["answer", "other"])
+def test_a_call_with_no_ops_is_followed_only_if_its_test_has_the_same_code(repo, cli, called):
+    repo.write("lib.py", ANSWER.format(1) + "def other():\n    return 2\n")
+    repo.project.test("import lib\ndef test_model(nnperf): nnperf(lib.answer)")
+    start = repo.record()
+    repo.project.test(f"import lib\ndef test_next(nnperf):\n    nnperf(lib.{called})  # A comment.")
+    repo.commit()
+    is_renamed = called == "answer"
+    assert ("moved from" in repo.project.record("--nnperf-prune").words) == is_renamed
+    repo.commit()
+    result = repo.check(f"--nnperf-against={start}", "--nnperf-fail-on=accepted")
+    diffed = cli("diff", start, "HEAD", "--no-timing", "--format", "json")[1]
+    lists = ([], []) if is_renamed else (["test_it.py::test_next"], ["test_it.py::test_model"])
+    assert result.ret == 0
+    for report in (result.report, json.loads(diffed)):
+        assert (report["new_tests"], report["removed_tests"]) == lists
+    for text in (result.words, cli("diff", start, "HEAD", "--no-timing")[1], cli("log")[1]):
+        assert ("was test_it.py::test_model" in " ".join(text.split())) == is_renamed
+
+
+PARAMETRISED = "@mark.parametrize('f', CASES{})\ndef test_{}(nnperf, f): nnperf(f)"
+
+
+@pytest.mark.parametrize(
+    ("source", "test", "is_followed"),
+    [
+        (PARAMETRISED.format("", "b"), "test_b[x]", True),
+        (PARAMETRISED.format("", "b"), "test_b[y]", False),
+        (PARAMETRISED.format("", "a"), "test_a[y]", False),
+        (PARAMETRISED.format(", ids=['y']", "a"), "test_a[y]", True),
+        ("class TestIt:\n  " + PARAMETRISED.format("", "a").replace("\n", "\n  "), "TestIt::test_a[x]", True),
+        ("def test_b(", "test_b[x]", False),
+    ],
+)
+def test_what_counts_as_the_same_code(repo, source, test, is_followed):
+    repo.write("test_it.py", PARAMETRISED.format("", "a"))
+    start = repo.commit()
+    repo.write("test_it.py", source)
+    end, project = repo.commit(), Project.around(repo.path)
+    old, new = (
+        Listed(repo.path, f"test_it.py::{each}", None, None, "", None, [], False) for each in ("test_a[x]", test)
+    )
+    for sources in (moves.WorkingTree(project, repo.path), moves.TwoCommits(project.repository, ".", start, end)):
+        assert moves.likeliest(new, [old], sources) == [old] * is_followed
+
+
+@pytest.mark.parametrize("flag", ["--nnperf-fail-on=accepted", "--nnperf-fail-on=stale", "--nnperf-baseline=false"])
+def test_a_regression_under_another_name_says_which(graph, flag):
+    start = graph.git("rev-parse", "HEAD")
+    graph.git("mv", "test_it.py", "test_moved.py")
+    accept(graph, 128)
+    words = graph.check(f"--nnperf-against={start}", flag).words
+    assert "it was test_it.py::test_model, and" in words and "NnperfWarning" not in words
 
 
 @pytest.mark.parametrize("state", ["merging", "rebasing", "committed", "no git"])

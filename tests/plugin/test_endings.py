@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 
@@ -25,7 +26,10 @@ def test_a_signal_leaves_no_copy_of_the_weights(project, tmp_path, name):
     project.test("import onnx\ndef test_model(nnperf): nnperf(onnx.load('model.onnx'), runs=10**8)")
     command = [sys.executable, "-m", "pytest", "--nnperf-update"]
     environment = os.environ | {"TMPDIR": str(tmp_path)}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, start_new_session=True) as run:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background job ignores it.
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.DEVNULL, start_new_session=True, preexec_fn=heed
+    ) as run:
         wait_until(lambda: list(tmp_path.rglob("*.onnx")))
         os.killpg(run.pid, getattr(signal, name))
     wait_until(lambda: not list(tmp_path.glob("nnperf-*")))

@@ -100,6 +100,10 @@ class Baseline:
     """The others. In the file, each has its ops, and those keys in which it differs."""
 
     @property
+    def title(self) -> str:
+        return self.test if self.name is None else f"{self.test} ({self.name})"
+
+    @property
     def every_part(self) -> tuple[Baseline, ...]:
         """The file's own comes last."""
         return (*self.parts, replace(self, parts=()))
