@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +24,7 @@ from ..subjects.base import RunnerError, Side, Whole
 from ..subjects.call.hosted import NO_SUCH_TEST, Origin
 
 _PURPOSE = "against"
+_NO_SUCH_CALL = "the test ended without that call"
 
 
 class Found(NamedTuple):
@@ -45,27 +47,51 @@ def baselines_at(revisions: Revisions, commit: str, folder: Path) -> list[Listed
     return [] if inside is None else list(stored.listed_in(revisions.repository(_PURPOSE), commit, inside))
 
 
-def _stored_at(revisions: Revisions, commit: str, slot: Slot, new: Side) -> Stored | None:
+def _other_models(slot: Slot, measured: Sequence[str | None], shelf: Shelf) -> list[Listed]:
+    """The test has not ended, so they are known by their baselines. One that it no longer names is stale."""
+    source = ""
+    with contextlib.suppress(OSError):
+        source = (slot.root / slot.test.partition("::")[0]).read_text("utf-8", "replace")
+
+    def is_used(name: str | None) -> bool:
+        return name in measured or (name is not None and any(f"{mark}{name}{mark}" in source for mark in "'\""))
+
+    ours = (each for each in shelf.baselines_in(slot.folder) if each.test == slot.test)
+    return [each for each in ours if each.name != slot.name and is_used(each.name)]
+
+
+def _stored_at(commit: str, slot: Slot, new: Side, measured: Sequence[str | None], shelf: Shelf) -> Stored | None:
     """Raises ValueError if there is one, and it cannot be used."""
+    revisions = shelf.revisions(slot.root)
     project, repository = revisions.project, revisions.repository(_PURPOSE)
     path = project.relative(slot.path)
     if path is None:
         return None
     if found := stored.in_commit(repository, commit, path):
         return found
-    orphans = (each for each in baselines_at(revisions, commit, slot.folder) if slot.is_gone(each.test))
-    candidates = moves.likeliest(slot.listed(new), orphans, moves.WorkingTree(project, slot.root, commit))
+    wanted, olds = slot.listed(new), baselines_at(revisions, commit, slot.folder)
+    only = moves.only_model(wanted, olds, [wanted, *_other_models(slot, measured, shelf)])
+    if only and only.name not in measured:
+        candidates = [only]
+    else:
+        orphans = (each for each in olds if slot.is_gone(each.test))
+        candidates = moves.likeliest(wanted, orphans, moves.WorkingTree(project, slot.root, commit))
     if len(candidates) > 1:
         raise ValueError(f"it may have been any of {some_of([each.test for each in candidates])}")
     return stored.in_commit(repository, commit, project.relative(candidates[0].path) or "") if candidates else None
 
 
-def find(revision: str, slot: Slot, new: Whole, origin: Callable[[], Origin], shelf: Shelf) -> Found:
-    """From the baseline there or, if there is none or `parity` needs the real model, by running the test there."""
+def find(
+    revision: str, slot: Slot, new: Whole, measured: Sequence[str | None], origin: Callable[[], Origin], shelf: Shelf
+) -> Found:
+    """From the baseline there or, if there is none or `parity` needs the real model, by running the test there.
+
+    `measured` has the names of the test's earlier calls of the fixture.
+    """
     revisions, settings = shelf.revisions(slot.root), new.parts[0].subject.settings
     base = Base(revision, merge_base(revisions, revision))
     try:
-        old = _stored_at(revisions, base.commit, slot, new.main)
+        old = _stored_at(base.commit, slot, new.main, measured, shelf)
     except ValueError as error:
         old, base = None, replace(base, note=f"Its baseline at {revision} cannot be used: {error}.")
     if old:
@@ -80,16 +106,25 @@ def find(revision: str, slot: Slot, new: Whole, origin: Callable[[], Origin], sh
     lacking = Found(replace(base, is_new=True, note="") if old or not base.note else base)
     if not (file and revisions.repository(_PURPOSE).object_at(base.commit, file)):
         return lacking
-    try:
-        checkout, label = revisions.checkout(base.commit), base.commit[:SHORT]
-        there = revisions.in_checkout(origin().of_test(test, name), checkout)
-        captured = capture.take(there, label, settings, revisions)
-        olds = capture.as_whole(captured, there, label, settings, revisions).parts
-    except (RunnerError, GitError) as error:
-        if NO_SUCH_TEST in str(error):
-            return lacking
-        return Found(replace(base, note=f"It was not compared with {revision}. {error}"))
-    return Found(replace(base, test=test), Other.for_parts(olds, new, is_revision=True, notes=tuple(checkout.notes)))
+    # Only a first call can go without a name. Where the test has baselines, they have told what became of that one.
+    may_be_newly_named = not (old or measured or name is None) and all(
+        each.test != test for each in baselines_at(revisions, base.commit, slot.folder)
+    )
+    for then in (name, None) if may_be_newly_named else (name,):
+        try:
+            checkout, label = revisions.checkout(base.commit), base.commit[:SHORT]
+            there = revisions.in_checkout(origin().of_test(test, then), checkout)
+            captured = capture.take(there, label, settings, revisions)
+            olds = capture.as_whole(captured, there, label, settings, revisions).parts
+        except (RunnerError, GitError) as error:
+            if NO_SUCH_TEST in str(error):
+                break
+            if _NO_SUCH_CALL in str(error):
+                continue
+            return Found(replace(base, note=f"It was not compared with {revision}. {error}"))
+        base = replace(base, test=test, note=base.note if then == name else moves.note(revision, test))
+        return Found(base, Other.for_parts(olds, new, is_revision=True, notes=tuple(checkout.notes)))
+    return lacking
 
 
 def accepted(own: Comparison | None, base: Base) -> tuple[Check, ...]:

@@ -83,7 +83,9 @@ def of_revisions(place: Place, old: str, new: str, timed: bool, progress: Progre
     sources = moves.TwoCommits(repository, root, old_commit, new_commit)
 
     def earlier(wanted: Listed) -> Listed | None:
-        found = [olds[wanted.path]] if wanted.path in olds else moves.likeliest(wanted, orphans.values(), sources)
+        if same := olds.get(wanted.path) or moves.only_model(wanted, olds.values(), news.values()):
+            return same
+        found = moves.likeliest(wanted, orphans.values(), sources)
         return found[0] if len(found) == 1 else None
 
     def read(commit: str, listed: Listed) -> Stored:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -10,7 +11,7 @@ from ..core.results import Op, Result
 from ..core.settings import Settings
 from ..gate import counts
 from ..gate.diff.changes import op_diff
-from ..references import moves
+from ..references import moves, stored
 from ..references.baseline import document, store
 from ..references.baseline.document import Baseline
 from ..references.code.checkout import without_lfs
@@ -41,6 +42,11 @@ def _moved_from(repository: Repository, added: Change, root: str) -> tuple[str, 
         return None
     sources = moves.TwoCommits(repository, root, commit.parents[0], commit.id)
     found = moves.likeliest(wanted, filter(None, orphans), sources)
+    if any(each and each.test == wanted.test for each in orphans):
+        folder = posixpath.dirname(added.path)
+        olds, news = (stored.listed_in(repository, each, folder) for each in (commit.parents[0], commit.id))
+        only = moves.only_model(wanted, olds, news)
+        found = [only] if only else found
     path = found[0].path.relative_to(repository.top).as_posix() if len(found) == 1 else None
     return (path, removed[path]) if path else None
 

@@ -7,6 +7,7 @@ import contextlib
 import os
 import shutil
 import warnings
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -92,7 +93,7 @@ class RunLog:
             self._write_baselines(attempts)
         self._warn_of_gaps()
         if mode.timed and mode.settings.against:
-            self._find_removed(mode.settings.against)
+            self._find_removed(mode.settings.against, attempts)
         if mode.timed or mode.prune:
             self._find_stale(attempts, self._collected.is_partial(session, exitstatus))
         is_finished = exitstatus in ORDINARY_ENDS and len(attempts) >= session.testscollected
@@ -162,17 +163,24 @@ class RunLog:
     def _new(self) -> list[str]:
         return [record.title for record in self._records if record.base and record.base.is_new]
 
-    def _find_removed(self, revision: str) -> None:
+    def _find_removed(self, revision: str, attempts: list[Attempt]) -> None:
         from ..history import against
 
-        root, moved = self._config.rootpath, {record.base.test for record in self._records if record.base}
+        root, judged = self._config.rootpath, {record.base.test for record in self._records if record.base}
+        passed = (each.payload for each in attempts if each.outcome == "passed" and each.ran_whole)
+        measured = {payload.test: [each.record.name for each in payload.entries] for payload in passed}
         revisions, folder = self._mode.shelf.revisions(root), root / self._mode.settings.baseline_dir
         with contextlib.suppress(NnperfError):  # Each test has told of it.
             earlier = against.baselines_at(revisions, against.merge_base(revisions, revision), folder)
-            ours = (each for each in earlier if each.project == naming.project_of(root, folder))
-            self._removed = [
-                each.title for each in ours if each.test not in moved and self._collected.is_gone(each.test)
-            ]
+            ours = [each for each in earlier if each.project == naming.project_of(root, folder)]
+            models = Counter(each.test for each in ours)
+
+            def is_removed(test: str, name: str | None) -> bool:
+                if test in measured:
+                    return name not in measured[test] and not (test in judged and models[test] == 1)
+                return test not in judged and self._collected.is_gone(test)
+
+            self._removed = [each.title for each in ours if is_removed(each.test, each.name)]
 
     def _find_stale(self, attempts: list[Attempt], is_partial: bool) -> None:
         mode, root = self._mode, self._config.rootpath

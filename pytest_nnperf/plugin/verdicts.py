@@ -30,6 +30,7 @@ from .flags import COLLECTED, MODE
 from .outcome import STATE, Entry, identify, relative_file
 
 if TYPE_CHECKING:
+    from ..history.against import Found
     from ..subjects.call.hosted import Origin
 
 
@@ -142,12 +143,18 @@ class Verdicts:
             told.append(f"against {label} it accepts {update.summary(moved) or 'no change'}")
         return told or ["nothing was compared, as the old baseline cannot be read"]
 
+    def _at_base(self, revision: str, new: Whole) -> Found:
+        from ..history import against
+
+        measured = [each.record.name for each in self._item.stash[STATE].entries]
+        return against.find(revision, self._slot, new, measured, self._origin, self._mode.shelf)
+
     def _with_base(self, entry: Entry, found: Findings, new: Whole) -> Entry:
         if not self._settings.against:
             return entry
         from ..history import against
 
-        base, references = against.find(self._settings.against, self._slot, new, self._origin, self._mode.shelf)
+        base, references = self._at_base(self._settings.against, new)
         own = found.comparison
         baselines = [each.baseline for each in references if isinstance(each, Recorded)]
         if baselines == [each.situation.baseline for each in found.parts] and not new.main.subject.is_call:
@@ -164,9 +171,7 @@ class Verdicts:
         """Nothing can accept a change then, so the merge base, if one is named, is what the test must pass against."""
         if not self._settings.against:
             return self._entry(self._check(new, None).comparison)
-        from ..history import against
-
-        base, references = against.find(self._settings.against, self._slot, new, self._origin, self._mode.shelf)
+        base, references = self._at_base(self._settings.against, new)
         comparison = self._check(new, references).comparison
         if references and base.note:  # On a base with no comparison, it would be a warning that none was made.
             comparison, base = replace(comparison, notes=(base.note, *comparison.notes)), replace(base, note="")

@@ -55,6 +55,15 @@ def likeliest(wanted: Listed, orphans: Iterable[Listed], sources: Sources) -> li
     return _narrowed(found, wanted, _within_file, lambda each: each.weights_sha256, _file, lambda each: each.name)
 
 
+def only_model(wanted: Listed, olds: Iterable[Listed], news: Iterable[Listed]) -> Listed | None:
+    """The one model that its test had, if that is gone and this has taken its place."""
+    before, after = ([each for each in side if each.test == wanted.test] for side in (olds, news))
+    if len(before) != 1 or any(each.name == before[0].name for each in after):
+        return None
+    heirs = _narrowed(after, before[0], lambda each: each.graph_sha256, lambda each: each.inputs)
+    return before[0] if wanted in heirs else None
+
+
 def note(revision: str, title: str) -> str:
     return f"At {revision} it was {title}, and it is judged against that."
 

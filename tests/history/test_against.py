@@ -1,11 +1,12 @@
 """`--nnperf-against`: a pull request beside its merge base."""
 
+import json
 import shutil
 
 import pytest
 
 from tests.history.conftest import accept, clone_shallowly, move_below_the_top, widened
-from tests.repos import ANSWER
+from tests.repos import ANSWER, TEST_OF_ANSWER
 
 AGAINST = "--nnperf-against=main"
 
@@ -115,6 +116,57 @@ def test_new_and_removed_tests_are_listed_and_a_renamed_one_is_neither(graph):
         ["test_it.py::test_gone"],
     )
     assert "new test: test_it.py::test_fresh removed test: test_it.py::test_gone" in result.words
+
+
+def calls(*models):
+    """Each is a file's stem and a name."""
+    return "def test_model(nnperf):\n" + "".join(f"    nnperf('{file}.onnx', name={name!r})\n" for file, name in models)
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, "enc"), ("enc", None), ("enc", "encoder")])
+def test_a_tests_only_model_is_followed_through_a_change_of_name(graph, cli, before, after):
+    graph.project.test(calls(("model", before)))
+    start = graph.record("--nnperf-prune")
+    graph.project.test(calls(("model", after)))
+    graph.project.save(widened(128))
+    graph.record()
+    result = graph.check(f"--nnperf-against={start}")
+    assert "flops" in accepted(result) and "it was test_it.py::test_model" in result.words
+    assert (result.report["new_tests"], result.report["removed_tests"]) == ([], [])
+    graph.git("reset", "--soft", start)
+    graph.record("--nnperf-prune")
+    assert cli("diff", start, "HEAD", "--no-timing")[0] == 1
+    assert "flops +100.0%" in cli("log")[1]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "new", "removed"),
+    [
+        ([("model", "a")], [("wide", "b"), ("model", "a")], ["b"], []),
+        ([("model", None)], [("model", None), ("wide", "b")], ["b"], []),
+        ([("model", None)], [("wide", "b"), ("model", "a")], ["b"], []),
+        ([("model", "a"), ("model", "b")], [("model", "a"), ("wide", "c")], ["c"], ["b"]),
+    ],
+    ids=["put first", "put last", "beside the newly named", "one of two"],
+)
+def test_another_model_of_a_test_is_new(graph, cli, before, after, new, removed):
+    graph.project.save(widened(128), "wide.onnx")
+    graph.project.test(calls(*before))
+    start = graph.record("--nnperf-prune")
+    graph.project.test(calls(*after))
+    graph.record("--nnperf-prune")
+    result = graph.check(f"--nnperf-against={start}", "--nnperf-fail-on=accepted")
+    assert result.ret == 0 and "NnperfWarning" not in result.words
+    for report in (result.report, json.loads(cli("diff", start, "HEAD", "--no-timing", "--format", "json")[1])):
+        for key, names in (("new_tests", new), ("removed_tests", removed)):
+            assert report[key] == [f"test_it.py::test_model ({name})" for name in names]
+
+
+def test_with_no_baselines_a_first_call_that_gains_a_name_is_still_judged(repo):
+    start = repo.commit()
+    repo.write("lib.py", ANSWER.format(2))
+    repo.project.test(TEST_OF_ANSWER.replace("(answer)", "(answer, name='a')"))
+    assert repo.check(f"--nnperf-against={start}", "--nnperf-baseline=false").verdicts["parity"] == "fail"
 
 
 def test_a_test_that_does_not_run_there_is_no_silent_pass(repo):
