@@ -70,20 +70,27 @@ def of_files(place: Place, old: Path, new: Path, timed: bool, progress: Progress
     return _compare(place, sides, timed, progress)
 
 
+def _baselines(place: Place, commit: str) -> dict[Path, Listed]:
+    """By their paths within the folder, which may have moved."""
+    repository = place.revisions.repository(_PURPOSE)
+    for folder in (place.folder_at(commit), place.folder):
+        listed = stored.listed_in(repository, commit, folder)
+        if found := {each.path.relative_to(repository.top / folder): each for each in listed}:
+            break
+    return found
+
+
 def of_revisions(place: Place, old: str, new: str, timed: bool, progress: Progress) -> Run:
     revisions = place.revisions
     repository, root = revisions.repository(_PURPOSE), revisions.project.relative(place.root) or "."
     old_commit, new_commit = (revisions.commit(each, _PURPOSE) for each in (old, new))
-    olds, news = (
-        {each.path: each for each in stored.listed_in(repository, commit, place.folder)}
-        for commit in (old_commit, new_commit)
-    )
+    olds, news = (_baselines(place, commit) for commit in (old_commit, new_commit))
     place.selected([*olds.values(), *news.values()])
-    orphans, run = {path: each for path, each in olds.items() if path not in news}, Run()
+    orphans, run = {each.path: each for path, each in olds.items() if path not in news}, Run()
     sources = moves.TwoCommits(repository, root, old_commit, new_commit)
 
-    def earlier(wanted: Listed) -> Listed | None:
-        if same := olds.get(wanted.path) or moves.only_model(wanted, olds.values(), news.values()):
+    def earlier(path: Path, wanted: Listed) -> Listed | None:
+        if same := olds.get(path) or moves.only_model(wanted, olds.values(), news.values()):
             return same
         found = moves.likeliest(wanted, orphans.values(), sources)
         return found[0] if len(found) == 1 else None
@@ -93,8 +100,10 @@ def of_revisions(place: Place, old: str, new: str, timed: bool, progress: Progre
         assert found
         return found
 
-    for after in (each for each in news.values() if place.selects(each.test)):
-        if (before := earlier(after)) is None:
+    for path, after in news.items():
+        if not place.selects(after.test):
+            continue
+        if (before := earlier(path, after)) is None:
             run.new_tests.append(after.title)
             continue
         orphans.pop(before.path, None)

@@ -82,6 +82,21 @@ class Place:
             )
         return inside
 
+    def folder_at(self, commit: str) -> str:
+        """As that commit's pyproject.toml has it. It is today's if a flag gives it, or the file does not tell."""
+        import tomli
+
+        project = self.revisions.project
+        if any(flag.startswith("--nnperf-baseline-dir=") for flag in self.flags):
+            return self.folder
+        paths = filter(None, (project.relative(each / "pyproject.toml") for each in (self.root, *self.root.parents)))
+        contents = self.revisions.repository("A revision").read([f"{commit}:{path}" for path in paths])
+        with contextlib.suppress(StopIteration, ValueError, AttributeError, TypeError, RecursionError):
+            tools = tomli.loads(next(each for each in contents if each is not None).decode("utf-8-sig")).get("tool", {})
+            folder = tools.get("nnperf", {}).get("baseline_dir", Settings().baseline_dir)
+            return project.relative(self.root / folder) or self.folder
+        return self.folder
+
     def selects(self, test: str) -> bool:
         return self.test in (None, test) or test.startswith(tuple(f"{self.test}{mark}" for mark in ("/", "::", "[")))
 

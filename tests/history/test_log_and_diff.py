@@ -97,6 +97,16 @@ def test_diff_of_two_revisions_of_a_call_runs_both(repo, cli):
     assert code == 1 and "answer (lib.py:2)" in out
 
 
+def test_diff_reads_each_revisions_baselines_from_its_own_folder(graph, cli):
+    graph.project.configure("baseline_dir = 'perf'")
+    graph.git("mv", "baselines", "perf")
+    accept(graph, 128)
+    assert "flops" in failures(cli, "HEAD~", "HEAD", "--no-timing")
+    assert "1 new test" in cli("diff", "HEAD~", "HEAD", "--baseline-dir=perf")[1]
+    graph.git("switch", "--quiet", "--detach", "HEAD~")
+    assert "latency" in failures(cli, "HEAD", "main")
+
+
 def failures(cli, *revisions):
     code, out, errors = cli("diff", *revisions, "--format", "json")
     (test,) = json.loads(out)["tests"]
