@@ -100,7 +100,9 @@ def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:
         changes = len(comparison.op_diff)
         reasons.append(f"{plural(changes, 'op')} changed" if changes else "the graph changed")
     elif any(check.metric != "drift" and check.moved for check in comparison.checks):
-        reasons.append("the same graph runs differently")
+        is_edited = old.code and not isinstance(reference.old, SameCode)
+        same = "code" if old.code else "graph"
+        reasons.append("the code changed" if is_edited else f"the same {same} runs differently")
     elif old.twin == "exact" and old.weights_sha256 != new.weights_sha256:
         reasons.append("new weights")
     elif old.code and not _is_as_fast_as_recorded(finding):

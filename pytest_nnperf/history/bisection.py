@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 from ..core.checks import FAIL, INCONCLUSIVE, Comparison
 from ..core.errors import NnperfError
 from ..core.progress import Progress
-from ..references import moves
+from ..references import moves, stored
 from ..references.baseline import naming
 from ..references.baseline.document import Baseline
 from ..references.code.git import FETCH, Commit, GitError
 from ..report.culprit import Culprit, Step
-from ..subjects.base import Whole
-from ..subjects.call.hosted import FIRST_CALL
+from ..subjects.base import RunnerError, Whole
+from ..subjects.call.hosted import FIRST_CALL, NO_SUCH_TEST
 from .place import Place
 from .sides import Sides, judge
 from .versions import versions
@@ -108,6 +108,18 @@ def _names(place: Place, test: str, name: str | None, bad: str, good: str) -> li
     return list(dict.fromkeys(names))
 
 
+def _how_to_name(place: Place, test: str, commit: str) -> str:
+    """A parametrised test's baselines tell its ids."""
+    recorded: list[str] = []
+    with contextlib.suppress(NnperfError):
+        listed = stored.listed_in(place.revisions.repository(_PURPOSE), commit, place.folder_at(commit))
+        recorded = [each.test for each in listed]
+    function = test.partition("[")[0]
+    if ids := dict.fromkeys(each.removeprefix(function) for each in recorded if each.startswith(f"{function}[")):
+        return f"End its name with one of its ids: {', '.join(ids)}."
+    return "Name it as `pytest --collect-only -q` does, with its [id] if it has parameters."
+
+
 def bisect(place: Place, name: str | None, good: str, bad: str, progress: Progress) -> Culprit:
     revisions, test = place.revisions, place.test
     if not test or "::" not in test:
@@ -135,7 +147,13 @@ def bisect(place: Place, name: str | None, good: str, bad: str, progress: Progre
     def between(first: str, last: str) -> list[Commit]:
         return repository.commits("--first-parent", last, f"^{first}")[::-1]
 
-    side_at(end), side_at(start)  # Neither can be skipped. The bad one comes first, since its settings judge.
+    try:
+        side_at(end)  # Neither can be skipped. The bad one comes first, since its settings judge.
+    except RunnerError as error:
+        if NO_SUCH_TEST not in str(error):
+            raise
+        raise NnperfError(f"{error} {_how_to_name(place, test, end.id)}") from None
+    side_at(start)
     search = Search(start, compare, between, lambda commit: repository.commits("-1", commit.parents[0])[0])
     step = search.look_at(end)
     if step.comparison is None:

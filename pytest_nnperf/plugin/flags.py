@@ -64,6 +64,11 @@ class Mode:
     def asked(self) -> bool:
         return bool(self.timed or self.prune or self.reports or self._flags)
 
+    @property
+    def asks_to_fail_on_accepted(self) -> bool:
+        """By a flag. In pyproject.toml it may be meant for CI alone."""
+        return "fail_on" in self._flags and "accepted" in Settings().with_flags(self._flags, _flag).fail_on
+
     @cached_property
     def settings(self) -> Settings:
         return project_settings(self._root).with_flags(self._flags, _flag)

@@ -128,8 +128,12 @@ class RunLog:
             self._problems.append(str(error))
 
     def _warn_of_gaps(self) -> None:
-        if self._mode.timed and not self._records:
+        if self._mode.timed and not (self._records or self._errors):
             self._warn("--nnperf was given, but no test measured a model. Call the nnperf fixture in a test.")
+        if self._mode.asks_to_fail_on_accepted and not (
+            self._mode.settings.against or any(record.base for record in self._records)
+        ):
+            self._warn("--nnperf-fail-on=accepted does nothing without a revision. Add --nnperf-against=origin/main.")
         root, tests = self._config.rootpath, [*(record.location for record in self._records), *self._errors]
         for message in (
             unread_settings(root, {(root / test.partition(":")[0]).parent for test in tests}) if tests else ()

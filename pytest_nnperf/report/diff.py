@@ -151,7 +151,9 @@ def _explained(comparison: Comparison, shown: Sequence[OpChange]) -> str:
         return ""
     share = delta / (new - old)
     amount = "all" if share >= 0.995 else f"{share:.0%}" if share >= 0.005 else "none"
-    return f"That explains {amount} of the change in {_NOUNS[field]}."
+    is_watched = op_field == metrics.TIME.op_field and any(change.op.kind == "python" for change in shown)
+    caveat = " Python functions are timed while watched, so their rows run high." if is_watched else ""
+    return f"That explains {amount} of the change in {_NOUNS[field]}.{caveat}"
 
 
 def edit_blocks(comparison: Comparison, limit: int | None, hint: str = "") -> list[Block]:

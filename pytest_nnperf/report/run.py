@@ -106,6 +106,8 @@ def _with_row_kinds(entry: dict[str, Any]) -> dict[str, Any]:
 def parse(content: bytes) -> Run:
     """Raises ValueError with the cause."""
     data = parse_json(content)
+    if isinstance(data, dict) and "graph_sha256" in data:
+        raise ValueError("it is a baseline, which `nnperf diff` compares with another, and not a report")
     version = data.get("schema_version") if isinstance(data, dict) else None
     if isinstance(version, int) and version > SCHEMA_VERSION:
         raise ValueError(f"it is in format version {version}, from a newer pytest-nnperf; upgrade pytest-nnperf")
@@ -129,7 +131,7 @@ def read(paths: Iterable[Path]) -> Run:
             raise NnperfError(f"Could not read the report {path}: {error.strerror}. Check the path.") from None
         except ValueError as error:
             raise NnperfError(
-                f"The report {path} cannot be used: {error}. Write it with --nnperf-report=FILE.json."
+                f"The report {path} cannot be used: {error}. Write one with --nnperf-report=FILE.json."
             ) from None
         for record in part.records:
             timing = record.comparison.result.timing

@@ -182,7 +182,17 @@ def test_an_unknown_revision_is_named_and_never_taken_for_an_option(branch, revi
     result = branch.check(f"--nnperf-against={revision}")
     assert result.ret == 1
     assert f"git knows no revision {revision!r}" in result.words
+    assert "no test measured a model" not in result.words
     assert not (branch.path / "written").exists()
+
+
+def test_the_flag_to_fail_on_accepted_warns_if_there_is_no_revision(branch):
+    flag, warning = "--nnperf-fail-on=stale,accepted", "does nothing without a revision"
+    result = branch.check(flag)
+    assert result.ret == 0 and warning in result.words
+    assert warning not in branch.check(flag, AGAINST).words
+    branch.project.configure("fail_on = ['accepted']")
+    assert warning not in branch.check().words
 
 
 def test_a_shallow_clone_and_no_git_give_the_fix(branch, tmp_path, monkeypatch):

@@ -107,3 +107,14 @@ def test_a_call_with_no_baseline(repo, cli):
     culprit = repo.commit()
     repo.commit()
     assert bisect(cli, good)[1]["first_bad"] == culprit
+
+
+def test_a_parametrised_test_without_its_id_gets_the_ids(graph, cli):
+    graph.project.test(
+        "import pytest\n@pytest.mark.parametrize('n', 'ab')\ndef test_model(nnperf, n): nnperf('model.onnx')"
+    )
+    graph.commit()
+    assert "with its [id] if it has parameters" in " ".join(cli("bisect", TEST, "--good=HEAD~")[2].split())
+    graph.record()
+    code, _, errors = cli("bisect", TEST, "--good=HEAD~")
+    assert code == 2 and "one of its ids: [a], [b]." in " ".join(errors.split())

@@ -95,6 +95,7 @@ def test_diff_of_two_revisions_of_a_call_runs_both(repo, cli):
     repo.commit()
     code, out, _ = cli("diff", "HEAD~", "HEAD")
     assert code == 1 and "answer (lib.py:2)" in out
+    assert "Python functions are timed while watched" in " ".join(out.split())
 
 
 def test_diff_reads_each_revisions_baselines_from_its_own_folder(graph, cli):
@@ -179,6 +180,7 @@ BISECT = ("bisect", "test_it.py::test_model")
         (("diff", "a.json", "b.json"), "The baseline a.json was not found"),
         ((*BISECT, "--good=--output=written"), "--good: git knows no revision"),
         ((*BISECT, "--good=HEAD"), "HEAD does not come before HEAD"),
+        (("report", "baselines/test_it/test_model.json"), "it is a baseline"),
         (("bisect", "test_it.py", "--good=HEAD"), "Name one test"),
     ],
 )

@@ -24,6 +24,12 @@ def test_an_update_says_when_latency_was_not_compared(graph):
     assert "latency not compared" in graph.project.record("--nnperf-tolerance=latency=off").words
 
 
+def test_an_update_of_an_edited_function_says_that_its_code_changed(repo):
+    repo.record()
+    repo.write("lib.py", ANSWER.format(2))
+    assert re.search(r"recorded \S+: parity changed.*the code changed", repo.project.record().words)
+
+
 @pytest.mark.parametrize("how", ["git mv", "committed", "no git", "function", "one test alone"])
 def test_a_pure_move_passes_and_an_update_moves_the_files(graph, how):
     new, chosen = "test_moved/test_model", ()
