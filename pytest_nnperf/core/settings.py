@@ -129,7 +129,9 @@ class Settings:
         values = {}
         for name, value in given.items():
             if name not in HELP:
-                raise NnperfError(f"{origin}: unknown setting {name!r}. {suggest(name, HELP)}")
+                ours = _OF_GENERATE.get(name)
+                fix = f"For a generation, pass {ours} to nnperf.generate." if ours else suggest(name, HELP)
+                raise NnperfError(f"{origin}: unknown setting {name!r}. {fix}")
             if value is not None:
                 with _saying_what_is_expected(name):
                     values[name] = _PARSERS[name].parse(value, f"{origin}: {name}")
@@ -220,6 +222,8 @@ class Settings:
 
 
 _SETTINGS = {each.name: each.metadata for each in fields(Settings) if each.metadata}
+_OF_GENERATE = {"max_new_tokens": "new_tokens", "max_length": "new_tokens", "batch_size": "batch"}
+"""Our names for what other libraries' `generate` takes."""
 HELP: dict[str, str] = {name: about["help"] for name, about in _SETTINGS.items()}
 _PARSERS: dict[str, Parser] = {name: about["parser"] for name, about in _SETTINGS.items()}
 _COMMITTED = tuple(name for name, about in _SETTINGS.items() if about["committed"])

@@ -205,3 +205,8 @@ def test_the_cost_of_watching_is_taken_off_the_function_that_made_the_calls(monk
     with times.tracing():
         busy()
     assert times.spent_s()[busy.__code__] == pytest.approx(1 - 100 * 0.005)
+
+
+def test_an_error_in_setup_is_not_blamed_on_the_call():
+    with pytest.raises(NnperfError, match=r"(?s)The setup of sorted raised TypeError.*with no arguments"):
+        analyze(sorted, ([2, 1],), setup=lambda x: 1)

@@ -1,6 +1,7 @@
+import numpy as np
 import pytest
 
-from pytest_nnperf import analyze, generate
+from pytest_nnperf import NnperfError, analyze, generate
 from tests import decoders, needs
 from tests.decoders import cache_bytes, step_macs
 
@@ -41,6 +42,39 @@ def test_a_stock_causal_model_exports():
     assert without_rotary_angles(result) == step_macs(9, 9, logits=9)
 
 
+def test_a_compiled_model_counts_as_it_does_uncompiled():
+    import torch
+
+    models = decoders.llama(), torch.compile(decoders.llama(), backend="eager")
+    plain, compiled = (generate(each, prompt_tokens=4, new_tokens=1, timing=False).macs for each in models)
+    assert plain == compiled
+
+
+def test_too_many_tokens_name_the_limit():
+    import transformers
+
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_positions=8, n_embd=16, n_layer=1, n_head=2))
+    with pytest.raises(NnperfError, match="8 positions, and prompt_tokens and new_tokens need 9"):
+        generate(model, prompt_tokens=6, new_tokens=4, timing=False)
+
+
+@pytest.mark.parametrize("model", [decoders.llama, decoders.fused])
+def test_token_ids_as_inputs_point_to_prompt_tokens(model):
+    with pytest.raises(NnperfError, match="set its length with prompt_tokens"):
+        generate(model(), inputs=np.ones((1, 4), "i8"), timing=False)
+
+
+def test_the_names_of_other_libraries_lead_to_ours():
+    with pytest.raises(NnperfError, match="pass new_tokens to"):
+        generate(decoders.fused(), max_new_tokens=4)
+
+
+def test_beams_that_are_not_measured_get_a_note():
+    model = decoders.llama()
+    model.generation_config.num_beams = 4
+    assert "asks for 4 beams" in " ".join(generate(model, prompt_tokens=4, new_tokens=1, timing=False).notes)
+
+
 GENERATOR = """
 import torch, types
 class Outputs(dict):
@@ -70,3 +104,11 @@ def test_the_gate_reruns_the_old_code_of_each_phase(project, repo):
     result = project.check(apart=True)
     assert (result.verdicts["per_token"], result.verdicts["flops"]) == ("fail", "pass")
     assert result.verdicts["first_token"] != "fail"
+
+
+def test_a_larger_cache_fails(project, repo):
+    project.configure("tolerance = { latency = 'off', peak_rss_bytes = 'off' }")
+    project.test(GENERATOR.format(work=1))
+    repo.record(apart=True)
+    project.test(GENERATOR.format(work=1).replace("[past_key_values, x]", "[past_key_values, x, x]"))
+    assert project.check(apart=True).verdicts["kv_cache_bytes"] == "fail"

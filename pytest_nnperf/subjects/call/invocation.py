@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import NnperfError, brief
-from ...core.results import TensorInfo
+from ...core.results import Result, TensorInfo
 from ..paths import portable_path
 from . import values
 from .sources import Owner, owner_of
@@ -70,6 +70,15 @@ class Invocation:
         if self.setup:
             self.setup()
 
+    def completed(self, counts: Result) -> Result:
+        """The counts of the call just made, with what only it can know."""
+        return counts
+
+    def advice(self, error: BaseException, *, is_in_own_code: bool) -> str:
+        if isinstance(error, TypeError) and not is_in_own_code:
+            return "A tuple of inputs is passed by position, a dict by keyword, and anything else as one argument."
+        return "It is called many times: if a call uses something up, renew that in setup=."
+
     def __call__(self) -> Any:
         """A generator or a coroutine has done nothing yet, so it is run to its end."""
         result = self.function(*self.args, **self.kwargs)
@@ -89,7 +98,7 @@ class Invocation:
             except NnperfError:
                 raise
             except (Exception, SystemExit) as error:
-                raise NnperfError(_failure(self.name, error, root)) from error
+                raise NnperfError(_failure(self, error, root)) from error
 
     @contextlib.contextmanager
     def borrowed(self, threads: int) -> Iterator[None]:
@@ -132,16 +141,16 @@ def _awaited(pending: Any) -> Any:
     return asyncio.run(whole())
 
 
-def _failure(name: str, error: BaseException, root: Path) -> str:
+def _failure(call: Invocation, error: BaseException, root: Path) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     lines = [
         f"  {portable_path(frame.filename, root)}:{frame.lineno} in {frame.name}: {frame.line}"
         for frame in frames
         if owner_of(frame.filename) is Owner.PROJECT
     ]
-    fix = "It is called many times: if a call uses something up, renew that in setup=."
-    if isinstance(error, TypeError) and not lines:
-        fix = "A tuple of inputs is passed by position, a dict by keyword, and anything else as one argument."
+    name, fix = call.name, call.advice(error, is_in_own_code=bool(lines))
+    if any(frame.f_code is Invocation.prepare.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
+        name, fix = f"The setup of {name}", "It is called before each call, with no arguments."
     return "\n".join([f"{name} raised {type(error).__name__}: {brief(error)}", *lines[-5:], fix])
 
 

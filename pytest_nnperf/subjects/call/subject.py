@@ -69,11 +69,11 @@ class CallSubject(Call):
         recorder = self.files.recorder
         with case.running(self.settings.thread_count, recorder.root):
             self.files.findings = found = counting.count(case, recorder)
-        wanted = self.settings.device.lower().removesuffix(":0")
+        counts, wanted = case.completed(found.counts), self.settings.device.lower().removesuffix(":0")
         if case.is_module or wanted in ("auto", found.device):
-            return found.counts
+            return counts
         note = f"A call chooses its own device. {self.name} runs on {found.device}, although device is {wanted!r}."
-        return replace(found.counts, notes=(*found.counts.notes, note))
+        return replace(counts, notes=(*counts.notes, note))
 
     def revisions(self) -> dict[str, int]:
         graphs = self.files.recorder.graphs.subjects.values() if "onnxruntime" in self.runtime else ()

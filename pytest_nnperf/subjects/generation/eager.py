@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -51,7 +51,7 @@ class _Greedy(torch.nn.Module):  # type: ignore[misc]
         self.state: dict[str, Any] = {}
         self._prefilled: dict[str, Any] = {}
         self._done = 0
-        parameters = inspect.signature(model.forward).parameters
+        parameters = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), "past_key_values")
         self._options: dict[str, Any] = {
             "use_cache": getattr(getattr(model, "generation_config", None), "use_cache", None) is not False
@@ -116,6 +116,23 @@ class _Phase(Invocation):
     def prepare(self, *, is_recorded: bool = False) -> None:
         self.loop.prepare(self.args, is_recorded=is_recorded)
 
+    def completed(self, counts: Result) -> Result:
+        state = self.loop.state
+        cache = list(_tensors(state["cache"], set()))
+        logits = counts.outputs[0]._replace(name="logits", shape=tuple(state["logits"]))
+        infos = (values.describe(f"cache.{index}", each, is_input=False) for index, each in enumerate(cache))
+        counts = replace(counts, outputs=(logits, *infos), kv_cache_bytes=sum(each.nbytes for each in cache))
+        beams = getattr(getattr(self.loop.model, "generation_config", None), "num_beams", None) or 1
+        note = f"The model's config asks for {beams} beams, and this is greedy. To measure them, gate its generate."
+        return replace(counts, notes=(*counts.notes, note)) if beams > 1 else counts
+
+    def advice(self, error: BaseException, *, is_in_own_code: bool) -> str:
+        config, needed = self.loop.model.config, self.lengths.prompt_tokens + self.lengths.steps
+        most = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
+        if most and needed > most:
+            return f"It has {most} positions, and prompt_tokens and new_tokens need {needed}. Lower them."
+        return "Check that the model's own generate runs."
+
 
 def _features(model: Any, given: Given, batch: int) -> list[Any]:
     """What an encoder reads in place of the prompt."""
@@ -138,18 +155,13 @@ def invocation(given: Given, phase: str) -> _Phase:
     assert lengths
     if phase not in phases.labels(lengths):
         raise NnperfError("it measures no such phase there.")
-    if given.setup is not None or not isinstance(given.inputs or {}, dict):
-        raise NnperfError("A generation takes no setup, and only a dict as inputs.")
+    if given.setup is not None:
+        raise NnperfError("A generation takes no setup. Leave it out.")
+    if not isinstance(given.inputs, Mapping | None):
+        raise NnperfError(phases.ONLY_THE_REST)
     prompt = torch.tensor(phases.prompt(lengths, getattr(model.config, "vocab_size", None)), device=model.device)
     loop = _Greedy(model, lengths.steps if phase == DECODE else 0)
     return _Phase(loop, (prompt, *_features(model, given, lengths.batch)), {}, is_module=True, lengths=lengths)
-
-
-def _with_cache(counts: Result, loop: Any) -> Result:
-    cache = list(_tensors(loop.state["cache"], set()))
-    logits = counts.outputs[0]._replace(name="logits", shape=tuple(loop.state["logits"]))
-    infos = (values.describe(f"cache.{index}", each, is_input=False) for index, each in enumerate(cache))
-    return replace(counts, outputs=(logits, *infos), kv_cache_bytes=sum(each.nbytes for each in cache))
 
 
 def load(given: Given, loader: Loader) -> Whole:
@@ -158,8 +170,7 @@ def load(given: Given, loader: Loader) -> Whole:
     for label in phases.labels(lengths):
         call = invocation(given, label)
         subject = load_call(call, phases.settings_for(label, lengths, loader.settings), loader.root)
-        side = loader.counted(subject, call)
-        sides.append(side._replace(counts=_with_cache(side.counts, call.loop)))
+        sides.append(loader.counted(subject, call))
     last = subject.findings
 
     def count_at(step: int) -> Result:

@@ -69,10 +69,10 @@ def _audio(graphs: list[OnnxSubject]) -> dict[str, Any]:
 
 def _request(given: Given, graphs: list[OnnxSubject], root: Path) -> Request:
     assert given.lengths
-    inputs = read_npz(given.inputs, root) if isinstance(given.inputs, str | os.PathLike) else given.inputs or {}
-    dims = {} if given.dims is None else given.dims
+    inputs = read_npz(given.inputs, root) if isinstance(given.inputs, str | os.PathLike) else given.inputs
+    inputs, dims = ({} if each is None else each for each in (inputs, given.dims))
     if not (isinstance(inputs, Mapping) and isinstance(dims, Mapping)):
-        raise NnperfError("For a generation, inputs and dims are dicts, of only what does not follow from the tokens.")
+        raise NnperfError(phases.ONLY_THE_REST)
     axes = {name: each for graph in graphs for name, each in decoder.axes_of(graph.model).items()}
     open_axes = [axis for each in axes.values() for axis in each if isinstance(axis, str)]
     for what, names, known in (("input", inputs, list(axes)), ("dynamic axis", dims, open_axes)):

@@ -15,6 +15,10 @@ from ..base import Side, Whole
 from ..given import Lengths
 
 PROMPT, NEW = "prompt", "new_tokens"
+ONLY_THE_REST = (
+    "A generation makes its own prompt: set its length with prompt_tokens. "
+    "inputs and dims are dicts, of only what does not follow from the tokens."
+)
 _ONLY_OF_THE_LAST = ("kv_cache_bytes", "startup", "peak_rss_bytes")
 """Decoding starts with a prefill, so these would only be measured twice."""
 _LOWEST_TOKEN, _MOST_TOKENS = 3, 100
