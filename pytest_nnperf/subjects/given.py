@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..core.errors import NnperfError
+from ..core.errors import NnperfError, brief
 
 MOST_SIZES = 256
 
@@ -95,18 +95,22 @@ class Given:
         return replace(self, dims=dims, sizes=())
 
 
-class _Dims(dict[str, int]):
-    def __index__(self) -> int:
-        raise NnperfError(f"The function in inputs got the dict {self}. Name its parameters after the axes.")
-
-
 def _call_with(function: Any, dims: dict[str, int]) -> Any:
     """By keyword, or as one dict if its only parameter is not named after an axis."""
-    signature = inspect.signature(function)
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        raise NnperfError(f"The function in inputs names no parameters. Pass lambda {', '.join(dims)}: ...") from None
     names = list(signature.parameters)
     takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
     if len(names) == 1 and names[0] not in dims and not takes_any:
-        return function(_Dims(dims))
+        try:
+            return function(dict(dims))
+        except (TypeError, KeyError, AttributeError) as error:
+            raise NnperfError(
+                f"The function in inputs got the dict {dims} as {names[0]}, and raised {type(error).__name__}: "
+                f"{brief(error)}. Name its parameters after the axes: lambda {', '.join(dims)}: ..."
+            ) from error
     try:
         signature.bind(**dims)
     except TypeError as error:

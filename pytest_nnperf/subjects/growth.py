@@ -15,12 +15,31 @@ _POINTS = 5
 """Enough to fit a cubic, and to check it."""
 _FAR, _ROUND = 16, 64
 """Far sizes start at so many times the largest, on a multiple of any usual stride."""
+_MOST_BYTES_TO_DOUBLE = 256 << 20
+"""A run at twice the size may take four times the memory, and the user has not asked for it."""
 _OPS_NAMED = 3
 Points = Mapping[int, Result]
 
 
 def points(swept: Points, count_at: Callable[[int], Result | None], *, is_free: bool) -> Points:
-    """Evenly spaced sizes, as large as can be had. If counting needs a run, they end just beyond those swept."""
+    """Evenly spaced sizes and, unless they are far, the powers of two around the largest, where strides fit."""
+    largest = max(swept)
+
+    def usable(size: int) -> Result | None:
+        counts = swept.get(size) or count_at(size)
+        return counts if counts and set(counts.uncounted) <= set(swept[largest].uncounted) else None
+
+    found = dict(_evenly_spaced(swept, usable, is_free=is_free))
+    double = 1 << largest.bit_length()
+    may_double = is_free or swept[largest].peak_activation_bytes <= _MOST_BYTES_TO_DOUBLE
+    for size in (double * may_double, double // 2, double // 4) if max(found) <= 2 * double else ():
+        if size and (counts := found.get(size) or usable(size)):
+            found[size] = counts
+    return found
+
+
+def _evenly_spaced(swept: Points, count_at: Callable[[int], Result | None], *, is_free: bool) -> Points:
+    """As large as can be had. If counting needs a run, they end just beyond those swept."""
     largest = max(swept)
     units = [math.ceil(largest / (_POINTS - 1)), largest // _POINTS]
     if is_free and all(op.calls <= 1 for op in swept[largest].ops):  # A loop may be followed trip by trip.
@@ -28,8 +47,7 @@ def points(swept: Points, count_at: Callable[[int], Result | None], *, is_free: 
     for unit in filter(None, dict.fromkeys(units)):
         found = {}
         for size in range(_POINTS * unit, 0, -unit):
-            counts = swept.get(size) or count_at(size)
-            if counts is None or set(counts.uncounted) - set(swept[largest].uncounted):
+            if (counts := count_at(size)) is None:
                 break
             found[size] = counts
         else:
@@ -56,10 +74,15 @@ def _exact(sizes: Sequence[int], values: Sequence[int]) -> list[Fraction] | None
 
 
 def _nearest_power(sizes: Sequence[int], values: Sequence[int]) -> list[Fraction]:
-    """For rounding, windows and logarithms: the slope between the two largest sizes."""
-    (small, large), (less, more) = sizes[-2:], values[-2:]
-    power = max(round(math.log(more / less) / math.log(large / small)), 0) if small and less and more else 0
-    return [Fraction(0)] * power + [Fraction(more, large**power)]
+    """For rounding, windows and logarithms: the slope over a doubling, best of a power of two, as strides are."""
+    at = {size: value for size, value in zip(sizes, values, strict=True) if size and value}
+    if sizes[-1] not in at or len(at) < 2:
+        return [Fraction(values[-1])]
+    doubled = [size for size in at if 2 * size in at]
+    small = max(doubled, key=lambda size: (size.bit_count() == 1 and 4 * size > sizes[-1], size), default=min(at))
+    large = 2 * small if doubled else sizes[-1]
+    power = max(round(math.log(at[large] / at[small], large / small)), 0)
+    return [Fraction(0)] * power + [Fraction(at[large], large**power)]
 
 
 def _site(op: Op) -> object:

@@ -152,3 +152,55 @@ def test_the_page_draws_cost_against_size_old_and_new(swept):
     swept.check("--nnperf-report=page.html")
     page = (swept.path / "page.html").read_text()
     assert all(words in page for words in ("FLOPs against length", "Latency against length", "old, length=16"))
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "torch"])
+def test_strides_do_not_raise_the_power(runtime):
+    needs.packages("torch")
+    import torch
+
+    model = torch.nn.Sequential(*[torch.nn.Conv2d(3, 3, 3, 2, 1) for _ in range(4)], torch.nn.MaxPool2d(2))
+    for sizes in ([32, 64], [48], [96, 160], [100], [128, 224])[: 5 if runtime == "torch" else 1]:
+        results = sweep(model, lambda n: torch.ones(1, 3, n, n), dims={"n": sizes}, timing=False, runtime=runtime)
+        assert results.growth["n"] == 2, sizes
+
+
+@pytest.mark.parametrize("block", [7, 16, 24, 32])
+@pytest.mark.parametrize("sizes", [[16, 32], [50], [16, 32, 64], [100, 200]])
+def test_padding_and_chunks_are_linear_and_attention_over_them_is_quadratic(block, sizes):
+    needs.packages("torch")
+    import torch
+
+    def padded(x):
+        return torch.nn.functional.pad(x, (0, 0, 0, -len(x) % block))
+
+    def power(function):
+        return sweep(function, lambda n: torch.ones(n, 4), dims={"n": sizes}, timing=False).growth["n"]
+
+    assert power(lambda x: padded(x) @ x[:4]) == 1
+    assert power(lambda x: [each @ each.T for each in x.split(block)]) == 1
+    assert power(lambda x: x[::3] @ x[::3].T) == 2
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: x @ x.T @ x if x.shape[0] <= 8 else x + 1,
+        lambda self, x: x.exp() if x.shape[0] <= 8 else x,
+        lambda self, x: sum(each.sum() for each in x.split(8)),
+    ],
+    ids=["products", "elementwise", "loop"],
+)
+def test_one_export_does_not_stand_for_a_size_that_takes_another_path(forward):
+    needs.packages("torch")
+    import torch
+
+    module = type("Paths", (torch.nn.Module,), {"forward": forward})()
+    with pytest.raises(NnperfError, match=r'another path for inputs of 8x4 .* at test_sweeps.py:.*runtime="torch"'):
+        sweep(module, lambda n: torch.ones(n, 4), dims={"n": [8, 16]}, timing=False)
+
+
+@pytest.mark.parametrize("inputs", [lambda k: np.ones(k), lambda k: np.ones(2 * k), lambda dims: dims["k"], max])
+def test_a_function_that_does_not_name_the_axes_is_told_how(inputs):
+    with pytest.raises(NnperfError, match="lambda n: "):
+        sweep(np.sort, inputs, dims={"n": [4, 8]}, timing=False)

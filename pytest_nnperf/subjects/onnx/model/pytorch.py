@@ -16,8 +16,9 @@ from torch.utils import _pytree as pytree
 from ....core.errors import NnperfError, brief
 from ....core.files import cache_folder
 from ....core.settings import Settings
+from ....core.units import format_shape
 from ...torch.arguments import load_program, module_arguments, quietly
-from . import export_cache
+from . import export_cache, one_path
 from .graph import Parameter
 from .provenance import REWRITE_KEY, SCOPES_KEY, STACK_KEY
 from .untrained import Nudger
@@ -25,6 +26,7 @@ from .untrained import Nudger
 _OR_EAGER = 'Or measure it in torch itself, with runtime="torch".'
 _CAUSE_LINES, _CAUSE_WIDTH = 12, 1500
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @contextlib.contextmanager
@@ -132,6 +134,27 @@ def _without_cache(source: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     return kwargs
 
 
+def _copied(arguments: Any) -> Any:
+    """`forward` may change its inputs in place."""
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), arguments)
+
+
+def _refuse_other_paths(source: Any, traced: Arguments, others: Sequence[Arguments]) -> None:
+    def steps(arguments: Arguments) -> one_path.Steps | None:
+        args, kwargs = _copied(arguments)
+        with _evaluating(source) as module:
+            return one_path.steps(module, args, _without_cache(source, kwargs))
+
+    exported = steps(traced)
+    for other in others:
+        if step := one_path.difference(exported, steps(other)):
+            shapes = ", ".join(format_shape(tuple(tensor.shape)) for tensor in _tensors(source, *other))
+            raise NnperfError(
+                f"{type(source).__name__} takes another path for inputs of {shapes} than for the largest, which "
+                f"alone is exported: they differ at {step}. Give each path a sweep of its own. {_OR_EAGER}"
+            )
+
+
 class Export(NamedTuple):
     proto: onnx.ModelProto
     name: str
@@ -167,26 +190,23 @@ def export(source: Any, inputs: Sequence[Any], settings: Settings, root: Path) -
     tensors = [_tensors(source, *each) for each in arguments]
     axes = _open_axes(name, tensors)
     # torch takes an axis of size 0 or 1 for fixed, so the largest example is the one to trace.
-    args, kwargs = max(arguments, key=lambda each: sum(tensor.numel() for tensor in _tensors(source, *each)))
-    kwargs = _without_cache(source, kwargs)
+    *others, traced = sorted(arguments, key=lambda each: sum(tensor.numel() for tensor in _tensors(source, *each)))
+    args, kwargs = traced[0], _without_cache(source, traced[1])
 
     def prepared() -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext(source) if is_program else _evaluating(source)
 
-    def examples() -> tuple[Any, Any]:
-        """`forward` may change its inputs in place."""
-        copies = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), (args, kwargs))
-        return copies[0], copies[1]
-
     folder = cache_folder(settings.cache_dir, "exports")
     with quietly():
+        if others and not is_program:
+            _refuse_other_paths(source, traced, others)
         with prepared() as module:
-            key = export_cache.fingerprint(module, *examples(), axes)
+            key = export_cache.fingerprint(module, _copied(args), _copied(kwargs), axes)
         proto = export_cache.fetch(folder, key)
         if proto is None:
             try:
                 with prepared() as module:
-                    proto = _convert(module, *examples(), axes)
+                    proto = _convert(module, _copied(args), _copied(kwargs), axes)
             except Exception as error:
                 raise _failure(name, error) from None
             export_cache.store(folder, key, proto)
