@@ -72,6 +72,10 @@ class Situation:
         same_layout = baseline.external_data in (None, identity.external_data)
         return same_layout and baseline.weights_sha256 == identity.weights_sha256
 
+    @property
+    def has_untimed_code(self) -> bool:
+        return isinstance(self.recorded_side, SameCode) and bool(self.recorded_side.untimed)
+
     def without_old_side(self, why: NoTwin | NoOldCode) -> Situation:
         assert isinstance(self.reference, Recorded)
         return replace(self, reference=replace(self.reference, old=why))
@@ -307,6 +311,7 @@ def _drift(situation: Situation, baseline: Baseline, stored: StoredTime | None, 
         return Drift.NOT_WANTED
     if stored:
         is_needed = latency is Latency.BY_STORED_TIME or stored.runtime != situation.runtime
+        is_needed |= situation.has_untimed_code and latency is not Latency.NOT_WANTED
         return Drift.COMPARED if is_needed else Drift.NOT_WANTED
     replay_sees_it = latency is Latency.REPLAYED and situation.settings.baseline_python
     return Drift.NO_STORED_TIME if baseline.runtime != situation.runtime and not replay_sees_it else Drift.NOT_WANTED

@@ -104,6 +104,7 @@ def unreplayed_check(situation: Situation, plan: Plan, evidence: Evidence) -> Ch
         note = "The model, its inputs, its settings and the runtime are unchanged, so there was no replay."
         if isinstance(old, SameCode):
             note = "None of the project's files that the test imports or reads has changed, so there was no replay."
+            note = f"{note} {old.untimed}".strip()
         return Check(
             "latency", "baseline", PASS, current, current, 1.0, situation.settings.tolerance["latency"], note=note
         )

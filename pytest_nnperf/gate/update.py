@@ -105,7 +105,7 @@ def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:
         reasons.append("the code changed" if is_edited else f"the same {same} runs differently")
     elif old.twin == "exact" and old.weights_sha256 != new.weights_sha256:
         reasons.append("new weights")
-    elif old.code and not _is_as_fast_as_recorded(finding):
+    elif old.code and (finding.situation.has_untimed_code or not _is_as_fast_as_recorded(finding)):
         reasons.append("the code changed")
     if old.times and not new.times:
         reasons.append("it no longer runs here")

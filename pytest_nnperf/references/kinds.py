@@ -54,6 +54,9 @@ class NoTwin:
 class SameCode:
     """No file that a call's test imports or reads has changed."""
 
+    untimed: str = ""
+    """Says so if the baseline was committed with later code than was recorded. No commit has the recorded code."""
+
 
 @dataclass(frozen=True)
 class NoOldCode:

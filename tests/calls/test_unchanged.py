@@ -1,6 +1,7 @@
 """If nothing that a test imported or read has changed, no worker starts. If anything has, one does."""
 
 import json
+import os
 
 import pytest
 
@@ -25,12 +26,17 @@ def test_changes_elsewhere_start_no_worker(repo, workers):
     assert (repo.project.files(), workers) == (before, [])
 
 
+PREAMBLE = "import ctypes, itertools, os, subprocess\ncalls = itertools.count()\n"
 USES = {
     "opened": ("open('data/a').read()", "data/a"),
     "read natively": ("ctypes.CDLL(None).fopen(b'data/' + b'a', b'r') * 0", "data/a"),
     "read by a child": ("subprocess.check_output(['cat', 'data/' + 'a'])", "data/a"),
     "listed": ("len(os.listdir('data'))", "data/new"),
     "looked for": ("os.path.exists('override.json')", "override.json"),
+    "looked for by a composed name": ("os.path.exists(f'{os.name}.json')", f"{os.name}.json"),
+    "looked for in a named folder": ("os.path.exists(os.path.join('conf', os.name))", f"conf/{os.name}"),
+    "found in a new folder": ("len(list(os.walk('sh' + 'ards')))", "shards/new/b"),
+    "read by a later call": ("len(open('da' + 'ta/a').read()) if next(calls) > 10 else 1", "data/a"),
     "imported late": ("__import__('la' + 'te').__name__", "late.py"),
     "a new conftest.py": ("1", "conftest.py"),
 }
@@ -39,7 +45,8 @@ USES = {
 @pytest.mark.parametrize("how", USES)
 def test_a_change_to_what_it_uses_starts_workers(repo, workers, how):
     expression, changed = USES[how]
-    repo.write("lib.py", f"import ctypes, os, subprocess\ndef answer(): return {expression}")
+    repo.write("lib.py", f"{PREAMBLE}def answer(): return {expression}")
+    repo.write("shards/first/a", "1")
     repo.write("data/a", "1")
     repo.write("late.py", "1")
     repo.record()
@@ -74,6 +81,28 @@ def test_a_squash_merge_that_holds_later_code_than_was_recorded_passes(repo, wor
     assert (repo.check().ret, workers) == (0, [])
     repo.write("lib.py", ANSWER.format(2))
     assert repo.check().verdicts["parity"] == "fail"
+
+
+def test_a_slowdown_that_was_committed_with_the_baseline_is_named_and_held_to_the_stored_time(repo):
+    repo.project.configure("tolerance = { peak_rss_bytes = 'off' }")
+    repo.project.record()
+    repo.write("lib.py", "import time\ndef answer():\n    time.sleep(0.02)\n    return 1")
+    repo.commit()
+    result = repo.check()
+    assert (result.verdicts["drift"], result.ret) == ("fail", 1)
+    assert "holds the baseline with another lib.py than was recorded" in result.words
+    repo.record()
+    result = repo.check()
+    assert result.ret == 0 and "another lib.py" not in result.words
+
+
+def test_an_update_records_code_that_was_committed_with_an_earlier_baseline(repo):
+    repo.project.record()
+    repo.write("lib.py", ANSWER.format(1) + "# Added in review.\n")
+    repo.commit()
+    before = repo.project.baseline.read_text()
+    repo.project.record()
+    assert repo.project.baseline.read_text() != before
 
 
 def test_where_reads_cannot_be_watched_any_data_file_counts(repo, workers):

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from ...measure.reads import watch_reads
+from ...measure.timing import calls_in
 from ...measure.worker import start_worker
 from ...subjects.base import Side
 from ...subjects.call.hosted import HostedCall
@@ -22,6 +23,9 @@ from .project import ABSENT, Project, digest
 WRITTEN = "written"
 """Stands for the digest of a file that the test itself writes."""
 _PROSE = (".md", ".rst")
+_SOURCES = (".py", ".toml", ".ini", ".cfg")
+_MOST_CALLS, _TIME_SHARE = 100, 1 / 20
+"""A call may read other files each time, as one that walks through shards does."""
 
 
 def _source_of(path: str) -> str:
@@ -52,16 +56,17 @@ def survey(side: Side, project: Project) -> Code:
     folders = {(project.top / path).parent for path in project.files}
     caches = [each / "__pycache__" for each in folders]
     with watch_reads([*folders, *caches]) as seen, start_worker(subject.program) as worker:
-        subject.open(side.case, worker).run(2)
+        runner = subject.open(side.case, worker)
+        call_s = runner.run(2)[-1].wall_s
+        runner.run(min(calls_in(subject.settings.max_time * _TIME_SHARE, call_s), _MOST_CALLS))
     told = json.loads(report.read_text())
     natively = (path for path in map(_source_of, seen.read) if told["has_children"] or not path.endswith(".py"))
     opened = {project.relative(path) for path in (*told["opened"], *natively) if owner_of(path) is not Owner.PLUGIN}
     # Whatever else runs at the time, such as an xdist worker, is seen too.
     used = {path for path in project.files & opened if not is_of_a_baseline(project.top / path)}
     links = {path for path in project.files if (project.top / path).is_symlink()}
-    listed = {
-        f"{folder}/" for folder in map(project.relative, told["listed"]) if folder and project.top / folder in folders
-    }
+    inhabited = {folder.as_posix() for path in project.files for folder in PurePosixPath(path).parents}
+    listed = {f"{folder}/" for folder in map(project.relative, told["listed"]) if folder in inhabited}
     test = project.relative(subject.origin.test.file)
     files = {each: _digest(project.top, project.files, each) for each in used | links | listed}
     written = (path for path in map(project.relative, seen.written) if path in project.files)
@@ -75,17 +80,30 @@ def is_held_by(code: Code, top: Path, files: Collection[str]) -> bool:
     return code.is_complete and all(known in (WRITTEN, _digest(top, files, each)) for each, known in code.files.items())
 
 
+def edited(code: Code, top: Path, files: Collection[str]) -> list[str]:
+    """The files that the test used, and that a tree holds in another form."""
+    known = {each: found for each, found in code.files.items() if each in files and found != WRITTEN}
+    return [each for each in known if known[each] != digest(top / each)]
+
+
 def uses_any_added(code: Code, project: Project, added: Iterable[str]) -> bool:
     """Code that is unchanged can still find a new file: by looking for it, or since pytest does."""
-    sources = [path for path in code.files if path.endswith((".py", ".toml", ".ini", ".cfg"))]
+    sources = [path for path in code.files if path.endswith(_SOURCES)]
+    of_data = {PurePosixPath(path).parent for path in code.files if not path.endswith((*_SOURCES, "/"))}
     folders = {folder for path in sources for folder in PurePosixPath(path).parents}
     text = "\n".join((project.top / path).read_text("utf-8", "replace") for path in sources if path in project.files)
+
+    def may_be_composed(path: PurePosixPath) -> bool:
+        """As `conf/prod.json` is, from `f"{stage}.json"`, or from "prod" or "conf" and whatever else."""
+        parts = "|".join(re.escape(part) for part in (path.stem, path.suffix, path.parent.name) if part)
+        return path.suffix not in _PROSE and bool(re.search(rf"[\"'/}}]({parts})[\"'/.]", text))
 
     def is_found(path: PurePosixPath) -> bool:
         if path.name in ("conftest.py", "__init__.py") and path.parent in folders:
             return True
         if path.suffix != ".py":
-            return path.name in text or f"{path.parent}/" in code.files
+            is_among_its_data = f"{path.parent}/" in code.files or path.parent in of_data - {PurePosixPath()}
+            return path.name in text or is_among_its_data or may_be_composed(path)
         name = path.parent.name if path.stem == "__init__" else path.stem
         return bool(re.search(rf"^\s*(from|import)\b.*\b{re.escape(name)}\b", text, re.M))
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from ...core.units import some_of
 from ...subjects.base import Side
 from ...subjects.call.hosted import HostedCall
 from ..baseline.document import Baseline, Code
@@ -53,6 +54,12 @@ def of_baseline(revisions: Revisions, baseline: Baseline, path: Path, new: Side)
     assert checkout
     why = "holds the code that was recorded" if lack else "is the last to have changed the baseline"
     found = in_checkout(revisions, checkout, baseline, new)
+    if isinstance(found.side, SameCode) and (edited := footprint.edited(code, checkout.top, checkout.files)):
+        untimed = (
+            f"But {checkout.commit[:SHORT]} holds the baseline with another {some_of(edited)} than was recorded, "
+            "and that change cannot be replayed. Record it again."
+        )
+        return OldCode(SameCode(untimed))
     note = f"The old side is {checkout.commit[:SHORT]}, which {why}."
     return found._replace(notes=(note, *found.notes)) if isinstance(found.side, Side) else found
 
