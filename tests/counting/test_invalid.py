@@ -82,3 +82,14 @@ def test_each_layer_of_quantised_experts_has_its_own_bits():
     experts = node("QMoE", inputs, ["y"], domain=MICROSOFT, k=1, fc1_expert_weight_bits=8, fc2_expert_weight_bits=2)
     result = analyze(make([experts], {"x": [3, 8], "router": [3, 2]}, stored))
     assert (result.macs, result.params) == (3 * 2 * 8 * 16, 2 * 2 * 8 * 16)
+
+
+def test_an_axis_that_is_too_large_is_told_the_largest_size_that_works():
+    nodes = [
+        node("Shape", ["x"], ["length"], end=1),
+        node("Slice", ["positions", "zero", "length"], ["own"]),
+        node("Add", ["x", "own"], ["y"]),
+    ]
+    model = make(nodes, {"x": ["tokens", 4]}, {"positions": rand(77, 4), "zero": np.int64([0])})
+    with pytest.raises(NnperfError, match="The axis 'tokens' is too large at 128. Try 77."):
+        analyze(model, dims={"tokens": 128})

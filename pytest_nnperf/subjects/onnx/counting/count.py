@@ -88,12 +88,14 @@ def _steering_inputs(walk: Walk) -> Iterator[str]:
 def _misfit(walk: Walk) -> NnperfError:
     """It names the axes that would mend it, if any would."""
     model, symbols = walk.model, walk.feeds.symbols
-    found = sizes.that_work(model, walk.feeds.resized, symbols) if symbols else None
-    fixes = [
-        f"The axis {axis!r} is too {'small' if size > symbols[axis] else 'large'} at {symbols[axis]}. Try {size}."
-        for axis, size in (found or {}).items()
-        if size != symbols[axis]
-    ]
+    found = (sizes.that_work(model, walk.feeds.resized, symbols) if symbols else None) or {}
+    fixes = []
+    for axis, size in found.items():
+        if size > (given := symbols[axis]):
+            fixes.append(f"The axis {axis!r} is too small at {given}. Try {size}.")
+        elif size < given:
+            most = sizes.largest(model, walk.feeds.resized, found, axis, given)
+            fixes.append(f"The axis {axis!r} is too large at {given}. Try {most}.")
     fix = " ".join(fixes) or "Check their shapes, and that the model runs in onnxruntime by itself."
     return NnperfError(f"{model.name} does not fit its inputs: {walk.problems[0].text}. {fix}")
 

@@ -63,3 +63,13 @@ def that_work(model: Model, resolver: Resolver, start: Mapping[str, int]) -> dic
             return None
         reached, sizes = best
     return None if reached.problem else sizes
+
+
+def largest(model: Model, resolver: Resolver, working: Mapping[str, int], axis: str, too_large: int) -> int:
+    """The size at which an axis stops working, as it does at the end of a table of positions."""
+    low, high = working[axis], too_large
+    while high - low > 1:
+        middle = (low + high) // 2
+        works = not _progress(model, resolver, {**working, axis: middle}).problem
+        low, high = (middle, high) if works else (low, middle)
+    return low
