@@ -6,6 +6,7 @@ import gzip
 import math
 import zlib
 from collections.abc import Iterator, Set
+from dataclasses import replace
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -40,6 +41,9 @@ _KEPT_BYTES = 4 << 20
 _KEPT_PACKED_BYTES = 128 << 10
 _FEW = 16
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_TAKE_ANY_VALUES = ("Pow", "CastLike")
+"""Their setting may be a learned tensor, and a drawn one does as well."""
+_SELECTING = (("Compress", 1), ("NonZero", 0))
 _MOST_AXES = 8
 _SAMPLE = 1 << 16
 # Exporters sometimes give these the shape [1], and the runtime fuses an activation only if they are exact.
@@ -91,10 +95,22 @@ def _only_steers(model: Model, tensor: int) -> bool:
             is_of_a_codebook = is_index and node.inputs[0] in model.stored
             may_be_drawn = not is_index or node.op_type in ("Gather", "GatherElements", "ArrayFeatureExtractor")
             return not is_of_a_codebook and (not may_be_drawn or _is_regular(model.stored[tensor]))
-        return any(slot in table.get(node.op_type, ()) for table in (roles.SHAPING, roles.SETTINGS))
+        is_setting = slot in roles.SETTINGS.get(node.op_type, ()) and node.op_type not in _TAKE_ANY_VALUES
+        return is_setting or slot in roles.SHAPING.get(node.op_type, ())
 
     uses = roles.uses(model, tensor, roles.REARRANGING | {"Slice", "Tile"})
     return bool(uses) and all(steers(node, slot) for node, slot in uses)
+
+
+def _without_pattern(model: Model, tensor: int) -> Stored:
+    """A mask that decides a shape needs only to select as many, so an irregular one is shuffled."""
+    stored, uses = model.stored[tensor], roles.uses(model, tensor)
+    if not any((node.op_type, slot) in _SELECTING for node, slot in uses) or stored.size <= _MOST_AXES:
+        return stored
+    if _is_regular(stored):
+        return stored
+    mask = np.random.default_rng(0).permutation(np.sort(stored.array().ravel() != 0)).reshape(stored.shape)
+    return replace(stored, source=Source(lambda: numpy_helper.from_array(mask.astype(dtypes.to_numpy(stored.dtype)))))
 
 
 def _is_regular(stored: Stored) -> bool:
@@ -151,10 +167,22 @@ def _member(model: Model, kind: TwinKind) -> bytes:
     if kind == "exact" and sum(stored.nbytes for stored in model.stored.values()) > MAX_UNPACKED_BYTES[kind]:
         raise too_large
     proto = _weightless(model) if kind == "weightless" else emit(model, lambda _, *tensor: copy_values(*tensor))
+    _drop_remarks(proto)
     content = proto.SerializeToString(deterministic=True)
     if len(content) > MAX_UNPACKED_BYTES[kind]:
         raise too_large
     return gzip.compress(content, _COMPRESSION[kind], mtime=0)
+
+
+def _drop_remarks(proto: ModelProto) -> None:
+    """Those that `emit` leaves in, and must, since a graph's digest covers them."""
+    for graph in _graphs(proto.graph):
+        for info in (*graph.input, *graph.output, *graph.value_info):
+            for described in (info.type, *info.type.tensor_type.shape.dim):
+                described.ClearField("denotation")
+        for attribute in (each for node in graph.node for each in node.attribute if each.HasField("t")):
+            for field in ("name", "doc_string", "metadata_props"):
+                attribute.t.ClearField(field)
 
 
 def _holds_data(node: Node) -> bool:
@@ -214,7 +242,7 @@ def _weightless(model: Model) -> ModelProto:
 
     def fill(number: int, stored: Stored, target: TensorProto) -> None:
         if _is_kept(model, number, weights.get(number), shaping, data):
-            copy_values(stored, target)
+            copy_values(_without_pattern(model, number), target)
             return
         _describe(stored, target)
         if stored.dtype == dtypes.STRING:

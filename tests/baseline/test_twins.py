@@ -246,3 +246,33 @@ def test_a_threshold_that_chooses_a_branch_is_kept():
     model = models.branching()
     model.graph.initializer[0].CopyFrom(numpy_helper.from_array(np.float32([0.95]), "zero"))
     assert np.float32(0.95).tobytes() in unpacked(model)
+
+
+def test_learned_exponents_are_left_out():
+    exponents = rand(64) + 3
+    assert exponents.tobytes()[:16] not in unpacked(
+        make([node("Pow", ["x", "p"], ["y"])], {"x": [64]}, {"p": exponents})
+    )
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        [node("Compress", ["x", "mask"], ["y"], axis=0)],
+        [node("NonZero", ["mask"], ["kept"]), node("Gather", ["x", "kept"], ["y"])],
+    ],
+    ids=["compress", "nonzero"],
+)
+def test_a_pruning_mask_that_decides_a_shape_gives_only_its_count(nodes):
+    mask = secret(64, dtype="?")
+    (stored,) = twin.load(made(make(nodes, {"x": [64]}, {"mask": mask})), LIMIT)[0].stored.values()
+    assert stored.array().sum() == mask.sum() and (stored.array() != mask).sum() > 16
+
+
+def test_remarks_on_types_and_attributes_are_left_out():
+    ones = numpy_helper.from_array(np.float32([1]), "secret")
+    ones.doc_string = "secret"
+    model = make([node("Shape", ["x"], ["s"]), node("ConstantOfShape", ["s"], ["y"], value=ones)], {"x": [2]})
+    declared = model.graph.input[0].type
+    declared.denotation = declared.tensor_type.shape.dim[0].denotation = "secret"
+    assert b"secret" not in unpacked(model)
