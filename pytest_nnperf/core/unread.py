@@ -12,7 +12,7 @@ from .files import relative_to
 from .settings import settings_file
 
 _FILES = ("pyproject.toml", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "tox.ini", "setup.cfg")
-_SECTION = re.compile(r"^[ \t]*(\[(?:[\w.:\"-]*[.:_-])?\"?nnperf\"?)(?:\.[^]\n]*)?\]", re.M | re.I)
+_SECTION = re.compile(r"^[ \t]*(\[(?:[\w.:\"-]*[.:_-])?\"?n+[-_]?perf\"?)(?:\.[^]\n]*)?\]", re.M | re.I)
 
 
 def _up_to_the_repository(start: Path) -> Iterator[Path]:

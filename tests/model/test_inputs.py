@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -117,3 +119,33 @@ def test_generated_segment_ids_fit_their_own_table():
     embed = node("EmbedLayerNormalization", ["ids", "types", *tables], ["y", "mask"], domain="com.microsoft")
     model = make([embed], dict.fromkeys(["ids", "types"], np.zeros((1, 16), "i4")), tables)
     assert set(resolve(build(model, "model")).arrays["types"].ravel()) == {0, 1}
+
+
+def recurrent(*before):
+    last = node("LSTM", ["r", "w", "v", "", "lens"], ["y"], hidden_size=2)
+    return [*before, last], {"w": rand(1, 8, 8), "v": rand(1, 8, 2), "k": rand(8, 80, 3), "table": rand(9, 8)}
+
+
+@pytest.mark.parametrize(
+    ("graph", "data", "batch"),
+    [
+        (recurrent(node("Relu", ["x"], ["r"])), rand(20, 32, 8), 32),
+        (
+            recurrent(node("Conv", ["x", "k"], ["c"], pads=[1, 1]), node("Transpose", ["c"], ["r"], perm=[2, 0, 1])),
+            rand(1, 80, 20),
+            1,
+        ),
+        (recurrent(node("Gather", ["table", "x"], ["r"])), np.zeros((20, 32), "i8"), 32),
+        (([node("Relu", ["x"], ["r"]), node("ReverseSequence", ["r", "lens"], ["y"])], {}), rand(20, 32, 8), 32),
+    ],
+    ids=["time first", "channels first", "embedded", "reversed"],
+)
+def test_generated_lengths_are_those_of_the_time_axis(graph, data, batch):
+    model = build(make(graph[0], {"x": data, "lens": np.zeros(batch, "i4")}, graph[1]), "model")
+    assert set(resolve(model, None, None, Path()).array("lens")) == {20}
+
+
+def test_a_length_that_indexes_a_table_stays_inside_it():
+    nodes = [node("Gather", ["table", "length"], ["row"]), node("Add", ["x", "row"], ["y"])]
+    model = build(make(nodes, {"x": [1, 64, 8], "length": np.zeros(1, "i8")}, {"table": rand(4, 8)}), "model")
+    assert resolve(model, None, None, Path()).array("length") == 3

@@ -89,7 +89,12 @@ def test_our_own_files_are_called_what_they_are(project):
 
 @pytest.mark.parametrize(
     ("name", "section"),
-    [("tox.ini", "[nnperf]"), ("setup.cfg", "[tool:nnperf]"), ("pkg/pyproject.toml", "[tool.nnperf]")],
+    [
+        ("tox.ini", "[nnperf]"),
+        ("setup.cfg", "[tool:nnperf]"),
+        ("pkg/pyproject.toml", "[tool.nnperf]"),
+        ("tox.ini", "[nperf]"),
+    ],
 )
 def test_settings_that_are_not_read_are_named(project, name, section):
     project.test("def test_other(nnperf): nnperf('model.onnx')", "pkg/test_other.py")

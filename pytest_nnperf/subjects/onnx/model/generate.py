@@ -19,6 +19,7 @@ MAX_GENERATED_BYTES = 16 << 30
 # Small indices stay valid for the baseline's side too when a vocabulary has grown since it was recorded.
 _MAX_INDEX = 100
 _KEEPS_RANGE = roles.REARRANGING | {"Slice", "Split", "Concat", "Tile", "Gather", "Where", "Clip", "Pad"}
+_MOVES_AXES = roles.MEASURING | {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Einsum", "LSTM", "GRU", "RNN"}
 _SHIFTS = frozenset({"Add", "Sub", "Mul"})
 _SAMPLE_RATE = re.compile(r"(sr|sampl(e|ing)_?rate)(:0)?")
 _FACTOR = re.compile(r"(^|_)(speed|temperature|penalty|length_scale)(:0)?$")
@@ -36,7 +37,6 @@ class _Embed(IntEnum):
 
 
 class _Recurrent(IntEnum):
-    X = 0
     SEQUENCE_LENS = 4
 
 
@@ -70,7 +70,7 @@ def generate(model: Model, name: str, types: Mapping[str, tuple[int, Shape]]) ->
     if dtype in dtypes.FLOATS:
         return np.asarray(random.random(shape, np.float32)).astype(kind)
     if (full := length(model, tensor, types)) is not None:
-        return np.full(shape, full, kind)
+        return np.full(shape, min(full, bound - 1) if bound else full, kind)
     if "position" in name.lower() and shape:
         return np.broadcast_to(np.arange(shape[-1]) % (bound or shape[-1] or 1), shape).astype(kind, order="C")
     if bound is None and dtypes.BITS[dtype] > dtypes.MAX_QUANTISED_BITS:
@@ -145,15 +145,31 @@ def _past_length(types: Mapping[str, tuple[int, Shape]]) -> int:
     return next((shape[-2] for name, (_, shape) in types.items() if "past" in name and len(shape) >= _CACHE_RANK), 0)
 
 
+def _time_axis(node: Node, slot: int) -> int | None:
+    """Of its first input, if the node takes that axis's lengths in this position."""
+    if node.op_type in ("LSTM", "GRU", "RNN") and slot == _Recurrent.SEQUENCE_LENS:
+        return int(node.attr("layout", 0))
+    return int(node.attr("time_axis", 0)) if (node.op_type, slot) == ("ReverseSequence", 1) else None
+
+
+def _origin(model: Model, tensor: int, axis: int) -> tuple[int, int]:
+    """The earliest tensor, and its axis, that an axis can be followed back to."""
+    while (node := model.producers.get(tensor)) and node.op_type not in _MOVES_AXES:
+        computed = [each for each in node.inputs if each and each not in model.stored]
+        order = node.attr("perm", ()) if node.op_type == "Transpose" else range(axis + 1)
+        if not computed or axis >= len(order) or (node.op_type == "Gather" and node.inputs[0] not in model.stored):
+            break
+        tensor, axis = computed[0], order[axis]
+    return tensor, axis
+
+
 def length(model: Model, tensor: int, types: Mapping[str, tuple[int, Shape]]) -> int | None:
     """The full length of the data, if the tensor holds sequence lengths."""
 
     def shape_of(number: int) -> Shape:
         return types.get(model.names[number], (0, ()))[1]
 
-    def longest(axis_of: Node | None = None) -> int:
-        if axis_of and shape_of(axis_of.inputs[_Recurrent.X]):
-            return shape_of(axis_of.inputs[_Recurrent.X])[int(axis_of.attr("layout", 0))]
+    def longest() -> int:
         for other in model.required_inputs:
             shape, dims = shape_of(other), declared_dims(model.declared.get(other)) or ()
             open_axes = [size for size, dim in zip(shape[1:], dims[1:], strict=False) if not isinstance(dim, int)]
@@ -161,10 +177,11 @@ def length(model: Model, tensor: int, types: Mapping[str, tuple[int, Shape]]) ->
                 return (open_axes or shape[1:])[0]
         return 1
 
-    name = model.names[tensor].lower()
-    for node, slot in roles.uses(model, tensor):
-        if node.op_type in ("LSTM", "GRU", "RNN") and slot == _Recurrent.SEQUENCE_LENS:
-            return longest(node)
+    name, uses = model.names[tensor].lower(), roles.uses(model, tensor)
+    if timed := [(node, axis) for node, slot in uses if (axis := _time_axis(node, slot)) is not None]:
+        origins = (_origin(model, node.inputs[0], axis) for node, axis in timed)
+        return next((shape_of(data)[axis] for data, axis in origins if axis < len(shape_of(data))), longest())
+    for node, slot in uses:
         if node.op_type == "GroupQueryAttention" and slot in (_GroupQuery.SEQLENS_K, _GroupQuery.TOTAL_SEQUENCE_LENGTH):
             past, new = shape_of(node.inputs[_GroupQuery.PAST_KEY]), shape_of(node.inputs[_GroupQuery.QUERY])
             total = (past[2] if past else 0) + (new[1] if new else longest())
