@@ -228,6 +228,23 @@ def test_params_are_the_modules_own_and_its_ops_add_up(make):
     assert result.params == sum(op.params for op in result.ops) == sum(each.numel() for each in module.parameters())
 
 
+@pytest.mark.parametrize("runtime", ["onnxruntime", "torch"])
+def test_params_are_one_if_they_are_the_same_memory_and_none_while_lazy(runtime):
+    module, flat = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), torch.randn(16)
+    module[1].weight.data = module[0].weight.data
+    module[0].bias.data, module[1].bias.data = flat.chunk(2)
+    module[0].unused = nn.LazyLinear(8)
+    result = analyze(module, torch.ones(3, 8), runtime=runtime)
+    assert result.params == sum(op.params for op in result.rows) == 64 + 16
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "torch"])
+def test_weights_stay_tied_in_a_saved_program(runtime, tmp_path):
+    module, x = tied()
+    torch.export.save(torch.export.export(module, (x,)), tmp_path / "tied.pt2")
+    assert analyze(tmp_path / "tied.pt2", x, runtime=runtime).params == 3200
+
+
 @pytest.mark.parametrize(("width", "verdict"), [(4, "pass"), (5, "fail")])
 def test_a_baseline_with_the_params_of_the_export_is_compared_like_with_like(width, verdict):
     def counted(channels):

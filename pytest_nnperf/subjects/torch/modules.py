@@ -91,14 +91,19 @@ class Modules:
         for tensor, is_learned in (*((each, True) for each in parameters), *((each, False) for each in buffers)):
             if torch.nn.parameter.is_lazy(tensor) or not (is_learned or _is_weight(tensor)):
                 continue
-            key = next(iter(storage_keys(tensor)), id(tensor))
-            region = tensor.storage_offset() if tensor.layout == torch.strided else 0, tensor.numel()
+            key, region = memory_of(tensor)
             found.setdefault(key, {}).setdefault(region, Weight(tensor.numel() if is_learned else 0, bytes_of(tensor)))
         return {key: Weight(*map(sum, zip(*regions.values(), strict=True))) for key, regions in found.items()}
 
 
 def _is_weight(buffer: Any) -> bool:
     return bool(buffer.dim()) and buffer.dtype not in _NOT_WEIGHTS
+
+
+def memory_of(tensor: Any) -> tuple[int, tuple[int, int]]:
+    """Its storage and its region there. Tied weights have the same, even once saving has made two objects of them."""
+    offset = tensor.storage_offset() if tensor.layout == torch.strided else 0
+    return next(iter(storage_keys(tensor)), id(tensor)), (offset, tensor.numel())
 
 
 def storage_keys(tensor: Any) -> list[int]:

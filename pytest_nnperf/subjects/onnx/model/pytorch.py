@@ -18,6 +18,7 @@ from ....core.files import cache_folder
 from ....core.settings import Settings
 from ....core.units import format_shape
 from ...torch.arguments import load_program, module_arguments, quietly
+from ...torch.modules import memory_of
 from . import export_cache, one_path
 from .graph import Parameter
 from .provenance import REWRITE_KEY, SCOPES_KEY, STACK_KEY
@@ -169,8 +170,8 @@ def _parameters(source: Any) -> tuple[Parameter, ...]:
     norms = {name.rpartition(".")[0] for name, _ in source.named_buffers() if name.endswith("running_var")}
     holders: dict[object, tuple[list[str], int]] = {}
     for name, tensor in named:
-        key = (tensor.data_ptr() or id(tensor), tensor.shape) if not is_module else id(tensor)
-        holders.setdefault(key, ([], tensor.numel()))[0].append(name.rpartition(".")[0])
+        if not torch.nn.parameter.is_lazy(tensor):
+            holders.setdefault(memory_of(tensor), ([], tensor.numel()))[0].append(name.rpartition(".")[0])
     return tuple(Parameter(tuple(modules), size, modules[0] in norms) for modules, size in holders.values())
 
 
