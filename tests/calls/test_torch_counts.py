@@ -160,6 +160,28 @@ def test_backward_costs_one_forward_for_each_gradient_that_is_needed(make, x, ma
     assert with_backward(make(), x).macs == macs
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch is built without oneDNN")
+@pytest.mark.parametrize(("is_fused", "macs"), [(True, 3 * 3360), (False, 3360 + 10 * 24 * 8 + 8 * 24 * 6)])
+def test_only_the_fused_lstm_computes_the_gradients_of_frozen_weights(is_fused, macs, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", is_fused)
+    assert with_backward(nn.LSTM(8, 6).requires_grad_(False), ones(5, 2, 8, requires_grad=True)).macs == macs
+
+
+@pytest.mark.parametrize(
+    ("product", "shapes", "macs", "multiplied"),
+    [
+        (torch.dot, [(4,), (4,)], 4, 8),
+        (torch.mv, [(3, 4), (4,)], 2 * 12, 12),
+        (lambda *pair: torch.einsum("i,j->ij", *pair), [(3,), (4,)], 0, 3 * 12),
+        (functional.bilinear, [(3, 4), (3, 5), (6, 4, 5)], 4 * 360 + 90 + 60 + 72 + 90, 0),
+    ],
+)
+def test_products_and_their_gradients_count_as_torch_computes_them(product, shapes, macs, multiplied):
+    tensors = [ones(shape, requires_grad=True) for shape in shapes]
+    result = analyze(lambda: torch.autograd.grad(product(*tensors).sum(), tensors))
+    assert (result.macs, sum(op.elementwise_flops for op in result.ops if op.op_type == "mul")) == (macs, multiplied)
+
+
 class Net(nn.Module):
     def __init__(self, run=lambda block, x: block(x)):
         super().__init__()
