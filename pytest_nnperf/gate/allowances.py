@@ -14,6 +14,8 @@ from ..references.kinds import Other
 from . import counts
 from .plan import Situation
 
+ONLY_A_NOTE = "That is only a note."
+
 
 def _why_a_proxy_yields(check: Check, checks: Sequence[Check], old: Result, new: Result) -> str | None:
     if check.metric == "elementwise_flops":
@@ -33,7 +35,7 @@ def _as_a_note(check: Check, situation: Situation) -> Check:
         return replace(check, verdict=PASS, note="")
     what = f"{check.metric} is {format_change(check.ratio)}." if check.ratio else check.note
     fix = "Update the baseline" if situation.baseline else f'Name "{check.metric}" in tolerance'
-    return replace(check, verdict=PASS, note=f"{what} That is only a note. {fix} to have it checked.")
+    return replace(check, verdict=PASS, note=f"{what} {ONLY_A_NOTE} {fix} to have it checked.")
 
 
 def _format(situation: Situation) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ..core.checks import IMPROVED, Check, OpChange
-from ..core.metrics import Rule
+from ..core.metrics import METRICS, Rule
 from ..core.results import Result
 from ..core.units import format_bytes, plural, some_of
 from ..references.kinds import NoOldCode, NoTwin, Other, Recorded
@@ -16,6 +16,8 @@ from .times import FIXES_FOR_NO_TWIN
 SETTING_CHANGED = "A setting changed: "
 _FAR_ABOVE, _RUNTIMES_OWN_BYTES = 1.5, 32 << 20
 """Measured memory is far above the counted figure if it is this many times that, beyond what any session takes."""
+_NARROWER = 0.8
+"""Of the bytes for each parameter."""
 
 
 def notes(
@@ -55,8 +57,10 @@ def _of_memory(situation: Situation, new: Result, checks: Sequence[Check]) -> It
             f"memory_budget limits weights plus activations, {format_bytes(new.memory_bytes)}, but the process took "
             f"{format_bytes(measured)}. To size a container, use rss_budget."
         )
-    has_less_weight = any(check.metric == "weight_bytes" and check.verdict == IMPROVED for check in checks)
-    if has_less_weight and any(check.kind == "baseline" and check.verdict != IMPROVED for check in rss):
+    old = situation.old_counts or new
+    is_narrower = new.weight_bytes * old.params < _NARROWER * old.weight_bytes * new.params
+    should_show = old.weight_bytes - new.weight_bytes > max(METRICS["peak_rss_bytes"].floor, measured / 4)
+    if is_narrower and should_show and any(check.kind == "baseline" and check.verdict != IMPROVED for check in rss):
         yield "The weights are smaller, but the process takes no less memory: the runtime may be widening them."
 
 
@@ -102,6 +106,6 @@ def _kernel_changes(old: dict[str, int], new: dict[str, int]) -> list[str]:
 
 
 def _idle_notes(changes: Sequence[OpChange]) -> list[str]:
-    idle = [change.name for change in changes if not change.op.calls and change.op.parent is not None]
+    idle = [each.name for each in changes if each.op.parent is not None and not (each.op.calls or each.delta("calls"))]
     note = f"{plural(len(idle), 'op')} changed in a branch that did not run on these inputs: {some_of(idle)}"
     return [note] if idle else []

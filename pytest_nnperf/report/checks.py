@@ -8,6 +8,7 @@ from dataclasses import replace
 from ..core import metrics
 from ..core.checks import FAIL, PASS, Check, Comparison
 from ..core.metrics import METRICS, Rule
+from ..gate.allowances import ONLY_A_NOTE
 from ..gate.growth import power_name
 from .tables import Block, Column, Row, Table, Text
 from .words import WORDS, change_text, check_name, clock_note, metric_name, shown_figures
@@ -33,7 +34,7 @@ def _allowed(check: Check) -> str:
 
 def _passed_line(checks: Sequence[Check]) -> str:
     """A name that passed in one size or phase and not in another is left to the table."""
-    others = {check.metric for check in checks if check.verdict != PASS}
+    others = {check.metric for check in checks if check.verdict != PASS or ONLY_A_NOTE in check.note}
     passed = [
         check for check in checks if check.verdict == PASS and (check.metric not in others or check.kind == "budget")
     ]

@@ -14,6 +14,7 @@ from ..core.units import format_shape, plural
 from ..gate.diff.changes import is_edited, moved_fields, time_field
 from ..gate.diff.likeness import attribute_changes
 from .figures import shapes_text
+from .origins import reshaping_edit
 from .tables import Block, Column, Row, Table, Text, first_rows, signed
 from .views import has_times
 from .words import shown_figures
@@ -24,6 +25,9 @@ _DELTAS = (metrics.FLOPS, metrics.ELEMENTWISE, metrics.MEMORY, metrics.RESIDENT,
 _FEW_EDITS, _MOST_EDITS = 2, 5
 _NOTABLE_SHARE = 0.15
 """Of the largest edit's change in something that failed."""
+_OFFSET_WEIGHT = 0.3
+"""An edit that moves the other way must be larger to be notable."""
+_WELL_OVER = 1.5
 _NOUNS = {"time_s": "time", "mean_time_s": "mean time", "flops": "FLOPs", "params": "params", "weight_bytes": "weights"}
 """The figures that are sums over the ops."""
 
@@ -130,14 +134,16 @@ def _delta(changes: Sequence[OpChange], field: str) -> float | None:
 
 def _notable(comparison: Comparison, edits: dict[str, list[OpChange]]) -> list[str]:
     fields, direction = moved_fields(comparison.checks)
+    first = next(iter(edits))
+    origin = reshaping_edit(comparison, edits[first])
     if len(edits) <= _FEW_EDITS or not fields:
         return list(edits)
-    notable = {next(iter(edits))}
+    notable = {first}
     for field in {"flops", *([each for each in fields if each in _NOUNS] or fields)}:
         sizes = {title: direction * (_delta(changes, field) or 0) for title, changes in edits.items()}
         least = _NOTABLE_SHARE * max(sizes.values())
-        notable |= {title for title, size in sizes.items() if size >= least > 0}
-    return [title for title in edits if title in notable]
+        notable |= {title for title, size in sizes.items() if max(size, -size * _OFFSET_WEIGHT) >= least > 0}
+    return list(dict.fromkeys([first, *([origin] if origin in edits else []), *filter(notable.__contains__, edits)]))
 
 
 def _explained(comparison: Comparison, shown: Sequence[OpChange]) -> str:
@@ -153,6 +159,8 @@ def _explained(comparison: Comparison, shown: Sequence[OpChange]) -> str:
     amount = "all" if share >= 0.995 else f"{share:.0%}" if share >= 0.005 else "none"
     is_watched = op_field == metrics.TIME.op_field and any(change.op.kind == "python" for change in shown)
     caveat = " Python functions are timed while watched, so their rows run high." if is_watched else ""
+    if share > _WELL_OVER:
+        return f"That is more than the whole change in {_NOUNS[field]}.{caveat}"
     return f"That explains {amount} of the change in {_NOUNS[field]}.{caveat}"
 
 

@@ -13,7 +13,7 @@ from ..gate.diff.changes import moved_fields
 from ..gate.growth import power_name
 from ..gate.notes import SETTING_CHANGED
 from ..gate.parts import worst
-from . import sweep
+from . import origins, sweep
 from .causes import causes_of_failures, error_table
 from .checks import checks_blocks
 from .diff import edit_blocks, edits_of, op_tables
@@ -96,9 +96,17 @@ def _main_cause(comparison: Comparison) -> str:
     deltas = (sum(change.delta(field) or 0 for change in edits.get(title, ())) for field in fields)
     if not any(direction * delta > 0 for delta in deltas):
         return ""
-    kinds = {change.change for change in edits[title]}
-    verb = "adding " if kinds == {"added"} else "removing " if kinds == {"removed"} else ""
-    return title if edits[title][0].op.kind != "op" else verb + title
+
+    def told(title: str) -> str:
+        kinds = {change.change for change in edits[title]}
+        verb = "adding " if kinds == {"added"} else "removing " if kinds == {"removed"} else ""
+        return title if edits[title][0].op.kind != "op" else verb + title
+
+    if (origin := origins.reshaping_edit(comparison, edits[title])) in edits and origin != title:
+        return f"{told(origin)}, and so other shapes for {title}"
+    if parent := origins.runner(comparison, edits[title]):
+        return f"{parent.label} running {title} {'more' if direction > 0 else 'less'} often"
+    return told(title)
 
 
 def _told(check: Check) -> str:

@@ -223,3 +223,42 @@ def test_a_conv_with_a_folded_norm_has_its_own_line_or_says_that_it_shares_one(t
     result = analyze(make([conv], {"x": [1, 2, 4, 4]}, {"block.convolution.weight": rand(2, 2, 1, 1)}))
     assert result.ops[0].source.endswith(f"net.py:{line}")
     assert ("stands for both" in result.view("code", width=200)) == (line == 3)
+
+
+def convs(stride=1, pool=False):
+    nodes = [node("Conv", ["x", "stem"], ["a"], "stem", strides=[stride] * 2), node("Relu", ["a"], ["b"], "act")]
+    nodes += [node("MaxPool", ["b"], ["c"], "pool", kernel_shape=[2, 2], strides=[2, 2])] if pool else []
+    nodes += [node("Conv", ["c" if pool else "b", "w"], ["y"], "body")]
+    return make(nodes, {"x": [1, 1, 16, 16]}, {"stem": rand(8, 1, 1, 1), "w": rand(256, 8, 1, 1)})
+
+
+@pytest.mark.parametrize(("old", "edit"), [({"stride": 2}, "stem (Conv)"), ({"pool": True}, "removing pool (MaxPool)")])
+def test_the_edit_that_gave_later_ops_larger_inputs_is_named_first(old, edit):
+    words = " ".join(counted(convs(**old), convs()).view(width=200).split())
+    assert f"mostly from {edit}, and so other shapes for body (Conv)" in words
+
+
+def test_a_loop_with_more_trips_is_named():
+    found = counted(models.looping(3), models.looping(6))
+    (loop,) = (op for op in found.result.ops if op.op_type == "Loop")
+    assert re.search(rf"mostly from {re.escape(loop.label)} running .* more often", found.view(width=200))
+
+
+def test_an_edit_that_offsets_the_cause_is_shown():
+    def towers(*widths):
+        nodes = [node("MatMul", ["x", f"w{at}"], [f"y{at}"], name) for at, name in enumerate(("a", "b", "c"))]
+        return make(nodes, {"x": [4, 16]}, {f"w{at}": rand(16, widths[at]) for at in range(3)}, ["y0", "y1", "y2"])
+
+    text = counted(towers(100, 500, 50), towers(600, 90, 51)).view(width=200)
+    assert "b (MatMul)" in text and "c (MatMul)" not in text
+
+
+def test_an_appended_block_is_the_last_though_constants_were_renumbered():
+    def with_aliases(model, first):
+        aliases = [node("Identity", ["x"], [f"alias{at}"], f"Identity_{first + at}") for at in range(12)]
+        for at, alias in enumerate(aliases):
+            model.graph.node.insert(at, alias)
+        return model
+
+    found = counted(with_aliases(blocks(3, dense, relu), 0), with_aliases(blocks(4, dense, relu), 6))
+    assert titles(found) == ["MatMul, Relu in net/block.3"]

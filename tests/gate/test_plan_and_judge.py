@@ -6,11 +6,13 @@ from dataclasses import replace
 import pytest
 
 from pytest_nnperf.core import metrics
+from pytest_nnperf.core.checks import Check
 from pytest_nnperf.core.results import Result, TensorInfo
 from pytest_nnperf.core.settings import Settings, Source
 from pytest_nnperf.gate import counts
 from pytest_nnperf.gate.evidence import Evidence
 from pytest_nnperf.gate.judge import judge
+from pytest_nnperf.gate.notes import notes
 from pytest_nnperf.gate.plan import OldSide, Situation, plan
 from pytest_nnperf.measure.paired import Replay, Round
 from pytest_nnperf.measure.timing import Clock, Samples
@@ -165,3 +167,14 @@ def test_a_new_count_is_one_entry_and_a_baseline_that_lacks_it_still_opens(monke
     for content, failures in ((without, []), (stored, [added.name])):
         checks = counts.against_reference(document.parse(content).counts, new, settings, {})
         assert [check.metric for check in checks if check.verdict == "fail"] == failures
+
+
+@pytest.mark.parametrize(
+    ("params", "mebibytes", "is_told"), [(10**8, 100, True), (25 * 10**6, 100, False), (10**8, 399, False)]
+)
+def test_only_much_narrower_weights_that_save_no_memory_are_said_to_be_widened(params, mebibytes, is_told):
+    old = replace(COUNTS, params=10**8, weight_bytes=400 << 20)
+    new = replace(COUNTS, params=params, weight_bytes=mebibytes << 20, peak_rss_bytes=500 << 20)
+    given = Situation(new, Settings(), Other(old, None))
+    told = notes(given, plan(given), Evidence(new, old), [Check("peak_rss_bytes", "baseline", "pass")], [])
+    assert any("widening" in each for each in told) == is_told

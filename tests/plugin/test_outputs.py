@@ -1,6 +1,7 @@
 """The checks of outputs, and that a new check never fails a test that uses only released features."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -62,6 +63,7 @@ def test_against_a_format_1_baseline_a_new_check_is_a_note_until_it_is_named_or_
     project.save(nan_mlp())
     result = project.check()
     assert result.ret == 0 and "hold NaN or infinity: y" in result.words and "only a note" in result.words
+    assert not re.search(r"Passed: [^.]*finite", result.words)
     assert project.check("--nnperf-tolerance=finite=0").verdicts["finite"] == "fail"
     project.save(models.mlp())
     assert "now in format 2" in project.record().text

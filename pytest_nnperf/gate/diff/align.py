@@ -56,6 +56,8 @@ _STRATEGIES = (
     ("role", "work", "product", "cost", "type", "family"),
     ("product", "work", "cost", "role", "type", "family"),
 )
+_CLEARLY_FEWER = 0.8
+"""Among like blocks, a shifted pairing may save a row or two, and then calls ops added that have kept their names."""
 _WHEREVER_THEY_ARE = ("role+work", "work", "cost", "product")
 
 
@@ -69,22 +71,24 @@ def align(old: Sequence[Op], new: Sequence[Op]) -> list[Pair]:
     unequal = len(old) + len(new) - 2 * _overlap(old_work, new_work)
     fewest_possible = (unequal + abs(len(old) - len(new))) // 2
     best: list[Match] = []
-    best_edits = math.inf
+    best_rows = math.inf
+    is_shown = [[op.op_type not in ("Constant", "Identity") for op in ops] for ops in (old, new)]
     for strategy in _STRATEGIES:
         matches: list[Match] = []
         for kind in strategy:
             matches = _refine(matches, old_keys[kind], new_keys[kind])
         changed = sum(old_work[x] != new_work[y] for x, y in matches)
-        edits = len(old) + len(new) - 2 * len(matches) + changed
-        if edits < best_edits:
-            best, best_edits = matches, edits
-        if edits <= fewest_possible:
+        spared = sum(1 + (old_work[x] == new_work[y]) for x, y in matches if is_shown[0][x] and is_shown[1][y])
+        if (rows := sum(map(sum, is_shown)) - spared) < _CLEARLY_FEWER * best_rows:
+            best, best_rows = matches, rows
+        if len(old) + len(new) - 2 * len(matches) + changed <= fewest_possible:
             break
     partner = _with_moved_ops({y: x for x, y in best}, old_keys, new_keys)
     removed = deque(sorted(set(range(len(old))) - set(partner.values())))
+    in_order = {y: x for x, y in best if partner.get(y) == x}
     pairs: list[Pair] = []
     for y, op in enumerate(new):
-        while removed and removed[0] < partner.get(y, -1):
+        while removed and removed[0] < in_order.get(y, -1):
             pairs.append((old[removed.popleft()], None))
         pairs.append((old[partner[y]] if y in partner else None, op))
     return pairs + [(old[x], None) for x in removed]

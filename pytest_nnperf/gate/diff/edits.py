@@ -38,11 +38,17 @@ def is_minor(change: OpChange) -> bool:
     return all(map(is_bookkeeping, sides)) or (len(sides) == 2 and is_alike(*sides))
 
 
+def _form(op: Op) -> str:
+    """The type of an op in the QDQ form does not tell that it is quantised."""
+    is_plain = op.op_type in ("MatMul", "Gemm", "Conv", "ConvTranspose")
+    return f"quantised {op.op_type}" if is_plain and 0 < op.weight_bytes < 1.7 * op.params else op.op_type
+
+
 def _requantised(change: OpChange) -> str:
     """A title, if the op does the same work in another form."""
     old, new = change.old, change.new
     if not (old and new) or old.op_type != new.op_type:
-        return f"{old.op_type} -> {new.op_type}" if old and new else ""
+        return f"{_form(old)} -> {_form(new)}" if old and new else ""
     is_same_layer = old.params and (old.macs, old.dtype, old.output_shapes) == (new.macs, new.dtype, new.output_shapes)
     if not (is_same_layer and new.params):
         return ""
@@ -60,7 +66,8 @@ def _in_place(change: OpChange) -> Edit:
     if has_same_shapes and old.dtype != new.dtype:
         return Edit([change], (old.dtype, new.dtype), f"{old.dtype} -> {new.dtype}")
     shapes = () if has_same_shapes else (_NUMBER.sub("", new.scope), old.input_shapes, new.input_shapes)
-    return Edit([change], (new.op_type, str(attribute_changes(old, new)), shapes), new.op_type)
+    kind = new.op_type, str(attribute_changes(old, new)), shapes, new.calls < old.calls
+    return Edit([change], kind, new.op_type)
 
 
 def _helpers(changes: Sequence[OpChange], hosts: Sequence[int], new_ops: Sequence[Op]) -> dict[int, int]:
@@ -191,6 +198,6 @@ def title(group: Sequence[Edit], leader: OpChange) -> str:
     is_one_kind = len({(change.change, change.op_type) for change in changes}) == 1
     count, where = len(changes if is_one_kind else group), _pattern(map(_scope, group))
     what = f"{count:,}x {what}" if count > 1 else what
-    if where:
+    if where.strip("*"):
         return f"{what} in {where}"
     return what if count > _MOST_NUMBERS else f"{what} {'such as' if count > 1 else 'at'} {leader.op.label}"

@@ -17,7 +17,7 @@ _FAMILIES = {
     "Gather": re.compile(r"^Gather(BlockQuantized)?$"),
 }
 _SHOWN_BY_SHAPES = re.compile("allowzero=")
-_USUAL_DEFAULT = re.compile(r"kernel_shape=.*|\w+=(0(,0)*|1(,1)*|-1|NOTSET|none)")
+_USUAL_DEFAULT = re.compile(r"kernel_shape=.*|\w+=(0(,0)*|1(,1)*|-1|NOTSET|none|forward)")
 """One exporter writes these out, and another leaves them to the default."""
 _MOST_AXES = 16
 LARGE_TENSOR_BYTES = 1 << 20

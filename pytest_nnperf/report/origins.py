@@ -1,0 +1,52 @@
+"""An op may cost more though nobody touched it: an earlier edit gave it larger inputs, or runs it more often."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ..core.checks import Comparison, OpChange
+from ..core.results import Op, Result
+from ..gate.diff.likeness import attribute_changes
+
+
+def _is_untouched(change: OpChange) -> bool:
+    old, new = change.old, change.new
+    if not (old and new) or any(attribute_changes(old, new)):
+        return False
+    return (old.op_type, old.dtype, old.weight_bytes) == (new.op_type, new.dtype, new.weight_bytes)
+
+
+def _has_other_inputs(change: OpChange) -> bool:
+    return bool(change.old and change.new and change.old.input_shapes != change.new.input_shapes)
+
+
+def _producers(op: Op | None, result: Result | None) -> Iterator[str]:
+    ops = result.ops if op and result else ()
+    return (ops[each].name for each in (op.producers if op else ()) if each < len(ops))
+
+
+def reshaping_edit(comparison: Comparison, changes: Sequence[OpChange]) -> str | None:
+    """The title of the nearest earlier edit, if these ops only have other inputs."""
+    if not all(_is_untouched(each) and _has_other_inputs(each) for each in changes):
+        return None
+    olds = {each.old.name: each for each in comparison.op_diff if each.old}
+    news = {each.new.name: each for each in comparison.op_diff if each.new}
+    pending, seen = list(changes), set(map(id, changes))
+    for change in pending:
+        if not (change.is_minor or (_is_untouched(change) and _has_other_inputs(change))):
+            return change.edit or None
+        earlier = [news.get(name) for name in _producers(change.new, comparison.result)]
+        earlier += [olds.get(name) for name in _producers(change.old, comparison.reference)]
+        for each in earlier:
+            if each and id(each) not in seen:
+                seen.add(id(each))
+                pending.append(each)
+    return None
+
+
+def runner(comparison: Comparison, changes: Sequence[OpChange]) -> Op | None:
+    """The Loop or If that now runs these ops another number of times, if that is all that changed."""
+    if not all(_is_untouched(each) and each.delta("calls") for each in changes):
+        return None
+    parent, ops = changes[0].op.parent, comparison.result.ops
+    return ops[parent] if parent is not None and parent < len(ops) else None
