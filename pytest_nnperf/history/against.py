@@ -21,10 +21,9 @@ from ..references.recorded import Slot
 from ..references.shelf import Shelf
 from ..references.stored import Stored
 from ..subjects.base import RunnerError, Side, Whole
-from ..subjects.call.hosted import NO_SUCH_TEST, Origin
+from ..subjects.call.hosted import NO_SUCH_CALL, NO_SUCH_TEST, Origin
 
 _PURPOSE = "against"
-_NO_SUCH_CALL = "the test ended without that call"
 
 
 class Found(NamedTuple):
@@ -119,7 +118,7 @@ def find(
         except (RunnerError, GitError) as error:
             if NO_SUCH_TEST in str(error):
                 break
-            if _NO_SUCH_CALL in str(error):
+            if NO_SUCH_CALL in str(error):
                 continue
             return Found(replace(base, note=f"It was not compared with {revision}. {error}"))
         base = replace(base, test=test, note=base.note if then == name else moves.note(revision, test))

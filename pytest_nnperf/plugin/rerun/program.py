@@ -31,7 +31,7 @@ from ...gate.sides import open_whole
 from ...references.code import capture
 from ...subjects import loading
 from ...subjects.base import Sample
-from ...subjects.call.hosted import FIRST_CALL, NO_SUCH_TEST, TestToRun
+from ...subjects.call.hosted import FIRST_CALL, NO_SUCH_CALL, NO_SUCH_TEST, TestToRun
 from ...subjects.call.invocation import seed_everything, using_threads
 from ...subjects.call.runner import CallRunner, Spec
 from ...subjects.call.watching import Recorder
@@ -119,7 +119,7 @@ class _Host:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
-        self.problem = "the test ended without that call"
+        self.problem = NO_SUCH_CALL
         seed_everything(0)
 
     def pytest_collectreport(self, report: pytest.CollectReport | pytest.TestReport) -> None:

@@ -15,7 +15,7 @@ PROGRAM = "pytest_nnperf.plugin.rerun.program"
 """It needs pytest, so it is known here only by name."""
 FIRST_CALL = ""
 """A name that no call of the fixture can have, and that stands for the first."""
-NO_SUCH_TEST = "it has no such test"
+NO_SUCH_TEST, NO_SUCH_CALL = "it has no such test", "the test ended without that call"
 
 
 @dataclass(frozen=True)
