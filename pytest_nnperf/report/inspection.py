@@ -66,12 +66,15 @@ def inspect(model: Model, path: str, dims: Mapping[str, int], arguments: Mapping
     """The model's tables, then a test for it. `arguments` are further keywords that the test must pass."""
     described = outline(model, dims)
     free = {axis: size for axis, size in described.example_dims.items() if axis not in dims}
-    described = replace(described, example_dims=working_sizes(model, None, described.example_dims, free, Path.cwd()))
+    working = working_sizes(model, None, described.example_dims, free, Path.cwd())
+    described = replace(described, example_dims=working or described.example_dims)
+    is_unfit = working is None and free and not arguments.get("inputs")
     return [
         Text(described.name, "heading"),
         _tensors("input", described.inputs),
         _tensors("output", described.outputs),
         _facts(described),
         _op_counts(described),
+        *([Text("No sizes were found at which it works, so put in those that you use.")] if is_unfit else []),
         _test(described, path, arguments),
     ]

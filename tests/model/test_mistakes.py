@@ -129,3 +129,11 @@ def test_github_gets_no_more_annotations_than_it_shows(project, monkeypatch):
     )
     commands = [line for line in project.run().stdout.lines if line.startswith("::error")]
     assert len(commands) == 10 and "3 more models failed" in commands[-1]
+
+
+def test_inspect_says_so_if_it_finds_no_sizes_that_work(project, cli):
+    for sizes, is_told in (((32, 7), True), ((32, 32), False)):
+        stored = {"a": models.rand(sizes[0], 2), "b": models.rand(sizes[1], 2)}
+        nodes = [models.node("Concat", ["x", name], [f"y{name}"], axis=1) for name in stored]
+        project.save(models.make(nodes, {"x": ["n", 2]}, stored, ["ya", "yb"]))
+        assert ("No sizes were found" in cli("inspect", "model.onnx")[1]) == is_told

@@ -82,7 +82,7 @@ class OnnxSubject:
             return resolve(self.model, inputs, dims, self.root, is_old=is_old)
         except UnsizedAxesError as error:
             open_axes = {axis: size for axis, size in error.example.items() if axis in error.axes}
-            found = working_sizes(self.model, inputs, error.example, open_axes, self.root)
+            found = working_sizes(self.model, inputs, error.example, open_axes, self.root) or error.example
             raise NnperfError(str(UnsizedAxesError(self.name, error.axes, found))) from None
 
     def count_without_running(self, case: Feeds) -> Result:
@@ -223,10 +223,10 @@ class OnnxSubject:
 
 def working_sizes(
     model: Model, inputs: Any, example: Mapping[str, int], free: Mapping[str, int], root: Path
-) -> dict[str, int]:
-    """`example`, with the axes in `free` changed if it would not work as it is."""
+) -> dict[str, int] | None:
+    """`example`, with the axes in `free` changed if it would not work as it is. None if no such change is found."""
     found = sizes.that_work(model, lambda tried: resolve(model, inputs, {**example, **tried}, root, is_old=True), free)
-    return {**example, **(found or {})}
+    return None if found is None else {**example, **found}
 
 
 def _spread(seed: int) -> int:
