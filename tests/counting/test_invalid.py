@@ -4,13 +4,29 @@ import numpy as np
 import pytest
 
 from pytest_nnperf import NnperfError, analyze
+from pytest_nnperf.subjects.onnx.subject import OnnxSubject
 from tests import models
 from tests.models import MICROSOFT, make, node, rand
 
 
-def one(op_type, shape, *stored, **attributes):
+def one(op_type, shape, *stored, opset=20, **attributes):
     stored = {f"s{at}": rand(*each) if isinstance(each, tuple) else each for at, each in enumerate(stored)}
-    return make([node(op_type, ["x", *stored], ["y"], **attributes)], {"x": shape}, stored)
+    return make([node(op_type, ["x", *stored], ["y"], **attributes)], {"x": shape}, stored, opset=opset)
+
+
+def zeros(*shape):
+    return np.zeros(shape, "i8")
+
+
+def applied_to_itself(op_type, shape, times, *stored, **attributes):
+    model = one(op_type, shape, *stored, domain=MICROSOFT, **attributes)
+    names = model.graph.node[0].input
+    names[:] = ["x"] * times + names[1:]
+    return model
+
+
+def feeds(model):
+    return {"x": rand(*(dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim))}
 
 
 INVALID = {
@@ -36,6 +52,46 @@ INVALID = {
     "packed, of other features": one(
         "MatMulNBits", [1, 48], np.ones((4, 1, 16), "u1"), (4,), domain=MICROSOFT, K=32, N=4, bits=4, block_size=32
     ),
+    "an index past the end": one("Gather", [2, 4], np.array([2])),
+    "an index before the start": one("Gather", [2, 4], np.array(-5), axis=1),
+    "an element past the end": one("GatherElements", [2, 4], zeros(2, 1) + 4, axis=1),
+    "more rows of indices than of data": one("GatherElements", [2, 4], zeros(3, 2), axis=1),
+    "updates of another shape": one("ScatterND", [2, 4], zeros(1, 1), (1, 5)),
+    "space that makes no blocks": one("SpaceToDepth", [1, 1, 4, 5], blocksize=2),
+    "depth that makes no blocks": one("DepthToSpace", [1, 6, 2, 2], blocksize=2),
+    "channels that make no groups": one("GroupNormalization", [1, 4, 6], (4,), (4,), num_groups=3, opset=21),
+    "a slope of other channels": one("PRelu", [2, 4], (3,)),
+    "scales of other channels": one("QuantizeLinear", [2, 4], (3,)),
+    "a skip norm of another width": applied_to_itself("SkipLayerNormalization", [1, 3, 8], 2, (5,)),
+    "features that make no heads": applied_to_itself("MultiHeadAttention", [1, 3, 10], 3, num_heads=4),
+    "too short to reflect": one("Pad", [2, 4], np.array([0, 4, 0, 0]), mode="reflect"),
+    "a misspelt attribute": one("Conv", [1, 2, 8], (4, 2, 3), stride=[2]),
+    "an attribute of an earlier opset": one("ReduceMean", [2, 4], axes=[1], opset=18),
+    "an op of a later opset": one("Gelu", [2, 4], opset=17),
+    "a bias of another type": one("Conv", [1, 2, 8], (4, 2, 3), rand(4, dtype="f2")),
+    "an unknown auto_pad": one("Conv", [1, 2, 8], (4, 2, 3), auto_pad="same"),
+}
+NEAR_MISSES = {
+    "the first and the last index": one("Gather", [2, 4], np.array([-4, 3]), axis=-1),
+    "no indices": one("Gather", [2, 4], zeros(0)),
+    "more indices than elements along the axis": one("GatherElements", [2, 4], zeros(1, 9), axis=-1),
+    "updates of whole rows": one("ScatterND", [2, 4], zeros(1, 1), (1, 4)),
+    "space in blocks": one("SpaceToDepth", [1, 1, 4, 6], blocksize=2),
+    "depth in blocks": one("DepthToSpace", [1, 8, 3, 3], blocksize=2),
+    "channels in groups": one("GroupNormalization", [1, 4, 5], (4,), (4,), num_groups=2, opset=21),
+    "a slope wider than the input": one("PRelu", [2, 1], (3,)),
+    "one scale in a list": one("QuantizeLinear", [2, 4], (1,)),
+    "a scale for each block": one("QuantizeLinear", [8], (2,), axis=0, block_size=4, opset=21),
+    "a skip norm": applied_to_itself("SkipLayerNormalization", [1, 3, 8], 2, (8,)),
+    "features in heads": applied_to_itself("MultiHeadAttention", [1, 3, 12], 3, num_heads=4),
+    "the longest reflection": one("Pad", [2, 4], np.array([0, 3, 1, 3]), mode="reflect"),
+    "a reflection of one axis": one("Pad", [2, 4], np.array([3, 3]), np.array(0, "f"), np.array([-1]), mode="reflect"),
+    "an attribute in its last opset": one("ReduceMean", [2, 4], axes=[1], opset=17),
+    "a tool's own attribute": one("Relu", [2, 4], __origin="export"),
+    "an op that the runtime had early": one("LayerNormalization", [2, 4], (4,), opset=13),
+    "an op that takes any attribute": one("LayerNormalization", [2, 4], (4,), origin="export"),
+    "a power of another type": one("Pow", [2, 4], np.array(2)),
+    "an empty auto_pad": one("Conv", [1, 2, 8], (4, 2, 3), auto_pad=""),
 }
 
 
@@ -43,9 +99,53 @@ INVALID = {
 def test_it_is_refused_as_the_runtime_refuses_it(name, no_workers):
     model = INVALID[name]
     with pytest.raises(Exception, match="ONNXRuntimeError"):
-        models.run(model, {"x": rand(*(dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim))})
+        models.run(model, feeds(model))
     with pytest.raises(NnperfError, match="does not fit its inputs"):
         analyze(model)
+
+
+@pytest.fixture
+def no_runs(monkeypatch):
+    monkeypatch.setattr(OnnxSubject, "_observe", lambda *_, **__: pytest.fail("it was run"))
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_what_the_runtime_accepts_is_counted_without_a_run(name, no_runs):
+    model = NEAR_MISSES[name]
+    models.run(model, feeds(model))
+    assert not analyze(model).uncounted
+
+
+def positions(offset=0, is_relative=False):
+    nodes = [
+        node("Shape", ["x"], ["shape"]),
+        node("Gather", ["shape", "one"], ["length"]),
+        node("Range", ["zero", "length", "one"], ["steps"]),
+        node("Unsqueeze", ["steps", "last"], ["column"]),
+        node("Sub", ["column", "steps"] if is_relative else ["steps", "shift"], ["indices"]),
+        node("Gather", ["table", "indices"], ["y"]),
+    ]
+    stored = {"zero": np.array(0), "one": np.array(1), "last": np.array([1]), "shift": np.array(-offset)}
+    return make(nodes, {"x": ["batch", "seq"]}, {"table": rand(16, 4), **stored})
+
+
+@pytest.mark.parametrize(("model", "most"), [(positions(), 16), (positions(2), 14), (positions(is_relative=True), 16)])
+def test_positions_past_the_table_name_the_axis(model, most, no_workers):
+    assert not analyze(model, dims={"seq": most}).depends_on_values
+    with pytest.raises(NnperfError, match=f"The axis 'seq' is too large at 64. Try {most}."):
+        analyze(model, dims={"seq": 64})
+    with pytest.raises(NnperfError) as caught:
+        analyze(model)
+    assert 1 < eval(str(caught.value).partition("dims=")[2].partition("\n")[0])["seq"] <= most
+
+
+def test_an_index_out_of_range_in_a_branch_that_is_not_taken_is_harmless(no_runs):
+    branches = {
+        "then_branch": models.graph([node("Gather", ["x", "near"], ["a"])], [], ["a"]),
+        "else_branch": models.graph([node("Gather", ["x", "far"], ["b"])], [], ["b"]),
+    }
+    stored = {"taken": np.array(True), "near": np.array([1]), "far": np.array([7])}
+    assert not analyze(make([node("If", ["taken"], ["y"], **branches)], {"x": [2, 4]}, stored)).uncounted
 
 
 def audio(mels=None):

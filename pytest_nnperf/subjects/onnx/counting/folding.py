@@ -85,6 +85,11 @@ _EXACT: dict[str, Callable[[OpCall], Any]] = {
 }  # fmt: skip
 
 
+def is_quick(op_type: str) -> bool:
+    """Whether it is computed without the reference implementation."""
+    return op_type in _EXACT
+
+
 def _fill_value(op: OpCall) -> Any:
     value = op.attr("value")
     return 0 if value is None else numpy_helper.to_array(value).ravel()[0]

@@ -11,7 +11,7 @@ from onnx import NodeProto, TypeProto, helper, numpy_helper
 
 from ..model import dtypes
 from ..model.graph import STANDARD, declared_dims
-from . import validity
+from . import schemas, validity
 from .registry import find_shape_rule
 from .values import UNKNOWN, OpCall, UnknownError, Value
 
@@ -94,6 +94,7 @@ def standard_outputs(op: OpCall) -> list[Value]:
 
 def infer(op: OpCall) -> list[Value]:
     """One value for each output. Raises one of `INVALID_CALL` if the inputs do not fit the op."""
+    schemas.check(op)
     node = op.node
     outputs: Sequence[Value] | None = None
     rule = find_shape_rule(node)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ....core.errors import NnperfError
 from ..model.graph import Model
 from ..model.inputs import Feeds
+from .indices import BEYOND_TABLE
 from .walk import Walk
 
 _USUAL = (16000, 512, 224, 3000, 80, 128, 256, 1024, 48000, 1, 2, 3, 8, 32, 64)
@@ -39,8 +40,13 @@ def _changes(sizes: Mapping[str, int], problem: str) -> Iterator[dict[str, int]]
     wanted = [*_USUAL, *named] if is_too_short else [*named, *_USUAL]
     mentioned = [int(each) * factor for each in re.findall("[0-9]{2,6}", problem) for factor in (1, 2)]
     axes = sorted(sizes, key=lambda axis: sizes[axis] != 1)[::-1]
+    must_shrink = BEYOND_TABLE in problem  # At a size too large to compute its indices, a model would seem to work.
+    if must_shrink:
+        wanted = [*named, *sorted(_USUAL, reverse=True)]
     for size in dict.fromkeys([*wanted, *mentioned]):
         for first, axis in enumerate(axes):
+            if must_shrink and size > sizes[axis]:
+                continue
             twins = [other for other in axes[first + 1 :] if sizes[other] == sizes[axis] != 1][:1]
             if size != sizes[axis] and (size < 3000 or sizes[axis] != 1 or len(axes) == 1 or is_too_short):
                 yield {axis: size}

@@ -41,7 +41,7 @@ def check(op: OpCall, outputs: Sequence[Value]) -> None:
             rule(op)
 
 
-@_rule("Conv ConvTranspose FusedConv NhwcConv NhwcFusedConv LSTM GRU RNN Gemm MatMul")
+@_rule("FusedConv NhwcConv NhwcFusedConv")
 def _one_type(op: OpCall) -> None:
     kinds = [op.dtype(0), op.dtype(1)]
     _require(
@@ -150,6 +150,73 @@ def _reshape(op: OpCall) -> None:
 
 @_rule("Pad")
 def _reflection(op: OpCall) -> None:
-    if op.attr("mode") == "reflect":
-        for size, padded in zip(op.shape(), op.output_shape(), strict=True):
-            _require(padded == size or padded - size < 2 * size - 1, f"a length of {size} is too short to reflect")
+    if op.attr("mode") == "reflect" and op.output_size():
+        pads = op.ints(1) if op.has(1) else op.attr("pads", ())
+        sizes = [op.shape()[axis] for axis in op.ints(3)] if op.has(3) else op.shape()
+        for size, pad in zip([*sizes, *sizes], pads, strict=False):
+            _require(pad < size, f"it needs a length of {pad + 1} to reflect, and gets {size}")
+
+
+@_rule("Conv ConvTranspose ConvInteger QLinearConv FusedConv MaxPool AveragePool LpPool")
+def _padding_mode(op: OpCall) -> None:
+    mode, modes = op.attr("auto_pad"), ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    _require(not mode or mode in modes, f"its auto_pad is {mode!r}, and not one of {', '.join(modes)}")
+
+
+def _divides(op: OpCall, size: int, parts: int, what: str) -> None:
+    _require(not op.size() or size % parts == 0, f"{size} {what} are not a multiple of {parts}")
+
+
+@_rule("SpaceToDepth")
+def _space_to_depth(op: OpCall) -> None:
+    for size, what in zip(op.shape()[2:], ("rows", "columns"), strict=False):
+        _divides(op, size, op.attr("blocksize"), what)
+
+
+@_rule("DepthToSpace")
+def _depth_to_space(op: OpCall) -> None:
+    _divides(op, op.shape()[1], op.attr("blocksize") ** 2, "channels")
+
+
+@_rule("GroupNormalization")
+def _group_norm(op: OpCall) -> None:
+    _divides(op, op.shape()[1], op.attr("num_groups"), "channels")
+
+
+@_rule("MultiHeadAttention")
+def _heads(op: OpCall) -> None:
+    if len(op.shape()) == 3:
+        _divides(op, op.shape()[2], op.attr("num_heads"), "features")
+
+
+@_rule("SkipLayerNormalization SkipSimplifiedLayerNormalization")
+def _skip_norm(op: OpCall) -> None:
+    _require(op.size(2) == op.shape()[-1], f"it takes {op.size(2)} features, not {op.shape()[-1]}")
+
+
+@_rule("PRelu")
+def _slope(op: OpCall) -> None:
+    """The runtime stretches the input to the slope too, which the specification does not."""
+    for size, slopes in zip(op.shape()[::-1], op.shape(1)[::-1], strict=False):
+        _require(size == slopes or 1 in (size, slopes), f"its slope takes {slopes} channels, not {size}")
+
+
+@_rule("QuantizeLinear DequantizeLinear")
+def _scale_per_axis(op: OpCall) -> None:
+    """Any axis will do: where the runtime fuses the op with its neighbour, it may not read `axis`."""
+    if len(op.shape(1)) == 1 and not op.attr("block_size"):
+        _require(op.size(1) in (1, *op.shape()), f"it takes {op.size(1)} channels, one for each scale")
+
+
+@_rule("ScatterND")
+def _updates(op: OpCall) -> None:
+    wanted = (*op.shape(1)[:-1], *op.shape()[op.shape(1)[-1] :])
+    _require(op.shape(2) == wanted, f"its updates should have the shape {wanted}")
+
+
+@_rule("GatherElements")
+def _picked_elements(op: OpCall) -> None:
+    _require(len(op.shape(1)) == len(op.shape()), "its indices are of another rank than its input")
+    for axis, (size, picked) in enumerate(zip(op.shape(), op.shape(1), strict=True)):
+        if axis != op.attr("axis", 0) % len(op.shape()):
+            _require(picked <= size, f"its indices need a length of {picked}, and it gets {size}")

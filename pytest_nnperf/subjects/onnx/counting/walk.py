@@ -15,7 +15,7 @@ from ..model import dtypes, roles
 from ..model.graph import STANDARD, Graph, Model, Node, declared_dims
 from ..model.inputs import Feeds
 from ..model.weights import find_weights
-from . import control, folding, memory
+from . import control, folding, indices, memory
 from .inference import INVALID_CALL, from_type, infer
 from .observed import Execution, Observed
 from .registry import find_formula
@@ -69,6 +69,7 @@ class Walk:
         self.model, self.feeds, self.conv_transpose = model, feeds, conv_transpose
         self.observed, self.trust_declared = observed or {}, trust_declared
         self.shaping = roles.shaping_tensors(model)
+        self.indexing = indices.sources(model)
         self.weights = find_weights(model, self.shaping)
         self.tallies = {node: Tally() for node in model.nodes}
         self.values: dict[int, Value] = {}
@@ -85,7 +86,8 @@ class Walk:
     def _stored_data(self, tensor: int) -> dtypes.Array | None:
         stored = self.model.stored[tensor]
         is_weight = tensor in self.weights and stored.size > _MAX_SHAPING_WEIGHT
-        if tensor not in self.shaping or stored.size > folding.MAX_ELEMENTS or is_weight:
+        is_needed = tensor in self.shaping or (tensor in self.indexing and stored.dtype in indices.TYPES)
+        if not is_needed or stored.size > folding.MAX_ELEMENTS or is_weight:
             return None
         try:
             return stored.array()
@@ -179,6 +181,8 @@ class Walk:
                 shape_varies |= decided_by_values
             else:
                 cost = self._plain(op, shaping_slots)
+                if times:
+                    indices.check(op)
         except INVALID_CALL as error:
             op.outputs, cost = [UNKNOWN] * len(node.outputs), None
             if times and all(value is None or value.known for value in inputs):
@@ -189,7 +193,10 @@ class Walk:
             # An op with no rule is taken to be shaped by its inputs, unlike one whose rule needs values.
             shape_varies |= node.domain == STANDARD and find_formula(node) is not None
             cost = cost if node.graphs else self._cost(op)
-        if not node.graphs and not self.shaping.isdisjoint(node.outputs) and node.op_type not in _CARRIES_DATA:
+        is_needed = not self.shaping.isdisjoint(node.outputs) or (
+            not self.indexing.isdisjoint(node.outputs) and op.outputs[0].dtype in indices.TYPES
+        )
+        if is_needed and not node.graphs and node.op_type not in _CARRIES_DATA:
             op.outputs = folding.fold(op)
             shape_varies |= node.op_type == "NonZero" and op.outputs[0].fed
         outputs = [
