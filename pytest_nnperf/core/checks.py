@@ -9,6 +9,7 @@ from typing import Any, Final, Literal
 from .metrics import LATENCIES, METRICS
 from .results import Op, Result
 from .serial import from_plain, to_plain
+from .units import title_of
 
 # Released fields hold plain strings, so these are literals and not enums.
 Verdict = Literal["pass", "fail", "improved", "inconclusive", "missing"]
@@ -247,7 +248,7 @@ class Record:
 
     @property
     def title(self) -> str:
-        return self.nodeid if self.name is None else f"{self.nodeid} ({self.name})"
+        return title_of(self.nodeid, self.name)
 
     def results(self) -> dict[str, Result]:
         """By title: its own, or that of each size or phase."""

@@ -150,3 +150,8 @@ def some_of(names: Sequence[str], most: int = 5) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def title_of(test: str, name: str | None) -> str:
+    """Of one model of a test."""
+    return test if name is None else f"{test} ({name})"

@@ -134,10 +134,10 @@ def _delta(changes: Sequence[OpChange], field: str) -> float | None:
 
 def _notable(comparison: Comparison, edits: dict[str, list[OpChange]]) -> list[str]:
     fields, direction = moved_fields(comparison.checks)
-    first = next(iter(edits))
-    origin = reshaping_edit(comparison, edits[first])
     if len(edits) <= _FEW_EDITS or not fields:
         return list(edits)
+    first = next(iter(edits))
+    origin = reshaping_edit(comparison, edits[first])
     notable = {first}
     for field in {"flops", *([each for each in fields if each in _NOUNS] or fields)}:
         sizes = {title: direction * (_delta(changes, field) or 0) for title, changes in edits.items()}

@@ -16,24 +16,25 @@ def _is_untouched(change: OpChange) -> bool:
     return (old.op_type, old.dtype, old.weight_bytes) == (new.op_type, new.dtype, new.weight_bytes)
 
 
-def _has_other_inputs(change: OpChange) -> bool:
-    return bool(change.old and change.new and change.old.input_shapes != change.new.input_shapes)
+def _only_has_other_inputs(change: OpChange) -> bool:
+    old, new = change.old, change.new
+    return bool(old and new and old.input_shapes != new.input_shapes and _is_untouched(change))
 
 
 def _producers(op: Op | None, result: Result | None) -> Iterator[str]:
-    ops = result.ops if op and result else ()
-    return (ops[each].name for each in (op.producers if op else ()) if each < len(ops))
+    if op and result:
+        yield from (result.ops[each].name for each in op.producers if each < len(result.ops))
 
 
 def reshaping_edit(comparison: Comparison, changes: Sequence[OpChange]) -> str | None:
     """The title of the nearest earlier edit, if these ops only have other inputs."""
-    if not all(_is_untouched(each) and _has_other_inputs(each) for each in changes):
+    if not all(map(_only_has_other_inputs, changes)):
         return None
     olds = {each.old.name: each for each in comparison.op_diff if each.old}
     news = {each.new.name: each for each in comparison.op_diff if each.new}
     pending, seen = list(changes), set(map(id, changes))
     for change in pending:
-        if not (change.is_minor or (_is_untouched(change) and _has_other_inputs(change))):
+        if not (change.is_minor or _only_has_other_inputs(change)):
             return change.edit or None
         earlier = [news.get(name) for name in _producers(change.new, comparison.result)]
         earlier += [olds.get(name) for name in _producers(change.old, comparison.reference)]

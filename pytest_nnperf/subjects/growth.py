@@ -31,8 +31,12 @@ def points(swept: Points, count_at: Callable[[int], Result | None], *, is_free: 
 
     found = dict(_evenly_spaced(swept, usable, is_free=is_free))
     double = 1 << largest.bit_length()
-    may_double = is_free or swept[largest].peak_activation_bytes <= _MOST_BYTES_TO_DOUBLE
-    for size in (double * may_double, double // 2, double // 4) if max(found) <= 2 * double else ():
+    if max(found) > 2 * double:
+        return found
+    sizes = [double // 2, double // 4]
+    if is_free or swept[largest].peak_activation_bytes <= _MOST_BYTES_TO_DOUBLE:
+        sizes.insert(0, double)
+    for size in sizes:
         if size and (counts := found.get(size) or usable(size)):
             found[size] = counts
     return found

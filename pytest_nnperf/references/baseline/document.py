@@ -13,6 +13,7 @@ from ...core.metrics import COUNTS
 from ...core.results import Op, Result
 from ...core.serial import from_plain, parse_json, to_plain
 from ...core.settings import Settings, TwinKind
+from ...core.units import title_of
 
 SCHEMA_VERSION = 2
 MAX_OPS = 500_000
@@ -101,7 +102,7 @@ class Baseline:
 
     @property
     def title(self) -> str:
-        return self.test if self.name is None else f"{self.test} ({self.name})"
+        return title_of(self.test, self.name)
 
     @property
     def every_part(self) -> tuple[Baseline, ...]:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from ...core.errors import NnperfError
 from ...core.files import write_atomically
 from ...core.serial import parse_json
-from ...core.units import format_bytes
+from ...core.units import format_bytes, title_of
 from . import document
 from .document import Baseline
 
@@ -121,7 +121,7 @@ class Listed(NamedTuple):
 
     @property
     def title(self) -> str:
-        return self.test if self.name is None else f"{self.test} ({self.name})"
+        return title_of(self.test, self.name)
 
 
 def listed(path: Path, content: bytes) -> Listed | None:

@@ -90,6 +90,7 @@ def uses_any_added(code: Code, project: Project, added: Iterable[str]) -> bool:
     """Code that is unchanged can still find a new file: by looking for it, or since pytest does."""
     sources = [path for path in code.files if path.endswith(_SOURCES)]
     of_data = {PurePosixPath(path).parent for path in code.files if not path.endswith((*_SOURCES, "/"))}
+    of_data.discard(PurePosixPath())
     folders = {folder for path in sources for folder in PurePosixPath(path).parents}
     text = "\n".join((project.top / path).read_text("utf-8", "replace") for path in sources if path in project.files)
 
@@ -102,7 +103,7 @@ def uses_any_added(code: Code, project: Project, added: Iterable[str]) -> bool:
         if path.name in ("conftest.py", "__init__.py") and path.parent in folders:
             return True
         if path.suffix != ".py":
-            is_among_its_data = f"{path.parent}/" in code.files or path.parent in of_data - {PurePosixPath()}
+            is_among_its_data = f"{path.parent}/" in code.files or path.parent in of_data
             return path.name in text or is_among_its_data or may_be_composed(path)
         name = path.parent.name if path.stem == "__init__" else path.stem
         return bool(re.search(rf"^\s*(from|import)\b.*\b{re.escape(name)}\b", text, re.M))
