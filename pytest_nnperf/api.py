@@ -22,6 +22,7 @@ from .subjects.base import Whole
 from .subjects.given import Given, Lengths
 
 Setup = Callable[[], object] | None
+_OF_BASELINES = ("baseline_dir", "machine", "twin", "against")
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,11 @@ class Request:
 
 
 def _request(given: Given, settings: dict[str, Any], function: str, *, timed: bool) -> Request:
-    return Request(given, Settings().merged(settings, f"{function}()", Source.CALL), timed)
+    merged = Settings().merged(settings, f"{function}()", Source.CALL)
+    for name in (name for name in _OF_BASELINES if name in merged.given_in_call()):
+        message = f"{function}() ignores {name}, which is for baselines. Give it to the nnperf fixture."
+        warnings.warn(message, NnperfWarning, stacklevel=3)
+    return Request(given, merged, timed)
 
 
 def analyze(

@@ -11,7 +11,7 @@ from typing import Any
 from ..api import Request
 from ..core.errors import NnperfError
 from ..core.progress import ProgressLine
-from ..core.settings import Settings, project_settings
+from ..core.settings import Settings, Source, project_settings
 from ..core.unread import unread_settings
 from ..report import inspection, options, render, run
 from ..report.tables import Block, Column, Table, Text, printable
@@ -23,10 +23,14 @@ from .arguments import flag
 from .given import format_of, progress_line, setting_flags, view_options
 
 
+def _warn(message: str) -> None:
+    print(f"nnperf: warning: {printable(message)}", file=sys.stderr)
+
+
 def _settings(arguments: Namespace) -> Settings:
     for message in unread_settings(Path.cwd()):
-        print(f"nnperf: warning: {printable(message)}", file=sys.stderr)
-    settings = project_settings(Path.cwd()).with_flags(setting_flags(arguments), flag)
+        _warn(message)
+    settings = project_settings(Path.cwd()).with_flags(setting_flags(arguments), flag, Source.CALL)
     return settings.merged({"outputs": arguments.output_name or None}, "--output-name")
 
 
@@ -36,6 +40,8 @@ def _pairs(texts: list[str], option: str, pattern: str, example: str) -> dict[st
         name, _, value = text.rpartition("=")
         if not name or not re.fullmatch(pattern, value.strip()):
             raise NnperfError(f"{option} {text!r} is not of the form {example}.")
+        if name.strip() in pairs:
+            _warn(f"{option} gives {name.strip()} more than once. The last counts. It takes the form {example}.")
         pairs[name.strip()] = [int(number) for number in re.findall("[0-9]+", value)]
     return pairs
 

@@ -49,6 +49,7 @@ class Source(Enum):
     """pyproject.toml, a marker, or the subject itself."""
     FLAG = auto()
     CALL = auto()
+    """Meant for one subject: a call's keywords, or the flags of a command on one model."""
 
 
 class _Layer(NamedTuple):
@@ -169,13 +170,15 @@ class Settings:
     def runs_ops_in_parallel(self) -> bool:
         return self.session_options.get("execution_mode") == "ORT_PARALLEL"
 
-    def with_flags(self, texts: Mapping[str, Sequence[str]], flag: Callable[[str], str]) -> Settings:
+    def with_flags(
+        self, texts: Mapping[str, Sequence[str]], flag: Callable[[str], str], source: Source = Source.FLAG
+    ) -> Settings:
         """`texts` has each use of each setting's flag, and `flag` gives the flag's name."""
         settings = self
         for name, uses in texts.items():
             with _saying_what_is_expected(name):
                 value = _PARSERS[name].from_flag(uses, flag(name))
-            settings = settings.merged({name: value}, flag(name), Source.FLAG)
+            settings = settings.merged({name: value}, flag(name), source)
         return settings
 
     def _with(self, layer: _Layer) -> Settings:

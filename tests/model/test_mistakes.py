@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from pytest_nnperf import NnperfError, analyze
+from pytest_nnperf import NnperfError, NnperfWarning, analyze, profile
 from pytest_nnperf.cli import commands
 from pytest_nnperf.core.files import relative_to
 from tests import models
@@ -108,6 +108,30 @@ def test_settings_that_a_nearer_pyproject_hides_are_named(project, cli, monkeypa
     (project.path / "pkg/pyproject.toml").write_text("[project]\nname = 'pkg'\n")
     monkeypatch.chdir("pkg")
     assert "[tool.nnperf] in ../pyproject.toml is not read" in cli("inspect", "../model.onnx")[2]
+
+
+@pytest.mark.parametrize("setting", [{"against": "main"}, {"twin": "exact"}, {"baseline_dir": "b"}, {"machine": "m"}])
+def test_the_library_names_a_setting_that_is_for_baselines(setting):
+    with pytest.warns(NnperfWarning, match=f"ignores {next(iter(setting))}") as caught:
+        assert analyze(models.mlp(), **setting).macs == models.mlp_macs()
+    assert caught[0].filename == __file__
+
+
+def test_provider_options_on_the_cpu_get_a_note(project):
+    assert "provider_options had no effect" not in project.record().words
+    assert "provider_options had no effect" in project.check("--nnperf-provider-options=use_tf32=0").words
+    assert "had no effect" in profile(models.mlp(), device="cpu", provider_options={"use_tf32": False}).view()
+
+
+def test_the_command_refuses_a_flag_that_is_not_for_its_model(project, cli):
+    code, _, errors = cli("profile", "model.onnx", "--runtime", "torch")
+    assert code == 2 and "takes a torch module" in errors
+
+
+def test_an_axis_that_is_given_twice_gets_a_warning(project, cli):
+    project.save(models.mlp(batch="N"))
+    code, out, errors = cli("profile", "model.onnx", "--dim", "N=2", "--dim", "N=5", "--no-timing", "--format", "json")
+    assert (code, json.loads(out)["macs"]) == (0, models.mlp_macs(batch=5)) and "gives N more than once" in errors
 
 
 def test_an_unexpected_error_does_not_exit_as_a_regression_does(cli, monkeypatch):

@@ -200,6 +200,9 @@ class OnnxSubject:
         return loading_s if self.device.is_cpu else loading_s + _SLOWEST_ACCELERATOR_START_S
 
     def with_op_times(self, counts: Result, trace: Path) -> Result:
+        if self.device.is_cpu and self.settings.provider_options:
+            note = "provider_options had no effect: the CPU's provider takes none. A session's go in session_options."
+            counts = replace(counts, notes=(*counts.notes, note))
         return profiler.with_op_times(self.model, self.device, counts, trace)
 
     def observe_ops(self, case: Feeds, worker: Worker, ops: Sequence[int]) -> Runner:
