@@ -17,6 +17,7 @@ from ..core.errors import NnperfError, brief
 from ..core.files import relative_to
 from ..core.serial import to_plain
 from ..report.tables import Block, printable
+from ..report.words import OWN_FAILURE
 from . import markers
 from .flags import MODE
 
@@ -45,8 +46,9 @@ def failure_line(report: pytest.TestReport | pytest.CollectReport) -> str:
 
 
 def _without_ops(comparison: Comparison) -> Comparison:
+    """Keeps only those that the summary's line is made from."""
     new, old = comparison.result, comparison.reference
-    new = replace(new, ops=tuple(op for op in new.ops if op.uncounted), profile=None)
+    new = replace(new, ops=tuple(op for op in new.ops if op.uncounted or op.trees), profile=None)
     parts = tuple(replace(part, comparison=_without_ops(part.comparison)) for part in comparison.parts)
     return replace(comparison, result=new, reference=old and replace(old, ops=(), profile=None), parts=parts)
 
@@ -91,6 +93,8 @@ class TestState:
     entries: list[Entry] = field(default_factory=list)
     baselines_used: list[str | None] = field(default_factory=list)
     error: str | None = None
+    own_failure: str | None = None
+    """Why it failed after it had measured a model, if not for a check."""
     was_called: bool = False
     told: bool = False
     ended: bool = False
@@ -153,6 +157,9 @@ class TestState:
                 report.sections.append(("nnperf", message))
         if report.failed and not (self.entries or self.error) and "nnperf" in getattr(self.item, "fixturenames", ()):
             self.error = failure_line(report)
+        is_ours = self.error or (self.told and report.when == "call")
+        if report.failed and not (is_ours or self.own_failure):
+            self.own_failure = failure_line(report)
         if report.when == "teardown" and (self.was_called or self.error or self.item.config.stash[MODE].asked):
             payload = Payload(
                 identify(self.item), self.error, tuple(self.baselines_used), tuple(map(self._packed, self.entries))
@@ -164,6 +171,8 @@ class TestState:
         if comparison.passed and not comparison.op_diff and not self.item.config.stash[MODE].reports:
             # Nothing will show its ops, and a run may hold thousands of models.
             comparison = _without_ops(comparison)
+        if self.own_failure:
+            comparison = replace(comparison, notes=(OWN_FAILURE + self.own_failure, *comparison.notes))
         base = entry.record.base
         if base and base.comparison and not entry.record.accepted:
             base = replace(base, comparison=_without_ops(base.comparison))

@@ -11,7 +11,7 @@ from ..core import metrics
 from ..core.checks import FAIL, PASS, Comparison, OpChange
 from ..core.metrics import METRICS, Rule
 from ..core.units import format_shape, plural
-from ..gate.diff.changes import is_edited, moved_fields, time_field
+from ..gate.diff.changes import is_edited, moved_checks, moved_fields, time_field
 from ..gate.diff.likeness import attribute_changes
 from .figures import shapes_text
 from .origins import reshaping_edit
@@ -27,8 +27,12 @@ _NOTABLE_SHARE = 0.15
 """Of the largest edit's change in something that failed."""
 _OFFSET_WEIGHT = 0.3
 """An edit that moves the other way must be larger to be notable."""
-_WELL_OVER = 1.5
-_NOUNS = {"time_s": "time", "mean_time_s": "mean time", "flops": "FLOPs", "params": "params", "weight_bytes": "weights"}
+_ALL = (0.995, 1.05)
+"""The shares of a change that count as all of it. The times of ops never add up exactly."""
+_NOUNS = {
+    "time_s": "time", "mean_time_s": "mean time", "flops": "FLOPs", "elementwise_flops": "elementwise FLOPs",
+    "params": "params", "weight_bytes": "weights",
+}  # fmt: skip
 """The figures that are sums over the ops."""
 
 
@@ -62,6 +66,15 @@ def _difference(change: OpChange) -> str:
     ]
     text = ", ".join(parts) or (shapes_text(new) if new.output_shapes else "")
     return f"{text} (did not run)" if not new.calls and new.parent is not None else text
+
+
+def _resizing(change: OpChange) -> str:
+    """The operands that changed, of a product that took another form. Scales and zero points are left out."""
+    if not (change.old and change.new and change.delta("macs")):
+        return ""
+    old, new = ([shape for shape in op.input_shapes if shape and len(shape) > 1] for op in (change.old, change.new))
+    pairs = dict.fromkeys(zip(old, new, strict=False))
+    return ", ".join(f"{format_shape(before)} -> {format_shape(after)}" for before, after in pairs if before != after)
 
 
 def _delta_columns(comparison: Comparison) -> list[Column]:
@@ -139,7 +152,9 @@ def _notable(comparison: Comparison, edits: dict[str, list[OpChange]]) -> list[s
     first = next(iter(edits))
     origin = reshaping_edit(comparison, edits[first])
     notable = {first}
-    for field in {"flops", *([each for each in fields if each in _NOUNS] or fields)}:
+    # Elementwise work grows with any wider layer, so it earns rows only where it is the weightiest change.
+    totals = [each for each in fields if each in _NOUNS and each != metrics.ELEMENTWISE.op_field]
+    for field in {"flops", fields[0], *(totals or fields)}:
         sizes = {title: direction * (_delta(changes, field) or 0) for title, changes in edits.items()}
         least = _NOTABLE_SHARE * max(sizes.values())
         notable |= {title for title, size in sizes.items() if max(size, -size * _OFFSET_WEIGHT) >= least > 0}
@@ -147,20 +162,20 @@ def _notable(comparison: Comparison, edits: dict[str, list[OpChange]]) -> list[s
 
 
 def _explained(comparison: Comparison, shown: Sequence[OpChange]) -> str:
-    field = next((each for each in moved_fields(comparison.checks)[0] if each in _NOUNS), None)
-    op_field = metrics.TIME.op_field if field == "mean_time_s" else field
-    check = next((each for each in comparison.checks if each.moved and each.op_field == op_field), None)
-    if not (field and check):
+    moved = moved_checks(comparison.checks)
+    field = next((each for each in moved if each in _NOUNS), None)
+    if not field:
         return ""
+    check = moved[field]
     (old, new), delta = shown_figures(check, comparison.result), _delta(shown, field)
     if not (isinstance(old, int | float) and isinstance(new, int | float)) or old == new or delta is None:
         return ""
     share = delta / (new - old)
-    amount = "all" if share >= 0.995 else f"{share:.0%}" if share >= 0.005 else "none"
-    is_watched = op_field == metrics.TIME.op_field and any(change.op.kind == "python" for change in shown)
+    amount = "all" if share >= _ALL[0] else f"{share:.0%}" if share >= 0.005 else "none"
+    is_watched = check.op_field == metrics.TIME.op_field and any(change.op.kind == "python" for change in shown)
     caveat = " Python functions are timed while watched, so their rows run high." if is_watched else ""
-    if share > _WELL_OVER:
-        return f"That is more than the whole change in {_NOUNS[field]}.{caveat}"
+    if share > _ALL[1]:
+        return f"That is {share:.0%} of the change in {_NOUNS[field]}.{caveat}"
     return f"That explains {amount} of the change in {_NOUNS[field]}.{caveat}"
 
 
@@ -178,7 +193,7 @@ def edit_blocks(comparison: Comparison, limit: int | None, hint: str = "") -> li
             "change": "changed" if len(kinds) > 1 else first.change,
             "name": title,
             **{column.key: _delta(changes, column.key) for column in columns},
-            "shapes": "" if " -> " in title else _difference(first),
+            "shapes": _resizing(first) if " -> " in title else _difference(first),
             "source": first.op.source or "",
         })  # fmt: skip
     moved = moved_fields(comparison.checks)[0]

@@ -77,7 +77,9 @@ def _view_blocks(kind: str, comparison: Comparison, options: Options, *, in_full
     if kind == "diff":
         title = with_lead(f"{result.model} {status(comparison).value} against {_old_name(comparison)}", comparison)
         limit = _DIFF_ROWS if options.top is None else options.top
-        return [title, *verdict_blocks(_filtered(comparison, options), limit, " (--top lists them)", in_full=in_full)]
+        in_full = in_full or options.top is not None
+        hint = " (--top lists them)" if options.top is None else ""
+        return [title, *verdict_blocks(_filtered(comparison, options), limit, hint, in_full=in_full)]
     if comparison.parts and kind == "summary":
         return summary_of_parts(comparison, options)
     if comparison.parts:
@@ -104,7 +106,7 @@ def view(comparison: Comparison, kind: str, format: str, given: Mapping[str, Any
     if format == "json":
         facts = comparison.to_dict() if old or comparison.is_sweep else result.to_dict()
     is_data = format in ("json", "csv")
-    blocks = _view_blocks(kind, comparison, options, in_full=is_data or options.top is not None)
+    blocks = _view_blocks(kind, comparison, options, in_full=is_data)
     blocks = [each for each in blocks if not (is_data and isinstance(each, Table) and each.name == "edits")]
     return render_blocks(blocks, format, options, facts)
 

@@ -17,7 +17,7 @@ from ..core.serial import parse_json
 from ..core.units import plural
 from .tables import Block, Column, Row, Table, Text, first_rows
 from .verdict import accepted_blocks, record_blocks, with_lead
-from .words import moved_text
+from .words import OWN_FAILURE, moved_text, work, work_text
 
 SCHEMA_VERSION = 1
 _LISTED_PER_DETAILED = 5
@@ -68,6 +68,11 @@ def needs_a_look(record: Record) -> bool:
     if record.failed or record.accepted or (record.base and record.base.note):
         return True
     return any(check.verdict != PASS for check in record.comparison.checks)
+
+
+def own_failure(record: Record) -> str:
+    """Why its test failed, apart from any check. Empty if it did not."""
+    return next((note for note in record.comparison.notes if note.startswith(OWN_FAILURE)), "")
 
 
 def to_json(run: Run) -> str:
@@ -176,21 +181,23 @@ def overview(records: Sequence[Record], limit: int | None = None, errors: Mappin
         result = record.comparison.result
         uncounted = f"uncounted: {' '.join(result.uncounted)}" if result.uncounted else ""
         accepted = f"accepted: {', '.join(each.metric for each in record.accepted)}" if record.accepted else ""
-        remarks = ", ".join(filter(None, (moved_text(record.comparison), accepted, uncounted)))
+        remarks = ", ".join(filter(None, (moved_text(record.comparison), accepted, uncounted, own_failure(record))))
         row: dict[str, Any] = {
             "name": record.title,
             "outcome": record.outcome,
-            "flops": result.flops,
+            "flops": work(result),
             "params": result.params,
+            "raw": {"flops": result.flops},
         }
         row |= {"memory": result.memory_bytes, "checks": remarks, "link": f"#model-{number}"}
         if timing := result.timing:
-            row |= {"latency": timing.undisturbed_s, "device": timing.device, "raw": {"latency": timing.median_s}}
+            row |= {"latency": timing.undisturbed_s, "device": timing.device}
+            row["raw"]["latency"] = timing.median_s
         rows.append(row)
     columns = [
         Column("name", "test"),
         Column("outcome", "outcome"),
-        Column("flops", FLOPS.title, FLOPS.format, True),
+        Column("flops", FLOPS.title, work_text, True),
         Column("params", PARAMS.title, PARAMS.format, True, "drop"),
         Column("memory", MEMORY.title, MEMORY.format, True, "drop"),
         Column("latency", "latency", TIME.format, True),

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from enum import Enum
 
-from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check, Comparison, Part, Record
+from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check, Comparison, OpChange, Part, Record
 from ..core.metrics import OF_A_PROCESS, TIME
 from ..core.units import format_change, plural, some_of
-from ..gate.diff.changes import moved_fields
+from ..gate.diff.changes import GLUE, moved_checks, moved_fields, precedence
 from ..gate.growth import power_name
 from ..gate.notes import SETTING_CHANGED
 from ..gate.parts import worst
@@ -73,7 +73,7 @@ def _to_explain(comparison: Comparison) -> list[Part]:
 
     def is_news(part: Part) -> bool:
         has_failed = any(each.metric not in OF_A_PROCESS for each in part.comparison.failures)
-        return has_failed and _main_cause(part.comparison) != _main_cause(first.comparison)
+        return has_failed and _main_cause(part.comparison)[1] != _main_cause(first.comparison)[1]
 
     others = [each for each in comparison.parts if each is not first and not each.sizes and is_news(each)]
     over_budget = tuple(check for check in comparison.failures if check.kind == "budget" and not check.part)
@@ -87,16 +87,21 @@ def _explanation(comparison: Comparison, limit: int | None, hint: str, in_full: 
     yield from causes_of_failures(comparison, limit)
 
 
-def _main_cause(comparison: Comparison) -> str:
-    """Empty unless it moved the way that the checks did."""
+def _main_cause(comparison: Comparison) -> tuple[Check | None, str]:
+    """The weightiest check that an edit explains, and words for the edit that moved it most."""
     if comparison.op_diff and comparison.op_diff[0].error_added is not None:
-        return comparison.op_diff[0].op.label
-    (fields, direction), edits = moved_fields(comparison.checks), edits_of(comparison)
-    title = next(iter(edits), "")
-    deltas = (sum(change.delta(field) or 0 for change in edits.get(title, ())) for field in fields)
-    if not any(direction * delta > 0 for delta in deltas):
-        return ""
+        parity = next((check for check in comparison.checks if check.metric == "parity"), None)
+        return parity, comparison.op_diff[0].op.label
+    edits, direction = edits_of(comparison), moved_fields(comparison.checks)[1]
+    titles = [title for title, changes in edits.items() if changes[0].op.kind not in GLUE] or list(edits)
+    for field, check in moved_checks(comparison.checks).items():
+        sizes = {title: direction * sum(change.delta(field) or 0 for change in edits[title]) for title in titles}
+        if sizes and max(sizes.values()) > 0:
+            return check, _cause_text(comparison, edits, max(sizes, key=sizes.__getitem__), direction)
+    return None, ""
 
+
+def _cause_text(comparison: Comparison, edits: dict[str, list[OpChange]], title: str, direction: int) -> str:
     def told(title: str) -> str:
         kinds = {change.change for change in edits[title]}
         verb = "adding " if kinds == {"added"} else "removing " if kinds == {"removed"} else ""
@@ -122,8 +127,12 @@ def lead(comparison: Comparison) -> str:
     """What got worse or better, by how much, and why: the end of a sentence. Empty if nothing moved."""
     verdict = FAIL if any(check.verdict == FAIL for check in comparison.checks) else IMPROVED
     worst_part = worst(comparison.parts) if comparison.parts else Part("", comparison)
-    moved = [check for check in comparison.checks if check.verdict == verdict]
-    moved.sort(key=lambda each: (each.op_field in (TIME.op_field, None), each.part == worst_part.label), reverse=True)
+
+    def order(check: Check) -> tuple[object, ...]:
+        is_count = check.op_field not in (TIME.op_field, None)
+        return is_count, check.part != worst_part.label, check.kind == "budget", precedence(check)
+
+    moved = sorted((check for check in comparison.checks if check.verdict == verdict), key=order)
     if not moved:
         return ""
     first, *others = moved
@@ -141,8 +150,11 @@ def lead(comparison: Comparison) -> str:
         field, ops = first.op_field or "", comparison.result_for(first).ops
         top = max(ops, key=lambda op: getattr(op, field) or 0, default=None)
         return f"{text}; the costliest op is {top.label}" if top and getattr(top, field) else text
-    if cause := _main_cause(worst_part.comparison):
+    explained, cause = _main_cause(worst_part.comparison)
+    if explained and explained.op_field == first.op_field and first.part in ("", explained.part):
         return f"{text}, mostly from {cause}"
+    if explained:
+        return f"{text}; the change in {check_name(explained)} is mostly from {cause}"
     return f"{text}, with no one op to blame" if first.op_field == TIME.op_field else text
 
 

@@ -10,6 +10,8 @@ from ..core.metrics import BUDGETS, LATENCIES, OF_A_PROCESS, OF_PHASES
 from ..core.results import Result
 from ..core.units import format_bytes, format_change, format_count, format_seconds
 
+OWN_FAILURE = "The test itself failed: "
+"""How the note starts that gives a failure which is not that of a check."""
 WORDS = {PASS: "ok", FAIL: "FAIL", IMPROVED: "improved", INCONCLUSIVE: "inconclusive", MISSING: "MISSING"}
 _BUDGET_NAMES = {marker.metric.name: name.replace("_", " ") for name, marker in BUDGETS.items()}
 
@@ -50,6 +52,16 @@ def clock_note(result: Result) -> str:
     note = f"Times are undisturbed: the {measure} of {'CPU' if timing.own_samples_s else 'wall'} time."
     busy = f" The machine was busy: the median wall time was {format_seconds(timing.median_s)}."
     return note + busy if timing.was_busy else note
+
+
+def work(result: Result) -> int | str:
+    """Its FLOPs or, for a tree ensemble that has none, its trees."""
+    trees = None if result.flops else result.trees
+    return str(trees) if trees else result.flops
+
+
+def work_text(amount: int | str) -> str:
+    return amount if isinstance(amount, str) else format_count(amount)
 
 
 def figures_line(result: Result) -> str:

@@ -2,12 +2,17 @@
 
 import itertools
 import re
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
 
 from pytest_nnperf import analyze, compare
+from pytest_nnperf.core.checks import Check
+from pytest_nnperf.gate.diff.changes import op_diff
+from pytest_nnperf.gate.diff.defaults import DEFAULTS
+from pytest_nnperf.report.verdict import lead
 from tests import models
 from tests.models import MICROSOFT, make, node, rand
 
@@ -262,3 +267,162 @@ def test_an_appended_block_is_the_last_though_constants_were_renumbered():
 
     found = counted(with_aliases(blocks(3, dense, relu), 0), with_aliases(blocks(4, dense, relu), 6))
     assert titles(found) == ["MatMul, Relu in net/block.3"]
+
+
+def embedding(words, tanhs):
+    nodes = [node("ArgMax", ["x"], ["rows"], "pick"), node("Gather", ["table", "rows"], ["t0"], "embed")]
+    nodes += [node("Tanh", [f"t{at}"], [f"t{at + 1}"], f"act.{at}/Tanh") for at in range(tanhs)]
+    return make(nodes, {"x": [4, 16]}, {"table": rand(words, 16)}, [f"t{tanhs}"])
+
+
+@pytest.mark.parametrize(
+    ("words", "check", "cause", "noun"),
+    [(102, "elementwise_flops", "adding 2x Tanh", "elementwise FLOPs"), (900, "params", "embed (Gather)", "params")],
+)
+def test_the_sentence_gives_the_cause_of_the_check_that_it_names(words, check, cause, noun):
+    found = counted(embedding(100, 1), embedding(words, 3))
+    assert lead(found).startswith(check) and f"checks, mostly from {cause}" in lead(found)
+    assert titles(found)[0].startswith(cause.removeprefix("adding "))
+    assert f"That explains all of the change in {noun}." in found.view(width=200)
+
+
+def test_a_cause_that_only_explains_another_check_says_which():
+    found = counted(models.mlp(), models.mlp((32, 128, 16)))
+    checks = (*found.checks, Check("latency", "baseline", "fail", 1.0, 2.0, 2.0))
+    found = replace(found, checks=checks, op_diff=op_diff(found.old, found.new, checks))
+    assert lead(found) == "latency +100.0% and 5 more checks; the change in flops is mostly from net/layer.0/MatMul"
+
+
+def alone(op_type, *operands, **attributes):
+    stored = {"rows": np.arange(8), "scales": np.float32([1, 1, 0.5, 0.5]), "w": rand(8, 8, 1, 1)}
+    nodes = [node(op_type, ["x", *operands], ["y"], "head", **attributes)]
+    model = make(nodes, {"x": [8, 8, 8, 8]}, {name: stored[name] for name in operands if name})
+    model.opset_import[0].version = 18
+    return model
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes", "is_an_edit"),
+    [
+        (("Gather", "rows"), {"axis": 1}, True),
+        (("Gather", "rows"), {"axis": 0}, False),
+        (("Softmax",), {"axis": 0}, True),
+        (("Softmax",), {"axis": 1}, True),
+        (("Softmax",), {"axis": -1}, False),
+        (("Softmax",), {"axis": 3}, False),
+        (("Resize", "", "scales"), {"exclude_outside": 1}, True),
+        (("Resize", "", "scales"), {"antialias": 0, "mode": "nearest"}, False),
+        (("Trilu",), {"upper": 0}, True),
+        (("Conv", "w"), {"pads": [0] * 4, "strides": [1, 1], "kernel_shape": [1, 1], "group": 1}, False),
+    ],
+)
+def test_an_attribute_is_spelling_only_if_it_is_that_ops_default(op, attributes, is_an_edit):
+    plain, spelt = alone(*op), alone(*op, **attributes)
+    expected = [f"head ({op[0]})"] if is_an_edit else []
+    assert titles(counted(plain, spelt)) == titles(counted(spelt, plain)) == expected
+
+
+def test_the_defaults_are_those_of_onnx():
+    declared = {}
+    for schema in onnx.defs.get_all_schemas_with_history():
+        for name, attribute in schema.attributes.items():
+            if attribute.default_value.name and not schema.domain:
+                value = onnx.helper.get_attribute_value(attribute.default_value)
+                text = value.decode() if isinstance(value, bytes) else f"{value:g}" if np.isscalar(value) else ""
+                declared.setdefault((schema.name, name), set()).add(text)
+    ours = [(op_type, *text.split("=")) for op_type, texts in DEFAULTS.items() for text in texts]
+    assert [each for each in ours if each[2] not in declared.get(each[:2], [each[2]])] == []
+
+
+def chain(*op_types):
+    def step(scope, x, y):
+        names = [x, *(f"{y}.{at}" for at in range(len(op_types) - 1)), y]
+        operands = {"MatMul": [f"w{scope.partition('.')[2]}"]}
+        return [
+            node(kind, [names[at], *operands.get(kind, [])], [names[at + 1]], f"{scope}/activation/{kind}")
+            for at, kind in enumerate(op_types)
+        ]
+
+    return step
+
+
+def in_block(index, special, usual):
+    return lambda scope, x, y: (special if scope.endswith(f".{index}") else usual)(scope, x, y)
+
+
+USUAL = ("Softplus", "Tanh", "Neg", "Abs")
+
+
+@pytest.mark.parametrize("odd", [("MatMul", *USUAL), ("Erf", "Tanh", "Exp")])
+def test_unlike_replacements_of_one_op_are_told_apart(odd):
+    found = counted(blocks(4, dense, relu), blocks(4, dense, in_block(2, chain(*odd), chain(*USUAL))))
+    assert {title.partition(" in ")[2] for title in titles(found)} == {
+        "net/block.2/activation",
+        "net/block.{0,1,3}/activation",
+    }
+
+
+def test_a_replacement_that_varies_a_little_is_told_once():
+    found = counted(blocks(4, dense, relu), blocks(4, dense, in_block(0, chain(*USUAL, "Exp"), chain(*USUAL))))
+    assert [title[:11] for title in titles(found)] == ["4x Relu -> "]
+
+
+def layers(widths, *, quantised=False):
+    """Named as onnxruntime's quantiser names them."""
+    nodes, stored = [], {}
+    for at, shape in enumerate(itertools.pairwise(widths)):
+        x, y, name = f"t{at - 1}" if at else "x", f"t{at}", f"layer.{at}/MatMul"
+        stored[f"w{at}"] = rand(*shape, dtype="i1" if quantised else "f4", seed=at)
+        int8 = [
+            node("DynamicQuantizeLinear", [x], [f"{y}q", f"{y}s", f"{y}z"], f"{x}_QuantizeLinear"),
+            node("MatMulInteger", [f"{y}q", f"w{at}", f"{y}z"], [f"{y}i"], f"{name}_quant"),
+            node("Cast", [f"{y}i"], [f"{y}f"], f"{name}_output_quantized_cast", to=1),
+            node("Mul", [f"{y}f", f"{y}s"], [y], f"{name}_quant_output_scale_mul"),
+        ]
+        nodes += int8 if quantised else [node("MatMul", [x, f"w{at}"], [y], name)]
+    return make(nodes, {"x": [4, widths[0]]}, stored, [y])
+
+
+def test_a_layer_that_was_widened_as_all_were_quantised_is_named():
+    found = counted(layers([16] * 7), layers([16, 16, 16, 256, 16, 16, 16], quantised=True))
+    assert titles(found) == [
+        "2x MatMul -> larger MatMulInteger in layer.{2,3}",
+        "4x MatMul -> MatMulInteger in layer.*",
+    ]
+    assert "16x16 -> 16x256" in found.view(width=200)
+
+
+def test_an_added_quantised_layer_is_no_part_of_the_quantisation():
+    found = counted(layers([16] * 4), layers([16] * 5, quantised=True))
+    assert titles(found)[0] == "layer.3/MatMul_quant (MatMulInteger)"
+
+
+@pytest.mark.parametrize(("op_type", "operands"), [("Conv", ["w"]), ("Relu", [])])
+def test_an_op_that_moved_keeps_its_old_shape(op_type, operands):
+    def pool(x, y):
+        return node("MaxPool", [x], [y], "net/MaxPool", kernel_shape=[4, 4], strides=[4, 4])
+
+    def other(x, y):
+        return node(op_type, [x, *operands], [y], f"net/{op_type}")
+
+    stored = {name: rand(2, 2, 1, 1) for name in operands}
+    old, new = (
+        make([a("x", "t"), b("t", "y")], {"x": [1, 2, 8, 8]}, stored) for a, b in [(pool, other), (other, pool)]
+    )
+    assert "1x2x2x2 -> 1x2x8x8" in counted(old, new).view(width=200)
+
+
+def test_rows_that_exceed_the_change_say_by_how_much():
+    def towers(*widths):
+        nodes = [node("MatMul", ["x", f"w{at}"], [f"y{at}"], name) for at, name in enumerate("abc")]
+        return make(nodes, {"x": [4, 16]}, {f"w{at}": rand(16, widths[at]) for at in range(3)}, ["y0", "y1", "y2"])
+
+    found = counted(towers(100, 200, 300), towers(220, 190, 290))
+    assert "That is 120% of the change in FLOPs. Smaller changes: 2 (--top lists them)." in found.view(width=200)
+    assert "--top" not in found.view(width=200, top=1)
+
+
+def test_a_tree_ensemble_that_passes_is_told_in_trees_when_no_report_is_asked_for(project):
+    project.save(forest(5, 3))
+    project.record()
+    assert "test_model: 5 trees, 75 nodes, depth 3," in project.run("--nnperf").text

@@ -14,6 +14,8 @@ from .myers import Match, common_subsequence
 
 Pair = tuple[Op | None, Op | None]
 _NUMBERS = re.compile(r"_?\d+")
+_QUANTISED_ENDINGS = ("_quant", "_Q4", "_Q8")
+"""onnxruntime's quantisers add one of these to an op's name."""
 
 
 def _refine(matches: list[Match], old: Sequence[int], new: Sequence[int]) -> list[Match]:
@@ -27,18 +29,32 @@ def _refine(matches: list[Match], old: Sequence[int], new: Sequence[int]) -> lis
     return refined[:-1]
 
 
+def _label(op: Op) -> tuple[str, str]:
+    """With its family of types, and so the same before and after it is quantised."""
+    if op.name.endswith(_QUANTISED_ENDINGS):
+        return op.label.rpartition("_")[0], family(op.op_type)
+    return op.label, family(op.op_type)
+
+
 def _keys(ops: Sequence[Op], numbers: dict[Hashable, int]) -> dict[str, list[int]]:
     def numbered(keys: Sequence[Hashable]) -> list[int]:
         return [numbers.setdefault(key, len(numbers)) for key in keys]
 
     work = numbered([signature(op) for op in ops])
     # torch's exporter numbers its nodes anew on each export, and names the module in the scope.
-    names = [(op.scope if op.name.startswith("node_") else op.label, op.op_type) for op in ops]
+    labels = [_label(op) for op in ops]
+    names = [
+        (op.scope, op.op_type) if op.name.startswith("node_") else own for op, own in zip(ops, labels, strict=True)
+    ]
     name = numbered(names)
     role = numbered([(_NUMBERS.sub("", label), kind, None) for label, kind in names])
+    # Exporters number the namesakes in a scope, so there a label may pass from one op to another.
+    namesakes = Counter((op.scope, op.op_type) for op in ops if op.scope and not op.macs)
+    lasting = [object() if namesakes[op.scope, op.op_type] > 1 else own for op, own in zip(ops, labels, strict=True)]
     return {
         "name+work": numbered(list(zip(name, work, strict=True))),
         "role+work": numbered(list(zip(role, work, strict=True))),
+        "label": numbered(lasting),
         "name": name,
         "role": role,
         "work": work,
@@ -58,7 +74,7 @@ _STRATEGIES = (
 )
 _CLEARLY_FEWER = 0.8
 """Among like blocks, a shifted pairing may save a row or two, and then calls ops added that have kept their names."""
-_WHEREVER_THEY_ARE = ("role+work", "work", "cost", "product")
+_WHEREVER_THEY_ARE = ("role+work", "work", "cost", "product", "label")
 
 
 @collector_paused()
@@ -99,7 +115,8 @@ def _with_moved_ops(
 ) -> dict[int, int]:
     """An op that only moved, as when an exporter sorts independent branches another way, is unchanged.
 
-    The order may have paired it with another such op, so a pair that differs is undone if either has an equal.
+    One that moved and so has other shapes is known by its label. The order may have paired it with another such op,
+    so a pair that differs is undone if either has an equal.
     """
     old_cost, new_cost = old_keys["cost"], new_keys["cost"]
     differing = {y: x for y, x in partner.items() if old_cost[x] != new_cost[y]}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ...core.checks import FAIL, IMPROVED, INCONCLUSIVE, Check, OpChange
-from ...core.metrics import BREAKS, RESIDENT, TIME
+from ...core.metrics import BREAKS, TIME
 from ...core.results import Op, Result
 from . import edits
 from .align import Pair, align
@@ -15,6 +16,16 @@ from .edits import Edit
 from .likeness import signature
 
 _COUNT_FIELDS = ("graph_breaks", "flops", "weight_bytes", "params", "activation_bytes", "elementwise_flops")
+_LESSER_TOTALS = ("elementwise_flops", "params", "weight_bytes")
+_TIERS: dict[str | None, int] = {
+    BREAKS.op_field: 0,
+    None: 1,
+    TIME.op_field: 1,
+    "flops": 2,
+    **dict.fromkeys(_LESSER_TOTALS, 3),
+    "activation_bytes": 4,
+}
+"""By the field of `Op` that explains a check. Any other comes last."""
 _TIME_NOISE = 0.1
 _FUNCTION_NOISE = 0.03
 """One function may be the whole call, and then moves by no more than the call did."""
@@ -23,7 +34,7 @@ _PROFILER_NOISE_S = 2e-6
 _EXPLAINED_SHARE = 0.5
 """Once the edits account for this, no other op is blamed."""
 _NOTABLE_SHARE = 0.2
-_GLUE = ("runtime", "unattributed")
+GLUE = ("runtime", "unattributed")
 Group = list[Edit]
 
 
@@ -82,13 +93,30 @@ def _all_changes(old: Result, new: Result) -> list[OpChange]:
     return changes
 
 
+def precedence(check: Check) -> tuple[int, float]:
+    """A key that sorts the weightiest check first. Of totals that weigh alike, that is the one that moved most."""
+    tier = _TIERS.get(check.op_field, len(_TIERS))
+    if check.op_field not in _LESSER_TOTALS:
+        return tier, 0.0
+    if check.ratio is None or check.ratio <= 0:
+        return tier, -math.inf
+    return tier, -round(abs(math.log(check.ratio)), 2)  # Rounded, since parameters and weights move together.
+
+
+def moved_checks(checks: Sequence[Check]) -> dict[str, Check]:
+    """Those that failed, or else those that improved, the weightiest first, by the field of `Op` that explains each."""
+    moved = sorted((check for check in checks if check.moved and check.op_field), key=precedence)
+    by_field: dict[str, Check] = {}
+    for check in [each for each in moved if each.verdict == FAIL] or moved:
+        assert check.op_field
+        by_field.setdefault(time_field(checks) if check.op_field == TIME.op_field else check.op_field, check)
+    return by_field
+
+
 def moved_fields(checks: Sequence[Check]) -> tuple[list[str], int]:
-    """The fields of `Op` that explain what failed, or else what improved, the weightiest first; and the direction."""
-    explained = [check for check in checks if check.kind == "baseline"]
-    worse, better = ({each.op_field for each in explained if each.verdict == kind} for kind in (FAIL, IMPROVED))
-    moved, direction = (better, -1) if better - {None} and not worse - {None} else (worse, 1)
-    order = (BREAKS.op_field, TIME.op_field, *_COUNT_FIELDS[1:], RESIDENT.op_field)
-    return [time_field(checks) if field == TIME.op_field else field for field in order if field in moved], direction
+    """The fields of `moved_checks`, and the direction in which they moved."""
+    moved = moved_checks(checks)
+    return list(moved), -1 if any(check.verdict == IMPROVED for check in moved.values()) else 1
 
 
 def _total(changes: Iterable[OpChange], field: str) -> float:
@@ -137,13 +165,13 @@ def op_diff(old: Result, new: Result, checks: Sequence[Check]) -> tuple[OpChange
 
     own = [each for each in changes if each.op.kind in ("op", "unused")]
     groups = edits.repeats(edits.find(own, new.ops))
-    glue = [each for each in changes if each.op.kind in _GLUE and is_edited(each)]
+    glue = [each for each in changes if each.op.kind in GLUE and is_edited(each)]
     told = {id(change) for change in (*glue, *(each for group in groups for each in _changes_of(group)))}
     change_s = _time_change_s(old, checks, bool(groups))
     if change_s and _total((each for each in changes if id(each) in told), time) / change_s < _EXPLAINED_SHARE:
         groups += _slowed((each for each in changes if id(each) not in told), time, change_s)
     # What the runtime adds follows from an edit, so it never leads one.
-    leading = ranked(group for group in groups if group[0].changes[0].op.kind not in _GLUE)[:1]
+    leading = ranked(group for group in groups if group[0].changes[0].op.kind not in GLUE)[:1]
     groups += [[Edit([change], None, change.op_type)] for change in glue]
     listed: list[OpChange] = []
     for group in (*leading, *ranked(each for each in groups if not any(each is first for first in leading))):

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...core.checks import OpChange
 from ...core.results import Op
@@ -16,6 +17,8 @@ from .likeness import attribute_changes, is_alike, is_bookkeeping
 
 _MOST_TYPES, _MOST_NUMBERS, _MOST_KINDS_OF_A_TYPE = 4, 3, 4
 _SCALING = ("Cast", "Mul")
+_SHARED_TYPES = 0.7
+"""Replacements are alike if this share of their types is in both."""
 _NUMBER = re.compile(r"([0-9]+)")
 
 
@@ -28,6 +31,24 @@ class Edit:
     """The same for its repeats."""
     title: str = ""
     """Empty for a replacement, whose title depends on its repeats."""
+
+
+class _Swap(NamedTuple):
+    """The kind of a replacement: the types of its ops."""
+
+    gone: frozenset[str]
+    come: frozenset[str]
+    products: frozenset[str]
+
+    def resembles(self, other: _Swap) -> bool:
+        """What stands for a fused op varies a little from layer to layer, but not in its products."""
+
+        def overlap(mine: frozenset[str], theirs: frozenset[str]) -> bool:
+            return len(mine & theirs) >= _SHARED_TYPES * len(mine | theirs)
+
+        is_replacement = bool(self.gone and self.come)
+        is_near = overlap(self.gone, other.gone) and overlap(self.come, other.come)
+        return is_replacement and is_near and self.products == other.products
 
 
 def is_minor(change: OpChange) -> bool:
@@ -45,10 +66,14 @@ def _form(op: Op) -> str:
 
 
 def _requantised(change: OpChange) -> str:
-    """A title, if the op does the same work in another form."""
+    """A title, if the op has taken another form. One that was resized as well is another edit."""
     old, new = change.old, change.new
-    if not (old and new) or old.op_type != new.op_type:
-        return f"{_form(old)} -> {_form(new)}" if old and new else ""
+    assert old and new
+    if old.op_type != new.op_type:
+        size = ""
+        if old.macs and new.macs and old.macs != new.macs:
+            size = "larger " if new.macs > old.macs else "smaller "
+        return f"{_form(old)} -> {size}{_form(new)}"
     is_same_layer = old.params and (old.macs, old.dtype, old.output_shapes) == (new.macs, new.dtype, new.output_shapes)
     if not (is_same_layer and new.params):
         return ""
@@ -75,8 +100,10 @@ def _helpers(changes: Sequence[OpChange], hosts: Sequence[int], new_ops: Sequenc
     found, scaled = {}, {id(changes[host].new) for host in hosts if "Integer" in changes[host].op_type}
     for position, change in enumerate(changes if hosts else ()):
         op = change.op
+        if change.change == "changed":
+            continue
         follows = change.new and op.op_type in _SCALING and any(id(new_ops[each]) in scaled for each in op.producers)
-        if change.change != "changed" and (follows or "uantizeLinear" in op.op_type or "_quant" in op.name):
+        if follows or "uantizeLinear" in op.op_type or (op.op_type in _SCALING and "_quant" in op.name):
             near = hosts[max(bisect.bisect(hosts, position) - 1, 0) :][:2]
             found[position] = min(near, key=lambda host: abs(host - position))
             scaled |= {id(op)} if op.op_type == "Cast" else set()
@@ -91,11 +118,8 @@ def _types(changes: Iterable[OpChange], change: str) -> list[str]:
 
 
 def _replacement(changes: list[OpChange]) -> Edit:
-    """It is known by its shorter side: what stands for a fused op varies from layer to layer."""
     gone, come = (frozenset(_types(changes, change)) for change in ("removed", "added"))
-    if gone and come and max(len(gone), len(come)) > 2:
-        return Edit(changes, (gone, None) if len(gone) <= len(come) else (None, come))
-    return Edit(changes, (gone, come))
+    return Edit(changes, _Swap(gone, come, frozenset(each.op_type for each in changes if each.op.macs)))
 
 
 def _split(run: list[OpChange]) -> Iterator[Edit]:
@@ -141,8 +165,10 @@ def repeats(edits: Sequence[Edit]) -> list[list[Edit]]:
     kinds = Counter(title for title, _ in {(edit.title, edit.kind) for edit in edits})
     groups: dict[Hashable, list[Edit]] = {}
     for edit in edits:
-        is_varied = edit.title and kinds[edit.title] > _MOST_KINDS_OF_A_TYPE
-        groups.setdefault(edit.title if is_varied else edit.kind, []).append(edit)
+        key = edit.title if edit.title and kinds[edit.title] > _MOST_KINDS_OF_A_TYPE else edit.kind
+        if isinstance(key, _Swap) and key not in groups:
+            key = next((each for each in groups if isinstance(each, _Swap) and each.resembles(key)), key)
+        groups.setdefault(key, []).append(edit)
     return list(groups.values())
 
 

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from functools import cache
 
 from ...core.results import Op
+from .defaults import is_default
 
 _FAMILIES = {
     "MatMul": re.compile(r"MatMul|Gemm|^(mm|bmm|addmm|linear|_int_mm|linear_dynamic)$"),
@@ -17,8 +18,6 @@ _FAMILIES = {
     "Gather": re.compile(r"^Gather(BlockQuantized)?$"),
 }
 _SHOWN_BY_SHAPES = re.compile("allowzero=")
-_USUAL_DEFAULT = re.compile(r"kernel_shape=.*|\w+=(0(,0)*|1(,1)*|-1|NOTSET|none|forward)")
-"""One exporter writes these out, and another leaves them to the default."""
 _MOST_AXES = 16
 LARGE_TENSOR_BYTES = 1 << 20
 
@@ -44,19 +43,14 @@ def cost(op: Op) -> Hashable:
 
 def attribute_changes(old: Op, new: Op) -> tuple[list[str], list[str]]:
     """Those that each has and the other lacks, without any that only spell out a default."""
-    was, now = old.attributes.split(), new.attributes.split()
 
-    def own(mine: list[str], others: list[str]) -> list[str]:
+    def own(op: Op, other: Op) -> list[str]:
+        others = other.attributes.split()
         names = {each.partition("=")[0] for each in others}
-        differing = (each for each in mine if each not in others)
-        return [
-            each
-            for each in differing
-            if not _SHOWN_BY_SHAPES.match(each)
-            and (each.partition("=")[0] in names or not _USUAL_DEFAULT.fullmatch(each))
-        ]
+        differing = (each for each in op.attributes.split() if each not in others and not _SHOWN_BY_SHAPES.match(each))
+        return [each for each in differing if each.partition("=")[0] in names or not is_default(op, each)]
 
-    return own(was, now), own(now, was)
+    return own(old, new), own(new, old)
 
 
 def is_alike(old: Op, new: Op) -> bool:

@@ -1,0 +1,87 @@
+"""The defaults of ONNX's attributes. One exporter writes them out, and another leaves them unsaid."""
+
+from __future__ import annotations
+
+from ...core.results import Op
+
+_WINDOW = "auto_pad=NOTSET dilations=1 pads=0 strides=1"
+_RECURRENT = "direction=forward layout=0"
+_REDUCTIONS = (
+    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"
+)
+_CONVOLUTIONS = "Conv ConvInteger ConvTranspose QLinearConv"
+_BY_OP_TYPES = {
+    "ArgMax ArgMin": "axis=0 keepdims=1 select_last_index=0",
+    "Attention": "is_causal=0 qk_matmul_output_mode=0 softcap=0",
+    "AveragePool": f"{_WINDOW} ceil_mode=0 count_include_pad=0",
+    "BatchNormalization": "epsilon=1e-05 momentum=0.9 spatial=1 training_mode=0",
+    "Cast CastLike": "round_mode=up saturate=1",
+    "Celu Elu ThresholdedRelu": "alpha=1",
+    "ConcatFromSequence": "new_axis=0",
+    _CONVOLUTIONS: f"{_WINDOW} group=1 output_padding=0",
+    "CumSum": "exclusive=0 reverse=0",
+    "DepthToSpace": "mode=DCR",
+    "DequantizeLinear": "axis=1 block_size=0 output_dtype=0",
+    "DFT": "inverse=0 onesided=0",
+    "Flatten": "axis=1",
+    "Gather GatherElements Split": "axis=0",
+    "GatherND": "batch_dims=0",
+    "Gelu": "approximate=none",
+    "Gemm": "alpha=1 beta=1 transA=0 transB=0",
+    "GridSample": "align_corners=0 mode=bilinear mode=linear padding_mode=zeros",
+    "GroupNormalization": "epsilon=1e-05 stash_type=1",
+    "GRU": f"{_RECURRENT} linear_before_reset=0",
+    "Hardmax LogSoftmax OneHot Softmax": "axis=-1",
+    "HardSigmoid": "alpha=0.2 beta=0.5",
+    "InstanceNormalization": "epsilon=1e-05",
+    "IsInf": "detect_negative=1 detect_positive=1",
+    "LayerNormalization RMSNormalization": "axis=-1 epsilon=1e-05 stash_type=1",
+    "LeakyRelu": "alpha=0.01",
+    "LpNormalization": "axis=-1 p=2",
+    "LpPool": f"{_WINDOW} ceil_mode=0 p=2",
+    "LRN": "alpha=0.0001 beta=0.75 bias=1",
+    "LSTM": f"{_RECURRENT} input_forget=0",
+    "MaxPool": f"{_WINDOW} ceil_mode=0 storage_order=0",
+    "Mod": "fmod=0",
+    "NonMaxSuppression": "center_point_box=0",
+    "Pad": "mode=constant value=0",
+    "QuantizeLinear": "axis=1 block_size=0 output_dtype=0 precision=0 saturate=1",
+    "RandomNormal": "dtype=1 mean=0 scale=1",
+    "RandomNormalLike": "mean=0 scale=1",
+    "RandomUniform": "dtype=1 high=1 low=0",
+    "RandomUniformLike": "high=1 low=0",
+    _REDUCTIONS: "keepdims=1 noop_with_empty_axes=0",
+    "Resize": (
+        "antialias=0 coordinate_transformation_mode=half_pixel cubic_coeff_a=-0.75 exclude_outside=0 "
+        "extrapolation_value=0 keep_aspect_ratio_policy=stretch mode=nearest nearest_mode=round_prefer_floor"
+    ),
+    "RNN": _RECURRENT,
+    "RoiAlign": "mode=avg output_height=1 output_width=1 sampling_ratio=0 spatial_scale=1",
+    "RotaryEmbedding": "interleaved=0 rotary_embedding_dim=0",
+    "ScatterElements": "axis=0 reduction=none",
+    "ScatterND": "reduction=none",
+    "Shape": "start=0",
+    "SplitToSequence": "axis=0 keepdims=1",
+    "STFT": "onesided=1",
+    "TopK": "axis=-1 largest=1 sorted=1",
+    "Trilu": "upper=1",
+    "Unique": "sorted=1",
+}
+DEFAULTS = {op_type: set(texts.split()) for op_types, texts in _BY_OP_TYPES.items() for op_type in op_types.split()}
+"""By op type, as in `Op.attributes`. A list has one value, for all its items. An attribute not listed is an edit."""
+
+
+def is_default(op: Op, attribute: str) -> bool:
+    """Whether the op would be the same without this attribute, which is a text such as `axis=0`."""
+    if op.domain or op.op_type not in DEFAULTS:
+        return False
+    name, _, text = attribute.partition("=")
+    if name == "kernel_shape":
+        return op.op_type in _CONVOLUTIONS.split()  # The weight gives it.
+    values = set(text.split(","))
+    if len(values) > 1:
+        return False
+    first_input = op.input_shapes[0] if op.input_shapes else None
+    if name == "axis" and first_input and text.isdecimal() and op.op_type != "OneHot":  # Its axis is of the output.
+        values.add(str(int(text) - len(first_input)))
+    return any(f"{name}={value}" in DEFAULTS[op.op_type] for value in values)
