@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..core.checks import Comparison
@@ -53,6 +53,12 @@ class Axis:
             return [self.low + (self.high - self.low) * step / 4 for step in range(5)]
         powers = range(math.ceil(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
         return [10.0**power for power in powers[:: len(powers) // 6 + 1]]
+
+
+def _counting_axis(title: str, high: int) -> Axis:
+    """From 0, with ticks at whole numbers only."""
+    axis = Axis(title, 0, high, "{:.0f}".format)
+    return replace(axis, fixed_ticks=sorted(set(map(round, axis.ticks()))))
 
 
 @dataclass
@@ -109,7 +115,7 @@ def memory(result: Result, old: Result | None, most_points: int) -> Chart | None
     if not sides:
         return None
     peaks = {name: max(op.live_bytes for op in ops) for name, ops in sides.items()}
-    x = Axis("ops, in stored order", 0, max(map(len, sides.values())), "{:.0f}".format)
+    x = _counting_axis("ops, in stored order", max(map(len, sides.values())))
     y = Axis("", 0, max(peaks.values()), format_bytes)
     chart = Chart("Memory over the run", x, y, "Activations alive while each op runs, without weights.")
     for name, ops in sides.items():
@@ -229,7 +235,7 @@ def _size_chart(
     title: str, axis: str, formatter: Callable[[float], str], sides: dict[str, list[tuple[int, float]]]
 ) -> Chart:
     sizes, values = zip(*sides["old"], *sides["new"], strict=True)
-    x = Axis(axis, 0, max(sizes), "{:.0f}".format)
+    x = _counting_axis(axis, max(sizes))
     chart = Chart(title, x, Axis("", 0, 1.05 * max(values), formatter))
     for name, points in sides.items():
         if points:

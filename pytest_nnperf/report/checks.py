@@ -32,6 +32,14 @@ def _allowed(check: Check) -> str:
     return f"+{check.tolerance * 100:g}%"
 
 
+def _is_only_a_note(check: Check) -> bool:
+    """Whether it passes though it is beyond its tolerance, for the reason in its note."""
+    if check.verdict != PASS or not check.note:
+        return False
+    is_beyond = check.ratio is not None and check.tolerance is not None and check.ratio > 1 + check.tolerance
+    return is_beyond or ONLY_A_NOTE in check.note
+
+
 def _passed_line(checks: Sequence[Check]) -> str:
     """A name that passed in one size or phase and not in another is left to the table."""
     others = {check.metric for check in checks if check.verdict != PASS or ONLY_A_NOTE in check.note}
@@ -62,7 +70,7 @@ def _table(comparison: Comparison, checks: Sequence[Check]) -> Table:
         is_count = check.metric in METRICS and METRICS[check.metric].rule is Rule.EXACT
         if before == after and check.verdict == FAIL and is_count and check.ratio:  # Rounding hides the breach.
             before, after = f"{check.baseline:,}", f"{check.current:,}"
-        word = WORDS[check.verdict]
+        word = "note" if _is_only_a_note(check) else WORDS[check.verdict]
         rows.append({
             "name": check_name(check),
             "baseline": before,

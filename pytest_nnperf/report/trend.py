@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from ..references.code.git import SHORT
 from .charts import Axis, Chart
 from .tables import Block, Column, Row, Table, Text
 from .verdict import verdict_blocks
+from .words import work, work_text
 
 _DIFF_ROWS = 25
 _FIGURES: dict[str, tuple[Quantity, Callable[[Result], int]]] = {
@@ -74,38 +76,44 @@ def _latency_text(estimate: Estimate) -> str:
 def _row(trend: Trend, point: Point) -> Row:
     row: dict[str, Any] = {"test": trend.title, "name": point.commit, "label": point.commit[:SHORT], "date": point.date}
     row |= {"subject": point.subject, "change": point.moved, "note": point.note, "cause": "", "source": ""}
+    row |= {"edit": "", "raw": {}}
     for key, (_, figure) in _FIGURES.items():
         row[key] = point.counts and figure(point.counts)
         grown = ratio(row[key], figure(point.change.old)) if point.change else None
         row[f"{key}_change"] = grown and grown - 1
+    if point.counts:
+        row["flops"], row["raw"]["flops"] = work(point.counts), point.counts.flops
     if point.change and point.change.op_diff:
         cause = point.change.op_diff[0]
         row |= {"cause": f"{cause.op.label} ({cause.op_type})", "source": cause.op.source or ""}
+        row["edit"] = row["cause"] if cause.edit == cause.op.label else cause.edit
     if estimate := point.latency:
         low, high = (estimate.low, estimate.high) if math.isfinite(estimate.high) else (None, None)
         row |= {"latency": _latency_text(estimate), "latency_low": low, "latency_high": high}
-        row["raw"] = {"latency": estimate.ratio}
+        row["raw"]["latency"] = estimate.ratio
     return row
 
 
 def _columns(trends: Sequence[Trend]) -> list[Column]:
     points = [point for trend in trends for point in trend.points]
     columns = [Column("name", "commit"), Column("date", "date", narrow="drop")]
-    for key, (quantity, _) in _FIGURES.items():
-        columns.append(Column(key, quantity.title, quantity.format, True, "keep" if key == "flops" else "drop"))
+    columns.append(Column("flops", FLOPS.title, work_text, True))
+    for key, quantity in (("params", PARAMS), ("memory", MEMORY)):
+        columns.append(Column(key, quantity.title, quantity.format, True, "drop"))
     if any(point.latency for point in points):
         columns.append(Column("latency", "latency, against today's", numeric=True))
     columns += [
         Column(key, title, narrow="wrap")
-        for key, title in (("subject", "subject"), ("change", "change"), ("cause", "main op"))
+        for key, title in (("subject", "subject"), ("change", "change"), ("edit", "main edit"))
     ]
     return [*columns, Column("note", "", narrow="wrap")]
 
 
 def as_one_table(trends: Sequence[Trend]) -> list[Block]:
-    """For programs to read. A change is a share, and a latency a ratio."""
-    keys = ["test", *(each.key for each in _columns(trends)), "source", *(f"{key}_change" for key in _FIGURES)]
-    keys += ["latency_low", "latency_high"] if "latency" in keys else []
+    """For programs to read. A change is a share, a latency a ratio, and a cause the main op of the edit."""
+    keys = ["test", *("cause" if each.key == "edit" else each.key for each in _columns(trends))]
+    keys += ["source", *(f"{key}_change" for key in _FIGURES)]
+    keys += ["latency_low", "latency_high", "edit"] if "latency" in keys else ["edit"]
     rows = [{**_row(trend, point), "commit": point.commit} for trend in trends for point in trend.points]
     columns = [Column("commit" if key == "name" else key, key) for key in keys]
     return [Table("log", "", columns, rows), *(Text(trend.note) for trend in trends if trend.note)]
@@ -123,8 +131,18 @@ def as_blocks(trends: Sequence[Trend]) -> list[Block]:
     return blocks
 
 
-def _chart(title: str, values: dict[int, float], y: Axis, trend: Trend, links: Sequence[str]) -> Chart:
-    """`values` are by position in the trend. The oldest is on the left."""
+def _styles(ranges: dict[int, tuple[float, float]]) -> dict[int, str]:
+    """Whether each figure is clear of the one before it. `ranges` has the ends of each, by position in the trend."""
+    styles = dict.fromkeys(ranges, "new")
+    for (index, (low, high)), (_, (was_low, was_high)) in itertools.pairwise(ranges.items()):
+        styles[index] = "worse" if low > was_high else "better" if high < was_low else "new"
+    return styles
+
+
+def _chart(
+    title: str, values: dict[int, float], styles: dict[int, str], y: Axis, trend: Trend, links: Sequence[str]
+) -> Chart:
+    """`values` and `styles` are by position in the trend. The oldest is on the left."""
     last = len(trend.points) - 1
     x = Axis("commits that changed the baseline", 0, max(last, 1), lambda at: trend.points[last - round(at)].commit[:7])
     x.fixed_ticks = sorted({round(last * step / 3) for step in range(4)})
@@ -132,8 +150,8 @@ def _chart(title: str, values: dict[int, float], y: Axis, trend: Trend, links: S
     chart.add("line", "", [(last - index, value) for index, value in values.items()])
     for index, value in values.items():
         point = trend.points[index]
-        chart.add("dot", point.style, [(last - index, value)], f"{point.title}: {y.format(value)}", links[index])
-    chart.legend = {"worse": "a count grew", "better": "a count fell", "new": "within tolerance"}
+        chart.add("dot", styles[index], [(last - index, value)], f"{point.title}: {y.format(value)}", links[index])
+    chart.legend = {"worse": "rose", "better": "fell", "new": "no change seen"}
     return chart
 
 
@@ -143,9 +161,9 @@ def _charts(trend: Trend, links: Sequence[str]) -> Iterator[Chart]:
         bounded = {index: each for index, each in timed.items() if math.isfinite(each.high)}
         ends = [*(each.ratio for each in timed.values()), *(end for each in bounded.values() for end in each[1:3])]
         y = Axis("", min(ends) - 0.01, max(ends) + 0.01, format_change)
-        chart = _chart(
-            "Latency, against today's", {index: each.ratio for index, each in timed.items()}, y, trend, links
-        )
+        ratios = {index: each.ratio for index, each in timed.items()}
+        styles = _styles({index: (each.low, each.high) for index, each in timed.items()})
+        chart = _chart("Latency, against today's", ratios, styles, y, trend, links)
         for index, each in bounded.items():
             at = len(trend.points) - 1 - index
             chart.add("line", "interval", [(at, each.low), (at, each.high)])
@@ -156,7 +174,8 @@ def _charts(trend: Trend, links: Sequence[str]) -> Iterator[Chart]:
             low, high = min(values.values()), max(values.values())
             margin = 0.1 * (high - low) or 0.05 * high
             y = Axis("", max(low - margin, 0), high + margin, quantity.format)
-            yield _chart(quantity.title[0].upper() + quantity.title[1:], values, y, trend, links)
+            styles = _styles({index: (value, value) for index, value in values.items()})
+            yield _chart(quantity.title[0].upper() + quantity.title[1:], values, styles, y, trend, links)
 
 
 def as_page_parts(trends: Sequence[Trend]) -> tuple[list[Any], list[dict[str, Any]]]:

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from tests.gate.test_edits import blocks, dense, forest, relu, silu
 from tests.history.conftest import accept, clone_shallowly, move_below_the_top, widened
 from tests.repos import ANSWER, TEST_OF_ANSWER
 
@@ -33,6 +34,22 @@ def test_log_follows_a_baseline_through_renames_and_names_the_op(graph, cli, mon
         out = cli("log", "--format", format)[1]
         assert wider[:10] in out and "flops +100.0%" in out
         assert format == "text" or "<it>" not in out
+
+
+def test_log_names_the_edit_and_keeps_its_main_op_for_programs(graph, cli):
+    for activation in (relu, silu):
+        graph.project.save(blocks(5, dense, activation))
+        graph.record()
+    edit, newest = "5x Relu -> Sigmoid, Mul in net/block.*/activation", rows(cli)[0]
+    assert (newest["edit"], newest["cause"]) == (edit, "net/block.0/activation/Sigmoid (Sigmoid)")
+    assert edit in " ".join(cli("log")[1].split())
+
+
+def test_log_tells_a_tree_ensemble_in_trees(graph, cli, clock):
+    clock.seconds = lambda spec: 1e-3
+    graph.project.save(forest(5, 3))
+    graph.record()
+    assert "5 trees, 75 nodes, depth 3" in cli("log")[1] and rows(cli)[0]["flops"] == 0
 
 
 def test_log_below_the_top_and_on_a_detached_head(graph, cli, monkeypatch):

@@ -8,7 +8,8 @@ from dataclasses import replace
 import pytest
 
 from pytest_nnperf import analyze, compare
-from pytest_nnperf.report import options, render, run
+from pytest_nnperf.core.checks import Record
+from pytest_nnperf.report import charts, options, render, run
 from tests import decoders, models, needs
 from tests.generation.test_sweeps import linear
 from tests.report.test_views import HOSTILE, hostile_model
@@ -101,6 +102,18 @@ def test_a_point_of_the_trend_opens_its_commits_diff(repo, cli, visit):
     assert page.locator("details.model[open]").count() == 0
     page.locator("figure").nth(1).locator("circle.worse").click()
     assert "32x64 -> 32x128" in page.locator("details.model[open]").text_content()
+
+
+def test_each_point_of_the_trend_has_its_own_figures_colour_and_a_phone_shows_the_edit(repo, cli, visit):
+    repo.of_a_graph().record()
+    repo.project.save(models.mlp((32, 16, 16), batch=32))
+    repo.record()
+    assert cli("log", "--output", "log.html")[0] == 0
+    page = on_a_phone(visit(repo.path / "log.html"))
+    newest = [figure.locator("circle").first.get_attribute("class") for figure in page.locator("figure").all()]
+    assert newest == ["worse", "better", "better"]
+    cells = page.locator("[data-table=log] tbody tr").first.locator("td:visible")
+    assert "MatMul" in cells.last.text_content() and all(map(is_in_sight, cells.all()))
 
 
 def a_regression(project, clock):
@@ -213,6 +226,18 @@ def test_an_unmeasurable_test_and_a_stale_baseline_have_rows(project, visit):
     assert "--nnperf-prune" in tab_to(page, "button").locator("..").text_content()
 
 
+def test_a_test_that_fails_its_own_assertion_gives_the_reason(project, visit):
+    project.test("def test_model(nnperf):\n    nnperf('model.onnx', baseline=False)\n    assert False, 'too vague'")
+    page, reason = page_of(project, visit), "The test itself failed: AssertionError: too vague"
+    assert page.locator(".lead").text_content().startswith(reason)
+    assert reason in page.locator("[data-table=overview]").text_content()
+
+
+def test_a_failed_check_is_not_the_tests_own_failure(project, clock, visit):
+    a_regression(project, clock)
+    assert "The test itself" not in page_of(project, visit).content()
+
+
 def test_the_keyboard_copies_the_command_and_reads_each_picture(project, clock, visit):
     a_regression(project, clock)
     page = page_of(project, visit)
@@ -276,3 +301,14 @@ def test_twenty_thousand_changed_ops_make_a_page_under_5_mb():
     old, new = (analyze(models.mlp((width,) * 6667, source="net.py")) for width in (8, 9))
     page = compare(old, new).view(format="html")
     assert len(page.encode()) < 5e6 and "largest of 19,998 rows" in page
+
+
+def test_a_page_with_room_to_spare_cuts_no_table():
+    found = compare(*(analyze(models.mlp((width,) * 20)) for width in (8, 9)))
+    records = [Record(found, f"test_it.py::test_{at}", outcome="failed") for at in range(21)]
+    assert " largest of " not in render.render_run(run.Run(records), "html", options.Options())
+
+
+def test_the_memory_axis_of_one_op_counts_in_whole_numbers():
+    result = analyze(models.make([models.node("Relu", ["x"], ["y"])], {"x": [4]}))
+    assert charts.memory(result, None, 300).x.ticks() == [0, 1]

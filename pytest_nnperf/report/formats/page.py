@@ -12,7 +12,7 @@ from ...gate.parts import worst
 from .. import charts, generation, grouping, sweep
 from ..figures import FIGURES
 from ..options import Options
-from ..run import Run, needs_a_look, overview, stale_blocks, tally
+from ..run import Run, needs_a_look, overview, own_failure, stale_blocks, tally
 from ..summary import advice, headline, totals
 from ..tables import Block, Table, Text, printable
 from ..verdict import Status, accepted_line, lead, record_blocks, status
@@ -22,6 +22,7 @@ _FULL_DETAIL_UP_TO = 20
 """In a larger run, tests that simply passed list their costliest ops only."""
 _ROWS_OF_A_PAGE, _FEWEST_ROWS = 5200, 25
 """For the longest table of each model. With the others in proportion, that keeps a page under 5 MB."""
+_MOST_BYTES = 5_000_000
 _MOST_POINTS, _TOP_OPS = 300, 10
 _RUN_ORDER_COLUMNS = {
     "time": ("type", "time", "flops", "bytes", "kernel"),
@@ -104,6 +105,8 @@ def _section(record: Record, options: Options, rows: int, is_open: bool) -> dict
     is_good = record.outcome == "passed" and (state == Status.IMPROVED.value or not needs_a_look(record))
     told, most = lead(comparison), max(rows // 6, _FEWEST_ROWS)
     blocks = record_blocks(record, most, in_full=is_open)
+    if not told:  # The test's own failure leads.
+        blocks = [each for each in blocks if each != Text(own_failure(record))]
     commands = [each for each in blocks if isinstance(each, Text) and each.kind == "command"]
     return {
         "title": record.title,
@@ -111,7 +114,7 @@ def _section(record: Record, options: Options, rows: int, is_open: bool) -> dict
         "style": "fail" if record.failed else "pass" if is_good and not record.accepted else "look",
         "has_verdict": bool(comparison.checks) or record.outcome != "passed",
         "open": is_open,
-        "lead": told and f"{told}.",
+        "lead": f"{told}." if told else own_failure(record),
         "headline": headline(comparison.result),
         "blocks": [*commands, *(each for each in blocks if each not in commands), *_overall(comparison)],
         "details": [_detail(part.label, part.comparison, options, rows) for part in _parts(comparison)],
@@ -131,18 +134,30 @@ def render_blocks(title: str, blocks: Sequence[Block], sections: Sequence[dict[s
     return str(_template().render(title=title, blocks=blocks, sections=sections, geometry=charts))
 
 
+def _row_limits(records: Sequence[Record], opened: Sequence[bool]) -> list[int]:
+    """What the longest table of an opened model may hold: if small models leave their share to others, and if not."""
+    sizes = [[len(part.comparison.result.rows) for part in _parts(record.comparison)] for record in records]
+    shares = sum(len(parts) * (10 if is_open else 1) for parts, is_open in zip(sizes, opened, strict=True))
+    even = max(10 * _ROWS_OF_A_PAGE // (shares or 1), _FEWEST_ROWS + 1)
+    shown = [size for parts, is_open in zip(sizes, opened, strict=True) if is_open for size in parts]
+    spare = _ROWS_OF_A_PAGE - sum(size for size in shown if size <= even)
+    generous = spare // max(sum(size > even for size in shown), 1)
+    return [generous, even] if generous > even else [even]
+
+
 def render(run: Run, options: Options, title: str | None = None) -> str:
     """With a title, the page is of one model and has no overview."""
     records = run.in_order()
     opened = [len(records) <= _FULL_DETAIL_UP_TO or needs_a_look(record) for record in records]
-    shares = sum(
-        len(_parts(record.comparison)) * (10 if is_open else 1) for record, is_open in zip(records, opened, strict=True)
-    )
-    rows = max(10 * _ROWS_OF_A_PAGE // (shares or 1), _FEWEST_ROWS + 1)
-    sections = [
-        _section(record, options, rows if is_open else _FEWEST_ROWS, is_open)
-        for record, is_open in zip(records, opened, strict=True)
-    ]
     blocks: list[Block] = [*map(Text, run.problems), *(Text(accepted_line(each)) for each in records if each.accepted)]
     blocks += [_overview(records, run)] if (records or run.errors) and title is None else []
-    return render_blocks(title or tally(run), [*blocks, *run.comings_and_goings(), *stale_blocks(run.stale)], sections)
+    blocks += [*run.comings_and_goings(), *stale_blocks(run.stale)]
+    for rows in _row_limits(records, opened):
+        sections = [
+            _section(record, options, rows if is_open else _FEWEST_ROWS, is_open)
+            for record, is_open in zip(records, opened, strict=True)
+        ]
+        content = render_blocks(title or tally(run), blocks, sections)
+        if len(content.encode()) <= _MOST_BYTES:
+            break
+    return content
