@@ -56,8 +56,9 @@ def clock_note(result: Result) -> str:
 
 def work(result: Result) -> int | str:
     """Its FLOPs or, for a tree ensemble that has none, its trees."""
-    trees = None if result.flops else result.trees
-    return str(trees) if trees else result.flops
+    if result.flops or not any(op.op_type.startswith("TreeEnsemble") for op in result.ops):
+        return result.flops
+    return str(result.trees or "trees")  # An older baseline does not hold their number.
 
 
 def work_text(amount: int | str) -> str:
