@@ -30,6 +30,16 @@ def _why_a_proxy_yields(check: Check, checks: Sequence[Check], old: Result, new:
     return None
 
 
+def _why_it_follows_latency(check: Check, checks: Sequence[Check]) -> str | None:
+    """A wide tolerance for latency would otherwise be void, since a slower typical call raises these too."""
+    latency = next((each for each in checks if each.metric == "latency" and each.interval), None)
+    if check.metric not in ("mean_latency", "startup") or not (check.ratio and latency and latency.ratio):
+        return None
+    if check.ratio <= min(1 + (latency.tolerance or 0), latency.ratio * (1 + (check.tolerance or 0))):
+        return f"{check.metric} rose with latency, and is within the tolerance of that."
+    return None
+
+
 def _as_a_note(check: Check, situation: Situation) -> Check:
     if check.verdict != FAIL:
         return replace(check, verdict=PASS, note="")
@@ -58,7 +68,9 @@ def allow(situation: Situation, checks: Sequence[Check], old: Result, new: Resul
             return check
         if METRICS[check.metric].since_format > version:
             return _as_a_note(check, situation)
-        reason = _why_a_proxy_yields(check, checks, old, new) if check.verdict in (FAIL, INCONCLUSIVE) else None
+        if check.verdict not in (FAIL, INCONCLUSIVE):
+            return check
+        reason = _why_a_proxy_yields(check, checks, old, new) or _why_it_follows_latency(check, checks)
         return replace(check, verdict=PASS, note=reason) if reason else check
 
     return list(map(allowed, checks))

@@ -52,7 +52,8 @@ def replayed_checks(situation: Situation, plan: Plan, replay: Replay) -> list[Ch
     checks: list[Check] = []
     for metric, (verdict, found, _) in decisions(plan, replay).items():
         current = replay.new.median_s if metric == "latency" else fmean(run.wall_s for run in replay.new.runs)
-        notes = [_advice(found.rounds, situation.settings.max_time, current)] if verdict == INCONCLUSIVE else []
+        advice = _advice(found.rounds, situation.settings.max_time, replay.new.median_s)
+        notes = [advice] if verdict == INCONCLUSIVE else []
         if not checks:
             notes += _remarks(replay)
         interval = (found.low, found.high) if math.isfinite(found.high) else None

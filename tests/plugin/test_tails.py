@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.models import graph, info, make, node, rand
+from tests.models import graph, info, make, node, power, rand
 
 
 def sometimes_slow(share):
@@ -23,6 +23,17 @@ def test_one_call_in_twenty_that_is_far_slower_fails_on_the_mean(project):
     project.save(sometimes_slow(0.05))
     result = project.check(apart=True)
     assert (result.ret, result.verdicts["latency"], result.verdicts["mean_latency"]) == (1, "pass", "fail")
+
+
+def test_a_wide_tolerance_for_latency_covers_a_mean_that_only_rises_with_it(project, clock):
+    project.save(power(2))
+    project.record()
+    project.save(power(2.5))
+    clock.slow_down_powers()
+    result = project.check("--nnperf-tolerance=latency=2000%")
+    assert (result.ret, result.verdicts["mean_latency"]) == (0, "pass") and "rose with latency" in result.words
+    assert project.check("--nnperf-tolerance=latency=2000%,mean_latency=25%").verdicts["mean_latency"] == "fail"
+    assert project.check().verdicts["mean_latency"] == "fail"
 
 
 @pytest.fixture
