@@ -1,5 +1,6 @@
 """What may be passed as a call, and what a call is left like."""
 
+import asyncio
 import functools
 import itertools
 import json
@@ -210,3 +211,28 @@ def test_the_cost_of_watching_is_taken_off_the_function_that_made_the_calls(monk
 def test_an_error_in_setup_is_not_blamed_on_the_call():
     with pytest.raises(NnperfError, match=r"(?s)The setup of sorted raised TypeError.*with no arguments"):
         analyze(sorted, ([2, 1],), setup=lambda x: 1)
+
+
+@pytest.mark.parametrize("rows", [(1, 100), (100, 1), (1, 100, 100)])
+def test_runs_of_one_shape_count_their_own_work_if_values_decide_it(rows):
+    nodes = [models.node("Slice", ["x", "start", "end"], ["part"]), models.node("MatMul", ["part", "w"], ["y"])]
+    model = models.make(
+        nodes, {"x": [100, 8], "end": np.array([1])}, stored={"w": models.rand(8, 16), "start": np.array([0])}
+    )
+    session, x = onnxruntime.InferenceSession(model.SerializeToString()), models.rand(100, 8)
+    result = analyze(lambda: [session.run(None, {"x": x, "end": np.array([end])}) for end in rows])
+    assert result.macs == sum(rows) * 8 * 16
+
+
+def test_an_iterator_that_the_call_uses_up_is_refused():
+    with pytest.raises(NnperfError, match="used up the iterator in arg0"):
+        analyze(sum, (iter(range(20)),))
+    assert "arg0 is an iterator" in analyze(next, (itertools.count(),)).view()
+
+
+def test_a_coroutine_inside_a_running_loop_is_refused_with_the_fix():
+    async def test():
+        analyze(asyncio.sleep, 0)
+
+    with pytest.raises(NnperfError, match="plain `def` test"):
+        asyncio.run(test())

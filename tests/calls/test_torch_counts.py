@@ -303,3 +303,17 @@ def test_an_exported_module_has_the_same_macs():
     for setting in ("input", "output"):
         exported = analyze(module, x, conv_transpose=setting)
         assert analyze(module, x, runtime="torch", conv_transpose=setting).macs == exported.macs
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_a_slice_of_a_parameter_is_not_counted_again(mode):
+    layer, table = nn.TransformerDecoderLayer(16, 2, 32).eval(), nn.Parameter(ones(100, 1, 16))
+    result = analyze(mode()(lambda x: layer(x + table[:3], ones(5, 1, 16))), ones(3, 1, 16))
+    expected = sum(each.numel() for each in layer.parameters()) + 1600
+    assert (result.params, result.weight_bytes) == (expected, 4 * expected)
+
+
+def test_ops_that_torchscript_runs_past_the_dispatcher_are_uncounted():
+    frozen = torch.jit.optimize_for_inference(torch.jit.script(nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU()).eval()))
+    result = analyze(frozen, ones(1, 3, 8, 8), runtime="torch")
+    assert result.uncounted == ("mkldnn_convolution",) or result.macs == 36 * 8 * 27

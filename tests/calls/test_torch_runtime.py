@@ -174,3 +174,16 @@ def test_a_compiled_module_is_timed_compiled_and_only_once_it_has_settled():
     result = profile(torch.compile(network(), backend=backend), X, runtime="torch", device="cpu", runs=5, warmup=1)
     assert runs == ["compiled", *["ran"] * 7]
     assert (result.model, result.graph_breaks, result.ops[0].scope) == ("Sequential", 0, "0")
+
+
+def test_the_gradients_of_plain_tensors_and_those_in_a_flat_buffer_are_put_back():
+    plain, bucketed, flat = torch.ones(4, requires_grad=True), torch.nn.Parameter(torch.ones(4)), torch.zeros(8)
+    bucketed.grad = flat[4:]
+
+    def step():
+        (plain * bucketed).sum().backward()
+
+    analyze(step)
+    assert plain.grad is None and not flat.any()
+    step()
+    assert flat.tolist() == [0] * 4 + [1] * 4

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...core.errors import NnperfError
 from ...core.results import GRAPH_BREAK, RECOMPILE, Frame, Op, Result, TensorInfo
 from ..paths import portable_path
 from . import values
@@ -20,6 +21,7 @@ from .watching import Recorder
 
 _COMPILED_ENTRY = ("eval_frame.py", "compile_wrapper")
 _ONLY_OPS = "Only torch ops and onnxruntime runs are counted. The arithmetic of numpy and of plain Python is not."
+_END = object()
 _TRAINS = "A call is run many times, so a training step does train its model."
 
 
@@ -69,6 +71,19 @@ def _device(recording: Recording) -> str:
     return next((name for name in names if name != "cpu"), "cpu")
 
 
+def _iterator_notes(call: Invocation) -> Iterator[str]:
+    """An endless iterator is a fair input, and so is one that the call or its setup rewinds, as it may a file."""
+    for name, value in () if call.setup else call.inputs:
+        if not isinstance(value, Iterator):
+            continue
+        if type(value).__module__ in ("builtins", "itertools") and next(value, _END) is _END:
+            raise NnperfError(
+                f"{call.name} used up the iterator in {name}, so every later call would have nothing to do. "
+                "Pass a list, or make the iterator inside the call."
+            )
+        yield f"{name} is an iterator, which each call finds as the last left it. If it can end, renew it in setup=."
+
+
 def count(call: Invocation, recorder: Recorder) -> Findings:
     """A first call that sets something up, such as an optimiser's state, is unlike the rest. Then the second counts."""
     inputs, outputs = call.infos, list[TensorInfo]()
@@ -82,7 +97,7 @@ def count(call: Invocation, recorder: Recorder) -> Findings:
         seed_everything(0)
         recording = recorder.record(call, on_result=describe)
     counts = recorder.rows(recording).result(call.name)
-    notes = [] if call.is_module else [_ONLY_OPS]
+    notes = [*([] if call.is_module else [_ONLY_OPS]), *_iterator_notes(call)]
     if any(event.site.phase for event in recording.events):
         notes.append(_TRAINS)
     counts = replace(counts, inputs=inputs, outputs=tuple(outputs), notes=(*counts.notes, *notes))

@@ -29,7 +29,7 @@ class _ThisProcess:
 
 
 class Graphs:
-    """Each model is read once, and counted once for each distinct set of shapes."""
+    """Each model is read once, and counted once for each distinct set of shapes, or of values where those matter."""
 
     def __init__(self, settings: Settings, root: Path) -> None:
         self._settings = Settings(
@@ -42,13 +42,18 @@ class Graphs:
 
     def count(self, run: GraphRun) -> Result | str:
         """A text says why it cannot be counted."""
-        if run.key not in self._sides:
-            try:
-                self._sides[run.key] = self._side(run)
-            except NnperfError as error:
-                self._sides[run.key] = str(error).splitlines()[0]
-        side = self._sides[run.key]
+        side = self._side_by(run.key, run)
+        if isinstance(side, Side) and side.counts.depends_on_values and run.values is not None:
+            side = self._side_by((run.key, run.values), run)
         return side if isinstance(side, str) else side.counts
+
+    def _side_by(self, key: Hashable, run: GraphRun) -> Side | str:
+        if key not in self._sides:
+            try:
+                self._sides[key] = self._side(run)
+            except NnperfError as error:
+                self._sides[key] = str(error).splitlines()[0]
+        return self._sides[key]
 
     def _side(self, run: GraphRun) -> Side:
         model = model_key(run.session)

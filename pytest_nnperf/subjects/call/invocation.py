@@ -138,6 +138,9 @@ def _awaited(pending: Any) -> Any:
     async def whole() -> Any:
         return await pending if inspect.iscoroutine(pending) else [item async for item in pending]
 
+    if asyncio._get_running_loop():
+        getattr(pending, "close", bool)()
+        raise NnperfError("A coroutine cannot be run inside a running event loop. Measure it from a plain `def` test.")
     return asyncio.run(whole())
 
 

@@ -16,6 +16,8 @@ from .recording import Event, Recording, Site
 _RUNS = ("run", "run_with_ort_values", "run_async", "run_with_iobinding", "run_with_ortvaluevector")
 _KEPT_BYTES = 1 << 20
 """After a session's first run, a larger input is known by its shape alone, or a loop's every cache would be held."""
+_MOST_REPEATED_BYTES = 64 << 20
+"""Of the inputs of runs that repeat a shape. Beyond it, such a run is taken to be like the first."""
 
 
 class GraphRun(NamedTuple):
@@ -23,7 +25,9 @@ class GraphRun(NamedTuple):
     inputs: Mapping[str, Any] | None
     """Arrays, or shapes. None if the session was run in a way that does not show them."""
     key: Hashable
-    """The same for runs that do the same work."""
+    """The same for runs of one model on the same shapes."""
+    values: Hashable = None
+    """Tells such runs apart, for a graph whose work depends on values. None for the first."""
 
 
 def native_module() -> Any:
@@ -62,6 +66,7 @@ class _Sessions:
         self._recording = recording
         self._runs: dict[Hashable, GraphRun] = {}
         self._models: set[Hashable] = set()
+        self._spare_bytes = _MOST_REPEATED_BYTES
         self.bound: dict[int, dict[str, Any]] = {}
         """The inputs that were bound during the call, by the id of the binding."""
 
@@ -74,6 +79,11 @@ class _Sessions:
             kept = inputs and {name: _kept(value, shapes[name], most_bytes) for name, value in inputs.items()}
             self._runs[key] = GraphRun(session, kept, key)
             self._models.add(model)
+        elif inputs and self._spare_bytes > 0:
+            kept = {name: _kept(value, shapes[name], _KEPT_BYTES) for name, value in inputs.items()}
+            values = tuple(each.tobytes() for _, each in sorted(kept.items()) if hasattr(each, "tobytes"))
+            self._spare_bytes -= sum(map(len, values))
+            return GraphRun(session, kept, key, hash(values))
         return self._runs[key]
 
     def watched(self, method: Callable[..., Any]) -> Callable[..., Any]:

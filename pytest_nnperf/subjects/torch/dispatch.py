@@ -124,6 +124,9 @@ class Watcher:
                 yield
         finally:
             self.is_watching = False
+            for module, name in self._modules.unseen_ops():
+                op = Op("", name, "prim", macs=None, elementwise_flops=None, uncounted="torch does not show its shapes")
+                self.recording.events.append(Event(Site((), module), op, Moment(0.0, 0.0)))
             self.recording.scopes |= self._modules.scopes()
             self.recording.weights |= self._modules.weights(self._loose.values())
 
@@ -158,7 +161,9 @@ class Watcher:
 
     def note_parameters(self, args: Sequence[Any]) -> None:
         """Whatever would be trained is a parameter, unless it is an input or the call made it."""
-        for tensor in tensors_in(args):
+        for given in tensors_in(args):
+            # With gradients off, a slice of a parameter looks like a leaf.
+            tensor = given._base if given._is_view() and given._base.requires_grad else given
             is_trained = isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
             if is_trained and id(tensor) not in self._inputs and self._alive.keys().isdisjoint(storage_keys(tensor)):
                 self._loose.setdefault(id(tensor), tensor)

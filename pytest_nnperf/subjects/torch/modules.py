@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import threading
 import warnings
 from collections import Counter
@@ -18,6 +19,7 @@ from .tensors import bytes_of, storages_of
 _COMPILED = "_orig_mod"
 _NOT_WEIGHTS = (torch.bool, torch.int64, torch.int32)
 """Buffers of these types are masks, positions and counters."""
+_PAST_THE_DISPATCHER = re.compile(r"= prim::(mkldnn\w+)", re.I)
 
 
 class _Running(threading.local):
@@ -29,6 +31,7 @@ class Modules:
     def __init__(self, subject: Any) -> None:
         self._running = _Running()
         self._outermost: dict[int, Any] = {id(subject): subject} if isinstance(subject, torch.nn.Module) else {}
+        self._scripts: dict[int, Any] = {}
         self._script_owners: dict[int, int] = {}
 
     @contextlib.contextmanager
@@ -47,6 +50,7 @@ class Modules:
         if not running or module not in running[-1]._modules.values():
             self._outermost.setdefault(id(module), module)
         if isinstance(module, torch.jit.ScriptModule):
+            self._scripts[id(module)] = module
             for part in module.modules():
                 for parameter in part.parameters(recurse=False):
                     self._script_owners.update(dict.fromkeys(storage_keys(parameter), id(part)))
@@ -63,6 +67,12 @@ class Modules:
         module = self._running.modules[-1]
         owners = (self._script_owners.get(key) for key in reads if isinstance(key, int))
         return next(filter(None, owners), id(module)) if isinstance(module, torch.jit.ScriptModule) else id(module)
+
+    def unseen_ops(self) -> Iterator[tuple[int, str]]:
+        """`optimize_for_inference` leaves ops that call oneDNN past the dispatcher. Each comes with its module's id."""
+        for module in self._scripts.values():
+            if module._c._has_method("forward"):
+                yield from ((id(module), name) for name in _PAST_THE_DISPATCHER.findall(str(module.inlined_graph)))
 
     def _roots(self) -> list[Any]:
         inner = {id(part) for module in self._outermost.values() for part in module.modules() if part is not module}

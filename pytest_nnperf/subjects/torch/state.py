@@ -23,10 +23,11 @@ def left_as_found(inputs: Sequence[Any]) -> Iterator[None]:
     for each in gc.get_objects():
         if issubclass(type(each), torch.nn.Module):
             modules.append(each)
-        elif issubclass(type(each), torch.nn.Parameter):
+        elif issubclass(type(each), torch.nn.Parameter) or (type(each) is torch.Tensor and _is_trained(each)):
             tensors.append(each)
     modes = [(module, module.training) for module in modules if _has_mode(module)]
-    gradients = [(each, each.grad, None if each.grad is None else each.grad.clone()) for each in tensors]
+    gradients = [(each, each.grad) for each in tensors]
+    saved = [(gradient, gradient.data, gradient.detach().clone()) for _, gradient in gradients if gradient is not None]
     try:
         with torch.random.fork_rng(devices=[]):
             yield
@@ -34,11 +35,23 @@ def left_as_found(inputs: Sequence[Any]) -> Iterator[None]:
         for module, training in modes:
             if module.training != training:
                 module.training = training
-        for tensor, gradient, values in gradients:
-            if gradient is not None:
-                gradient.data = values
+        for gradient, memory, values in saved:
+            gradient.data = _refilled(memory, values)
+        for tensor, gradient in gradients:
             if tensor.grad is not gradient:
                 tensor.grad = gradient
+
+
+def _is_trained(tensor: Any) -> bool:
+    return bool(tensor.requires_grad and tensor.is_leaf)
+
+
+def _refilled(memory: Any, values: Any) -> Any:
+    """A gradient may be a view of a flat buffer, and must stay one. An expanded or a sparse one cannot be written."""
+    with contextlib.suppress(RuntimeError):
+        if memory.layout == torch.strided:
+            return memory.copy_(values)
+    return values
 
 
 def _has_mode(module: Any) -> bool:
