@@ -22,6 +22,7 @@ from ..references.shelf import Shelf
 from ..references.stored import Stored
 from ..subjects.base import RunnerError, Side, Whole
 from ..subjects.call.hosted import NO_SUCH_CALL, NO_SUCH_TEST, Origin
+from .versions import path_before_renames
 
 _PURPOSE = "against"
 
@@ -42,7 +43,7 @@ def merge_base(revisions: Revisions, revision: str) -> str:
 
 
 def baselines_at(revisions: Revisions, commit: str, folder: Path) -> list[Listed]:
-    inside = revisions.project.relative(folder)
+    inside = revisions.path_at(commit, folder)
     return [] if inside is None else list(stored.listed_in(revisions.repository(_PURPOSE), commit, inside))
 
 
@@ -63,10 +64,13 @@ def _stored_at(commit: str, slot: Slot, new: Side, measured: Sequence[str | None
     """Raises ValueError if there is one, and it cannot be used."""
     revisions = shelf.revisions(slot.root)
     project, repository = revisions.project, revisions.repository(_PURPOSE)
-    path = project.relative(slot.path)
-    if path is None:
+    path, then = project.relative(slot.path), revisions.path_at(commit, slot.path)
+    if path is None or then is None:
         return None
-    if found := stored.in_commit(repository, commit, path):
+    if found := stored.in_commit(repository, commit, then):
+        return found
+    renamed = path_before_renames(repository, path, "HEAD", commit, revisions.root)
+    if renamed and (found := stored.in_commit(repository, commit, renamed)):
         return found
     wanted, olds = slot.listed(new), baselines_at(revisions, commit, slot.folder)
     only = moves.only_model(wanted, olds, [wanted, *_other_models(slot, measured, shelf)])
@@ -101,7 +105,7 @@ def find(
             found = recorded.from_stored(old, slot, new, shelf)
             return Found(base, [each if isinstance(each, Recorded) else Unwanted() for each in found])
     test, name = (old.baseline.test, old.baseline.name) if old else (slot.test, slot.name)
-    file = revisions.project.relative(slot.root / test.partition("::")[0])
+    file = revisions.path_at(base.commit, slot.root / test.partition("::")[0])
     lacking = Found(replace(base, is_new=True, note="") if old or not base.note else base)
     if not (file and revisions.repository(_PURPOSE).object_at(base.commit, file)):
         return lacking

@@ -78,9 +78,11 @@ class Search:
             # A commit that adds too little by itself is either the last straw, or was reached by a wrong verdict.
             if _fails(own) or not looks_left or not self._was_misled(line, low, high):
                 break
-        branch = self.between(*first.parents[:2]) if len(first.parents) > 1 and _fails(own) else []
-        if branch and self.look_at(branch[-1]).fails and self._starts_well(branch[0]):
-            return self.run(branch, self.parent_of(branch[0]))
+        for merged in first.parents[1:] if _fails(own) else ():
+            branch = self.between(first.parents[0], merged)
+            branch = branch[branch.index(self.good) + 1 :] if self.good in branch else branch
+            if branch and self.look_at(branch[-1]).fails and self._starts_well(branch[0]):
+                return self.run(branch, self.parent_of(branch[0]))
         assert total
         return Culprit(self.good, self.steps, first, before, total, own, not _fails(own), tuple(line[low + 1 : high]))
 
@@ -103,7 +105,7 @@ def _names(place: Place, test: str, name: str | None, bad: str, good: str) -> li
     repository, names = place.revisions.repository(_PURPOSE), [test]
     with contextlib.suppress(NnperfError, GitError):
         path = f"{place.folder}/{naming.relative_path(test, name)}".removeprefix("./")
-        for version in versions(repository, path, bad, good, place.revisions.project.relative(place.root) or "."):
+        for version in versions(repository, path, bad, good, place.revisions.root):
             names += [each.test for each in (version.baseline, version.before) if isinstance(each, Baseline)]
     return list(dict.fromkeys(names))
 
@@ -160,4 +162,5 @@ def bisect(place: Place, name: str | None, good: str, bad: str, progress: Progre
         raise NnperfError(step.why_skipped)
     if not step.fails:
         return Culprit(start, search.steps, None, start, step.comparison, step.comparison)
-    return search.run(between(start.id, end.id), start)
+    descendants = set(repository.commits("--ancestry-path", end.id, f"^{start.id}"))  # Good may be on a merged branch.
+    return search.run([each for each in between(start.id, end.id) if each in descendants], start)

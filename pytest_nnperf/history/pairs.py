@@ -21,6 +21,7 @@ from ..report.run import Run
 from ..subjects.base import Side, Whole
 from .place import Place
 from .sides import Sides, judge
+from .versions import path_before_renames
 
 _PURPOSE = "nnperf diff"
 
@@ -82,7 +83,7 @@ def _baselines(place: Place, commit: str) -> dict[Path, Listed]:
 
 def of_revisions(place: Place, old: str, new: str, timed: bool, progress: Progress) -> Run:
     revisions = place.revisions
-    repository, root = revisions.repository(_PURPOSE), revisions.project.relative(place.root) or "."
+    repository, root = revisions.repository(_PURPOSE), revisions.root
     old_commit, new_commit = (revisions.commit(each, _PURPOSE) for each in (old, new))
     olds, news = (_baselines(place, commit) for commit in (old_commit, new_commit))
     place.selected([*olds.values(), *news.values()])
@@ -91,6 +92,10 @@ def of_revisions(place: Place, old: str, new: str, timed: bool, progress: Progre
 
     def earlier(path: Path, wanted: Listed) -> Listed | None:
         if same := olds.get(path) or moves.only_model(wanted, olds.values(), news.values()):
+            return same
+        inside = wanted.path.relative_to(repository.top).as_posix()
+        renamed = path_before_renames(repository, inside, new_commit, old_commit, root)
+        if renamed and (same := orphans.get(repository.top / renamed)):
             return same
         found = moves.likeliest(wanted, orphans.values(), sources)
         return found[0] if len(found) == 1 else None

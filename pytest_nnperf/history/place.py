@@ -2,50 +2,25 @@
 
 from __future__ import annotations
 
-import configparser
 import contextlib
 import os
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..core.errors import NnperfError, suggest
 from ..core.files import relative_to
+from ..core.pytest_config import addopts, find_config_file
 from ..core.settings import Settings, project_settings
 from ..references.baseline.store import Listed
 from ..references.code.revisions import Revisions
 
 if TYPE_CHECKING:
     from ..subjects.call.hosted import Origin
-
-_SECTIONS = {"pytest.ini": "pytest", ".pytest.ini": "pytest", "tox.ini": "pytest", "setup.cfg": "tool:pytest"}
-_CONFIG_FILES = ("pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
-
-
-def _pytest_options(path: Path) -> Mapping[str, Any] | None:
-    """None if the file does not configure pytest."""
-    with contextlib.suppress(OSError, ValueError, KeyError, configparser.Error):
-        if path.suffix == ".toml":
-            import tomli
-
-            data = tomli.loads(path.read_text("utf-8-sig"))
-            table = data.get("pytest", {}) if path.name == "pytest.toml" else data["tool"]["pytest"]
-            return dict(table.get("ini_options", table))
-        parser = configparser.ConfigParser(interpolation=None)
-        parser.read_string(path.read_text("utf-8-sig"))
-        return {} if path.name.endswith("pytest.ini") and not parser.sections() else dict(parser[_SECTIONS[path.name]])
-    return None
-
-
-def _config_file(start: Path) -> Path | None:
-    candidates = [folder / name for folder in (start, *start.parents) for name in _CONFIG_FILES]
-    configured = (path for path in candidates if _pytest_options(path) is not None)
-    return next(configured, None) or next(
-        (path for path in candidates if path.name == "pyproject.toml" and path.is_file()), None
-    )
 
 
 @dataclass(frozen=True)
@@ -64,7 +39,7 @@ class Place:
         """`test` is as pytest would be given it here. `flags` has the uses of each setting's flag."""
         file, separator, rest = (test or ".").partition("::")
         path = Path(os.path.realpath(file))
-        config_file = _config_file(path if path.is_dir() else path.parent)
+        config_file = find_config_file(path if path.is_dir() else path.parent)
         root = config_file.parent if config_file else Path(os.path.realpath("."))
         inside = relative_to(path, root)
         settings = project_settings(root).with_flags(flags, lambda name: "--" + name.replace("_", "-"))
@@ -86,16 +61,17 @@ class Place:
         """As that commit's pyproject.toml has it. It is today's if a flag gives it, or the file does not tell."""
         import tomli
 
-        project = self.revisions.project
+        then = partial(self.revisions.path_at, commit)
+        as_today = then(self.root / self.settings.baseline_dir) or self.folder
         if any(flag.startswith("--nnperf-baseline-dir=") for flag in self.flags):
-            return self.folder
-        paths = filter(None, (project.relative(each / "pyproject.toml") for each in (self.root, *self.root.parents)))
+            return as_today
+        paths = filter(None, (then(each / "pyproject.toml") for each in (self.root, *self.root.parents)))
         contents = self.revisions.repository("A revision").read([f"{commit}:{path}" for path in paths])
         with contextlib.suppress(StopIteration, ValueError, AttributeError, TypeError, RecursionError):
             tools = tomli.loads(next(each for each in contents if each is not None).decode("utf-8-sig")).get("tool", {})
             folder = tools.get("nnperf", {}).get("baseline_dir", Settings().baseline_dir)
-            return project.relative(self.root / folder) or self.folder
-        return self.folder
+            return then(self.root / folder) or as_today
+        return as_today
 
     def selects(self, test: str) -> bool:
         return self.test in (None, test) or test.startswith(tuple(f"{self.test}{mark}" for mark in ("/", "::", "[")))
@@ -116,12 +92,11 @@ class Place:
         from ..subjects.base import Program
         from ..subjects.call.hosted import PROGRAM, Origin, TestToRun
 
-        configured = (_pytest_options(self.config_file) or {}).get("addopts", "") if self.config_file else ""
-        given = shlex.split(configured) if isinstance(configured, str) else list(configured)
-        given += shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))
+        given = shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))
+        words = [*addopts(self.config_file), *given]
         kept = [
             word
-            for before, word in zip(["", *given], given, strict=False)
+            for before, word in zip(["", *words], words, strict=False)
             if word.startswith(("--import-mode", "-p")) or before in ("--import-mode", "-p")
         ]
         wanted = TestToRun(

@@ -56,11 +56,17 @@ def _changes(repository: Repository, path: str, start: str, since: str | None, r
     for change in changes:
         is_addition = change.after and not change.before and change.commit.parents
         if is_addition and (source := _moved_from(repository, change, root)):
-            yield change._replace(before=source[1])
+            yield change._replace(renamed_from=source[0], before=source[1])
             yield from _changes(repository, source[0], change.commit.parents[0], since, root)
             return
         if change.after:
             yield change
+
+
+def path_before_renames(repository: Repository, path: str, start: str, since: str, root: str) -> str | None:
+    """None if the commits after `since` did not rename the baseline."""
+    sources = [each.renamed_from for each in _changes(repository, path, start, since, root) if each.renamed_from]
+    return sources[-1] if sources else None
 
 
 def versions(repository: Repository, path: str, start: str, since: str | None, root: str) -> list[Version]:

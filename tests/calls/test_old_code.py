@@ -14,6 +14,7 @@ import sysconfig
 import pytest
 
 from pytest_nnperf.measure import processes
+from pytest_nnperf.plugin.rerun.trees import Trees
 from tests.repos import ANSWER, TEST_OF_ANSWER
 
 OLD, NEW = ANSWER.format(1), ANSWER.format(2)
@@ -343,3 +344,48 @@ def test_parameters_fixtures_options_and_several_calls_under_xdist(repo, tmp_pat
     result = repo.check(*flags, keep=["xdist"])
     assert [test["outcome"] for test in result.tests if test["name"]] == ["passed", "failed"], result.text
     assert list(tmp_path.glob("*.lease")) == []
+
+
+def test_a_repository_inside_pythons_prefix():
+    """As /usr/src/app is, with the system's Python."""
+    trees = Trees(os.path.join(os.path.realpath(sys.prefix), "src", "app"), "/old/app", {})
+    assert trees.moved(os.path.join(sys.prefix, "src", "app", "lib.py")) == "/old/app/lib.py"
+    around = Trees(os.path.dirname(os.path.realpath(sys.prefix)), "/old/app", {})
+    assert around.moved(os.path.join(sys.prefix, "share")) == os.path.join(sys.prefix, "share")
+
+
+def test_a_link_in_an_ignored_folder_does_not_open_it_to_the_old_test(repo):
+    repo.write(".git/info/exclude", "cache/\n")
+    repo.write("cache/one", "1")
+    (repo.path / "cache/latest").symlink_to("one")
+    repo.write("lib.py", "open('cache/by', 'w').write('old')\n" + READS.format("'cache/latest'"))
+    repo.record()
+    repo.write("lib.py", NEW)
+    repo.write("cache/by", "user")
+    ran_both(repo.check())
+    assert (repo.path / "cache/by").read_text() == "user"
+
+
+def test_each_side_has_its_own_addopts(repo):
+    repo.write("conftest.py", "def pytest_addoption(parser): parser.addoption('--answer', type=int)")
+    repo.project.test("def test_model(nnperf, request): nnperf(lambda: request.config.getoption('--answer'))")
+    settings = (repo.path / "pyproject.toml").read_text().replace("ini_options]", "ini_options]\naddopts='--answer={}'")
+    repo.write("pyproject.toml", settings.replace("={}", "=1"))
+    repo.record()
+    repo.write("pyproject.toml", settings.replace("={}", "=2"))
+    ran_both(repo.check())
+    assert repo.check("-o", "addopts=--answer=3").verdicts["parity"] == "pass"
+
+
+def test_a_project_that_has_moved_within_its_repository(repo, monkeypatch):
+    repo.record()
+    for folder, earlier in (("app", "."), ("services/app", "app")):
+        (repo.path / folder).mkdir(parents=True)
+        for name in ("pyproject.toml", "test_it.py", "lib.py", "baselines"):
+            repo.git("mv", f"{earlier}/{name}", f"{folder}/{name}")
+        repo.commit()
+    repo.project.path = repo.path / "services/app"
+    monkeypatch.chdir(repo.project.path)
+    assert repo.check().ret == 0
+    repo.write("services/app/lib.py", NEW)
+    ran_both(repo.check())

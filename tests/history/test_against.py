@@ -201,3 +201,19 @@ def test_a_shallow_clone_and_no_git_give_the_fix(branch, tmp_path, monkeypatch):
     assert "no merge base here. Fetch the history" in branch.check("--nnperf-against=origin/main").words
     shutil.rmtree(tmp_path / "clone/.git")
     assert "Run it in a git clone" in branch.check(AGAINST).words
+
+
+def rename_the_test(repo, monkeypatch):
+    repo.project.test("def test_encoder(nnperf):\n    nnperf('model.onnx')")
+    repo.record()
+
+
+@pytest.mark.parametrize("move", [rename_the_test, move_below_the_top])
+def test_a_move_in_an_earlier_commit_does_not_hide_a_later_regression(branch, cli, monkeypatch, move):
+    move(branch, monkeypatch)
+    accept(branch, 128)
+    result = branch.check(AGAINST, "--nnperf-fail-on=accepted")
+    assert result.ret == 1 and "flops" in accepted(result)
+    assert (result.report["new_tests"], result.report["removed_tests"]) == ([], [])
+    code, out, _ = cli("diff", "main", "HEAD", "--no-timing")
+    assert code == 1 and "32x64 -> 32x128" in out

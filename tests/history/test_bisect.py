@@ -118,3 +118,25 @@ def test_a_parametrised_test_without_its_id_gets_the_ids(graph, cli):
     graph.record()
     code, _, errors = cli("bisect", TEST, "--good=HEAD~")
     assert code == 2 and "one of its ids: [a], [b]." in " ".join(errors.split())
+
+
+def test_a_good_revision_on_a_merged_branch(graph, cli):
+    graph.git("switch", "--quiet", "--create", "release")
+    good = accept(graph, 32)
+    graph.git("switch", "--quiet", "main")
+    graph.commit(message="Harmless, and from before the model was made smaller")
+    graph.git("merge", "--no-ff", "--message=Merge", "release")
+    culprit = accept(graph, 128)
+    assert bisect(cli, good)[1]["first_bad"] == culprit
+
+
+def test_a_culprit_on_the_third_parent_of_a_merge(graph, cli):
+    good = graph.commit()
+    graph.git("switch", "--quiet", "--create", "harmless")
+    graph.write("notes.txt", "Nothing")
+    graph.commit()
+    graph.git("switch", "--quiet", "--create", "work", "main")
+    culprit = accept(graph, 128)
+    graph.git("switch", "--quiet", "main")
+    graph.git("merge", "--no-ff", "--message=Merge", "harmless", "work")
+    assert bisect(cli, good)[1]["first_bad"] == culprit

@@ -72,7 +72,7 @@ def origin_of(item: pytest.Item, name: str | None, timings: Mapping[str, Any], *
         sys_path=[os.path.join(config.invocation_params.dir, each) for each in start.sys_path],
         environment={key: text for key, text in start.environment.items() if not key.startswith(_OF_THIS_RUN)},
         options=_options(config),
-        given=[*config.getini("addopts"), *extra, *map(str, config.invocation_params.args)],
+        given=[*extra, *map(str, config.invocation_params.args)],
         timings=timings,
     )
     return Origin(_program(item), test)

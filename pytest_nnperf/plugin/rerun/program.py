@@ -11,6 +11,7 @@ import importlib
 import json
 import os
 import random
+import shlex
 import time
 from collections.abc import Callable, Generator
 from dataclasses import replace
@@ -23,6 +24,7 @@ import pytest
 
 from ...core.checks import Comparison
 from ...core.errors import NnperfError
+from ...core.pytest_config import addopts
 from ...core.results import Timing
 from ...core.serial import from_plain
 from ...core.settings import Settings
@@ -97,14 +99,20 @@ class _Host:
         self.refusal: NnperfError | None = None
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_load_initial_conftests(self, parser: pytest.Parser) -> Generator[None, None, None]:
+    def pytest_load_initial_conftests(
+        self, early_config: pytest.Config, parser: pytest.Parser
+    ) -> Generator[None, None, None]:
         before = vars(parser.parse_known_args([]))
         try:
             yield
         except Exception as error:
             self.problem = f"a conftest.py failed: {getattr(error, 'cause', error)!r}"
             raise
-        given = vars(parser.parse_known_args(self._test.given))
+        overrides = dict(
+            each.partition("=")[::2] for each in parser.parse_known_args(self._test.given).override_ini or ()
+        )
+        configured = shlex.split(overrides["addopts"]) if "addopts" in overrides else addopts(early_config.inipath)
+        given = vars(parser.parse_known_args([*configured, *self._test.given]))
         self._project_options = {name: value for name, value in given.items() if name not in before}
 
     @pytest.hookimpl(tryfirst=True)

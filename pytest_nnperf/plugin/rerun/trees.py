@@ -48,9 +48,12 @@ class Trees:
         if not os.path.isabs(path):
             return None
         real = Path(os.path.realpath(path))
-        is_installed = real.is_relative_to(os.path.realpath(sys.prefix)) or "site-packages" in real.parts
         for place, source in self._sources.items():
-            if real.is_relative_to(place) and (source or not is_installed) and not real.is_relative_to(self.own):
+            if (
+                real.is_relative_to(place)
+                and (source or not _is_installed(real, place))
+                and not real.is_relative_to(self.own)
+            ):
                 return (source / real.relative_to(place)).as_posix()
         return None
 
@@ -147,6 +150,12 @@ class Trees:
     def report(self) -> dict[str, Any]:
         opened = [file for file in set(self._files_used()) if owner_of(file) is Owner.PROJECT]
         return {"opened": opened, "listed": list(self._listed), "has_children": self._has_children}
+
+
+def _is_installed(path: Path, tree: str) -> bool:
+    """The environment may lie in the tree. So may the tree in the environment, as /usr/src/app does."""
+    prefix = Path(os.path.realpath(sys.prefix))
+    return "site-packages" in path.parts or (path.is_relative_to(prefix) and Path(tree) in prefix.parents)
 
 
 def _editable_packages() -> list[str]:

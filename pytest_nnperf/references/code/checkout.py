@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ...core.units import some_of
 from .git import SHORT, GitError, Repository, git
+from .moved_root import Move
 from .project import CACHES, Project, is_environment, is_same_file
 
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\r?\noid sha256:([0-9a-f]{64})\r?\nsize (\d+)\s*")
@@ -62,22 +63,30 @@ def without_lfs(repository: Repository, content: bytes) -> bytes:
 class Checkout:
     """Raises GitError if the commit cannot be read."""
 
-    def __init__(self, project: Project, repository: Repository, commit: str, folder: Path) -> None:
+    def __init__(
+        self, project: Project, repository: Repository, commit: str, folder: Path, move: Move | None = None
+    ) -> None:
+        """With `move`, the rootdir is put where it is today, so that each path means the same in both trees."""
         self._project, self.commit, self._folder = project, commit, folder
         self.top = Path(os.path.realpath(folder)) / "old" / project.top.name
         self.files: set[str] = set()
         self._lent: list[str] = []
         self._gaps: list[str] = []
         self._spare_bytes, self._spare_files = _MOST_COPIED_BYTES, _MOST_COPIED_FILES
-        self._export(repository, commit, "")
+        self._export(repository, commit, "", move)
         git(self.top, "init", "--quiet")  # For code that looks for the top of its repository.
 
-    def _export(self, repository: Repository, commit: str, prefix: str) -> None:
+    def _export(self, repository: Repository, commit: str, prefix: str, move: Move | None = None) -> None:
         (self.top / prefix).mkdir(parents=True, exist_ok=True)
         index = self._folder / "index"
         index.unlink(missing_ok=True)
         repository.export(commit, self.top / prefix, index)
-        for path, object_name, is_submodule in repository.entries(commit):
+        if move:
+            aside = (self.top / move.then).rename(self._folder / "moved")
+            (self.top / move.now).parent.mkdir(parents=True, exist_ok=True)
+            aside.rename(self.top / move.now)
+        for then, object_name, is_submodule in repository.entries(commit):
+            path = move.forwards(then) if move else then
             if is_submodule:
                 self._export_submodule(repository.top / path, object_name, f"{prefix}{path}")
             else:
@@ -132,15 +141,22 @@ class Checkout:
             for file in _files_under(source):
                 files.append(file)
                 size += file.lstat().st_size
-                if size > self._spare_bytes or len(files) > self._spare_files or file.is_symlink():
+                if size > self._spare_bytes or len(files) > self._spare_files:
                     _link(place, source)
                     return True
             self._spare_bytes, self._spare_files = self._spare_bytes - size, self._spare_files - len(files)
-            for file in filter(Path.is_file, files):
-                copy = place / file.relative_to(source)
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(file, copy)
+            for file in files:
+                self._copy(file, place / file.relative_to(source))
         return bool(files)
+
+    def _copy(self, file: Path, copy: Path) -> None:
+        """A link that leads into the working tree is made to lead into this one."""
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if file.is_symlink():
+            inside = self._project.relative(file)
+            _link(copy, Path(os.path.realpath(file)) if inside is None else self.top / inside)
+        elif file.is_file():
+            shutil.copy2(file, copy)
 
     @cached_property
     def changed(self) -> frozenset[str]:

@@ -66,6 +66,7 @@ class Change(NamedTuple):
     before: str | None
     after: str | None
     """Objects. For a merge, the first is its first parent's."""
+    renamed_from: str | None = None
 
 
 class Entry(NamedTuple):

@@ -12,6 +12,7 @@ from ...core.errors import NnperfError
 from ...core.scratch import ScratchFiles
 from .checkout import Checkout
 from .git import FETCH, GitError, Repository
+from .moved_root import Move, move_since
 from .project import Project
 
 if TYPE_CHECKING:
@@ -22,7 +23,10 @@ class Revisions(ScratchFiles):
     def __init__(self, root: Path) -> None:
         super().__init__()
         self.project = Project.around(root)
+        self.root = self.project.relative(root) or "."
+        """From the top of the repository."""
         self._checkouts: dict[str, Checkout] = {}
+        self._moves: dict[str, Move | None] = {}
 
     def repository(self, purpose: str) -> Repository:
         if isinstance(self.project.repository, GitError):
@@ -36,11 +40,22 @@ class Revisions(ScratchFiles):
         fix = FETCH if repository.is_shallow else "Check its name, or fetch it."
         raise NnperfError(f"{purpose}: git knows no revision {revision!r}. {fix}")
 
+    def _move_since(self, commit: str) -> Move | None:
+        if commit not in self._moves:
+            self._moves[commit] = move_since(self.project, self.repository("A revision"), self.root, commit)
+        return self._moves[commit]
+
+    def path_at(self, commit: str, path: Path) -> str | None:
+        """Where a path of the working tree was in a commit, from the top. None for one outside the repository."""
+        inside, move = self.project.relative(path), self._move_since(commit)
+        return move.backwards(inside) if inside and move else inside
+
     def checkout(self, commit: str) -> Checkout:
         """Raises GitError if the commit cannot be read."""
         if commit not in self._checkouts:
             folder = self.enter_context(scratch.folder())
-            self._checkouts[commit] = Checkout(self.project, self.repository("A checkout"), commit, folder)
+            repository = self.repository("A checkout")
+            self._checkouts[commit] = Checkout(self.project, repository, commit, folder, self._move_since(commit))
         return self._checkouts[commit]
 
     def in_working_tree(self, origin: Origin) -> Origin:

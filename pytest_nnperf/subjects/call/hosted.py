@@ -35,7 +35,7 @@ class TestToRun:
     options: list[str]
     """Those that decide how tests are found and imported. Any other might write to this run's files."""
     given: list[str]
-    """This run's whole command line, for the options that the project itself adds."""
+    """This run's command line, for the options that the project itself adds. Each revision has its own `addopts`."""
     is_reference: bool = False
     """Whether it is that call's `reference=` that is wanted."""
     part: str = ""
