@@ -15,6 +15,8 @@ _POINTS = 5
 """Enough to fit a cubic, and to check it."""
 _FAR, _ROUND = 16, 64
 """Far sizes start at so many times the largest, on a multiple of any usual stride."""
+_BEYOND_WINDOWS = 1 << 17
+"""Attention is quadratic up to its window, so sizes are first tried from here."""
 _MOST_BYTES_TO_DOUBLE = 256 << 20
 """A run at twice the size may take four times the memory, and the user has not asked for it."""
 _OPS_NAMED = 3
@@ -47,7 +49,8 @@ def _evenly_spaced(swept: Points, count_at: Callable[[int], Result | None], *, i
     largest = max(swept)
     units = [math.ceil(largest / (_POINTS - 1)), largest // _POINTS]
     if is_free and all(op.calls <= 1 for op in swept[largest].ops):  # A loop may be followed trip by trip.
-        units[:0] = [_ROUND * math.ceil(_FAR * largest / _ROUND), largest]
+        far = _ROUND * math.ceil(_FAR * largest / _ROUND)
+        units[:0] = [max(far, _BEYOND_WINDOWS), far, largest]
     for unit in filter(None, dict.fromkeys(units)):
         found = {}
         for size in range(_POINTS * unit, 0, -unit):

@@ -144,8 +144,8 @@ class Loader(contextlib.ExitStack):
             return subject.count_without_running(case)
 
         sides = sweeping.at_each_size(given, side_at)
-        if len(sides) > 1 and not callable(given.inputs) and len({side.counts.inputs for side in sides}) == 1:
-            raise NnperfError(f"{subject.name} gets the same inputs at every size. Check the axes' names in dims.")
+        if not callable(given.inputs) and (axis := sweeping.idle_axis(given.sizes, sides)):
+            raise NnperfError(f"{subject.name} gets the same inputs at every size of {axis}. Check that name in dims.")
         return sweeping.swept(given, sides, count_at, is_free=not callable(given.inputs))
 
     def _generation(self, given: Given) -> Whole:

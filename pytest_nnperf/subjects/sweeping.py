@@ -31,6 +31,16 @@ def at_each_size(given: Given, make: Callable[[int], Side]) -> list[Side]:
     return sides
 
 
+def idle_axis(sizes: Sequence[Mapping[str, int]], sides: Sequence[Side]) -> str | None:
+    """One that is swept and changes no input."""
+    top = sizes[largest(sizes)]
+    for axis in top:
+        along = [side for each, side in zip(sizes, sides, strict=True) if {**each, axis: top[axis]} == top]
+        if len(along) > 1 and len({side.counts.inputs for side in along}) == 1:
+            return axis
+    return None
+
+
 def swept(given: Given, sides: Sequence[Side], count_at: CountAt, *, is_free: bool) -> Whole:
     """`is_free` says that `count_at` runs and allocates nothing. Each axis grows with the others at their largest."""
     main = largest(given.sizes)

@@ -146,3 +146,7 @@ def test_a_head_size_that_is_left_open_is_worked_out(is_copied):
             reader.input[list(reader.input).index(past.name)] = f"{past.name}/copy"
             model.graph.node.insert(0, models.node("Abs", [past.name], [f"{past.name}/copy"]))
     assert counted(model).kv_cache_bytes == cache_bytes(13)
+    with pytest.raises(NnperfError, match="kv_cache_dim=64 contradicts the weights"):
+        counted(model, dims={"kv_cache_dim": 64})
+    with pytest.raises(NnperfError, match="kv_cache_dim=64 contradicts the weights"):
+        analyze(model, dims={"batch_size": 1, "sequence_length": 1, "past_sequence_length": 8, "kv_cache_dim": 64})

@@ -42,6 +42,18 @@ def test_a_stock_causal_model_exports():
     assert without_rotary_angles(result) == step_macs(9, 9, logits=9)
 
 
+def test_a_mixture_of_experts_exports_with_the_macs_that_it_has_in_torch():
+    import torch
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=50, num_hidden_layers=1, num_local_experts=4, **sizes)
+    model, tokens = transformers.MixtralForCausalLM(config), torch.ones(1, 8, dtype=torch.long)
+    kernel = config._experts_implementation
+    assert analyze(model, tokens).macs == analyze(model, tokens, runtime="torch").macs
+    assert config._experts_implementation == kernel
+
+
 def test_a_compiled_model_counts_as_it_does_uncompiled():
     import torch
 

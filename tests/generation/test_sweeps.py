@@ -3,7 +3,7 @@ import pytest
 
 from pytest_nnperf import NnperfError, sweep
 from pytest_nnperf.subjects.onnx import subject
-from tests import needs
+from tests import decoders, needs
 from tests.models import make, node, rand
 
 TEST = "def test_model(nnperf): nnperf.sweep('model.onnx', dims={{'length': {sizes}}})"
@@ -41,6 +41,17 @@ def test_each_combination_of_two_axes_is_measured():
     model = make([node("MatMul", ["x", "w"], ["y"])], {"x": ["batch", "length", 8]}, {"w": rand(8, 2)})
     results = sweep(model, dims={"batch": (1, 3), "length": range(2, 5, 2)}, timing=False)
     assert [each.macs // 16 for each in results] == [2, 4, 6, 12]
+
+
+def test_a_swept_axis_that_the_model_lacks_is_refused_beside_one_that_it_has():
+    with pytest.raises(NnperfError, match="same inputs at every size of sequence"):
+        sweep(linear(), dims={"length": [1, 2], "sequence": [32, 512]}, timing=False)
+
+
+@pytest.mark.parametrize(("window", "power"), [(12, 1), (4096, 1), (65536, 1), (-1, 2)])
+def test_a_window_far_beyond_the_sweep_makes_attention_linear(window, power):
+    dims = {"batch_size": 1, "past_sequence_length": 0, "sequence_length": [16, 32]}
+    assert sweep(decoders.fused(local_window_size=window), dims=dims, timing=False).growth == {"sequence_length": power}
 
 
 def test_one_baseline_and_one_twin_give_a_verdict_for_each_size(swept):

@@ -147,7 +147,7 @@ class Pipeline:
 
     @cached_property
     def _head_sizes(self) -> dict[str, int]:
-        return decoder.head_sizes(self._graphs.first.model)
+        return decoder.head_sizes(self._graphs.first.model, self._request.dims)
 
     @cached_property
     def prefill(self) -> list[Step]:

@@ -19,6 +19,7 @@ from ..onnx.model.build import MissingWeightsError
 from ..onnx.model.inputs import Feeds
 from ..onnx.runtime.devices import Device
 from ..onnx.runtime.files import Files, ModelFile
+from ..onnx.runtime.messages import CHECK_THE_INPUTS
 from ..onnx.subject import OnnxSubject
 from . import genai, loop
 from .pipeline import Graphs, Pipeline, Request, Step, ports_of
@@ -141,7 +142,11 @@ class Phase:
             raise RunnerError(str(error), Failure.LOAD, self.name) from None
         start_s = sum(graph.start_s() for graph in roles if graph)
         start_s += sum(step.counts.flops for step in pipeline.prefill) / _SLOWEST_FLOPS_PER_S
-        return worker.open(Recipe(self, arguments, roles.first.explain, start_s))
+        return worker.open(Recipe(self, arguments, self._explain, start_s))
+
+    def _explain(self, failure: Failure, text: str) -> str:
+        advice = "If the model has fewer positions than prompt_tokens and new_tokens need, lower them."
+        return self._roles.first.explain(failure, text).replace(CHECK_THE_INPUTS, advice)
 
     def _genai_loop(self, case: Request) -> dict[str, Any]:
         files = self._roles.first.files

@@ -12,6 +12,8 @@ from .ports import MASK, ROLES, TOKENS, Ports, cache_key, is_of_the_encoder
 
 Axis = int | str
 """A size, or its key in `dims`."""
+_PACKED_BITS = 4
+"""Such a cache holds two values in each element."""
 _MOST_COPIES = 4
 _CACHE_RANK = 3
 """At least: the batch, the length and a width."""
@@ -67,7 +69,7 @@ def attention_of(model: Model, past: str) -> Node | None:
 def _head_size(model: Model, past: str) -> int | None:
     """From the width of the attention's result, as it is declared or as the next layer takes it."""
     node = attention_of(model, past)
-    if node is None:
+    if node is None or node.attr("kv_cache_bit_width") == _PACKED_BITS:
         return None
     widths = list(declared_dims(model.declared.get(node.outputs[0])) or ())[-1:]
     for reader, _ in model.consumers.get(node.outputs[0], ()):
@@ -76,14 +78,21 @@ def _head_size(model: Model, past: str) -> int | None:
     return next((each // node.attr("num_heads") for each in widths if isinstance(each, int)), None)
 
 
-def head_sizes(model: Model) -> dict[str, int]:
-    """onnxruntime-genai's builder leaves the last axis of the cache open, though only one size works."""
+def head_sizes(model: Model, dims: Mapping[str, int]) -> dict[str, int]:
+    """onnxruntime-genai's builder leaves the last axis of the cache open, though only one size works.
+
+    Raises NnperfError if `dims` gives another.
+    """
     sizes: dict[str, int | None] = {}
     for name, axes in axes_of(model).items():
         is_cache = cache_key(name, "past") is not None and len(axes) >= _CACHE_RANK
         if is_cache and isinstance(axes[-1], str) and axes[-1] not in sizes and length_axis(axes) != len(axes) - 1:
             sizes[axes[-1]] = _head_size(model, name)
-    return {axis: size for axis, size in sizes.items() if size}
+    found = {axis: size for axis, size in sizes.items() if size}
+    for axis, size in found.items():
+        if dims.get(axis, size) != size:
+            raise NnperfError(f"{axis}={dims[axis]} contradicts the weights, which give {size}. Leave it out of dims.")
+    return found
 
 
 class LengthAxes(NamedTuple):
@@ -113,7 +122,7 @@ def length_axes(model: Model) -> LengthAxes | None:
 def derived_axes(model: Model) -> set[Axis]:
     """Those that need not be given."""
     lengths = length_axes(model)
-    return {*head_sizes(model), *([lengths.total] if lengths else ())}
+    return {*head_sizes(model, {}), *([lengths.total] if lengths else ())}
 
 
 def derive(model: Model, known: Mapping[str, int], from_dims: Collection[str]) -> dict[str, int]:
@@ -121,7 +130,8 @@ def derive(model: Model, known: Mapping[str, int], from_dims: Collection[str]) -
 
     A cache that is given as an input may be a buffer, and longer than the tokens in it.
     """
-    derived, axes = head_sizes(model), length_axes(model)
+    derived = head_sizes(model, {axis: size for axis, size in known.items() if axis in from_dims})
+    axes = length_axes(model)
     if axes is None:
         return derived
     past, new, total = (axis if isinstance(axis, int) else known.get(axis) for axis in axes)

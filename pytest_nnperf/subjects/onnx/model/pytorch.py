@@ -30,6 +30,13 @@ _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+def _batch_experts(module: Any) -> None:
+    """transformers' usual kernel for a mixture of experts has no ONNX form. Its batched one does the same MACs."""
+    for part in module.modules():
+        if hasattr(part, "num_experts") and hasattr(getattr(part, "config", None), "_experts_implementation"):
+            part.config._experts_implementation = "batched_mm"
+
+
 @contextlib.contextmanager
 def _evaluating(module: Any) -> Iterator[Any]:
     """A copy in eval mode that shares the parameters, so that whatever `forward` does to the module is lost with it."""
@@ -38,6 +45,8 @@ def _evaluating(module: Any) -> Iterator[Any]:
         stand_in = copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
     except Exception:  # A module may hold anything, such as a lock or a computed weight.
         stand_in = module
+    else:
+        _batch_experts(stand_in)
     try:
         yield stand_in.eval()
     finally:

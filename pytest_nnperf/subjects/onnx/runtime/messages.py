@@ -13,6 +13,7 @@ from .devices import Device
 from .providers import import_onnxruntime
 from .session import FELL_BACK
 
+CHECK_THE_INPUTS = "Check the inputs' shapes and values. If they were generated, pass real ones with inputs=."
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|Status Message: |"
     r"\S*onnxruntime\S*\.(?:cc|h|cpp):\d+ (?:[^()]*\([^()]*\)(?: const)?(?: \[with [^]]*\])?|\w+) "
@@ -29,10 +30,7 @@ def explain(model: Model, device: Device, settings: Settings, python: str | None
     if _NO_MEMORY.search(text):
         return f"{model.name} ran out of memory: {cause}\nUse smaller inputs, or a machine with more memory."
     if failure is Failure.RUN:
-        return (
-            f"{model.name} failed at run time: {cause}\n"
-            "Check the inputs' shapes and values. If they were generated, pass real ones with inputs=."
-        )
+        return f"{model.name} failed at run time: {cause}\n{CHECK_THE_INPUTS}"
     runtime = "baseline_python's onnxruntime" if python else f"onnxruntime {import_onnxruntime().__version__}"
     if _TOO_NEW.search(text):
         return (
