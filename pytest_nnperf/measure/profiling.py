@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from ..core.cores import usable_cores
 from ..core.progress import Progress
-from ..core.results import Op, Result
-from ..subjects.base import PROFILER_WARMUP_RUNS, Runner, Side
+from ..core.results import Op, Result, quantile
+from ..subjects.base import PROFILER_WARMUP_RUNS, Runner, Sample, Side, Subject
 from .timing import NOTABLE_SHARE, Clock, Samples, calls_in, clock_for, time_transfers
 from .worker import Worker, start_worker, start_workers, together
 
@@ -35,6 +35,13 @@ _MOST_ASKED_RUNS = 100
 _MOST_EVENTS = 300_000
 _TIME_SHARE = 1 / 5
 """Of `max_time`."""
+_TIME_SLICE_S = 4e-3
+"""On a busy machine, an op that takes longer waits for a core in nearly every run, so no quartile is free of that."""
+
+
+class _Trace(NamedTuple):
+    path: Path
+    runs: list[Sample]
 
 
 def _most_runs(sides: Sequence[Side], effort: _Effort) -> int:
@@ -58,7 +65,34 @@ def profile(sides: Sequence[Side], progress: Progress) -> list[Result]:
             _share_a_core(sides, runners, workers)
         effort = _ALONE if len(sides) == 1 else _COMPARED if len(set(workers)) == 1 else _COMPARED_APART
         traces = _traces(sides, runners, effort, progress)
-    return [side.subject.with_op_times(side.counts, trace) for side, trace in zip(sides, traces, strict=True)]
+    return [_with_op_times(side.subject, side.counts, trace) for side, trace in zip(sides, traces, strict=True)]
+
+
+def _with_op_times(subject: Subject, counts: Result, trace: _Trace) -> Result:
+    """A call's ops are on its own clock already. The runtime's profiler has only wall time."""
+    result = subject.with_op_times(counts, trace.path)
+    is_on_cpu_time = trace.runs and not subject.is_call and clock_for(subject) is Clock.CPU
+    return _without_waiting(result, trace.runs) if is_on_cpu_time else result
+
+
+def _without_waiting(result: Result, runs: Sequence[Sample]) -> Result:
+    """What the ops took beyond the CPU time of a run is taken off the long ones, in proportion."""
+    times = [op.time_s or 0.0 for op in result.rows]
+    long_s = sum(each for each in times if each > _TIME_SLICE_S)
+    waited_s = min(
+        sum(times) - quantile((run.cpu_s for run in runs), 0.25), max(run.wall_s - run.cpu_s for run in runs)
+    )
+    if not (result.profile and NOTABLE_SHARE * long_s < waited_s < long_s):
+        return result
+
+    def shortened(op: Op) -> Op:
+        if (op.time_s or 0.0) <= _TIME_SLICE_S:
+            return op
+        own_s = (op.time_s or 0.0) * (1 - waited_s / long_s)
+        return replace(op, time_s=own_s, cpu_time_s=own_s)
+
+    profiled = replace(result.profile, glue=tuple(map(shortened, result.profile.glue)))
+    return replace(result, ops=tuple(map(shortened, result.ops)), profile=profiled)
 
 
 def _share_a_core(sides: Sequence[Side], runners: Sequence[Runner], workers: Sequence[Worker]) -> None:
@@ -87,18 +121,20 @@ def glance(side: Side, progress: Progress) -> Result:
         wanted = min(calls_in(_GLANCE.target_s, samples.runs[0].wall_s), _GLANCE.most_runs)
         samples.runs += runner.run(max(wanted - 1, 1))
         time_transfers(subject, runner, samples)
-    return subject.with_op_times(replace(side.counts, timing=samples.timing()), trace)
+    return _with_op_times(subject, replace(side.counts, timing=samples.timing()), trace)
 
 
 def _traces(
     sides: Sequence[Side], runners: Sequence[Runner], effort: _Effort, progress: Progress, done: int = 0
-) -> list[Path]:
+) -> list[_Trace]:
     """`done` is how many runs they have had."""
     settings, started = sides[0].subject.settings, time.perf_counter()
+    warm: dict[int, list[Sample]] = {id(runner): [] for runner in runners}
     for runs in range(done + 1, _most_runs(sides, effort) + PROFILER_WARMUP_RUNS + 1):
         progress(f"profiling, run {runs}")
         for runner in runners if runs % 2 else reversed(runners):
-            runner.run(1, with_copies=True)
+            samples = runner.run(1, with_copies=True)
+            warm[id(runner)] += samples if runs > PROFILER_WARMUP_RUNS else []
         if runs == 1:  # It may have compiled kernels, so it says nothing of the others, and never stands for them.
             started = time.perf_counter()
             continue
@@ -107,7 +143,7 @@ def _traces(
         out_of_time = spent_s + spent_s / (runs - 1) > settings.max_time * _TIME_SHARE
         if not settings.runs and (enough or out_of_time):
             break
-    return [runner.profile() for runner in runners]
+    return [_Trace(runner.profile(), warm[id(runner)]) for runner in runners]
 
 
 def best_of(profiles: Sequence[Result]) -> Result:

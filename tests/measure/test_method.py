@@ -36,6 +36,14 @@ def test_time_spent_waiting_for_a_core_is_not_the_models(pair, clock):
     assert latency(*pair, threads=2).verdict == "fail"
 
 
+@pytest.mark.parametrize(("waiting_s", "threads", "expected_s"), [(12e-3, 1, 3e-3), (0, 1, 15e-3), (12e-3, 2, 15e-3)])
+def test_an_op_too_long_to_escape_waiting_is_given_its_cpu_time(clock, waiting_s, threads, expected_s):
+    clock.kernel_us = lambda spec, op_type: 15_000 if op_type == "Pow" else 500
+    clock.seconds, clock.waiting = lambda spec: 4e-3, lambda spec: waiting_s
+    result = profile(models.power(2.5), device="cpu", threads=threads)
+    assert [op.time_s for op in result.ops] == pytest.approx([0.5e-3, 0.5e-3, expected_s])
+
+
 def test_a_machine_that_keeps_slowing_down_is_no_regression(pair, clock):
     clock.seconds = lambda spec: 1e-3 * 1.08 ** len(clock.calls)
     check = latency(*pair)
