@@ -33,7 +33,7 @@ _WARMUP_SHARE = 1 / 40
 _SLOW_OPENING_SHARE = 1 / 10
 _ROUND_MARGIN = 1.1
 _ROUNDS_OPENED_FREE = 8
-"""Building a call, or the prefill before decoding, may take long. That must not cost the rounds a failure needs."""
+"""Building a call, a prefill before decoding or loading a heavy model must not cost the rounds a failure needs."""
 
 _CROWDED_WAIT_SHARE = 0.25
 """Threads that wait for a core for this share of a round are timing the scheduler."""
@@ -109,9 +109,11 @@ class _Rounds(contextlib.ExitStack):
         feels_pages = self._on_cpu and any(pacing.feels_its_pages(side.counts) for side in self._sides)
         is_large = self._on_cpu and new.counts.memory_bytes > pacing.LARGE_BYTES
         self._steps = max(old.steps, new.steps)
-        self.is_single_use = any(side.subject.program.is_single_use for side in self._sides)
-        self._apart = feels_pages or self.is_single_use
-        self._huge_pages = (feels_pages or is_large) and not self.is_single_use
+        is_single_use = any(side.subject.program.is_single_use for side in self._sides)
+        self._is_heavy = self._on_cpu and any(side.counts.weight_bytes > _HEAVY_BYTES for side in self._sides)
+        self.is_slow_to_open = is_single_use or self._steps > 1 or self._is_heavy
+        self._apart = feels_pages or is_single_use
+        self._huge_pages = (feels_pages or is_large) and not is_single_use
         self._random = random.Random()
         self._processes = self.enter_context(contextlib.ExitStack())
         self._workers: list[Worker] = []
@@ -122,7 +124,7 @@ class _Rounds(contextlib.ExitStack):
         self._processes.close()
         programs = [side.subject.program for side in self._sides]
         self._workers = start_workers(programs, self._processes, apart=self._apart, huge_pages=self._huge_pages)
-        if self._huge_pages and any(side.counts.weight_bytes > _HEAVY_BYTES for side in self._sides):
+        if self._huge_pages and self._is_heavy:
             for worker in (each for each in self._workers if each.is_apart):
                 worker.return_freed_weights()
 
@@ -228,7 +230,7 @@ def replay(old: Side, new: Side, is_settled: Callable[[Replay], bool], progress:
             while True:
                 progress(f"comparing, round {len(source.replay.rounds) + 1}")
                 next_s = source.add_round()
-                if (source.is_single_use or new.steps > 1) and len(source.replay.rounds) <= _ROUNDS_OPENED_FREE:
+                if source.is_slow_to_open and len(source.replay.rounds) <= _ROUNDS_OPENED_FREE:
                     deadline += source.opening_s
                 if is_done(source.replay) or time.perf_counter() + _ROUND_MARGIN * next_s > deadline:
                     return source.replay

@@ -3,11 +3,12 @@
 import itertools
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from pytest_nnperf import compare, profile
-from pytest_nnperf.measure import profiling, worker
+from pytest_nnperf.measure import paired, profiling, worker
 from pytest_nnperf.subjects.onnx.runtime.session import Session
 from tests import models
 
@@ -42,6 +43,18 @@ def test_an_op_too_long_to_escape_waiting_is_given_its_cpu_time(clock, waiting_s
     clock.seconds, clock.waiting = lambda spec: 4e-3, lambda spec: waiting_s
     result = profile(models.power(2.5), device="cpu", threads=threads)
     assert [op.time_s for op in result.ops] == pytest.approx([0.5e-3, 0.5e-3, expected_s])
+
+
+@pytest.mark.parametrize(("heavy_from", "verdict"), [(0, "fail"), (1 << 30, "inconclusive")])
+def test_loading_a_heavy_model_does_not_cost_the_rounds_that_a_failure_needs(
+    pair, clock, monkeypatch, heavy_from, verdict
+):
+    start, loading = Session.__init__, []
+    monkeypatch.setattr(paired, "_HEAVY_BYTES", heavy_from)
+    monkeypatch.setattr(Session, "__init__", lambda *arguments: loading.append(6.0) or start(*arguments))
+    monkeypatch.setattr(paired, "time", SimpleNamespace(perf_counter=lambda: sum(loading)))
+    clock.seconds = lambda spec: 2e-3 if is_new(spec) else 1e-3
+    assert latency(*pair, max_time=30).verdict == verdict
 
 
 def test_a_machine_that_keeps_slowing_down_is_no_regression(pair, clock):
