@@ -51,7 +51,7 @@ def trends(place: Place, since: str | None, *, replay: bool, progress: Progress)
     repository, head = revisions.repository(_PURPOSE), revisions.commit("HEAD", _PURPOSE)
     floor = None if since is None else revisions.commit(since, "--since")
     for path in _paths(place, repository, head):
-        found = versions(repository, path, head, floor, revisions.project.relative(place.root) or ".")
+        found = versions(repository, path, head, floor, revisions.root)
         points = [_point(version, place) for version in found]
         if replay:
             points = list(_replayed(found, points, place, progress))
