@@ -5,8 +5,7 @@ from __future__ import annotations
 import gzip
 import math
 import zlib
-from collections.abc import Iterator, Set
-from dataclasses import replace
+from collections.abc import Iterator
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -18,13 +17,13 @@ from ..core.settings import TwinKind
 from ..core.units import format_bytes
 from ..subjects.base import Subject
 from ..subjects.generation.subject import Phase
-from ..subjects.onnx.model import dtypes, roles
+from ..subjects.onnx.model import dtypes, needed, roles
 from ..subjects.onnx.model.build import MAX_NODES, build
 from ..subjects.onnx.model.digests import tensors_digest
 from ..subjects.onnx.model.emit import copy_values, emit
 from ..subjects.onnx.model.graph import Model, Node, Source, Stored
 from ..subjects.onnx.model.skim import DEFERRED
-from ..subjects.onnx.model.weights import Weight, attribute_weights, find_weights
+from ..subjects.onnx.model.weights import attribute_weights, find_weights
 from ..subjects.onnx.subject import OnnxSubject
 
 OfGraphs = OnnxSubject | Phase
@@ -37,95 +36,12 @@ _PERIOD = 65521
 """Drawn values repeat after a prime number of them: that is quick, and the rows of a matrix still differ."""
 _MOST_RANK = 32
 _MOST_GRAPHS = 3
-_KEPT_BYTES = 4 << 20
-_KEPT_PACKED_BYTES = 128 << 10
 _FEW = 16
-_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
-_TAKE_ANY_VALUES = ("Pow", "CastLike")
-"""Their setting may be a learned tensor, and a drawn one does as well."""
-_SELECTING = (("Compress", 1), ("NonZero", 0))
-_MOST_AXES = 8
 _SAMPLE = 1 << 16
-# Exporters sometimes give these the shape [1], and the runtime fuses an activation only if they are exact.
-_WELL_KNOWN = np.array([0, 1, 2, 3, 6, 0.5, 1 / 6, 2**0.5, 0.5**0.5, 0.044715, (2 / math.pi) ** 0.5, 1.702])
 
 
 class NoTwinError(NnperfError):
     """This model cannot have a twin."""
-
-
-def _is_kept(model: Model, tensor: int, weight: Weight | None, shaping: Set[int], data: Set[int]) -> bool:
-    """Whether a twin holds a tensor's values. It holds only what the graph needs in order to run as the model does."""
-    stored = model.stored[tensor]
-    if not stored.size:
-        return True
-    if weight is not None:
-        return _is_needed_scalar(stored, weight) or (stored.size == 1 and _is_threshold(model, tensor, shaping))
-    if stored.dtype == dtypes.STRING:
-        return stored.size == 1 and tensor in shaping
-    if stored.size == 1 or (stored.dtype not in dtypes.FLOATS and stored.size <= _MOST_AXES):
-        return True
-    only_shapes = tensor in shaping and all(data.isdisjoint(node.outputs) for node, _ in roles.uses(model, tensor))
-    return (only_shapes or _only_steers(model, tensor)) and _packs_small(stored)
-
-
-def _is_needed_scalar(stored: Stored, weight: Weight) -> bool:
-    """A scale or a zero point that serves a whole tensor, or a well-known number."""
-    if stored.size != 1:
-        return False
-    if weight.bytes and not weight.params:
-        return stored.dtype != dtypes.INT32  # That is a quantised bias.
-    return bool(np.isclose(abs(float(stored.array().item())), _WELL_KNOWN, rtol=1e-4, atol=0).any())
-
-
-def _is_threshold(model: Model, tensor: int, shaping: Set[int]) -> bool:
-    """Whether it is only compared with something, to choose a branch or a shape."""
-    return tensor in shaping and all(node.op_type in _COMPARISONS for node, _ in roles.uses(model, tensor))
-
-
-def _only_steers(model: Model, tensor: int) -> bool:
-    """Whether each use of a tensor is as a setting, as positions in the data, or as a mask.
-
-    A mask or a plain selection may have been learned. Unless it has a regular pattern, a drawn one does as well.
-    """
-
-    def steers(node: Node, slot: int) -> bool:
-        is_index = slot in roles.INDEXING.get(node.op_type, ())
-        if is_index or slot in roles.MASKING.get(node.op_type, ()):
-            is_of_a_codebook = is_index and node.inputs[0] in model.stored
-            may_be_drawn = not is_index or node.op_type in ("Gather", "GatherElements", "ArrayFeatureExtractor")
-            return not is_of_a_codebook and (not may_be_drawn or _is_regular(model.stored[tensor]))
-        is_setting = slot in roles.SETTINGS.get(node.op_type, ()) and node.op_type not in _TAKE_ANY_VALUES
-        return is_setting or slot in roles.SHAPING.get(node.op_type, ())
-
-    uses = roles.uses(model, tensor, roles.REARRANGING | {"Slice", "Tile"})
-    return bool(uses) and all(steers(node, slot) for node, slot in uses)
-
-
-def _without_pattern(model: Model, tensor: int) -> Stored:
-    """A mask that decides a shape needs only to select as many, so an irregular one is shuffled."""
-    stored, uses = model.stored[tensor], roles.uses(model, tensor)
-    if not any((node.op_type, slot) in _SELECTING for node, slot in uses) or stored.size <= _MOST_AXES:
-        return stored
-    if _is_regular(stored):
-        return stored
-    mask = np.random.default_rng(0).permutation(np.sort(stored.array().ravel() != 0)).reshape(stored.shape)
-    return replace(stored, source=Source(lambda: numpy_helper.from_array(mask.astype(dtypes.to_numpy(stored.dtype)))))
-
-
-def _is_regular(stored: Stored) -> bool:
-    """Whether its steps from one value to the next take less than half a bit each, as a range's or a triangle's do."""
-    if stored.nbytes > _KEPT_BYTES:
-        return False
-    steps = np.diff(stored.array().ravel().astype(np.int64))
-    codes = np.unique(steps, return_inverse=True)[1].astype(np.uint8)
-    return len(np.unique(steps)) <= _FEW and len(zlib.compress(codes.tobytes())) <= _FEW + stored.size // _FEW
-
-
-def _packs_small(stored: Stored) -> bool:
-    if stored.nbytes <= _KEPT_PACKED_BYTES:
-        return True
-    return stored.nbytes <= _KEPT_BYTES and len(zlib.compress(stored.array().tobytes(), 1)) <= _KEPT_PACKED_BYTES
 
 
 def _statistics(stored: Stored) -> str:
@@ -191,7 +107,7 @@ def _holds_data(node: Node) -> bool:
         return any(
             each.strings or each.floats or len(each.ints) > 1 or each.HasField("t") for each in node.attributes.values()
         )
-    return bool(node.domain) and any(
+    return bool(node.domain or node.op_type == "RegexFullMatch") and any(
         max(
             len(each.floats),
             len(each.ints),
@@ -241,8 +157,8 @@ def _weightless(model: Model) -> ModelProto:
     multiples = dict(_bias_scales(model))
 
     def fill(number: int, stored: Stored, target: TensorProto) -> None:
-        if _is_kept(model, number, weights.get(number), shaping, data):
-            copy_values(_without_pattern(model, number), target)
+        if needed.is_needed(model, number, weights.get(number), shaping, data):
+            copy_values(needed.without_pattern(model, number, data), target)
             return
         _describe(stored, target)
         if stored.dtype == dtypes.STRING:

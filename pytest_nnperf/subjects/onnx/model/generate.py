@@ -134,9 +134,8 @@ def _table_rows(model: Model, node: Node, slot: int) -> int:
         table = node.inputs[_Embed.WORD_EMBEDDING if slot == _Embed.INPUT_IDS else _Embed.SEGMENT_EMBEDDING]
     else:
         table = node.inputs[_Gather.DATA]
-    while table in model.producers and model.producers[table].op_type in ("DequantizeLinear", "Cast", "Identity"):
-        table = model.producers[table].inputs[0]
-    shape = model.stored[table].shape if table in model.stored else ()
+    stored = roles.stored_behind(model, table, {"Cast", "Identity"})
+    shape = () if stored is None else model.stored[stored].shape
     axis: int = node.attr("axis", node.attr("gather_axis", 0))
     return shape[axis] if -len(shape) <= axis < len(shape) else 0
 

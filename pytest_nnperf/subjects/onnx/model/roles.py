@@ -135,6 +135,13 @@ def uses(model: Model, tensor: int, through: Set[str] = REARRANGING) -> list[tup
     return found
 
 
+def stored_behind(model: Model, tensor: int, through: Set[str] = REARRANGING) -> int | None:
+    """The stored tensor whose values this one hands on, converted or not."""
+    while (node := model.producers.get(tensor)) and (node.op_type in through or node.op_type == "DequantizeLinear"):
+        tensor = node.inputs[0]
+    return tensor if tensor in model.stored else None
+
+
 def shaping_tensors(model: Model) -> set[int]:
     """Every tensor whose values lead to a shape, a branch or a number of trips."""
     sources: dict[int, list[int]] = {}
