@@ -25,6 +25,12 @@ def applied_to_itself(op_type, shape, times, *stored, **attributes):
     return model
 
 
+def embedding(tokens):
+    stored = {"ids": np.zeros((1, tokens), "i4"), "words": rand(9, 8), "positions": rand(4, 8), "gain": rand(8)}
+    inputs = ["ids", "", "words", "positions", "", "gain", "x"]
+    return make([node("EmbedLayerNormalization", inputs, ["y", "mask"], domain=MICROSOFT)], {"x": [8]}, stored, ["y"])
+
+
 def feeds(model):
     return {"x": rand(*(dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim))}
 
@@ -64,6 +70,10 @@ INVALID = {
     "scales of other channels": one("QuantizeLinear", [2, 4], (3,)),
     "a skip norm of another width": applied_to_itself("SkipLayerNormalization", [1, 3, 8], 2, (5,)),
     "features that make no heads": applied_to_itself("MultiHeadAttention", [1, 3, 10], 3, num_heads=4),
+    "fused attention of other features": one("Attention", [1, 4, 6], (8, 24), (24,), domain=MICROSOFT, num_heads=2),
+    "a fused bias of another size": one("BiasGelu", [1, 4, 6], (8,), domain=MICROSOFT),
+    "more tokens than rotations": one("RotaryEmbedding", [1, 2, 5, 8], zeros(1), (4, 4), (4, 4), domain=MICROSOFT),
+    "more tokens than fused positions": embedding(5),
     "too short to reflect": one("Pad", [2, 4], np.array([0, 4, 0, 0]), mode="reflect"),
     "a misspelt attribute": one("Conv", [1, 2, 8], (4, 2, 3), stride=[2]),
     "an attribute of an earlier opset": one("ReduceMean", [2, 4], axes=[1], opset=18),
@@ -84,6 +94,10 @@ NEAR_MISSES = {
     "a scale for each block": one("QuantizeLinear", [8], (2,), axis=0, block_size=4, opset=21),
     "a skip norm": applied_to_itself("SkipLayerNormalization", [1, 3, 8], 2, (8,)),
     "features in heads": applied_to_itself("MultiHeadAttention", [1, 3, 12], 3, num_heads=4),
+    "fused attention": one("Attention", [1, 4, 8], (8, 24), (24,), domain=MICROSOFT, num_heads=2),
+    "a fused bias": one("BiasGelu", [1, 4, 6], (6,), domain=MICROSOFT),
+    "as many tokens as rotations": one("RotaryEmbedding", [1, 2, 4, 8], zeros(1), (4, 4), (4, 4), domain=MICROSOFT),
+    "as many tokens as fused positions": embedding(4),
     "the longest reflection": one("Pad", [2, 4], np.array([0, 3, 1, 3]), mode="reflect"),
     "a reflection of one axis": one("Pad", [2, 4], np.array([3, 3]), np.array(0, "f"), np.array([-1]), mode="reflect"),
     "an attribute in its last opset": one("ReduceMean", [2, 4], axes=[1], opset=17),
@@ -193,3 +207,26 @@ def test_an_axis_that_is_too_large_is_told_the_largest_size_that_works():
     model = make(nodes, {"x": ["tokens", 4]}, {"positions": rand(77, 4), "zero": np.int64([0])})
     with pytest.raises(NnperfError, match="The axis 'tokens' is too large at 128. Try 77."):
         analyze(model, dims={"tokens": 128})
+
+
+def test_the_axis_is_named_even_if_no_size_is_found(no_workers):
+    nodes = [node("Conv", ["x", "w"], ["t"], strides=[7]), node("MatMul", ["t", "v"], ["y"])]
+    model = make(nodes, {"x": ["batch", 1, "samples"]}, {"w": rand(2, 1, 7), "v": rand(999, 2)})
+    with pytest.raises(NnperfError, match="That follows from the axis 'samples', which is 64") as caught:
+        analyze(model, dims={"samples": 64})
+    assert "'batch'" not in str(caught.value)
+
+
+def test_a_missing_axis_is_told_in_words(no_workers):
+    with pytest.raises(NnperfError, match="an input or an axis is missing"):
+        analyze(make([node("Conv", ["x", "w"], ["y"])], {"x": None}, {"w": rand(2, 1, 4)}), {"x": (1,)})
+
+
+def test_a_product_of_an_empty_tensor_is_named_and_its_size_is_never_offered():
+    nodes = [node("Slice", ["x", "start", "end"], ["t"]), node("MatMul", ["t", "w"], ["y"], "head")]
+    model = make(nodes, {"x": ["frames", "bands"]}, {"start": [100], "end": [2**62], "w": rand(64, 8)})
+    assert "MatMul 'head' gets an empty tensor, 0x64" in str(analyze(model, dims={"frames": 64, "bands": 64}).notes)
+    with pytest.raises(NnperfError) as caught:
+        analyze(model)
+    offered = analyze(model, dims=eval(str(caught.value).partition("dims=")[2].partition("\n")[0]))
+    assert offered.macs and not offered.notes

@@ -81,7 +81,7 @@ class OnnxSubject:
         try:
             return resolve(self.model, inputs, dims, self.root, is_old=is_old)
         except UnsizedAxesError as error:
-            open_axes = {axis: size for axis, size in error.example.items() if axis in error.axes}
+            open_axes = {axis: size for axis, size in error.example.items() if axis not in (dims or ())}
             found = working_sizes(self.model, inputs, error.example, open_axes, self.root) or error.example
             raise NnperfError(str(UnsizedAxesError(self.name, error.axes, found))) from None
 

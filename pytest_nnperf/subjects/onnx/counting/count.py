@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from math import prod
@@ -33,6 +34,8 @@ _INTEGER_TABLES_REVISION = 2
 _SETTINGS_REVISION = 3
 """From this one, a generated input that is a setting gets a value that the model expects."""
 _LONGEST_ATTRIBUTE = 48
+_LONGEST_SETTING = 8
+_LIMIT = re.compile("(^|[^a-z])(max|min)")
 Observer = Callable[[Model], Observed | str]
 """Runs a model once. Returns the reason instead if it cannot be loaded."""
 
@@ -71,18 +74,31 @@ def count(model: Model, feeds: Feeds, conv_transpose: str, root: Path, observe: 
         if declared.used_declared and not declared.has_stale_declarations():
             walk = declared
             notes.append("Shapes after ops with no formula are the ones that the file declares.")
-    result = _result(walk, root, [*notes, *_steering_inputs(walk)])
+    result = _result(walk, root, [*notes, *_steering_inputs(walk), *_empty_products(walk)])
     return result if model.own_params is None else own_params.applied(result, model)
 
 
 def _steering_inputs(walk: Walk) -> Iterator[str]:
+    """Those that were generated. The masks and the lengths of the data are left out, since they follow from it."""
     model, feeds = walk.model, walk.feeds
     for tensor in model.required_inputs:
         name = model.names[tensor]
-        is_a_setting = tensor in walk.shaping and name not in feeds.given and prod(feeds.types[name][1]) == 1
-        if is_a_setting and generate.length(model, tensor, feeds.types) is None and "mask" not in name.lower():
-            value = feeds.array(name).item()
+        shape = feeds.types[name][1]
+        is_short = prod(shape) == 1 or (len(shape) == 1 and 0 < shape[0] <= _LONGEST_SETTING)
+        if tensor not in walk.shaping or name in feeds.given or not is_short:
+            continue
+        is_a_mask = "mask" in name.lower() and len(shape) > 1
+        is_a_length = generate.length(model, tensor, feeds.types) is not None and not _LIMIT.search(name.lower())
+        if not (is_a_mask or is_a_length):
+            values = feeds.array(name)
+            value = values.item() if values.size == 1 else values.tolist()
             yield f"The input {name!r} decides a branch or a shape, and was generated as {value!r}. Set it with inputs."
+
+
+def _empty_products(walk: Walk) -> Iterator[str]:
+    if found := walk.empty_products():
+        others = f" So do {len(found) - 1} more." if len(found) > 1 else ""
+        yield f"{found[0].text}, and does no work.{others} Check the sizes and values of the inputs."
 
 
 def _misfit(walk: Walk) -> NnperfError:
@@ -96,6 +112,10 @@ def _misfit(walk: Walk) -> NnperfError:
         elif size < given:
             most = sizes.largest(model, walk.feeds.resized, found, axis, given)
             fixes.append(f"The axis {axis!r} is too large at {given}. Try {most}.")
+    if symbols and not fixes:
+        for axis in sizes.behind_the_problem(model, walk.feeds.resized, symbols):
+            fixes.append(f"That follows from the axis {axis!r}, which is {symbols[axis]}. Give it the size you use.")
+    fixes += _steering_inputs(walk)
     fix = " ".join(fixes) or "Check their shapes, and that the model runs in onnxruntime by itself."
     return NnperfError(f"{model.name} does not fit its inputs: {walk.problems[0].text}. {fix}")
 

@@ -12,6 +12,7 @@ from math import prod
 from ...arithmetic import CELLS
 from ..model import dtypes
 from ..model.graph import MICROSOFT, STANDARD
+from .indices import BEYOND_TABLE
 from .values import OpCall, UnknownError, Value
 
 Rule = Callable[[OpCall], None]
@@ -187,6 +188,35 @@ def _group_norm(op: OpCall) -> None:
 def _heads(op: OpCall) -> None:
     if len(op.shape()) == 3:
         _divides(op, op.shape()[2], op.attr("num_heads"), "features")
+
+
+@_rule("Attention QAttention DecoderMaskedSelfAttention")
+def _projections(op: OpCall) -> None:
+    if op.node.domain == MICROSOFT:
+        _require(op.shape()[-1] == op.shape(1)[0], f"it takes {op.shape(1)[0]} features, not {op.shape()[-1]}")
+
+
+@_rule("BiasGelu FastGelu BiasAdd BiasSplitGelu")
+def _fused_bias(op: OpCall) -> None:
+    if op.has(1):
+        _require(op.size(1) == op.shape()[-1], f"it takes {op.size(1)} features, not {op.shape()[-1]}")
+
+
+def _has_positions(rows: int, length: int) -> None:
+    _require(length <= rows, f"{BEYOND_TABLE} {rows} positions, not {length}")
+
+
+@_rule("EmbedLayerNormalization QEmbedLayerNormalization")
+def _embedded_positions(op: OpCall) -> None:
+    is_given_positions = op.op_type == "EmbedLayerNormalization" and op.has(8)
+    if not is_given_positions:
+        _has_positions(op.shape(3)[0], op.shape()[1])
+
+
+@_rule("RotaryEmbedding")
+def _rotated_positions(op: OpCall) -> None:
+    if op.node.domain == MICROSOFT and not op.attr("is_packed_batching"):
+        _has_positions(op.shape(2)[0], op.shape()[-2])
 
 
 @_rule("SkipLayerNormalization SkipSimplifiedLayerNormalization")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
@@ -24,6 +25,7 @@ from .values import UNKNOWN, OpCall, UnknownError, Value
 NO_SHAPE = "a shape is unknown"
 NO_TRIPS = "how often it runs is unknown"
 _FREE = Cost()
+_PRODUCTS = re.compile("MatMul|Gemm|Conv|Einsum|Attention|LSTM|GRU|RNN")
 _MAX_SHAPING_WEIGHT = 64
 """A weight with more elements is not read even if a shape follows from it: that is the model's work, not a setting."""
 _CARRIES_DATA = frozenset({"Identity", "Optional", "OptionalGetElement"})
@@ -82,6 +84,18 @@ class Walk:
         inputs = [self._input(tensor) for tensor in model.graph.inputs]
         self.outputs, self.peak_bytes = self._graph(model.graph, inputs, 1, False, 0)
         self._describe_unvisited()
+
+    def empty_products(self) -> list[Problem]:
+        """The runtime accepts these, but they are seldom meant, except as experts that no token was routed to."""
+        found, has_work = [], any(tally.macs for tally in self.tallies.values())
+        for node, tally in self.tallies.items():
+            is_idle = tally.calls and not (tally.macs or tally.uncounted or (tally.varies and has_work))
+            if is_idle and _PRODUCTS.search(node.op_type):
+                shapes = [value.shape for value in tally.inputs or () if value and 0 in (value.shape or ())]
+                if shapes:
+                    text = f"{node.op_type} {node.name!r} gets an empty tensor, {format_shape(shapes[0])}"
+                    found.append(Problem(node, text))
+        return found
 
     def _stored_data(self, tensor: int) -> dtypes.Array | None:
         stored = self.model.stored[tensor]
@@ -187,8 +201,8 @@ class Walk:
             op.outputs, cost = [UNKNOWN] * len(node.outputs), None
             if times and all(value is None or value.known for value in inputs):
                 shapes = ", ".join(format_shape(value.shape) for value in inputs if value is not None)
-                text = f"{node.op_type} {node.name!r} does not accept {shapes}: {brief(error, width=200)}"
-                self.problems.append(Problem(node, text))
+                reason = "an input or an axis is missing" if isinstance(error, IndexError) else brief(error, width=200)
+                self.problems.append(Problem(node, f"{node.op_type} {node.name!r} does not accept {shapes}: {reason}"))
         if (seen or self.trust_declared) and self._complete(op, seen):
             # An op with no rule is taken to be shaped by its inputs, unlike one whose rule needs values.
             shape_varies |= node.domain == STANDARD and find_formula(node) is not None
