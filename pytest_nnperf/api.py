@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from .subjects.given import Given, Lengths
 
 Setup = Callable[[], object] | None
 _OF_BASELINES = ("baseline_dir", "machine", "twin", "against")
+_OF_COMPARISONS = ("parity", "fail_on", "baseline_python")
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,19 @@ class Request:
             return check(Situation(new, self.settings, reference, timed=False), None).comparison
 
 
+def ignored_settings(settings: Settings, *, compares: bool) -> Iterator[str]:
+    """Each one that was given for this subject and can have no effect, with the reason."""
+    for name in settings.given_in_call():
+        if name in _OF_BASELINES:
+            yield f"{name}, which is for baselines. Give it to the nnperf fixture."
+        elif name in _OF_COMPARISONS and not compares:
+            yield f"{name}, which is for comparing two models."
+
+
 def _request(given: Given, settings: dict[str, Any], function: str, *, timed: bool) -> Request:
     merged = Settings().merged(settings, f"{function}()", Source.CALL)
-    for name in (name for name in _OF_BASELINES if name in merged.given_in_call()):
-        message = f"{function}() ignores {name}, which is for baselines. Give it to the nnperf fixture."
-        warnings.warn(message, NnperfWarning, stacklevel=3)
+    for reason in ignored_settings(merged, compares=function == "compare"):
+        warnings.warn(f"{function}() ignores {reason}", NnperfWarning, stacklevel=3)
     return Request(given, merged, timed)
 
 

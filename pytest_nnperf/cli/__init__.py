@@ -9,6 +9,7 @@ import sys
 import traceback
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from typing import TextIO
 
 from ..core.errors import NnperfError
 from ..report.tables import printable
@@ -27,6 +28,21 @@ def _command(arguments: Namespace) -> Callable[[Namespace], tuple[str, int]]:
     return getattr(commands, arguments.command)  # type: ignore[no-any-return]
 
 
+def _discard(*streams: TextIO) -> None:
+    """Python flushes them as it ends, and a failure then would change the exit code."""
+    for stream in streams:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _error(message: str) -> int:
+    for stream, text in ((sys.stdout, ""), (sys.stderr, f"{message}\n")):
+        try:
+            print(text, end="", file=stream, flush=True)
+        except OSError:  # A full disk, or a reader that has gone.
+            _discard(stream)
+    return 2
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -37,12 +53,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             output, code = _command(arguments)(arguments)
         deliver(output, arguments)
     except NnperfError as error:
-        print("nnperf: error: " + "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
-        return 2
+        return _error("nnperf: error: " + "\n".join(map(printable, str(error).split("\n"))))
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard(sys.stdout, sys.stderr)
     except Exception:  # Python would exit with 1, which stands for a regression.
-        traceback.print_exc()
-        print("nnperf: error: that was unexpected, and says nothing about the model.", file=sys.stderr)
-        return 2
+        return _error(f"{traceback.format_exc()}nnperf: error: that was unexpected, and says nothing about the model.")
     return int(code)

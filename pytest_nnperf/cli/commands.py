@@ -8,7 +8,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from ..api import Request
+from ..api import Request, ignored_settings
 from ..core.errors import NnperfError
 from ..core.progress import ProgressLine
 from ..core.settings import Settings, Source, project_settings
@@ -16,6 +16,7 @@ from ..core.unread import unread_settings
 from ..report import inspection, options, render, run
 from ..report.tables import Block, Column, Table, Text, printable
 from ..subjects.given import Given, Lengths
+from ..subjects.onnx.model.inputs import by_name
 from ..subjects.onnx.model.load import open_model
 from ..subjects.onnx.runtime import devices as runtime_devices
 from ..subjects.paths import read_npz
@@ -86,8 +87,10 @@ def _plain(blocks: list[Block], arguments: Namespace) -> tuple[str, int]:
 
 def _request(model: str, arguments: Namespace, progress: ProgressLine) -> Request:
     options.parse_options(view_options(arguments))  # A misspelt option should not cost a whole measurement.
-    given = _given(model, arguments), _settings(arguments)
-    return Request(*given, not arguments.no_timing, progress, is_reported=format_of(arguments) == "html")
+    given, settings = _given(model, arguments), _settings(arguments)
+    for reason in ignored_settings(settings, compares=arguments.command == "diff"):
+        _warn(f"{arguments.command} ignores {reason}")
+    return Request(given, settings, not arguments.no_timing, progress, is_reported=format_of(arguments) == "html")
 
 
 def profile(arguments: Namespace) -> tuple[str, int]:
@@ -105,7 +108,8 @@ def diff(arguments: Namespace) -> tuple[str, int]:
 
 def inspect(arguments: Namespace) -> tuple[str, int]:
     settings = _settings(arguments)
-    model, _ = open_model(arguments.model, [_inputs(arguments)], settings, Path.cwd())
+    model, (inputs,) = open_model(arguments.model, [_inputs(arguments)], settings, Path.cwd())
+    by_name(model, inputs, Path.cwd())  # What it refuses would fail the test.
     keywords = {"inputs": arguments.inputs or _shapes(arguments), "outputs": list(settings.outputs)}
     given = {name: value for name, value in keywords.items() if value}
     return _plain(inspection.inspect(model, arguments.model, _dims(arguments), given), arguments)

@@ -69,7 +69,7 @@ def is_of_history(arguments: Namespace) -> bool:
     if any(map(_is_baseline, names)):
         return True
     return not any(
-        name.endswith(_MODEL_SUFFIXES) or os.path.isfile(name) or os.path.exists(f"{name}/saved_model.pb")
+        name.endswith(_MODEL_SUFFIXES) or os.path.isfile(name) or any(Path(name).glob("saved_model.pb*"))
         for name in names
     )
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,7 +10,11 @@ from .files import relative_to
 from .settings import settings_file
 
 _FILES = ("pyproject.toml", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "tox.ini", "setup.cfg")
-_SECTION = re.compile(r"^[ \t]*(\[(?:[\w.:\"-]*[.:_-])?\"?n+[-_]?perf\"?)(?:\.[^]\n]*)?\]", re.M | re.I)
+_OWN_FILES = ("nnperf.toml", ".nnperf.toml")
+_NAME = r'"?n+[-_]?p(?:er|re)f"?'
+_SECTION = re.compile(rf'^[ \t]*\[[ \t]*((?:[\w.:"-]*[.:_-])?{_NAME})(?:\.[^]\n]*)?[ \t]*\]', re.M | re.I)
+_DOTTED = re.compile(r"^[ \t]*(?:tool\.)?nnperf(?:\.[\w.]+[ \t]*=|[ \t]*=[ \t]*\{(?!\s*(?:version|git|path)))", re.M)
+"""TOML's other ways to write a table. A dependency may be written so too."""
 
 
 def _up_to_the_repository(start: Path) -> Iterator[Path]:
@@ -22,14 +24,24 @@ def _up_to_the_repository(start: Path) -> Iterator[Path]:
             return
 
 
-def unread_settings(root: Path, test_folders: Iterable[Path] = ()) -> Iterator[str]:
-    """A warning for each section of ours, around the rootdir or the tests, that has no effect."""
+def _sections(path: Path) -> list[str]:
+    try:
+        text = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
+    except OSError:
+        return []
+    if text and path.name in _OWN_FILES:
+        return ["A setting"]
+    dotted = ["tool.nnperf"] if path.suffix == ".toml" and _DOTTED.search(text) else []
+    return [f"[{name}]" for name in dict.fromkeys([*_SECTION.findall(text), *dotted])]
+
+
+def unread_settings(root: Path, test_folders: Iterable[Path] = (), config_file: Path | None = None) -> Iterator[str]:
+    """A warning for each section of ours, around the rootdir or the tests or in pytest's file, that has no effect."""
     read = settings_file(root)
+    home = relative_to(read, root) if read else "a pyproject.toml in the rootdir"
     folders = dict.fromkeys(folder for start in (root, *test_folders) for folder in _up_to_the_repository(start))
-    for path in itertools.starmap(Path, itertools.product(folders, _FILES)):
-        with contextlib.suppress(OSError):
-            text = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
-            for section in dict.fromkeys(f"{start}]" for start in _SECTION.findall(text)):
-                if (path, section.replace('"', "")) != (read, "[tool.nnperf]"):
-                    home = relative_to(read, root) if read else "a pyproject.toml in the rootdir"
-                    yield f"{section} in {relative_to(path, root)} is not read. Settings go in [tool.nnperf] of {home}."
+    paths = [folder / name for folder in folders for name in (*_FILES, *_OWN_FILES)]
+    for path in dict.fromkeys([*paths, config_file] if config_file else paths):
+        for section in _sections(path):
+            if (path, section.replace('"', "")) != (read, "[tool.nnperf]"):
+                yield f"{section} in {relative_to(path, root)} is not read. Settings go in [tool.nnperf] of {home}."

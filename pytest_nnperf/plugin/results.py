@@ -135,9 +135,8 @@ class RunLog:
         ):
             self._warn("--nnperf-fail-on=accepted does nothing without a revision. Add --nnperf-against=origin/main.")
         root, tests = self._config.rootpath, [*(record.location for record in self._records), *self._errors]
-        for message in (
-            unread_settings(root, {(root / test.partition(":")[0]).parent for test in tests}) if tests else ()
-        ):
+        folders = {(root / test.partition(":")[0]).parent for test in tests}
+        for message in unread_settings(root, folders, self._config.inipath) if tests else ():
             self._warn(message)
         notes = (note for record in self._records for note in record.comparison.notes)
         for note in dict.fromkeys(note for note in notes if note.startswith(TOOK_THE_CPU)):

@@ -58,7 +58,11 @@ def _test(model: Outline, path: str, arguments: Mapping[str, object]) -> Text:
     call = f"    nnperf({', '.join(parts)})"
     if len(call) > _LONGEST_CALL:
         call = "    nnperf(\n" + "".join(f"        {part},\n" for part in parts) + "    )"
-    lead = "A test to paste, with your own sizes:" if sizes else "A test to paste:"
+    lead = (
+        "A test to paste, with your own sizes:"
+        if sizes or (rankless and not arguments.get("inputs"))
+        else "A test to paste:"
+    )
     return Text(f"def test_{name}(nnperf):\n{call}", "code", lead)
 
 

@@ -124,13 +124,17 @@ def test_a_bare_layer_and_a_function():
         analyze(function)
 
 
-def test_a_saved_model_with_reference_variables_counts(tmp_path):
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_saved_model_with_reference_variables_counts(tmp_path, as_text):
     v1 = tf.compat.v1
     with v1.Graph().as_default(), v1.Session() as session:
         x = v1.placeholder("float32", [None, 16], "x")
         y = v1.matmul(x, v1.get_variable("w", [16, 8], use_resource=False))
         session.run(v1.global_variables_initializer())
-        v1.saved_model.simple_save(session, str(tmp_path / "saved"), {"x": x}, {"y": y})
+        builder = v1.saved_model.Builder(str(tmp_path / "saved"))
+        signature = v1.saved_model.predict_signature_def({"x": x}, {"y": y})
+        builder.add_meta_graph_and_variables(session, ["serve"], {"serving_default": signature})
+        builder.save(as_text)
     assert analyze(tmp_path / "saved").macs == 128
 
 

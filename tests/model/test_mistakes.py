@@ -3,6 +3,9 @@
 import json
 import ntpath
 import os
+import re
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -25,7 +28,7 @@ def by_rate(name):
     return make(nodes, {"x": [1, 8], name: info(name, [], "i8")}, stored)
 
 
-@pytest.mark.parametrize("name", ["sr", "mode"])
+@pytest.mark.parametrize("name", ["sr", "mode", "max_len"])
 def test_a_generated_setting_is_one_that_the_model_expects_and_is_named(name):
     result = analyze(by_rate(name))
     assert (
@@ -33,6 +36,24 @@ def test_a_generated_setting_is_one_that_the_model_expects_and_is_named(name):
         and f"The input {name!r} decides a branch or a shape, and was generated as 8000" in str(result.notes)
     )
     assert "decides a branch" not in str(analyze(by_rate(name), {name: np.int64(1)}).notes)
+
+
+def test_a_switch_is_not_taken_for_a_mask_of_the_data():
+    assert "The input 'use_mask' decides a branch" in str(analyze(by_rate("use_mask")).notes)
+
+
+def test_a_generated_size_is_named_in_a_note_or_in_the_error(no_workers):
+    words = r"The input 'size' decides a branch or a shape, and was generated as [1, 1]"
+    inputs = {"x": [4, 4], "size": info("size", [2], "i8")}
+    assert words in str(analyze(make([node("Tile", ["x", "size"], ["y"])], inputs)).notes)
+    with pytest.raises(NnperfError, match=re.escape(words)):
+        analyze(make([node("Reshape", ["x", "size"], ["y"])], inputs))
+
+
+def test_generated_indices_stay_in_range_through_a_clamp(no_workers):
+    nodes = [node("Cast", ["x"], ["i"], to=7), node("Max", ["i", "zero"], ["j"]), node("Gather", ["t", "j"], ["y"])]
+    model = make(nodes, {"x": info("x", [16], "i2")}, {"zero": np.int64(0), "t": rand(10, 8)})
+    assert profile(model, device="cpu", runs=1).outputs[0].shape == (16, 8)
 
 
 def test_a_better_generated_setting_is_no_regression(project, monkeypatch):
@@ -73,6 +94,18 @@ def test_the_text_forms_that_onnx_saves_are_gated(project, cli, name):
         analyze(name)
 
 
+@pytest.mark.filterwarnings("ignore:The onnxtxt format")
+@pytest.mark.parametrize("start", ["# A remark.\n<", '<producer_version: "1", ', '<metadata_props: ["a": "b"], '])
+def test_onnx_text_may_start_in_any_way_that_onnx_reads(start):
+    text = start + 'ir_version: 8, opset_import: ["": 17]> g (float[2] x) => (float[2] y) { y = Relu(x) }'
+    assert analyze(text.encode()).elementwise_flops == 2
+
+
+def test_a_path_of_another_kind_is_not_taken_for_a_value(project):
+    with pytest.raises(NnperfError, match="is the text 'input_0.pb'. Pass an array"):
+        analyze("model.onnx", {"x": "input_0.pb"})
+
+
 def test_our_own_files_are_called_what_they_are(project):
     project.record("--nnperf-report=report.json")
     (project.path / "config.json").write_text(json.dumps({"layers": 2}))
@@ -94,6 +127,7 @@ def test_our_own_files_are_called_what_they_are(project):
         ("setup.cfg", "[tool:nnperf]"),
         ("pkg/pyproject.toml", "[tool.nnperf]"),
         ("tox.ini", "[nperf]"),
+        ("pkg/pyproject.toml", "[tool.nnpref]"),
     ],
 )
 def test_settings_that_are_not_read_are_named(project, name, section):
@@ -101,6 +135,47 @@ def test_settings_that_are_not_read_are_named(project, name, section):
     assert "is not read" not in project.run().words
     (project.path / name).write_text(f"{section}\nthreads = 2\n")
     assert f"{section} in {name} is not read. Settings go in [tool.nnperf] of pyproject.toml." in project.run().words
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("pkg/pyproject.toml", "[ tool.nnperf ]\nthreads = 2"),
+        ("pkg/pyproject.toml", "[tool]\nnnperf.threads = 2"),
+        ("pkg/pyproject.toml", "[tool]\nnnperf = { threads = 2 }"),
+        ("nnperf.toml", "threads = 2"),
+    ],
+)
+def test_settings_in_other_forms_that_are_not_read_are_named(project, name, text):
+    project.test("def test_other(nnperf): nnperf('model.onnx')", "pkg/test_other.py")
+    (project.path / name).write_text(text)
+    assert f"in {name} is not read" in project.run().words
+
+
+def test_settings_in_the_file_that_pytest_was_given_are_named(project):
+    (project.path / "perf.ini").write_text("[pytest]\n[nnperf]\nthreads = 2\n")
+    assert "[nnperf] in perf.ini is not read" in project.run("-c", "perf.ini").words
+
+
+def test_a_setting_for_comparisons_is_named_where_nothing_is_compared(project, cli):
+    with pytest.warns(NnperfWarning, match="ignores parity, which is for comparing"):
+        analyze("model.onnx", parity={"cosine": 0.9})
+    flags = "--no-timing", "--fail-on", "improved"
+    assert "profile ignores fail_on" in cli("profile", "model.onnx", *flags)[2]
+    assert "ignores" not in cli("diff", "model.onnx", "model.onnx", *flags)[2]
+
+
+def test_inspect_refuses_inputs_that_its_test_would(project, cli):
+    code, _, errors = cli("inspect", "model.onnx", "--shape", "image=3,4")
+    assert code == 2 and "has no input 'image'" in errors
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="it needs a full disk")
+@pytest.mark.parametrize("model", ["model.onnx", "absent.onnx"])
+def test_a_log_that_cannot_be_written_is_no_regression(project, model):
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "pytest_nnperf", "inspect", model]
+        assert subprocess.run(command, stdout=full, stderr=full, check=False).returncode == 2
 
 
 def test_settings_that_a_nearer_pyproject_hides_are_named(project, cli, monkeypatch):

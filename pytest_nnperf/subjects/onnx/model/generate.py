@@ -19,6 +19,7 @@ MAX_GENERATED_BYTES = 16 << 30
 # Small indices stay valid for the baseline's side too when a vocabulary has grown since it was recorded.
 _MAX_INDEX = 100
 _KEEPS_RANGE = roles.REARRANGING | {"Slice", "Split", "Concat", "Tile", "Gather", "Where", "Clip", "Pad"}
+_KEEPS_RANGE |= {"Abs", "Max", "Min", "Relu"}
 _MOVES_AXES = roles.MEASURING | {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Einsum", "LSTM", "GRU", "RNN"}
 _SHIFTS = frozenset({"Add", "Sub", "Mul"})
 _SAMPLE_RATE = re.compile(r"(sr|sampl(e|ing)_?rate)(:0)?")

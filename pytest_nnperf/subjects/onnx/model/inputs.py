@@ -65,7 +65,7 @@ def is_shape(value: object) -> bool:
     return isinstance(value, tuple) and all(is_whole(item) for item in value)
 
 
-def _by_name(model: Model, inputs: Any, root: Path) -> dict[str, Any]:
+def by_name(model: Model, inputs: Any, root: Path) -> dict[str, Any]:
     required = [model.names[tensor] for tensor in model.required_inputs]
     if isinstance(inputs, str | os.PathLike) and not os.fspath(inputs).endswith(".npy"):
         inputs = read_npz(inputs, root)
@@ -97,6 +97,10 @@ def _by_name(model: Model, inputs: Any, root: Path) -> dict[str, Any]:
 
 
 def _as_array(name: str, value: Any, dtype: int) -> dtypes.Array:
+    if isinstance(value, str) and dtype != dtypes.STRING:
+        raise NnperfError(
+            f"The input {name!r} is the text {value!r}. Pass an array, a shape, or the path of an .npy file."
+        )
     expected = dtypes.to_numpy(dtype)
     try:
         if hasattr(value, "detach"):
@@ -179,7 +183,7 @@ def summed_axis(symbol: str, symbols: Mapping[str, int]) -> int | None:
 
 def resolve(model: Model, inputs: Any = None, dims: Any = None, root: Path = Path(), *, is_old: bool = False) -> Feeds:
     """`dims` is written for the new model, so the old one of a pair may lack some of its axes."""
-    named = _by_name(model, inputs, root)
+    named = by_name(model, inputs, root)
     tensors = {model.names[t]: t for t in model.graph.inputs if t not in model.stored or model.names[t] in named}
     declared = {name: declared_dims(model.declared.get(tensor)) for name, tensor in tensors.items()}
     open_axes = dict.fromkeys(

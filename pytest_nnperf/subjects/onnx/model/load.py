@@ -98,7 +98,7 @@ def _is_tensorflow(source: object) -> bool:
     if not isinstance(source, Path):
         return bool(_packages(source) & {"tensorflow", "keras", "tf_keras"})
     if source.is_dir():
-        return (source / "saved_model.pb").exists()
+        return any(source.glob("saved_model.pb*"))
     if source.suffix == ".pb":  # ONNX files are sometimes named so too. A GraphDef starts with its first node.
         with source.open("rb") as file:
             return file.read(1) == b"\n" or source.name == "saved_model.pb"

@@ -189,7 +189,8 @@ def _from_session(folder: Path) -> onnx.ModelProto:
 
 
 def _has_reference_variables(folder: Path) -> bool:
-    return b"\x12\x0aVariableV2" in (folder / "saved_model.pb").read_bytes()
+    marks = {"saved_model.pb": b"\x12\x0aVariableV2", "saved_model.pbtxt": b'op: "VariableV2"'}
+    return any((folder / name).exists() and mark in (folder / name).read_bytes() for name, mark in marks.items())
 
 
 def _load(path: Path) -> Any:

@@ -12,11 +12,14 @@ import onnx
 from ....core.errors import NnperfError, brief
 
 _STARTS = {
-    "onnxtxt": re.compile(rb"<\s*(ir_version|opset_import|producer_name|domain|model_version|doc_string)\s*:"),
+    "onnxtxt": re.compile(
+        rb"<\s*(ir_version|opset_import|producer_\w+|domain|model_version|doc_string|metadata_props)\s*:"
+    ),
     "page": re.compile(rb"<"),
     "json": re.compile(rb'\{\s*"'),
     "textproto": re.compile(rb"#[ -~]|(ir_version|producer_name)\s*:|(graph|opset_import|node)\s*:?\s*[{<]"),
 }
+_COMMENTS = re.compile(rb"\A(\s*#.*\n)+")
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _IR_VERSION_KEY = b"\x08"
 
@@ -44,6 +47,8 @@ def _refuse_other_json(content: bytes, name: str) -> None:
 def parse(content: bytes, form: str, name: str) -> onnx.ModelProto:
     if form == "page":
         raise NnperfError(f"{name} is a web page or other markup, not an ONNX model. Download the raw file.")
+    if form == "textproto" and form_of(_COMMENTS.sub(b"", content)) == "onnxtxt":  # Both may start with comments.
+        form = "onnxtxt"
     if form == "json":
         _refuse_other_json(content, name)
     try:
