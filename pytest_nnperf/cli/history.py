@@ -15,6 +15,7 @@ from ..history.place import Place
 from ..references.code.git import GitError
 from ..report import options, render, trend
 from ..report.formats import page
+from ..subjects.paths import holds_saved_model
 from .given import format_of, progress_line, setting_flags, view_options
 
 _DIFF_ROWS = 25
@@ -69,8 +70,7 @@ def is_of_history(arguments: Namespace) -> bool:
     if any(map(_is_baseline, names)):
         return True
     return not any(
-        name.endswith(_MODEL_SUFFIXES) or os.path.isfile(name) or any(Path(name).glob("saved_model.pb*"))
-        for name in names
+        name.endswith(_MODEL_SUFFIXES) or os.path.isfile(name) or holds_saved_model(Path(name)) for name in names
     )
 
 

@@ -58,11 +58,8 @@ def _test(model: Outline, path: str, arguments: Mapping[str, object]) -> Text:
     call = f"    nnperf({', '.join(parts)})"
     if len(call) > _LONGEST_CALL:
         call = "    nnperf(\n" + "".join(f"        {part},\n" for part in parts) + "    )"
-    lead = (
-        "A test to paste, with your own sizes:"
-        if sizes or (rankless and not arguments.get("inputs"))
-        else "A test to paste:"
-    )
+    has_guesses = not arguments.get("inputs") and (sizes or rankless)
+    lead = "A test to paste, with your own sizes:" if has_guesses else "A test to paste:"
     return Text(f"def test_{name}(nnperf):\n{call}", "code", lead)
 
 

@@ -31,6 +31,11 @@ def find_file(path: str | os.PathLike[str], root: Path, what: str) -> Path:
     raise NnperfError(f"The {what} {str(path)!r} was not found. Looked for {' and '.join(map(str, tried))}. {fix}")
 
 
+def holds_saved_model(folder: Path) -> bool:
+    """TensorFlow's, as binary or as text."""
+    return any(folder.glob("saved_model.pb*"))
+
+
 def read_npz(path: str | os.PathLike[str], root: Path) -> dict[str, Any]:
     found = find_file(path, root, "inputs file")
     try:

@@ -33,6 +33,11 @@ def _require(holds: object, problem: str) -> None:
         raise ValueError(problem)
 
 
+def _takes(wanted: int, given: int, what: str) -> None:
+    """`sizes` reads the wanted size from these words."""
+    _require(wanted == given, f"it takes {wanted} {what}, not {given}")
+
+
 def check(op: OpCall, outputs: Sequence[Value]) -> None:
     """Raises ValueError. A rule that needs a shape that is unknown asks nothing."""
     rules = _RULES.get(op.op_type, ()) if op.node.domain in (STANDARD, MICROSOFT) else ()
@@ -59,7 +64,7 @@ def _convolution(op: OpCall) -> None:
     if op.op_type == "NhwcConv":
         weight = (weight[0], weight[-1], *weight[1:-1])
     rank, group = len(shape) - 2, op.attr("group", 1)
-    _require(shape[1] == weight[1] * group, f"it takes {weight[1] * group} channels, not {shape[1]}")
+    _takes(weight[1] * group, shape[1], "channels")
     _require(weight[0] % group == 0, f"{weight[0]} filters do not make {group} groups")
     _require(tuple(op.attr("kernel_shape", weight[2:])) == weight[2:], "its kernel_shape is not its weights'")
     if op.op_type.endswith("Conv") and op.op_type != "QLinearConv" and op.has(2):
@@ -76,7 +81,7 @@ def _convolution(op: OpCall) -> None:
 
 @_rule("ConvTranspose")
 def _transposed_convolution(op: OpCall) -> None:
-    _require(op.shape()[1] == op.shape(1)[0], f"it takes {op.shape(1)[0]} channels, not {op.shape()[1]}")
+    _takes(op.shape(1)[0], op.shape()[1], "channels")
     _require(not op.has(2) or op.size(2) == op.output_shape()[1], "its bias is of another size than its output")
 
 
@@ -88,19 +93,19 @@ def _leaves_something(op: OpCall) -> None:
 @_rule("Gemm FusedGemm")
 def _gemm(op: OpCall) -> None:
     inner = op.shape()[0 if op.attr("transA") else 1], op.shape(1)[1 if op.attr("transB") else 0]
-    _require(inner[0] == inner[1], f"it takes {inner[1]} features, not {inner[0]}")
+    _takes(inner[1], inner[0], "features")
     _require(not op.has(2) or _stretches(op.shape(2), op.output_shape()), "its bias does not fit its output")
 
 
 @_rule("MatMulNBits MatMulBnb4")
 def _packed_product(op: OpCall) -> None:
-    _require(op.shape()[-1] == op.attr("K"), f"it takes {op.attr('K')} features, not {op.shape()[-1]}")
+    _takes(op.attr("K"), op.shape()[-1], "features")
 
 
 @_rule("FusedMatMul DynamicQuantizeMatMul MatMulIntegerToFloat")
 def _product(op: OpCall) -> None:
     if len(op.shape(1)) > 1 and not any(op.attr(f"trans{each}") for each in ("A", "B", "BatchA", "BatchB")):
-        _require(op.shape()[-1] == op.shape(1)[-2], f"it takes {op.shape(1)[-2]} features, not {op.shape()[-1]}")
+        _takes(op.shape(1)[-2], op.shape()[-1], "features")
 
 
 @_rule("Einsum")
@@ -123,7 +128,7 @@ def _stretches(shape: Sequence[int], target: Sequence[int]) -> bool:
 def _channel_norm(op: OpCall) -> None:
     channels = (*op.shape()[1:2], 1)[0]
     for slot in range(1, len(op.inputs)) if op.attr("spatial", 1) else ():
-        _require(op.size(slot) == channels, f"it takes {op.size(slot)} channels, not {channels}")
+        _takes(op.size(slot), channels, "channels")
 
 
 @_rule("LayerNormalization SimplifiedLayerNormalization RMSNormalization")
@@ -193,13 +198,13 @@ def _heads(op: OpCall) -> None:
 @_rule("Attention QAttention DecoderMaskedSelfAttention")
 def _projections(op: OpCall) -> None:
     if op.node.domain == MICROSOFT:
-        _require(op.shape()[-1] == op.shape(1)[0], f"it takes {op.shape(1)[0]} features, not {op.shape()[-1]}")
+        _takes(op.shape(1)[0], op.shape()[-1], "features")
 
 
 @_rule("BiasGelu FastGelu BiasAdd BiasSplitGelu")
 def _fused_bias(op: OpCall) -> None:
     if op.has(1):
-        _require(op.size(1) == op.shape()[-1], f"it takes {op.size(1)} features, not {op.shape()[-1]}")
+        _takes(op.size(1), op.shape()[-1], "features")
 
 
 def _has_positions(rows: int, length: int) -> None:
@@ -221,7 +226,7 @@ def _rotated_positions(op: OpCall) -> None:
 
 @_rule("SkipLayerNormalization SkipSimplifiedLayerNormalization")
 def _skip_norm(op: OpCall) -> None:
-    _require(op.size(2) == op.shape()[-1], f"it takes {op.size(2)} features, not {op.shape()[-1]}")
+    _takes(op.size(2), op.shape()[-1], "features")
 
 
 @_rule("PRelu")

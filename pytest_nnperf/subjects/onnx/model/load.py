@@ -16,7 +16,7 @@ from onnx import ModelProto
 
 from ....core.errors import NnperfError
 from ....core.settings import Settings
-from ...paths import find_file
+from ...paths import find_file, holds_saved_model
 from . import text_forms
 from .build import build
 from .graph import Model
@@ -98,7 +98,7 @@ def _is_tensorflow(source: object) -> bool:
     if not isinstance(source, Path):
         return bool(_packages(source) & {"tensorflow", "keras", "tf_keras"})
     if source.is_dir():
-        return any(source.glob("saved_model.pb*"))
+        return holds_saved_model(source)
     if source.suffix == ".pb":  # ONNX files are sometimes named so too. A GraphDef starts with its first node.
         with source.open("rb") as file:
             return file.read(1) == b"\n" or source.name == "saved_model.pb"
