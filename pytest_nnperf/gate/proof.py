@@ -113,7 +113,7 @@ def _check_work(model: Side, drawn: Side, found: Starts) -> None:
 
 
 def _check_speed(model: Side, drawn: Side, profile: Profile | None, progress: Progress) -> bool:
-    """Whether the twin was shown to run as fast as its model. It is refused if the gate would see a change."""
+    """Whether the twin was shown to run as fast as its model. It is refused for a change that repeats."""
     tolerance = model.subject.settings.tolerance["latency"] or TOLERANCES["latency"]
 
     def is_as_fast(found: statistics.Estimate) -> bool:
@@ -123,10 +123,16 @@ def _check_speed(model: Side, drawn: Side, profile: Profile | None, progress: Pr
         verdict, found, is_decided = statistics.decide(replay.log_ratios, tolerance)
         return is_as_fast(found) or (is_decided and verdict in (FAIL, IMPROVED)) or found.rounds >= _MOST_ROUNDS
 
-    replay = paired.replay(model, drawn, is_settled, lambda message: progress(f"proving the twin, {message}"))
+    def replayed() -> paired.Replay:
+        return paired.replay(model, drawn, is_settled, lambda message: progress(f"proving the twin, {message}"))
+
+    replay = replayed()
     verdict, found, _ = statistics.decide(replay.log_ratios, tolerance)
-    if verdict in (FAIL, IMPROVED):
-        raise NoTwinError(f"with drawn weights, the model's time changes by {format_change(found.ratio)}")
+    if verdict in (FAIL, IMPROVED):  # In much noise, chance gives one such verdict in a thousand.
+        replay = replayed()
+        found = statistics.estimate(replay.log_ratios)
+        if statistics.points_to(found.ratio, tolerance) == verdict:
+            raise NoTwinError(f"with drawn weights, the model's time changes by {format_change(found.ratio)}")
     mean = statistics.decide(replay.mean_log_ratios, TOLERANCES["mean_latency"], of_rare_calls=True)
     if replay.varies and mean.verdict in (FAIL, IMPROVED):
         raise NoTwinError(f"with drawn weights, the model's mean time changes by {format_change(mean.estimate.ratio)}")

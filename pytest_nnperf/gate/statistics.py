@@ -66,6 +66,11 @@ def _side(low: float, high: float, tolerance: float) -> Verdict:
     return PASS if high <= 1 + tolerance else INCONCLUSIVE
 
 
+def points_to(ratio: float, tolerance: float) -> Verdict:
+    """The verdict that a ratio would get if it were exact."""
+    return _side(ratio, ratio, tolerance)
+
+
 def _is_no_chance(log_ratios: Sequence[float]) -> bool:
     """Whether equal sides would give such rounds less than once in a thousand, by their mean or by their signs.
 
@@ -86,7 +91,7 @@ def _is_confirmed(log_ratios: Sequence[float], change: Verdict, tolerance: float
         return False
     typical = statistics.fmean if of_rare_calls else statistics.median
     ratios = (math.exp(typical(part)) for part in (earlier, fresh))
-    return all(_side(ratio, ratio, tolerance) == change for ratio in ratios)
+    return all(points_to(ratio, tolerance) == change for ratio in ratios)
 
 
 def decide(log_ratios: Sequence[float], tolerance: float, *, of_rare_calls: bool = False) -> Decision:

@@ -177,7 +177,7 @@ def _caveats(proof: Proof) -> list[str]:
         )
     elif not proof.is_complete:
         caveats.append(
-            "the twin is kept, but max_time was too short to prove its speed, so the next update tries again"
+            "the twin is kept, but the rounds were too few or noisy to prove its speed, so the next update tries again"
         )
     if proof.unrepeatable:
         caveats.append(f"not gated, as the count does not repeat: {', '.join(proof.unrepeatable)}")

@@ -1,10 +1,13 @@
 """When a twin is refused, kept, or tried again; and the exact twin."""
 
+import itertools
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from pytest_nnperf.measure import paired
 from pytest_nnperf.references import twin
 from tests import models
 from tests.baseline.test_twins import LIMIT, made
@@ -20,18 +23,60 @@ def is_twin(spec):
     return "nnperf-" in spec.model
 
 
-def test_noise_refuses_nothing(project, clock):
-    rng, luck = np.random.default_rng(0), {}
-    clock.seconds = lambda spec: 1e-3 * luck.setdefault(id(spec), (rng.lognormal(0, 0.06), spec))[0]
-    for width in range(60, 70):
-        project.save(models.mlp((32, width, 16)))
-        project.record()
-        assert recorded(project)["twin_sha256"]
+@pytest.fixture
+def give_luck(clock, monkeypatch):
+    """Takes, for each replay in turn, a function that gives a session its time. Real time plays no part."""
+
+    def give(*draws):
+        remaining, real = iter(draws), paired.replay
+
+        def replay(*arguments):
+            draw, sessions = next(remaining), {}
+
+            def seconds(spec):
+                if id(spec) not in sessions:
+                    sessions[id(spec)] = (spec, 1e-3 * draw(spec))
+                return sessions[id(spec)][1]
+
+            with monkeypatch.context() as patch:
+                patch.setattr(clock, "seconds", seconds)
+                patch.setattr(paired, "time", SimpleNamespace(perf_counter=lambda: 0.0))
+                return real(*arguments)
+
+        monkeypatch.setattr(paired, "replay", replay)
+
+    return give
+
+
+def noisy(seed, twins=1.0):
+    rng = np.random.default_rng(seed)
+    return lambda spec: rng.lognormal(0, 0.06) * (twins if is_twin(spec) else 1)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_noise_refuses_nothing(project, give_luck, seed):
+    give_luck(noisy(seed))
+    project.record()
+    assert recorded(project)["twin_sha256"]
+
+
+@pytest.mark.parametrize(("first", "second"), [(1.2, 1.0), (0.8, 1.0), (1.2, 0.8)])
+def test_a_difference_that_a_second_replay_does_not_repeat_refuses_nothing(project, give_luck, first, second):
+    give_luck(noisy(0, twins=first), noisy(1, twins=second))
+    project.record()
+    assert recorded(project)["twin_sha256"]
+
+
+def test_a_second_replay_need_only_agree_to_refuse_a_twin(project, give_luck):
+    too_wide_for_a_verdict = itertools.cycle([0.8, 1.5])
+    give_luck(noisy(0, twins=1.2), lambda spec: next(too_wide_for_a_verdict) if is_twin(spec) else 1)
+    assert "time changes by +" in project.record().words
+    assert not recorded(project)["twin_sha256"]
 
 
 def test_one_round_proves_nothing_and_refuses_nothing_and_the_next_update_tries_again(project, clock):
     clock.seconds = lambda spec: 1.09e-3 if is_twin(spec) else 1e-3
-    assert "too short to prove its speed" in project.record("--nnperf-max-time=1us").words
+    assert "too few or noisy to prove its speed" in project.record("--nnperf-max-time=1us").words
     assert recorded(project)["twin_sha256"] and not recorded(project)["twin_proven"]
     assert "time changes by +9.0%" in project.record().words
     assert list(project.files()) == ["test_it/test_model.json"]
