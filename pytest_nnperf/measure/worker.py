@@ -35,7 +35,7 @@ _WATCH_EVERY_S = 0.05
 
 
 class _StoppedError(Exception):
-    """The process is gone. The message goes on from the subject's name."""
+    """The process is gone, or given up. The message goes on from the subject's name."""
 
 
 class _Channel(Protocol):
@@ -71,6 +71,7 @@ class _OtherProcess:
             raise _unusable(program, error.strerror) from None
         self.pid: int = self._process.pid
         self._has_started = self._is_busy = False
+        self._stopped: _StoppedError | NnperfError | None = None
         self._ending = threading.Lock()
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=self._listen, name="nnperf-worker", daemon=True).start()
@@ -93,8 +94,20 @@ class _OtherProcess:
             self._process.requests.flush()
 
     def ask(self, request: dict[str, Any], limit_s: float) -> dict[str, Any]:
+        """The first request to go unanswered is the last, or its late reply would be taken for that of the next."""
+        if self._stopped:
+            raise self._stopped
         self._is_busy = True
         self._send(request)
+        try:
+            reply = self._reply(limit_s)
+        except (_StoppedError, NnperfError) as error:
+            self._stopped = error
+            raise
+        self._is_busy = False
+        return reply
+
+    def _reply(self, limit_s: float) -> dict[str, Any]:
         asked = since = time.monotonic()
         while True:
             with contextlib.suppress(queue.Empty):
@@ -113,9 +126,7 @@ class _OtherProcess:
                     "on these inputs. If it is only slow, raise max_time."
                 )
         if not line.endswith(b"\n"):
-            self._replies.put(b"")  # For any later request.
             raise self._death()
-        self._is_busy = False
         reply: dict[str, Any] = json.loads(line)
         return reply
 

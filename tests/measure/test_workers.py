@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -65,16 +64,18 @@ def test_a_hang_ends_in_a_message(started, monkeypatch, measure, model):
 @pytest.mark.parametrize(
     ("name", "message"), [("SIGSEGV", r"crashed the runtime \(SIGSEGV"), ("SIGKILL", "out of memory")]
 )
-def test_a_crash_ends_in_a_message_and_the_next_model_runs(started, name, message):
-    def crash():
-        wait_until(lambda: started and Path(f"/proc/{started[0]}/oom_score_adj").read_text() == "1000\n")
-        os.kill(started[0], getattr(signal, name))
+def test_a_crash_ends_in_a_message_and_the_next_model_runs(started, monkeypatch, name, message):
+    real = worker._HostedRunner.run
 
-    killer = threading.Thread(target=crash)
-    killer.start()
+    def crash(*arguments, **options):
+        assert Path(f"/proc/{started[0]}/oom_score_adj").read_text() == "1000\n"
+        os.kill(started[0], getattr(signal, name))
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(worker._HostedRunner, "run", crash)
     with pytest.raises(NnperfError, match=message):
         profile(very_long(), device="cpu")
-    killer.join()
+    monkeypatch.setattr(worker._HostedRunner, "run", real)
     assert profile(models.mlp(), device="cpu", runs=1).timing
 
 
@@ -82,6 +83,33 @@ def test_a_model_that_is_using_up_the_memory_is_stopped(started, monkeypatch):
     monkeypatch.setattr(system, "_limits", lambda: [(100 << 20, 1 << 20)])
     with pytest.raises(NnperfError, match="ran out of memory, and was stopped"):
         profile(very_long(), device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "is_short_of_memory", "message"),
+    [
+        ("SIGSTOP", True, "ran out of memory, and was stopped"),
+        ("SIGSTOP", False, "did not finish in"),
+        ("SIGKILL", False, "was killed"),
+    ],
+)
+def test_what_stops_a_worker_before_it_opens_the_model_is_told(started, monkeypatch, name, is_short_of_memory, message):
+    real = worker.Worker.watch_memory
+
+    def watch_memory(self):
+        real(self)  # It has started.
+        os.kill(started[-1], getattr(signal, name))
+        with monkeypatch.context() as patch:
+            patch.setattr(worker, "LEAST_PATIENCE_S", 0.1 if message == "did not finish in" else 60)
+            patch.setattr(system, "is_exhausting_memory", lambda pid: is_short_of_memory)
+            added = real(self)
+        if name == "SIGSTOP":
+            os.kill(started[-1], signal.SIGCONT)  # Its late answer is not that of the next request.
+        return added
+
+    monkeypatch.setattr(worker.Worker, "watch_memory", watch_memory)
+    with pytest.raises(NnperfError, match=message):
+        profile(models.mlp(), device="cpu")
 
 
 def test_an_allocation_that_is_refused_says_so():
