@@ -98,6 +98,18 @@ class FakeClock:
         self.seconds = lambda spec: (100 + power_us(spec)) / 1e6
 
 
+def per_session(draw):
+    """Calls `draw(spec)` once for each session, which then keeps that value."""
+    drawn = {}
+
+    def value(spec):
+        if id(spec) not in drawn:
+            drawn[id(spec)] = (spec, draw(spec))  # Holding the spec keeps its id from being used again.
+        return drawn[id(spec)][1]
+
+    return value
+
+
 @pytest.fixture
 def no_workers(monkeypatch):
     """Runners are hosted in this process, where a test can reach them, and a device's limits are given."""

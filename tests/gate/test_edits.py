@@ -14,6 +14,7 @@ from pytest_nnperf.gate.diff.changes import op_diff
 from pytest_nnperf.gate.diff.defaults import DEFAULTS
 from pytest_nnperf.report.verdict import lead
 from tests import models
+from tests.conftest import per_session
 from tests.models import MICROSOFT, make, node, rand
 
 
@@ -113,14 +114,11 @@ def slower(project, clock):
         clock.seconds = lambda spec: 13e-3 if is_new(spec) else 10e-3
         project.record()
         project.save(blocks(10, dense, silu))
-        sides = {}
+        numbers = itertools.count()
+        side = per_session(lambda spec: (is_new(spec), next(numbers)))
 
         def kernel_us(spec, op_type):
-            new, session = (
-                sides.setdefault(id(spec), (spec, is_new(spec), len(sides)))[1:]
-                if id(spec) not in sides
-                else sides[id(spec)][1:]
-            )
+            new, session = side(spec)
             return {"MatMul": 1000 + new * noise(session), "Sigmoid": sigmoid_us}.get(op_type, 0)
 
         clock.kernel_us = kernel_us

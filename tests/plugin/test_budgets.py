@@ -2,6 +2,7 @@ import pytest
 
 from pytest_nnperf import analyze
 from tests import models
+from tests.conftest import per_session
 
 COUNTS = analyze(models.mlp())
 BUDGETED = "@pytest.mark.{}\ndef test_model(nnperf):\n    nnperf('model.onnx', baseline=False)"
@@ -71,8 +72,8 @@ def test_a_latency_budget_is_checked_only_when_timing(project):
 
 
 def test_a_latency_budget_measures_again_before_it_fails(project, clock):
-    sessions = {}
-    clock.seconds = lambda spec: 0.05 if sessions.setdefault(id(spec), (len(sessions), spec))[0] == 0 else 0.001
+    slow_at_first = iter([0.05])
+    clock.seconds = per_session(lambda spec: next(slow_at_first, 0.001))
     project.test(BUDGETED.format("latency_budget('5 ms')"))
     assert project.check().verdicts == {"latency": "pass"}
 

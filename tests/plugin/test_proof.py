@@ -11,6 +11,7 @@ from pytest_nnperf.measure import paired
 from pytest_nnperf.references import twin
 from tests import models
 from tests.baseline.test_twins import LIMIT, made
+from tests.conftest import per_session
 from tests.models import make, node, rand
 from tests.plugin.test_tails import sometimes_slow
 
@@ -31,15 +32,9 @@ def give_luck(clock, monkeypatch):
         remaining, real = iter(draws), paired.replay
 
         def replay(*arguments):
-            draw, sessions = next(remaining), {}
-
-            def seconds(spec):
-                if id(spec) not in sessions:
-                    sessions[id(spec)] = (spec, 1e-3 * draw(spec))
-                return sessions[id(spec)][1]
-
+            luck = per_session(next(remaining))
             with monkeypatch.context() as patch:
-                patch.setattr(clock, "seconds", seconds)
+                patch.setattr(clock, "seconds", lambda spec: 1e-3 * luck(spec))
                 patch.setattr(paired, "time", SimpleNamespace(perf_counter=lambda: 0.0))
                 return real(*arguments)
 

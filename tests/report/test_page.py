@@ -11,6 +11,7 @@ from pytest_nnperf import analyze, compare
 from pytest_nnperf.core.checks import Record
 from pytest_nnperf.report import charts, options, render, run
 from tests import decoders, models, needs
+from tests.conftest import per_session
 from tests.generation.test_sweeps import linear
 from tests.report.test_views import HOSTILE, hostile_model
 
@@ -138,11 +139,8 @@ def a_budget(project, clock):
 def an_inconclusive_test(project, clock):
     project.record()
     project.configure("optimization = 'none'")
-    luck, sessions = itertools.cycle((0.8, 1.4)), {}
-
-    def seconds(spec):
-        return 1e-3 * (sessions.setdefault(id(spec), (spec, next(luck) if id(spec) not in sessions else 0))[1])
-
+    luck = itertools.cycle((0.8, 1.4))
+    seconds = per_session(lambda spec: 1e-3 * next(luck))
     clock.seconds = lambda spec: seconds(spec) if spec.optimization == "none" else 1e-3
     return "is inconclusive", None
 
