@@ -16,6 +16,8 @@ from ..core.errors import NnperfError, brief, nearest
 from ..core.results import Frame
 
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w-]*(\.\d[\w-]*)*")
+"""A name such as "org/Model-0.5B", in which a dot starts no file suffix."""
 
 
 def find_file(path: str | os.PathLike[str], root: Path, what: str) -> Path:
@@ -28,6 +30,12 @@ def find_file(path: str | os.PathLike[str], root: Path, what: str) -> Path:
     siblings = [each.name for place in tried if os.path.isdir(place.parent) for each in place.parent.iterdir()]
     meant = nearest(given.name, siblings)
     fix = "Check the path." if meant is None else f"Did you mean {meant!r}?"
+    if what == "model" and meant is None and isinstance(path, str) and _HUB_ID.fullmatch(path):
+        fix = (
+            "If it is a Hugging Face model id, note that nothing is downloaded. Pass a file of it, as in "
+            f"huggingface_hub.hf_hub_download({path!r}, 'onnx/model.onnx'), or the model itself, as in "
+            f"transformers.AutoModel.from_pretrained({path!r})."
+        )
     raise NnperfError(f"The {what} {str(path)!r} was not found. Looked for {' and '.join(map(str, tried))}. {fix}")
 
 

@@ -113,6 +113,7 @@ def test_external_data_outside_the_models_folder_is_never_read(external):
         (b"\x10" + bytes(7) + b'{"weight":{}}', "safetensors checkpoint"),
         (gzip.compress(CONTENT), "Unpack it"),
         (b"<!DOCTYPE html>", "web page"),
+        (b'<?xml version="1.0"?>\n<net name="m" version="11"/>', "OpenVINO's own format"),
         (b"just some text\n", "not an ONNX model"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -140,7 +141,7 @@ def test_a_frameworks_model_without_the_framework_names_what_to_install(tmp_path
 def test_a_wrong_path_a_folder_and_a_wrong_object(external):
     with pytest.raises(NnperfError, match="was not found.*Did you mean 'model.onnx'"):
         analyze(external.with_name("modle.onnx"))
-    with pytest.raises(NnperfError, match="is a folder.*such as model.onnx"):
+    with pytest.raises(NnperfError, match="is a folder. Pass the model file in it, '.*/model.onnx'.$"):
         analyze(external.parent)
     with pytest.raises(NnperfError, match="A dict is not a model"):
         analyze({})
@@ -192,3 +193,14 @@ def test_a_mutated_file_is_counted_or_refused_and_never_crashes(model):
             count(opened, resolve(opened), "input", Path()).to_dict()
             counted += 1
     assert 0 < counted < 600
+
+
+@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "Qwen/Qwen2.5-0.5B", "gpt2"])
+def test_a_model_id_gets_the_way_to_download_it(name):
+    with pytest.raises(NnperfError, match=f"Hugging Face model id.*hf_hub_download\\('{name}'"):
+        analyze(name)
+
+
+def test_a_missing_file_is_not_taken_for_a_model_id():
+    with pytest.raises(NnperfError, match="Check the path"):
+        analyze("absent/model.onnx")

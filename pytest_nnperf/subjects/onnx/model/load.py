@@ -16,6 +16,7 @@ from onnx import ModelProto
 
 from ....core.errors import NnperfError
 from ....core.settings import Settings
+from ....core.units import some_of
 from ...paths import find_file, holds_saved_model
 from . import text_forms
 from .build import build
@@ -117,9 +118,24 @@ def as_graph_inputs(source: Any, inputs: Any, root: Path) -> Any:
     return input_tensors(source, inputs, root)
 
 
+def _fix_for_a_folder(folder: Path, given: str | os.PathLike[str]) -> str:
+    files = sorted(folder.glob("*.onnx")) or sorted(folder.glob("*/*.onnx"))
+    paths = [repr(Path(given, each.relative_to(folder)).as_posix()) for each in files]
+    generate = "For a language model, pass the folder to nnperf.generate, or give --prompt-tokens and --new-tokens."
+    if len(paths) == 1:
+        fix = f"Pass the model file in it, {paths[0]}."
+    elif paths:
+        fix = f"Pass one of the model files in it: {some_of(paths)}."
+    elif (folder / "config.json").is_file():
+        return f"It holds no .onnx file. Pass transformers.AutoModel.from_pretrained({str(given)!r}) in its place."
+    else:
+        return "It holds no .onnx file. Pass a model file."
+    return f"{fix} {generate}" if any(folder.glob("gen*_config.json")) else fix
+
+
 def open_model(source: Any, examples: Sequence[Any], settings: Settings, root: Path) -> tuple[Model, list[Any]]:
     """One model, cut down to `settings.outputs`, for all the `examples` of inputs; and those as it takes them."""
-    inputs = list(examples)
+    inputs, given = list(examples), source
     if isinstance(source, str | os.PathLike):
         source = find_file(source, root, "model")
     if _is_tensorflow(source):
@@ -136,11 +152,7 @@ def open_model(source: Any, examples: Sequence[Any], settings: Settings, root: P
         model = replace(_from_proto(proto, name), own_params=parameters)
     elif isinstance(source, Path):
         if source.is_dir():
-            found = sorted(each.name for each in source.glob("*.onnx"))
-            raise NnperfError(
-                f"{source} is a folder. Name a model file in it{f', such as {found[0]}' if found else ''}. "
-                "For a language model, use nnperf.generate, or --prompt-tokens and --new-tokens."
-            )
+            raise NnperfError(f"{source} is a folder. {_fix_for_a_folder(source, given)}")
         model = read_file(source)
     elif isinstance(source, bytes | bytearray | memoryview):
         model = _read(partial(io.BytesIO, bytes(source)), "model", None)

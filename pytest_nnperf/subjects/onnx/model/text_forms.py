@@ -45,6 +45,11 @@ def _refuse_other_json(content: bytes, name: str) -> None:
 
 
 def parse(content: bytes, form: str, name: str) -> onnx.ModelProto:
+    if form == "page" and re.search(rb"<net\b", content[:1024]):
+        raise NnperfError(
+            f"{name} is a model in OpenVINO's own format. Pass the .onnx file that it was made from, with "
+            'device="openvino" to run it there, or gate a function that calls the compiled model.'
+        )
     if form == "page":
         raise NnperfError(f"{name} is a web page or other markup, not an ONNX model. Download the raw file.")
     if form == "textproto" and form_of(_COMMENTS.sub(b"", content)) == "onnxtxt":  # Both may start with comments.
