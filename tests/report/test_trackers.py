@@ -31,6 +31,7 @@ def test_bencher_gets_measures_by_benchmark_with_latency_in_nanoseconds(median_n
 
 def test_github_action_benchmark_gets_a_list_of_names_units_and_values(median_ns, cli):
     entries = json.loads(cli("report", "report.json", "--format", "github-action-benchmark")[1])
+    assert entries[0].pop("extra") == f"quartiles: {median_ns:.0f} to {median_ns:.0f} ns"
     assert entries[0] == {"name": "test_it.py::test_model latency", "unit": "ns", "value": median_ns, "range": "± 0"}
     assert all({"name", "unit", "value"} <= set(each) <= {"name", "unit", "value", "range"} for each in entries)
     assert len({each["name"] for each in entries}) == len(entries) > 5

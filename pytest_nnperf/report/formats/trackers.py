@@ -60,13 +60,14 @@ def bencher(run: Run) -> str:
 
 
 def github_action_benchmark(run: Run) -> str:
-    """For its tool `customSmallerIsBetter`."""
+    """For its tool `customSmallerIsBetter`. Its `range` is one number, so that is half the interquartile range."""
     entries = []
     for name, result in _named(run).items():
         for figure in _figures(result):
             entries.append({"name": f"{name} {figure.name}", "unit": figure.unit, "value": figure.value})
             if figure.bounds:
-                entries[-1]["range"] = f"± {(figure.bounds[1] - figure.bounds[0]) / 2:.0f}"
+                low, high = figure.bounds
+                entries[-1] |= {"range": f"± {(high - low) / 2:.0f}", "extra": f"quartiles: {low:.0f} to {high:.0f} ns"}
     return json.dumps(entries, indent=1) + "\n"
 
 
