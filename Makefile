@@ -12,12 +12,12 @@ unexport PYTHONDONTWRITEBYTECODE
 # Installing, linting and the smaller runs each use one core, so they share the machine.
 MAKEFLAGS += --jobs=4 --output-sync=target
 
-.PHONY: demo test lint test-examples test-suite test-webgpu test-openvino test-oldest
+.PHONY: demo test lint test-examples test-suite test-webgpu test-openvino test-oldest test-oldest-genai
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
 
-test: test-suite lint test-examples test-webgpu test-openvino
+test: test-suite lint test-examples test-webgpu test-openvino test-oldest-genai
 
 test-examples: $(VENV)/ready
 	$(VENV)/bin/pytest examples --nnperf --nnperf-device=cpu --nnperf-fail-on=stale
@@ -53,6 +53,14 @@ endif
 
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/pytest -n 2
+
+# That release needs a newer onnxruntime than our oldest, so it runs in the main environment.
+test-oldest-genai: $(VENV)/oldest-genai
+	PYTHONPATH=$(abspath $<) $(VENV)/bin/pytest -rs tests/generation/test_gate.py -k "each_kind and genai"
+
+$(VENV)/oldest-genai: $(VENV)/ready
+	$(VENV)/bin/pip install --quiet --no-compile --no-deps --upgrade --target $@ onnxruntime-genai==0.12.2
+	touch $@
 
 COMMA = ,
 define environment

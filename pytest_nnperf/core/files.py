@@ -46,6 +46,21 @@ def write_output(path: Path, text: str) -> None:
         raise NnperfError(f"Could not write {path}: {error.strerror}. Name a file that can be written.") from None
 
 
+def link_or_copy(place: Path, target: Path) -> None:
+    """Makes `place` a symbolic link to a file or a folder. Windows lets few users make one, and there it is a copy."""
+
+    def leading_to_place(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if place.is_relative_to(Path(folder, name))]
+
+    try:
+        place.symlink_to(target, target_is_directory=target.is_dir())
+    except OSError:
+        if target.is_dir():
+            shutil.copytree(target, place, ignore=leading_to_place)
+        elif target.exists():
+            shutil.copy2(target, place)
+
+
 def cache_folder(setting: str | None, purpose: str) -> Path:
     """Where to keep what is slow to make and safe to lose."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache")

@@ -181,3 +181,11 @@ def test_counts_are_gated_with_the_weights_absent(phases):
     assert phases.check().ret == 0
     without_weights(decoders.fused(wide=128))
     assert ("flops", "decode") in failures(phases.check())
+
+
+def test_a_genai_folder_opens_where_links_cannot_be_made(tmp_path, monkeypatch):
+    def refuse(*arguments, **options):
+        raise OSError("A required privilege is not held by the client")
+
+    monkeypatch.setattr("pathlib.Path.symlink_to", refuse)
+    assert generate(genai(tmp_path / "lm"), prompt_tokens=4, new_tokens=2, device="cpu", runs=1).first_token_s

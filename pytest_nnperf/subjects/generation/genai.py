@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import NnperfError, brief
+from ...core.files import link_or_copy
 from ...core.serial import parse_json
 from ...core.settings import Settings
 from ..base import Failure, RunnerError
@@ -103,5 +104,5 @@ def write_folder(folder: Path, model: Path, settings: Settings, today: Mapping[s
     entries |= {_FILENAME: f"{_MODEL_FOLDER}/{model.name}", _THREADS: settings.thread_count}
     entries |= {_SESSION + "session.force_spinning_stop": "1"}  # It would steal the CPU from the side timed next.
     folder.mkdir()
-    (folder / _MODEL_FOLDER).symlink_to(model.parent, target_is_directory=True)
+    link_or_copy(folder / _MODEL_FOLDER, model.parent)
     (folder / CONFIG).write_text(json.dumps(_nested(entries)))
