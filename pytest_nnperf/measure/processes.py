@@ -9,7 +9,6 @@ import itertools
 import json
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -56,20 +55,18 @@ def _launch(program: Program, role: str, *, huge_pages: bool, **streams: Any) ->
     python = (shutil.which(program.python) or program.python) if program.python else sys.executable
     command = [python, "-c", _START, server.__file__, role, program.module, spec.origin, json.dumps(paths)]
     command += [*sorted(program.packages), *(program.submodules if role == "nursery" else ())]
-    return subprocess.Popen(command, env=environment, **streams)
+    # In a session of its own, it survives a signal to pytest's process group, and can end what the workers started.
+    return subprocess.Popen(command, env=environment, start_new_session=True, **streams)
 
 
 def _spawn(program: Program, log: IO[bytes], *, huge_pages: bool) -> Process:
     pipe = subprocess.PIPE
-    child = _launch(
-        program, "worker", huge_pages=huge_pages, stdin=pipe, stdout=pipe, stderr=log, start_new_session=True
-    )
+    child = _launch(program, "worker", huge_pages=huge_pages, stdin=pipe, stdout=pipe, stderr=log)
     assert child.stdin and child.stdout
 
     def end() -> int:
         if sys.platform != "win32":
-            with contextlib.suppress(OSError):
-                os.killpg(child.pid, signal.SIGKILL)  # With the processes that it started.
+            server.kill_with_descendants(child.pid)
         child.kill()
         return child.wait()
 

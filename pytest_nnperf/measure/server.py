@@ -14,6 +14,7 @@ import importlib.util
 import json
 import os
 import queue
+import select
 import signal
 import socket
 import sys
@@ -21,7 +22,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGE_BLOCK_BYTES, _LARGEST_KEPT_BLOCK_BYTES, _MOST_KEPT_BYTES = 128 << 10, 32 << 20, (2 << 30) - 1
 _LARGE_WEIGHT_BYTES = 8 << 20
@@ -99,9 +100,38 @@ class Server:
             runner.close()
 
 
+def _children(pid: int) -> list[int]:
+    """Only Linux lists them."""
+    found: list[int] = []
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as file:
+                found += map(int, file.read().split())
+    return found
+
+
+def kill_with_descendants(worker: int) -> None:
+    """Kills a worker's process group, and those of its descendants that have left that group, as daemons do."""
+
+    def send(pid: int, number: int) -> None:
+        if pid != os.getpid():
+            with contextlib.suppress(OSError):
+                os.kill(pid, number)
+
+    family = [worker]
+    for pid in family:
+        send(pid, signal.SIGSTOP)  # It must start no more.
+        family += _children(pid)
+    for pid in family[1:]:
+        send(pid, signal.SIGKILL)
+    with contextlib.suppress(OSError):
+        os.killpg(worker, signal.SIGKILL)
+    send(worker, signal.SIGKILL)
+
+
 def _serve(program: Any, requests: Iterable[str], replies: TextIO) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # A daemon that it starts then stays its descendant.
         # If memory runs out, the kernel is to take this process and spare pytest.
         with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
             score.write("1000")
@@ -119,11 +149,26 @@ def _work(program: Any, replies: TextIO) -> None:
         for line in lines:
             requests.put(line)
         if sys.platform != "win32":
-            os.killpg(0, signal.SIGKILL)
+            kill_with_descendants(os.getpid())
         os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
     _serve(program, iter(requests.get, ""), replies)
+
+
+def _start_watchdog() -> None:
+    """Forks a process that ends this worker when its owner has gone, even if native code holds the GIL."""
+    worker = os.getpid()
+    if os.fork():
+        return
+    try:
+        os.close(1)  # The owner learns of a crash from the end of that pipe.
+        hang_up = select.poll()
+        hang_up.register(0, select.POLLHUP)
+        hang_up.poll()
+        kill_with_descendants(worker)
+    finally:
+        os._exit(0)
 
 
 def _fork(program: Any, control: socket.socket, channel: int, log: int) -> int:
@@ -132,17 +177,20 @@ def _fork(program: Any, control: socket.socket, channel: int, log: int) -> int:
         os.setpgid(pid, pid)  # So that the processes that it starts can be ended with it.
         return pid
     try:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
         control.detach()  # `_serve` replaces it.
         os.dup2(log, 1)
         os.dup2(log, 2)
         _serve(program, os.fdopen(channel), os.fdopen(os.dup(channel), "w"))
     finally:
+        for child in _children(os.getpid()):  # Once this process has gone, nobody could find them.
+            kill_with_descendants(child)
         os._exit(1)
 
 
 def _end(pid: int) -> int:
     """The exit code. A process that has ended already keeps its own."""
-    os.killpg(pid, signal.SIGKILL)
+    kill_with_descendants(pid)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
@@ -171,6 +219,8 @@ def _nurse(program: Any) -> None:
 
 def _main(role: str, program_name: str, program_file: str, paths: str, *preloads: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The owner decides what an interrupt ends.
+    if role == "worker" and sys.platform == "linux":
+        _start_watchdog()
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a library prints must not land among the replies.
     sys.path[:] = json.loads(paths) or sys.path
@@ -183,6 +233,8 @@ def _main(role: str, program_name: str, program_file: str, paths: str, *preloads
         _nurse(program)
     else:
         _work(program, replies)
+        if sys.platform != "win32":
+            kill_with_descendants(os.getpid())
     os._exit(0)
 
 

@@ -148,6 +148,30 @@ def test_no_worker_outlives_pytest(project, name, forks):
     wait_until(lambda: not any(map(is_running, family)))
 
 
+WITH_CHILDREN = """
+import os, subprocess, time
+def test_model(nnperf):
+    if os.getpid() != int(open("first").read()):
+        plain, apart = (subprocess.Popen(["sleep", "60"], start_new_session=each).pid for each in (False, True))
+        daemon = subprocess.check_output("setsid sleep 60 >/dev/null & echo $!", shell=True, text=True)
+        open("children", "w").write(f"{plain} {apart} {daemon}")
+        time.sleep(60)
+    nnperf(int)
+"""
+
+
+@pytest.mark.parametrize("forks", [True, False])
+def test_what_a_test_started_in_a_worker_ends_with_a_cancelled_job(project, forks):
+    project.test(WITH_CHILDREN)
+    if not forks:
+        project.test("from pytest_nnperf.measure import processes\nprocesses.can_fork = lambda _: False", "conftest.py")
+    command = ["sh", "-c", f"echo $$ > first; exec {sys.executable} -m pytest --nnperf-update"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True) as job:
+        wait_until(lambda: Path("children").exists() and Path("children").read_text())
+        os.killpg(job.pid, signal.SIGKILL)
+    wait_until(lambda: not any(map(is_running, Path("children").read_text().split())))
+
+
 def test_ops_that_may_be_written_in_python_stay_in_this_process(monkeypatch):
     settings = Settings(device="cpu", custom_op_libraries=(__file__,))
     subject, _ = load_onnx(models.mlp(), [None], settings, Path(), is_old=False)
