@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import errno
 import os
 import shutil
 import subprocess
@@ -12,6 +13,8 @@ import tempfile
 from collections.abc import Iterator
 from functools import cache, cached_property
 from pathlib import Path
+
+from .errors import NnperfError
 
 # No handler runs on SIGKILL, so another process does the removing. Its input closes when this process has gone.
 # A worker that is still being stopped may add a file, so it tries for a while.
@@ -48,12 +51,34 @@ def _finish(root: str, janitor: subprocess.Popen[bytes], owner: int) -> None:
         janitor.communicate()
 
 
+def root() -> str:
+    """The folder under TMPDIR that holds all of this process's scratch folders."""
+    return _root(tempfile.gettempdir())
+
+
+@contextlib.contextmanager
+def explaining_a_full_disk() -> Iterator[None]:
+    """Turns a lack of space into a message with the fix. Baselines and reports have messages of their own."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise NnperfError(full_disk_message()) from None
+
+
+def full_disk_message() -> str:
+    return (
+        f"There is no space left for working files under {tempfile.gettempdir()}. "
+        "Free some, or point TMPDIR at a folder that has it."
+    )
+
+
 @contextlib.contextmanager
 def folder() -> Iterator[Path]:
     """A new empty folder under TMPDIR, which only this user can read."""
-    root = _root(tempfile.gettempdir())
-    os.makedirs(root, mode=0o700, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=root, ignore_cleanup_errors=True) as path:
+    os.makedirs(root(), mode=0o700, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=root(), ignore_cleanup_errors=True) as path:
         yield Path(path)
 
 

@@ -22,6 +22,7 @@ from ...core.errors import NnperfError
 from ...core.units import some_of
 from ...subjects.call.sessions import native_module
 from ...subjects.call.sources import Owner, module_files, owner_of
+from . import read_only
 
 _STARTS_A_PROCESS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn", "os.fork", "os.exec")
 _AFTER_NATIVE_SESSIONS = "onnxruntime.capi.onnxruntime_inference_collection"
@@ -32,8 +33,16 @@ _LIST_FOR_THEMSELVES = ("importlib", "_pytest")
 class Trees:
     """`copies` has the place of each installed copy of the project's code, and that of its source in a tree."""
 
-    def __init__(self, working: str, own: str, copies: Mapping[str, str], changed_file: str | None = None) -> None:
-        self.own, self._copies = own, copies
+    def __init__(
+        self,
+        working: str,
+        own: str,
+        copies: Mapping[str, str],
+        changed_file: str | None = None,
+        read_only: Sequence[str] = (),
+        scratch: str = "",
+    ) -> None:
+        self.own, self._copies, self._read_only, self._scratch = own, copies, read_only, scratch
         self._sources = {os.path.realpath(place): source for place, source in copies.items()}
         if own != working:
             self._sources[working] = ""
@@ -75,6 +84,8 @@ class Trees:
         os.makedirs(self.moved(folder), exist_ok=True)
         os.chdir(self.moved(folder))
         sys.dont_write_bytecode = not self._changed  # Only the scratch tree is ours to write to.
+        if self._read_only:
+            read_only.enforce(self._read_only, self.own, self._scratch)
         sys.meta_path.insert(0, self)
         sys.addaudithook(self._audit)
         self._note_sessions()

@@ -1,4 +1,4 @@
-"""An old revision's files in a scratch folder, with what git does not hold lent from the working tree."""
+"""An old revision's files in a scratch folder, with what git does not hold taken from the working tree."""
 
 from __future__ import annotations
 
@@ -6,20 +6,17 @@ import contextlib
 import hashlib
 import os
 import re
-import shutil
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
 from ...core.units import some_of
 from .git import SHORT, GitError, Repository, git
+from .mirror import Mirror
 from .moved_root import Move
-from .project import CACHES, Project, is_environment, is_same_file
+from .project import CACHES, Project, is_same_file
 
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\r?\noid sha256:([0-9a-f]{64})\r?\nsize (\d+)\s*")
 _LARGEST_POINTER_BYTES = 200
-_MOST_COPIED_BYTES, _MOST_COPIED_FILES = 256 << 20, 5000
-"""Up to these, lent files are copies, so that an old test cannot write to the user's. The rest are links."""
 
 
 def _sha256(path: Path) -> str:
@@ -28,22 +25,6 @@ def _sha256(path: Path) -> str:
         while chunk := file.read(1 << 20):
             found.update(chunk)
     return found.hexdigest()
-
-
-def _files_under(path: Path) -> Iterator[Path]:
-    if path.is_symlink() or not path.is_dir():
-        yield path
-    else:
-        for child in path.iterdir():
-            if child.name not in CACHES:
-                yield from _files_under(child)
-
-
-def _link(place: Path, target: Path) -> None:
-    try:
-        place.symlink_to(target, target_is_directory=target.is_dir())
-    except OSError:  # Windows lets few users make links.
-        (shutil.copytree if target.is_dir() else shutil.copy2)(target, place)
 
 
 def _in_lfs_store(repository: Repository, name: str) -> Path:
@@ -70,10 +51,17 @@ class Checkout:
         self._project, self.commit, self._folder = project, commit, folder
         self.top = Path(os.path.realpath(folder)) / "old" / project.top.name
         self.files: set[str] = set()
-        self._lent: list[str] = []
+        self._sources: dict[Path, Path] = {}
+        """For each place that git cannot fill, the user's file or folder that does."""
+        self._ignored: list[str] = []
         self._gaps: list[str] = []
-        self._spare_bytes, self._spare_files = _MOST_COPIED_BYTES, _MOST_COPIED_FILES
         self._export(repository, commit, "", move)
+        self._mirror = Mirror(project.top, self.top)
+        self._mirror.protect(repository.own_file(""))
+        for path in self.files:
+            self._mirror.guard_link(self.top / path)
+        self._mirror.add(self._sources)
+        self.read_only = self._mirror.read_only
         git(self.top, "init", "--quiet")  # For code that looks for the top of its repository.
 
     def _export(self, repository: Repository, commit: str, prefix: str, move: Move | None = None) -> None:
@@ -93,7 +81,7 @@ class Checkout:
                 self.files.add(prefix + path)
                 self._fill_in_lfs(repository, prefix + path)
         for path in repository.ignored():
-            self._lend(prefix + path)
+            self._add_ignored(prefix + path)
 
     def _export_submodule(self, folder: Path, commit: str, path: str) -> None:
         with contextlib.suppress(GitError):
@@ -113,50 +101,24 @@ class Checkout:
         stored = own if is_own else _in_lfs_store(repository, name)
         if stored.is_file():
             file.unlink()
-            self._borrow(stored, file)
+            self._sources[file] = stored
         elif (content := without_lfs(repository, pointer[0])) != pointer[0]:
             file.write_bytes(content)
         else:
             self._gaps.append(f"the LFS file {path} (run `git lfs fetch origin {self.commit[:SHORT]}`)")
 
-    def _lend(self, path: str) -> None:
+    def _add_ignored(self, path: str) -> None:
         source, place = self._project.top / path, self.top / path
         if not CACHES.isdisjoint(path.split("/")) or path.endswith(".pyc") or self.top.is_relative_to(source):
             return
         if place.is_dir() and source.is_dir() and not place.is_symlink():  # A part of it was tracked then.
             for child in source.iterdir():
-                self._lend(f"{path}/{child.name}")
-        elif not os.path.lexists(place):
-            place.parent.mkdir(parents=True, exist_ok=True)
-            if is_environment(source):
-                with contextlib.suppress(OSError):
-                    place.symlink_to(source, target_is_directory=True)
-            elif self._borrow(source, place) and not path.endswith(".egg-info"):
-                self._lent.append(path)
-
-    def _borrow(self, source: Path, place: Path) -> bool:
-        """Whether there was anything in it."""
-        files, size = [], 0
-        with contextlib.suppress(OSError):
-            for file in _files_under(source):
-                files.append(file)
-                size += file.lstat().st_size
-                if size > self._spare_bytes or len(files) > self._spare_files:
-                    _link(place, source)
-                    return True
-            self._spare_bytes, self._spare_files = self._spare_bytes - size, self._spare_files - len(files)
-            for file in files:
-                self._copy(file, place / file.relative_to(source))
-        return bool(files)
-
-    def _copy(self, file: Path, copy: Path) -> None:
-        """A link that leads into the working tree is made to lead into this one."""
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        if file.is_symlink():
-            inside = self._project.relative(file)
-            _link(copy, Path(os.path.realpath(file)) if inside is None else self.top / inside)
-        elif file.is_file():
-            shutil.copy2(file, copy)
+                self._add_ignored(f"{path}/{child.name}")
+            return
+        is_free = not os.path.lexists(place) and self._sources.keys().isdisjoint((place, *place.parents))
+        if is_free and Path(os.path.realpath(place.parent)).is_relative_to(self.top):
+            self._sources[place] = source
+            self._ignored += [] if path.endswith(".egg-info") else [path]
 
     @cached_property
     def changed(self) -> frozenset[str]:
@@ -169,7 +131,14 @@ class Checkout:
     @property
     def notes(self) -> list[str]:
         notes = [f"The old side lacks {gap}." for gap in self._gaps]
-        if self._lent:
-            lent = some_of(self._lent)
-            notes.append(f"Both sides shared what git ignores, so a change in it does not show in their times: {lent}.")
+        if left_out := [each.relative_to(self.top).as_posix() for each in self._mirror.left_out]:
+            notes.append(
+                f"The old side lacks {some_of(left_out)}: there is no room for a copy under TMPDIR, and this system "
+                "cannot keep old code from writing through a link. Give TMPDIR more room, or use Linux 6.2 or later."
+            )
+        if shared := [path for path in self._ignored if self.top / path in self._mirror.filled]:
+            names = some_of(shared)
+            notes.append(
+                f"Both sides shared what git ignores, so a change in it does not show in their times: {names}."
+            )
         return notes

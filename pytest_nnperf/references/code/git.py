@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ...core.errors import brief
+from ...core.errors import NnperfError, brief
+from ...core.scratch import full_disk_message
 
 _OF_ANOTHER_COMMAND = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX")
 """A hook that runs pytest has these set."""
@@ -22,11 +23,17 @@ _COMMIT_FORMAT = "%H%n%P%n%cs%n%s"
 _PLAIN_LOG = ("-c", "log.follow=false", "-c", "diff.relative=false")
 _OBJECT = re.compile(r"\b[0-9a-f]{40,64}\b")
 SHORT = 10
-FETCH = "Fetch the history: `git fetch --unshallow`, or `fetch-depth: 0` on GitHub and `GIT_DEPTH: 0` on GitLab."
+FETCH_IN_CI = "In CI, set `fetch-depth: 0` on GitHub, or `GIT_DEPTH: 0` on GitLab."
+FETCH = f"Fetch the history with `git fetch --unshallow`. {FETCH_IN_CI}"
 
 
 class GitError(Exception):
-    """The message is git's own."""
+    """The message is git's own first line."""
+
+    def __init__(self, message: str, fix: str = "") -> None:
+        super().__init__(message)
+        self.fix = fix
+        """A sentence with the command that git itself advises, if it advises one."""
 
 
 def without_git_variables(environment: Mapping[str, str]) -> dict[str, str]:
@@ -40,7 +47,11 @@ def git(folder: Path, *arguments: str, variables: Mapping[str, str] | None = Non
     except OSError:
         raise GitError("git is not installed") from None
     if done.returncode:
-        raise GitError(brief(done.stderr.decode(errors="replace"), lines=1).removeprefix("fatal: "))
+        message = done.stderr.decode(errors="replace")
+        if "No space left on device" in message:
+            raise NnperfError(full_disk_message())
+        advised = re.search(r"^\s+(git .+)", message, re.M)
+        raise GitError(brief(message, lines=1).removeprefix("fatal: "), f"Run: {advised[1]}" if advised else "")
     return done.stdout
 
 
@@ -103,6 +114,9 @@ class Repository:
         rows = (line.split("\t", 1) for line in self._list("ls-tree", "-r", commit))
         return [Entry(path, about.split()[2], about.startswith(_SUBMODULE_MODE)) for about, path in rows]
 
+    def remotes(self) -> list[str]:
+        return self._text("remote").split()
+
     def head(self) -> str | None:
         """None before the first commit."""
         return self._text("rev-list", "--ignore-missing", "-1", "HEAD", "--") or None
@@ -129,16 +143,17 @@ class Repository:
         """Newest first. A merge is among them only if its file is neither parent's."""
         options = ["--no-show-signature", "--topo-order", "--no-renames", "--raw", "--no-abbrev", "--root", "-c"]
         selection = [start, *([f"^{since}"] if since else []), "--", path]
-        text = os.fsdecode(
-            git(self.top, *_PLAIN_LOG, "log", "-z", f"--format=%x01{_COMMIT_FORMAT}", *options, *selection)
-        )
-        changes = []
-        for record in text.split("\x01")[1:]:
-            head, _, raw = record.partition("\0")
-            if blobs := [
-                None if set(each) == {"0"} else each for each in _OBJECT.findall(raw.strip("\0\n").partition("\0")[0])
-            ]:
-                changes.append(Change(Commit.parse(head), path, blobs[0], blobs[-1]))
+        output = git(self.top, *_PLAIN_LOG, "log", "-z", f"--format={_COMMIT_FORMAT}", *options, *selection)
+        # A subject may hold any character but NUL. A raw line starts with a colon, and its path follows it.
+        fields, changes, commit = iter(os.fsdecode(output).split("\0")), list[Change](), None
+        for field in (each.lstrip("\n") for each in fields):
+            if not field.startswith(":"):
+                commit = Commit.parse(field) if field else commit
+                continue
+            next(fields)
+            blobs = [None if set(each) == {"0"} else each for each in _OBJECT.findall(field)]
+            assert commit
+            changes.append(Change(commit, path, blobs[0], blobs[-1]))
         return changes
 
     def removed_by(self, commit: Commit) -> dict[str, str]:

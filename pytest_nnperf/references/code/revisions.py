@@ -11,7 +11,7 @@ from ...core import scratch
 from ...core.errors import NnperfError
 from ...core.scratch import ScratchFiles
 from .checkout import Checkout
-from .git import FETCH, GitError, Repository
+from .git import FETCH, FETCH_IN_CI, GitError, Repository
 from .moved_root import Move, move_since
 from .project import Project
 
@@ -30,14 +30,20 @@ class Revisions(ScratchFiles):
 
     def repository(self, purpose: str) -> Repository:
         if isinstance(self.project.repository, GitError):
-            raise NnperfError(f"{purpose} needs git's history: {self.project.repository}. Run it in a git clone.")
+            error = self.project.repository
+            raise NnperfError(f"{purpose} needs git's history: {error}. {error.fix or 'Run it in a git clone.'}")
         return self.project.repository
 
     def commit(self, revision: str, purpose: str) -> str:
         repository = self.repository(purpose)
         if commit := repository.resolve(revision):
             return commit
-        fix = FETCH if repository.is_shallow else "Check its name, or fetch it."
+        remote, _, branch = revision.partition("/")
+        if branch and remote in repository.remotes():  # A single-branch clone has no other, however deep it is.
+            command = f"git fetch {'--unshallow ' * repository.is_shallow}{remote} {branch}:refs/remotes/{revision}"
+            fix = f"Check its name, or fetch it with `{command}`. {FETCH_IN_CI}"
+        else:
+            fix = FETCH if repository.is_shallow else "Check its name, or fetch it."
         raise NnperfError(f"{purpose}: git knows no revision {revision!r}. {fix}")
 
     def _move_since(self, commit: str) -> Move | None:
@@ -70,4 +76,5 @@ class Revisions(ScratchFiles):
     def in_checkout(self, origin: Origin, checkout: Checkout) -> Origin:
         origin, changed = self.in_working_tree(origin), Path(self.new_path())
         changed.write_text(json.dumps(sorted(checkout.changed)))
-        return replace(origin, trees={**origin.trees, "own": str(checkout.top), "changed_file": str(changed)})
+        trees = {"own": str(checkout.top), "changed_file": str(changed), "read_only": [*map(str, checkout.read_only)]}
+        return replace(origin, trees={**origin.trees, **trees, "scratch": scratch.root()})

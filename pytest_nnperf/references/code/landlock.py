@@ -1,0 +1,67 @@
+"""Making paths read-only for a process and all that it starts, with Linux's Landlock. It needs no privileges."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import stat
+import struct
+import sys
+from collections.abc import Collection, Iterator
+from functools import cache
+from pathlib import Path
+
+# From linux/landlock.h and linux/prctl.h.
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_ASK_VERSION, _RULE_PATH_BENEATH, _PR_SET_NO_NEW_PRIVS = 1, 1, 38
+_WRITE_FILE, _TRUNCATE = 1 << 1, 1 << 14
+_CHANGE_FOLDER = sum(1 << bit for bit in range(4, 14))
+"""The rights to remove, make, link and rename entries."""
+_MIN_VERSION = 3
+"""That of Linux 6.2. Earlier ones cannot forbid `truncate`."""
+
+
+def _syscall(number: int, *arguments: int | bytes | None) -> int:
+    typed = (ctypes.c_long(each) if isinstance(each, int) else each for each in (number, *arguments))
+    result: int = ctypes.CDLL(None, use_errno=True).syscall(*typed)
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+@cache
+def is_available() -> bool:
+    with contextlib.suppress(OSError):
+        return sys.platform == "linux" and _syscall(_CREATE_RULESET, None, 0, _ASK_VERSION) >= _MIN_VERSION
+    return False
+
+
+def _all_but(paths: Collection[Path]) -> Iterator[Path]:
+    """The fewest files and folders that cover everything outside `paths`: whatever lies beside the way to each."""
+    ancestors = {parent for path in paths for parent in path.parents}
+    for folder in ancestors:
+        if not any(map(folder.is_relative_to, paths)):
+            with contextlib.suppress(OSError):
+                yield from (each for each in folder.iterdir() if each not in ancestors and each not in paths)
+
+
+def forbid_writes(paths: Collection[Path], exceptions: Collection[Path] = ()) -> None:
+    """From now on, this thread and its children cannot change anything under `paths`, which must hold no links.
+
+    Landlock can only allow, and a right covers a whole subtree. So the folders above `paths` take no new entries.
+    Raises OSError.
+    """
+    file_rights = _WRITE_FILE | _TRUNCATE
+    ruleset = _syscall(_CREATE_RULESET, struct.pack("Q", file_rights | _CHANGE_FOLDER), 8, 0)
+    try:
+        for path in (*_all_but(paths), *exceptions):
+            with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # It has gone, or is a socket.
+                descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+                stack.callback(os.close, descriptor)
+                rights = file_rights | (_CHANGE_FOLDER if stat.S_ISDIR(os.fstat(descriptor).st_mode) else 0)
+                _syscall(_ADD_RULE, ruleset, _RULE_PATH_BENEATH, struct.pack("=Qi", rights, descriptor), 0)
+        ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+        _syscall(_RESTRICT_SELF, ruleset, 0)
+    finally:
+        os.close(ruleset)
