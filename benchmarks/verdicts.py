@@ -73,11 +73,10 @@ def build(folder, name, variants):
     return truth
 
 
-def trial(folder, name, variant):
+def trial(folder, name, variant, settings):
     edit, _, tolerance, *_ = VARIANTS[variant]
-    found = gating.trial(
-        folder / f"{name}.{variant}.onnx", folder, f"test_gate.py::test_model[{name}]", {"latency": tolerance}
-    )
+    test = f"test_gate.py::test_model[{name}]"
+    found = gating.trial(folder / f"{name}.{variant}.onnx", folder, test, {"latency": tolerance}, **settings)
     return found | {"blamed": found["first"] == workloads.CULPRITS.get(edit)}
 
 
@@ -141,7 +140,7 @@ def report(trials, truth):
         print(f"| {name} | {latency * 1e3:.3g} ms | {sizes} | {' | '.join(times)} |")
 
 
-def run(folder, names, variants, scale, conditions):
+def run(folder, names, variants, scale, conditions, settings):
     truth_path = folder / "truth.json"
     truth = json.loads(truth_path.read_text()) if truth_path.exists() else {}
     truth |= {name: build(folder, name, variants) for name in names if list(truth.get(name, ())) != variants}
@@ -150,6 +149,7 @@ def run(folder, names, variants, scale, conditions):
     (folder / "test_peer.py").write_text(PEER_TEST.format(names=names))
     for earlier in ("baselines", ".benchmarks"):
         shutil.rmtree(folder / earlier, ignore_errors=True)
+    (folder / "pyproject.toml").write_text(f"[tool.nnperf]\nthreads = {settings['threads']}\n")
     pytest_in(folder, "test_gate.py", "--nnperf-update", "--nnperf-device=cpu").check_returncode()
     pytest_in(folder, "test_peer.py", "--benchmark-save=recorded").check_returncode()
     trials = []
@@ -160,7 +160,8 @@ def run(folder, names, variants, scale, conditions):
                 common = {"condition": condition, "variant": variant}
                 for name in names:
                     for _ in range(max(round(scale * (large if name == "resnet50" else small)), 1)):
-                        trials.append(common | {"tool": "nnperf", "model": name} | trial(folder, name, variant))
+                        found = trial(folder, name, variant, settings)
+                        trials.append(common | {"tool": "nnperf", "model": name} | found)
                         print(json.dumps(trials[-1]), file=sys.stderr, flush=True)
                 for _ in range(round(scale * {"unchanged": 5, "matmul+10": 2}.get(variant, 0))):
                     trials += [common | {"tool": "peer"} | each for each in peer_trials(folder, names, variant)]
@@ -173,6 +174,8 @@ def main():
     parser.add_argument("--models", default=",".join(workloads.MODELS))
     parser.add_argument("--edits", default=",".join(list(VARIANTS)[1:]))
     parser.add_argument("--conditions", default=",".join(load.CONDITIONS))
+    parser.add_argument("--max-time", default="30 s", help="a short one leaves only the rule for large slowdowns")
+    parser.add_argument("--threads", type=int, default=1, help="more than one is timed on the wall clock")
     parser.add_argument("--folder", type=Path, help="keeps the built models for another run")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -184,6 +187,7 @@ def main():
             ["unchanged", *arguments.edits.split(",")],
             arguments.scale,
             arguments.conditions.split(","),
+            {"max_time": arguments.max_time, "threads": arguments.threads},
         )
 
 

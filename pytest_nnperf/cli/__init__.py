@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import TextIO
 
 from ..core.errors import NnperfError
+from ..core.scratch import explaining_a_full_disk
 from ..report.tables import printable
 from .arguments import parser
 from .given import deliver
@@ -49,7 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     code = 2
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # Converters print, and the output may be JSON.
+        # Converters print, and the output may be JSON.
+        with contextlib.redirect_stdout(sys.stderr), explaining_a_full_disk():
             output, code = _command(arguments)(arguments)
         deliver(output, arguments)
     except NnperfError as error:

@@ -18,6 +18,8 @@ FAIL: Final = "fail"
 IMPROVED: Final = "improved"
 INCONCLUSIVE: Final = "inconclusive"
 MISSING: Final = "missing"
+UNMEASURED: Final = "unmeasured"
+"""A value of `fail_on`. It is no verdict: it selects the inconclusive checks that have `Check.unmeasured` set."""
 Outcome = Literal["passed", "failed", "skipped", "xfailed", "xpassed", "error"]
 
 
@@ -37,6 +39,14 @@ class Check:
     note: str = ""
     part: str = ""
     """The size of a sweep, or the phase of a generation, that it is about."""
+    unmeasured: str = ""
+    """Why the check could not see a change, such as "onnxruntime 1.20.1 -> 1.21.0". Empty if it could."""
+
+    @classmethod
+    def not_compared(cls, metric: str, reason: str, fix: str, current: float | None = None) -> Check:
+        """An inconclusive check with no ratio. `fix` is one or more sentences that say how to have it compared."""
+        note = f"{metric} was not compared: {reason}. {fix}".strip()
+        return cls(metric, "baseline", INCONCLUSIVE, current=current, note=note, unmeasured=reason)
 
     @property
     def is_latency(self) -> bool:
@@ -153,7 +163,11 @@ class Comparison:
 
     @property
     def failures(self) -> tuple[Check, ...]:
-        return tuple(check for check in self.checks if check.verdict in (FAIL, MISSING, *self.fail_on))
+        return tuple(
+            check
+            for check in self.checks
+            if check.verdict in (FAIL, MISSING, *self.fail_on) or (check.unmeasured and UNMEASURED in self.fail_on)
+        )
 
     @property
     def passed(self) -> bool:

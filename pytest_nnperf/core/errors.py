@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import difflib
+import os
+import traceback
 from collections.abc import Iterable
 
 _MOST_LISTED = 24  # A longer list of choices buries the message.
@@ -12,6 +14,19 @@ TOOK_THE_CPU = 'device="auto" took the CPU'
 
 class NnperfError(Exception):
     """A mistake in what was asked for. The message gives the cause and the fix."""
+
+
+class InternalError(NnperfError):
+    """An exception in this package's own code, while it handled a user's call."""
+
+    @classmethod
+    def of(cls, error: BaseException) -> InternalError:
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        return cls(
+            f"pytest-nnperf itself raised {type(error).__name__} in {last.name} "
+            f"({os.path.basename(last.filename)}:{last.lineno}): {brief(error).rstrip('.')}. "
+            "That is a fault in pytest-nnperf, and not in your code. Please report it."
+        )
 
 
 class NnperfWarning(UserWarning):

@@ -100,6 +100,7 @@ METRICS = {
         Metric("inputs", "inputs", Rule.MATCH),
         Metric("outputs", "outputs", Rule.MATCH),
         Metric("uncounted", "uncounted ops", Rule.MATCH),
+        Metric("against", "the merge base", Rule.MATCH),
     )
 }
 OF_PHASES = {"prefill": "first_token", "decode": "per_token"}

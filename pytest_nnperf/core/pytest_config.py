@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 _SECTIONS = {"pytest.ini": "pytest", ".pytest.ini": "pytest", "tox.ini": "pytest", "setup.cfg": "tool:pytest"}
-_CONFIG_FILES = ("pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
+_CONFIG_FILES = ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
 
 
 def _pytest_options(path: Path) -> Mapping[str, Any] | None:
@@ -20,7 +20,7 @@ def _pytest_options(path: Path) -> Mapping[str, Any] | None:
             import tomli
 
             data = tomli.loads(path.read_text("utf-8-sig"))
-            table = data.get("pytest", {}) if path.name == "pytest.toml" else data["tool"]["pytest"]
+            table = data.get("pytest", {}) if path.name.endswith("pytest.toml") else data["tool"]["pytest"]
             return dict(table.get("ini_options", table))
         parser = configparser.ConfigParser(interpolation=None)
         parser.read_string(path.read_text("utf-8-sig"))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from . import units
-from .cores import usable_cores
+from .cores import usable_core_count
 from .errors import NnperfError, suggest
 from .metrics import TOLERANCES
 from .parsers import (
@@ -91,8 +91,8 @@ class Settings:
     machine: str | None = _setting(None, TEXT, "label for machine-bound times (default: derived)")
     fail_on: tuple[str, ...] = _setting(
         (),
-        list_of(one_of("inconclusive", "improved", "stale", "accepted")),
-        "also fail on any of: inconclusive, improved, stale, accepted",
+        list_of(one_of("unmeasured", "inconclusive", "improved", "stale", "accepted")),
+        "also fail on any of: unmeasured, inconclusive, improved, stale, accepted",
     )
     allow_uncounted: tuple[str, ...] = _setting((), list_of(TEXT), "op types that may go without a count")
     conv_transpose: str = _setting(
@@ -164,7 +164,7 @@ class Settings:
 
     @property
     def thread_count(self) -> int:
-        return len(usable_cores()) if self.threads == "all" else self.threads
+        return usable_core_count() if self.threads == "all" else self.threads
 
     @property
     def runs_ops_in_parallel(self) -> bool:

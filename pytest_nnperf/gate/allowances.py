@@ -30,6 +30,11 @@ def _why_a_proxy_yields(check: Check, checks: Sequence[Check], old: Result, new:
     return None
 
 
+def _is_proxy_of_an_undecided_latency(check: Check, checks: Sequence[Check]) -> bool:
+    is_undecided = (each.metric == "latency" and each.verdict == INCONCLUSIVE and each.ratio for each in checks)
+    return check.metric == "elementwise_flops" and check.verdict == FAIL and any(is_undecided)
+
+
 def _why_it_follows_latency(check: Check, checks: Sequence[Check]) -> str | None:
     """A wide tolerance for latency would otherwise be void, since a slower typical call raises these too."""
     latency = next((each for each in checks if each.metric == "latency" and each.interval), None)
@@ -64,12 +69,15 @@ def allow(situation: Situation, checks: Sequence[Check], old: Result, new: Resul
     version = _format(situation)
 
     def allowed(check: Check) -> Check:
-        if situation.settings.names_tolerance(check.metric) or check.verdict in (PASS, MISSING):
+        if situation.settings.names_tolerance(check.metric) or check.verdict in (PASS, MISSING) or check.unmeasured:
             return check
         if METRICS[check.metric].since_format > version:
             return _as_a_note(check, situation)
         if check.verdict not in (FAIL, INCONCLUSIVE):
             return check
+        if _is_proxy_of_an_undecided_latency(check, checks):
+            note = "There are more elementwise FLOPs. That fails only if the model is slower, which is undecided."
+            return replace(check, verdict=INCONCLUSIVE, note=note)
         reason = _why_a_proxy_yields(check, checks, old, new) or _why_it_follows_latency(check, checks)
         return replace(check, verdict=PASS, note=reason) if reason else check
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from fractions import Fraction
 
 from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, PASS, Check, Verdict
-from ..core.metrics import BUDGETS, COUNTS, Budget, Rule
+from ..core.key_names import named_like
+from ..core.metrics import BUDGETS, COUNTS, METRICS, Budget, Rule
 from ..core.results import NO_FORMULA, Result, describe_tensors
 from ..core.settings import Settings
 from . import growth
@@ -53,7 +55,9 @@ def _uncounted_advice(op_types: Collection[str], result: Result) -> str:
 
 def inputs_check(old: Result, new: Result, *, by_name: bool = True) -> Check | None:
     """A failure if they differ, so that a smaller batch cannot hide a larger model."""
-    before, after = (describe_tensors(sorted(side.inputs, key=lambda each: each.name)) for side in (old, new))
+    old_inputs = named_like(old.inputs, new.inputs)
+    sides = old_inputs, named_like(new.inputs, old_inputs)
+    before, after = (describe_tensors(sorted(side, key=lambda each: each.name)) for side in sides)
     unnamed = (Counter((each.dtype, each.shape) for each in side.inputs) for side in (old, new))
     if before == after or (not by_name and next(unnamed) == next(unnamed)):
         return None
@@ -88,6 +92,13 @@ def against_reference(old: Result, new: Result, settings: Settings, ungated: Map
             Check("uncounted", "baseline", FAIL, was.total(), now.total(), note=_uncounted_advice(now - was, new))
         )
     return checks
+
+
+def not_compared(check: Check, reason: str) -> Check:
+    """For counts that were taken by different rules. One that agrees with its baseline still passes."""
+    if check.verdict == PASS or METRICS[check.metric].rule is not Rule.EXACT:
+        return check
+    return replace(Check.not_compared(check.metric, reason, "Update the baseline."), current=check.current)
 
 
 def budget_check(budget: Budget, current: float, fault: str = "") -> Check:

@@ -16,7 +16,7 @@ from .allowances import allow
 from .diff.changes import op_diff
 from .evidence import Evidence
 from .notes import notes
-from .plan import Parity, Plan, Situation
+from .plan import Latency, Parity, Plan, Situation
 
 
 def judge(situation: Situation, plan: Plan, evidence: Evidence) -> Comparison:
@@ -49,6 +49,9 @@ def measured_budgets(situation: Situation, attempts: Sequence[Samples]) -> list[
 def _measured_checks(situation: Situation, plan: Plan, evidence: Evidence) -> Iterator[Check]:
     if unreplayed := times.unreplayed_check(situation, plan, evidence):
         yield unreplayed
+    old = situation.recorded_side
+    if isinstance(old, NoOldCode) and plan.latency is Latency.NOT_WANTED and situation.wants("peak_rss_bytes"):
+        yield Check.not_compared("peak_rss_bytes", "the old code cannot be run", old.message)
     if evidence.replay:
         yield from times.replayed_checks(situation, plan, evidence.replay)
     if drift := times.drift_check(situation, plan, evidence.replay, evidence.undisturbed_s):
@@ -60,7 +63,7 @@ def _measured_checks(situation: Situation, plan: Plan, evidence: Evidence) -> It
         yield starts.finite_check(_recorded_finite(situation, evidence), finite)
     if plan.parity is Parity.SAME_CODE:
         yield Check("parity", "baseline", PASS)
-    elif plan.parity is Parity.NO_OLD_VALUES and isinstance(old := situation.recorded_side, NoOldCode):
+    elif plan.parity is Parity.NO_OLD_VALUES and isinstance(old, NoOldCode):
         yield Check("parity", "baseline", MISSING, note=old.message)
     elif plan.parity is Parity.NO_OLD_VALUES:
         note = (

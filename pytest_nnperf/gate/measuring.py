@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 from ..core.checks import FAIL, PASS
 from ..core.errors import NnperfError
@@ -19,7 +21,7 @@ from ..measure.timing import Samples
 from ..measure.worker import start_worker
 from ..references.kinds import SameCode
 from ..subjects.base import RunnerError, Side
-from . import parity, starts, times
+from . import parity, starts, statistics, times
 from .diff.changes import blames_unedited
 from .evidence import Errors, Evidence
 from .judge import measured_budgets
@@ -34,6 +36,8 @@ _MOST_PROFILES, _MOST_PROFILES_OF_A_CALL = 4, 2
 
 def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progress: Progress) -> Evidence:
     evidence = Evidence(new.counts, situation.old_counts)
+    for side in filter(None, (new, old)) if situation.timed else ():
+        side.subject.check_repeatable()
     if old and plan.parity is Parity.COMPARED:
         # Old code draws its weights in a seeded worker, so the new code must too.
         partner = new.apart() if old.subject.program.is_single_use else new
@@ -50,7 +54,8 @@ def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progre
 
         evidence = replace(evidence, starts=start_until(old, new.apart(), is_clear, progress))
     if old and set(plan.paired) - set(starts.METRIC_NAMES):
-        replay = paired.replay(old, new.apart(), lambda found: times.is_settled(plan, found), progress)
+        large = statistics.large_ratio(plan.paired.get("latency", math.inf))
+        replay = paired.replay(old, new.apart(), partial(times.is_settled, plan), progress, large)
         evidence = replace(evidence, replay=replay, old=replace(old.counts, timing=replay.old.timing()))
     evidence = _with_own_times(situation, plan, evidence, new, progress)
     new = new._replace(counts=evidence.new)

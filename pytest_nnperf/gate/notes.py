@@ -8,7 +8,7 @@ from ..core.checks import IMPROVED, Check, OpChange
 from ..core.metrics import METRICS, Rule
 from ..core.results import Result
 from ..core.units import format_bytes, plural, some_of
-from ..references.kinds import NoOldCode, NoTwin, Other, Recorded
+from ..references.kinds import NoTwin, Other, Recorded
 from .evidence import Evidence
 from .plan import Drift, Latency, Parity, Plan, Situation
 from .times import FIXES_FOR_NO_TWIN
@@ -69,19 +69,16 @@ def _of_the_baseline(situation: Situation, plan: Plan, evidence: Evidence) -> It
     yield from reference.notes if isinstance(reference, Other | Recorded) else ()
     if not isinstance(reference, Recorded):
         return
-    if isinstance(reference.old, NoOldCode) and plan.latency is Latency.NOT_WANTED:
-        yield f"Resident memory was not compared. {reference.old.message}"
     if plan.latency is Latency.NOT_COMPARABLE:
         yield f"Latency was not compared, because the {plan.exact_checks[0].metric} differ."
     if plan.stored and plan.stored.runtime != situation.runtime and new.profile:
         yield from _kernel_changes(plan.stored.kernels, new.profile.kernels)
     elif situation.settings.baseline_python and old and old.profile and new.profile:
         yield from _kernel_changes(old.profile.kernels, new.profile.kernels)
-    if plan.latency is Latency.BY_STORED_TIME and isinstance(reference.old, NoTwin):
-        instead = "drift" if plan.drift is Drift.COMPARED else "nothing"
+    if plan.latency is Latency.BY_STORED_TIME and plan.drift is Drift.COMPARED and isinstance(reference.old, NoTwin):
         yield (
             f"Nothing was replayed, as there is no proven twin: {reference.old.reason}. From this machine's "
-            f"stored time, {instead} is checked in its place. For a paired verdict, {FIXES_FOR_NO_TWIN}."
+            f"stored time, drift is checked in its place. For a paired verdict, {FIXES_FOR_NO_TWIN}."
         )
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..core.checks import FAIL, INCONCLUSIVE, PASS, Check, OpChange
+from ..core.checks import FAIL, PASS, Check, OpChange
 from ..core.results import Op, Result
 from ..core.units import format_shape, plural
 from ..measure.closeness import OutputPair
@@ -55,12 +55,10 @@ def check(limits: Mapping[str, float], outputs: Sequence[OutputPair]) -> Check:
     readings = [reading for pair in outputs if pair.old_shape is not None for reading in _readings(limits, pair)]
     broken = [reading for reading in readings if not reading.holds]
     if not broken and (unread := [pair.name for pair in outputs if pair.old_shape is None]):
-        note = f"Parity cannot read the type of {', '.join(unread)}. Leave it out with outputs=, or cast it."
-        return Check("parity", "baseline", INCONCLUSIVE, note=note)
+        reason = f"the type of {', '.join(unread)} cannot be read"
+        return Check.not_compared("parity", reason, "Leave it out with outputs=, or cast it.")
     if not readings:
-        return Check(
-            "parity", "baseline", INCONCLUSIVE, note="Parity has nothing to compare: the call returns no values."
-        )
+        return Check.not_compared("parity", "the call returns no values", "Return them from it.")
     shown = broken or readings
     note = f"Against the old model, {'; '.join(reading.text for reading in shown[:4])}."
     return Check("parity", "baseline", FAIL if broken else PASS, shown[0].limit, shown[0].value, note=note)

@@ -38,6 +38,10 @@ class Situation:
     def budget(self, metric: str) -> Budget | None:
         return next((each for each in self.budgets if each.metric.name == metric), None)
 
+    def wants(self, metric: str) -> bool:
+        """Whether the metric's check is on."""
+        return self.settings.tolerance[metric] is not None
+
     @property
     def old_counts(self) -> Result | None:
         return self.reference.counts if isinstance(self.reference, Other | Recorded) else None
@@ -160,7 +164,10 @@ def _has_measured_budget(situation: Situation) -> bool:
 def _only_glances(situation: Situation, planned: Plan) -> bool:
     settings = situation.settings
     is_judged = (
-        planned.latency is not Latency.UNCHANGED or planned.drift is Drift.COMPARED or _has_measured_budget(situation)
+        planned.latency is not Latency.UNCHANGED
+        or planned.drift is Drift.COMPARED
+        or planned.checks_finite
+        or _has_measured_budget(situation)
     )
     is_asked_for = settings.runs or settings.warmup is not None or settings.delay
     is_kept = situation.is_updating or situation.is_reported
@@ -238,6 +245,8 @@ def _against_baseline(situation: Situation, recorded: Recorded) -> Plan:
     found = counts.inputs_check(recorded.counts, situation.counts), _outputs_check(situation, baseline)
     mismatches = [check for check in found if check]
     checks = (*mismatches, *counts.against_reference(recorded.counts, situation.counts, settings, recorded.ungated))
+    if recorded.not_comparable:
+        checks = tuple(counts.not_compared(check, recorded.not_comparable) for check in checks)
     if mismatches:
         return Plan(checks, Latency.NOT_COMPARABLE)
     stored = baseline.times.get(situation.machine)
@@ -257,7 +266,8 @@ def _against_baseline(situation: Situation, recorded: Recorded) -> Plan:
         twin_factors=baseline.twin_factors if old_side is OldSide.REFERENCE else {},
         drift=_drift(situation, baseline, stored, latency),
         stored=stored,
-        checks_finite=settings.tolerance["finite"] is not None and not is_unchanged,
+        checks_finite=settings.tolerance["finite"] is not None
+        and not (is_unchanged and baseline.runtime == situation.runtime),
         parity=Parity.NO_OLD_VALUES if parity is Parity.COMPARED and old_side is OldSide.NOTHING else parity,
         profiles_old_side=is_edited or runs_differently,
     )
@@ -272,7 +282,7 @@ def _parity(settings: Settings, recorded: Recorded) -> Parity:
 
 
 def _is_unchanged(situation: Situation, baseline: Baseline) -> bool:
-    """Both sides of a call run on today's packages, so its runtime makes no difference between them."""
+    """Whether a replay would run the same thing twice. Without `baseline_python`, both get today's runtime."""
     assert situation.identity
     if isinstance(situation.recorded_side, SameCode):
         return situation.old_settings.running() == situation.settings.running()
@@ -280,7 +290,6 @@ def _is_unchanged(situation: Situation, baseline: Baseline) -> bool:
         situation.has_recorded_weights
         and baseline.inputs_sha256 == situation.identity.inputs_sha256
         and situation.old_settings.running() == situation.settings.running()
-        and baseline.runtime == situation.runtime
         and not situation.settings.baseline_python
     )
 

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..core.scratch import explaining_a_full_disk
 from ..core.settings import Settings
 from ..measure.worker import start_worker
 from ..subjects.base import Whole
@@ -15,5 +16,5 @@ from ..subjects.loading import Loader
 
 @contextlib.contextmanager
 def open_whole(given: Given, settings: Settings, root: Path) -> Iterator[Whole]:
-    with Loader(settings, root, start_worker) as loader:
+    with explaining_a_full_disk(), Loader(settings, root, start_worker) as loader:
         yield loader.load(given)

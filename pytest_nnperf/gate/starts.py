@@ -63,5 +63,6 @@ def rss_budget_check(budget: Budget, attempts: Sequence[Samples]) -> Check:
     figures = [each.peak_rss_bytes for each in attempts if each.peak_rss_bytes is not None]
     if figures:
         return counts.budget_check(budget, min(figures))
-    note = "Resident memory can be measured only on Linux, and in a worker process."
-    return replace(counts.budget_check(budget, 0), verdict=INCONCLUSIVE, current=None, ratio=None, note=note)
+    reason = "resident memory can be measured only on Linux, and in a worker process"
+    check = Check.not_compared(budget.marker, reason, "Run the test on Linux.")
+    return replace(check, metric=budget.metric.name, kind="budget", baseline=budget.limit)

@@ -14,6 +14,8 @@ _ROUNDS_FOR_A_GAIN = 20
 """A pass that looks like an improvement is given this many rounds to show it."""
 _ROUNDS_IN_NOISE, _CLEAR_SPREADS = 16, 4
 """If rounds differ by more than the tolerance, a change of under so many times their spread is given more of them."""
+_LARGE_RATIO, _LARGEST_PROCESS_EFFECT = 2.0, 1.5
+"""Identical code has differed between two processes by a factor of 1.5, and never by 2."""
 _TRIM = 0.2
 _CHANCE_OF_SIGNS = 1e-4
 _T_975 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
@@ -92,6 +94,30 @@ def _is_confirmed(log_ratios: Sequence[float], change: Verdict, tolerance: float
     typical = statistics.fmean if of_rare_calls else statistics.median
     ratios = (math.exp(typical(part)) for part in (earlier, fresh))
     return all(points_to(ratio, tolerance) == change for ratio in ratios)
+
+
+def large_ratio(tolerance: float) -> float:
+    """The ratio that noise cannot explain: 2, or more if the tolerance is wide."""
+    return max(_LARGE_RATIO, _LARGEST_PROCESS_EFFECT * (1 + tolerance))
+
+
+def large_rounds(log_ratios: Sequence[float], tolerance: float) -> int:
+    """How many rounds found the new side slower by more than `large_ratio`."""
+    return sum(each > math.log(large_ratio(tolerance)) for each in log_ratios)
+
+
+def is_large_slowdown(log_ratios: Sequence[float], tolerance: float) -> bool:
+    """Whether at least two rounds, and at least two thirds of all rounds, are beyond `large_ratio`."""
+    large = large_rounds(log_ratios, tolerance)
+    return large >= 2 and 3 * large >= 2 * len(log_ratios)
+
+
+def decide_latency(log_ratios: Sequence[float], lowest_log_ratios: Sequence[float], tolerance: float) -> Decision:
+    """As `decide`, except that two rounds are enough for a large slowdown. That must show in `lowest_log_ratios`."""
+    decision = decide(log_ratios, tolerance)
+    if decision.verdict == INCONCLUSIVE and is_large_slowdown(lowest_log_ratios, tolerance):
+        return Decision(FAIL, decision.estimate, len(log_ratios) >= _ROUNDS_IN_NOISE)
+    return decision
 
 
 def decide(log_ratios: Sequence[float], tolerance: float, *, of_rare_calls: bool = False) -> Decision:

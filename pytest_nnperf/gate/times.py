@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from ..core.checks import IMPROVED, INCONCLUSIVE, MISSING, PASS, Check
+from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check
 from ..core.metrics import Budget
 from ..core.results import describe_runtime
 from ..core.units import format_seconds, plural
@@ -36,7 +36,9 @@ def _decide_mean(replay: Replay, tolerance: float) -> Decision:
 def decisions(plan: Plan, replay: Replay) -> dict[str, Decision]:
     found = {}
     if "latency" in plan.paired:
-        found["latency"] = statistics.decide(replay.log_ratios, plan.paired["latency"])
+        found["latency"] = statistics.decide_latency(
+            replay.log_ratios, replay.lowest_log_ratios, plan.paired["latency"]
+        )
     if "mean_latency" in plan.paired:
         found["mean_latency"] = _decide_mean(replay, plan.paired["mean_latency"])
     return found
@@ -54,11 +56,18 @@ def replayed_checks(situation: Situation, plan: Plan, replay: Replay) -> list[Ch
         current = replay.new.median_s if metric == "latency" else fmean(run.wall_s for run in replay.new.runs)
         advice = _advice(found.rounds, situation.settings.max_time, replay.new.median_s)
         notes = [advice] if verdict == INCONCLUSIVE else []
+        tolerance = plan.paired[metric]
+        if metric == "latency" and verdict == FAIL and found.low <= 1 + tolerance:
+            notes.append(
+                f"The new side took over {statistics.large_ratio(tolerance):g} times as long in "
+                f"{statistics.large_rounds(replay.lowest_log_ratios, tolerance)} of {found.rounds} rounds, which fails "
+                "however wide the interval is."
+            )
         if not checks:
             notes += _remarks(replay)
         interval = (found.low, found.high) if math.isfinite(found.high) else None
         old = current / found.ratio  # Derived, so that the row agrees with itself.
-        tolerance, note = plan.paired[metric], " ".join(notes)
+        note = " ".join(notes)
         checks.append(Check(metric, "baseline", verdict, old, current, found.ratio, tolerance, interval, note))
     return checks
 
@@ -97,18 +106,43 @@ def _remarks(replay: Replay) -> list[str]:
     return remarks
 
 
+def _upgrade(situation: Situation) -> str:
+    """The change of runtime since the baseline, such as "onnxruntime 1.20.1 -> 1.21.0"."""
+    assert situation.baseline
+    then, now = describe_runtime(situation.baseline.runtime), describe_runtime(situation.runtime)
+    return f"{then} -> {now.removeprefix(then.rpartition(' ')[0]).strip()}"
+
+
+def _fix_for_an_upgrade(situation: Situation) -> str:
+    assert situation.baseline
+    fix = "Record" if situation.baseline.code else "Use --nnperf-baseline-python, or record"
+    return f"No time is stored for this machine. {fix} on this machine before upgrading."
+
+
+def _unchanged_check(situation: Situation, plan: Plan, current: float | None) -> Check:
+    """The latency check of a subject that is the recorded one. It has no ratio, since nothing was compared."""
+    old = situation.recorded_side
+    if isinstance(old, SameCode) and old.untimed:
+        return Check.not_compared("latency", old.untimed, "Record it again.", current)
+    if plan.drift is Drift.NO_STORED_TIME:
+        return Check.not_compared("latency", _upgrade(situation), _fix_for_an_upgrade(situation), current)
+    if isinstance(old, SameCode):
+        note = "None of the project's files that the test imports or reads has changed, so there was no replay."
+    else:
+        note = "The model, its inputs and its settings are unchanged, so there was no replay."
+    tolerance = situation.settings.tolerance["latency"]
+    return Check("latency", "baseline", PASS, None, current, None, tolerance, note=note)
+
+
 def unreplayed_check(situation: Situation, plan: Plan, evidence: Evidence) -> Check | None:
     """The latency check where there was no replay."""
     old = situation.recorded_side
     current = evidence.new.timing.median_s if evidence.new.timing else None
     if plan.latency is Latency.UNCHANGED:
-        note = "The model, its inputs, its settings and the runtime are unchanged, so there was no replay."
-        if isinstance(old, SameCode):
-            note = "None of the project's files that the test imports or reads has changed, so there was no replay."
-            note = f"{note} {old.untimed}".strip()
-        return Check(
-            "latency", "baseline", PASS, current, current, 1.0, situation.settings.tolerance["latency"], note=note
-        )
+        return _unchanged_check(situation, plan, current)
+    if plan.latency is Latency.BY_STORED_TIME and plan.drift is Drift.NOT_WANTED:
+        fix = f"Turn drift on, or {FIXES_FOR_NO_TWIN}."
+        return Check.not_compared("latency", "there is no twin, and drift is off", fix, current)
     if isinstance(old, Damaged | NoOldCode) and plan.latency is Latency.OLD_SIDE_MISSING:
         return Check("latency", "baseline", MISSING, note=old.message)
     if isinstance(old, NoTwin) and plan.latency in (Latency.SAME_MODEL, Latency.NO_OLD_TIME):
@@ -124,13 +158,7 @@ def unreplayed_check(situation: Situation, plan: Plan, evidence: Evidence) -> Ch
 def drift_check(situation: Situation, plan: Plan, replay: Replay | None, undisturbed_s: float | None) -> Check | None:
     tolerance, stored = situation.settings.tolerance["drift"], plan.stored
     if plan.drift is Drift.NO_STORED_TIME:
-        assert situation.baseline
-        fix = "Record" if situation.baseline.code else "Use --nnperf-baseline-python, or record"
-        note = (
-            f"Recorded on {describe_runtime(situation.baseline.runtime)} and now on {situation.runtime}, with no time "
-            f"stored for this machine, so the upgrade was not checked. {fix} on this machine before upgrading."
-        )
-        return Check("drift", "baseline", INCONCLUSIVE, note=note)
+        return Check.not_compared("drift", _upgrade(situation), _fix_for_an_upgrade(situation))
     if plan.drift is Drift.NOT_WANTED:
         return None
     assert stored and undisturbed_s is not None and tolerance is not None

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..core.checks import MISSING, PASS, Comparison
+from ..core.key_names import holds_keys
 from ..core.metrics import COUNTS
 from ..core.results import describe_runtime
 from ..core.units import format_change, plural, some_of
@@ -96,7 +97,9 @@ def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:
         reasons.append(f"moved from {reference.moved_from or old.test}")
     if reference.dropped:
         reasons.append(f"no longer {some_of(reference.dropped)}")
-    if not _is_same_model(old, new):
+    if holds_keys(old.counts.inputs, new.counts.inputs) or holds_keys(old.counts.outputs, new.counts.outputs):
+        reasons.append("the keys of dicts that hold data are no longer stored")
+    elif not _is_same_model(old, new):
         changes = len(comparison.op_diff)
         reasons.append(f"{plural(changes, 'op')} changed" if changes else "the graph changed")
     elif any(check.metric != "drift" and check.moved for check in comparison.checks):
@@ -134,10 +137,12 @@ def what_moved(comparison: Comparison) -> list[str]:
     count_names, told = {metric.name for metric in COUNTS}, []
     for check in (each for each in comparison.checks if each.kind == "baseline"):
         is_recounted = check.metric in count_names and check.verdict != MISSING and check.ratio != 1
+        is_recounted &= not check.unmeasured
         if check.moved or is_recounted or (check.is_latency and check.interval):
             told.append(f"{check.metric} {format_change(check.ratio, check.interval) if check.ratio else 'changed'}")
     latency = next((each for each in comparison.checks if (each.metric, each.kind) == ("latency", "baseline")), None)
-    if comparison.reference and not (latency and (latency.interval or latency.ratio == 1 or latency.moved)):
+    is_unchanged = latency and latency.verdict == PASS and latency.tolerance is not None and not latency.ratio
+    if comparison.reference and not (is_unchanged or (latency and (latency.interval or latency.moved))):
         told.append(
             f"latency {format_change(latency.ratio)}, from one round"
             if latency and latency.ratio

@@ -60,18 +60,31 @@ def _other_models(slot: Slot, measured: Sequence[str | None], shelf: Shelf) -> l
     return [each for each in ours if each.name != slot.name and is_used(each.name)]
 
 
+def _paths_of(slot: Slot, new: Side, shelf: Shelf) -> Iterator[Path]:
+    """Where the test's baseline is, and where it lies under an earlier name, in the working tree or in HEAD."""
+    yield slot.path
+    if not slot.path.exists() and len(unmoved := recorded.before_a_move(slot, new, shelf)) == 1:
+        yield from unmoved
+    revisions = shelf.revisions(slot.root)
+    committed = baselines_at(revisions, revisions.commit("HEAD", _PURPOSE), slot.folder)
+    if all(each.path != slot.path for each in committed):
+        orphans = (each for each in committed if slot.is_gone(each.test))
+        found = moves.likeliest(slot.listed(new), orphans, moves.WorkingTree(revisions.project, slot.root))
+        yield from [found[0].path] if len(found) == 1 else []
+
+
 def _stored_at(commit: str, slot: Slot, new: Side, measured: Sequence[str | None], shelf: Shelf) -> Stored | None:
     """Raises ValueError if there is one, and it cannot be used."""
     revisions = shelf.revisions(slot.root)
     project, repository = revisions.project, revisions.repository(_PURPOSE)
-    path, then = project.relative(slot.path), revisions.path_at(commit, slot.path)
-    if path is None or then is None:
+    if project.relative(slot.path) is None:
         return None
-    if found := stored.in_commit(repository, commit, then):
-        return found
-    renamed = path_before_renames(repository, path, "HEAD", commit, revisions.root)
-    if renamed and (found := stored.in_commit(repository, commit, renamed)):
-        return found
+    for path in _paths_of(slot, new, shelf):
+        if found := stored.in_commit(repository, commit, revisions.path_at(commit, path) or ""):
+            return found
+        renamed = path_before_renames(repository, project.relative(path) or "", "HEAD", commit, revisions.root)
+        if renamed and (found := stored.in_commit(repository, commit, renamed)):
+            return found
     wanted, olds = slot.listed(new), baselines_at(revisions, commit, slot.folder)
     only = moves.only_model(wanted, olds, [wanted, *_other_models(slot, measured, shelf)])
     if only and only.name not in measured:
@@ -109,6 +122,11 @@ def find(
     lacking = Found(replace(base, is_new=True, note="") if old or not base.note else base)
     if not (file and revisions.repository(_PURPOSE).object_at(base.commit, file)):
         return lacking
+    if not old:
+        (source,) = revisions.repository(_PURPOSE).read([f"{base.commit}:{file}"])
+        if not moves.is_defined(test, source):
+            earlier = moves.earlier_names(test, source, (slot.root / test.partition("::")[0]).read_bytes())
+            test = earlier[0] if len(earlier) == 1 else test
     # Only a first call can go without a name. Where the test has baselines, they have told what became of that one.
     may_be_newly_named = not (old or measured or name is None) and all(
         each.test != test for each in baselines_at(revisions, base.commit, slot.folder)
@@ -124,8 +142,9 @@ def find(
                 break
             if NO_SUCH_CALL in str(error):
                 continue
-            return Found(replace(base, note=f"It was not compared with {revision}. {error}"))
-        base = replace(base, test=test, note=base.note if then == name else moves.note(revision, test))
+            return Found(replace(base, note=str(error)))
+        renamed = moves.note(revision, test)
+        base = replace(base, test=test, note=base.note if old or (test, then) == (slot.test, name) else renamed)
         return Found(base, Other.for_parts(olds, new, is_revision=True, notes=tuple(checkout.notes)))
     return lacking
 
@@ -138,6 +157,19 @@ def accepted(own: Comparison | None, base: Base) -> tuple[Check, ...]:
     failing = {(check.metric, check.part) for check in own.failures if check.kind == "baseline"} if own else set()
     checks = base.comparison.checks if base.comparison else ()
     return tuple(check for check in checks if check.verdict == FAIL and (check.metric, check.part) not in failing)
+
+
+def with_gaps_of(own: Comparison, base: Base) -> Comparison:
+    """Adds an unmeasured check if the merge base was not compared, since a regression may have been accepted since."""
+    told = {check.note for check in own.checks}
+    if base.comparison:
+        gaps = [each.note for each in base.comparison.checks if each.unmeasured or each.verdict == MISSING]
+    else:
+        gaps = [] if base.is_new else [base.note]
+    if not (gaps := [gap for gap in dict.fromkeys(gaps) if gap and gap not in told]):
+        return own
+    reason = f"the test cannot be measured at {base.revision}"
+    return replace(own, checks=(*own.checks, Check.not_compared("against", reason, " ".join(gaps))))
 
 
 def with_parity_of(own: Comparison, base: Base) -> Comparison:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import PurePosixPath
 
 from ..core.checks import FAIL, INCONCLUSIVE, Comparison
 from ..core.errors import NnperfError
 from ..core.progress import Progress
 from ..references import moves, stored
-from ..references.baseline import naming
 from ..references.baseline.document import Baseline
 from ..references.code.git import FETCH, Commit, GitError
+from ..references.recorded import Slot
 from ..report.culprit import Culprit, Step
-from ..subjects.base import RunnerError, Whole
+from ..subjects.base import RunnerError, Side, Whole
 from ..subjects.call.hosted import FIRST_CALL, NO_SUCH_TEST
 from .place import Place
 from .sides import Sides, judge
@@ -100,13 +101,26 @@ class Search:
         return step is None or bool(step.comparison and not step.fails)
 
 
-def _names(place: Place, test: str, name: str | None, bad: str, good: str) -> list[str]:
-    """Its baseline, if it has one, tells what the test was called before."""
-    repository, names = place.revisions.repository(_PURPOSE), [test]
+def _names(place: Place, slot: Slot, new: Side, bad: str, good: str) -> list[str]:
+    """The names that the test has had, newest first. Its baseline tells them, and so does its code."""
+    repository, root, names = place.revisions.repository(_PURPOSE), place.revisions.root, [slot.test]
+
+    def source(commit: str, test: str) -> bytes | None:
+        return repository.read([f"{commit}:{PurePosixPath(root, test.partition('::')[0])}"])[0]
+
     with contextlib.suppress(NnperfError, GitError):
-        path = f"{place.folder}/{naming.relative_path(test, name)}".removeprefix("./")
-        for version in versions(repository, path, bad, good, place.revisions.root):
-            names += [each.test for each in (version.baseline, version.before) if isinstance(each, Baseline)]
+        listed = list(stored.listed_in(repository, bad, place.folder))
+        found = [each for each in listed if each.test == slot.test and slot.name in (None, each.name)][:1]
+        if not found:  # It was renamed, and its baseline was not.
+            orphans = (each for each in listed if not moves.is_defined(each.test, source(bad, each.test)))
+            found = moves.likeliest(slot.listed(new), orphans, moves.TwoCommits(repository, root, good, bad))
+        for baseline in found if len(found) == 1 else ():
+            names.append(baseline.test)
+            for version in versions(repository, baseline.path.relative_to(repository.top).as_posix(), bad, good, root):
+                names += [each.test for each in (version.baseline, version.before) if isinstance(each, Baseline)]
+        file = str(PurePosixPath(root, slot.test.partition("::")[0]))
+        for before in repository.read([each.before for each in repository.changes_to(file, bad, good) if each.before]):
+            names += moves.earlier_names(slot.test, before, source(bad, slot.test))
     return list(dict.fromkeys(names))
 
 
@@ -133,7 +147,7 @@ def bisect(place: Place, name: str | None, good: str, bad: str, progress: Progre
             FETCH if repository.is_shallow and start != end else "Name an earlier commit of the same branch as --good."
         )
         raise NnperfError(f"{good} does not come before {bad}. {fix}")
-    names, sides, opened = _names(place, test, name, end.id, start.id), Sides(place), dict[Commit, Whole]()
+    names, sides, opened = [test], Sides(place), dict[Commit, Whole]()
 
     def side_at(commit: Commit) -> Whole:
         if commit not in opened:
@@ -155,6 +169,8 @@ def bisect(place: Place, name: str | None, good: str, bad: str, progress: Progre
         if NO_SUCH_TEST not in str(error):
             raise
         raise NnperfError(f"{error} {_how_to_name(place, test, end.id)}") from None
+    slot = Slot(place.root, place.root / place.settings.baseline_dir, test, name)
+    names[:] = _names(place, slot, side_at(end).main, end.id, start.id)
     side_at(start)
     search = Search(start, compare, between, lambda commit: repository.commits("-1", commit.parents[0])[0])
     step = search.look_at(end)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..core.checks import Base, Comparison, Record
+from ..core.checks import Base, Check, Comparison, Record
 from ..core.errors import NnperfError
 from ..core.progress import Progress
 from ..gate.parts import combined
@@ -28,7 +28,7 @@ _PURPOSE = "nnperf diff"
 
 def _compare(place: Place, sides: dict[str, Stored], timed: bool, progress: Progress) -> Comparison:
     """`sides` has the old one and the new one, by what to call them."""
-    settings, note = replace(place.settings, parity={}), ""
+    settings, gaps = replace(place.settings, parity={}), list[Check]()
     before, after = ({part.part: part for part in each.baseline.every_part} for each in sides.values())
     baselines = {part: (before[part], after[part]) for part in before.keys() & after.keys()} if timed else {}
     if timed:
@@ -38,7 +38,8 @@ def _compare(place: Place, sides: dict[str, Stored], timed: bool, progress: Prog
             new_side, old_side = (opened.of_baseline(each, label) for label, each in reversed(sides.items()))
             return judge(old_side, new_side, progress, None if are_calls else baselines)
         except NnperfError as error:
-            note = f"Only counts were compared: {str(error).splitlines()[0].rstrip('.')}."
+            reason = str(error).splitlines()[0].rstrip(".")
+            gaps.append(Check.not_compared("latency", reason, "Only counts were compared."))
     olds, news = (
         {part.part: replace(part.counts, model=label) for part in each.baseline.every_part}
         for label, each in sides.items()
@@ -55,7 +56,7 @@ def _compare(place: Place, sides: dict[str, Stored], timed: bool, progress: Prog
         Situation(counts, settings, old, timed=False) for counts, old in zip(news.values(), references, strict=True)
     )
     comparison = combined(whole, [check(situation, None).comparison for situation in situations])
-    return replace(comparison, notes=(*comparison.notes, *filter(None, [note])))
+    return replace(comparison, checks=(*comparison.checks, *gaps))
 
 
 def of_files(place: Place, old: Path, new: Path, timed: bool, progress: Progress) -> Comparison:

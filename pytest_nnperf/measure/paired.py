@@ -38,6 +38,9 @@ _ROUNDS_OPENED_FREE = 8
 _CROWDED_WAIT_SHARE = 0.25
 """Threads that wait for a core for this share of a round are timing the scheduler."""
 _CROWDED_ROUNDS = 2
+_CROWDING_FACTOR = 4
+"""In crowded rounds, identical code has differed by a factor of 5, where a large slowdown is one of 2."""
+_ROUNDS_FOR_A_LARGE_SLOWDOWN = 3
 
 
 class Round(NamedTuple):
@@ -45,6 +48,8 @@ class Round(NamedTuple):
     """Of the new side's typical time to the old side's."""
     mean_log_ratio: float = 0.0
     is_crowded: bool = False
+    excess: float = 0.0
+    """How much of `log_ratio` may be due to other programs. Only the wall clock has any."""
 
 
 @dataclass
@@ -66,6 +71,11 @@ class Replay:
     @property
     def log_ratios(self) -> list[float]:
         return [each.log_ratio for each in self.rounds]
+
+    @property
+    def lowest_log_ratios(self) -> list[float]:
+        """Each round's, without the part that other programs may have caused."""
+        return [each.log_ratio - each.excess for each in self.rounds]
 
     @property
     def mean_log_ratios(self) -> list[float]:
@@ -192,7 +202,10 @@ class _Rounds(contextlib.ExitStack):
         visits_s = time.perf_counter() - started
         is_crowded = self._waited_s() - waited_s > _CROWDED_WAIT_SHARE * visits_s
         typical = math.log(mean_ratio) if self._steps > 1 else _middle_mean(ratios)  # Every step counts.
-        self.replay.rounds.append(Round(typical, math.log(mean_ratio), is_crowded))
+        excess = math.log(_CROWDING_FACTOR) if is_crowded else 0.0
+        if self._clock is Clock.WALL:  # Waiting only adds time, so each side's fastest call is its least disturbed.
+            excess += max(typical - math.log(self._typical_s([min(all_new)]) / self._typical_s([min(all_old)])), 0.0)
+        self.replay.rounds.append(Round(typical, math.log(mean_ratio), is_crowded, excess))
         timing.time_transfers(self._sides[1].subject, new.runner, new.samples)
         return visits_s if self._keeps_runners() else visits_s + self.opening_s
 
@@ -217,12 +230,24 @@ def _can_use_one_thread(old: Side, new: Side) -> bool:
     return len(threads) == 1 and threads != {1} and timing.clock_for(*single) is Clock.CPU
 
 
-def replay(old: Side, new: Side, is_settled: Callable[[Replay], bool], progress: Progress) -> Replay:
-    """Adds rounds until they settle the question, or another would not fit in `max_time`. One always runs."""
+def replay(
+    old: Side, new: Side, is_settled: Callable[[Replay], bool], progress: Progress, large_ratio: float = math.inf
+) -> Replay:
+    """Adds rounds until they settle the question, or another would not fit in `max_time`. One always runs.
+
+    If one round finds the new side over `large_ratio` times as slow, more are taken, whatever time is left.
+    """
+    large = math.log(large_ratio)
     deadline = time.perf_counter() + new.subject.settings.max_time
 
     def is_too_crowded(found: Replay) -> bool:
-        return sum(each.is_crowded for each in found.rounds) >= _CROWDED_ROUNDS and _can_use_one_thread(old, new)
+        crowded = [each.log_ratio for each in found.rounds if each.is_crowded]
+        is_in_time = len(crowded) >= _CROWDED_ROUNDS and time.perf_counter() < deadline
+        return (is_in_time or any(each > large for each in crowded)) and _can_use_one_thread(old, new)
+
+    def needs_another_round(found: Replay) -> bool:
+        seen = sum(each > large for each in found.lowest_log_ratios)
+        return seen == 1 and len(found.rounds) < _ROUNDS_FOR_A_LARGE_SLOWDOWN
 
     def run(sides: tuple[Side, Side], is_done: Callable[[Replay], bool]) -> Replay:
         nonlocal deadline
@@ -232,11 +257,12 @@ def replay(old: Side, new: Side, is_settled: Callable[[Replay], bool], progress:
                 next_s = source.add_round()
                 if source.is_slow_to_open and len(source.replay.rounds) <= _ROUNDS_OPENED_FREE:
                     deadline += source.opening_s
-                if is_done(source.replay) or time.perf_counter() + _ROUND_MARGIN * next_s > deadline:
+                is_out_of_time = time.perf_counter() + _ROUND_MARGIN * next_s > deadline
+                if (is_done(source.replay) or is_out_of_time) and not needs_another_round(source.replay):
                     return source.replay
 
     found = run((old, new), lambda found: is_too_crowded(found) or is_settled(found))
-    if is_too_crowded(found) and time.perf_counter() < deadline:
+    if is_too_crowded(found):
         single = run((_on_one_thread(old), _on_one_thread(new)), is_settled)
         return replace(found, rounds=single.rounds, clock=single.clock, on_one_thread=True)
     return found

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from functools import partial
 from typing import NamedTuple
 
+from ..core.clock_ticks import has_fine_cpu_clock
 from ..subjects.base import Output, Side
 from .timing import Clock
 from .worker import Worker, start_worker, together
@@ -48,7 +48,7 @@ def start_both(old: Side, new: Side, *, new_leads: bool) -> Starts:
     sides = old, new
     on_cpu = all(side.subject.device.is_cpu for side in sides)
     same_threads = len({side.subject.settings.thread_count for side in sides}) == 1
-    clock = Clock.CPU if on_cpu and same_threads and sys.platform != "win32" else Clock.WALL
+    clock = Clock.CPU if on_cpu and same_threads and has_fine_cpu_clock() else Clock.WALL
     with contextlib.ExitStack() as stack:
         workers = [stack.enter_context(start_worker(side.subject.program)) for side in sides]
         jobs = [partial(_start, *pair, clock, needed_only=True) for pair in zip(sides, workers, strict=True)]

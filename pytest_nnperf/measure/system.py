@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from pathlib import Path
+
+from ..core import cgroups
 
 _RESERVE_SHARE, _MOST_RESERVE_BYTES = 0.05, 512 << 20
 """How much memory a worker must leave for the rest of the machine."""
-_CGROUPS = (
-    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+_CGROUP_FILES = (
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
+"""The limit, the usage and the entry for reclaimable memory, in version 2 and in version 1."""
 
 
 def _table(path: Path) -> dict[str, int]:
@@ -26,12 +30,12 @@ def resident_bytes(pid: int, *, peak: bool = False) -> int | None:
 
 
 def _limits() -> list[tuple[int, int]]:
-    """All the memory and what is left of it, for the machine and for our container."""
+    """All the memory and what is left of it, for the machine and for each control group that we are in."""
     found = []
     with contextlib.suppress(OSError, KeyError):
         machine = _table(Path("/proc/meminfo"))
         found.append((machine["MemTotal"], machine["MemAvailable"]))
-    for folder, limit_file, used_file, reclaimable in _CGROUPS:
+    for folder, (limit_file, used_file, reclaimable) in itertools.product(cgroups.folders("memory"), _CGROUP_FILES):
         with contextlib.suppress(OSError, KeyError, ValueError):  # With no limit, it reads "max".
             limit, used = (int(Path(folder, name).read_text()) for name in (limit_file, used_file))
             found.append((limit, limit - used + _table(Path(folder, "memory.stat"))[reclaimable]))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import statistics
-import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from ..core.clock_ticks import has_fine_cpu_clock
 from ..core.progress import Progress
 from ..core.results import Timing, quantile, summarize
 from ..subjects.base import Output, Runner, Sample, Side, Subject
@@ -45,13 +45,10 @@ class Clock(Enum):
 
 
 def clock_for(*subjects: Subject) -> Clock:
-    """One thread's CPU time ignores other processes, but says nothing of more threads or of an accelerator.
-
-    Windows updates it only every 15.6 ms.
-    """
+    """One thread's CPU time ignores other processes, but says nothing of more threads or of an accelerator."""
     on_one_thread = all(subject.device.is_cpu and subject.settings.thread_count == 1 for subject in subjects)
     on_one_thread &= not any(subject.settings.runs_ops_in_parallel for subject in subjects)
-    return Clock.CPU if on_one_thread and sys.platform != "win32" else Clock.WALL
+    return Clock.CPU if on_one_thread and has_fine_cpu_clock() else Clock.WALL
 
 
 @dataclass

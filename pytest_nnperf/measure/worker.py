@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import importlib
 import json
 import os
@@ -16,8 +17,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from ..core.cores import usable_cores
+from ..core.cores import usable_core_count
 from ..core.errors import NnperfError, brief
+from ..core.scratch import full_disk_message
 from ..core.units import format_seconds
 from ..subjects.base import Failure, Output, Program, Recipe, Runner, RunnerError, Sample
 from . import processes, system
@@ -189,6 +191,8 @@ class _HostedRunner:
             reply = self._channel.ask({"action": action, "arguments": arguments}, limit_s)
         except _StoppedError as error:
             raise RunnerError(f"{subject.name} {error}", Failure.STOP, subject.name) from None
+        if os.strerror(errno.ENOSPC) in reply.get("error", ""):
+            raise NnperfError(full_disk_message())
         if "error" in reply:
             raise RunnerError(self._recipe.explain(failure, reply["error"]), failure, subject.name)
         return reply["result"]
@@ -304,7 +308,7 @@ def together(
     That is quicker, and the processes then draw on the same free pages. Whichever leads can still get better ones.
     """
     order = sorted(range(len(jobs)), reverse=last_leads)
-    if on_cpu and len(set(workers)) == len(jobs) <= len(usable_cores()) and all(each.is_apart for each in workers):
+    if on_cpu and len(set(workers)) == len(jobs) <= usable_core_count() and all(each.is_apart for each in workers):
         threads = ThreadPoolExecutor(len(jobs), "nnperf-opening")
         try:
             futures = {index: threads.submit(jobs[index]) for index in order}

@@ -142,10 +142,10 @@ class RunLog:
         for note in dict.fromkeys(note for note in notes if note.startswith(TOOK_THE_CPU)):
             self._warn(note)
         for record in () if self._mode.update else self._records:
-            if record.base and record.base.note and not record.base.comparison:
-                self._warn(f"{record.title}: {record.base.note}", record)
-            unsure = [check for check in record.comparison.checks if check.verdict == INCONCLUSIVE]
-            if unsure and record.outcome == "passed":
+            checks = record.comparison.checks if record.outcome == "passed" else ()
+            if unmeasured := dict.fromkeys(check.note for check in checks if check.unmeasured):
+                self._warn(f"{record.title}: {' '.join(unmeasured)}", record)
+            if unsure := [check for check in checks if check.verdict == INCONCLUSIVE and not check.unmeasured]:
                 names = some_of([check_name(check) for check in unsure])
                 why = " ".join(dict.fromkeys(check.note for check in unsure))
                 self._warn(f"{record.title}: {names} {'are' if unsure[1:] else 'is'} inconclusive. {why}", record)

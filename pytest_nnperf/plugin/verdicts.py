@@ -161,7 +161,7 @@ class Verdicts:
             base = replace(base, comparison=own)
         elif references:
             base = replace(base, comparison=check_whole(new, references, self._progress).comparison)
-        own = against.with_parity_of(own, base)
+        own = against.with_gaps_of(against.with_parity_of(own, base), base)
         accepted = against.accepted(None if self._mode.update else own, base)
         entry.record = replace(entry.record, comparison=own, base=base, accepted=accepted)
         entry.fails = self._fails(own) or (bool(accepted) and "accepted" in own.fail_on and not self._mode.update)
@@ -171,9 +171,13 @@ class Verdicts:
         """Nothing can accept a change then, so the merge base, if one is named, is what the test must pass against."""
         if not self._settings.against:
             return self._entry(self._check(new, None).comparison)
+        from ..history import against
+
         base, references = self._at_base(self._settings.against, new)
         comparison = self._check(new, references).comparison
-        if references and base.note:  # On a base with no comparison, it would be a warning that none was made.
+        if not references:
+            comparison = against.with_gaps_of(comparison, base)
+        elif base.note:
             comparison, base = replace(comparison, notes=(base.note, *comparison.notes)), replace(base, note="")
         entry = self._entry(comparison, base.revision if references else "")
         entry.record = replace(entry.record, base=base)

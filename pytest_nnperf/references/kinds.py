@@ -55,7 +55,7 @@ class SameCode:
     """No file that a call's test imports or reads has changed."""
 
     untimed: str = ""
-    """Says so if the baseline was committed with later code than was recorded. No commit has the recorded code."""
+    """Set if the baseline was committed with later code than was recorded, so that no commit has the recorded code."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,8 @@ class Recorded:
     twin_content: bytes | None = None
     ungated: Mapping[str, str] = field(default_factory=dict)
     """The reason for each count that is only reported."""
+    not_comparable: str = ""
+    """Why its counts cannot be compared with today's at all. Usually empty."""
     notes: tuple[str, ...] = ()
     moved_from: str | None = None
     """Where the baseline is, if that is under an earlier name of the test."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import difflib
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -52,6 +53,9 @@ def likeliest(wanted: Listed, orphans: Iterable[Listed], sources: Sources) -> li
     namesakes = (each for each in candidates if _within_file(each) == _within_file(wanted))
     found = [each for each in namesakes if sources.is_same_file(each, wanted)]
     found = found or list(filter(is_same_model, candidates))
+    if not found:  # Its name and its model may have changed at once.
+        neighbours = (each for each in candidates if (_file(each), each.name) == (_file(wanted), wanted.name))
+        found = [each for each in neighbours if sources.is_same_code(each, wanted)]
     return _narrowed(found, wanted, _within_file, lambda each: each.weights_sha256, _file, lambda each: each.name)
 
 
@@ -108,6 +112,21 @@ class _Definition:
             ids += [ast.dump(each) for each in call.keywords if each.arg in ("id", "ids")]
             call.keywords = [each for each in call.keywords if each.arg not in ("id", "ids")]
         return cls(ast.dump(node), ids, parameters)
+
+
+def is_defined(test: str, source: bytes | None) -> bool:
+    """Whether a test file has the function of this test."""
+    return _Definition.of(test, source) is not None
+
+
+def earlier_names(test: str, old_source: bytes | None, new_source: bytes | None) -> list[str]:
+    """The tests that only the old version of a file has, and that differ from `test` in nothing but their name."""
+    head, bracket, parameters = test.partition("[")
+    prefix, now = head.rpartition("::")[0], _Definition.of(test, new_source)
+    functions = dict.fromkeys(re.findall(rb"\bdef +(\w+)", old_source or b""))
+    tests = (f"{prefix}::{function.decode()}{bracket}{parameters}" for function in functions)
+    gone = (each for each in tests if not is_defined(each, new_source))
+    return [each for each in gone if now and (was := _Definition.of(each, old_source)) and was.code == now.code]
 
 
 def _has_same_code(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..core.errors import NnperfError
-from ..core.metrics import COUNTS
+from ..core.key_names import named_like
 from ..core.results import Result
 from ..core.serial import to_plain
 from ..core.units import some_of
@@ -67,7 +67,7 @@ def find(slot: Slot, new: Whole, shelf: Shelf) -> Sequence[Unrecorded | Damaged 
     """One for each part."""
     path = slot.path
     if not os.path.lexists(path):
-        earlier = _before_a_move(slot, new.main, shelf)
+        earlier = before_a_move(slot, new.main, shelf)
         if len(earlier) != 1:
             candidates = tuple(naming.shown(each, slot.root) for each in earlier)
             return [Unrecorded(f"There is no baseline at {slot.shown}.", candidates)] * len(new.parts)
@@ -89,7 +89,7 @@ def find(slot: Slot, new: Whole, shelf: Shelf) -> Sequence[Unrecorded | Damaged 
     ]
 
 
-def _before_a_move(slot: Slot, new: Side, shelf: Shelf) -> list[Path]:
+def before_a_move(slot: Slot, new: Side, shelf: Shelf) -> list[Path]:
     """The baselines that the test may have had under another name."""
     orphans = [each for each in shelf.baselines_in(slot.folder) if slot.is_gone(each.test)]
     if not orphans:
@@ -116,7 +116,10 @@ def _of_part(source: Stored, slot: Slot, new: Side, shelf: Shelf) -> Recorded:
     baseline, identity = source.baseline, new.subject.identify(new.case)
     reason = "This count did not repeat when it was recorded, so it is not gated."
     no_twin = NoTwin(baseline.no_twin_reason or f"it was recorded {'from a call' if baseline.code else 'without one'}")
-    found = Recorded(baseline, baseline.counts, no_twin, ungated=dict.fromkeys(baseline.unrepeatable, reason))
+    counts = baseline.counts
+    inputs, outputs = named_like(counts.inputs, new.counts.inputs), named_like(counts.outputs, new.counts.outputs)
+    counts = replace(counts, inputs=inputs, outputs=outputs)
+    found = Recorded(baseline, counts, no_twin, ungated=dict.fromkeys(baseline.unrepeatable, reason))
     if baseline.twin_sha256:
         try:
             content = source.read_twin(baseline.twin_sha256, MAX_UNPACKED_BYTES[baseline.twin])
@@ -139,6 +142,7 @@ def _with_old_code(found: Recorded, source: Stored, revisions: Revisions, new: S
         old, notes = old_side.in_checkout(revisions, revisions.checkout(source.commit), found.baseline, new)
     else:
         old, notes = old_side.of_baseline(revisions, found.baseline, source.path, new)
+    old = old._replace(counts=found.counts) if isinstance(old, Side) else old
     found = replace(found, old=old, notes=(*found.notes, *notes))
     assert found.baseline.code
     if (then := found.baseline.code.counted_on) == identity.counted_on:
@@ -185,8 +189,9 @@ def _by_todays_rules(found: Recorded, new: Side, *, same_graph: bool) -> Recorde
     elif same_inputs and twin:
         fresh = twin.subject.count(twin.case, start_worker)
     else:
-        reason = "The counting rules have changed, and the baseline cannot be counted again. Update it."
-        return replace(found, ungated={metric.name: reason for metric in COUNTS})
+        return replace(
+            found, not_comparable="the counting rules have changed, and the baseline cannot be counted again"
+        )
     ops = tuple(
         replace(op, name=was.name, scope=was.scope, source=was.source, stack=())
         for op, was in zip(fresh.ops, old.ops, strict=True)

@@ -11,7 +11,7 @@ from ..core.metrics import METRICS, Rule
 from ..gate.allowances import ONLY_A_NOTE
 from ..gate.growth import power_name
 from .tables import Block, Column, Row, Table, Text
-from .words import WORDS, change_text, check_name, clock_note, metric_name, shown_figures
+from .words import change_text, check_name, clock_note, metric_name, shown_figures, verdict_word
 
 
 def _amount(check: Check, value: float | str | None) -> str:
@@ -70,7 +70,7 @@ def _table(comparison: Comparison, checks: Sequence[Check]) -> Table:
         is_count = check.metric in METRICS and METRICS[check.metric].rule is Rule.EXACT
         if before == after and check.verdict == FAIL and is_count and check.ratio:  # Rounding hides the breach.
             before, after = f"{check.baseline:,}", f"{check.current:,}"
-        word = "note" if _is_only_a_note(check) else WORDS[check.verdict]
+        word = "note" if _is_only_a_note(check) else verdict_word(check)
         rows.append({
             "name": check_name(check),
             "baseline": before,

@@ -17,12 +17,12 @@ from ..core.serial import parse_json
 from ..core.units import plural
 from .tables import Block, Column, Row, Table, Text, first_rows
 from .verdict import accepted_blocks, record_blocks, with_lead
-from .words import OWN_FAILURE, moved_text, work, work_text
+from .words import NOT_COMPARED, OWN_FAILURE, moved_text, work, work_text
 
 SCHEMA_VERSION = 1
 _LISTED_PER_DETAILED = 5
 _STANDINGS = (
-    "failed", "could not be measured", "accepted a regression", INCONCLUSIVE, IMPROVED, "passed",
+    "failed", "could not be measured", "accepted a regression", NOT_COMPARED, INCONCLUSIVE, IMPROVED, "passed",
     "skipped or expected to fail",
 )  # fmt: skip
 _LISTS = ("stale", "problems", "new_tests", "removed_tests")
@@ -156,6 +156,8 @@ def _standing(record: Record) -> str:
         return "failed" if record.failed else "skipped or expected to fail"
     if record.accepted:
         return "accepted a regression"
+    if any(check.unmeasured for check in record.comparison.checks):
+        return NOT_COMPARED
     return next((verdict for verdict in (INCONCLUSIVE, IMPROVED) if verdict in verdicts), "passed")
 
 

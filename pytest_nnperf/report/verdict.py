@@ -31,6 +31,7 @@ class Status(Enum):
     REGRESSED = "regressed"
     OVER_BUDGET = "is over budget"
     MISSING = "has no usable baseline"
+    UNMEASURED = "was not compared"
     INCONCLUSIVE = "is inconclusive"
     IMPROVED = "improved"
     PASSED = "passed"
@@ -40,7 +41,7 @@ def status(comparison: Comparison) -> Status:
     def of(check: Check) -> Status:
         if check.verdict == FAIL:
             return Status.REGRESSED if check.kind == "baseline" else Status.OVER_BUDGET
-        return _STATUSES[check.verdict]
+        return Status.UNMEASURED if check.unmeasured else _STATUSES[check.verdict]
 
     found = set(map(of, comparison.failures or comparison.checks))
     return next((each for each in Status if each in found), Status.PASSED)
@@ -231,7 +232,8 @@ def record_blocks(record: Record, limit: int | None, hint: str = "", *, in_full:
     """Its own verdict comes first if it is a failure, and otherwise what it has accepted."""
     own = verdict_blocks(record.comparison, limit, hint, record.accept, in_full=in_full)
     if not (accepted := accepted_blocks(record, limit, hint)):
-        return [*own, Text(record.base.note)] if record.base and record.base.note else own
+        is_told = any(check.metric == "against" for check in record.comparison.checks)
+        return [*own, Text(record.base.note)] if record.base and record.base.note and not is_told else own
     return (
         [*accepted, Text("Against its own baseline", "heading"), *own]
         if record.comparison.passed

@@ -12,8 +12,15 @@ from ..core.units import format_bytes, format_change, format_count, format_secon
 
 OWN_FAILURE = "The test itself failed: "
 """How the note starts that gives a failure which is not that of a check."""
-WORDS = {PASS: "ok", FAIL: "FAIL", IMPROVED: "improved", INCONCLUSIVE: "inconclusive", MISSING: "MISSING"}
+_WORDS = {PASS: "ok", FAIL: "FAIL", IMPROVED: "improved", INCONCLUSIVE: "inconclusive", MISSING: "MISSING"}
 _BUDGET_NAMES = {marker.metric.name: name.replace("_", " ") for name, marker in BUDGETS.items()}
+
+
+NOT_COMPARED = "not compared"
+
+
+def verdict_word(check: Check) -> str:
+    return NOT_COMPARED if check.unmeasured else _WORDS[check.verdict]
 
 
 def change_text(check: Check) -> str:
@@ -101,7 +108,7 @@ def moved_text(comparison: Comparison, checks: Sequence[Check] | None = None, *,
         if check.verdict == MISSING and not comparison.has_reference:
             parts["no baseline"] = None
         elif check.verdict != PASS:
-            word = "" if check.verdict == FAIL and (change or not with_figures) else WORDS[check.verdict].lower()
+            word = "" if check.verdict == FAIL and (change or not with_figures) else verdict_word(check).lower()
             parts[" ".join(filter(None, (name, change, word)))] = None
         elif check.interval and check.is_latency:
             parts[f"{name} {change}"] = None

@@ -187,6 +187,9 @@ class Subject(Named, Protocol):
 
     def count(self, case: Any, start_worker: StartWorker) -> Result: ...
 
+    def check_repeatable(self) -> None:
+        """Raises NnperfError if it does its work only once, so that timing it again and again would measure nothing."""
+
     def revisions(self) -> dict[str, int]:
         """The revision of each rule that its counts rest on."""
 

@@ -1,9 +1,10 @@
 """Modules in torch itself, training steps and compiled calls."""
 
+import onnxruntime
 import pytest
 
 from pytest_nnperf import NnperfError, analyze, compare, profile
-from tests import needs
+from tests import models, needs
 
 needs.packages("torch")
 import torch  # noqa: E402
@@ -122,7 +123,7 @@ def test_on_an_accelerator_a_copy_runs_and_each_call_waits_for_it(monkeypatch):
     module, steps = nn.Linear(4, 2), []
     module.register_forward_hook(lambda _, inputs, output: steps.append(output.device.type))
     monkeypatch.setattr(state, "choose_device", lambda wanted, module: "meta")
-    monkeypatch.setattr(state, "wait_for", lambda device: steps.append("wait"))
+    monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: steps.append("wait"))
     assert profile(module, X, runtime="torch", runs=2).timing.device == "meta"
     assert steps[:7] == ["cpu", *["wait", "meta", "wait"] * 2]
     assert module.weight.device.type == "cpu"
@@ -187,3 +188,19 @@ def test_the_gradients_of_plain_tensors_and_those_in_a_flat_buffer_are_put_back(
     assert plain.grad is None and not flat.any()
     step()
     assert flat.tolist() == [0] * 4 + [1] * 4
+
+
+def test_a_session_with_every_available_provider_runs_on_the_cpu():
+    providers = ["AzureExecutionProvider", "CPUExecutionProvider"]
+    session = onnxruntime.InferenceSession(models.mlp().SerializeToString(), providers=providers)
+
+    def call():
+        return torch.from_numpy(session.run(None, {"x": torch.ones(4, 32).numpy()})[0]).softmax(0)
+
+    assert profile(call, runs=1).timing.device == "cpu"
+
+
+def test_torch_is_not_asked_to_wait_for_a_device_that_only_onnxruntime_used(monkeypatch):
+    session = onnxruntime.InferenceSession(models.mlp().SerializeToString(), providers=["CPUExecutionProvider"])
+    monkeypatch.setattr("pytest_nnperf.subjects.call.sessions.device_of", lambda session: "openvino")
+    assert profile(lambda: session.run(None, {"x": torch.ones(4, 32).numpy()}), runs=1).timing.device == "openvino"

@@ -36,6 +36,9 @@ class Steps:
     def apart(self):
         return self
 
+    def check_repeatable(self):
+        pass
+
     def calls_differ(self, counts):
         return False
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from pytest_nnperf.core import metrics
-from pytest_nnperf.core.checks import Check
+from pytest_nnperf.core.checks import Check, Comparison
 from pytest_nnperf.core.results import Result, TensorInfo
 from pytest_nnperf.core.settings import Settings, Source
 from pytest_nnperf.gate import counts
@@ -56,7 +56,8 @@ def judged(given, ratio=1.0, today_s=1.0):
 
 
 def time_verdicts(comparison):
-    return {check.metric: check.verdict for check in comparison.checks if check.metric in ("latency", "drift")}
+    checks = [check for check in comparison.checks if check.metric in ("latency", "drift")]
+    return {check.metric: "unmeasured" if check.unmeasured else check.verdict for check in checks}
 
 
 NONE = NoTwin("why")
@@ -78,7 +79,12 @@ TABLE = {
     "twin, upgrade, no stored time": (
         situation(stored=False, runtime="2.0"),
         {},
-        {"latency": "pass", "drift": "inconclusive"},
+        {"latency": "pass", "drift": "unmeasured"},
+    ),
+    "unchanged, upgrade, no stored time": (
+        situation(stored=False, runtime="2.0", identity=RECORDED),
+        {},
+        {"latency": "unmeasured", "drift": "unmeasured"},
     ),
     "twin, upgrade, old interpreter": (
         situation(stored=False, runtime="2.0", baseline_python="old"),
@@ -92,7 +98,7 @@ TABLE = {
     "damaged twin": (situation(Damaged("why")), {}, {"latency": "missing"}),
     "no twin": (situation(NONE), {}, {"drift": "pass"}),
     "no twin, slower": (situation(NONE), {"today_s": 2}, {"drift": "fail"}),
-    "no twin, drift off": (situation(NONE, tolerance=DRIFT_OFF), {"today_s": 2}, {}),
+    "no twin, drift off": (situation(NONE, tolerance=DRIFT_OFF), {"today_s": 2}, {"latency": "unmeasured"}),
     "no twin, no stored time": (situation(NONE, stored=False), {}, {"latency": "missing"}),
     "no twin, no stored time, off": (situation(NONE, stored=False, tolerance=OFF), {}, {}),
     "no twin, unchanged": (situation(NONE, identity=RECORDED), {"today_s": 2}, {"latency": "pass"}),
@@ -113,7 +119,27 @@ TABLE = {
 @pytest.mark.parametrize("name", TABLE)
 def test_each_situation_gets_its_time_checks(name):
     given, measured, expected = TABLE[name]
-    assert time_verdicts(judged(given, **measured)) == expected
+    comparison = judged(given, **measured)
+    assert time_verdicts(comparison) == expected
+    for check in comparison.checks:
+        was_replayed = check.metric != "latency" or "latency" in plan(given).paired
+        assert check.ratio is None or (was_replayed and not check.unmeasured)
+
+
+@pytest.mark.parametrize(
+    ("fail_on", "failures"), [([], []), (["unmeasured"], ["drift"]), (["inconclusive"], ["latency", "drift"])]
+)
+def test_fail_on_unmeasured_leaves_noise_alone(fail_on, failures):
+    checks = Check("latency", "baseline", "inconclusive", ratio=1.04), Check.not_compared("drift", "why", "Fix it.")
+    assert [check.metric for check in Comparison(COUNTS, COUNTS, checks, fail_on=fail_on).failures] == failures
+
+
+@pytest.mark.parametrize(("ratios", "verdict"), [([0.4], "inconclusive"), ([1.0] * 8, "pass"), ([1.2] * 8, "fail")])
+def test_more_elementwise_work_is_as_decided_as_latency_is(ratios, verdict):
+    given = situation(new=replace(COUNTS, elementwise_flops=500))
+    replay = Replay(samples(1), samples(1), [Round(math.log(each)) for each in ratios])
+    checks = judge(given, plan(given), Evidence(given.counts, COUNTS, replay, 1.0)).checks
+    assert next(check.verdict for check in checks if check.metric == "elementwise_flops") == verdict
 
 
 @pytest.mark.parametrize(
@@ -123,7 +149,7 @@ def test_each_situation_gets_its_time_checks(name):
         ({"flags": {"threads": 4}}, OldSide.NOTHING),
         ({"stored": False}, OldSide.NOTHING),
         ({"threads": 4}, OldSide.ITSELF),
-        ({"runtime": "2.0"}, OldSide.ITSELF),
+        ({"runtime": "2.0"}, OldSide.NOTHING),
         ({"baseline_python": "old"}, OldSide.ITSELF),
         ({"identity": replace(RECORDED, inputs_sha256="other")}, OldSide.ITSELF),
         ({"identity": RETRAINED}, OldSide.REFERENCE),

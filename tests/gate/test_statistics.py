@@ -57,7 +57,26 @@ def test_a_change_at_the_tolerance_is_inconclusive():
 
 @pytest.mark.parametrize(("rounds", "verdict"), [(1, "inconclusive"), (3, "inconclusive"), (4, "fail")])
 def test_however_little_time_there_is_a_failure_needs_three_fresh_rounds(rounds, verdict):
-    assert decide(itertools.cycle([2.0, 2.01]), rounds=rounds).verdict == verdict
+    assert decide(itertools.cycle([1.9, 1.91]), rounds=rounds).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("ratios", "tolerance", "verdict"),
+    [
+        ([5], 0.05, "inconclusive"),
+        ([1.9], 0.05, "inconclusive"),
+        ([2.1, 80], 0.05, "fail"),
+        ([5, 1.2], 0.05, "inconclusive"),
+        ([5, 1.2, 5], 0.05, "fail"),
+        ([5, 1.2, 1], 0.05, "inconclusive"),
+        ([5, 1, 1, 5], 0.05, "inconclusive"),
+        ([2.1, 2.9], 1.0, "inconclusive"),
+        ([3.1, 9], 1.0, "fail"),
+    ],
+)
+def test_a_large_slowdown_needs_two_rounds(ratios, tolerance, verdict):
+    rounds = list(map(math.log, ratios))
+    assert statistics.decide_latency(rounds, rounds, tolerance).verdict == verdict
 
 
 def test_one_slow_call_in_twenty_shows_in_the_mean_of_eight_short_rounds():

@@ -174,7 +174,8 @@ def test_a_test_that_does_not_run_there_is_no_silent_pass(repo):
     start = repo.commit()
     repo.of_a_graph().record()
     words = repo.check(f"--nnperf-against={start}").words
-    assert "NnperfWarning" in words and "It was not compared with" in words and "No module named 'gone'" in words
+    assert "NnperfWarning" in words and "against was not compared" in words and "No module named 'gone'" in words
+    assert repo.check(f"--nnperf-against={start}", "--nnperf-fail-on=unmeasured").ret == 1
 
 
 @pytest.mark.parametrize("revision", ["nowhere", "--output=written", "-h", "^main", "main..work", "main:model.onnx"])

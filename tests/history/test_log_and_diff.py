@@ -177,7 +177,7 @@ def test_diff_of_two_baseline_files_needs_no_git(graph, cli):
     assert code == 1 and "32x64 -> 32x128" in out and "latency" in out
     graph.project.twin.unlink()
     assert (
-        "Only counts were compared: its twin cannot be used"
+        "latency was not compared: its twin cannot be used"
         in cli("diff", "before/test_model.json", graph.project.baseline)[1]
     )
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from pytest_nnperf import compare, profile
+from pytest_nnperf.core import clock_ticks
 from pytest_nnperf.measure import paired, profiling, worker
 from pytest_nnperf.subjects.onnx.runtime.session import Session
 from tests import models
@@ -53,8 +54,56 @@ def test_loading_a_heavy_model_does_not_cost_the_rounds_that_a_failure_needs(
     monkeypatch.setattr(paired, "_HEAVY_BYTES", heavy_from)
     monkeypatch.setattr(Session, "__init__", lambda *arguments: loading.append(6.0) or start(*arguments))
     monkeypatch.setattr(paired, "time", SimpleNamespace(perf_counter=lambda: sum(loading)))
-    clock.seconds = lambda spec: 2e-3 if is_new(spec) else 1e-3
+    clock.seconds = lambda spec: 1.5e-3 if is_new(spec) else 1e-3
     assert latency(*pair, max_time=30).verdict == verdict
+
+
+@pytest.mark.parametrize(("old_s", "new_s"), [(1, 5), (0.02, 12)])
+def test_a_large_slowdown_fails_though_one_round_uses_up_the_time(pair, clock, monkeypatch, old_s, new_s):
+    spent = []
+    monkeypatch.setattr(paired, "time", SimpleNamespace(perf_counter=lambda: sum(spent)))
+    clock.seconds = lambda spec: spent.append(new_s if is_new(spec) else old_s) or spent[-1]
+    assert latency(*pair, max_time=5).verdict == "fail"
+
+
+def test_waiting_that_hits_most_of_one_sides_calls_is_no_large_slowdown(pair, clock, monkeypatch):
+    spent, waits = [], itertools.cycle([0, 4e-3, 4e-3, 4e-3, 4e-3])
+    monkeypatch.setattr(paired, "time", SimpleNamespace(perf_counter=lambda: sum(spent)))
+    clock.waiting = lambda spec: spent.append(1) or (next(waits) if is_new(spec) else 0)
+    check = latency(*pair, threads=2, max_time=5)
+    assert check.ratio > 2 and check.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("on_one_thread", "verdict"), [(1, "inconclusive"), (3, "fail")])
+def test_a_large_slowdown_in_a_crowded_round_counts_only_if_one_thread_shows_it(
+    pair, clock, monkeypatch, on_one_thread, verdict
+):
+    ticks = itertools.count(step=10)
+    monkeypatch.setattr(paired, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    monkeypatch.setattr(worker.Worker, "waited_s", lambda self: 10 * next(ticks))
+    clock.seconds = lambda spec: 1e-3 * ((on_one_thread if spec.threads == 1 else 5) if is_new(spec) else 1)
+    check = latency(*pair, threads=2, max_time=5)
+    assert (check.verdict, check.ratio) == (verdict, pytest.approx(on_one_thread))
+
+
+@pytest.fixture
+def coarse_cpu_clock(monkeypatch):
+    """It ticks every 10 ms, as gVisor's does."""
+    monkeypatch.setattr(time, "thread_time", lambda read=time.thread_time: int(read() * 100) / 100)
+    clock_ticks.has_fine_cpu_clock.cache_clear()
+    yield
+    clock_ticks.has_fine_cpu_clock.cache_clear()
+
+
+def test_a_coarse_cpu_clock_is_not_used(pair, clock, coarse_cpu_clock):
+    assert clock_ticks.cpu_tick_s() == pytest.approx(0.01)
+    clock.seconds, clock.waiting = lambda spec: 0.0, lambda spec: 2e-3 if is_new(spec) else 1e-3
+    assert latency(*pair).ratio == pytest.approx(2)
+
+
+def test_on_a_coarse_cpu_clock_the_rows_of_a_call_still_have_times(coarse_cpu_clock):
+    result = profile(lambda: sum(range(1000)), runs=3)
+    assert result.timing.undisturbed_s > 0 and sum(row.time_s for row in result.rows) > 0
 
 
 def test_a_machine_that_keeps_slowing_down_is_no_regression(pair, clock):

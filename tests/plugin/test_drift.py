@@ -1,12 +1,14 @@
 """Runtime upgrades, and models with no proven twin."""
 
 import json
+import re
 import sys
 
 import onnxruntime
 import pytest
 
 from tests import models
+from tests.conftest import checks
 
 
 @pytest.fixture
@@ -38,10 +40,20 @@ def test_a_slower_runtime_fails_with_both_versions_and_the_kernels_that_came_and
     assert "Kernels that went: 1 OneFusedKernel" in result.words and "Kernels that came: 2 FusedGemm" in result.words
 
 
-def test_an_upgrade_with_no_time_for_this_machine_is_inconclusive(upgraded):
-    result = upgraded.check("--nnperf-machine=other")
+def test_an_upgrade_with_no_time_for_this_machine_is_not_compared_and_shows_no_ratio(upgraded):
+    reports = ("--nnperf-report=report.md", "--nnperf-report=report.html", "--junitxml=junit.xml")
+    result = upgraded.check("--nnperf-machine=other", *reports)
     result.assert_outcomes(passed=1, warnings=1)
-    assert result.verdicts["drift"] == "inconclusive" and "--nnperf-baseline-python" in result.text
+    for check in (checks(result)["drift"], checks(result)["latency"]):
+        assert (check["verdict"], check["ratio"]) == ("inconclusive", None)
+        assert check["unmeasured"] == "onnxruntime 1.0.0 -> 2.0.0"
+    assert "(latency not compared, drift not compared)" in result.words
+    for text in (result.words, *((upgraded.path / f"report.{kind}").read_text("utf-8") for kind in ("md", "html"))):
+        assert "not compared" in text and "nnperf-baseline-python" in text.replace("\\", "")
+        assert not re.search(r"latency [+-]\d", text)
+    assert "latency_ratio" not in (upgraded.path / "junit.xml").read_text()
+    failed = upgraded.check("--nnperf-machine=other", "--nnperf-fail-on=unmeasured")
+    assert failed.ret == 1 and "test_model was not compared against" in failed.words
 
 
 def test_the_old_side_can_run_in_another_interpreter(project):

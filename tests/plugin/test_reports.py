@@ -60,7 +60,9 @@ def test_metrics_reach_junit_xml(regressed):
     case = ElementTree.parse(regressed.path / "junit.xml").find(".//testcase[@name='test_fine']")
     properties = {each.get("name"): each.get("value") for each in case.iter("property")}
     assert (properties["nnperf.flops"], properties["nnperf.device"]) == ("24576", "cpu")
-    assert float(properties["nnperf.latency_ratio"]) == pytest.approx(1, abs=0.01)
+    assert "nnperf.latency_ratio" not in properties, "an unchanged model is not compared"
+    worse = ElementTree.parse(regressed.path / "junit.xml").find(".//testcase[@name='test_worse']")
+    assert float(worse.find(".//property[@name='nnperf.latency_ratio']").get("value")) > 1
 
 
 def test_shards_merge_and_render_in_every_format(regressed, cli):

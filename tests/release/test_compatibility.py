@@ -29,7 +29,7 @@ MEMBERS = {
     "Timing": "device runtime threads session_start_s first_run_s warmup_runs count min_s median_s mean_s p95_s max_s "
     "stdev_s samples_s transfer_s p99_s own_samples_s undisturbed_s",
     "Comparison": "passed checks op_diff old new notes failures view to_dict parts",
-    "Check": "metric kind verdict baseline current ratio tolerance interval note part",
+    "Check": "metric kind verdict baseline current ratio tolerance interval note part unmeasured",
     "OpChange": "name op_type change old new delta error_added time_saved_s edit is_minor",
     "Sweep": "view sizes growth",
     "Cost": "macs elementwise_flops workspace_bytes",

@@ -44,10 +44,8 @@ def of_baseline(revisions: Revisions, baseline: Baseline, path: Path, new: Side)
             return OldCode(SameCode())
         checkout = revisions.checkout(commit) if commit else None
     except GitError as error:
-        message = (
-            f"The code has changed, and git cannot give the old code to time it against: {error}. "
-            "Run in a git clone, or pass the old function as reference=."
-        )
+        fix = error.fix or "Run in a git clone, or pass the old function as reference=."
+        message = f"The code has changed, and git cannot give the old code to time it against: {error}. {fix}"
         return OldCode(SameCode() if is_as_recorded else NoOldCode(message, update_helps=False))
     if lack and not (checkout and footprint.is_held_by(code, checkout.top, checkout.files)):
         return OldCode(lack)
@@ -55,10 +53,7 @@ def of_baseline(revisions: Revisions, baseline: Baseline, path: Path, new: Side)
     why = "holds the code that was recorded" if lack else "is the last to have changed the baseline"
     found = in_checkout(revisions, checkout, baseline, new)
     if isinstance(found.side, SameCode) and (edited := footprint.edited(code, checkout.top, checkout.files)):
-        untimed = (
-            f"But {checkout.commit[:SHORT]} holds the baseline with another {some_of(edited)} than was recorded, "
-            "and that change cannot be replayed. Record it again."
-        )
+        untimed = f"{checkout.commit[:SHORT]} holds the baseline with another {some_of(edited)} than was recorded"
         return OldCode(SameCode(untimed))
     note = f"The old side is {checkout.commit[:SHORT]}, which {why}."
     return found._replace(notes=(note, *found.notes)) if isinstance(found.side, Side) else found

@@ -6,6 +6,7 @@ import contextlib
 import sys
 import time
 
+from ...core.clock_ticks import has_fine_cpu_clock
 from ..base import Sample
 
 _NOTABLE_GAP_S = 20e-6
@@ -41,7 +42,7 @@ class Stopwatch:
     """It belongs to the thread that made it."""
 
     def __init__(self) -> None:
-        self._system = _switches_and_blocked_s()
+        self._has_fine_cpu_clock, self._system = has_fine_cpu_clock(), _switches_and_blocked_s()
         self._cpu_s, self._wall_s = time.thread_time(), time.perf_counter()
 
     def _blocked_s(self, gap_s: float) -> float:
@@ -62,7 +63,9 @@ class Stopwatch:
         return sample
 
     def lap_s(self) -> float:
-        return self.lap().own_s
+        """The time since the lap before, on the best clock that this system has."""
+        sample = self.lap()
+        return sample.own_s if self._has_fine_cpu_clock else sample.wall_s
 
 
 class ProcessStopwatch(Stopwatch):

@@ -80,7 +80,10 @@ class Call:
 
     def spec(self, device: CallDevice, seed: int, profiling: bool) -> Spec:
         trace_file = self.files.new_path() if profiling else None
-        return Spec(self.runtime, device.name, self.settings.thread_count, seed, trace_file)
+        torch_devices = self.findings.torch_devices
+        if not (torch_devices or device.is_cpu or "onnxruntime" in self.runtime):  # A module that is moved there.
+            torch_devices = (device.name,)
+        return Spec(self.runtime, device.name, self.settings.thread_count, torch_devices, seed, trace_file)
 
     @property
     def start_s(self) -> float:

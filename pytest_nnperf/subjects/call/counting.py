@@ -13,10 +13,13 @@ from typing import Any, NamedTuple
 
 from ...core.errors import NnperfError
 from ...core.results import GRAPH_BREAK, RECOMPILE, Frame, Op, Result, TensorInfo
+from ...core.units import format_count
 from ..paths import portable_path
-from . import values
+from . import sessions, values
 from .invocation import Invocation, seed_everything
 from .recording import Recording
+from .repeatability import FirstCall, fingerprint, skips_its_ops
+from .walk import result_leaves
 from .watching import Recorder
 
 _COMPILED_ENTRY = ("eval_frame.py", "compile_wrapper")
@@ -31,6 +34,8 @@ class Findings(NamedTuple):
     device: str
     """Where its ops ran."""
     is_compiled: bool
+    torch_devices: tuple[str, ...] = ()
+    """The accelerators on which it ran torch ops."""
 
 
 def _is_compiled(recording: Recording) -> bool:
@@ -64,11 +69,14 @@ def _runtime(recording: Recording) -> str:
     return ", ".join(versions) or f"Python {'.'.join(platform.python_version_tuple()[:2])}"
 
 
+def _torch_devices(recording: Recording) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for event in recording.events if (name := event.op.device) and name != "cpu"))
+
+
 def _device(recording: Recording) -> str:
-    providers = {event.graph.session.get_providers()[0] for event in recording.events if event.graph}
-    names = [provider.removesuffix("ExecutionProvider").lower() for provider in sorted(providers)]
-    names += [event.op.device for event in recording.events if event.op.device]
-    return next((name for name in names if name != "cpu"), "cpu")
+    """The first accelerator that it used, or else "cpu"."""
+    names = sorted({sessions.device_of(event.graph.session) for event in recording.events if event.graph})
+    return next((name for name in (*_torch_devices(recording), *names) if name != "cpu"), "cpu")
 
 
 def _iterator_notes(call: Invocation) -> Iterator[str]:
@@ -84,25 +92,48 @@ def _iterator_notes(call: Invocation) -> Iterator[str]:
         yield f"{name} is an iterator, which each call finds as the last left it. If it can end, renew it in setup=."
 
 
-def count(call: Invocation, recorder: Recorder) -> Findings:
-    """A first call that sets something up, such as an optimiser's state, is unlike the rest. Then the second counts."""
-    inputs, outputs = call.infos, list[TensorInfo]()
+def count(call: Invocation, recorder: Recorder) -> tuple[Findings, FirstCall]:
+    """Runs a call and counts it.
 
-    def describe(result: Any) -> None:
-        outputs[:] = [values.describe(*leaf, is_input=False) for leaf in values.leaves(result, "output")]
+    A first call that sets something up, such as an optimiser's state, is unlike the rest, and then the second counts.
+    If the second skips the work, as that of a memoised function does, the first counts after all.
+    """
+    returned: list[object] | None = None
 
-    seed_everything(0)
-    recording = recorder.record(call, on_result=describe)
-    if recording.made_lasting_state:
+    def run() -> tuple[Recording, Result]:
+        outputs = list[TensorInfo]()
+
+        def describe(result: Any) -> None:
+            nonlocal returned
+            outputs.extend(values.describe(*leaf, is_input=False) for leaf in result_leaves(result))
+            returned = None if result is None else fingerprint(result)
+
         seed_everything(0)
         recording = recorder.record(call, on_result=describe)
-    counts = recorder.rows(recording).result(call.name)
-    notes = [*([] if call.is_module else [_ONLY_OPS]), *_iterator_notes(call)]
+        return recording, replace(recorder.rows(recording).result(call.name), inputs=call.infos, outputs=tuple(outputs))
+
+    before = fingerprint((call.args, call.kwargs))
+    recording, counts = run()
+    changed_inputs = fingerprint((call.args, call.kwargs)) != before
+    first = FirstCall(recording.seconds, counts, changed_inputs, returned, recording.has_imported)
+    notes = [] if call.is_module else [_ONLY_OPS]
+    if recording.made_lasting_state:
+        second, later = run()
+        if skips_its_ops(counts, later):
+            notes.append("These are the counts of the first call. Later calls run none of its ops.")
+        else:
+            recording, counts = second, later
+            if later.macs < first.counts.macs / 2:
+                notes.append(
+                    f"The first call does {format_count(first.counts.flops)}FLOPs, and the later ones, which are "
+                    f"counted and timed, do {format_count(later.flops)}FLOPs. Clear any cache in setup=."
+                )
+    notes += _iterator_notes(call)
     if any(event.site.phase for event in recording.events):
         notes.append(_TRAINS)
-    counts = replace(counts, inputs=inputs, outputs=tuple(outputs), notes=(*counts.notes, *notes))
+    counts = replace(counts, notes=(*counts.notes, *notes))
     if is_compiled := _is_compiled(recording):
         breaks = tuple(_break_rows(call, recorder.root))
         note = "The counts and the times per op are those of the uncompiled computation. Latency is the compiled one's."
         counts = replace(counts, ops=counts.ops + breaks, graph_breaks=len(breaks), notes=(*counts.notes, note))
-    return Findings(counts, _runtime(recording), _device(recording), is_compiled)
+    return Findings(counts, _runtime(recording), _device(recording), is_compiled, _torch_devices(recording)), first

@@ -88,6 +88,9 @@ class HostedCall(Call):
     def count(self, case: Any, start_worker: StartWorker) -> Result:
         return self.found.counts
 
+    def check_repeatable(self) -> None:
+        """Only the process that made the first call can tell."""
+
     def revisions(self) -> dict[str, int]:
         return {}
 

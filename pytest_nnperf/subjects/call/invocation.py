@@ -8,18 +8,22 @@ import inspect
 import random
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, MutableSequence, MutableSet
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...core.errors import NnperfError, brief
+from ...core.errors import InternalError, NnperfError, brief
 from ...core.results import Result, TensorInfo
 from ..paths import portable_path
-from . import values
+from . import keys, values
+from .completion import completed
 from .sources import Owner, owner_of
+from .walk import Walk
+
+_MUTABLE_CONTAINERS = (MutableSequence, MutableMapping, MutableSet)
 
 
 def has_torch() -> bool:
@@ -56,14 +60,35 @@ class Invocation:
         return name.rpartition("<locals>.")[2]
 
     @functools.cached_property
+    def _walk(self) -> Walk:
+        return Walk()
+
+    @functools.cached_property
     def inputs(self) -> list[tuple[str, Any]]:
         """Positional arguments go by their position, so that renaming a parameter changes no input."""
-        named = {f"arg{index}": value for index, value in enumerate(self.args)} | dict(self.kwargs)
-        return [leaf for name, value in named.items() for leaf in values.leaves(value, name)]
+        names = [f"arg{index}" for index in range(len(self.args))]
+        names += keys.names_of(self.kwargs, _parameters(self.function) if self.kwargs else ())
+        named = zip(names, (*self.args, *self.kwargs.values()), strict=True)
+        return [leaf for name, value in named for leaf in self._walk.leaves(value, name)]
+
+    @functools.cached_property
+    def input_ids(self) -> frozenset[int]:
+        return frozenset(id(value) for _, value in self.inputs)
+
+    @functools.cached_property
+    def filled_inputs(self) -> list[tuple[str, Any]]:
+        """The mutable containers among its inputs that held something when this was first asked for."""
+        found = (*self.inputs, *self._walk.containers)
+        return [(name, each) for name, each in found if isinstance(each, _MUTABLE_CONTAINERS) and each]
 
     @functools.cached_property
     def infos(self) -> tuple[TensorInfo, ...]:
         return tuple(values.describe(name, value, is_input=True) for name, value in self.inputs)
+
+    def read_inputs(self, root: Path) -> None:
+        """Describes the inputs now, before any call has changed them, and so that no timed call pays for it."""
+        with self._explaining_errors(root):
+            _ = self.infos, self.input_ids, self.filled_inputs
 
     def prepare(self, *, is_recorded: bool = False) -> None:
         """`is_recorded` says that the call will be counted or profiled."""
@@ -80,11 +105,8 @@ class Invocation:
         return "It is called many times: if a call uses something up, renew that in setup=."
 
     def __call__(self) -> Any:
-        """A generator or a coroutine has done nothing yet, so it is run to its end."""
-        result = self.function(*self.args, **self.kwargs)
-        if inspect.isgenerator(result):
-            return list(result)
-        return _awaited(result) if inspect.iscoroutine(result) or inspect.isasyncgen(result) else result
+        """Makes the call. A coroutine or a lazy iterator has done nothing yet, so it is run to its end."""
+        return completed(self.function(*self.args, **self.kwargs), self.input_ids)
 
     @contextlib.contextmanager
     def running(self, threads: int, root: Path) -> Iterator[None]:
@@ -93,12 +115,17 @@ class Invocation:
             stack.enter_context(using_threads(threads))
             if self.is_module:
                 stack.enter_context(sys.modules["torch"].no_grad())
-            try:
-                yield
-            except NnperfError:
-                raise
-            except (Exception, SystemExit) as error:
-                raise NnperfError(_failure(self, error, root)) from error
+            stack.enter_context(self._explaining_errors(root))
+            yield
+
+    @contextlib.contextmanager
+    def _explaining_errors(self, root: Path) -> Iterator[None]:
+        try:
+            yield
+        except NnperfError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise _failure(self, error, root) from error
 
     @contextlib.contextmanager
     def borrowed(self, threads: int) -> Iterator[None]:
@@ -132,29 +159,33 @@ class Invocation:
         return replace(self, function=module, args=args, kwargs=kwargs)
 
 
-def _awaited(pending: Any) -> Any:
-    import asyncio
-
-    async def whole() -> Any:
-        return await pending if inspect.iscoroutine(pending) else [item async for item in pending]
-
-    if asyncio._get_running_loop():
-        getattr(pending, "close", bool)()
-        raise NnperfError("A coroutine cannot be run inside a running event loop. Measure it from a plain `def` test.")
-    return asyncio.run(whole())
+def _parameters(function: Any) -> Collection[str]:
+    with contextlib.suppress(TypeError, ValueError):  # A native function may have no signature.
+        return inspect.signature(getattr(function, "forward", function)).parameters
+    return ()
 
 
-def _failure(call: Invocation, error: BaseException, root: Path) -> str:
+def _failure(call: Invocation, error: BaseException, root: Path) -> NnperfError:
     frames = traceback.extract_tb(error.__traceback__)
+    codes = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
     lines = [
         f"  {portable_path(frame.filename, root)}:{frame.lineno} in {frame.name}: {frame.line}"
         for frame in frames
         if owner_of(frame.filename) is Owner.PROJECT
     ]
+    is_in_setup = type(call).prepare.__code__ in codes
+    if not (lines or is_in_setup or codes & {Invocation.__call__.__code__, wait_for.__code__}):
+        return InternalError.of(error)
     name, fix = call.name, call.advice(error, is_in_own_code=bool(lines))
-    if any(frame.f_code is Invocation.prepare.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
+    if is_in_setup and call.setup:
         name, fix = f"The setup of {name}", "It is called before each call, with no arguments."
-    return "\n".join([f"{name} raised {type(error).__name__}: {brief(error)}", *lines[-5:], fix])
+    return NnperfError("\n".join([f"{name} raised {type(error).__name__}: {brief(error)}", *lines[-5:], fix]))
+
+
+def wait_for(torch_devices: Collection[str]) -> None:
+    """Waits for the work that torch has queued on accelerators. An error in that work is raised only now."""
+    for device in torch_devices:
+        sys.modules["torch"].accelerator.synchronize(sys.modules["torch"].device(device))
 
 
 def seed_everything(seed: int) -> None:

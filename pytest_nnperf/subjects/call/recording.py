@@ -84,6 +84,9 @@ class Recording:
     """The name of each module, by its id."""
     made_lasting_state: bool = False
     """Whether the call set something up that the next will find ready."""
+    seconds: float = 0.0
+    """How long it took, with the cost of recording."""
+    has_imported: bool = False
     _thread: int = field(default_factory=threading.get_ident)
     _started_s: float = field(default_factory=time.perf_counter)
 

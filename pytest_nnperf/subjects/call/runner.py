@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from ..base import Output, Sample
-from . import values
+from . import repeatability, values
 from .clocks import ProcessStopwatch
-from .invocation import Invocation, has_torch, seed_everything
+from .invocation import Invocation, has_torch, seed_everything, wait_for
 from .profiler import Trace
+from .walk import result_leaves
 from .watching import Recorder
 
 _MOST_COMPILING_CALLS = 10
@@ -29,6 +30,8 @@ class Spec:
     runtime: str
     device: str
     threads: int
+    torch_devices: Sequence[str] = ()
+    """The accelerators to wait for. torch only queues its work there, whereas onnxruntime waits by itself."""
     seed: int = 0
     trace_file: str | None = None
     """Set for profiling."""
@@ -50,7 +53,8 @@ class CallRunner:
         self.runtime, self.opening = spec.runtime, opening
         self._running = partial(self._call.running, spec.threads, recorder.root)
         self._trace, self._has_run = Trace(), False
-        self._wait = _waiter(spec)
+        self._wait = partial(wait_for, spec.torch_devices)
+        self._call.read_inputs(recorder.root)
         seed_everything(spec.seed)
 
     def _once(self) -> Sample:
@@ -71,6 +75,9 @@ class CallRunner:
                 self._once()
         return sample
 
+    def _next(self) -> Sample:
+        return self._once() if self._has_run else self._first()
+
     def _profiled(self) -> Sample:
         watch = ProcessStopwatch()
         self._trace.add(self._recorder.record(self._call, timed=True), self._recorder)
@@ -80,12 +87,17 @@ class CallRunner:
         with self._running():
             if self._spec.trace_file:
                 return [self._profiled() for _ in range(calls)]
-            return [self._once() if self._has_run else self._first() for _ in range(dropped + calls)][dropped:]
+            samples = [self._next() for _ in range(dropped + calls - 1)]
+            was_empty = repeatability.emptied_input(self._call)
+            samples.append(self._next())
+            if was_empty and repeatability.emptied_input(self._call):
+                raise repeatability.refusal(self._call, f"it has emptied its input {was_empty}")
+            return samples[dropped:]
 
     def _leaves(self, call: Invocation) -> list[tuple[str, Any]]:
         with self._running():
             call.prepare()
-            return list(values.leaves(call(), "output"))
+            return result_leaves(call())
 
     def outputs(self) -> list[Output]:
         return [
@@ -110,15 +122,6 @@ class CallRunner:
 
     def close(self) -> None:
         pass
-
-
-def _waiter(spec: Spec) -> Callable[[], object]:
-    """torch only queues work on an accelerator. onnxruntime waits by itself."""
-    if spec.device == "cpu" or "torch" not in spec.runtime:
-        return tuple
-    from ..torch import state
-
-    return partial(state.wait_for, spec.device)
 
 
 def open_runner(call: Invocation, recorder: Recorder, spec: Spec) -> CallRunner:

@@ -14,6 +14,7 @@ from ...core.results import Op
 from .recording import Event, Recording, Site
 
 _RUNS = ("run", "run_with_ort_values", "run_async", "run_with_iobinding", "run_with_ortvaluevector")
+_CPU_PROVIDERS = ("dnnl", "xnnpack", "acl", "armnn")
 _KEPT_BYTES = 1 << 20
 """After a session's first run, a larger input is known by its shape alone, or a loop's every cache would be held."""
 _MOST_REPEATED_BYTES = 64 << 20
@@ -38,6 +39,13 @@ def native_module() -> Any:
 def model_key(session: Any) -> Hashable:
     """The same for every session of one model."""
     return str(session._model_path) if session._model_path else session._model_bytes
+
+
+def device_of(session: Any) -> str:
+    """The name of the device that a session runs on. Azure's provider only calls remote models, and runs no op."""
+    provider = next(each for each in session.get_providers() if each != "AzureExecutionProvider")
+    name: str = provider.removesuffix("ExecutionProvider").lower()
+    return "cpu" if name in _CPU_PROVIDERS else name
 
 
 def _shape(value: Any) -> tuple[int, ...]:

@@ -14,11 +14,12 @@ from ...core.results import Result, Roofline
 from ...core.scratch import ScratchFiles
 from ...core.settings import Settings
 from ..base import Program, Recipe, Runner, StartWorker, Worker
-from . import counting, runner, values
+from . import counting, repeatability, runner, values
 from .common import Call, CallDevice
 from .counting import Findings
 from .hosted import HostedCall, Origin
 from .invocation import Invocation
+from .repeatability import FirstCall
 from .watching import Recorder
 
 METHOD_REVISION = 1
@@ -32,6 +33,8 @@ class Borrowed(ScratchFiles):
         super().__init__()
         self.call, self.recorder = call, Recorder(settings, root)
         self.findings: Findings | None = None
+        self.first_call: FirstCall | None = None
+        call.read_inputs(root)
         self.enter_context(call.borrowed(settings.thread_count))
         self.callback(self.recorder.close)
 
@@ -68,12 +71,20 @@ class CallSubject(Call):
     def count(self, case: Invocation, start_worker: StartWorker) -> Result:
         recorder = self.files.recorder
         with case.running(self.settings.thread_count, recorder.root):
-            self.files.findings = found = counting.count(case, recorder)
+            found, first_call = counting.count(case, recorder)
+        self.files.findings, self.files.first_call = found, self.files.first_call or first_call
         counts, wanted = case.completed(found.counts), self.settings.device.lower().removesuffix(":0")
         if case.is_module or wanted in ("auto", found.device):
             return counts
         note = f"A call chooses its own device. {self.name} runs on {found.device}, although device is {wanted!r}."
         return replace(counts, notes=(*counts.notes, note))
+
+    def check_repeatable(self) -> None:
+        call, recorder, first = self.files.call, self.files.recorder, self.files.first_call
+        assert first
+        if not call.is_module:
+            with call.running(self.settings.thread_count, recorder.root):
+                repeatability.check(call, first, lambda: recorder.rows(recorder.record(call)).result(call.name))
 
     def revisions(self) -> dict[str, int]:
         graphs = self.files.recorder.graphs.subjects.values() if "onnxruntime" in self.runtime else ()

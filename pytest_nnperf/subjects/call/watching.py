@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ...core.garbage import collector_paused
 from ...core.settings import Settings
 from . import sessions
+from .clocks import Stopwatch
 from .functions import FunctionTimes
 from .invocation import Invocation, has_torch
 from .recording import Recording, enter
@@ -51,8 +52,10 @@ class Recorder:
                     watcher = dispatch.Watcher(recording, subject, [value for _, value in call.inputs])
                     stack.enter_context(state.uncompiled())
                     stack.enter_context(watcher.watching())
+                modules, watch = len(sys.modules), Stopwatch()
                 with recording.timing_functions():
                     result = enter(call)
+                recording.seconds, recording.has_imported = watch.lap_s(), len(sys.modules) > modules
             on_result(result)
             del result
             if watcher:

@@ -101,6 +101,9 @@ class Phase:
         kind = SHARED_CACHE if self.settings.genai_config.get(genai.SHARES_BUFFER) else COPIED_CACHE
         return replace(op, attributes=f"{kind} {op.attributes}")
 
+    def check_repeatable(self) -> None:
+        """A graph does the same work in each run."""
+
     def revisions(self) -> dict[str, int]:
         every = [graph.revisions() for graph in self._running]
         return {kind: max(each.get(kind, 0) for each in every) for found in every for kind in found}

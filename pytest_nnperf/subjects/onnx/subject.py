@@ -117,6 +117,9 @@ class OnnxSubject:
             return "it executes more than the million ops that the runtime's profiler can record."
         return observations(runs[0])
 
+    def check_repeatable(self) -> None:
+        """A graph does the same work in each run."""
+
     def revisions(self) -> dict[str, int]:
         return revisions(self.model)
 

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
-from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...core.errors import InternalError, NnperfError
 from ...core.results import NO_FORMULA, Op
 from ..call.recording import Buffer, Event, Moment, Phase, Place, Recording, Site, Weight
 from . import formulas
 from .costs import Rule, TorchCall, cost_of, find_rule, is_view
 from .modules import Modules, storage_keys
 from .tensors import Packed, bytes_of, dtype_name, shape_of, storages_of, tensors_in
+from .threads import ModesOnThreads
 
+_THREADS = ModesOnThreads()
 _SHOWN_ARGUMENTS = ("approximate", "dilation", "exponent", "groups", "is_causal", "kernel_size", "stride")
 """Those that change an op's speed. Others, such as a learning rate, may differ from call to call."""
 _UNRECORDED_DOMAINS = ("profiler", "prim")
@@ -120,13 +120,14 @@ class Watcher:
     def watching(self) -> Iterator[None]:
         self.is_watching = True
         try:
-            with self._modules.watching(), self._in_other_threads(), _Mode(self):
+            with self._modules.watching(), _THREADS.watching(partial(_Mode, self)) as watched, _Mode(self):
                 yield
+            if watched.is_incomplete or self._modules.threads - watched.threads:
+                self._add_uncounted(None, "OtherThread", "its ops ran on a thread that cannot be watched")
         finally:
             self.is_watching = False
             for module, name in self._modules.unseen_ops():
-                op = Op("", name, "prim", macs=None, elementwise_flops=None, uncounted="torch does not show its shapes")
-                self.recording.events.append(Event(Site((), module), op, Moment(0.0, 0.0)))
+                self._add_uncounted(module, name, "torch does not show its shapes")
             self.recording.scopes |= self._modules.scopes()
             self.recording.weights |= self._modules.weights(self._loose.values())
 
@@ -136,28 +137,9 @@ class Watcher:
         for finalizer in list(self._alive.values()):
             finalizer.detach()
 
-    @contextlib.contextmanager
-    def _in_other_threads(self) -> Iterator[None]:
-        """A mode belongs to one thread, so work that is handed to another takes a new one along."""
-        submit, run = ThreadPoolExecutor.submit, threading.Thread.run
-
-        def watched(work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            is_watched = any(isinstance(mode, _Mode) for mode in _get_current_dispatch_mode_stack())
-            with contextlib.nullcontext() if is_watched else _Mode(self):
-                return work(*args, **kwargs)
-
-        def watched_submit(pool: ThreadPoolExecutor, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            return submit(pool, partial(watched, work), *args, **kwargs)
-
-        def watched_run(thread: threading.Thread) -> None:
-            is_pooled = getattr(thread._target, "__module__", "") == ThreadPoolExecutor.__module__  # type: ignore[attr-defined]
-            (run if is_pooled else partial(watched, run))(thread)
-
-        with (
-            mock.patch.object(ThreadPoolExecutor, "submit", watched_submit),
-            mock.patch.object(threading.Thread, "run", watched_run),
-        ):
-            yield
+    def _add_uncounted(self, module: int | None, op_type: str, reason: str) -> None:
+        op = Op("", op_type, "prim", macs=None, elementwise_flops=None, uncounted=reason)
+        self.recording.events.append(Event(Site((), module), op, Moment(0.0, 0.0)))
 
     def note_parameters(self, args: Sequence[Any]) -> None:
         """Whatever would be trained is a parameter, unless it is an input or the call made it."""
@@ -185,10 +167,15 @@ class Watcher:
         reads: list[Hashable] = [key for key in given if key not in self._alive]
         site = self._site(reads)
         result, moment = self.recording.timed(partial(self._execute, op, args, kwargs))
-        call = TorchCall(op, args, kwargs, result, self._packed)
-        call.conv_transpose = self.recording.conv_transpose
-        self._note_allocations(call.outputs, given)
-        self._add(site, call, moment, (*reads, *self._packed_weights(call)))
+        try:
+            call = TorchCall(op, args, kwargs, result, self._packed)
+            call.conv_transpose = self.recording.conv_transpose
+            self._note_allocations(call.outputs, given)
+            self._add(site, call, moment, (*reads, *self._packed_weights(call)))
+        except NnperfError:
+            raise
+        except Exception as error:  # It would reach the user as an error of their op.
+            raise InternalError.of(error) from error
         return result
 
     def _execute(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

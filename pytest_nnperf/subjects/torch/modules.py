@@ -29,6 +29,8 @@ class _Running(threading.local):
 
 class Modules:
     def __init__(self, subject: Any) -> None:
+        self.threads: set[int] = set()
+        """The ids of the threads on which a module ran."""
         self._running = _Running()
         self._outermost: dict[int, Any] = {id(subject): subject} if isinstance(subject, torch.nn.Module) else {}
         self._scripts: dict[int, Any] = {}
@@ -46,6 +48,7 @@ class Modules:
             yield
 
     def _enter(self, module: Any, arguments: Any) -> None:
+        self.threads.add(threading.get_ident())
         running = self._running.modules
         if not running or module not in running[-1]._modules.values():
             self._outermost.setdefault(id(module), module)

@@ -134,10 +134,6 @@ def _is_packed(value: Any) -> bool:
     return isinstance(value, torch.nn.utils.rnn.PackedSequence)
 
 
-def wait_for(device: str) -> None:
-    torch.accelerator.synchronize(torch.device(device))
-
-
 def hardware(device: str) -> str | None:
     backend = getattr(torch, torch.device(device).type, None)
     return str(backend.get_device_name(device)) if backend and hasattr(backend, "get_device_name") else None

@@ -1,0 +1,81 @@
+"""Finishing the work that a call has only promised: that of a coroutine, a future or a lazy iterator."""
+
+from __future__ import annotations
+
+import atexit
+import inspect
+import io
+import itertools
+import os
+from collections.abc import Collection
+from concurrent.futures import Future
+from functools import cache, lru_cache
+from typing import Any
+
+from ...core.errors import NnperfError
+
+MAX_ITEMS = 1_000_000
+"""Of an iterator that is no generator. A longer one is taken to be endless."""
+_MAX_PARTS = 16
+"""A longer tuple, list or dict is taken for data, and is not searched for pending work."""
+
+
+@lru_cache(maxsize=256)
+def _is_pending(kind: type) -> bool:
+    if issubclass(kind, io.IOBase):  # A file is an iterator too.
+        return False
+    return issubclass(kind, Future) or any(hasattr(kind, name) for name in ("__next__", "__await__", "__anext__"))
+
+
+def completed(result: Any, inputs: Collection[int]) -> Any:
+    """The result with its pending work done, also where that is one item of a short tuple, list or dict.
+
+    `inputs` has the ids of the call's inputs. One that it only hands back is left alone.
+    """
+    kind: Any = type(result)
+    if _is_pending(kind):
+        return result if id(result) in inputs else completed(_finished(result), inputs)
+    if kind in (tuple, list, dict) and len(result) <= _MAX_PARTS:
+        parts: Any = result.values() if kind is dict else result
+        if any(flags := list(map(_is_pending, map(type, parts)))):
+            done = [completed(each, inputs) if flag else each for each, flag in zip(parts, flags, strict=True)]
+            return dict(zip(result, done, strict=True)) if kind is dict else kind(done)
+    return result
+
+
+def _finished(pending: Any) -> Any:
+    if inspect.isgenerator(pending):
+        return list(pending)
+    if isinstance(pending, Future):
+        return pending.result()
+    if not hasattr(pending, "__next__"):
+        return _awaited(pending)
+    items = list(itertools.islice(pending, MAX_ITEMS + 1))
+    if len(items) > MAX_ITEMS:
+        raise NnperfError(
+            f"The call returns a {type(pending).__name__} with more items than the limit of {MAX_ITEMS:,}. "
+            "Take the items that you want timed inside the call, as with list(itertools.islice(...))."
+        )
+    return items
+
+
+@cache
+def _event_loop(pid: int) -> Any:
+    """One for all calls in a process, since a semaphore, a queue or a client belongs to the loop that first used it."""
+    import asyncio
+
+    loop = asyncio.new_event_loop()
+    atexit.register(loop.close)
+    return loop
+
+
+def _awaited(pending: Any) -> Any:
+    import asyncio
+
+    async def whole() -> Any:
+        return await pending if inspect.isawaitable(pending) else [item async for item in pending]
+
+    if asyncio._get_running_loop():
+        getattr(pending, "close", bool)()
+        raise NnperfError("A coroutine cannot be run inside a running event loop. Measure it from a plain `def` test.")
+    return _event_loop(os.getpid()).run_until_complete(whole())

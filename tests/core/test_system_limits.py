@@ -1,0 +1,82 @@
+"""The limits of control groups, a full disk, and pytest's configuration files."""
+
+import errno
+import os
+
+import pytest
+
+from pytest_nnperf import NnperfError, profile
+from pytest_nnperf.core import cgroups, cores, pytest_config
+from pytest_nnperf.core.settings import Settings
+from pytest_nnperf.measure import system, worker
+from tests import models
+
+V2 = "0::/slurm/job", "/ {}/v2 rw - cgroup2 cgroup2 rw"
+V1 = "4:cpu,cpuacct:/docker/a/b\n5:memory:/docker/a/b", "/docker/a {}/v1 rw shared:1 - cgroup cgroup rw,cpu,memory"
+
+
+@pytest.fixture
+def in_groups(tmp_path, monkeypatch):
+    def enter(layout, files):
+        groups, mount = layout
+        for name, text in {"cgroup": groups, "mountinfo": "1 0 0:1 " + mount.format(tmp_path), **files}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+        forget()
+
+    def forget():
+        cgroups.folders.cache_clear()
+        cores._quota.cache_clear()
+
+    monkeypatch.setattr(cgroups, "_PROC", tmp_path)
+    monkeypatch.setattr(cores, "usable_cores", lambda: list(range(64)))
+    yield enter
+    forget()
+
+
+@pytest.mark.parametrize(
+    ("layout", "files", "threads"),
+    [
+        (V2, {"v2/cpu.max": "200000 100000"}, 2),
+        (V2, {"v2/slurm/job/cpu.max": "max 100000", "v2/slurm/cpu.max": "450000 100000"}, 4),
+        (V2, {"v2/slurm/job/cpu.max": "50000 100000"}, 1),
+        (V2, {"v2/slurm/job/cpu.max": "max 100000", "v2/other/cpu.max": "1000 1000"}, 64),
+        (V1, {"v1/b/cpu.cfs_quota_us": 300000, "v1/b/cpu.cfs_period_us": 100000}, 3),
+        (V1, {"v1/cpu.cfs_quota_us": -1, "v1/cpu.cfs_period_us": 100000}, 64),
+    ],
+)
+def test_all_threads_are_as_many_as_the_cpu_quota_allows(in_groups, layout, files, threads):
+    in_groups(layout, files)
+    assert Settings(threads="all").thread_count == threads
+
+
+@pytest.mark.parametrize(
+    ("layout", "folder", "names"),
+    [
+        (V2, "v2/slurm", ("memory.max", "memory.current", "inactive_file")),
+        (V1, "v1/b", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")),
+    ],
+)
+def test_a_memory_limit_below_the_root_group_is_found(in_groups, layout, folder, names):
+    limit, used, reclaimable = names
+    in_groups(layout, {f"{folder}/{limit}": 4096, f"{folder}/{used}": 1, f"{folder}/memory.stat": f"{reclaimable} 0"})
+    assert system.total_bytes() == 4096
+
+
+@pytest.mark.parametrize("place", ["tempfile.TemporaryFile", "tempfile.TemporaryDirectory", "worker"])
+def test_a_full_disk_is_told_with_the_fix(monkeypatch, place):
+    def fail(*arguments, **options):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    if place == "worker":
+        monkeypatch.setattr(worker, "_connect", lambda program, huge_pages: worker._ThisProcess(program))
+    monkeypatch.setattr("pytest_nnperf.subjects.onnx.runtime.session.open_runner" if place == "worker" else place, fail)
+    with pytest.raises(NnperfError, match="point TMPDIR at a folder"):
+        profile(models.mlp(), device="cpu")
+
+
+@pytest.mark.parametrize("name", ["pytest.toml", ".pytest.toml"])
+def test_pytests_own_toml_files_are_read(tmp_path, name):
+    (tmp_path / name).write_text('[pytest]\naddopts = ["-x"]\n')
+    (tmp_path / "pyproject.toml").write_text('[tool.pytest.ini_options]\naddopts = "-q"\n')
+    assert pytest_config.addopts(pytest_config.find_config_file(tmp_path)) == ["-x"]
