@@ -1,4 +1,8 @@
 # Save as .gitlab-ci.yml. Two shards run side by side, and a last job merges their reports.
+workflow:
+  rules:
+    - if: $CI_PIPELINE_SOURCE == "merge_request_event"
+
 stages: [test, report]
 
 default:
@@ -16,10 +20,10 @@ nnperf:
     matrix:
       - SHARD: [vision, text]
   script:
-    - git fetch origin "$CI_DEFAULT_BRANCH:refs/remotes/origin/$CI_DEFAULT_BRANCH"
+    - git fetch origin "+$CI_MERGE_REQUEST_TARGET_BRANCH_NAME:refs/remotes/origin/$CI_MERGE_REQUEST_TARGET_BRANCH_NAME"
     - >-
-      pytest "tests/$SHARD" --nnperf --nnperf-against="origin/$CI_DEFAULT_BRANCH"
-      --nnperf-report="nnperf-$SHARD.json" --junitxml="junit-$SHARD.xml"
+      pytest "tests/$SHARD" --nnperf --nnperf-against="origin/$CI_MERGE_REQUEST_TARGET_BRANCH_NAME"
+      --nnperf-fail-on=unmeasured --nnperf-report="nnperf-$SHARD.json" --junitxml="junit-$SHARD.xml"
   artifacts:
     when: always
     paths: [nnperf-*.json]

@@ -18,6 +18,7 @@ from pytest_nnperf.subjects.onnx.counting import registry
 from tests import decoders, models, needs
 
 ROOT = Path(__file__).parents[2]
+CI_EXAMPLES = ("github", "github-comment", "gitlab")
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -94,12 +95,37 @@ def test_the_ci_examples_commands_run(project, repo, service):
     for shard in shards:
         project.test("def test_model(nnperf): nnperf('model.onnx')", f"tests/{shard}/test_{shard}_model.py")
     repo.git("update-ref", "refs/remotes/origin/main", repo.record())
-    branches = {"GITHUB_BASE_REF": "main", "CI_DEFAULT_BRANCH": "main"}
+    branches = {"GITHUB_BASE_REF": "main", "CI_MERGE_REQUEST_TARGET_BRANCH_NAME": "main"}
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     for step in filter(lambda each: each.startswith(("pytest", "nnperf")), steps):
         for shard in shards:
             subprocess.run(step, shell=True, check=True, env=os.environ | branches | {"SHARD": shard, "PATH": path})
     assert "2 passed" in (project.path / "nnperf.html").read_text(encoding="utf-8")
+
+
+def test_the_ci_examples_fail_on_what_was_not_compared_and_run_no_forks_code_with_a_token():
+    gate, comment, gitlab = ((ROOT / f"examples/ci/{name}.yml").read_text() for name in CI_EXAMPLES)
+    assert "--nnperf-fail-on=unmeasured" in gate and "--nnperf-fail-on=unmeasured" in gitlab
+    assert yaml.safe_load(gate)["permissions"] == {"contents": "read"}
+    workflow = yaml.safe_load(comment)
+    assert workflow[True]["workflow_run"]["workflows"] == [yaml.safe_load(gate)["name"]]
+    (step,) = workflow["jobs"]["comment"]["steps"]
+    assert set(step) == {"run"} and "${{" not in step["run"]
+
+
+@pytest.mark.parametrize(("earlier", "endpoint"), [("", "issues/7/comments"), ("42", "issues/comments/42")])
+def test_the_comment_workflow_posts_the_report_or_replaces_its_last(tmp_path, earlier, endpoint):
+    job = yaml.safe_load((ROOT / "examples/ci/github-comment.yml").read_text())["jobs"]["comment"]
+    gh = f"""gh() {{ case "$*" in
+        run*) mkdir report; echo '$(touch ran)' > report/nnperf.md;;
+        *pulls*) echo 7;;
+        *--paginate*) echo {earlier};;
+        *) echo "$*" > posted;;
+    esac; }}\n"""
+    script = gh + job["steps"][0]["run"]
+    subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=os.environ | job["env"], check=True)
+    assert f"{endpoint} -F body=@comment.md" in (tmp_path / "posted").read_text()
+    assert (tmp_path / "comment.md").read_text() == "<!-- nnperf -->\n$(touch ran)\n"
 
 
 def test_the_op_table_is_the_registrys():
