@@ -7,10 +7,10 @@ from unittest import mock
 from pytest_nnperf.core.metrics import COUNTS
 from pytest_nnperf.core.progress import quiet
 from pytest_nnperf.core.settings import Settings
-from pytest_nnperf.gate import measuring, proof, run, sides
-from pytest_nnperf.references.recorded import Slot
-from pytest_nnperf.references.shelf import Shelf
-from pytest_nnperf.subjects.given import Given
+from pytest_nnperf.gate import measuring, run, sides, validation
+from pytest_nnperf.references.cache import ReferenceCache
+from pytest_nnperf.references.recorded import BaselineSlot
+from pytest_nnperf.subjects.given import SubjectArguments
 
 COUNTS_OFF = dict.fromkeys((metric.name for metric in COUNTS), "off")
 NEW_CHECKS = ("mean_latency", "startup", "peak_rss_bytes", "finite")
@@ -44,12 +44,12 @@ def trial(model, folder, test, tolerance, **settings):
     """Gates a file against the baseline of a test. It is timed from the file to the finished comparison."""
     started = time.perf_counter()
     with (
-        sides.open_whole(Given(model), _settings(tolerance, **settings), folder) as whole,
-        contextlib.closing(Shelf()) as shelf,
+        sides.open_group(SubjectArguments(model), _settings(tolerance, **settings), folder) as group,
+        contextlib.closing(ReferenceCache()) as cache,
     ):
-        references = run.baseline_of(whole, Slot(folder, folder / "baselines", test, None), shelf)
+        references = run.baseline_of(group, BaselineSlot(folder, folder / "baselines", test, None), cache)
         with _timing_starts() as starts_s:
-            (finding,) = run.check_whole(whole, references).parts
+            (finding,) = run.check_group(group, references).parts
     comparison, replay = finding.comparison, finding.evidence.replay
     assert replay, f"{model.name} was not replayed: {comparison.notes}"
     checks = {check.metric: check for check in comparison.checks}
@@ -70,10 +70,10 @@ def trial(model, folder, test, tolerance, **settings):
 def recording(model, folder, profile=None, **settings):
     """Makes and proves a twin, which is all that decides whether a recording keeps it."""
     with (
-        sides.open_whole(Given(model), _settings({}, **settings), folder) as whole,
-        contextlib.closing(Shelf()) as shelf,
+        sides.open_group(SubjectArguments(model), _settings({}, **settings), folder) as group,
+        contextlib.closing(ReferenceCache()) as cache,
     ):
-        found = proof.prove(whole.main, profile, shelf, quiet)
+        found = validation.validate_twin(group.main, profile, cache, quiet)
     return {
         "kept": found.content is not None,
         "proven": found.is_complete and found.content is not None,

@@ -18,7 +18,7 @@ from onnx import numpy_helper
 
 from benchmarks import truth_worker, variants
 
-ROUNDS, MOST_ROUNDS = 5, 15
+ROUNDS, MAX_ROUNDS = 5, 15
 STUDENT_T = {5: 2.78, 10: 2.26, 15: 2.14}  # For a 95% interval, by the number of rounds.
 TIMING_S = 0.4  # For each round.
 CALLS_PER_TURN = 3
@@ -52,7 +52,7 @@ class Figure(NamedTuple):
 
 
 def needs_more(rounds):
-    return not rounds or (len(rounds) < MOST_ROUNDS and "median" in near_limits(rounds))
+    return not rounds or (len(rounds) < MAX_ROUNDS and "median" in near_limits(rounds))
 
 
 def measure(folder, pull_request):

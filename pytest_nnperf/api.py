@@ -13,13 +13,13 @@ from .core.checks import Comparison, Sweep
 from .core.errors import TOOK_THE_CPU, NnperfWarning
 from .core.progress import Progress, quiet
 from .core.results import Result
-from .core.settings import Settings, Source
+from .core.settings import Settings, SettingSource
 from .gate.plan import Situation
-from .gate.run import check, check_whole
-from .gate.sides import open_whole
+from .gate.run import check, check_group
+from .gate.sides import open_group
 from .references.kinds import Other, Reference
-from .subjects.base import Whole
-from .subjects.given import Given, Lengths
+from .subjects.base import SubjectGroup
+from .subjects.given import Lengths, SubjectArguments
 
 Setup = Callable[[], object] | None
 _OF_BASELINES = ("baseline_dir", "machine", "twin", "against")
@@ -30,38 +30,38 @@ _OF_COMPARISONS = ("parity", "fail_on", "baseline_python")
 class Request:
     """What the library and the command are given."""
 
-    given: Given
+    given: SubjectArguments
     settings: Settings
     timed: bool
     progress: Progress = quiet
     is_reported: bool = True
     """Whether the result may be shown as a page."""
 
-    def _open(self, model: Any, *, is_old: bool = False) -> contextlib.AbstractContextManager[Whole]:
-        return open_whole(replace(self.given, source=model, is_old=is_old), self.settings, Path.cwd())
+    def _open(self, model: Any, *, is_old: bool = False) -> contextlib.AbstractContextManager[SubjectGroup]:
+        return open_group(replace(self.given, source=model, is_old=is_old), self.settings, Path.cwd())
 
-    def _check(self, new: Whole, references: Sequence[Reference] | None, *, timed: bool) -> Comparison:
-        found = check_whole(new, references, self.progress, timed=timed, is_reported=self.is_reported).comparison
+    def _check(self, new: SubjectGroup, references: Sequence[Reference] | None, *, timed: bool) -> Comparison:
+        found = check_group(new, references, self.progress, timed=timed, is_reported=self.is_reported).comparison
         for note in found.notes:
             if note.startswith(TOOK_THE_CPU):
                 warnings.warn(note, NnperfWarning, stacklevel=4)
         return found
 
     def measure(self) -> Comparison:
-        with self._open(self.given.source) as whole:
-            return self._check(whole, None, timed=self.timed)
+        with self._open(self.given.source) as group:
+            return self._check(group, None, timed=self.timed)
 
     def compare(self, old: Any) -> Comparison:
         """Either side may be a `Result`, which cannot be timed again."""
         new = self.given.source
         with contextlib.ExitStack() as stack:
-            whole = None if isinstance(new, Result) else stack.enter_context(self._open(new))
+            group = None if isinstance(new, Result) else stack.enter_context(self._open(new))
             olds = None if isinstance(old, Result) else stack.enter_context(self._open(old, is_old=True))
-            if whole and olds:
-                return self._check(whole, Other.for_parts(olds.parts, whole), timed=self.timed)
+            if group and olds:
+                return self._check(group, Other.for_parts(olds.parts, group), timed=self.timed)
             reference = Other(olds.main.counts if olds else old)
-            if whole:
-                return self._check(whole, [reference], timed=False)
+            if group:
+                return self._check(group, [reference], timed=False)
             return check(Situation(new, self.settings, reference, timed=False), None).comparison
 
 
@@ -74,8 +74,8 @@ def ignored_settings(settings: Settings, *, compares: bool) -> Iterator[str]:
             yield f"{name}, which is for comparing two models."
 
 
-def _request(given: Given, settings: dict[str, Any], function: str, *, timed: bool) -> Request:
-    merged = Settings().merged(settings, f"{function}()", Source.CALL)
+def _request(given: SubjectArguments, settings: dict[str, Any], function: str, *, timed: bool) -> Request:
+    merged = Settings().merged(settings, f"{function}()", SettingSource.CALL)
     for reason in ignored_settings(merged, compares=function == "compare"):
         warnings.warn(f"{function}() ignores {reason}", NnperfWarning, stacklevel=3)
     return Request(given, merged, timed)
@@ -85,14 +85,14 @@ def analyze(
     model: Any, inputs: Any = None, *, dims: dict[str, int] | None = None, setup: Setup = None, **settings: Any
 ) -> Result:
     """Counts a model. It is run, once, only if shapes, branches or trips depend on values. A call is always run."""
-    return _request(Given(model, inputs, dims, setup), settings, "analyze", timed=False).measure().result
+    return _request(SubjectArguments(model, inputs, dims, setup), settings, "analyze", timed=False).measure().result
 
 
 def profile(
     model: Any, inputs: Any = None, *, dims: dict[str, int] | None = None, setup: Setup = None, **settings: Any
 ) -> Result:
     """Counts a model, times it, and then times each op."""
-    return _request(Given(model, inputs, dims, setup), settings, "profile", timed=True).measure().result
+    return _request(SubjectArguments(model, inputs, dims, setup), settings, "profile", timed=True).measure().result
 
 
 def compare(
@@ -106,7 +106,7 @@ def compare(
     **settings: Any,
 ) -> Comparison:
     """Checks `new` against `old` as the gate does. Given `timing=False` or a `Result`, it checks counts only."""
-    return _request(Given(new, inputs, dims, setup), settings, "compare", timed=timing).compare(old)
+    return _request(SubjectArguments(new, inputs, dims, setup), settings, "compare", timed=timing).compare(old)
 
 
 def sweep(
@@ -119,7 +119,9 @@ def sweep(
     **settings: Any,
 ) -> Sweep:
     """Counts and times each combination of the sizes listed in `dims`. `inputs` may be a function of the dims."""
-    return Sweep(_request(Given.sweep(model, inputs, dims, setup), settings, "sweep", timed=timing).measure())
+    return Sweep(
+        _request(SubjectArguments.sweep(model, inputs, dims, setup), settings, "sweep", timed=timing).measure()
+    )
 
 
 def generate(
@@ -134,5 +136,5 @@ def generate(
     **settings: Any,
 ) -> Result:
     """Counts and times greedy generation. `inputs` and `dims` are only for what does not follow from the tokens."""
-    given = Given(model, inputs, dims, lengths=Lengths(prompt_tokens, new_tokens, batch))
+    given = SubjectArguments(model, inputs, dims, lengths=Lengths(prompt_tokens, new_tokens, batch))
     return _request(given, settings, "generate", timed=timing).measure().result

@@ -167,10 +167,10 @@ class Project:
         text = f'[tool.pytest.ini_options]\n[tool.nnperf]\ndevice = "cpu"\n{textwrap.dedent(settings)}'
         (self.path / "pyproject.toml").write_text(text, encoding="utf-8")
 
-    def run(self, *arguments, keep=(), apart=False):
-        """`keep` names other plugins to leave on. `apart` uses a process of its own, and so the real clock."""
+    def run(self, *arguments, keep=(), in_subprocess=False):
+        """`keep` names other plugins to leave on. `in_subprocess` uses a process of its own, and so the real clock."""
         off = [f"-pno:{name}" for name in OTHER_PLUGINS if name not in keep]
-        runner = self.pytester.runpytest_subprocess if apart else self.pytester.runpytest_inprocess
+        runner = self.pytester.runpytest_subprocess if in_subprocess else self.pytester.runpytest_inprocess
         result = runner("-rN", *off, *map(str, arguments))
         result.text = result.stdout.str() + "\n" + result.stderr.str()
         result.words = " ".join(result.text.split())

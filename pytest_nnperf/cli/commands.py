@@ -11,11 +11,11 @@ from typing import Any
 from ..api import Request, ignored_settings
 from ..core.errors import NnperfError
 from ..core.progress import ProgressLine
-from ..core.settings import Settings, Source, project_settings
+from ..core.settings import Settings, SettingSource, project_settings
 from ..core.unread import unread_settings
 from ..report import inspection, options, render, run
 from ..report.tables import Block, Column, Table, Text, printable
-from ..subjects.given import Given, Lengths
+from ..subjects.given import Lengths, SubjectArguments
 from ..subjects.onnx.model.inputs import by_name
 from ..subjects.onnx.model.load import open_model
 from ..subjects.onnx.runtime import devices as runtime_devices
@@ -31,7 +31,7 @@ def _warn(message: str) -> None:
 def _settings(arguments: Namespace) -> Settings:
     for message in unread_settings(Path.cwd()):
         _warn(message)
-    settings = project_settings(Path.cwd()).with_flags(setting_flags(arguments), flag, Source.CALL)
+    settings = project_settings(Path.cwd()).with_flags(setting_flags(arguments), flag, SettingSource.CALL)
     return settings.merged({"outputs": arguments.output_name or None}, "--output-name")
 
 
@@ -52,7 +52,7 @@ def _dims(arguments: Namespace) -> dict[str, Any]:
     return {name: sizes if len(sizes) > 1 else sizes[0] for name, sizes in pairs.items()}
 
 
-def _given(model: str, arguments: Namespace) -> Given:
+def _given(model: str, arguments: Namespace) -> SubjectArguments:
     inputs, dims = _inputs(arguments), _dims(arguments)
     lengths = {name: size for name in vars(Lengths()) if (size := getattr(arguments, name)) is not None}
     is_sweep = any(isinstance(size, list) for size in dims.values())
@@ -61,9 +61,9 @@ def _given(model: str, arguments: Namespace) -> Given:
     if set(lengths) == {"batch"}:
         raise NnperfError("--batch is for a generation. Add --prompt-tokens and --new-tokens, or use --dim.")
     return (
-        Given.sweep(model, inputs, dims)
+        SubjectArguments.sweep(model, inputs, dims)
         if is_sweep
-        else Given(model, inputs, dims, lengths=Lengths(**lengths) if lengths else None)
+        else SubjectArguments(model, inputs, dims, lengths=Lengths(**lengths) if lengths else None)
     )
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..core.errors import NnperfError
 from ..history.log import trends
-from ..history.place import Place
+from ..history.workspace import Workspace
 from ..references.code.git import GitError
 from ..report import options, render, trend
 from ..report.formats import page
@@ -23,19 +23,19 @@ _MODEL_SUFFIXES = (".onnx", ".pt2", ".pb", ".keras", ".ort", ".tflite", ".pt", "
 
 
 @contextlib.contextmanager
-def _place(arguments: Namespace) -> Iterator[Place]:
-    place = Place.around(arguments.test, setting_flags(arguments))
-    with place.revisions:
+def _workspace(arguments: Namespace) -> Iterator[Workspace]:
+    workspace = Workspace.around(arguments.test, setting_flags(arguments))
+    with workspace.revisions:
         try:
-            yield place
+            yield workspace
         except GitError as error:
             raise NnperfError(f"git failed: {error}.") from None
 
 
 def log(arguments: Namespace) -> tuple[str, int]:
     format = format_of(arguments)
-    with _place(arguments) as place, progress_line() as progress:
-        found = list(trends(place, arguments.since, replay=arguments.replay, progress=progress))
+    with _workspace(arguments) as workspace, progress_line() as progress:
+        found = list(trends(workspace, arguments.since, replay=arguments.replay, progress=progress))
     if format == "html":
         return page.render_blocks("nnperf log", *trend.as_page_parts(found)), 0
     blocks = trend.as_one_table(found) if format in ("csv", "json") else trend.as_blocks(found)
@@ -45,8 +45,8 @@ def log(arguments: Namespace) -> tuple[str, int]:
 def bisect(arguments: Namespace) -> tuple[str, int]:
     from ..history import bisection
 
-    with _place(arguments) as place, progress_line() as progress:
-        found = bisection.bisect(place, arguments.name, arguments.good, arguments.bad, progress)
+    with _workspace(arguments) as workspace, progress_line() as progress:
+        found = bisection.bisect(workspace, arguments.name, arguments.good, arguments.bad, progress)
     chosen = options.parse_options(view_options(arguments))
     return render.render_blocks(found.blocks(_DIFF_ROWS), format_of(arguments), chosen, found.facts()), int(
         bool(found.commit)
@@ -85,9 +85,9 @@ def diff(arguments: Namespace) -> tuple[str, int]:
         )
     if arguments.dim or arguments.shape or arguments.inputs or arguments.output_name:
         raise NnperfError("A baseline has the inputs and outputs that it was recorded with. Leave those options out.")
-    with _place(arguments) as place, progress_line() as progress:
+    with _workspace(arguments) as workspace, progress_line() as progress:
         if _is_baseline(old):
-            found = pairs.of_files(place, Path(old), Path(new), timed, progress)
+            found = pairs.of_files(workspace, Path(old), Path(new), timed, progress)
             return found.view(arguments.view or "diff", format=format, **view_options(arguments)), int(not found.passed)
-        run = pairs.of_revisions(place, old, new, timed, progress)
+        run = pairs.of_revisions(workspace, old, new, timed, progress)
     return render.render_run(run, format, chosen, arguments.view), int(run.failed)

@@ -7,7 +7,7 @@ import os
 import traceback
 from collections.abc import Iterable
 
-_MOST_LISTED = 24  # A longer list of choices buries the message.
+_MAX_LISTED = 24  # A longer list of choices buries the message.
 TOOK_THE_CPU = 'device="auto" took the CPU'
 """The start of a note that is also a warning."""
 
@@ -46,8 +46,8 @@ def suggest(word: object, choices: Iterable[str]) -> str:
         return f"Did you mean {meant!r}?"
     if not known:
         return "There are none."
-    more = ", ..." if len(known) > _MOST_LISTED else ""
-    return f"Choose from: {', '.join(known[:_MOST_LISTED])}{more}."
+    more = ", ..." if len(known) > _MAX_LISTED else ""
+    return f"Choose from: {', '.join(known[:_MAX_LISTED])}{more}."
 
 
 def brief(error: object, *, lines: int = 3, width: int = 400) -> str:

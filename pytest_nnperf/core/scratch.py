@@ -18,7 +18,7 @@ from .errors import NnperfError
 
 # No handler runs on SIGKILL, so another process does the removing. Its input closes when this process has gone.
 # A worker that is still being stopped may add a file, so it tries for a while.
-_JANITOR = """
+_CLEANER = """
 import os, sys, time
 os.read(0, 1)
 import shutil
@@ -33,22 +33,22 @@ for _ in range(50):
 @cache
 def _root(parent: str) -> str:
     root = tempfile.mkdtemp(prefix="nnperf-", dir=parent)
-    janitor = subprocess.Popen(
-        [sys.executable, "-I", "-S", "-c", _JANITOR, root],
+    cleaner = subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", _CLEANER, root],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         start_new_session=True,  # A signal to our process group must not reach it.
     )
-    atexit.register(_finish, root, janitor, os.getpid())
+    atexit.register(_finish, root, cleaner, os.getpid())
     return root
 
 
-def _finish(root: str, janitor: subprocess.Popen[bytes], owner: int) -> None:
+def _finish(root: str, cleaner: subprocess.Popen[bytes], owner: int) -> None:
     if os.getpid() == owner:  # A forked child inherits its parent's exit handlers.
         shutil.rmtree(root, ignore_errors=True)
-        janitor.kill()
-        janitor.communicate()
+        cleaner.kill()
+        cleaner.communicate()
 
 
 def root() -> str:

@@ -44,7 +44,7 @@ def _setting(default: Any, parser: Parser, summary: str, *, committed: bool = Fa
     return field(default=default, metadata=metadata)
 
 
-class Source(Enum):
+class SettingSource(Enum):
     REPOSITORY = auto()
     """pyproject.toml, a marker, or the subject itself."""
     FLAG = auto()
@@ -54,7 +54,7 @@ class Source(Enum):
 
 class _Layer(NamedTuple):
     values: Mapping[str, Any]
-    source: Source
+    source: SettingSource
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,9 @@ class Settings:
     layers: tuple[_Layer, ...] = field(default=(), compare=False, repr=False)
     """What was given, lowest precedence first."""
 
-    def merged(self, given: Mapping[str, Any], origin: str, source: Source = Source.REPOSITORY) -> Settings:
+    def merged(
+        self, given: Mapping[str, Any], origin: str, source: SettingSource = SettingSource.REPOSITORY
+    ) -> Settings:
         """These settings with `given` on top. Tables merge by key. `origin` names the source in errors."""
         values = {}
         for name, value in given.items():
@@ -145,7 +147,7 @@ class Settings:
         """A subject's own settings beat all but those of the call that passes it."""
         settings = self.merged(own, origin)
         for layer in self.layers if own else ():
-            if layer.source is Source.CALL:
+            if layer.source is SettingSource.CALL:
                 taken = settings.layers[len(self.layers)].values
                 settings = settings._with(layer._replace(values={k: v for k, v in layer.values.items() if k in taken}))
         return settings
@@ -153,7 +155,7 @@ class Settings:
     def under(self, own: Mapping[str, Any]) -> Settings:
         """With values that come from the subject's own files, and that all else beats."""
         settings = Settings()
-        for layer in (_Layer(own, Source.REPOSITORY), *self.layers):
+        for layer in (_Layer(own, SettingSource.REPOSITORY), *self.layers):
             settings = settings._with(layer)
         return settings
 
@@ -171,7 +173,7 @@ class Settings:
         return self.session_options.get("execution_mode") == "ORT_PARALLEL"
 
     def with_flags(
-        self, texts: Mapping[str, Sequence[str]], flag: Callable[[str], str], source: Source = Source.FLAG
+        self, texts: Mapping[str, Sequence[str]], flag: Callable[[str], str], source: SettingSource = SettingSource.FLAG
     ) -> Settings:
         """`texts` has each use of each setting's flag, and `flag` gives the flag's name."""
         settings = self
@@ -190,7 +192,10 @@ class Settings:
 
     def given_in_call(self) -> dict[str, Any]:
         return {
-            name: value for each in self.layers if each.source is Source.CALL for name, value in each.values.items()
+            name: value
+            for each in self.layers
+            if each.source is SettingSource.CALL
+            for name, value in each.values.items()
         }
 
     def names_tolerance(self, metric: str) -> bool:
@@ -205,7 +210,7 @@ class Settings:
         """How the repository says that the model runs: the same settings, as they would be with no flag."""
         settings = Settings()
         for layer in self.layers:
-            if layer.source is not Source.FLAG:
+            if layer.source is not SettingSource.FLAG:
                 settings = settings._with(layer)
         return settings.running()
 
@@ -214,14 +219,14 @@ class Settings:
         flagged: dict[str, Any] = {}
         for layer in self.layers:
             for name, value in layer.values.items():
-                if layer.source is Source.FLAG:
+                if layer.source is SettingSource.FLAG:
                     flagged[name] = value
                 elif name in flagged and isinstance(value, Mapping):
                     flagged[name] = {key: item for key, item in flagged[name].items() if key not in value}
                 else:
                     flagged.pop(name, None)
         old = replace(self, **Settings().running() | dict(committed))
-        return old._with(_Layer({name: flagged[name] for name in _COMMITTED if name in flagged}, Source.FLAG))
+        return old._with(_Layer({name: flagged[name] for name in _COMMITTED if name in flagged}, SettingSource.FLAG))
 
 
 _SETTINGS = {each.name: each.metadata for each in fields(Settings) if each.metadata}

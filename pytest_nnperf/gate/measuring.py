@@ -27,11 +27,11 @@ from .evidence import Errors, Evidence
 from .judge import measured_budgets
 from .plan import Parity, Plan, Situation
 
-_FEWEST_RUNS = 10
+_MIN_RUNS = 10
 _ATTEMPTS = 3
 """Noise only ever adds time, so a time that would fail is measured again."""
 _PAUSE_S = 0.1
-_MOST_PROFILES, _MOST_PROFILES_OF_A_CALL = 4, 2
+_MAX_PROFILES, _MAX_PROFILES_OF_A_CALL = 4, 2
 
 
 def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progress: Progress) -> Evidence:
@@ -40,28 +40,28 @@ def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progre
         side.subject.check_repeatable()
     if old and plan.parity is Parity.COMPARED:
         # Old code draws its weights in a seeded worker, so the new code must too.
-        partner = new.apart() if old.subject.program.is_single_use else new
+        partner = new.in_subprocess() if old.subject.program.is_single_use else new
         evidence = replace(evidence, errors=_errors(situation.settings.parity, old, partner, progress))
-    old = old and old.apart()
+    old = old and old.in_subprocess()
     if not situation.timed:
         return evidence
-    if plan.only_glances:
-        return replace(evidence, new=profiling.glance(new, progress))
+    if plan.reuses_profiling_session:
+        return replace(evidence, new=profiling.profile_and_time(new, progress))
     if old and (plan.checks_finite or set(plan.paired) & set(starts.METRIC_NAMES)):
 
         def is_clear(found: list[Starts]) -> bool:
             return all(check.verdict == PASS for check in starts.paired_checks(plan.paired, found, plan.twin_factors))
 
-        evidence = replace(evidence, starts=start_until(old, new.apart(), is_clear, progress))
+        evidence = replace(evidence, starts=start_until(old, new.in_subprocess(), is_clear, progress))
     if old and set(plan.paired) - set(starts.METRIC_NAMES):
         large = statistics.large_ratio(plan.paired.get("latency", math.inf))
-        replay = paired.replay(old, new.apart(), partial(times.is_settled, plan), progress, large)
+        replay = paired.replay(old, new.in_subprocess(), partial(times.is_settled, plan), progress, large)
         evidence = replace(evidence, replay=replay, old=replace(old.counts, timing=replay.old.timing()))
     evidence = _with_own_times(situation, plan, evidence, new, progress)
     new = new._replace(counts=evidence.new)
     if old and evidence.old and _has_a_change_to_explain(situation, plan, evidence):
         return _with_both_profiles(
-            situation, plan, evidence, [new.apart(), old._replace(counts=evidence.old)], progress
+            situation, plan, evidence, [new.in_subprocess(), old._replace(counts=evidence.old)], progress
         )
     return replace(evidence, new=profiling.profile([new], progress)[0])
 
@@ -72,7 +72,7 @@ def _with_both_profiles(
     """A session keeps its luck. So while an op that no edit touched would be blamed, both are opened afresh."""
     checks = times.replayed_checks(situation, plan, evidence.replay) if evidence.replay else []
     deadline, profiles = time.perf_counter() + situation.settings.max_time, []
-    for attempt in range(_MOST_PROFILES_OF_A_CALL if sides[0].subject.is_call else _MOST_PROFILES):
+    for attempt in range(_MAX_PROFILES_OF_A_CALL if sides[0].subject.is_call else _MAX_PROFILES):
         profiles.append(profiling.profile(sides, progress))
         new, old = map(profiling.best_of, zip(*profiles, strict=True))
         is_timely = not attempt or time.perf_counter() < deadline
@@ -117,14 +117,14 @@ def _with_own_times(situation: Situation, plan: Plan, evidence: Evidence, new: S
     elif replay and settings.runs is None and not settings.delay and not reads_outputs:
         samples = replay.new
     else:
-        samples = timing.time_alone(new, _FEWEST_RUNS, progress, reads_outputs=reads_outputs)
+        samples = timing.time_alone(new, _MIN_RUNS, progress, reads_outputs=reads_outputs)
     outputs = evidence.starts[0].new.outputs if evidence.starts else samples.outputs
     rss = samples.peak_rss_bytes
     if rss is None and "peak_rss_bytes" in plan.paired and starts.best("peak_rss_bytes", evidence.starts):
-        rss = start_alone(new.apart()).peak_rss_bytes
+        rss = start_alone(new.in_subprocess()).peak_rss_bytes
     elif rss is None and _wants_a_worker_for_memory(situation, new):
         try:
-            rss = start_alone(new.apart()).peak_rss_bytes
+            rss = start_alone(new.in_subprocess()).peak_rss_bytes
         except RunnerError as error:
             evidence = replace(evidence, no_worker=str(error))
     counts = replace(new.counts, timing=samples.timing(), peak_rss_bytes=rss)
@@ -144,7 +144,7 @@ def _wants_a_worker_for_memory(situation: Situation, new: Side) -> bool:
     """A call is timed in this process, whose memory says nothing. An unchanged one starts no worker."""
     is_wanted = situation.settings.tolerance["peak_rss_bytes"] is not None
     is_unchanged = isinstance(situation.recorded_side, SameCode)
-    return is_wanted and not is_unchanged and new.apart().subject.program.is_single_use
+    return is_wanted and not is_unchanged and new.in_subprocess().subject.program.is_single_use
 
 
 def _against_budgets(situation: Situation, new: Side, reads_outputs: bool, progress: Progress) -> list[Samples]:
@@ -155,7 +155,7 @@ def _against_budgets(situation: Situation, new: Side, reads_outputs: bool, progr
         fewest = max(map(times.runs_wanted, budgets))
         attempts.append(
             timing.time_alone(
-                new.apart() if situation.budget("peak_rss_bytes") else new,
+                new.in_subprocess() if situation.budget("peak_rss_bytes") else new,
                 fewest,
                 progress,
                 reads_outputs=reads_outputs,
@@ -176,7 +176,7 @@ def _undisturbed_s(
     for _ in range(_ATTEMPTS - 1):
         drift = times.drift_check(situation, plan, replay, best_s)
         if drift and drift.verdict == FAIL:
-            best_s = min(best_s, timing.time_alone(new, _FEWEST_RUNS, progress).undisturbed_s)
+            best_s = min(best_s, timing.time_alone(new, _MIN_RUNS, progress).undisturbed_s)
     return best_s
 
 

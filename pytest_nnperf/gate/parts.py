@@ -11,24 +11,24 @@ from ..core.errors import NnperfError
 from ..core.metrics import OF_PHASES, Budget, Rule
 from ..core.results import DECODE, Result, Timing
 from ..core.units import some_of
-from ..subjects.base import Side, Whole
+from ..subjects.base import Side, SubjectGroup
 from ..subjects.given import label_of, sizes_in
 from . import counts
 
-_MOST_DOUBLINGS = 16
+_MAX_DOUBLINGS = 16
 _OF_A_RUN = ("first_run_s", "min_s", "median_s", "mean_s", "p95_s", "max_s")
 
 
-def budgets_of(whole: Whole, side: Side, budgets: tuple[Budget, ...]) -> tuple[Budget, ...]:
+def budgets_of(group: SubjectGroup, side: Side, budgets: tuple[Budget, ...]) -> tuple[Budget, ...]:
     """Each size must keep to the budgets. Those of a generation limit all of it, and its memory peaks in the end."""
-    if not whole.is_generation:
+    if not group.is_generation:
         return budgets
     if any(budget.percentile for budget in budgets):
         raise NnperfError(
             "A generation's latency_budget limits its whole time, and takes no percentile. "
             "For the slowest steps, assert on result.decode.timing."
         )
-    return tuple(each for each in budgets if each.metric.name == "peak_rss_bytes" and side is whole.main)
+    return tuple(each for each in budgets if each.metric.name == "peak_rss_bytes" and side is group.main)
 
 
 def _as_a_phase(side: Side, comparison: Comparison) -> Comparison:
@@ -54,7 +54,7 @@ def _as_a_phase(side: Side, comparison: Comparison) -> Comparison:
     return replace(comparison, result=new, reference=old, checks=tuple(map(renamed, comparison.checks)))
 
 
-def _whole_timing(prefill: Timing, step: Timing, steps: int) -> Timing:
+def _total_timing(prefill: Timing, step: Timing, steps: int) -> Timing:
     """Each prefill, followed by the steps at their mean."""
     rest_s, own_rest_s = steps * step.mean_s, steps * fmean(step.steady_samples_s)
     later = {name: getattr(prefill, name) + rest_s for name in _OF_A_RUN}
@@ -63,40 +63,42 @@ def _whole_timing(prefill: Timing, step: Timing, steps: int) -> Timing:
     return replace(prefill, **later, p99_s=None)
 
 
-def _generation(whole: Whole, parts: Sequence[Part]) -> Result:
+def _generation(group: SubjectGroup, parts: Sequence[Part]) -> Result:
     prefill, last = parts[0].comparison.result, parts[-1].comparison.result
     decode = last if len(parts) > 1 else None
-    steps = whole.main.steps if decode else 0
+    steps = group.main.steps if decode else 0
     return replace(
-        whole.total or last,
+        group.total or last,
         prefill=prefill,
         decode=decode,
         first_token_s=prefill.first_token_s,
         per_token_s=last.per_token_s,
         tokens_per_s=last.tokens_per_s,
-        timing=_whole_timing(prefill.timing, last.timing, steps) if prefill.timing and last.timing else None,
+        timing=_total_timing(prefill.timing, last.timing, steps) if prefill.timing and last.timing else None,
         peak_rss_bytes=last.peak_rss_bytes and max(last.peak_rss_bytes, prefill.peak_rss_bytes or 0),
     )
 
 
-def _generation_budgets(result: Result, budgets: Sequence[Budget], whole: Whole) -> Iterator[Check]:
-    yield from counts.against_budgets(result, budgets, whole.main.subject.settings)
+def _generation_budgets(result: Result, budgets: Sequence[Budget], group: SubjectGroup) -> Iterator[Check]:
+    yield from counts.against_budgets(result, budgets, group.main.subject.settings)
     for budget in budgets:
         if budget.metric.name == "latency" and result.timing:
             yield counts.budget_check(budget, result.timing.median_s)
 
 
-def _last_that_fits(whole: Whole, budget: Budget, top: dict[str, int], axis: str, low: int, high: int | None) -> str:
+def _last_that_fits(
+    group: SubjectGroup, budget: Budget, top: dict[str, int], axis: str, low: int, high: int | None
+) -> str:
     """By exact counts, between a size that fits and one that does not."""
-    assert whole.count_at
-    count_at, gaps = whole.count_at, whole.main.counts.uncounted
+    assert group.count_at
+    count_at, gaps = group.count_at, group.main.counts.uncounted
 
     def fits(size: int) -> bool | None:
         found = count_at(top | {axis: size})
         value = budget.metric.of(found) if found and found.uncounted == gaps else None
         return None if value is None else value <= budget.limit
 
-    for _ in range(_MOST_DOUBLINGS):
+    for _ in range(_MAX_DOUBLINGS):
         if high is None:
             low, high = (2 * low, None) if fits(2 * low) else (low, 2 * low)
     if high is None:
@@ -107,9 +109,9 @@ def _last_that_fits(whole: Whole, budget: Budget, top: dict[str, int], axis: str
     return f" By exact counts, it holds up to {axis}={low}." if fits(high) is False else ""
 
 
-def _what_fits(whole: Whole, parts: Sequence[Part], budget: Budget) -> Iterator[str]:
+def _what_fits(group: SubjectGroup, parts: Sequence[Part], budget: Budget) -> Iterator[str]:
     """For each axis, with the others at their largest."""
-    top, name = sizes_in(whole.main.part), budget.marker.replace("_", " ")
+    top, name = sizes_in(group.main.part), budget.marker.replace("_", " ")
     for axis in top:
         verdicts = {
             part.sizes[axis]: check.verdict
@@ -120,14 +122,14 @@ def _what_fits(whole: Whole, parts: Sequence[Part], budget: Budget) -> Iterator[
         low = max((size for size, verdict in verdicts.items() if verdict == PASS), default=None)
         high = min((size for size in verdicts if size > (low or 0)), default=None)
         if low is not None:
-            is_exact = whole.count_at and budget.metric.rule is Rule.EXACT and low
-            more = _last_that_fits(whole, budget, top, axis, low, high) if is_exact else ""
+            is_exact = group.count_at and budget.metric.rule is Rule.EXACT and low
+            more = _last_that_fits(group, budget, top, axis, low, high) if is_exact else ""
             yield f"The largest size that fits the {name} is {label_of(top | {axis: low})}.{more}"
         elif verdicts:
             yield f"No size fits the {name}, down to {label_of(top | {axis: min(verdicts)})}."
 
 
-def _gravity(part: Part) -> tuple[bool, bool, float]:
+def _severity(part: Part) -> tuple[bool, bool, float]:
     checks = part.comparison.checks
     slowed = (each.ratio or 1 for each in checks if each.is_latency and each.verdict == FAIL)
     grown = (each.ratio or 1 for each in checks if each.verdict == FAIL)
@@ -137,33 +139,33 @@ def _gravity(part: Part) -> tuple[bool, bool, float]:
 
 def worst(parts: Sequence[Part]) -> Part:
     """Of equals, the last."""
-    return max(reversed(parts), key=_gravity)
+    return max(reversed(parts), key=_severity)
 
 
 def combined(
-    whole: Whole, comparisons: Sequence[Comparison], budgets: Sequence[Budget] = (), dropped: Sequence[str] = ()
+    group: SubjectGroup, comparisons: Sequence[Comparison], budgets: Sequence[Budget] = (), dropped: Sequence[str] = ()
 ) -> Comparison:
     """`dropped` has the parts that only the baseline has."""
-    if not whole.main.part:
+    if not group.main.part:
         return comparisons[0]
     own, parts = list[Check](), list[Part]()
-    for side, comparison in zip(whole.parts, comparisons, strict=True):
+    for side, comparison in zip(group.parts, comparisons, strict=True):
         own += [check for check in comparison.checks if check.metric == "growth"]
         labelled = tuple(replace(check, part=side.part) for check in comparison.checks if check.metric != "growth")
         comparison = replace(comparison, checks=labelled)
-        comparison = _as_a_phase(side, comparison) if whole.is_generation else comparison
+        comparison = _as_a_phase(side, comparison) if group.is_generation else comparison
         parts.append(Part(side.part, comparison, sizes_in(side.part)))
-    main, notes = parts[whole.main_index].comparison, list[str]()
+    main, notes = parts[group.main_index].comparison, list[str]()
     if dropped:
         note = f"The baseline also has {some_of(dropped)}, which the test no longer measures."
         own.append(Check("inputs", "baseline", FAIL, ", ".join(dropped), "", note=note))
-    if whole.is_generation:
-        main = replace(main, result=_generation(whole, parts), reference=None)
-        own += _generation_budgets(main.result, budgets, whole)
+    if group.is_generation:
+        main = replace(main, result=_generation(group, parts), reference=None)
+        own += _generation_budgets(main.result, budgets, group)
         if not main.result.timing and any(each.metric.name == "latency" for each in budgets):
             notes.append("The latency budget was not checked: it needs --nnperf.")
     else:
-        notes += [note for budget in budgets for note in _what_fits(whole, parts, budget)]
+        notes += [note for budget in budgets for note in _what_fits(group, parts, budget)]
     checks = (*(check for part in parts for check in part.comparison.checks), *own)
     notes += dict.fromkeys(note for part in parts for note in part.comparison.notes)
     op_diff = worst(parts).comparison.op_diff

@@ -143,7 +143,7 @@ class Plan:
     parity: Parity = Parity.NOT_WANTED
     profiles_old_side: bool = False
     """Whether it is known already that there is a change to explain."""
-    only_glances: bool = False
+    reuses_profiling_session: bool = False
     """Whether its times are only to be shown, and opening it a second time for them would be slow."""
     may_go_untimed: bool = False
     """Whether the counts are enough if the subject cannot run here."""
@@ -154,14 +154,18 @@ def plan(situation: Situation) -> Plan:
     if isinstance(reference, Other):
         return _against_other(situation, reference)
     planned = _against_baseline(situation, reference) if isinstance(reference, Recorded) else Plan()
-    return replace(planned, only_glances=_only_glances(situation, planned), may_go_untimed=_may_go_untimed(situation))
+    return replace(
+        planned,
+        reuses_profiling_session=_reuses_profiling_session(situation, planned),
+        may_go_untimed=_may_go_untimed(situation),
+    )
 
 
 def _has_measured_budget(situation: Situation) -> bool:
     return any(budget.metric.rule is not Rule.EXACT for budget in situation.budgets)
 
 
-def _only_glances(situation: Situation, planned: Plan) -> bool:
+def _reuses_profiling_session(situation: Situation, planned: Plan) -> bool:
     settings = situation.settings
     is_judged = (
         planned.latency is not Latency.UNCHANGED

@@ -13,10 +13,10 @@ from ..core.progress import Progress, quiet
 from ..measure import processes
 from ..measure.machine import machine_key
 from ..references import recorded, twin
+from ..references.cache import ReferenceCache
 from ..references.kinds import NoOldCode, NoTwin, Other, Recorded, Reference, Unwanted
-from ..references.recorded import Slot
-from ..references.shelf import Shelf
-from ..subjects.base import Failure, RunnerError, Side, Whole
+from ..references.recorded import BaselineSlot
+from ..subjects.base import Failure, RunnerError, Side, SubjectGroup
 from . import parts
 from .evidence import Evidence
 from .judge import judge
@@ -32,7 +32,7 @@ class Finding(NamedTuple):
     comparison: Comparison
 
 
-class Findings(NamedTuple):
+class GroupFindings(NamedTuple):
     parts: list[Finding]
     comparison: Comparison
 
@@ -46,29 +46,29 @@ def _situation(new: Side, reference: Reference, budgets: tuple[Budget, ...], **f
     return replace(situation, identity=subject.identify(new.case), machine=machine, runtime=subject.runtime)
 
 
-def check_whole(
-    new: Whole,
+def check_group(
+    new: SubjectGroup,
     references: Sequence[Reference] | None,
     progress: Progress = quiet,
     budgets: tuple[Budget, ...] = (),
     **flags: bool,
-) -> Findings:
+) -> GroupFindings:
     """`references` has one for each part, if there are any. `flags` are those of `Situation`."""
     found, dropped = [], dict[str, None]()
     for side, reference in zip(new.parts, references or [Unwanted()] * len(new.parts), strict=True):
         situation = _situation(side, reference, parts.budgets_of(new, side, budgets), **flags)
         found.append(check(situation, side, partial(_of_part, progress, side.part)))
         dropped |= dict.fromkeys(reference.dropped if isinstance(reference, Recorded) else ())
-    return Findings(found, parts.combined(new, [each.comparison for each in found], budgets, list(dropped)))
+    return GroupFindings(found, parts.combined(new, [each.comparison for each in found], budgets, list(dropped)))
 
 
 def _of_part(progress: Progress, part: str, message: str) -> None:
     progress(f"{part}: {message}" if part else message)
 
 
-def baseline_of(new: Whole, slot: Slot, shelf: Shelf) -> Sequence[Reference]:
+def baseline_of(new: SubjectGroup, slot: BaselineSlot, cache: ReferenceCache) -> Sequence[Reference]:
     processes.get_ready(new.main.subject.program)
-    return recorded.find(slot, new, shelf)
+    return recorded.find(slot, new, cache)
 
 
 def _old_side(situation: Situation, planned: Plan, new: Side) -> Side | None:

@@ -9,12 +9,12 @@ from pathlib import Path
 from ..core.scratch import explaining_a_full_disk
 from ..core.settings import Settings
 from ..measure.worker import start_worker
-from ..subjects.base import Whole
-from ..subjects.given import Given
+from ..subjects.base import SubjectGroup
+from ..subjects.given import SubjectArguments
 from ..subjects.loading import Loader
 
 
 @contextlib.contextmanager
-def open_whole(given: Given, settings: Settings, root: Path) -> Iterator[Whole]:
+def open_group(given: SubjectArguments, settings: Settings, root: Path) -> Iterator[SubjectGroup]:
     with explaining_a_full_disk(), Loader(settings, root, start_worker) as loader:
         yield loader.load(given)

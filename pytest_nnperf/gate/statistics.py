@@ -73,7 +73,7 @@ def points_to(ratio: float, tolerance: float) -> Verdict:
     return _side(ratio, ratio, tolerance)
 
 
-def _is_no_chance(log_ratios: Sequence[float]) -> bool:
+def _is_significant(log_ratios: Sequence[float]) -> bool:
     """Whether equal sides would give such rounds less than once in a thousand, by their mean or by their signs.
 
     In very noisy rounds the tolerance is no margin at all, and a 95% interval that is looked at after each will stray.
@@ -89,7 +89,7 @@ def _is_no_chance(log_ratios: Sequence[float]) -> bool:
 def _is_confirmed(log_ratios: Sequence[float], change: Verdict, tolerance: float, of_rare_calls: bool) -> bool:
     """Whether the earlier rounds show the change, and the last three, which are independent of them, repeat it."""
     earlier, fresh = log_ratios[:-CONFIRMING_ROUNDS], log_ratios[-CONFIRMING_ROUNDS:]
-    if not earlier or not (of_rare_calls or _is_no_chance(log_ratios)):
+    if not earlier or not (of_rare_calls or _is_significant(log_ratios)):
         return False
     typical = statistics.fmean if of_rare_calls else statistics.median
     ratios = (math.exp(typical(part)) for part in (earlier, fresh))

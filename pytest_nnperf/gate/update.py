@@ -16,16 +16,16 @@ from ..references.baseline import document
 from ..references.baseline.document import Baseline, CountingSettings, StoredTime
 from ..references.baseline.store import Update
 from ..references.kinds import Damaged, Recorded, SameCode, Unrecorded
-from ..references.recorded import Slot
+from ..references.recorded import BaselineSlot
 from ..subjects.base import Side
 from .plan import Situation
-from .proof import NOT_RUN, Proof
 from .run import Finding
+from .validation import NOT_RUN, TwinValidation
 
 _SHORTEST_STORED_S = 1e-9
 
 
-def draft(finding: Finding, slot: Slot, new: Side) -> Baseline:
+def draft(finding: Finding, slot: BaselineSlot, new: Side) -> Baseline:
     """The baseline of the subject as it is now, without a twin."""
     situation, settings, identity = finding.situation, finding.situation.settings, finding.situation.identity
     outputs = finding.evidence.outputs
@@ -121,7 +121,7 @@ def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:
     return reasons
 
 
-def needs_proof(finding: Finding, new: Baseline) -> bool:
+def needs_validation(finding: Finding, new: Baseline) -> bool:
     """A twin that was refused, or not shown to be as fast as its model, is tried again by every update."""
     old = finding.situation.baseline
     if old and old.code and old.code.files:
@@ -151,13 +151,15 @@ def what_moved(comparison: Comparison) -> list[str]:
     return told
 
 
-def _reasons_to_amend(situation: Situation, old: Baseline, new: Baseline, proof: Proof | None) -> list[str]:
+def _reasons_to_amend(
+    situation: Situation, old: Baseline, new: Baseline, validation: TwinValidation | None
+) -> list[str]:
     reasons = []
-    if proof and proof.code and old.code and proof.code.files and not old.code.files:
+    if validation and validation.code and old.code and validation.code.files and not old.code.files:
         reasons.append("a worker can now run it")
-    elif proof and proof.content and (not old.twin_sha256 or proof.is_complete):
-        reasons.append("the twin is now proven" if proof.is_complete else "there is now a twin")
-    elif proof and old.twin_sha256 and not proof.content:
+    elif validation and validation.content and (not old.twin_sha256 or validation.is_complete):
+        reasons.append("the twin is now proven" if validation.is_complete else "there is now a twin")
+    elif validation and old.twin_sha256 and not validation.content:
         reasons.append("the twin is now refused")
     if not old.twin_sha256 and old.weights_sha256 != new.weights_sha256:
         reasons.append("new weights")  # With no twin, other machines pass only the very model that was recorded.
@@ -169,23 +171,23 @@ def _reasons_to_amend(situation: Situation, old: Baseline, new: Baseline, proof:
     return reasons
 
 
-def _caveats(proof: Proof) -> list[str]:
+def _caveats(validation: TwinValidation) -> list[str]:
     caveats = []
-    if proof is NOT_RUN:
+    if validation is NOT_RUN:
         caveats.append("counts alone")
-    elif proof.refusal and proof.code:
-        caveats.append(f"once its code changes, it cannot be timed: {proof.refusal}")
-    elif proof.refusal:
+    elif validation.refusal and validation.code:
+        caveats.append(f"once its code changes, it cannot be timed: {validation.refusal}")
+    elif validation.refusal:
         caveats.append(
-            f"no proven twin: {proof.refusal}. In its place, drift from stored times will be checked; "
+            f"no proven twin: {validation.refusal}. In its place, drift from stored times will be checked; "
             'twin="exact" or reference= gives a paired verdict'
         )
-    elif not proof.is_complete:
+    elif not validation.is_complete:
         caveats.append(
             "the twin is kept, but the rounds were too few or noisy to prove its speed, so the next update tries again"
         )
-    if proof.unrepeatable:
-        caveats.append(f"not gated, as the count does not repeat: {', '.join(proof.unrepeatable)}")
+    if validation.unrepeatable:
+        caveats.append(f"not gated, as the count does not repeat: {', '.join(validation.unrepeatable)}")
     return caveats
 
 
@@ -196,26 +198,28 @@ class _Revised(NamedTuple):
     """Empty if the baseline on disk still holds."""
 
 
-def _revised(finding: Finding, new: Baseline, proof: Proof | None) -> _Revised:
+def _revised(finding: Finding, new: Baseline, validation: TwinValidation | None) -> _Revised:
     situation, old = finding.situation, finding.situation.baseline
     reasons = _reasons_to_replace(finding, new)
     if old and not reasons:
-        reasons = _reasons_to_amend(situation, old, new, proof)
+        reasons = _reasons_to_amend(situation, old, new, validation)
     is_needed = reasons or any(check.moved for check in finding.comparison.checks)
     changed_speed = any(check.metric == "latency" and check.moved for check in finding.comparison.checks)
     if old and new.times and _is_same_model(old, new) and not changed_speed:  # Other machines' times still hold.
         new = replace(new, times=old.times | new.times if is_needed else old.times)
-    if proof:
-        content = proof.content
+    if validation:
+        content = validation.content
         sha256 = hashlib.sha256(content).hexdigest() if content else None
-        new = replace(new, twin_sha256=sha256, no_twin_reason=proof.refusal, twin_proven=proof.is_complete)
-        new = replace(new, unrepeatable=proof.unrepeatable, twin_factors=dict(proof.factors), code=proof.code)
+        new = replace(new, twin_sha256=sha256, no_twin_reason=validation.refusal, twin_proven=validation.is_complete)
+        new = replace(
+            new, unrepeatable=validation.unrepeatable, twin_factors=dict(validation.factors), code=validation.code
+        )
     else:
         assert old and isinstance(situation.reference, Recorded)
         content = situation.reference.twin_content
         new = replace(new, counts=old.counts, twin_sha256=old.twin_sha256, unrepeatable=old.unrepeatable)
         new = replace(new, twin_factors=old.twin_factors, twin_proven=old.twin_proven, code=old.code)
-    told = [*what_moved(finding.comparison), *reasons, *(_caveats(proof) if proof else ())]
+    told = [*what_moved(finding.comparison), *reasons, *(_caveats(validation) if validation else ())]
     return _Revised(new, content, told if is_needed else [])
 
 
@@ -229,13 +233,15 @@ def summary(told: Mapping[str, Sequence[str]]) -> str:
 
 
 def plan_update(
-    findings: Sequence[Finding], drafts: Sequence[Baseline], proofs: Sequence[Proof] | None, main: int
+    findings: Sequence[Finding], drafts: Sequence[Baseline], validations: Sequence[TwinValidation] | None, main: int
 ) -> Update | None:
-    """The files to write, or None if those on disk still hold. There are proofs if `needs_proof` asked for any.
+    """The files to write, or None if those on disk still hold. There are proofs if `needs_validation` asked for any.
 
     Each argument has an item for each part, and the part at `main` heads the file.
     """
-    parts = [_revised(finding, drafts[at], proofs[at] if proofs else None) for at, finding in enumerate(findings)]
+    parts = [
+        _revised(finding, drafts[at], validations[at] if validations else None) for at, finding in enumerate(findings)
+    ]
     if not any(part.told for part in parts):
         return None
     others = [part.baseline for part in parts]

@@ -12,22 +12,22 @@ from ..core.checks import FAIL, MISSING, PASS, Base, Check, Comparison
 from ..core.errors import NnperfError
 from ..core.units import some_of
 from ..references import moves, recorded, stored
-from ..references.baseline.store import Listed
+from ..references.baseline.store import BaselineHeader
+from ..references.cache import ReferenceCache
 from ..references.code import capture
 from ..references.code.git import FETCH, SHORT, GitError
 from ..references.code.revisions import Revisions
 from ..references.kinds import Other, Recorded, Reference, Unwanted
-from ..references.recorded import Slot
-from ..references.shelf import Shelf
-from ..references.stored import Stored
-from ..subjects.base import RunnerError, Side, Whole
+from ..references.recorded import BaselineSlot
+from ..references.stored import StoredBaseline
+from ..subjects.base import RunnerError, Side, SubjectGroup
 from ..subjects.call.hosted import NO_SUCH_CALL, NO_SUCH_TEST, Origin
 from .versions import path_before_renames
 
 _PURPOSE = "against"
 
 
-class Found(NamedTuple):
+class MergeBaseLookup(NamedTuple):
     base: Base
     """With no comparison yet."""
     references: Sequence[Reference] = ()
@@ -42,12 +42,12 @@ def merge_base(revisions: Revisions, revision: str) -> str:
     raise NnperfError(f"{_PURPOSE}: HEAD and {revision} have no merge base here. {fix}")
 
 
-def baselines_at(revisions: Revisions, commit: str, folder: Path) -> list[Listed]:
+def baselines_at(revisions: Revisions, commit: str, folder: Path) -> list[BaselineHeader]:
     inside = revisions.path_at(commit, folder)
     return [] if inside is None else list(stored.listed_in(revisions.repository(_PURPOSE), commit, inside))
 
 
-def _other_models(slot: Slot, measured: Sequence[str | None], shelf: Shelf) -> list[Listed]:
+def _other_models(slot: BaselineSlot, measured: Sequence[str | None], cache: ReferenceCache) -> list[BaselineHeader]:
     """The test has not ended, so they are known by their baselines. One that it no longer names is stale."""
     source = ""
     with contextlib.suppress(OSError):
@@ -56,16 +56,16 @@ def _other_models(slot: Slot, measured: Sequence[str | None], shelf: Shelf) -> l
     def is_used(name: str | None) -> bool:
         return name in measured or (name is not None and any(f"{mark}{name}{mark}" in source for mark in "'\""))
 
-    ours = (each for each in shelf.baselines_in(slot.folder) if each.test == slot.test)
+    ours = (each for each in cache.baselines_in(slot.folder) if each.test == slot.test)
     return [each for each in ours if each.name != slot.name and is_used(each.name)]
 
 
-def _paths_of(slot: Slot, new: Side, shelf: Shelf) -> Iterator[Path]:
+def _paths_of(slot: BaselineSlot, new: Side, cache: ReferenceCache) -> Iterator[Path]:
     """Where the test's baseline is, and where it lies under an earlier name, in the working tree or in HEAD."""
     yield slot.path
-    if not slot.path.exists() and len(unmoved := recorded.before_a_move(slot, new, shelf)) == 1:
+    if not slot.path.exists() and len(unmoved := recorded.before_a_move(slot, new, cache)) == 1:
         yield from unmoved
-    revisions = shelf.revisions(slot.root)
+    revisions = cache.revisions(slot.root)
     committed = baselines_at(revisions, revisions.commit("HEAD", _PURPOSE), slot.folder)
     if all(each.path != slot.path for each in committed):
         orphans = (each for each in committed if slot.is_gone(each.test))
@@ -73,20 +73,22 @@ def _paths_of(slot: Slot, new: Side, shelf: Shelf) -> Iterator[Path]:
         yield from [found[0].path] if len(found) == 1 else []
 
 
-def _stored_at(commit: str, slot: Slot, new: Side, measured: Sequence[str | None], shelf: Shelf) -> Stored | None:
+def _stored_at(
+    commit: str, slot: BaselineSlot, new: Side, measured: Sequence[str | None], cache: ReferenceCache
+) -> StoredBaseline | None:
     """Raises ValueError if there is one, and it cannot be used."""
-    revisions = shelf.revisions(slot.root)
+    revisions = cache.revisions(slot.root)
     project, repository = revisions.project, revisions.repository(_PURPOSE)
     if project.relative(slot.path) is None:
         return None
-    for path in _paths_of(slot, new, shelf):
+    for path in _paths_of(slot, new, cache):
         if found := stored.in_commit(repository, commit, revisions.path_at(commit, path) or ""):
             return found
         renamed = path_before_renames(repository, project.relative(path) or "", "HEAD", commit, revisions.root)
         if renamed and (found := stored.in_commit(repository, commit, renamed)):
             return found
     wanted, olds = slot.listed(new), baselines_at(revisions, commit, slot.folder)
-    only = moves.only_model(wanted, olds, [wanted, *_other_models(slot, measured, shelf)])
+    only = moves.only_model(wanted, olds, [wanted, *_other_models(slot, measured, cache)])
     if only and only.name not in measured:
         candidates = [only]
     else:
@@ -98,16 +100,21 @@ def _stored_at(commit: str, slot: Slot, new: Side, measured: Sequence[str | None
 
 
 def find(
-    revision: str, slot: Slot, new: Whole, measured: Sequence[str | None], origin: Callable[[], Origin], shelf: Shelf
-) -> Found:
+    revision: str,
+    slot: BaselineSlot,
+    new: SubjectGroup,
+    measured: Sequence[str | None],
+    origin: Callable[[], Origin],
+    cache: ReferenceCache,
+) -> MergeBaseLookup:
     """From the baseline there or, if there is none or `parity` needs the real model, by running the test there.
 
     `measured` has the names of the test's earlier calls of the fixture.
     """
-    revisions, settings = shelf.revisions(slot.root), new.parts[0].subject.settings
+    revisions, settings = cache.revisions(slot.root), new.parts[0].subject.settings
     base = Base(revision, merge_base(revisions, revision))
     try:
-        old = _stored_at(base.commit, slot, new.main, measured, shelf)
+        old = _stored_at(base.commit, slot, new.main, measured, cache)
     except ValueError as error:
         old, base = None, replace(base, note=f"Its baseline at {revision} cannot be used: {error}.")
     if old:
@@ -115,11 +122,11 @@ def find(
         note = moves.note(revision, old.baseline.title) if is_renamed else ""
         base = replace(base, test=old.baseline.test, note=note)
         if not settings.parity or old.baseline.code or old.baseline.twin == "exact":
-            found = recorded.from_stored(old, slot, new, shelf)
-            return Found(base, [each if isinstance(each, Recorded) else Unwanted() for each in found])
+            found = recorded.from_stored(old, slot, new, cache)
+            return MergeBaseLookup(base, [each if isinstance(each, Recorded) else Unwanted() for each in found])
     test, name = (old.baseline.test, old.baseline.name) if old else (slot.test, slot.name)
     file = revisions.path_at(base.commit, slot.root / test.partition("::")[0])
-    lacking = Found(replace(base, is_new=True, note="") if old or not base.note else base)
+    lacking = MergeBaseLookup(replace(base, is_new=True, note="") if old or not base.note else base)
     if not (file and revisions.repository(_PURPOSE).object_at(base.commit, file)):
         return lacking
     if not old:
@@ -136,16 +143,16 @@ def find(
             checkout, label = revisions.checkout(base.commit), base.commit[:SHORT]
             there = revisions.in_checkout(origin().of_test(test, then), checkout)
             captured = capture.take(there, label, settings, revisions)
-            olds = capture.as_whole(captured, there, label, settings, revisions).parts
+            olds = capture.as_group(captured, there, label, settings, revisions).parts
         except (RunnerError, GitError) as error:
             if NO_SUCH_TEST in str(error):
                 break
             if NO_SUCH_CALL in str(error):
                 continue
-            return Found(replace(base, note=str(error)))
+            return MergeBaseLookup(replace(base, note=str(error)))
         renamed = moves.note(revision, test)
         base = replace(base, test=test, note=base.note if old or (test, then) == (slot.test, name) else renamed)
-        return Found(base, Other.for_parts(olds, new, is_revision=True, notes=tuple(checkout.notes)))
+        return MergeBaseLookup(base, Other.for_parts(olds, new, is_revision=True, notes=tuple(checkout.notes)))
     return lacking
 
 

@@ -13,16 +13,16 @@ from ..core.progress import Progress
 from ..references import moves, stored
 from ..references.baseline.document import Baseline
 from ..references.code.git import FETCH, Commit, GitError
-from ..references.recorded import Slot
-from ..report.culprit import Culprit, Step
-from ..subjects.base import RunnerError, Side, Whole
+from ..references.recorded import BaselineSlot
+from ..report.culprit import BisectStep, Culprit
+from ..subjects.base import RunnerError, Side, SubjectGroup
 from ..subjects.call.hosted import FIRST_CALL, NO_SUCH_TEST
-from .place import Place
-from .sides import Sides, judge
+from .sides import HistoricalSides, judge
 from .versions import versions
+from .workspace import Workspace
 
 _PURPOSE = "nnperf bisect"
-_MOST_SECOND_LOOKS = 2
+_MAX_RETRIES = 2
 
 
 def _fails(comparison: Comparison) -> bool:
@@ -44,15 +44,15 @@ class Search:
     between: Callable[[str, str], list[Commit]]
     """Along first parents, oldest first, with the end and without the start."""
     parent_of: Callable[[Commit], Commit]
-    steps: list[Step] = field(default_factory=list)
-    _latest: dict[Commit, Step] = field(default_factory=dict)
+    steps: list[BisectStep] = field(default_factory=list)
+    _latest: dict[Commit, BisectStep] = field(default_factory=dict)
 
-    def look_at(self, commit: Commit) -> Step:
+    def test_commit(self, commit: Commit) -> BisectStep:
         try:
             comparison = self.compare(self.good, commit)
-            step = Step(commit, comparison, _fails(comparison))
+            step = BisectStep(commit, comparison, _fails(comparison))
         except NnperfError as error:
-            step = Step(commit, None, why_skipped=str(error).splitlines()[0])
+            step = BisectStep(commit, None, why_skipped=str(error).splitlines()[0])
         self.steps.append(step)
         self._latest[commit] = step
         return step
@@ -66,11 +66,11 @@ class Search:
             untried = [index for index in range(low + 1, high) if index not in known]
             if not untried:
                 return low, high
-            self.look_at(line[min(untried, key=lambda index: abs(2 * index - low - high))])
+            self.test_commit(line[min(untried, key=lambda index: abs(2 * index - low - high))])
 
     def run(self, line: Sequence[Commit], start: Commit) -> Culprit:
         """The last of the line is known to fail, and `start`, which comes before it, to pass."""
-        for looks_left in range(_MOST_SECOND_LOOKS, -1, -1):
+        for looks_left in range(_MAX_RETRIES, -1, -1):
             low, high = self._bounds(line)
             before, first = line[low] if low >= 0 else start, line[high]
             total = self._latest[first].comparison
@@ -82,34 +82,34 @@ class Search:
         for merged in first.parents[1:] if _fails(own) else ():
             branch = self.between(first.parents[0], merged)
             branch = branch[branch.index(self.good) + 1 :] if self.good in branch else branch
-            if branch and self.look_at(branch[-1]).fails and self._starts_well(branch[0]):
+            if branch and self.test_commit(branch[-1]).fails and self._starts_well(branch[0]):
                 return self.run(branch, self.parent_of(branch[0]))
         assert total
         return Culprit(self.good, self.steps, first, before, total, own, not _fails(own), tuple(line[low + 1 : high]))
 
     def _was_misled(self, line: Sequence[Commit], low: int, high: int) -> bool:
-        if high < len(line) - 1 and not self.look_at(line[high]).fails:
+        if high < len(line) - 1 and not self.test_commit(line[high]).fails:
             return True
-        return low >= 0 and self.look_at(line[low]).fails
+        return low >= 0 and self.test_commit(line[low]).fails
 
     def _starts_well(self, first: Commit) -> bool:
         """Whether a branch set out from a commit that passes, so that the rise lies on it."""
         if not first.parents:
             return False
         start = self.parent_of(first)
-        step = None if start == self.good else self._latest.get(start) or self.look_at(start)
+        step = None if start == self.good else self._latest.get(start) or self.test_commit(start)
         return step is None or bool(step.comparison and not step.fails)
 
 
-def _names(place: Place, slot: Slot, new: Side, bad: str, good: str) -> list[str]:
+def _names(workspace: Workspace, slot: BaselineSlot, new: Side, bad: str, good: str) -> list[str]:
     """The names that the test has had, newest first. Its baseline tells them, and so does its code."""
-    repository, root, names = place.revisions.repository(_PURPOSE), place.revisions.root, [slot.test]
+    repository, root, names = workspace.revisions.repository(_PURPOSE), workspace.revisions.root, [slot.test]
 
     def source(commit: str, test: str) -> bytes | None:
         return repository.read([f"{commit}:{PurePosixPath(root, test.partition('::')[0])}"])[0]
 
     with contextlib.suppress(NnperfError, GitError):
-        listed = list(stored.listed_in(repository, bad, place.folder))
+        listed = list(stored.listed_in(repository, bad, workspace.folder))
         found = [each for each in listed if each.test == slot.test and slot.name in (None, each.name)][:1]
         if not found:  # It was renamed, and its baseline was not.
             orphans = (each for each in listed if not moves.is_defined(each.test, source(bad, each.test)))
@@ -124,11 +124,11 @@ def _names(place: Place, slot: Slot, new: Side, bad: str, good: str) -> list[str
     return list(dict.fromkeys(names))
 
 
-def _how_to_name(place: Place, test: str, commit: str) -> str:
+def _how_to_name(workspace: Workspace, test: str, commit: str) -> str:
     """A parametrised test's baselines tell its ids."""
     recorded: list[str] = []
     with contextlib.suppress(NnperfError):
-        listed = stored.listed_in(place.revisions.repository(_PURPOSE), commit, place.folder_at(commit))
+        listed = stored.listed_in(workspace.revisions.repository(_PURPOSE), commit, workspace.folder_at(commit))
         recorded = [each.test for each in listed]
     function = test.partition("[")[0]
     if ids := dict.fromkeys(each.removeprefix(function) for each in recorded if each.startswith(f"{function}[")):
@@ -136,8 +136,8 @@ def _how_to_name(place: Place, test: str, commit: str) -> str:
     return "Name it as `pytest --collect-only -q` does, with its [id] if it has parameters."
 
 
-def bisect(place: Place, name: str | None, good: str, bad: str, progress: Progress) -> Culprit:
-    revisions, test = place.revisions, place.test
+def bisect(workspace: Workspace, name: str | None, good: str, bad: str, progress: Progress) -> Culprit:
+    revisions, test = workspace.revisions, workspace.test
     if not test or "::" not in test:
         raise NnperfError("Name one test, as pytest does: tests/test_models.py::test_encoder.")
     repository = revisions.repository(_PURPOSE)
@@ -147,9 +147,9 @@ def bisect(place: Place, name: str | None, good: str, bad: str, progress: Progre
             FETCH if repository.is_shallow and start != end else "Name an earlier commit of the same branch as --good."
         )
         raise NnperfError(f"{good} does not come before {bad}. {fix}")
-    names, sides, opened = [test], Sides(place), dict[Commit, Whole]()
+    names, sides, opened = [test], HistoricalSides(workspace), dict[Commit, SubjectGroup]()
 
-    def side_at(commit: Commit) -> Whole:
+    def side_at(commit: Commit) -> SubjectGroup:
         if commit not in opened:
             progress(f"running the test at {commit.short}")
             opened[commit] = sides.by_running(commit.id, names, FIRST_CALL if name is None else name)
@@ -168,12 +168,12 @@ def bisect(place: Place, name: str | None, good: str, bad: str, progress: Progre
     except RunnerError as error:
         if NO_SUCH_TEST not in str(error):
             raise
-        raise NnperfError(f"{error} {_how_to_name(place, test, end.id)}") from None
-    slot = Slot(place.root, place.root / place.settings.baseline_dir, test, name)
-    names[:] = _names(place, slot, side_at(end).main, end.id, start.id)
+        raise NnperfError(f"{error} {_how_to_name(workspace, test, end.id)}") from None
+    slot = BaselineSlot(workspace.root, workspace.root / workspace.settings.baseline_dir, test, name)
+    names[:] = _names(workspace, slot, side_at(end).main, end.id, start.id)
     side_at(start)
     search = Search(start, compare, between, lambda commit: repository.commits("-1", commit.parents[0])[0])
-    step = search.look_at(end)
+    step = search.test_commit(end)
     if step.comparison is None:
         raise NnperfError(step.why_skipped)
     if not step.fails:

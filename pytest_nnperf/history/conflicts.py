@@ -9,8 +9,8 @@ from ..references import stored
 from ..references.baseline import document
 from ..references.code.git import SHORT, GitError, Repository
 from ..references.code.project import Project
-from ..references.recorded import Slot
-from ..references.stored import Stored
+from ..references.recorded import BaselineSlot
+from ..references.stored import StoredBaseline
 
 _CONFLICT = re.compile(rb"^<{7}[^\n]*\n(.*?)(?:^\|{7}[^\n]*\n.*?)?^={7}\r?\n(.*?)^>{7}[^\n]*(?:\n|\Z)", re.M | re.S)
 _BEING_APPLIED = ("MERGE_HEAD", "REBASE_HEAD", "CHERRY_PICK_HEAD")
@@ -25,7 +25,7 @@ def _commits(repository: Repository, path: str) -> tuple[str, ...]:
     return repository.commits("-1", last[0])[0].parents if last else ()
 
 
-def parents(slot: Slot, project: Project) -> dict[str, Stored]:
+def parents(slot: BaselineSlot, project: Project) -> dict[str, StoredBaseline]:
     """By what to call each. Empty if the file has no markers. Where git does not have both, the markers give them."""
     try:
         content = slot.path.read_bytes()

@@ -14,28 +14,28 @@ from ..references.baseline import naming
 from ..references.baseline.document import Baseline
 from ..references.code.git import FETCH, Repository
 from ..report.trend import Point, Trend
-from .place import Place
 from .versions import Version, change_in, versions
+from .workspace import Workspace
 
 if TYPE_CHECKING:
     from ..subjects.base import Side
 
 _PURPOSE = "nnperf log"
-_FEWEST_ROUNDS, _MOST_ROUNDS, _NARROW = 6, 30, 1.04
+_MIN_ROUNDS, _MAX_ROUNDS, _NARROW = 6, 30, 1.04
 """A replay goes on until the ends of its interval are within this ratio."""
 
 
-def _paths(place: Place, repository: Repository, head: str) -> list[str]:
+def _paths(workspace: Workspace, repository: Repository, head: str) -> list[str]:
     """A test that is gone can still be asked for by its whole name."""
-    listed = list(stored.listed_in(repository, head, place.folder))
-    if place.test and "::" in place.test and not any(place.selects(each.test) for each in listed):
-        path = f"{place.folder}/{naming.relative_path(place.test, None)}".removeprefix("./")
+    listed = list(stored.listed_in(repository, head, workspace.folder))
+    if workspace.test and "::" in workspace.test and not any(workspace.selects(each.test) for each in listed):
+        path = f"{workspace.folder}/{naming.relative_path(workspace.test, None)}".removeprefix("./")
         if repository.last_to_change(path):
             return [path]
-    return [each.path.relative_to(repository.top).as_posix() for each in place.selected(listed)]
+    return [each.path.relative_to(repository.top).as_posix() for each in workspace.selected(listed)]
 
 
-def _point(version: Version, place: Place) -> Point:
+def _point(version: Version, workspace: Workspace) -> Point:
     commit, baseline, before = version.commit, version.baseline, version.before
     point = Point(commit.id, commit.date, commit.subject)
     if isinstance(baseline, str):
@@ -43,18 +43,18 @@ def _point(version: Version, place: Place) -> Point:
     note = "" if before else "first recorded"
     if before and (before.test, before.name) != (baseline.test, baseline.name):
         note = f"was {before.title}"
-    return replace(point, counts=baseline.counts, change=change_in(version, place.settings), note=note)
+    return replace(point, counts=baseline.counts, change=change_in(version, workspace.settings), note=note)
 
 
-def trends(place: Place, since: str | None, *, replay: bool, progress: Progress) -> Iterator[Trend]:
-    revisions = place.revisions
+def trends(workspace: Workspace, since: str | None, *, replay: bool, progress: Progress) -> Iterator[Trend]:
+    revisions = workspace.revisions
     repository, head = revisions.repository(_PURPOSE), revisions.commit("HEAD", _PURPOSE)
     floor = None if since is None else revisions.commit(since, "--since")
-    for path in _paths(place, repository, head):
+    for path in _paths(workspace, repository, head):
         found = versions(repository, path, head, floor, revisions.root)
-        points = [_point(version, place) for version in found]
+        points = [_point(version, workspace) for version in found]
         if replay:
-            points = list(_replayed(found, points, place, progress))
+            points = list(_replayed(found, points, workspace, progress))
         newest = next((each.baseline for each in found if isinstance(each.baseline, Baseline)), None)
         title = path if newest is None else newest.title
         is_cut = bool(found) and repository.is_where_history_is_cut(found[-1].commit.id)
@@ -62,12 +62,14 @@ def trends(place: Place, since: str | None, *, replay: bool, progress: Progress)
             yield Trend(title, points, f"This shallow clone lacks the earlier history. {FETCH}" if is_cut else "")
 
 
-def _replayed(found: Sequence[Version], points: Sequence[Point], place: Place, progress: Progress) -> Iterator[Point]:
+def _replayed(
+    found: Sequence[Version], points: Sequence[Point], workspace: Workspace, progress: Progress
+) -> Iterator[Point]:
     """Each version is timed in turn with the newest. Versions with one twin are timed once."""
     from ..measure import paired
-    from .sides import Sides
+    from .sides import HistoricalSides
 
-    sides, repository = Sides(place, place.settings), place.revisions.repository(_PURPOSE)
+    sides, repository = HistoricalSides(workspace, workspace.settings), workspace.revisions.repository(_PURPOSE)
 
     def side_of(version: Version) -> Side:
         if isinstance(version.baseline, str):
@@ -78,7 +80,7 @@ def _replayed(found: Sequence[Version], points: Sequence[Point], place: Place, p
 
     def is_settled(replay: paired.Replay) -> bool:
         estimate = statistics.estimate(replay.log_ratios)
-        return estimate.rounds >= (_FEWEST_ROUNDS if estimate.high <= _NARROW * estimate.low else _MOST_ROUNDS)
+        return estimate.rounds >= (_MIN_ROUNDS if estimate.high <= _NARROW * estimate.low else _MAX_ROUNDS)
 
     def key(version: Version) -> object:
         each = version.baseline

@@ -14,27 +14,29 @@ from ..gate.plan import Situation
 from ..gate.run import check
 from ..references import moves, stored
 from ..references.baseline import store
-from ..references.baseline.store import Listed
+from ..references.baseline.store import BaselineHeader
 from ..references.kinds import Other, Unwanted
-from ..references.stored import Stored
+from ..references.stored import StoredBaseline
 from ..report.run import Run
-from ..subjects.base import Side, Whole
-from .place import Place
-from .sides import Sides, judge
+from ..subjects.base import Side, SubjectGroup
+from .sides import HistoricalSides, judge
 from .versions import path_before_renames
+from .workspace import Workspace
 
 _PURPOSE = "nnperf diff"
 
 
-def _compare(place: Place, sides: dict[str, Stored], timed: bool, progress: Progress) -> Comparison:
+def _compare(workspace: Workspace, sides: dict[str, StoredBaseline], timed: bool, progress: Progress) -> Comparison:
     """`sides` has the old one and the new one, by what to call them."""
-    settings, gaps = replace(place.settings, parity={}), list[Check]()
+    settings, gaps = replace(workspace.settings, parity={}), list[Check]()
     before, after = ({part.part: part for part in each.baseline.every_part} for each in sides.values())
     baselines = {part: (before[part], after[part]) for part in before.keys() & after.keys()} if timed else {}
     if timed:
         are_calls = all(each.baseline.code for each in sides.values())
         try:
-            opened = Sides(place, None if are_calls else settings)  # The new side comes first, so its settings judge.
+            opened = HistoricalSides(
+                workspace, None if are_calls else settings
+            )  # The new side comes first, so its settings judge.
             new_side, old_side = (opened.of_baseline(each, label) for label, each in reversed(sides.items()))
             return judge(old_side, new_side, progress, None if are_calls else baselines)
         except NnperfError as error:
@@ -47,7 +49,7 @@ def _compare(place: Place, sides: dict[str, Stored], timed: bool, progress: Prog
     if not olds.keys() & news.keys():
         raise NnperfError("The two baselines have no size or phase in common.")
     nothing: Any = None
-    whole = Whole(tuple(Side(nothing, nothing, counts, part) for part, counts in news.items()))
+    group = SubjectGroup(tuple(Side(nothing, nothing, counts, part) for part, counts in news.items()))
     references = (
         Other(olds[part], is_revision=True, baselines=baselines.get(part)) if part in olds else Unwanted()
         for part in news
@@ -55,11 +57,11 @@ def _compare(place: Place, sides: dict[str, Stored], timed: bool, progress: Prog
     situations = (
         Situation(counts, settings, old, timed=False) for counts, old in zip(news.values(), references, strict=True)
     )
-    comparison = combined(whole, [check(situation, None).comparison for situation in situations])
+    comparison = combined(group, [check(situation, None).comparison for situation in situations])
     return replace(comparison, checks=(*comparison.checks, *gaps))
 
 
-def of_files(place: Place, old: Path, new: Path, timed: bool, progress: Progress) -> Comparison:
+def of_files(workspace: Workspace, old: Path, new: Path, timed: bool, progress: Progress) -> Comparison:
     sides = {}
     for side, path in (("old", old), ("new", new)):
         try:
@@ -69,29 +71,29 @@ def of_files(place: Place, old: Path, new: Path, timed: bool, progress: Progress
         if baseline is None:
             raise NnperfError(f"The baseline {path} was not found. Check the path.")
         sides[f"{path} ({side})" if old == new else str(path)] = stored.on_disk(baseline, path, path.resolve().parent)
-    return _compare(place, sides, timed, progress)
+    return _compare(workspace, sides, timed, progress)
 
 
-def _baselines(place: Place, commit: str) -> dict[Path, Listed]:
+def _baselines(workspace: Workspace, commit: str) -> dict[Path, BaselineHeader]:
     """By their paths within the folder, which may have moved."""
-    repository = place.revisions.repository(_PURPOSE)
-    for folder in (place.folder_at(commit), place.folder):
+    repository = workspace.revisions.repository(_PURPOSE)
+    for folder in (workspace.folder_at(commit), workspace.folder):
         listed = stored.listed_in(repository, commit, folder)
         if found := {each.path.relative_to(repository.top / folder): each for each in listed}:
             break
     return found
 
 
-def of_revisions(place: Place, old: str, new: str, timed: bool, progress: Progress) -> Run:
-    revisions = place.revisions
+def of_revisions(workspace: Workspace, old: str, new: str, timed: bool, progress: Progress) -> Run:
+    revisions = workspace.revisions
     repository, root = revisions.repository(_PURPOSE), revisions.root
     old_commit, new_commit = (revisions.commit(each, _PURPOSE) for each in (old, new))
-    olds, news = (_baselines(place, commit) for commit in (old_commit, new_commit))
-    place.selected([*olds.values(), *news.values()])
+    olds, news = (_baselines(workspace, commit) for commit in (old_commit, new_commit))
+    workspace.selected([*olds.values(), *news.values()])
     orphans, run = {each.path: each for path, each in olds.items() if path not in news}, Run()
     sources = moves.TwoCommits(repository, root, old_commit, new_commit)
 
-    def earlier(path: Path, wanted: Listed) -> Listed | None:
+    def earlier(path: Path, wanted: BaselineHeader) -> BaselineHeader | None:
         if same := olds.get(path) or moves.only_model(wanted, olds.values(), news.values()):
             return same
         inside = wanted.path.relative_to(repository.top).as_posix()
@@ -101,13 +103,13 @@ def of_revisions(place: Place, old: str, new: str, timed: bool, progress: Progre
         found = moves.likeliest(wanted, orphans.values(), sources)
         return found[0] if len(found) == 1 else None
 
-    def read(commit: str, listed: Listed) -> Stored:
+    def read(commit: str, listed: BaselineHeader) -> StoredBaseline:
         found = stored.in_commit(repository, commit, listed.path.relative_to(repository.top).as_posix())
         assert found
         return found
 
     for path, after in news.items():
-        if not place.selects(after.test):
+        if not workspace.selects(after.test):
             continue
         if (before := earlier(path, after)) is None:
             run.new_tests.append(after.title)
@@ -120,11 +122,11 @@ def of_revisions(place: Place, old: str, new: str, timed: bool, progress: Progre
             continue
         was, now = (each.baseline for each in sides.values())
         comparison = _compare(
-            place, sides, timed and (was != now or bool(now.code and old_commit != new_commit)), progress
+            workspace, sides, timed and (was != now or bool(now.code and old_commit != new_commit)), progress
         )
         record = Record(comparison, after.test, after.name, "passed" if comparison.passed else "failed", old)
         if before.title != after.title:
             record = replace(record, base=Base(old, old_commit, before.test, note=moves.note(old, before.title)))
         run.records.append(record)
-    run.removed_tests = [each.title for each in orphans.values() if place.selects(each.test)]
+    run.removed_tests = [each.title for each in orphans.values() if workspace.selects(each.test)]
     return run

@@ -15,7 +15,7 @@ from ..references import moves, stored
 from ..references.baseline import document, store
 from ..references.baseline.document import Baseline
 from ..references.code.checkout import without_lfs
-from ..references.code.git import Change, Commit, Repository
+from ..references.code.git import Commit, FileChange, Repository
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Version:
     """What the commit changed it from."""
 
 
-def _moved_from(repository: Repository, added: Change, root: str) -> tuple[str, str] | None:
+def _moved_from(repository: Repository, added: FileChange, root: str) -> tuple[str, str] | None:
     """The path and the object of the baseline that the commit removed in favour of this one."""
     commit = added.commit
     removed = {path: name for path, name in repository.removed_by(commit).items() if path.endswith(".json")}
@@ -51,7 +51,7 @@ def _moved_from(repository: Repository, added: Change, root: str) -> tuple[str, 
     return (path, removed[path]) if path else None
 
 
-def _changes(repository: Repository, path: str, start: str, since: str | None, root: str) -> Iterator[Change]:
+def _changes(repository: Repository, path: str, start: str, since: str | None, root: str) -> Iterator[FileChange]:
     changes = repository.changes_to(path, start, since)
     for change in changes:
         is_addition = change.after and not change.before and change.commit.parents

@@ -32,17 +32,17 @@ _QUICK_PAIRS, _QUICK_PAIR_S = 4, 20e-3
 _MAX_PAIRS = 8
 _MEMORY_BOUND_PAIRS = 32
 """Other programs' use of the shared cache changes from moment to moment, and only many visits cancel it."""
-_VARYING_CALLS, _VARYING_VISIT_CALLS = 64, 5
+_VARYING_CALLS, _VARYING_BATCH_CALLS = 64, 5
 """In a round and in a visit, of a side whose calls differ in their work: enough to meet one call in twenty."""
-_CODE_CALLS, _CODE_VISIT_S = 40, 10e-3
+_CODE_CALLS, _CODE_BATCH_S = 40, 10e-3
 """Any code may vary, and most does not. Its noise is mostly the luck of its process, so it gets shorter rounds."""
 
-_LEAST_STEPPING_S = 0.25
+_MIN_STEPPING_S = 0.25
 
 # Shares of `max_time`.
 _MEMORY_BOUND_ROUND_SHARE = 1 / 60
 _ROUND_SHARE = 1 / 20
-_VARYING_VISIT_SHARE = 1 / 40
+_VARYING_BATCH_SHARE = 1 / 40
 _VARYING_ROUND_SHARE = 1 / 10
 _CODE_ROUND_SHARE = 1 / 60
 
@@ -55,12 +55,12 @@ def is_memory_bound(counts: Result) -> bool:
     return counts.memory_bytes > _FITS_CORE_CACHE_BYTES and _operations_per_byte(counts) < _MEMORY_BOUND_BELOW
 
 
-def feels_its_pages(counts: Result) -> bool:
+def is_sensitive_to_memory_layout(counts: Result) -> bool:
     is_large = counts.memory_bytes > LARGE_BYTES
     return is_memory_bound(counts) or (is_large and _operations_per_byte(counts) < _COMPUTE_BOUND_FROM)
 
 
-class Visit(NamedTuple):
+class Batch(NamedTuple):
     calls: int
     dropped: int
     """Untimed calls before them, which bring back what the other side pushed out of the caches."""
@@ -79,9 +79,9 @@ class Pacing:
     steps: int = 1
     """See `Side.steps`. A round has each step equally often, on each side."""
 
-    def visit(self, side: int) -> Visit:
+    def batch(self, side: int) -> Batch:
         if self.steps > 1:
-            return Visit(1 if max(self.call_s) > _MEMORY_BOUND_PACE.slow_call_s else self.steps, 0)
+            return Batch(1 if max(self.call_s) > _MEMORY_BOUND_PACE.slow_call_s else self.steps, 0)
         pace = _MEMORY_BOUND_PACE if self.is_memory_bound else _PACE
         quickest_s, slowest_s = sorted(self.call_s)
         # Each further call finds the caches warmer, so sides that are at all alike must get the same number.
@@ -89,20 +89,20 @@ class Pacing:
         dropped = 0 if slowest_s > pace.slow_call_s else min(calls_in(pace.refill_s, call_s), pace.most_dropped)
         calls = min(calls_in(pace.timed_s, call_s), pace.most_timed)
         if self.is_of_calls:
-            calls = max(calls, min(calls_in(_CODE_VISIT_S, call_s), _VARYING_VISIT_CALLS))
-        elif self.varies[side] and _VARYING_VISIT_CALLS * self.call_s[side] < self.max_time * _VARYING_VISIT_SHARE:
-            calls = max(calls, _VARYING_VISIT_CALLS)
-        return Visit(calls, dropped)
+            calls = max(calls, min(calls_in(_CODE_BATCH_S, call_s), _VARYING_BATCH_CALLS))
+        elif self.varies[side] and _VARYING_BATCH_CALLS * self.call_s[side] < self.max_time * _VARYING_BATCH_SHARE:
+            calls = max(calls, _VARYING_BATCH_CALLS)
+        return Batch(calls, dropped)
 
     def has_enough(self, pairs: int, spent_s: float) -> bool:
         """A round that was slow to open is worth more visits. They come in twos, so that each side leads once."""
         if self.steps > 1:
-            is_whole = pairs * self.visit(0).calls % self.steps == 0
-            return is_whole and pairs >= _QUICK_PAIRS and spent_s >= min(self.opening_s, _LEAST_STEPPING_S)
+            is_whole = pairs * self.batch(0).calls % self.steps == 0
+            return is_whole and pairs >= _QUICK_PAIRS and spent_s >= min(self.opening_s, _MIN_STEPPING_S)
         pair_s = sum(self.call_s)
         if pair_s > self.max_time * _ROUND_SHARE:
             return pairs >= 1
-        varying_calls = [pairs * self.visit(side).calls for side, varies in enumerate(self.varies) if varies]
+        varying_calls = [pairs * self.batch(side).calls for side, varies in enumerate(self.varies) if varies]
         varying_s = self.max_time * (_CODE_ROUND_SHARE if self.is_of_calls else _VARYING_ROUND_SHARE)
         wanted = _CODE_CALLS if self.is_of_calls else _VARYING_CALLS
         if varying_calls and min(varying_calls) < wanted and spent_s < varying_s:

@@ -21,7 +21,7 @@ from ..core.cores import usable_cores
 from ..core.progress import Progress
 from ..subjects.base import Runner, Sample, Side
 from . import pacing, timing
-from .pacing import Pacing, Visit
+from .pacing import Batch, Pacing
 from .timing import SHORTEST_S, Clock, Samples
 from .worker import Worker, start_workers, together
 
@@ -93,8 +93,8 @@ class _Open(NamedTuple):
     samples: Samples
     call_s: float
 
-    def visit(self, visit: Visit) -> list[Sample]:
-        runs = self.runner.run(visit.calls, visit.dropped)
+    def batch(self, batch: Batch) -> list[Sample]:
+        runs = self.runner.run(batch.calls, batch.dropped)
         self.samples.runs += runs
         return runs
 
@@ -116,7 +116,7 @@ class _Rounds(contextlib.ExitStack):
             varies=any(side.subject.calls_differ(side.counts) for side in self._sides),
         )
         self._on_cpu = old.subject.device.is_cpu and new.subject.device.is_cpu
-        feels_pages = self._on_cpu and any(pacing.feels_its_pages(side.counts) for side in self._sides)
+        feels_pages = self._on_cpu and any(pacing.is_sensitive_to_memory_layout(side.counts) for side in self._sides)
         is_large = self._on_cpu and new.counts.memory_bytes > pacing.LARGE_BYTES
         self._steps = max(old.steps, new.steps)
         is_single_use = any(side.subject.program.is_single_use for side in self._sides)
@@ -133,9 +133,9 @@ class _Rounds(contextlib.ExitStack):
     def _start_workers(self) -> None:
         self._processes.close()
         programs = [side.subject.program for side in self._sides]
-        self._workers = start_workers(programs, self._processes, apart=self._apart, huge_pages=self._huge_pages)
+        self._workers = start_workers(programs, self._processes, separate=self._apart, huge_pages=self._huge_pages)
         if self._huge_pages and self._is_heavy:
-            for worker in (each for each in self._workers if each.is_apart):
+            for worker in (each for each in self._workers if each.has_own_process):
                 worker.return_freed_weights()
 
     def _open_side(self, side: Side, worker: Worker, samples: Samples, seed: int) -> _Open:
@@ -191,23 +191,23 @@ class _Rounds(contextlib.ExitStack):
         all_new: list[Sample] = []
         while not pace.has_enough(len(ratios), time.perf_counter() - started):
             if old_leads:
-                old_runs, new_runs = old.visit(pace.visit(0)), new.visit(pace.visit(1))
+                old_runs, new_runs = old.batch(pace.batch(0)), new.batch(pace.batch(1))
             else:
-                new_runs, old_runs = new.visit(pace.visit(1)), old.visit(pace.visit(0))
+                new_runs, old_runs = new.batch(pace.batch(1)), old.batch(pace.batch(0))
             ratios.append(math.log(self._typical_s(new_runs) / self._typical_s(old_runs)))
             all_old += old_runs
             all_new += new_runs
             old_leads = not old_leads
         mean_ratio = self._mean_s(all_new) / self._mean_s(all_old)
-        visits_s = time.perf_counter() - started
-        is_crowded = self._waited_s() - waited_s > _CROWDED_WAIT_SHARE * visits_s
+        batches_s = time.perf_counter() - started
+        is_crowded = self._waited_s() - waited_s > _CROWDED_WAIT_SHARE * batches_s
         typical = math.log(mean_ratio) if self._steps > 1 else _middle_mean(ratios)  # Every step counts.
         excess = math.log(_CROWDING_FACTOR) if is_crowded else 0.0
         if self._clock is Clock.WALL:  # Waiting only adds time, so each side's fastest call is its least disturbed.
             excess += max(typical - math.log(self._typical_s([min(all_new)]) / self._typical_s([min(all_old)])), 0.0)
         self.replay.rounds.append(Round(typical, math.log(mean_ratio), is_crowded, excess))
         timing.time_transfers(self._sides[1].subject, new.runner, new.samples)
-        return visits_s if self._keeps_runners() else visits_s + self.opening_s
+        return batches_s if self._keeps_runners() else batches_s + self.opening_s
 
     def _typical_s(self, runs: Sequence[Sample]) -> float:
         return max(statistics.median(map(self._clock.read, runs)), SHORTEST_S)

@@ -27,9 +27,9 @@ _START = "import runpy, sys; del sys.argv[0], sys.path[0]; runpy.run_path(sys.ar
 _NO_THREADS = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
 _HUGE_PAGES = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554431:glibc.malloc.trim_threshold=67108864"
 """The thresholds are those that glibc's own rise to. Starting there keeps weights in one heap, which opens sooner."""
-_MOST_LACKING_MODULES = 20
+_MAX_MISSING_MODULES = 20
 """A nursery is replaced if each worker would have to import more, as the first optimiser makes torch do."""
-_MOST_LADEN_NURSERIES = 3
+_MAX_PRELOADED_FORK_SERVERS = 3
 """Of those that have imported a test's packages, which may take hundreds of megabytes each."""
 
 
@@ -54,7 +54,7 @@ def _launch(program: Program, role: str, *, huge_pages: bool, **streams: Any) ->
         environment["GLIBC_TUNABLES"] = ":".join(filter(None, (_HUGE_PAGES, environment.get("GLIBC_TUNABLES"))))
     python = (shutil.which(program.python) or program.python) if program.python else sys.executable
     command = [python, "-c", _START, server.__file__, role, program.module, spec.origin, json.dumps(paths)]
-    command += [*sorted(program.packages), *(program.submodules if role == "nursery" else ())]
+    command += [*sorted(program.packages), *(program.submodules if role == "fork_server" else ())]
     # In a session of its own, it survives a signal to pytest's process group, and can end what the workers started.
     return subprocess.Popen(command, env=environment, start_new_session=True, **streams)
 
@@ -73,7 +73,7 @@ def _spawn(program: Program, log: IO[bytes], *, huge_pages: bool) -> Process:
     return Process(child.pid, child.stdin, child.stdout, end)
 
 
-class _Nursery:
+class _ForkServer:
     """A process that forks workers. It ends them, and then itself, when our end of its socket closes."""
 
     def __init__(self, program: Program, huge_pages: bool) -> None:
@@ -83,7 +83,7 @@ class _Nursery:
         with theirs:
             nowhere = subprocess.DEVNULL
             self._process = _launch(
-                program, "nursery", huge_pages=huge_pages, stdin=theirs, stdout=nowhere, stderr=nowhere
+                program, "fork_server", huge_pages=huge_pages, stdin=theirs, stdout=nowhere, stderr=nowhere
             )
         atexit.register(self.close)
 
@@ -115,19 +115,21 @@ class _Nursery:
 
 
 @cache
-def _nurseries(owner: int) -> dict[tuple[Program, bool], _Nursery]:
+def _fork_servers(owner: int) -> dict[tuple[Program, bool], _ForkServer]:
     """`owner` keeps a forked copy of this process from using its parent's."""
     return {}
 
 
-def _nursery(program: Program, huge_pages: bool) -> _Nursery:
-    nurseries, key = _nurseries(os.getpid()), (program, huge_pages)
-    if key in nurseries and len(set(program.submodules) - nurseries[key].submodules) > _MOST_LACKING_MODULES:
-        nurseries.pop(key).close()
-    nurseries[key] = nurseries.pop(key) if key in nurseries else _Nursery(program, huge_pages)  # Now the last.
-    for idle in [each for each in nurseries if each[0].packages][:-_MOST_LADEN_NURSERIES]:
-        nurseries.pop(idle).close()
-    return nurseries[key]
+def _fork_server(program: Program, huge_pages: bool) -> _ForkServer:
+    fork_servers, key = _fork_servers(os.getpid()), (program, huge_pages)
+    if key in fork_servers and len(set(program.submodules) - fork_servers[key].submodules) > _MAX_MISSING_MODULES:
+        fork_servers.pop(key).close()
+    fork_servers[key] = (
+        fork_servers.pop(key) if key in fork_servers else _ForkServer(program, huge_pages)
+    )  # Now the last.
+    for idle in [each for each in fork_servers if each[0].packages][:-_MAX_PRELOADED_FORK_SERVERS]:
+        fork_servers.pop(idle).close()
+    return fork_servers[key]
 
 
 def can_fork(program: Program) -> bool:
@@ -138,10 +140,10 @@ def can_fork(program: Program) -> bool:
 def get_ready(program: Program) -> None:
     """Starts a nursery now, so that it imports the program while we do other work."""
     if can_fork(program) and not program.in_this_process:
-        _nursery(program, False)
+        _fork_server(program, False)
 
 
 def start(program: Program, log: IO[bytes], *, huge_pages: bool) -> Process:
     """A new worker, whose output goes to `log`. Raises OSError if the interpreter cannot be started."""
-    forked = _nursery(program, huge_pages).fork(log) if can_fork(program) else None
+    forked = _fork_server(program, huge_pages).fork(log) if can_fork(program) else None
     return forked or _spawn(program, log, huge_pages=huge_pages)

@@ -29,10 +29,10 @@ class _Effort(NamedTuple):
 
 _ALONE = _Effort(fewest_runs=3, most_runs=20, target_s=0.05, most_events=6000)
 _COMPARED = _Effort(fewest_runs=4, most_runs=40, target_s=0.3, most_events=24_000)
-_COMPARED_APART = _Effort(fewest_runs=10, most_runs=40, target_s=1.0, most_events=24_000)
-_GLANCE = _Effort(fewest_runs=1, most_runs=10, target_s=0.05, most_events=6000)
-_MOST_ASKED_RUNS = 100
-_MOST_EVENTS = 300_000
+_COMPARED_IN_TWO_WORKERS = _Effort(fewest_runs=10, most_runs=40, target_s=1.0, most_events=24_000)
+_SINGLE_SESSION = _Effort(fewest_runs=1, most_runs=10, target_s=0.05, most_events=6000)
+_MAX_ASKED_RUNS = 100
+_MAX_EVENTS = 300_000
 _TIME_SHARE = 1 / 5
 """Of `max_time`."""
 _TIME_SLICE_S = 4e-3
@@ -48,8 +48,8 @@ def _most_runs(sides: Sequence[Side], effort: _Effort) -> int:
     events = max(1, *(sum(op.calls for op in side.counts.ops if op.op_type != "Constant") for side in sides))
     asked = sides[0].subject.settings.runs
     affordable = max(min(effort.most_runs, effort.most_events // events), 2 * effort.fewest_runs)
-    wanted = min(asked, _MOST_ASKED_RUNS) if asked else affordable
-    return max(min(wanted, _MOST_EVENTS // events - PROFILER_WARMUP_RUNS), 1)
+    wanted = min(asked, _MAX_ASKED_RUNS) if asked else affordable
+    return max(min(wanted, _MAX_EVENTS // events - PROFILER_WARMUP_RUNS), 1)
 
 
 def profile(sides: Sequence[Side], progress: Progress) -> list[Result]:
@@ -63,7 +63,7 @@ def profile(sides: Sequence[Side], progress: Progress) -> list[Result]:
         runners = together(jobs, workers, sides[0].subject.device.is_cpu)
         if len(sides) > 1 and all(each.subject.is_call for each in sides):
             _share_a_core(sides, runners, workers)
-        effort = _ALONE if len(sides) == 1 else _COMPARED if len(set(workers)) == 1 else _COMPARED_APART
+        effort = _ALONE if len(sides) == 1 else _COMPARED if len(set(workers)) == 1 else _COMPARED_IN_TWO_WORKERS
         traces = _traces(sides, runners, effort, progress)
     return [_with_op_times(side.subject, side.counts, trace) for side, trace in zip(sides, traces, strict=True)]
 
@@ -105,7 +105,7 @@ def _share_a_core(sides: Sequence[Side], runners: Sequence[Runner], workers: Seq
                 worker.confine(core)
 
 
-def glance(side: Side, progress: Progress) -> Result:
+def profile_and_time(side: Side, progress: Progress) -> Result:
     """The counts with op times and `timing`, from one runner that is timed once its profiler has stopped.
 
     It saves opening a large model twice, but its start-up is a profiled runner's, and its memory says nothing.
@@ -115,10 +115,10 @@ def glance(side: Side, progress: Progress) -> Result:
         runner = subject.open(side.case, worker, profiling=True)
         samples.runtime, samples.openings = runner.runtime, [runner.opening]
         samples.first_runs = runner.run(1, with_copies=True)
-        (trace,) = _traces([side], [runner], _GLANCE, progress, done=1)
+        (trace,) = _traces([side], [runner], _SINGLE_SESSION, progress, done=1)
         samples.warmup_runs = PROFILER_WARMUP_RUNS
         samples.runs = runner.run(1)
-        wanted = min(calls_in(_GLANCE.target_s, samples.runs[0].wall_s), _GLANCE.most_runs)
+        wanted = min(calls_in(_SINGLE_SESSION.target_s, samples.runs[0].wall_s), _SINGLE_SESSION.most_runs)
         samples.runs += runner.run(max(wanted - 1, 1))
         time_transfers(subject, runner, samples)
     return _with_op_times(subject, replace(side.counts, timing=samples.timing()), trace)

@@ -24,7 +24,7 @@ from typing import Any, TextIO
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGE_BLOCK_BYTES, _LARGEST_KEPT_BLOCK_BYTES, _MOST_KEPT_BYTES = 128 << 10, 32 << 20, (2 << 30) - 1
+_LARGE_BLOCK_BYTES, _LARGEST_KEPT_BLOCK_BYTES, _MAX_KEPT_BYTES = 128 << 10, 32 << 20, (2 << 30) - 1
 _LARGE_WEIGHT_BYTES = 8 << 20
 MESSAGE_BYTES = 256
 
@@ -75,7 +75,7 @@ class Server:
 
     def keep_freed_memory(self) -> None:
         _tune_allocator(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK_BYTES)
-        _tune_allocator(_M_TRIM_THRESHOLD, _MOST_KEPT_BYTES)
+        _tune_allocator(_M_TRIM_THRESHOLD, _MAX_KEPT_BYTES)
 
     def open(self, arguments: dict[str, Any]) -> tuple[int, str, Sequence[float]] | None:
         """A program that hosts its runner has it served from inside. This then returns to answer "leave"."""
@@ -194,7 +194,7 @@ def _end(pid: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _nurse(program: Any) -> None:
+def _serve_forks(program: Any) -> None:
     """A message with two descriptors asks for a worker, and one with a process id ends it."""
     control, children = socket.socket(fileno=0), set()
     try:
@@ -229,8 +229,8 @@ def _main(role: str, program_name: str, program_file: str, paths: str, *preloads
     program = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(program)
     program.preload(*preloads)
-    if role == "nursery":
-        _nurse(program)
+    if role == "fork_server":
+        _serve_forks(program)
     else:
         _work(program, replies)
         if sys.platform != "win32":

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..core import cgroups
 
-_RESERVE_SHARE, _MOST_RESERVE_BYTES = 0.05, 512 << 20
+_RESERVE_SHARE, _MAX_RESERVE_BYTES = 0.05, 512 << 20
 """How much memory a worker must leave for the rest of the machine."""
 _CGROUP_FILES = (
     ("memory.max", "memory.current", "inactive_file"),
@@ -50,7 +50,7 @@ def total_bytes() -> int:
 def is_exhausting_memory(pid: int) -> bool:
     """Whether memory is about to run out, and this process holds enough of it to be the cause."""
     for total, left in _limits():
-        reserve = min(_RESERVE_SHARE * total, _MOST_RESERVE_BYTES)
+        reserve = min(_RESERVE_SHARE * total, _MAX_RESERVE_BYTES)
         if left < reserve < (resident_bytes(pid) or 0):
             return True
     return False

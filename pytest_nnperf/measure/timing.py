@@ -19,7 +19,7 @@ _TARGET_S = 0.25
 _BATCH_S = 10e-3
 """Calls are asked for in batches, since a worker that waits between calls starts each of them cold."""
 _MAX_RUNS = 2000
-_FEWEST_PASSES, _STEPS_ENOUGH = 3, 100
+_MIN_PASSES, _STEPS_ENOUGH = 3, 100
 """Of decoding, which is timed a whole generation at a time."""
 _WARMUP_SHARE = 1 / 8
 """Of `max_time`."""
@@ -150,7 +150,7 @@ def time_alone(side: Side, fewest_runs: int, progress: Progress, *, reads_output
     """Warm-up, then `runs` runs, or else as many as a quarter of a second holds and at least `fewest_runs`."""
     subject, settings = side.subject, side.subject.settings
     samples, deadline = Samples.of(subject), time.perf_counter() + settings.max_time
-    fewest_runs = max(fewest_runs, min(_FEWEST_PASSES * side.steps, _STEPS_ENOUGH)) if side.steps > 1 else fewest_runs
+    fewest_runs = max(fewest_runs, min(_MIN_PASSES * side.steps, _STEPS_ENOUGH)) if side.steps > 1 else fewest_runs
     with start_worker(subject.program) as worker:
         added_memory = worker.watch_memory()
         runner = subject.open(side.case, worker)

@@ -27,7 +27,7 @@ from .server import Server
 
 T = TypeVar("T")
 
-LEAST_PATIENCE_S = 5.0
+MIN_TIMEOUT_S = 5.0
 """However small `max_time` is, a busy machine may hold a healthy run up for this long."""
 _WRITING_S = 120.0
 """The runtime's largest trace is over 500 MB."""
@@ -184,7 +184,7 @@ class _HostedRunner:
 
     def _ask(self, failure: Failure, action: str, *arguments: object, extra_s: float = 0.0) -> Any:
         subject = self._recipe.subject
-        limit_s = max(subject.settings.max_time, LEAST_PATIENCE_S) + extra_s
+        limit_s = max(subject.settings.max_time, MIN_TIMEOUT_S) + extra_s
         if not self._has_run:
             limit_s += self._recipe.start_s
         try:
@@ -226,7 +226,7 @@ class Worker:
         self._channel = channel
 
     @property
-    def is_apart(self) -> bool:
+    def has_own_process(self) -> bool:
         """Whether it has a process of its own."""
         return self._channel.pid is not None
 
@@ -240,7 +240,7 @@ class Worker:
         """
         pid = self._channel.pid
         with contextlib.suppress(_StoppedError):  # Opening a runner will say so.
-            self._channel.ask({"action": "get_ready", "arguments": [needed_only and pid is not None]}, LEAST_PATIENCE_S)
+            self._channel.ask({"action": "get_ready", "arguments": [needed_only and pid is not None]}, MIN_TIMEOUT_S)
         before = pid and system.resident_bytes(pid)
 
         def added() -> int | None:
@@ -252,7 +252,7 @@ class Worker:
     def return_freed_weights(self) -> None:
         """Packing a weight frees its first copy. In a heap, those can stay for life: over half the model's size."""
         with contextlib.suppress(_StoppedError):  # Opening a runner will say so.
-            self._channel.ask({"action": "return_freed_weights", "arguments": []}, LEAST_PATIENCE_S)
+            self._channel.ask({"action": "return_freed_weights", "arguments": []}, MIN_TIMEOUT_S)
 
     def keep_freed_memory(self) -> None:
         """Whether an allocator returns a call's memory, and pays for its pages again in the next, is luck.
@@ -260,7 +260,7 @@ class Worker:
         It can change the time of eager torch by half. onnxruntime has an arena, and no such luck.
         """
         with contextlib.suppress(_StoppedError):  # Opening a runner will say so.
-            self._channel.ask({"action": "keep_freed_memory", "arguments": []}, LEAST_PATIENCE_S)
+            self._channel.ask({"action": "keep_freed_memory", "arguments": []}, MIN_TIMEOUT_S)
 
     def confine(self, core: int) -> None:
         """Keeps it on one core, where the system allows that."""
@@ -285,13 +285,13 @@ def start_worker(program: Program, *, huge_pages: bool = False) -> Iterator[Work
 
 
 def start_workers(
-    programs: Sequence[Program], stack: contextlib.ExitStack, *, apart: bool = False, huge_pages: bool = False
+    programs: Sequence[Program], stack: contextlib.ExitStack, *, separate: bool = False, huge_pages: bool = False
 ) -> list[Worker]:
-    """One for each side of a comparison. Equal programs share a worker, unless they are to be `apart`, or cannot."""
+    """One for each side of a comparison. Equal programs share a worker, unless they are to be `separate`, or cannot."""
     shared: dict[Program, Worker] = {}
     workers = []
     for program in programs:
-        if apart or program.is_single_use or program not in shared:
+        if separate or program.is_single_use or program not in shared:
             shared[program] = stack.enter_context(start_worker(program, huge_pages=huge_pages))
         workers.append(shared[program])
     for program, worker in zip(programs, workers, strict=True):
@@ -308,7 +308,11 @@ def together(
     That is quicker, and the processes then draw on the same free pages. Whichever leads can still get better ones.
     """
     order = sorted(range(len(jobs)), reverse=last_leads)
-    if on_cpu and len(set(workers)) == len(jobs) <= usable_core_count() and all(each.is_apart for each in workers):
+    if (
+        on_cpu
+        and len(set(workers)) == len(jobs) <= usable_core_count()
+        and all(each.has_own_process for each in workers)
+    ):
         threads = ThreadPoolExecutor(len(jobs), "nnperf-opening")
         try:
             futures = {index: threads.submit(jobs[index]) for index in order}

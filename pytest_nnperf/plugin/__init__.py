@@ -20,7 +20,7 @@ __all__ = ["nnperf", "nnperf_device"]
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
-    pluginmanager.register(flags.Start(), flags.START)
+    pluginmanager.register(flags.StartupState(), flags.START)
     flags.add_to(parser)
 
 
@@ -63,14 +63,14 @@ def nnperf_device(request: pytest.FixtureRequest) -> str:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     item.stash[STATE] = state = TestState(item)
-    with state.telling_errors():
+    with state.explaining_errors():
         return (yield)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     state = item.stash.setdefault(STATE, TestState(item))
-    with state.telling_errors():
+    with state.explaining_errors():
         try:
             yield
         finally:

@@ -11,7 +11,7 @@ from ..core.checks import Outcome, Record
 from ..core.serial import from_plain
 from .outcome import PAYLOAD, Payload
 
-_GRAVEST_FIRST: tuple[Outcome, ...] = ("failed", "error", "skipped", "xfailed", "xpassed")
+_MOST_SEVERE_FIRST: tuple[Outcome, ...] = ("failed", "error", "skipped", "xfailed", "xpassed")
 
 
 def is_subtest(report: pytest.TestReport) -> bool:
@@ -33,7 +33,7 @@ class Attempt:
     is_finished: bool = False
     is_retried: bool = False
     """Whether pytest-rerunfailures has put another attempt in its place."""
-    ran_whole: bool = True
+    ran_to_end: bool = True
     """False if a subtest was cut short, which may have left a call of the fixture out."""
     _outcomes: set[Outcome] = field(default_factory=set)
 
@@ -41,7 +41,7 @@ class Attempt:
         self.is_retried |= str(report.outcome) == "rerun"
         self.is_finished |= report.when == "teardown"
         if is_subtest(report) and not report.passed:
-            self.ran_whole = False
+            self.ran_to_end = False
         if report.failed or not is_subtest(report):
             self._outcomes.add(_outcome(report))
         if PAYLOAD in vars(report):  # pytest keeps every report until the run ends, so it is taken off.
@@ -49,7 +49,7 @@ class Attempt:
 
     @property
     def outcome(self) -> Outcome:
-        return next((each for each in _GRAVEST_FIRST if each in self._outcomes), "passed")
+        return next((each for each in _MOST_SEVERE_FIRST if each in self._outcomes), "passed")
 
     @property
     def error(self) -> str | None:

@@ -10,11 +10,11 @@ import pytest
 from ..core.checks import Check, Comparison, Record
 from ..core.metrics import COUNTS, METRICS, Rule
 from ..core.progress import ProgressLine
-from ..subjects.given import Given
+from ..subjects.given import SubjectArguments
 from . import markers
 from .outcome import STATE
 from .surface import Fixture
-from .verdicts import Verdicts
+from .verdicts import FixtureCall
 
 _OF_GENERATIONS = ("first_token_s", "per_token_s", "tokens_per_s")
 
@@ -27,7 +27,9 @@ class Gate(Fixture):
     def __init__(self, item: pytest.Item) -> None:
         self._item, self._config = item, item.config
 
-    def _measure(self, given: Given, name: str | None, reference: Any, settings: dict[str, Any]) -> Comparison:
+    def _measure(
+        self, given: SubjectArguments, name: str | None, reference: Any, settings: dict[str, Any]
+    ) -> Comparison:
         __tracebackhide__ = True
         state = self._item.stash[STATE]
         state.claim(name)
@@ -36,7 +38,7 @@ class Gate(Fixture):
             state.baselines_used.append(name)
         with contextlib.ExitStack() as stack:
             progress = stack.enter_context(ProgressLine(self._terminal_writer()))
-            entry = Verdicts(self._item, name, chosen, stack, progress).entry(given, reference)
+            entry = FixtureCall(self._item, name, chosen, stack, progress).entry(given, reference)
         state.entries.append(entry)
         self._add_properties(entry.record)
         return entry.record.comparison

@@ -17,7 +17,7 @@ from ..core.settings import HELP, Settings, project_settings
 from ..references.baseline import naming
 
 if TYPE_CHECKING:
-    from ..references.shelf import Shelf
+    from ..references.cache import ReferenceCache
 
 REPORT_FORMATS = {".json": "json", ".md": "markdown", ".html": "html"}
 
@@ -74,12 +74,12 @@ class Mode:
         return project_settings(self._root).with_flags(self._flags, _flag)
 
     @cached_property
-    def shelf(self) -> Shelf:
-        from ..references.shelf import Shelf
+    def cache(self) -> ReferenceCache:
+        from ..references.cache import ReferenceCache
 
-        shelf = Shelf()
-        self._add_cleanup(shelf.close)
-        return shelf
+        cache = ReferenceCache()
+        self._add_cleanup(cache.close)
+        return cache
 
     def setting_flags(self) -> list[str]:
         """Those that say how the new side runs."""
@@ -99,7 +99,7 @@ class Mode:
         return naming.shown(path, self._root)
 
 
-class Start:
+class StartupState:
     """This process before any conftest.py changed it. A worker starts from there, since it runs its own."""
 
     def __init__(self) -> None:
@@ -108,4 +108,4 @@ class Start:
 
 MODE = pytest.StashKey[Mode]()
 START, COLLECTED, HOST = "nnperf-start", "nnperf-collected", "nnperf-host"
-"""The names of three plugins: the `Start`, the `Collected`, and the one that only a worker has."""
+"""The names of three plugins: the `StartupState`, the `Collected`, and the one that only a worker has."""

@@ -11,7 +11,7 @@ import pytest
 
 from ..core.errors import NnperfError
 from ..core.metrics import BUDGETS, Budget
-from ..core.settings import Settings, Source
+from ..core.settings import Settings, SettingSource
 from .flags import MODE
 
 
@@ -59,7 +59,7 @@ def settings_for(item: pytest.Item) -> Settings:
 
 
 def chosen_in_call(item: pytest.Item, given: Mapping[str, Any]) -> Settings:
-    settings = settings_for(item).merged(given, "nnperf()", Source.CALL)
+    settings = settings_for(item).merged(given, "nnperf()", SettingSource.CALL)
     if settings.cache_dir is None:
         return settings
     return replace(settings, cache_dir=str(item.config.rootpath / settings.cache_dir))

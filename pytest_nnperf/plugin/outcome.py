@@ -76,7 +76,7 @@ class Payload(NamedTuple):
 
 
 @dataclass
-class Entry:
+class Measurement:
     """One call of the fixture."""
 
     record: Record
@@ -90,7 +90,7 @@ class TestState:
     __test__ = False
 
     item: pytest.Item
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[Measurement] = field(default_factory=list)
     baselines_used: list[str | None] = field(default_factory=list)
     error: str | None = None
     own_failure: str | None = None
@@ -112,7 +112,7 @@ class TestState:
         self.was_called = True
 
     @contextlib.contextmanager
-    def telling_errors(self) -> Iterator[None]:
+    def explaining_errors(self) -> Iterator[None]:
         """A user's mistake gets its message, and no traceback."""
         try:
             yield
@@ -166,7 +166,7 @@ class TestState:
             )
             setattr(report, PAYLOAD, json.dumps(to_plain(payload)))
 
-    def _packed(self, entry: Entry) -> PackedEntry:
+    def _packed(self, entry: Measurement) -> PackedEntry:
         comparison, update = entry.record.comparison, entry.update
         if comparison.passed and not comparison.op_diff and not self.item.config.stash[MODE].reports:
             # Nothing will show its ops, and a run may hold thousands of models.

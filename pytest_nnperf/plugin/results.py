@@ -170,9 +170,9 @@ class RunLog:
         from ..history import against
 
         root, judged = self._config.rootpath, {record.base.test for record in self._records if record.base}
-        passed = (each.payload for each in attempts if each.outcome == "passed" and each.ran_whole)
+        passed = (each.payload for each in attempts if each.outcome == "passed" and each.ran_to_end)
         measured = {payload.test: [each.record.name for each in payload.entries] for payload in passed}
-        revisions, folder = self._mode.shelf.revisions(root), root / self._mode.settings.baseline_dir
+        revisions, folder = self._mode.cache.revisions(root), root / self._mode.settings.baseline_dir
         with contextlib.suppress(NnperfError):  # Each test has told of it.
             earlier = against.baselines_at(revisions, against.merge_base(revisions, revision), folder)
             ours = [each for each in earlier if each.project == naming.project_of(root, folder)]
@@ -197,7 +197,7 @@ class RunLog:
             return
         from ..references.baseline import store
 
-        passed = (each.payload for each in attempts if each.outcome == "passed" and each.ran_whole)
+        passed = (each.payload for each in attempts if each.outcome == "passed" and each.ran_to_end)
         used_by_passed = {payload.test: payload.baselines_used for payload in passed}
         in_use = {root / record.against for record in self._records}
         try:

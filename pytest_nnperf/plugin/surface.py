@@ -7,14 +7,16 @@ from typing import Any
 
 from ..core.checks import Comparison, Sweep
 from ..core.results import Result
-from ..subjects.given import Given, Lengths
+from ..subjects.given import Lengths, SubjectArguments
 
 
 class Fixture:
     def __repr__(self) -> str:
         return "<nnperf fixture>"
 
-    def _measure(self, given: Given, name: str | None, reference: Any, settings: dict[str, Any]) -> Comparison:
+    def _measure(
+        self, given: SubjectArguments, name: str | None, reference: Any, settings: dict[str, Any]
+    ) -> Comparison:
         raise NotImplementedError
 
     def __call__(
@@ -29,7 +31,7 @@ class Fixture:
         **settings: Any,
     ) -> Result:
         __tracebackhide__ = True
-        return self._measure(Given(model, inputs, dims, setup), name, reference, settings).result
+        return self._measure(SubjectArguments(model, inputs, dims, setup), name, reference, settings).result
 
     def sweep(
         self,
@@ -44,7 +46,7 @@ class Fixture:
     ) -> Sweep:
         """Measures each combination of the sizes listed in `dims`. `inputs` may be a function of the dims."""
         __tracebackhide__ = True
-        return Sweep(self._measure(Given.sweep(model, inputs, dims, setup), name, reference, settings))
+        return Sweep(self._measure(SubjectArguments.sweep(model, inputs, dims, setup), name, reference, settings))
 
     def generate(
         self,
@@ -61,5 +63,5 @@ class Fixture:
     ) -> Result:
         """Measures greedy generation. `inputs` and `dims` are only for what does not follow from the tokens."""
         __tracebackhide__ = True
-        given = Given(model, inputs, dims, lengths=Lengths(prompt_tokens, new_tokens, batch))
+        given = SubjectArguments(model, inputs, dims, lengths=Lengths(prompt_tokens, new_tokens, batch))
         return self._measure(given, name, reference, settings).result

@@ -15,26 +15,26 @@ from ..core.progress import Progress
 from ..core.serial import to_plain
 from ..core.settings import Settings
 from ..gate import update
-from ..gate.proof import NOT_RUN, Proof, prove, prove_call
-from ..gate.run import Finding, Findings, baseline_of, check_whole
-from ..gate.sides import open_whole
+from ..gate.run import Finding, GroupFindings, baseline_of, check_group
+from ..gate.sides import open_group
+from ..gate.validation import NOT_RUN, TwinValidation, record_code, validate_twin
 from ..references import recorded
 from ..references.baseline.store import Update
 from ..references.kinds import Damaged, NoOldCode, Other, Recorded, Reference
-from ..references.recorded import Slot
-from ..subjects.base import Side, Whole
-from ..subjects.given import Given
+from ..references.recorded import BaselineSlot
+from ..subjects.base import Side, SubjectGroup
+from ..subjects.given import SubjectArguments
 from . import markers
 from .collected import Collected
 from .flags import COLLECTED, MODE
-from .outcome import STATE, Entry, identify, relative_file
+from .outcome import STATE, Measurement, identify, relative_file
 
 if TYPE_CHECKING:
-    from ..history.against import Found
+    from ..history.against import MergeBaseLookup
     from ..subjects.call.hosted import Origin
 
 
-class Verdicts:
+class FixtureCall:
     """Whatever it opens is closed with `stack`."""
 
     def __init__(
@@ -44,9 +44,11 @@ class Verdicts:
         self._mode, self._root = item.config.stash[MODE], item.config.rootpath
         collected = item.config.pluginmanager.get_plugin(COLLECTED)
         assert isinstance(collected, Collected)
-        self._slot = Slot(self._root, self._root / settings.baseline_dir, identify(item), name, collected.is_gone)
+        self._slot = BaselineSlot(
+            self._root, self._root / settings.baseline_dir, identify(item), name, collected.is_gone
+        )
 
-    def entry(self, given: Given, reference: Any) -> Entry:
+    def entry(self, given: SubjectArguments, reference: Any) -> Measurement:
         new = self._open(given)
         if not self._mode.timed:
             return self._entry(self._check(new, None).comparison)
@@ -56,7 +58,7 @@ class Verdicts:
             return self._with_base(self._entry(found.comparison, old.main.subject.name), found, new)
         if not self._settings.baseline:
             return self._without_a_baseline(new)
-        found = self._check(new, baseline_of(new, self._slot, self._mode.shelf))
+        found = self._check(new, baseline_of(new, self._slot, self._mode.cache))
         return self._with_base(self._baseline_entry(found, new), found, new)
 
     def _origin(self, *, is_reference: bool = False) -> Origin:
@@ -68,31 +70,31 @@ class Verdicts:
 
         earlier = {each.record.name or "": timings(each.record.comparison) for each in self._item.stash[STATE].entries}
         origin = origin_of(self._item, self._slot.name, earlier, is_reference=is_reference)
-        return self._mode.shelf.revisions(self._root).in_working_tree(origin)
+        return self._mode.cache.revisions(self._root).in_working_tree(origin)
 
-    def _open(self, given: Given) -> Whole:
+    def _open(self, given: SubjectArguments) -> SubjectGroup:
         """A call that is to be timed learns how a worker can make it again."""
-        whole = self._stack.enter_context(open_whole(given, self._settings, self._root))
-        if not (self._mode.timed and whole.main.subject.is_call):
-            return whole
+        group = self._stack.enter_context(open_group(given, self._settings, self._root))
+        if not (self._mode.timed and group.main.subject.is_call):
+            return group
         origin = self._origin(is_reference=given.is_old)
 
         def hosted(side: Side) -> Side:
             subject: Any = side.subject
             return side._replace(subject=replace(subject, origin=origin.of_part(side.part)))
 
-        return replace(whole, parts=tuple(map(hosted, whole.parts)))
+        return replace(group, parts=tuple(map(hosted, group.parts)))
 
-    def _check(self, new: Whole, references: Sequence[Reference] | None) -> Findings:
+    def _check(self, new: SubjectGroup, references: Sequence[Reference] | None) -> GroupFindings:
         mode, budgets = self._mode, markers.budgets_for(self._item)
         may_become_a_page = any(path.suffix.lower() != ".md" for path in mode.reports)
         flags = {"timed": mode.timed, "is_updating": mode.update, "is_reported": may_become_a_page}
-        return check_whole(new, references, self._progress, budgets, **flags)
+        return check_group(new, references, self._progress, budgets, **flags)
 
-    def _entry(self, comparison: Comparison, against: str = "") -> Entry:
+    def _entry(self, comparison: Comparison, against: str = "") -> Measurement:
         item = self._item
         location = f"{relative_file(item.config, item.path)}:{(item.location[1] or 0) + 1}"
-        return Entry(
+        return Measurement(
             Record(comparison, item.nodeid, self._slot.name, against=against, location=location),
             self._fails(comparison),
         )
@@ -100,7 +102,7 @@ class Verdicts:
     def _fails(self, comparison: Comparison) -> bool:
         return any(each.kind == "budget" or not self._mode.update for each in comparison.failures)
 
-    def _baseline_entry(self, found: Findings, new: Whole) -> Entry:
+    def _baseline_entry(self, found: GroupFindings, new: SubjectGroup) -> Measurement:
         slot, situations = self._slot, [each.situation for each in found.parts]
         moved_from = next(
             (each.reference.moved_from for each in situations if isinstance(each.reference, Recorded)), None
@@ -118,38 +120,46 @@ class Verdicts:
             entry.record = replace(entry.record, accept=command)
         return entry
 
-    def _update(self, findings: Sequence[Finding], new: Whole) -> Update | None:
+    def _update(self, findings: Sequence[Finding], new: SubjectGroup) -> Update | None:
         """The parts share one twin, so all are proved if any must be."""
         drafts = [update.draft(finding, self._slot, side) for finding, side in zip(findings, new.parts, strict=True)]
         repairs = self._against_parents(new) if isinstance(findings[0].situation.reference, Damaged) else []
-        proofs = list(map(self._prove, findings, new.parts)) if any(map(update.needs_proof, findings, drafts)) else None
-        planned = update.plan_update(findings, drafts, proofs, new.main_index)
+        validations = (
+            list(map(self._validate, findings, new.parts))
+            if any(map(update.needs_validation, findings, drafts))
+            else None
+        )
+        planned = update.plan_update(findings, drafts, validations, new.main_index)
         return planned and replace(planned, summary="; ".join([planned.summary, *repairs]))
 
-    def _prove(self, finding: Finding, new: Side) -> Proof:
+    def _validate(self, finding: Finding, new: Side) -> TwinValidation:
         if new.subject.is_call:
-            return prove_call(new, self._root, self._mode.shelf, self._progress)
+            return record_code(new, self._root, self._mode.cache, self._progress)
         evidence = finding.evidence
-        return NOT_RUN if evidence.cannot_run else prove(new, evidence.new.profile, self._mode.shelf, self._progress)
+        return (
+            NOT_RUN
+            if evidence.cannot_run
+            else validate_twin(new, evidence.new.profile, self._mode.cache, self._progress)
+        )
 
-    def _against_parents(self, new: Whole) -> list[str]:
+    def _against_parents(self, new: SubjectGroup) -> list[str]:
         """What repairing a conflict accepts."""
         from ..history import conflicts
 
-        shelf, told = self._mode.shelf, []
-        for label, parent in conflicts.parents(self._slot, shelf.revisions(self._root).project).items():
-            found = check_whole(new, recorded.from_stored(parent, self._slot, new, shelf), self._progress).parts
+        cache, told = self._mode.cache, []
+        for label, parent in conflicts.parents(self._slot, cache.revisions(self._root).project).items():
+            found = check_group(new, recorded.from_stored(parent, self._slot, new, cache), self._progress).parts
             moved = {side.part: update.what_moved(each.comparison) for side, each in zip(new.parts, found, strict=True)}
             told.append(f"against {label} it accepts {update.summary(moved) or 'no change'}")
         return told or ["nothing was compared, as the old baseline cannot be read"]
 
-    def _at_base(self, revision: str, new: Whole) -> Found:
+    def _at_base(self, revision: str, new: SubjectGroup) -> MergeBaseLookup:
         from ..history import against
 
         measured = [each.record.name for each in self._item.stash[STATE].entries]
-        return against.find(revision, self._slot, new, measured, self._origin, self._mode.shelf)
+        return against.find(revision, self._slot, new, measured, self._origin, self._mode.cache)
 
-    def _with_base(self, entry: Entry, found: Findings, new: Whole) -> Entry:
+    def _with_base(self, entry: Measurement, found: GroupFindings, new: SubjectGroup) -> Measurement:
         if not self._settings.against:
             return entry
         from ..history import against
@@ -160,14 +170,14 @@ class Verdicts:
         if baselines == [each.situation.baseline for each in found.parts] and not new.main.subject.is_call:
             base = replace(base, comparison=own)
         elif references:
-            base = replace(base, comparison=check_whole(new, references, self._progress).comparison)
+            base = replace(base, comparison=check_group(new, references, self._progress).comparison)
         own = against.with_gaps_of(against.with_parity_of(own, base), base)
         accepted = against.accepted(None if self._mode.update else own, base)
         entry.record = replace(entry.record, comparison=own, base=base, accepted=accepted)
         entry.fails = self._fails(own) or (bool(accepted) and "accepted" in own.fail_on and not self._mode.update)
         return entry
 
-    def _without_a_baseline(self, new: Whole) -> Entry:
+    def _without_a_baseline(self, new: SubjectGroup) -> Measurement:
         """Nothing can accept a change then, so the merge base, if one is named, is what the test must pass against."""
         if not self._settings.against:
             return self._entry(self._check(new, None).comparison)

@@ -9,7 +9,7 @@ from typing import Any
 from ..core.results import Result
 from ..core.settings import Settings
 from ..core.units import some_of
-from ..subjects.base import Side, Whole
+from ..subjects.base import Side, SubjectGroup
 from .baseline.document import Baseline
 
 
@@ -87,7 +87,7 @@ class Other:
         return cls(side.counts, side, side.subject.settings, side.subject.is_call == beside.subject.is_call)
 
     @classmethod
-    def for_parts(cls, olds: Sequence[Side], new: Whole, **fields: Any) -> list[Other | Unwanted]:
+    def for_parts(cls, olds: Sequence[Side], new: SubjectGroup, **fields: Any) -> list[Other | Unwanted]:
         """A part that the old side lacks is compared with nothing."""
         found = {side.part: side for side in olds}
         return [

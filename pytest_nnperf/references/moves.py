@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Protocol
 
-from .baseline.store import Listed
+from .baseline.store import BaselineHeader
 from .code.git import GitError, Repository
 from .code.project import Project
 
@@ -20,28 +20,28 @@ _SIMILAR = 0.5
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
-def _file(each: Listed) -> str:
+def _file(each: BaselineHeader) -> str:
     return each.test.partition("::")[0]
 
 
-def _within_file(each: Listed) -> tuple[str, str | None]:
+def _within_file(each: BaselineHeader) -> tuple[str, str | None]:
     return each.test.partition("::")[2], each.name
 
 
 class Sources(Protocol):
     """What the test files tell of an old test and a new one."""
 
-    def is_same_file(self, old: Listed, new: Listed) -> bool:
+    def is_same_file(self, old: BaselineHeader, new: BaselineHeader) -> bool:
         """Whether the one's file was renamed to the other's."""
 
-    def is_same_code(self, old: Listed, new: Listed) -> bool:
+    def is_same_code(self, old: BaselineHeader, new: BaselineHeader) -> bool:
         """Whether two tests of one file differ only in name."""
 
 
-def likeliest(wanted: Listed, orphans: Iterable[Listed], sources: Sources) -> list[Listed]:
+def likeliest(wanted: BaselineHeader, orphans: Iterable[BaselineHeader], sources: Sources) -> list[BaselineHeader]:
     """Several if it cannot be told. `orphans` are the baselines whose tests are gone."""
 
-    def is_same_model(each: Listed) -> bool:
+    def is_same_model(each: BaselineHeader) -> bool:
         if (each.graph_sha256, each.inputs) != (wanted.graph_sha256, wanted.inputs):
             return False
         # All calls that run no op have one graph, so they need their name or their code in common too.
@@ -59,7 +59,9 @@ def likeliest(wanted: Listed, orphans: Iterable[Listed], sources: Sources) -> li
     return _narrowed(found, wanted, _within_file, lambda each: each.weights_sha256, _file, lambda each: each.name)
 
 
-def only_model(wanted: Listed, olds: Iterable[Listed], news: Iterable[Listed]) -> Listed | None:
+def only_model(
+    wanted: BaselineHeader, olds: Iterable[BaselineHeader], news: Iterable[BaselineHeader]
+) -> BaselineHeader | None:
     """The one model that its test had, if that is gone and this has taken its place."""
     before, after = ([each for each in side if each.test == wanted.test] for side in (olds, news))
     if len(before) != 1 or any(each.name == before[0].name for each in after):
@@ -72,7 +74,9 @@ def note(revision: str, title: str) -> str:
     return f"At {revision} it was {title}, and it is judged against that."
 
 
-def _narrowed(found: list[Listed], like: Listed, *clues: Callable[[Listed], object]) -> list[Listed]:
+def _narrowed(
+    found: list[BaselineHeader], like: BaselineHeader, *clues: Callable[[BaselineHeader], object]
+) -> list[BaselineHeader]:
     for clue in clues:
         found = [each for each in found if clue(each) == clue(like)] or found
     return found
@@ -130,7 +134,7 @@ def earlier_names(test: str, old_source: bytes | None, new_source: bytes | None)
 
 
 def _has_same_code(
-    old: Listed, new: Listed, source: bytes | None, repository: Repository, path: str, start: str
+    old: BaselineHeader, new: BaselineHeader, source: bytes | None, repository: Repository, path: str, start: str
 ) -> bool:
     """Its baseline may outlive the old test, so that is taken from the last version up to `start` that had it."""
     if (now := _Definition.of(new.test, source)) is None:
@@ -151,13 +155,13 @@ class TwoCommits:
     old: str
     new: str
 
-    def _path(self, each: Listed) -> str:
+    def _path(self, each: BaselineHeader) -> str:
         return str(PurePosixPath(self.root, _file(each)))
 
-    def is_same_file(self, old: Listed, new: Listed) -> bool:
+    def is_same_file(self, old: BaselineHeader, new: BaselineHeader) -> bool:
         return _are_similar(*self.repository.read([f"{self.old}:{self._path(old)}", f"{self.new}:{self._path(new)}"]))
 
-    def is_same_code(self, old: Listed, new: Listed) -> bool:
+    def is_same_code(self, old: BaselineHeader, new: BaselineHeader) -> bool:
         (source,) = self.repository.read([f"{self.new}:{self._path(new)}"])
         return _has_same_code(old, new, source, self.repository, self._path(new), self.old)
 
@@ -170,7 +174,7 @@ class WorkingTree:
     root: Path
     commit: str | None = None
 
-    def is_same_file(self, old: Listed, new: Listed) -> bool:
+    def is_same_file(self, old: BaselineHeader, new: BaselineHeader) -> bool:
         """With no git, the two must have one name."""
         repository, old_path = self.project.repository, self.project.relative(self.root / _file(old))
         if (self.root / _file(old)).exists():
@@ -183,7 +187,7 @@ class WorkingTree:
                     return _are_similar(source, (self.root / _file(new)).read_bytes())
         return PurePosixPath(_file(old)).name == PurePosixPath(_file(new)).name
 
-    def is_same_code(self, old: Listed, new: Listed) -> bool:
+    def is_same_code(self, old: BaselineHeader, new: BaselineHeader) -> bool:
         repository, file = self.project.repository, self.root / _file(new)
         if isinstance(repository, Repository) and (path := self.project.relative(file)):
             with contextlib.suppress(GitError, OSError):

@@ -14,22 +14,22 @@ from ..core.results import Result
 from ..core.serial import to_plain
 from ..core.units import some_of
 from ..measure.worker import start_worker
-from ..subjects.base import Identity, Side, Whole
+from ..subjects.base import Identity, Side, SubjectGroup
 from . import moves, stored
 from .baseline import naming, store
 from .baseline.document import Baseline
-from .baseline.store import Listed
+from .baseline.store import BaselineHeader
+from .cache import ReferenceCache, check_ops, check_size
 from .code.revisions import Revisions
 from .kinds import Damaged, NoTwin, Recorded, Unrecorded
-from .shelf import Shelf, check_ops, check_size
-from .stored import Stored
+from .stored import StoredBaseline
 from .twin import MAX_UNPACKED_BYTES
 
 _OF_KERNELS = ("elementwise_flops", "peak_activation_bytes", "graph_breaks")
 """The counts of a call that depend on how torch carries it out."""
 
 
-class Slot(NamedTuple):
+class BaselineSlot(NamedTuple):
     """Where one model of one test keeps its baseline."""
 
     root: Path
@@ -39,12 +39,12 @@ class Slot(NamedTuple):
     is_gone: Callable[[str], bool] = lambda test: False
     """Whether the project is known to have no test of that name."""
 
-    def listed(self, new: Side) -> Listed:
+    def listed(self, new: Side) -> BaselineHeader:
         """The baseline that it would record."""
         identity = new.subject.identify(new.case)
         digests = identity.graph_sha256, identity.weights_sha256
         inputs, has_ops = to_plain(new.counts.inputs), bool(new.counts.ops)
-        return Listed(self.path, self.test, self.name, self.project, *digests, inputs, has_ops)
+        return BaselineHeader(self.path, self.test, self.name, self.project, *digests, inputs, has_ops)
 
     @property
     def path(self) -> Path:
@@ -63,11 +63,11 @@ def has_same_inputs(old: Result, new: Result) -> bool:
     return set(old.inputs) == set(new.inputs)
 
 
-def find(slot: Slot, new: Whole, shelf: Shelf) -> Sequence[Unrecorded | Damaged | Recorded]:
+def find(slot: BaselineSlot, new: SubjectGroup, cache: ReferenceCache) -> Sequence[Unrecorded | Damaged | Recorded]:
     """One for each part."""
     path = slot.path
     if not os.path.lexists(path):
-        earlier = before_a_move(slot, new.main, shelf)
+        earlier = before_a_move(slot, new.main, cache)
         if len(earlier) != 1:
             candidates = tuple(naming.shown(each, slot.root) for each in earlier)
             return [Unrecorded(f"There is no baseline at {slot.shown}.", candidates)] * len(new.parts)
@@ -78,7 +78,7 @@ def find(slot: Slot, new: Whole, shelf: Shelf) -> Sequence[Unrecorded | Damaged 
         return [Damaged(f"The baseline {naming.shown(path, slot.root)} cannot be used: {error}.")] * len(new.parts)
     assert baseline
     _refuse_another_projects(baseline, slot)
-    found = from_stored(stored.on_disk(baseline, path, slot.folder), slot, new, shelf)
+    found = from_stored(stored.on_disk(baseline, path, slot.folder), slot, new, cache)
     if path == slot.path:
         return found
     note = f"The test was {baseline.test}, and is judged against that baseline. An update moves its files."
@@ -89,16 +89,18 @@ def find(slot: Slot, new: Whole, shelf: Shelf) -> Sequence[Unrecorded | Damaged 
     ]
 
 
-def before_a_move(slot: Slot, new: Side, shelf: Shelf) -> list[Path]:
+def before_a_move(slot: BaselineSlot, new: Side, cache: ReferenceCache) -> list[Path]:
     """The baselines that the test may have had under another name."""
-    orphans = [each for each in shelf.baselines_in(slot.folder) if slot.is_gone(each.test)]
+    orphans = [each for each in cache.baselines_in(slot.folder) if slot.is_gone(each.test)]
     if not orphans:
         return []
-    sources = moves.WorkingTree(shelf.revisions(slot.root).project, slot.root)
+    sources = moves.WorkingTree(cache.revisions(slot.root).project, slot.root)
     return [each.path for each in moves.likeliest(slot.listed(new), orphans, sources)]
 
 
-def from_stored(source: Stored, slot: Slot, new: Whole, shelf: Shelf) -> list[Recorded | Unrecorded]:
+def from_stored(
+    source: StoredBaseline, slot: BaselineSlot, new: SubjectGroup, cache: ReferenceCache
+) -> list[Recorded | Unrecorded]:
     """One for each part."""
     parts = {each.part: each for each in source.baseline.every_part}
     dropped = tuple(label for label in parts if not new.part(label))
@@ -107,12 +109,12 @@ def from_stored(source: Stored, slot: Slot, new: Whole, shelf: Shelf) -> list[Re
         if side.part not in parts:
             has = f"it has {some_of(list(parts))}" if any(parts) else "it is of one size"
             return Unrecorded(f"The baseline has no {side.part or 'model of one size'}: {has}.")
-        return replace(_of_part(source._replace(baseline=parts[side.part]), slot, side, shelf), dropped=dropped)
+        return replace(_of_part(source._replace(baseline=parts[side.part]), slot, side, cache), dropped=dropped)
 
     return list(map(of, new.parts))
 
 
-def _of_part(source: Stored, slot: Slot, new: Side, shelf: Shelf) -> Recorded:
+def _of_part(source: StoredBaseline, slot: BaselineSlot, new: Side, cache: ReferenceCache) -> Recorded:
     baseline, identity = source.baseline, new.subject.identify(new.case)
     reason = "This count did not repeat when it was recorded, so it is not gated."
     no_twin = NoTwin(baseline.no_twin_reason or f"it was recorded {'from a call' if baseline.code else 'without one'}")
@@ -123,19 +125,21 @@ def _of_part(source: Stored, slot: Slot, new: Side, shelf: Shelf) -> Recorded:
     if baseline.twin_sha256:
         try:
             content = source.read_twin(baseline.twin_sha256, MAX_UNPACKED_BYTES[baseline.twin])
-            found = replace(found, old=_twin_side(content, baseline, new, shelf), twin_content=content)
+            found = replace(found, old=_twin_side(content, baseline, new, cache), twin_content=content)
         except (ValueError, NnperfError) as error:
             name, cause = store.twin_path(source.path, baseline.twin_sha256).name, str(error).rstrip(".")
             found = replace(found, old=Damaged(f"The baseline's twin {name} cannot be used: {cause}."))
     found = _by_todays_rules(found, new, same_graph=identity.graph_sha256 == baseline.graph_sha256)
     return (
-        _with_old_code(found, source, shelf.revisions(slot.root), new, identity)
+        _with_old_code(found, source, cache.revisions(slot.root), new, identity)
         if baseline.code and identity.counted_on
         else found
     )
 
 
-def _with_old_code(found: Recorded, source: Stored, revisions: Revisions, new: Side, identity: Identity) -> Recorded:
+def _with_old_code(
+    found: Recorded, source: StoredBaseline, revisions: Revisions, new: Side, identity: Identity
+) -> Recorded:
     from .code import old_side
 
     if source.commit:
@@ -151,7 +155,7 @@ def _with_old_code(found: Recorded, source: Stored, revisions: Revisions, new: S
     return replace(found, ungated=dict.fromkeys(_OF_KERNELS, reason) | dict(found.ungated))
 
 
-def _refuse_another_projects(baseline: Baseline, slot: Slot) -> None:
+def _refuse_another_projects(baseline: Baseline, slot: BaselineSlot) -> None:
     """A project that was only renamed, or cloned under another name, is not there under the old one."""
     theirs = baseline.project
     if theirs and theirs != slot.project and (slot.folder / theirs / slot.test.partition("::")[0]).exists():
@@ -161,10 +165,10 @@ def _refuse_another_projects(baseline: Baseline, slot: Slot) -> None:
         )
 
 
-def _twin_side(content: bytes, baseline: Baseline, new: Side, shelf: Shelf) -> Side:
+def _twin_side(content: bytes, baseline: Baseline, new: Side, cache: ReferenceCache) -> Side:
     today = new.subject.settings
     settings = today if baseline.committed is None else today.as_recorded(baseline.committed)
-    subject = shelf.open(
+    subject = cache.open(
         content, new, settings, baseline.twin, external_data=baseline.external_data, python=today.baseline_python
     )
     check_ops(subject, baseline)

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from .baseline import document, store
 from .baseline.document import Baseline
-from .baseline.store import Listed
+from .baseline.store import BaselineHeader
 from .code.checkout import without_lfs
 from .code.git import Repository
 
 
-class Stored(NamedTuple):
+class StoredBaseline(NamedTuple):
     baseline: Baseline
     path: Path
     """Where it is, or would be, in the working tree."""
@@ -24,11 +24,13 @@ class Stored(NamedTuple):
     """None for the working tree."""
 
 
-def on_disk(baseline: Baseline, path: Path, folder: Path) -> Stored:
-    return Stored(baseline, path, partial(store.read_twin, path, folder))
+def on_disk(baseline: Baseline, path: Path, folder: Path) -> StoredBaseline:
+    return StoredBaseline(baseline, path, partial(store.read_twin, path, folder))
 
 
-def in_commit(repository: Repository, commit: str, path: str, baseline: Baseline | None = None) -> Stored | None:
+def in_commit(
+    repository: Repository, commit: str, path: str, baseline: Baseline | None = None
+) -> StoredBaseline | None:
     """None if the commit has no such file. Raises ValueError if it cannot be used."""
 
     def read(name: str) -> bytes | None:
@@ -42,10 +44,10 @@ def in_commit(repository: Repository, commit: str, path: str, baseline: Baseline
         if (content := read(path)) is None:
             return None
         baseline = document.parse(content)
-    return Stored(baseline, repository.top / path, read_twin, commit)
+    return StoredBaseline(baseline, repository.top / path, read_twin, commit)
 
 
-def listed_in(repository: Repository, commit: str, folder: str) -> Iterator[Listed]:
+def listed_in(repository: Repository, commit: str, folder: str) -> Iterator[BaselineHeader]:
     """Each baseline under a folder of a commit."""
     entries = repository.entries(commit)
     files = [

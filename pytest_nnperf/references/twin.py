@@ -21,7 +21,7 @@ from ..subjects.onnx.model import dtypes, needed, roles
 from ..subjects.onnx.model.build import MAX_NODES, build
 from ..subjects.onnx.model.digests import tensors_digest
 from ..subjects.onnx.model.emit import copy_values, emit
-from ..subjects.onnx.model.graph import Model, Node, Source, Stored
+from ..subjects.onnx.model.graph import Model, Node, StoredTensor, TensorSource
 from ..subjects.onnx.model.skim import DEFERRED
 from ..subjects.onnx.model.weights import attribute_weights, find_weights
 from ..subjects.onnx.subject import OnnxSubject
@@ -34,8 +34,8 @@ _GZIP_WINDOW = 16 + zlib.MAX_WBITS
 _STATISTICS, _SEED = "nnperf.statistics", "nnperf.seed"
 _PERIOD = 65521
 """Drawn values repeat after a prime number of them: that is quick, and the rows of a matrix still differ."""
-_MOST_RANK = 32
-_MOST_GRAPHS = 3
+_MAX_RANK = 32
+_MAX_GRAPHS = 3
 _FEW = 16
 _SAMPLE = 1 << 16
 
@@ -44,7 +44,7 @@ class NoTwinError(NnperfError):
     """This model cannot have a twin."""
 
 
-def _statistics(stored: Stored) -> str:
+def _statistics(stored: StoredTensor) -> str:
     """Mean, deviation, minimum and maximum, to two digits. A handful of values gives only its order of magnitude."""
     flat = stored.array().ravel()
     values = flat[:: max(flat.size // _SAMPLE, 1) | 1].real.astype(np.float64)
@@ -65,7 +65,7 @@ def _statistics(stored: Stored) -> str:
     return f"{mean:.2g},{deviation:.2g},{int(least)},{int(most)}"
 
 
-def _describe(stored: Stored, target: TensorProto) -> None:
+def _describe(stored: StoredTensor, target: TensorProto) -> None:
     target.dims.extend(stored.shape)
     target.data_type = stored.dtype
 
@@ -121,7 +121,7 @@ def _holds_data(node: Node) -> bool:
     )
 
 
-def _bias_scales(model: Model) -> Iterator[tuple[int, tuple[Stored, float]]]:
+def _bias_scales(model: Model) -> Iterator[tuple[int, tuple[StoredTensor, float]]]:
     """Each scale of a bias that is its weight's scale times its input's, with those two.
 
     The runtime fuses a quantised layer only if that holds, so such a scale is not drawn by itself.
@@ -156,7 +156,7 @@ def _weightless(model: Model) -> ModelProto:
     seeds: dict[tuple[int, Shape, str], int] = {}
     multiples = dict(_bias_scales(model))
 
-    def fill(number: int, stored: Stored, target: TensorProto) -> None:
+    def fill(number: int, stored: StoredTensor, target: TensorProto) -> None:
         if needed.is_needed(model, number, weights.get(number), shaping, data):
             copy_values(needed.without_pattern(model, number, data), target)
             return
@@ -177,7 +177,7 @@ def _weightless(model: Model) -> ModelProto:
     return emit(model, fill)
 
 
-def _drawn(dtype: int, shape: Shape, figures: list[float], seed: int) -> Source:
+def _drawn(dtype: int, shape: Shape, figures: list[float], seed: int) -> TensorSource:
     """Uniform values with the recorded mean and deviation, inside the recorded range."""
     mean, deviation, low, high = figures
 
@@ -193,7 +193,7 @@ def _drawn(dtype: int, shape: Shape, figures: list[float], seed: int) -> Source:
         for start in range(0, size, max(len(block), 1)):
             yield block[: size - start]
 
-    return Source(lambda: numpy_helper.from_array(np.resize(period(), shape)), stream=stream)
+    return TensorSource(lambda: numpy_helper.from_array(np.resize(period(), shape)), stream=stream)
 
 
 def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
@@ -224,8 +224,8 @@ def load(content: bytes, max_bytes: int, kind: TwinKind = "weightless") -> list[
     """The twin's graphs. It may be a stranger's file: raises ValueError unless it is plain and within the limits."""
     models: list[Model] = []
     while content or not models:
-        if len(models) == _MOST_GRAPHS:
-            raise ValueError(f"it has more graphs than the limit of {_MOST_GRAPHS}")
+        if len(models) == _MAX_GRAPHS:
+            raise ValueError(f"it has more graphs than the limit of {_MAX_GRAPHS}")
         proto, content = _parse(content, MAX_UNPACKED_BYTES[kind])
         models.append(_model(proto, max_bytes))
     return models
@@ -234,7 +234,7 @@ def load(content: bytes, max_bytes: int, kind: TwinKind = "weightless") -> list[
 def _model(proto: ModelProto, max_bytes: int) -> Model:
     if proto.functions:
         raise ValueError("it holds functions")
-    sources: list[Source] = []
+    sources: list[TensorSource] = []
     total = 0
     for graph in _graphs(proto.graph):
         attributes = [attribute for node in graph.node for attribute in node.attribute]
@@ -245,8 +245,8 @@ def _model(proto: ModelProto, max_bytes: int) -> Model:
         if any(node.op_type == "EPContext" for node in graph.node):
             raise ValueError("it refers to another file")
         for tensor in (*graph.initializer, *(t for each in attributes for t in (each.t, *each.tensors))):
-            total += dtypes.byte_size(tensor.data_type, [abs(size) or 1 for size in tensor.dims[:_MOST_RANK]])
-            if total > max_bytes or len(tensor.dims) > _MOST_RANK:
+            total += dtypes.byte_size(tensor.data_type, [abs(size) or 1 for size in tensor.dims[:_MAX_RANK]])
+            if total > max_bytes or len(tensor.dims) > _MAX_RANK:
                 raise ValueError(f"its tensors would take more than the limit of {format_bytes(max_bytes)}")
             entries = {each.key: str(each.value) for each in tensor.external_data}
             if tensor.data_location != TensorProto.DEFAULT or set(entries) - {_STATISTICS, _SEED}:

@@ -17,7 +17,7 @@ from .views import View, has_times
 from .words import check_name
 
 _BUDGET_COLUMNS = {marker.metric.name: marker.columns for marker in BUDGETS.values()}
-_MOST_CAUSES, _MOST_TENSORS = 8, 3
+_MAX_CAUSES, _MAX_TENSORS = 8, 3
 _BOUNDLESS_ERROR = 1e4
 _TOLD_BY_THE_DIFF = {"flops", "params", "weight_bytes", "time_s"}
 """Where one of these failed too, memory has grown with it, and needs no tables of its own."""
@@ -87,7 +87,7 @@ def causes_of_failures(comparison: Comparison, limit: int | None) -> Iterator[Ta
                 keys = keys[::-1]
             sources = ("source",) if any(op.source for op in result.ops) else ()
             options = Options(
-                select=("type", *keys, "shapes", *sources), order_by=keys[0], top=limit and min(limit, _MOST_CAUSES)
+                select=("type", *keys, "shapes", *sources), order_by=keys[0], top=limit and min(limit, _MAX_CAUSES)
             )
             table = View("graph", result, None, options).table()
             columns = [column for column in table.columns if column.key != "cumulative"]
@@ -99,9 +99,9 @@ def causes_of_failures(comparison: Comparison, limit: int | None) -> Iterator[Ta
         names &= {"memory"}
     is_told = bool(limit and edits_of(comparison))  # The edit's row has the memory that it adds.
     if names & {"peak_rss_bytes", "startup"} and not is_told:
-        yield from _folded_table(result, limit and min(limit, _MOST_TENSORS))
+        yield from _folded_table(result, limit and min(limit, _MAX_TENSORS))
     activations_matter = (
         "peak_rss_bytes" in names and result.peak_activation_bytes >= LARGE_TENSOR_BYTES and not is_told
     )
     if result.peak_tensors and (activations_matter or names & {"memory", "peak_activation_bytes"}):
-        yield _peak_table(result, limit and min(limit, _MOST_CAUSES if "memory" in names else _MOST_TENSORS))
+        yield _peak_table(result, limit and min(limit, _MAX_CAUSES if "memory" in names else _MAX_TENSORS))

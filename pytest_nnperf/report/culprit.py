@@ -14,7 +14,7 @@ from .verdict import verdict_blocks
 from .words import moved_text
 
 
-class Step(NamedTuple):
+class BisectStep(NamedTuple):
     commit: Commit
     comparison: Comparison | None
     """Against the good revision. None if the commit was skipped."""
@@ -29,7 +29,7 @@ class Step(NamedTuple):
 @dataclass(frozen=True)
 class Culprit:
     good: Commit
-    steps: Sequence[Step]
+    steps: Sequence[BisectStep]
     commit: Commit | None
     """The first that fails. None if the bad revision passes."""
     before: Commit

@@ -22,7 +22,7 @@ from .words import shown_figures
 _MARKS = {"added": "+", "removed": "-", "changed": "~"}
 _KEY = "+ added, - removed, ~ changed"
 _DELTAS = (metrics.FLOPS, metrics.ELEMENTWISE, metrics.MEMORY, metrics.RESIDENT, metrics.TIME)
-_FEW_EDITS, _MOST_EDITS = 2, 5
+_FEW_EDITS, _MAX_EDITS = 2, 5
 _NOTABLE_SHARE = 0.15
 """Of the largest edit's change in something that failed."""
 _OFFSET_WEIGHT = 0.3
@@ -184,7 +184,7 @@ def edit_blocks(comparison: Comparison, limit: int | None, hint: str = "") -> li
     if not edits:
         only = f"{plural(minor, 'op')} changed only in constants, shape arithmetic or spelling{hint}."
         return [Text(only)] if minor else []
-    titles = list(edits) if limit is None else _notable(comparison, edits)[: min(limit, _MOST_EDITS)]
+    titles = list(edits) if limit is None else _notable(comparison, edits)[: min(limit, _MAX_EDITS)]
     columns, rows = _delta_columns(comparison), list[Row]()
     for title in titles:
         changes = edits[title]

@@ -10,7 +10,7 @@ from ..core import metrics, units
 from ..core.results import Op
 from .tables import Column, Narrow, signed
 
-_MOST_DISTINCT = 3
+_MAX_DISTINCT = 3
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def _earliest(ops: Sequence[Op]) -> float | None:
 
 def _distinct(texts: Iterable[str | None]) -> str:
     found = list(dict.fromkeys(filter(None, texts)))
-    return "; ".join(found if len(found) <= _MOST_DISTINCT else [*found[:_MOST_DISTINCT], "..."])
+    return "; ".join(found if len(found) <= _MAX_DISTINCT else [*found[:_MAX_DISTINCT], "..."])
 
 
 def shapes_text(op: Op) -> str:

@@ -17,7 +17,7 @@ _WITH_ROTARY_TABLES = ("GroupQueryAttention", "PagedAttention")
 _NOTABLE_SHARE = 0.05
 _LARGE_OP_SHARE = 0.01
 """Of the weights that a step reads."""
-_MOST_QUANTISED_BITS, _FLOAT_BITS = 12, 32
+_MAX_QUANTISED_BITS, _FLOAT_BITS = 12, 32
 """For each parameter, scales included."""
 
 
@@ -38,8 +38,8 @@ def bytes_read(step: Result) -> int:
     """
     own = [op for op in step.ops if op.calls and op.op_type not in _LOOKUPS]
     lent = {op.params: op.weight_bytes for op in step.ops if not op.calls or op.op_type in _LOOKUPS}
-    borrowed = (lent.get(op.macs // _batch(step), 0) for op in own if op.macs and not op.params)
-    return sum(op.weight_bytes for op in own) + sum(borrowed) + (step.kv_cache_bytes or 0)
+    restoring_state = (lent.get(op.macs // _batch(step), 0) for op in own if op.macs and not op.params)
+    return sum(op.weight_bytes for op in own) + sum(restoring_state) + (step.kv_cache_bytes or 0)
 
 
 def phases_table(comparison: Comparison) -> Table:
@@ -124,7 +124,7 @@ def _copied_cache(decode: Result) -> Iterator[str]:
 
 def _left_in_float(step: Result) -> Iterator[str]:
     layers = [op for op in step.ops if op.macs and op.params and op.op_type not in _WITH_ROTARY_TABLES]
-    quantised = sum(op.params for op in layers if 8 * op.weight_bytes <= _MOST_QUANTISED_BITS * op.params)
+    quantised = sum(op.params for op in layers if 8 * op.weight_bytes <= _MAX_QUANTISED_BITS * op.params)
     wide = [op for op in layers if 8 * op.weight_bytes >= _FLOAT_BITS * op.params]
     large = sorted(
         (op for op in wide if op.weight_bytes >= _LARGE_OP_SHARE * bytes_read(step)), key=lambda op: -op.params

@@ -8,7 +8,7 @@ from ..core.checks import Record
 from .tables import printable
 from .words import moved_text
 
-_MOST_SHOWN = 10
+_MAX_SHOWN = 10
 """GitHub drops a step's further errors without a word."""
 
 
@@ -19,9 +19,9 @@ def _escaped(text: str, also: str = "") -> str:
 def error_commands(records: list[Record], in_repository: Callable[[str], str | None]) -> list[str]:
     """One for each failed model. `in_repository` gives a file's path from the repository's root, if it is in there."""
     commands = list(_commands(records, in_repository))
-    if len(commands) > _MOST_SHOWN:
-        more = len(commands) - _MOST_SHOWN + 1
-        commands[_MOST_SHOWN - 1 :] = [f"::error title=nnperf::{more} more models failed. The step summary has them."]
+    if len(commands) > _MAX_SHOWN:
+        more = len(commands) - _MAX_SHOWN + 1
+        commands[_MAX_SHOWN - 1 :] = [f"::error title=nnperf::{more} more models failed. The step summary has them."]
     return commands
 
 

@@ -129,13 +129,13 @@ class Recipe:
     """How long opening and the first run may each take, beyond the limit on any run."""
 
 
-class Worker(Protocol):
+class RunnerHost(Protocol):
     """A process that hosts runners."""
 
     def open(self, recipe: Recipe) -> Runner: ...
 
 
-StartWorker = Callable[[Program], AbstractContextManager[Worker]]
+StartWorker = Callable[[Program], AbstractContextManager[RunnerHost]]
 
 
 class Device(Protocol):
@@ -182,7 +182,7 @@ class Subject(Named, Protocol):
     def as_old_side(self, settings: Settings) -> Subject:
         """The same, and in the interpreter `baseline_python` if that is set."""
 
-    def apart(self) -> Subject:
+    def in_subprocess(self) -> Subject:
         """The same, run in workers if it can be. A call otherwise runs in this process."""
 
     def count(self, case: Any, start_worker: StartWorker) -> Result: ...
@@ -212,11 +212,11 @@ class Subject(Named, Protocol):
     def calls_differ(self, counts: Result) -> bool:
         """Whether one call may do other work than the next."""
 
-    def open(self, case: Any, worker: Worker, *, seed: int = 0, profiling: bool = False) -> Runner: ...
+    def open(self, case: Any, worker: RunnerHost, *, seed: int = 0, profiling: bool = False) -> Runner: ...
 
     def with_op_times(self, counts: Result, trace: Path) -> Result: ...
 
-    def observe_ops(self, case: Any, worker: Worker, ops: Sequence[int]) -> Runner:
+    def observe_ops(self, case: Any, worker: RunnerHost, ops: Sequence[int]) -> Runner:
         """An unoptimised runner whose outputs are the first outputs of these ops."""
 
     def weights_by_op(self) -> list[str] | None:
@@ -243,12 +243,12 @@ class Side(NamedTuple):
     def with_settings(self, settings: Settings) -> Side:
         return self._replace(subject=self.subject.with_settings(settings))
 
-    def apart(self) -> Side:
-        return self._replace(subject=self.subject.apart())
+    def in_subprocess(self) -> Side:
+        return self._replace(subject=self.subject.in_subprocess())
 
 
 @dataclass(frozen=True)
-class Whole:
+class SubjectGroup:
     """All that one call of the fixture measures: one side, or one for each size or phase."""
 
     parts: tuple[Side, ...]

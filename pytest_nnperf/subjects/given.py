@@ -13,7 +13,7 @@ from typing import Any
 
 from ..core.errors import NnperfError, brief
 
-MOST_SIZES = 256
+MAX_SIZES = 256
 
 
 def is_whole(value: object) -> bool:
@@ -41,7 +41,7 @@ class Lengths:
 
 
 def _sizes(axis: str, given: Iterable[Any]) -> list[int]:
-    sizes = list(itertools.islice(given, MOST_SIZES + 1))
+    sizes = list(itertools.islice(given, MAX_SIZES + 1))
     if not sizes or not all(is_whole(size) and size >= 0 for size in sizes):
         raise NnperfError(f"dims: {axis!r} is {given!r}. Give a list of whole numbers, such as [32, 128, 512].")
     if len(set(sizes)) < len(sizes):
@@ -59,7 +59,7 @@ def sizes_in(label: str) -> dict[str, int]:
 
 
 @dataclass(frozen=True)
-class Given:
+class SubjectArguments:
     source: Any
     inputs: Any = None
     dims: Any = None
@@ -71,7 +71,7 @@ class Given:
     """Each combination of a sweep's axes. `dims` then has the axes that stay fixed."""
 
     @classmethod
-    def sweep(cls, source: Any, inputs: Any, dims: Any, setup: Any = None) -> Given:
+    def sweep(cls, source: Any, inputs: Any, dims: Any, setup: Any = None) -> SubjectArguments:
         given = dims if isinstance(dims, Mapping) else {}
         lists = {
             axis: _sizes(axis, value)
@@ -80,14 +80,14 @@ class Given:
         }
         if not lists:
             raise NnperfError(f"dims={dims!r} sweeps nothing. Give an axis a list: dims={{'sequence': [32, 128]}}.")
-        if math.prod(map(len, lists.values())) > MOST_SIZES:
-            raise NnperfError(f"dims has more than {MOST_SIZES} combinations of sizes. Sweep fewer.")
+        if math.prod(map(len, lists.values())) > MAX_SIZES:
+            raise NnperfError(f"dims has more than {MAX_SIZES} combinations of sizes. Sweep fewer.")
         axes = [axis for axis in given if axis in lists]
         combinations = itertools.product(*(lists[axis] for axis in axes))
         sizes = tuple(dict(sorted(zip(axes, each, strict=True))) for each in combinations)
         return cls(source, inputs, {axis: given[axis] for axis in given if axis not in lists}, setup, sizes=sizes)
 
-    def at(self, sizes: Mapping[str, int]) -> Given:
+    def at(self, sizes: Mapping[str, int]) -> SubjectArguments:
         """One size of a sweep, as it would be given by itself. A function of the dims has used them up."""
         dims = {**self.dims, **sizes}
         if callable(self.inputs):

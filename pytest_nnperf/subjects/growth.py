@@ -17,7 +17,7 @@ _FAR, _ROUND = 16, 64
 """Far sizes start at so many times the largest, on a multiple of any usual stride."""
 _BEYOND_WINDOWS = 1 << 17
 """Attention is quadratic up to its window, so sizes are first tried from here."""
-_MOST_BYTES_TO_DOUBLE = 256 << 20
+_MAX_BYTES_TO_DOUBLE = 256 << 20
 """A run at twice the size may take four times the memory, and the user has not asked for it."""
 _OPS_NAMED = 3
 Points = Mapping[int, Result]
@@ -36,7 +36,7 @@ def points(swept: Points, count_at: Callable[[int], Result | None], *, is_free: 
     if max(found) > 2 * double:
         return found
     sizes = [double // 2, double // 4]
-    if is_free or swept[largest].peak_activation_bytes <= _MOST_BYTES_TO_DOUBLE:
+    if is_free or swept[largest].peak_activation_bytes <= _MAX_BYTES_TO_DOUBLE:
         sizes.insert(0, double)
     for size in sizes:
         if size and (counts := found.get(size) or usable(size)):

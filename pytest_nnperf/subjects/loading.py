@@ -12,8 +12,8 @@ from ..core.errors import NnperfError
 from ..core.results import Result
 from ..core.settings import Settings
 from . import sweeping
-from .base import Case, Side, StartWorker, Subject, Whole
-from .given import Given, label_of
+from .base import Case, Side, StartWorker, Subject, SubjectGroup
+from .given import SubjectArguments, label_of
 
 if TYPE_CHECKING:
     from .call.invocation import Invocation
@@ -32,7 +32,7 @@ def _is_module(source: Any) -> bool:
     return is_saved_program or not _torch_classes(type(source)).isdisjoint(("Module", "ExportedProgram"))
 
 
-def is_call(given: Given, settings: Settings) -> bool:
+def is_call(given: SubjectArguments, settings: Settings) -> bool:
     source = given.source
     if _is_module(source):
         return settings.runtime == "torch" or given.lengths is not None
@@ -40,7 +40,7 @@ def is_call(given: Given, settings: Settings) -> bool:
     return callable(source) and packages.isdisjoint(_CONVERTED_PACKAGES)
 
 
-def invocation_of(given: Given, part: str, root: Path) -> Invocation:
+def invocation_of(given: SubjectArguments, part: str, root: Path) -> Invocation:
     """The call of one size or phase, or the only one."""
     if given.lengths:
         from .generation.eager import invocation
@@ -52,7 +52,7 @@ def invocation_of(given: Given, part: str, root: Path) -> Invocation:
     return _as_invocation(given.at(by_label[part]) if part else given, root)
 
 
-def _as_invocation(given: Given, root: Path) -> Invocation:
+def _as_invocation(given: SubjectArguments, root: Path) -> Invocation:
     from .call.subject import invocation
     from .paths import find_file
 
@@ -66,7 +66,7 @@ def _as_invocation(given: Given, root: Path) -> Invocation:
     return invocation(source, given.inputs, given.setup, root, is_module=_is_module(source))
 
 
-def _refuse_misplaced(given: Given, settings: Settings) -> None:
+def _refuse_misplaced(given: SubjectArguments, settings: Settings) -> None:
     """A project's settings may be meant for its other tests. Those of this very call must apply to it."""
     own = settings.given_in_call()
     if "genai_config" in own and not given.lengths:
@@ -91,7 +91,7 @@ class Loader(contextlib.ExitStack):
         super().__init__()
         self.settings, self.root, self.start_worker = settings, root, start_worker
 
-    def load(self, given: Given) -> Whole:
+    def load(self, given: SubjectArguments) -> SubjectGroup:
         if not given.is_old:
             _refuse_misplaced(given, self.settings)
         if given.lengths:
@@ -101,25 +101,25 @@ class Loader(contextlib.ExitStack):
                 axes = ", ".join([*given.dims, *given.sizes[0]])
                 raise NnperfError(f"A call or a torch module sweeps through its inputs. Pass inputs=lambda {axes}: ...")
             return self._swept_call(given) if is_call(given, self.settings) else self._swept_graph(given)
-        return Whole((self._call(given) if is_call(given, self.settings) else self._graph(given),))
+        return SubjectGroup((self._call(given) if is_call(given, self.settings) else self._graph(given),))
 
     def counted(self, subject: Subject, case: Case) -> Side:
         self.callback(subject.close)
         return Side(subject, case, subject.count(case, self.start_worker))
 
-    def _call(self, given: Given) -> Side:
+    def _call(self, given: SubjectArguments) -> Side:
         from .call.subject import load_call
 
         call = _as_invocation(given, self.root)
         return self.counted(load_call(call, self.settings, self.root), call)
 
-    def _graph(self, given: Given) -> Side:
+    def _graph(self, given: SubjectArguments) -> Side:
         from .onnx.subject import load_onnx
 
         subject, (inputs,) = load_onnx(given.source, [given.inputs], self.settings, self.root, is_old=given.is_old)
         return self.counted(subject, subject.case(inputs, given.dims, is_old=given.is_old))
 
-    def _swept_call(self, given: Given) -> Whole:
+    def _swept_call(self, given: SubjectArguments) -> SubjectGroup:
         def count_at(sizes: Mapping[str, int]) -> Result:
             with Loader(self.settings, self.root, self.start_worker) as passing:
                 return passing._call(given.at(sizes)).counts
@@ -127,7 +127,7 @@ class Loader(contextlib.ExitStack):
         sides = sweeping.at_each_size(given, lambda index: self._call(given.at(given.sizes[index])))
         return sweeping.swept(given, sides, count_at, is_free=False)
 
-    def _swept_graph(self, given: Given) -> Whole:
+    def _swept_graph(self, given: SubjectArguments) -> SubjectGroup:
         from .onnx.model.load import as_graph_inputs
         from .onnx.subject import load_onnx
 
@@ -148,7 +148,7 @@ class Loader(contextlib.ExitStack):
             raise NnperfError(f"{subject.name} gets the same inputs at every size of {axis}. Check that name in dims.")
         return sweeping.swept(given, sides, count_at, is_free=not callable(given.inputs))
 
-    def _generation(self, given: Given) -> Whole:
+    def _generation(self, given: SubjectArguments) -> SubjectGroup:
         if is_call(given, self.settings):
             if not (_is_module(given.source) and getattr(given.source, "can_generate", bool)()):
                 raise NnperfError(

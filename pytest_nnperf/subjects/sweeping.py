@@ -10,8 +10,8 @@ from dataclasses import replace
 from ..core.errors import NnperfError
 from ..core.results import Result
 from . import growth
-from .base import Side, Whole
-from .given import Given, label_of
+from .base import Side, SubjectGroup
+from .given import SubjectArguments, label_of
 
 CountAt = Callable[[Mapping[str, int]], Result]
 
@@ -20,7 +20,7 @@ def largest(sizes: Sequence[Mapping[str, int]]) -> int:
     return max(range(len(sizes)), key=lambda index: math.prod(size + 1 for size in sizes[index].values()))
 
 
-def at_each_size(given: Given, make: Callable[[int], Side]) -> list[Side]:
+def at_each_size(given: SubjectArguments, make: Callable[[int], Side]) -> list[Side]:
     """`make` takes the position of a size. An error names the size."""
     sides = []
     for index, label in enumerate(map(label_of, given.sizes)):
@@ -41,7 +41,7 @@ def idle_axis(sizes: Sequence[Mapping[str, int]], sides: Sequence[Side]) -> str 
     return None
 
 
-def swept(given: Given, sides: Sequence[Side], count_at: CountAt, *, is_free: bool) -> Whole:
+def swept(given: SubjectArguments, sides: Sequence[Side], count_at: CountAt, *, is_free: bool) -> SubjectGroup:
     """`is_free` says that `count_at` runs and allocates nothing. Each axis grows with the others at their largest."""
     main = largest(given.sizes)
     top = given.sizes[main]
@@ -59,4 +59,4 @@ def swept(given: Given, sides: Sequence[Side], count_at: CountAt, *, is_free: bo
     curves = tuple(curve for axis in top for curve in growth.curves(axis, along(axis)))
     parts = list(sides)
     parts[main] = parts[main]._replace(counts=replace(parts[main].counts, curves=curves))
-    return Whole(tuple(parts), main, tried if is_free else None)
+    return SubjectGroup(tuple(parts), main, tried if is_free else None)

@@ -14,7 +14,7 @@ import sysconfig
 import pytest
 
 from pytest_nnperf.measure import processes
-from pytest_nnperf.plugin.rerun.trees import Trees
+from pytest_nnperf.plugin.rerun.trees import RevisionGuard
 from tests.repos import ANSWER, TEST_OF_ANSWER
 
 OLD, NEW = ANSWER.format(1), ANSWER.format(2)
@@ -348,9 +348,9 @@ def test_parameters_fixtures_options_and_several_calls_under_xdist(repo, tmp_pat
 
 def test_a_repository_inside_pythons_prefix():
     """As /usr/src/app is, with the system's Python."""
-    trees = Trees(os.path.join(os.path.realpath(sys.prefix), "src", "app"), "/old/app", {})
+    trees = RevisionGuard(os.path.join(os.path.realpath(sys.prefix), "src", "app"), "/old/app", {})
     assert trees.moved(os.path.join(sys.prefix, "src", "app", "lib.py")) == "/old/app/lib.py"
-    around = Trees(os.path.dirname(os.path.realpath(sys.prefix)), "/old/app", {})
+    around = RevisionGuard(os.path.dirname(os.path.realpath(sys.prefix)), "/old/app", {})
     assert around.moved(os.path.join(sys.prefix, "share")) == os.path.join(sys.prefix, "share")
 
 

@@ -156,9 +156,9 @@ def test_editing_one_layer_fails_with_its_module_and_line(project):
     """
     project.test("import torch, net\ndef test_model(nnperf): nnperf(net.Net(), torch.randn(1, 3, 16, 16))")
     project.test(source.format(3), "net.py")
-    project.record("-Werror", apart=True)
+    project.record("-Werror", in_subprocess=True)
     project.test(source.format(7), "net.py")
-    result = project.run("--nnperf", apart=True)
+    result = project.run("--nnperf", in_subprocess=True)
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(["  ~  middle/* net.py:10"])
     assert "Captured log" not in result.text

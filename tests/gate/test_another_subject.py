@@ -33,7 +33,7 @@ class Steps:
     def __init__(self, steps, settings):
         self.steps, self.settings = steps, settings
 
-    def apart(self):
+    def in_subprocess(self):
         return self
 
     def check_repeatable(self):

@@ -8,7 +8,7 @@ import pytest
 from pytest_nnperf.core import metrics
 from pytest_nnperf.core.checks import Check, Comparison
 from pytest_nnperf.core.results import Result, TensorInfo
-from pytest_nnperf.core.settings import Settings, Source
+from pytest_nnperf.core.settings import Settings, SettingSource
 from pytest_nnperf.gate import counts
 from pytest_nnperf.gate.evidence import Evidence
 from pytest_nnperf.gate.judge import judge
@@ -37,7 +37,7 @@ def situation(twin=TWIN, stored=True, runtime="1.0", identity=RETRAINED, new=COU
     baseline = replace(BASELINE, times={"here": StoredTime("1.0", 1.0, 1.0)} if stored else {})
     if version == 1:
         baseline = replace(baseline, schema_version=1, committed=None, inputs_sha256=None, external_data=None)
-    chosen = Settings().merged(flags or {}, "flag", Source.FLAG).merged(settings, "call")
+    chosen = Settings().merged(flags or {}, "flag", SettingSource.FLAG).merged(settings, "call")
     return Situation(new, chosen, Recorded(baseline, COUNTS, twin), (), True, identity, "here", runtime)
 
 

@@ -111,9 +111,9 @@ def test_model(nnperf):
 def test_the_gate_reruns_the_old_code_of_each_phase(project, repo):
     project.configure("tolerance = { latency = '100%', mean_latency = 'off', peak_rss_bytes = 'off' }")
     project.test(GENERATOR.format(work=1))
-    repo.record(apart=True)
+    repo.record(in_subprocess=True)
     project.test(GENERATOR.format(work=200_000))
-    result = project.check(apart=True)
+    result = project.check(in_subprocess=True)
     assert (result.verdicts["per_token"], result.verdicts["flops"]) == ("fail", "pass")
     assert result.verdicts["first_token"] != "fail"
 
@@ -121,6 +121,6 @@ def test_the_gate_reruns_the_old_code_of_each_phase(project, repo):
 def test_a_larger_cache_fails(project, repo):
     project.configure("tolerance = { latency = 'off', peak_rss_bytes = 'off' }")
     project.test(GENERATOR.format(work=1))
-    repo.record(apart=True)
+    repo.record(in_subprocess=True)
     project.test(GENERATOR.format(work=1).replace("[past_key_values, x]", "[past_key_values, x, x]"))
-    assert project.check(apart=True).verdicts["kv_cache_bytes"] == "fail"
+    assert project.check(in_subprocess=True).verdicts["kv_cache_bytes"] == "fail"

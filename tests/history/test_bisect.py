@@ -27,7 +27,7 @@ def search(times, wrong=()):
         return Comparison(None, None, (Check("latency", "baseline", "fail" if fails else "pass", ratio=ratio),))
 
     searching = Search(commits[0], compare, None, None)
-    searching.look_at(commits[-1])
+    searching.test_commit(commits[-1])
     return searching.run(commits[1:], commits[0])
 
 

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from pytest_nnperf.references import moves
-from pytest_nnperf.references.baseline.store import Listed
+from pytest_nnperf.references.baseline.store import BaselineHeader
 from pytest_nnperf.references.code.project import Project
 from tests.history.conftest import accept, widened
 from tests.repos import ANSWER
@@ -129,7 +129,8 @@ def test_what_counts_as_the_same_code(repo, source, test, is_followed):
     repo.write("test_it.py", source)
     end, project = repo.commit(), Project.around(repo.path)
     old, new = (
-        Listed(repo.path, f"test_it.py::{each}", None, None, "", None, [], False) for each in ("test_a[x]", test)
+        BaselineHeader(repo.path, f"test_it.py::{each}", None, None, "", None, [], False)
+        for each in ("test_a[x]", test)
     )
     for sources in (moves.WorkingTree(project, repo.path), moves.TwoCommits(project.repository, ".", start, end)):
         assert moves.likeliest(new, [old], sources) == [old] * is_followed

@@ -134,8 +134,8 @@ def test_one_unlucky_process_is_no_regression_of_a_model_bound_by_its_weights(pa
         return real(process, *arguments)
 
     def seconds(spec):
-        is_unlucky = is_new(spec) and hosts_of_new.setdefault(asked[-1], len(hosts_of_new)) < 2
-        return 2e-3 if is_unlucky else 1e-3
+        is_slow = is_new(spec) and hosts_of_new.setdefault(asked[-1], len(hosts_of_new)) < 2
+        return 2e-3 if is_slow else 1e-3
 
     monkeypatch.setattr(worker._ThisProcess, "ask", ask)
     clock.seconds = seconds

@@ -56,7 +56,7 @@ def test_a_model_is_timed_and_profiled_in_workers(started):
 
 @pytest.mark.parametrize(("measure", "model"), [(analyze, endless), (profile, very_long)], ids=["counting", "timing"])
 def test_a_hang_ends_in_a_message(started, monkeypatch, measure, model):
-    monkeypatch.setattr(worker, "LEAST_PATIENCE_S", 1.5)
+    monkeypatch.setattr(worker, "MIN_TIMEOUT_S", 1.5)
     with pytest.raises(NnperfError, match="did not finish in .* raise max_time"):
         measure(model(), device="cpu", max_time=1)
 
@@ -100,7 +100,7 @@ def test_what_stops_a_worker_before_it_opens_the_model_is_told(started, monkeypa
         real(self)  # It has started.
         os.kill(started[-1], getattr(signal, name))
         with monkeypatch.context() as patch:
-            patch.setattr(worker, "LEAST_PATIENCE_S", 0.1 if message == "did not finish in" else 60)
+            patch.setattr(worker, "MIN_TIMEOUT_S", 0.1 if message == "did not finish in" else 60)
             patch.setattr(system, "is_exhausting_memory", lambda pid: is_short_of_memory)
             added = real(self)
         if name == "SIGSTOP":

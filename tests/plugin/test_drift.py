@@ -60,13 +60,13 @@ def test_the_old_side_can_run_in_another_interpreter(project):
     project.save(models.power(2))
     project.record()
     project.save(models.power(2.5))
-    result = project.check(f"--nnperf-baseline-python={sys.executable}", apart=True)
+    result = project.check(f"--nnperf-baseline-python={sys.executable}", in_subprocess=True)
     assert (result.verdicts["latency"], result.tests[0]["op_diff"][0]["name"]) == ("fail", "power")
 
 
 def test_an_interpreter_that_is_absent_is_an_error(project):
     project.record()
-    result = project.run("--nnperf-baseline-python=/absent/python", apart=True)
+    result = project.run("--nnperf-baseline-python=/absent/python", in_subprocess=True)
     assert result.ret == 1 and "baseline_python '/absent/python' cannot be used" in result.text
 
 

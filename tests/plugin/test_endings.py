@@ -52,6 +52,6 @@ def test_the_report_of_a_run_that_was_cut_short_is_not_a_pass(project, cli, endi
     project.run("--nnperf-report=report.json")
     assert cli("report", "report.json")[0] == 0
     project.test(f"import os\n{FIRST}def test_b(): {ending}{LAST}")
-    project.run("--nnperf-report=report.json", *arguments, keep=["xdist"], apart=True)
+    project.run("--nnperf-report=report.json", *arguments, keep=["xdist"], in_subprocess=True)
     code, out, _ = cli("report", "report.json")
     assert code == 1 and ("did not finish" in out or "worker died" in out)

@@ -32,7 +32,7 @@ def test_a_run_that_does_not_use_the_plugin_imports_nothing_heavy(project):
             assert pytestconfig.pluginmanager.has_plugin("nnperf")
             assert not {"numpy", "onnx", "onnxruntime", "jsonschema", "jinja2", "filelock"} & set(sys.modules)
     """)
-    result = project.run(apart=True)
+    result = project.run(in_subprocess=True)
     result.assert_outcomes(passed=1)
     assert "= nnperf =" not in result.text
 
@@ -67,12 +67,12 @@ def test_xdist_workers_time_and_only_the_controller_writes(project, start):
     for name in "abc":
         project.save(models.power(2), f"{name}.onnx")
     with start(project.path) as workers:
-        project.record(*workers, keep=["xdist"], apart=True)
+        project.record(*workers, keep=["xdist"], in_subprocess=True)
     assert sum(name.endswith(".json") for name in project.files()) == 3
     project.save(models.power(2.5), "b.onnx")
     project.test(THREE.replace(', "c"', ""))
     with start(project.path) as workers:
-        result = project.check(*workers, "--nnperf-prune", "--junitxml=junit.xml", keep=["xdist"], apart=True)
+        result = project.check(*workers, "--nnperf-prune", "--junitxml=junit.xml", keep=["xdist"], in_subprocess=True)
     assert [test["outcome"] for test in result.tests] == ["passed", "failed"]
     assert "pruned baselines/test_it/test_model[c].json" in result.text
     assert (project.path / "junit.xml").read_text().count('name="nnperf.flops"') == 2
@@ -89,7 +89,9 @@ def test_with_coverage_benchmarks_random_order_strict_markers_and_warnings_as_er
     """)
     strict = ["-Werror", "--strict-markers", "--cov=.", "--junitxml=junit.xml", "--nnperf-report=page.html"]
     for flag in ("--nnperf-update", "--nnperf"):
-        project.run(flag, *strict, keep=["pytest_cov", "benchmark", "randomly"], apart=True).assert_outcomes(passed=1)
+        project.run(flag, *strict, keep=["pytest_cov", "benchmark", "randomly"], in_subprocess=True).assert_outcomes(
+            passed=1
+        )
 
 
 def test_a_rerun_is_reported_once_with_its_last_outcome(project):

@@ -23,9 +23,9 @@ def test_a_small_weight_expanded_into_a_table_fails_on_what_the_process_takes(pr
     project.configure("tolerance = { latency = '200%', mean_latency = 'off' }")
     project.test("@pytest.mark.memory_budget('16 MiB')\ndef test_model(nnperf): nnperf('model.onnx')")
     project.save(embedding(128))
-    project.record(apart=True)
+    project.record(in_subprocess=True)
     project.save(embedding(1 << 18))
-    result = project.check(apart=True)
+    result = project.check(in_subprocess=True)
     assert (result.ret, result.verdicts["memory"], result.verdicts["peak_rss_bytes"]) == (1, "pass", "fail")
     assert result.tests[0]["result"]["peak_rss_bytes"] > 256 << 20
     assert result.tests[0]["op_diff"][0]["name"] == "expand"
@@ -39,10 +39,10 @@ def test_an_rss_budget(project):
     source = "@pytest.mark.rss_budget('{}')\ndef test_model(nnperf): nnperf('model.onnx', baseline=False)"
     project.test(source.format("48 MiB"))
     assert "rss budget was not checked" in project.run().text
-    result = project.check(apart=True)
+    result = project.check(in_subprocess=True)
     assert result.verdicts == {"peak_rss_bytes": "fail"} and "Costliest ops for the rss budget" in result.text
     project.test(source.format("1 GiB"))
-    assert project.check(apart=True).ret == 0
+    assert project.check(in_subprocess=True).ret == 0
     assert project.check().verdicts == {"peak_rss_bytes": "inconclusive"}  # Hosted in this process, it is unknown.
 
 

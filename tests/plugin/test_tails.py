@@ -19,9 +19,9 @@ def sometimes_slow(share):
 def test_one_call_in_twenty_that_is_far_slower_fails_on_the_mean(project):
     project.configure("tolerance = { latency = '200%' }")
     project.save(sometimes_slow(0))
-    project.record(apart=True)
+    project.record(in_subprocess=True)
     project.save(sometimes_slow(0.05))
-    result = project.check(apart=True)
+    result = project.check(in_subprocess=True)
     assert (result.ret, result.verdicts["latency"], result.verdicts["mean_latency"]) == (1, "pass", "fail")
 
 

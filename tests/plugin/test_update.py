@@ -106,7 +106,7 @@ def test_a_kill_during_an_update_leaves_a_usable_baseline(project, renames):
         os.replace = replace
     """
     project.test(killer, "conftest.py")
-    assert project.run("--nnperf-update", apart=True).ret == 137
+    assert project.run("--nnperf-update", in_subprocess=True).ret == 137
     (project.path / "conftest.py").unlink()
     project.save(models.mlp((32, 128, 16) if renames == 2 else (32, 64, 16)))
     project.check().assert_outcomes(passed=1)

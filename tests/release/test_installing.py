@@ -37,7 +37,7 @@ def test_installed_elsewhere_it_records_and_fails_a_regression(project, wheel, s
     pip("install", wheel if source == "wheel" else f"git+{ROOT.as_uri()}", "--target", tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     project.test(f"import pytest_nnperf\nassert pytest_nnperf.__file__.startswith({str(tmp_path)!r})", "conftest.py")
-    project.record(apart=True)
+    project.record(in_subprocess=True)
     project.save(models.mlp((32, 128, 16)))
-    assert project.check("--nnperf-report=page.html", apart=True).verdicts["flops"] == "fail"
+    assert project.check("--nnperf-report=page.html", in_subprocess=True).verdicts["flops"] == "fail"
     assert "32x64 -&gt; 32x128" in (project.path / "page.html").read_text(encoding="utf-8")

@@ -59,7 +59,7 @@ def test_python_examples(files, source):
         exec(source, {"__name__": "example"})
         return
     files.test(source)
-    result = files.record(apart=bool(frameworks))
+    result = files.record(in_subprocess=bool(frameworks))
     assert result.parseoutcomes()["passed"] >= source.count("def test_")
 
 

@@ -32,9 +32,9 @@ def test_the_whole_gate_with_a_baseline_recorded_on_the_cpu(project, device):
     side = scale(device)
     project.configure("tolerance = { latency = '60%' }\nmax_time = 45")
     project.save(models.mlp((side, side // 2), side))
-    project.record(apart=True)
+    project.record(in_subprocess=True)
     for flag in ("--nnperf", "--nnperf-update"):
-        result = project.check(flag, f"--nnperf-device={device}", apart=True)
+        result = project.check(flag, f"--nnperf-device={device}", in_subprocess=True)
         assert (result.ret, result.verdicts["latency"], result.tests[0]["result"]["timing"]["device"]) == (
             0,
             "pass",
@@ -42,7 +42,7 @@ def test_the_whole_gate_with_a_baseline_recorded_on_the_cpu(project, device):
         )
     assert len(json.loads(project.baseline.read_text())["times"]) == 2
     project.save(models.mlp((side, side * 4), side))
-    result = project.check(f"--nnperf-device={device}", apart=True)
+    result = project.check(f"--nnperf-device={device}", in_subprocess=True)
     assert (result.ret, result.verdicts["latency"], result.tests[0]["op_diff"][0]["op_type"]) == (1, "fail", "MatMul")
 
 

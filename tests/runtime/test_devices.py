@@ -175,7 +175,7 @@ def test_the_machine_key_names_the_gpu(gpu, monkeypatch):
 def test_another_interpreter_is_not_given_our_plugin(gpu, monkeypatch, tmp_path):
     monkeypatch.setattr(session, "plugin_libraries", dict)
     (tmp_path / "m.onnx").write_bytes(models.mlp().SerializeToString())
-    spec = session.Spec(
+    spec = session.SessionSpec(
         str(tmp_path / "m.onnx"), providers=[stand_in.CUDA], plugin_library="ours.so", is_another_python=True
     )
     session.Session(spec, {})

@@ -15,7 +15,7 @@ from ...core.results import Op
 from ...core.units import some_of
 from .likeness import attribute_changes, is_alike, is_bookkeeping
 
-_MOST_TYPES, _MOST_NUMBERS, _MOST_KINDS_OF_A_TYPE = 4, 3, 4
+_MAX_TYPES, _MAX_NUMBERS, _MAX_KINDS_OF_A_TYPE = 4, 3, 4
 _SCALING = ("Cast", "Mul")
 _SHARED_TYPES = 0.7
 """Replacements are alike if this share of their types is in both."""
@@ -114,7 +114,7 @@ def _types(changes: Iterable[OpChange], change: str) -> list[str]:
     """The commonest first, but products before all."""
     ops = [each.op for each in changes if each.change == change]
     counts, heavy = Counter(op.op_type for op in ops), {op.op_type for op in ops if op.macs}
-    return sorted(counts, key=lambda name: name not in heavy) if len(counts) > _MOST_TYPES else list(counts)
+    return sorted(counts, key=lambda name: name not in heavy) if len(counts) > _MAX_TYPES else list(counts)
 
 
 def _replacement(changes: list[OpChange]) -> Edit:
@@ -165,7 +165,7 @@ def repeats(edits: Sequence[Edit]) -> list[list[Edit]]:
     kinds = Counter(title for title, _ in {(edit.title, edit.kind) for edit in edits})
     groups: dict[Hashable, list[Edit]] = {}
     for edit in edits:
-        key = edit.title if edit.title and kinds[edit.title] > _MOST_KINDS_OF_A_TYPE else edit.kind
+        key = edit.title if edit.title and kinds[edit.title] > _MAX_KINDS_OF_A_TYPE else edit.kind
         if isinstance(key, _Swap) and key not in groups:
             key = next((each for each in groups if isinstance(each, _Swap) and each.resembles(key)), key)
         groups.setdefault(key, []).append(edit)
@@ -179,7 +179,7 @@ def _with_numbers_joined(names: Sequence[str]) -> str | None:
         return None
     columns = [list(dict.fromkeys(column)) for column in zip(*pieces, strict=True)]
     return "".join(
-        each[0] if len(each) == 1 else f"{{{','.join(each)}}}" if len(names) <= _MOST_NUMBERS else "*"
+        each[0] if len(each) == 1 else f"{{{','.join(each)}}}" if len(names) <= _MAX_NUMBERS else "*"
         for each in columns
     )
 
@@ -219,11 +219,11 @@ def title(group: Sequence[Edit], leader: OpChange) -> str:
         label, kind = leader.op.label, leader.op_type
         return label if kind in label or leader.op.kind != "op" else f"{label} ({kind})"
     if not what:
-        gone, come = (some_of(_types(changes, change), _MOST_TYPES) for change in ("removed", "added"))
+        gone, come = (some_of(_types(changes, change), _MAX_TYPES) for change in ("removed", "added"))
         what = f"{gone} -> {come}" if gone and come else gone or come
     is_one_kind = len({(change.change, change.op_type) for change in changes}) == 1
     count, where = len(changes if is_one_kind else group), _pattern(map(_scope, group))
     what = f"{count:,}x {what}" if count > 1 else what
     if where.strip("*"):
         return f"{what} in {where}"
-    return what if count > _MOST_NUMBERS else f"{what} {'such as' if count > 1 else 'at'} {leader.op.label}"
+    return what if count > _MAX_NUMBERS else f"{what} {'such as' if count > 1 else 'at'} {leader.op.label}"

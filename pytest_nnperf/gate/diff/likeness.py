@@ -18,7 +18,7 @@ _FAMILIES = {
     "Gather": re.compile(r"^Gather(BlockQuantized)?$"),
 }
 _SHOWN_BY_SHAPES = re.compile("allowzero=")
-_MOST_AXES = 16
+_MAX_AXES = 16
 LARGE_TENSOR_BYTES = 1 << 20
 
 
@@ -67,6 +67,6 @@ def is_bookkeeping(op: Op) -> bool:
     if op.op_type in ("Constant", "Identity"):
         return True
     sizes = [math.prod(shape) if shape is not None else math.inf for shape in op.output_shapes]
-    is_of_shapes = op.dtype.startswith(("int", "bool")) and sum(sizes) <= _MOST_AXES
+    is_of_shapes = op.dtype.startswith(("int", "bool")) and sum(sizes) <= _MAX_AXES
     is_folded = op.output_bytes == 0 and not op.elementwise_flops and op.folded_bytes < LARGE_TENSOR_BYTES
-    return is_folded or (is_of_shapes and (op.elementwise_flops or 0) <= _MOST_AXES)
+    return is_folded or (is_of_shapes and (op.elementwise_flops or 0) <= _MAX_AXES)

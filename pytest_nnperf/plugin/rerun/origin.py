@@ -15,7 +15,7 @@ import pytest
 from ...subjects.base import Program
 from ...subjects.call.hosted import PROGRAM, Origin, TestToRun
 from ...subjects.call.sources import Owner, module_files, owner_of
-from ..flags import MODE, START, Start
+from ..flags import MODE, START, StartupState
 from ..outcome import identify
 
 _IMPORT = re.compile(r"^\s*(?:from\s+(\w+)|import\s+([\w., ]+))", re.M)
@@ -60,7 +60,7 @@ def _program(item: pytest.Item) -> Program:
 
 def origin_of(item: pytest.Item, name: str | None, timings: Mapping[str, Any], *, is_reference: bool) -> Origin:
     config, start = item.config, item.config.pluginmanager.get_plugin(START)
-    assert isinstance(start, Start)
+    assert isinstance(start, StartupState)
     extra = shlex.split(start.environment.get("PYTEST_ADDOPTS", ""))
     test = TestToRun(
         test=identify(item),

@@ -29,20 +29,20 @@ from ...core.results import Timing
 from ...core.serial import from_plain
 from ...core.settings import Settings
 from ...gate.parts import combined
-from ...gate.sides import open_whole
+from ...gate.sides import open_group
 from ...references.code import capture
 from ...subjects import loading
 from ...subjects.base import Sample
 from ...subjects.call.hosted import FIRST_CALL, NO_SUCH_CALL, NO_SUCH_TEST, TestToRun
 from ...subjects.call.invocation import seed_everything, using_threads
-from ...subjects.call.runner import CallRunner, Spec
+from ...subjects.call.runner import CallRunner, CallSpec
 from ...subjects.call.watching import Recorder
-from ...subjects.given import Given
+from ...subjects.given import SubjectArguments
 from .. import markers
 from ..flags import HOST
 from ..outcome import failure_line, identify
 from ..surface import Fixture
-from .trees import Trees
+from .trees import RevisionGuard
 
 Serve = Callable[[Any], None]
 _FIXED_OPTIONS = (
@@ -72,7 +72,7 @@ def _shuffle_heap() -> list[bytes]:
 class _CheckedRunner(CallRunner):
     """A call may import or read more when it runs."""
 
-    def __init__(self, trees: Trees, *arguments: Any) -> None:
+    def __init__(self, trees: RevisionGuard, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._trees = trees
 
@@ -91,7 +91,7 @@ class _Host:
 
     __name__ = HOST
 
-    def __init__(self, test: TestToRun, take: Callable[[Given, Settings, Path], None]) -> None:
+    def __init__(self, test: TestToRun, take: Callable[[SubjectArguments, Settings, Path], None]) -> None:
         self._test, self._take = test, take
         self._project_options: dict[str, Any] = {}
         self.has_served = False
@@ -141,7 +141,7 @@ class _Host:
     def gate(self, item: pytest.Item) -> Fixture:
         return _StandIn(item, self._test, self._serve)
 
-    def _serve(self, given: Given, settings: Settings, root: Path) -> None:
+    def _serve(self, given: SubjectArguments, settings: Settings, root: Path) -> None:
         try:
             self._take(given, settings, root)
             self.has_served = True
@@ -152,25 +152,36 @@ class _Host:
 class _StandIn(Fixture):
     """The test's earlier calls of the fixture are only counted."""
 
-    def __init__(self, item: pytest.Item, test: TestToRun, serve: Callable[[Given, Settings, Path], None]) -> None:
+    def __init__(
+        self, item: pytest.Item, test: TestToRun, serve: Callable[[SubjectArguments, Settings, Path], None]
+    ) -> None:
         self._item, self._test, self._serve = item, test, serve
 
-    def _measure(self, given: Given, name: str | None, reference: Any, settings: dict[str, Any]) -> Comparison:
+    def _measure(
+        self, given: SubjectArguments, name: str | None, reference: Any, settings: dict[str, Any]
+    ) -> Comparison:
         chosen, root = markers.chosen_in_call(self._item, settings), self._item.config.rootpath
         if self._test.name in (name, FIRST_CALL):
             self._serve(replace(given, source=reference) if self._test.is_reference else given, chosen, root)
             pytest.skip("its call has been measured")
-        with open_whole(given, chosen, root) as whole:
-            timings = [self._test.timings.get(name or "", {}).get(side.part) for side in whole.parts]
+        with open_group(given, chosen, root) as group:
+            timings = [self._test.timings.get(name or "", {}).get(side.part) for side in group.parts]
             results = (
                 replace(side.counts, timing=timing and from_plain(Timing, timing))
-                for side, timing in zip(whole.parts, timings, strict=True)
+                for side, timing in zip(group.parts, timings, strict=True)
             )
-            return combined(whole, [Comparison(result) for result in results])
+            return combined(group, [Comparison(result) for result in results])
 
 
 def _serve_call(
-    serve: Serve, trees: Trees, spec: Spec, part: str, started: Sample, given: Given, settings: Settings, root: Path
+    serve: Serve,
+    trees: RevisionGuard,
+    spec: CallSpec,
+    part: str,
+    started: Sample,
+    given: SubjectArguments,
+    settings: Settings,
+    root: Path,
 ) -> None:
     opening = Sample(time.perf_counter() - started.wall_s, time.thread_time() - started.cpu_s)
     if not loading.is_call(given, settings):
@@ -183,10 +194,12 @@ def _serve_call(
         serve(_CheckedRunner(trees, call, recorder, spec, opening))
 
 
-def _capture(serve: Serve, trees: Trees, folder: str, given: Given, settings: Settings, root: Path) -> None:
-    with open_whole(given, settings, root) as whole:
-        trees.check(also=capture.files_of(whole))
-        capture.save(whole, Path(folder), Path(trees.own))
+def _capture(
+    serve: Serve, trees: RevisionGuard, folder: str, given: SubjectArguments, settings: Settings, root: Path
+) -> None:
+    with open_group(given, settings, root) as group:
+        trees.check(also=capture.files_of(group))
+        capture.save(group, Path(folder), Path(trees.own))
     serve(SimpleNamespace(runtime="", opening=Sample(0, 0)))
 
 
@@ -203,7 +216,7 @@ def host(
 
     The random generators are seeded, so that both sides draw the same weights and inputs.
     """
-    wanted, places, ballast = TestToRun(**test), Trees(**trees), _shuffle_heap()
+    wanted, places, heap_padding = TestToRun(**test), RevisionGuard(**trees), _shuffle_heap()
     places.enter(wanted.sys_path, wanted.environment, wanted.folder)
     seed_everything(0)
     file = places.moved(wanted.file)
@@ -217,10 +230,10 @@ def host(
     else:
         assert spec
         started = Sample(time.perf_counter(), time.thread_time())
-        plugin = _Host(wanted, partial(_serve_call, serve, places, Spec(**spec), wanted.part, started))
+        plugin = _Host(wanted, partial(_serve_call, serve, places, CallSpec(**spec), wanted.part, started))
     with using_threads(spec["threads"]) if spec else contextlib.nullcontext():
         pytest.main([*arguments, *wanted.options, *_FIXED_OPTIONS.split()], [plugin])
-    del ballast
+    del heap_padding
     if not plugin.has_served:
         raise plugin.refusal or NnperfError(f"{plugin.problem.rstrip('.')}.")
     if report:

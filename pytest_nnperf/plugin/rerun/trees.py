@@ -30,7 +30,7 @@ _AFTER_NATIVE_SESSIONS = "onnxruntime.capi.onnxruntime_inference_collection"
 _LIST_FOR_THEMSELVES = ("importlib", "_pytest")
 
 
-class Trees:
+class RevisionGuard:
     """`copies` has the place of each installed copy of the project's code, and that of its source in a tree."""
 
     def __init__(

@@ -106,7 +106,7 @@ def remove(path: Path, folder: Path) -> None:
         parent.rmdir()
 
 
-class Listed(NamedTuple):
+class BaselineHeader(NamedTuple):
     """What tells whose a baseline is, even if it cannot be used."""
 
     path: Path
@@ -124,7 +124,7 @@ class Listed(NamedTuple):
         return title_of(self.test, self.name)
 
 
-def listed(path: Path, content: bytes) -> Listed | None:
+def listed(path: Path, content: bytes) -> BaselineHeader | None:
     """None for a file that is not ours."""
     with contextlib.suppress(ValueError):
         data = parse_json(content)
@@ -132,11 +132,11 @@ def listed(path: Path, content: bytes) -> Listed | None:
             name = data["name"] if isinstance(data.get("name"), str) else None
             keys = ("project", "graph_sha256", "weights_sha256", "inputs")
             project, graph, weights, inputs = (data.get(key) for key in keys)
-            return Listed(path, data["test"], name, project, str(graph), weights, inputs, bool(data.get("ops")))
+            return BaselineHeader(path, data["test"], name, project, str(graph), weights, inputs, bool(data.get("ops")))
     return None
 
 
-def scan(folder: Path, skip: set[Path]) -> Iterator[Listed]:
+def scan(folder: Path, skip: set[Path]) -> Iterator[BaselineHeader]:
     """Each baseline under the folder."""
     for path in sorted(folder.rglob("*.json")):
         with contextlib.suppress(ValueError):

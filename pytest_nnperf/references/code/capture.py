@@ -13,9 +13,9 @@ from ...core.results import TensorInfo
 from ...core.scratch import ScratchFiles
 from ...core.settings import Settings
 from ...measure.worker import start_worker
-from ...subjects.base import Failure, Recipe, Side, Whole
+from ...subjects.base import Failure, Recipe, Side, SubjectGroup
 from ...subjects.call.common import SLOWEST_START_S, CallDevice
-from ...subjects.call.counting import Findings
+from ...subjects.call.counting import CallFacts
 from ...subjects.call.hosted import HostedCall, Origin
 from ...subjects.call.sources import Owner, module_files, owner_of
 from ...subjects.call.subject import CallSubject
@@ -36,7 +36,7 @@ class _Generation(NamedTuple):
 
 
 class _Call(NamedTuple):
-    findings: Findings
+    findings: CallFacts
     device: CallDevice
 
 
@@ -54,8 +54,8 @@ class _Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Captured:
-    whole: Whole
+class CapturedGroup:
+    group: SubjectGroup
     """Without its parts."""
     parts: tuple[_Part, ...]
     modules: tuple[str, ...]
@@ -67,13 +67,13 @@ class Captured:
         return self.parts[0].settings.under({})
 
 
-def _graphs(whole: Whole) -> Any:
-    return getattr(whole.main.subject, "graphs", ())
+def _graphs(group: SubjectGroup) -> Any:
+    return getattr(group.main.subject, "graphs", ())
 
 
-def files_of(whole: Whole) -> list[str]:
+def files_of(group: SubjectGroup) -> list[str]:
     """What its graphs are read from, if those are files."""
-    return [str(files.model.file) for files in _graphs(whole) if files.model.file]
+    return [str(files.model.file) for files in _graphs(group) if files.model.file]
 
 
 def _lasting_file(files: Any, path: Path, tree: Path) -> Path:
@@ -86,25 +86,25 @@ def _lasting_file(files: Any, path: Path, tree: Path) -> Path:
     return path
 
 
-def save(whole: Whole, folder: Path, tree: Path) -> None:
+def save(group: SubjectGroup, folder: Path, tree: Path) -> None:
     """In the worker."""
     folder.mkdir()
-    files = tuple(_lasting_file(each, folder / f"{index}.onnx", tree) for index, each in enumerate(_graphs(whole)))
+    files = tuple(_lasting_file(each, folder / f"{index}.onnx", tree) for index, each in enumerate(_graphs(group)))
 
     def kind(subject: Any, case: Any) -> _Graph | _Generation | _Call:
         if isinstance(subject, CallSubject):
             return _Call(subject.findings, subject.device)
-        if whole.is_generation:
+        if group.is_generation:
             return _Generation(files, case)
         return _Graph(files, {name: shape for name, (_, shape) in case.types.items()} | case.given)
 
     nothing: Any = None
     parts = tuple(
         _Part(side._replace(subject=nothing, case=nothing), side.subject.settings, kind(side.subject, side.case))
-        for side in whole.parts
+        for side in group.parts
     )
     installed = (name for name, file in module_files().items() if owner_of(file) in (Owner.LIBRARY, Owner.FRAMEWORK))
-    captured = Captured(replace(whole, parts=(), count_at=None), parts, tuple(installed))
+    captured = CapturedGroup(replace(group, parts=(), count_at=None), parts, tuple(installed))
     (folder / _FILE).write_bytes(pickle.dumps(captured))
 
 
@@ -113,7 +113,7 @@ class _Wanted(NamedTuple):
     settings: Settings
 
 
-def take(origin: Origin, label: str, settings: Settings, files: ScratchFiles) -> Captured:
+def take(origin: Origin, label: str, settings: Settings, files: ScratchFiles) -> CapturedGroup:
     """Raises RunnerError if the test does not get as far as its call."""
 
     def explain(failure: Failure, message: str) -> str:
@@ -123,11 +123,11 @@ def take(origin: Origin, label: str, settings: Settings, files: ScratchFiles) ->
     arguments = origin.arguments(files.new_path()) | {"capture_folder": folder}
     with start_worker(origin.program) as worker:
         worker.open(Recipe(_Wanted(f"The test at {label}", settings), arguments, explain, SLOWEST_START_S))
-    captured: Captured = pickle.loads(Path(folder, _FILE).read_bytes())
+    captured: CapturedGroup = pickle.loads(Path(folder, _FILE).read_bytes())
     return captured
 
 
-def as_whole(captured: Captured, origin: Origin, label: str, today: Settings, files: ScratchFiles) -> Whole:
+def as_group(captured: CapturedGroup, origin: Origin, label: str, today: Settings, files: ScratchFiles) -> SubjectGroup:
     """It runs with the settings that were committed with it, and is judged by today's. `files` closes it."""
 
     @cache
@@ -140,7 +140,7 @@ def as_whole(captured: Captured, origin: Origin, label: str, today: Settings, fi
     def side(part: _Part) -> Side:
         settings, kind = today.as_recorded(part.settings.committed()), part.kind
         counts = replace(part.side.counts, model=f"{part.side.counts.model} at {label}")
-        if captured.whole.total:
+        if captured.group.total:
             settings = phases.settings_for(part.side.part, phases.lengths_of(counts.inputs), settings)
         if isinstance(kind, _Call):
             call = HostedCall(counts.model, settings, files, *kind, origin.of_part(part.side.part))
@@ -156,4 +156,4 @@ def as_whole(captured: Captured, origin: Origin, label: str, today: Settings, fi
         subject = OnnxSubject(graphs[0], settings, root)
         return part.side._replace(subject=subject, case=subject.case(kind.inputs), counts=counts)
 
-    return replace(captured.whole, parts=tuple(map(side, captured.parts)))
+    return replace(captured.group, parts=tuple(map(side, captured.parts)))

@@ -12,7 +12,7 @@ from pathlib import Path
 from ...core.units import some_of
 from .git import SHORT, GitError, Repository, git
 from .mirror import Mirror
-from .moved_root import Move
+from .moved_root import RootMove
 from .project import CACHES, Project, is_same_file
 
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\r?\noid sha256:([0-9a-f]{64})\r?\nsize (\d+)\s*")
@@ -45,7 +45,7 @@ class Checkout:
     """Raises GitError if the commit cannot be read."""
 
     def __init__(
-        self, project: Project, repository: Repository, commit: str, folder: Path, move: Move | None = None
+        self, project: Project, repository: Repository, commit: str, folder: Path, move: RootMove | None = None
     ) -> None:
         """With `move`, the rootdir is put where it is today, so that each path means the same in both trees."""
         self._project, self.commit, self._folder = project, commit, folder
@@ -64,7 +64,7 @@ class Checkout:
         self.read_only = self._mirror.read_only
         git(self.top, "init", "--quiet")  # For code that looks for the top of its repository.
 
-    def _export(self, repository: Repository, commit: str, prefix: str, move: Move | None = None) -> None:
+    def _export(self, repository: Repository, commit: str, prefix: str, move: RootMove | None = None) -> None:
         (self.top / prefix).mkdir(parents=True, exist_ok=True)
         index = self._folder / "index"
         index.unlink(missing_ok=True)

@@ -71,7 +71,7 @@ class Commit(NamedTuple):
         return self.id[:SHORT]
 
 
-class Change(NamedTuple):
+class FileChange(NamedTuple):
     commit: Commit
     path: str
     before: str | None
@@ -80,7 +80,7 @@ class Change(NamedTuple):
     renamed_from: str | None = None
 
 
-class Entry(NamedTuple):
+class TreeEntry(NamedTuple):
     path: str
     object: str
     is_submodule: bool
@@ -110,9 +110,9 @@ class Repository:
         """A folder stands for all that is in it."""
         return [path.rstrip("/") for path in self._list("ls-files", "-o", "-i", "--exclude-standard", "--directory")]
 
-    def entries(self, commit: str) -> list[Entry]:
+    def entries(self, commit: str) -> list[TreeEntry]:
         rows = (line.split("\t", 1) for line in self._list("ls-tree", "-r", commit))
-        return [Entry(path, about.split()[2], about.startswith(_SUBMODULE_MODE)) for about, path in rows]
+        return [TreeEntry(path, about.split()[2], about.startswith(_SUBMODULE_MODE)) for about, path in rows]
 
     def remotes(self) -> list[str]:
         return self._text("remote").split()
@@ -139,13 +139,13 @@ class Repository:
         records = self._list("log", "--no-show-signature", f"--format={_COMMIT_FORMAT}", *selection, "--")
         return [Commit.parse(record) for record in records]
 
-    def changes_to(self, path: str, start: str, since: str | None = None) -> list[Change]:
+    def changes_to(self, path: str, start: str, since: str | None = None) -> list[FileChange]:
         """Newest first. A merge is among them only if its file is neither parent's."""
         options = ["--no-show-signature", "--topo-order", "--no-renames", "--raw", "--no-abbrev", "--root", "-c"]
         selection = [start, *([f"^{since}"] if since else []), "--", path]
         output = git(self.top, *_PLAIN_LOG, "log", "-z", f"--format={_COMMIT_FORMAT}", *options, *selection)
         # A subject may hold any character but NUL. A raw line starts with a colon, and its path follows it.
-        fields, changes, commit = iter(os.fsdecode(output).split("\0")), list[Change](), None
+        fields, changes, commit = iter(os.fsdecode(output).split("\0")), list[FileChange](), None
         for field in (each.lstrip("\n") for each in fields):
             if not field.startswith(":"):
                 commit = Commit.parse(field) if field else commit
@@ -153,7 +153,7 @@ class Repository:
             next(fields)
             blobs = [None if set(each) == {"0"} else each for each in _OBJECT.findall(field)]
             assert commit
-            changes.append(Change(commit, path, blobs[0], blobs[-1]))
+            changes.append(FileChange(commit, path, blobs[0], blobs[-1]))
         return changes
 
     def removed_by(self, commit: Commit) -> dict[str, str]:

@@ -15,7 +15,7 @@ def _rebased(path: str, source: str, target: str) -> str:
     return str(target / pure.relative_to(source)) if pure.is_relative_to(source) else path
 
 
-class Move(NamedTuple):
+class RootMove(NamedTuple):
     """All paths are from the top of the repository."""
 
     then: str
@@ -28,11 +28,11 @@ class Move(NamedTuple):
         return _rebased(path, self.now, self.then)
 
 
-def move_since(project: Project, repository: Repository, root: str, commit: str) -> Move | None:
+def move_since(project: Project, repository: Repository, root: str, commit: str) -> RootMove | None:
     """If the commit has no `root`: the folder that has lost the most of the files which `root` holds today."""
     if root == "." or repository.object_at(commit, root):
         return None
     today = {path.removeprefix(f"{root}/") for path in project.files if path.startswith(f"{root}/")}
     lost = (PurePosixPath(each.path) for each in repository.entries(commit) if each.path not in project.files)
     found = Counter(str(folder) for path in lost for folder in path.parents if str(path.relative_to(folder)) in today)
-    return next((Move(then, root) for then, files in found.most_common(1) if 2 * files >= len(today)), None)
+    return next((RootMove(then, root) for then, files in found.most_common(1) if 2 * files >= len(today)), None)

@@ -11,7 +11,7 @@ from ...subjects.base import Side
 from ...subjects.call.hosted import HostedCall
 from ..baseline.document import Baseline, Code
 from ..kinds import NoOldCode, SameCode
-from . import footprint
+from . import used_files
 from .checkout import Checkout
 from .git import FETCH, SHORT, GitError, Repository
 from .project import Project
@@ -35,7 +35,7 @@ def of_baseline(revisions: Revisions, baseline: Baseline, path: Path, new: Side)
     """For a baseline in the working tree."""
     code, project = baseline.code, revisions.project
     assert code
-    is_as_recorded = footprint.is_held_by(code, project.top, project.files)
+    is_as_recorded = used_files.matches_recorded_files(code, project.top, project.files)
     try:
         if isinstance(project.repository, GitError):
             raise project.repository
@@ -47,12 +47,12 @@ def of_baseline(revisions: Revisions, baseline: Baseline, path: Path, new: Side)
         fix = error.fix or "Run in a git clone, or pass the old function as reference=."
         message = f"The code has changed, and git cannot give the old code to time it against: {error}. {fix}"
         return OldCode(SameCode() if is_as_recorded else NoOldCode(message, update_helps=False))
-    if lack and not (checkout and footprint.is_held_by(code, checkout.top, checkout.files)):
+    if lack and not (checkout and used_files.matches_recorded_files(code, checkout.top, checkout.files)):
         return OldCode(lack)
     assert checkout
     why = "holds the code that was recorded" if lack else "is the last to have changed the baseline"
     found = in_checkout(revisions, checkout, baseline, new)
-    if isinstance(found.side, SameCode) and (edited := footprint.edited(code, checkout.top, checkout.files)):
+    if isinstance(found.side, SameCode) and (edited := used_files.edited(code, checkout.top, checkout.files)):
         untimed = f"{checkout.commit[:SHORT]} holds the baseline with another {some_of(edited)} than was recorded"
         return OldCode(SameCode(untimed))
     note = f"The old side is {checkout.commit[:SHORT]}, which {why}."
@@ -68,7 +68,7 @@ def _commit_of(repository: Repository, path: str | None) -> tuple[str | None, No
 
 
 def in_checkout(revisions: Revisions, checkout: Checkout, baseline: Baseline, new: Side) -> OldCode:
-    code, subject = baseline.code, new.subject.apart()
+    code, subject = baseline.code, new.subject.in_subprocess()
     assert code and isinstance(subject, HostedCall)
     if not _may_differ(revisions.project, checkout, code):
         return OldCode(SameCode())
@@ -85,17 +85,17 @@ def _uses_a_new_file(project: Project, repository: Repository, commit: str, code
     entries = repository.entries(commit)
     submodules = tuple(f"{each.path}/" for each in entries if each.is_submodule)
     added = project.files - {each.path for each in entries}
-    return footprint.uses_any_added(code, project, (path for path in added if not path.startswith(submodules)))
+    return used_files.uses_any_added(code, project, (path for path in added if not path.startswith(submodules)))
 
 
 def _may_differ(project: Project, checkout: Checkout, code: Code) -> bool:
     """The commit may hold later code than was recorded, as after a squash merge, and then uses other files."""
     changed = {
-        path for path in checkout.changed if not footprint.is_of_a_baseline(project.top / path, checkout.top / path)
+        path for path in checkout.changed if not used_files.is_of_a_baseline(project.top / path, checkout.top / path)
     }
     added = changed - checkout.files
-    if footprint.uses_any_added(code, project, added):
+    if used_files.uses_any_added(code, project, added):
         return True
-    if footprint.is_held_by(code, checkout.top, checkout.files):
-        return not footprint.is_held_by(code, project.top, project.files)
-    return footprint.may_use_any(code, project, changed - {path for path in added if not path.endswith(".py")})
+    if used_files.matches_recorded_files(code, checkout.top, checkout.files):
+        return not used_files.matches_recorded_files(code, project.top, project.files)
+    return used_files.may_use_any(code, project, changed - {path for path in added if not path.endswith(".py")})

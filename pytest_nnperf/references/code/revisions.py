@@ -12,7 +12,7 @@ from ...core.errors import NnperfError
 from ...core.scratch import ScratchFiles
 from .checkout import Checkout
 from .git import FETCH, FETCH_IN_CI, GitError, Repository
-from .moved_root import Move, move_since
+from .moved_root import RootMove, move_since
 from .project import Project
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Revisions(ScratchFiles):
         self.root = self.project.relative(root) or "."
         """From the top of the repository."""
         self._checkouts: dict[str, Checkout] = {}
-        self._moves: dict[str, Move | None] = {}
+        self._moves: dict[str, RootMove | None] = {}
 
     def repository(self, purpose: str) -> Repository:
         if isinstance(self.project.repository, GitError):
@@ -46,7 +46,7 @@ class Revisions(ScratchFiles):
             fix = FETCH if repository.is_shallow else "Check its name, or fetch it."
         raise NnperfError(f"{purpose}: git knows no revision {revision!r}. {fix}")
 
-    def _move_since(self, commit: str) -> Move | None:
+    def _move_since(self, commit: str) -> RootMove | None:
         if commit not in self._moves:
             self._moves[commit] = move_since(self.project, self.repository("A revision"), self.root, commit)
         return self._moves[commit]

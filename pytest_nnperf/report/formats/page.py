@@ -20,10 +20,10 @@ from ..views import View, has_times
 
 _FULL_DETAIL_UP_TO = 20
 """In a larger run, tests that simply passed list their costliest ops only."""
-_ROWS_OF_A_PAGE, _FEWEST_ROWS = 5200, 25
+_ROWS_OF_A_PAGE, _MIN_ROWS = 5200, 25
 """For the longest table of each model. With the others in proportion, that keeps a page under 5 MB."""
-_MOST_BYTES = 5_000_000
-_MOST_POINTS, _TOP_OPS = 300, 10
+_MAX_BYTES = 5_000_000
+_MAX_POINTS, _TOP_OPS = 300, 10
 _RUN_ORDER_COLUMNS = {
     "time": ("type", "time", "flops", "bytes", "kernel"),
     "flops": ("type", "flops", "params", "bytes"),
@@ -58,9 +58,9 @@ def _cut(table: Table, most: int) -> Table:
 def _detail(label: str, comparison: Comparison, options: Options, rows: int) -> dict[str, Any]:
     """The pictures and tables of one model, size or phase. `rows` bounds the longest table, and the rest follows."""
     result, old = comparison.result, comparison.reference
-    pairs, points = grouping.accounted_pairs(result, old, options), min(rows, _MOST_POINTS)
+    pairs, points = grouping.accounted_pairs(result, old, options), min(rows, _MAX_POINTS)
     changed = {change.name for change in comparison.op_diff if not change.is_minor}
-    figure, bars = charts.flame(result, old, pairs, changed, max(rows // 3, _FEWEST_ROWS))
+    figure, bars = charts.flame(result, old, pairs, changed, max(rows // 3, _MIN_ROWS))
     drawn = (charts.latency(comparison), charts.memory(result, old, points), charts.roofline(result, changed, points))
     # The old model's ops have times only if there was something to explain.
     compared = old if comparison.op_diff else None
@@ -74,11 +74,11 @@ def _detail(label: str, comparison: Comparison, options: Options, rows: int) -> 
         replace(totals(result, old), title="Totals"),
         View("op", result, compared, options, own).table(),
     ]
-    if rows > _FEWEST_ROWS:
+    if rows > _MIN_ROWS:
         in_order = replace(options, select=options.select or _RUN_ORDER_COLUMNS[key])
         tables.append(_cut(View("graph", result, compared, in_order, own).table(), rows))
         for kind in ["scope", "code"] if any(op.stack for op in result.rows) else ["scope"]:
-            tables.append(_cut(View(kind, result, compared, options, own).table(), max(rows // 6, _FEWEST_ROWS)))
+            tables.append(_cut(View(kind, result, compared, options, own).table(), max(rows // 6, _MIN_ROWS)))
     depth = max((bar.depth for bar in bars), default=0) + 1
     flame = {"figure": figure, "bars": bars, "depth": depth, "diff": bool(old)}
     return {"label": label, "flame": flame, "charts": [chart for chart in drawn if chart], "tables": tables}
@@ -103,7 +103,7 @@ def _section(record: Record, options: Options, rows: int, is_open: bool) -> dict
     checks_decided = comparison.checks and (record.outcome == "passed" or not comparison.passed)
     state = status(comparison).value if checks_decided else record.outcome
     is_good = record.outcome == "passed" and (state == Status.IMPROVED.value or not needs_a_look(record))
-    told, most = lead(comparison), max(rows // 6, _FEWEST_ROWS)
+    told, most = lead(comparison), max(rows // 6, _MIN_ROWS)
     blocks = record_blocks(record, most, in_full=is_open)
     if not told:  # The test's own failure leads.
         blocks = [each for each in blocks if each != Text(own_failure(record))]
@@ -138,7 +138,7 @@ def _row_limits(records: Sequence[Record], opened: Sequence[bool]) -> list[int]:
     """What the longest table of an opened model may hold: if small models leave their share to others, and if not."""
     sizes = [[len(part.comparison.result.rows) for part in _parts(record.comparison)] for record in records]
     shares = sum(len(parts) * (10 if is_open else 1) for parts, is_open in zip(sizes, opened, strict=True))
-    even = max(10 * _ROWS_OF_A_PAGE // (shares or 1), _FEWEST_ROWS + 1)
+    even = max(10 * _ROWS_OF_A_PAGE // (shares or 1), _MIN_ROWS + 1)
     shown = [size for parts, is_open in zip(sizes, opened, strict=True) if is_open for size in parts]
     spare = _ROWS_OF_A_PAGE - sum(size for size in shown if size <= even)
     generous = spare // max(sum(size > even for size in shown), 1)
@@ -154,10 +154,10 @@ def render(run: Run, options: Options, title: str | None = None) -> str:
     blocks += [*run.comings_and_goings(), *stale_blocks(run.stale)]
     for rows in _row_limits(records, opened):
         sections = [
-            _section(record, options, rows if is_open else _FEWEST_ROWS, is_open)
+            _section(record, options, rows if is_open else _MIN_ROWS, is_open)
             for record, is_open in zip(records, opened, strict=True)
         ]
         content = render_blocks(title or tally(run), blocks, sections)
-        if len(content.encode()) <= _MOST_BYTES:
+        if len(content.encode()) <= _MAX_BYTES:
             break
     return content

@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 from ...core.results import Result, Roofline
 from ...core.scratch import ScratchFiles
 from ...core.settings import Settings
-from ..base import Identity, Runner, StartWorker, Worker
+from ..base import Identity, Runner, RunnerHost, StartWorker
 from ..lock import accelerator_lock
 from . import profiler
-from .counting import Findings
-from .runner import Spec
+from .counting import CallFacts
+from .runner import CallSpec
 
 C = TypeVar("C", bound="Call")
 SLOWEST_START_S = 600.0
@@ -56,7 +56,7 @@ class Call:
     is_call = is_random = True
 
     @property
-    def findings(self) -> Findings:
+    def findings(self) -> CallFacts:
         raise NotImplementedError
 
     def with_settings(self: C, settings: Settings) -> C:
@@ -78,12 +78,12 @@ class Call:
         """Any Python may do something now and then, such as clearing a cache."""
         return True
 
-    def spec(self, device: CallDevice, seed: int, profiling: bool) -> Spec:
+    def spec(self, device: CallDevice, seed: int, profiling: bool) -> CallSpec:
         trace_file = self.files.new_path() if profiling else None
         torch_devices = self.findings.torch_devices
         if not (torch_devices or device.is_cpu or "onnxruntime" in self.runtime):  # A module that is moved there.
             torch_devices = (device.name,)
-        return Spec(self.runtime, device.name, self.settings.thread_count, torch_devices, seed, trace_file)
+        return CallSpec(self.runtime, device.name, self.settings.thread_count, torch_devices, seed, trace_file)
 
     @property
     def start_s(self) -> float:
@@ -92,7 +92,7 @@ class Call:
     def with_op_times(self, counts: Result, trace: Path) -> Result:
         return profiler.with_op_times(counts, trace)
 
-    def observe_ops(self, case: Any, worker: Worker, ops: Sequence[int]) -> Runner:
+    def observe_ops(self, case: Any, worker: RunnerHost, ops: Sequence[int]) -> Runner:
         raise NotImplementedError("`weights_by_op` has said that its ops cannot be observed")
 
     def weights_by_op(self) -> None:

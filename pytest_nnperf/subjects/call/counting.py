@@ -28,7 +28,7 @@ _END = object()
 _TRAINS = "A call is run many times, so a training step does train its model."
 
 
-class Findings(NamedTuple):
+class CallFacts(NamedTuple):
     counts: Result
     runtime: str
     device: str
@@ -92,7 +92,7 @@ def _iterator_notes(call: Invocation) -> Iterator[str]:
         yield f"{name} is an iterator, which each call finds as the last left it. If it can end, renew it in setup=."
 
 
-def count(call: Invocation, recorder: Recorder) -> tuple[Findings, FirstCall]:
+def count(call: Invocation, recorder: Recorder) -> tuple[CallFacts, FirstCall]:
     """Runs a call and counts it.
 
     A first call that sets something up, such as an optimiser's state, is unlike the rest, and then the second counts.
@@ -136,4 +136,4 @@ def count(call: Invocation, recorder: Recorder) -> tuple[Findings, FirstCall]:
         breaks = tuple(_break_rows(call, recorder.root))
         note = "The counts and the times per op are those of the uncompiled computation. Latency is the compiled one's."
         counts = replace(counts, ops=counts.ops + breaks, graph_breaks=len(breaks), notes=(*counts.notes, note))
-    return Findings(counts, _runtime(recording), _device(recording), is_compiled, _torch_devices(recording)), first
+    return CallFacts(counts, _runtime(recording), _device(recording), is_compiled, _torch_devices(recording)), first

@@ -15,7 +15,7 @@ from .sources import Owner, owner_of
 _INLINE = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _PROBE = "def step(): pass\ndef calls(): [step() for _ in range(100)]\ndef resumptions(): sum(0 for _ in range(200))"
 _PROBE_EVENTS, _PROBE_TRIES = 200, 3
-_LEAST_KEPT_SHARE = 0.1
+_MIN_KEPT_SHARE = 0.1
 """Of a function's time, however much of it seems to be the cost of watching."""
 
 
@@ -40,7 +40,7 @@ class FunctionTimes:
         return {
             code: max(
                 watched_s - self._switches[code] * switch_s - self._passed_over[code] * passing_s,
-                _LEAST_KEPT_SHARE * watched_s,
+                _MIN_KEPT_SHARE * watched_s,
             )
             for code, watched_s in self._watched_s.items()
         }

@@ -17,10 +17,10 @@ from ..onnx.runtime import session
 from ..onnx.subject import OnnxSubject, load_onnx
 from .sessions import GraphRun, model_key
 
-_FEWEST_RUNS, _MOST_RUNS, _PROFILE_S = 3, 20, 0.3
+_MIN_RUNS, _MAX_RUNS, _PROFILE_S = 3, 20, 0.3
 
 
-class _ThisProcess:
+class _LocalHost:
     """The call has run these graphs here already, so a worker would protect nothing."""
 
     def open(self, recipe: Recipe) -> Runner:
@@ -28,7 +28,7 @@ class _ThisProcess:
         return runner  # type: ignore[no-any-return]
 
 
-class Graphs:
+class SessionGraphs:
     """Each model is read once, and counted once for each distinct set of shapes, or of values where those matter."""
 
     def __init__(self, settings: Settings, root: Path) -> None:
@@ -65,7 +65,7 @@ class Graphs:
             self.subjects[model], _ = load_onnx(run.session, [run.inputs], self._settings, self._root, is_old=False)
         subject = self.subjects[model]
         case = resolve(subject.model, run.inputs, None, self._root)
-        return Side(subject, case, subject.count(case, lambda program: contextlib.nullcontext(_ThisProcess())))
+        return Side(subject, case, subject.count(case, lambda program: contextlib.nullcontext(_LocalHost())))
 
     def profile(self, run: GraphRun) -> Result | None:
         """From a session of our own, since the user's has no profiler. None if one cannot be had."""
@@ -82,10 +82,10 @@ class Graphs:
 
 
 def _profiled(side: Side) -> Result:
-    with contextlib.closing(side.subject.open(side.case, _ThisProcess(), profiling=True)) as runner:
-        runner.run(PROFILER_WARMUP_RUNS + _FEWEST_RUNS, with_copies=True)
+    with contextlib.closing(side.subject.open(side.case, _LocalHost(), profiling=True)) as runner:
+        runner.run(PROFILER_WARMUP_RUNS + _MIN_RUNS, with_copies=True)
         deadline = time.perf_counter() + _PROFILE_S
-        for _ in range(_MOST_RUNS - _FEWEST_RUNS):
+        for _ in range(_MAX_RUNS - _MIN_RUNS):
             if time.perf_counter() < deadline:
                 runner.run(1, with_copies=True)
         return side.subject.with_op_times(side.counts, Path(runner.profile()))

@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ...core.results import Result
-from ..base import Failure, Program, Recipe, Runner, StartWorker, Worker
+from ..base import Failure, Program, Recipe, Runner, RunnerHost, StartWorker
 from .common import Call, CallDevice
-from .counting import Findings
+from .counting import CallFacts
 
 PROGRAM = "pytest_nnperf.plugin.rerun.program"
 """It needs pytest, so it is known here only by name."""
@@ -70,7 +70,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class HostedCall(Call):
-    found: Findings
+    found: CallFacts
     device: CallDevice
     origin: Origin
     inputs_file: str | None = None
@@ -79,10 +79,10 @@ class HostedCall(Call):
     """Where a worker is to list the files that it has used."""
 
     @property
-    def findings(self) -> Findings:
+    def findings(self) -> CallFacts:
         return self.found
 
-    def apart(self) -> HostedCall:
+    def in_subprocess(self) -> HostedCall:
         return self
 
     def count(self, case: Any, start_worker: StartWorker) -> Result:
@@ -98,7 +98,7 @@ class HostedCall(Call):
     def program(self) -> Program:
         return replace(self.origin.program, may_fork=self.device.is_cpu)
 
-    def open(self, case: Any, worker: Worker, *, seed: int = 0, profiling: bool = False) -> Runner:
+    def open(self, case: Any, worker: RunnerHost, *, seed: int = 0, profiling: bool = False) -> Runner:
         spec = replace(self.spec(self.device, seed, profiling), inputs_file=self.inputs_file)
         arguments = self.origin.arguments(self.files.new_path()) | {"spec": asdict(spec), "report": self.report_file}
         return worker.open(Recipe(self, arguments, self._explain, self.start_s))

@@ -21,7 +21,7 @@ from ..paths import portable_path
 from . import keys, values
 from .completion import completed
 from .sources import Owner, owner_of
-from .walk import Walk
+from .walk import ContainerWalk
 
 _MUTABLE_CONTAINERS = (MutableSequence, MutableMapping, MutableSet)
 
@@ -60,8 +60,8 @@ class Invocation:
         return name.rpartition("<locals>.")[2]
 
     @functools.cached_property
-    def _walk(self) -> Walk:
-        return Walk()
+    def _walk(self) -> ContainerWalk:
+        return ContainerWalk()
 
     @functools.cached_property
     def inputs(self) -> list[tuple[str, Any]]:
@@ -128,7 +128,7 @@ class Invocation:
             raise _failure(self, error, root) from error
 
     @contextlib.contextmanager
-    def borrowed(self, threads: int) -> Iterator[None]:
+    def restoring_state(self, threads: int) -> Iterator[None]:
         """Afterwards, modes, gradients and random states are as they were."""
         with contextlib.ExitStack() as stack:
             stack.callback(random.setstate, random.getstate())

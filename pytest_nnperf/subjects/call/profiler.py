@@ -19,7 +19,7 @@ from .recording import Event, Recording
 from .sessions import GraphRun, model_key
 from .watching import Recorder
 
-_LEAST_SHARE = 0.001
+_MIN_SHARE = 0.001
 """Of a run. Quicker functions get no row of their own."""
 _REST = "(other Python)"
 
@@ -112,7 +112,7 @@ def _timed(op: Op, seen: Op, times: Sequence[float], skipped: int, start_s: floa
 def _homes(trace: Trace, counts: Result, times: dict[str, list[float]]) -> dict[str, Op]:
     """The row that takes the time of each name in the trace."""
     counted = {op.name: op for op in counts.ops}
-    least_s = _LEAST_SHARE * sum(map(statistics.fmean, times.values()))
+    least_s = _MIN_SHARE * sum(map(statistics.fmean, times.values()))
     homes = {}
     for name, seen in trace.rows.items():
         if seen.kind == "op":  # One that was not counted came from a rare branch, or from another device's kernels.

@@ -20,7 +20,7 @@ T = TypeVar("T")
 Phase = Literal["", "backward", "recompute"]
 
 
-class Place(NamedTuple):
+class StackFrame(NamedTuple):
     """One frame of a stack. The instruction tells two ops of one line apart, however the line is wrapped."""
 
     code: CodeType
@@ -28,17 +28,17 @@ class Place(NamedTuple):
     line: int
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     """Where an op was called from. A backward op has the site of its forward."""
 
-    places: tuple[Place, ...]
+    places: tuple[StackFrame, ...]
     """Outermost first."""
     module: int | None = None
     """The id of the innermost torch module."""
     phase: Phase = ""
 
 
-class Weight(NamedTuple):
+class WeightSize(NamedTuple):
     params: int
     bytes: int
 
@@ -49,7 +49,7 @@ class Moment(NamedTuple):
 
 
 class Event(NamedTuple):
-    site: Site
+    site: CallSite
     op: Op
     """One execution. Its name, scope and stack come from its site later."""
     moment: Moment
@@ -79,7 +79,7 @@ class Recording:
     events: list[Event] = field(default_factory=list)
     buffers: list[Buffer] = field(default_factory=list)
     live_bytes: int = 0
-    weights: dict[Hashable, Weight] = field(default_factory=dict)
+    weights: dict[Hashable, WeightSize] = field(default_factory=dict)
     scopes: dict[int, str] = field(default_factory=dict)
     """The name of each module, by its id."""
     made_lasting_state: bool = False
@@ -90,13 +90,13 @@ class Recording:
     _thread: int = field(default_factory=threading.get_ident)
     _started_s: float = field(default_factory=time.perf_counter)
 
-    def places(self) -> tuple[Place, ...]:
+    def places(self) -> tuple[StackFrame, ...]:
         """The stack, from the call down."""
         found = []
         frame: FrameType | None = sys._getframe(1)
         while frame and frame.f_code is not enter.__code__:
             if owner_of(frame.f_code.co_filename) not in (Owner.PLUGIN, Owner.PYTHON):
-                found.append(Place(frame.f_code, frame.f_lasti, frame.f_lineno or 0))
+                found.append(StackFrame(frame.f_code, frame.f_lasti, frame.f_lineno or 0))
             frame = frame.f_back
         return tuple(reversed(found))
 

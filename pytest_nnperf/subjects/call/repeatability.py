@@ -15,7 +15,7 @@ from ...core.results import Result
 from ...core.units import format_seconds
 from .clocks import Stopwatch
 from .invocation import Invocation
-from .walk import Walk, is_scalar
+from .walk import ContainerWalk, is_scalar
 
 _SUSPICIOUS_RATIO, _MIN_FIRST_CALL_S = 30, 200e-6
 """A call is looked into if its first run took this many times as long as the later ones, and at least this long."""
@@ -47,7 +47,7 @@ def fingerprint(value: Any) -> list[object]:
         attributes = getattr(leaf, "__dict__", {})
         return type(leaf), [(name, repr(each) if is_scalar(each) else id(each)) for name, each in attributes.items()]
 
-    return list(map(of, itertools.islice(Walk().flat(value), _MAX_FINGERPRINTED)))
+    return list(map(of, itertools.islice(ContainerWalk().flat(value), _MAX_FINGERPRINTED)))
 
 
 def refusal(call: Invocation, evidence: str) -> NnperfError:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from ...core.results import Frame, LiveTensor, Op, Result
 from ..paths import portable_path, source_of
-from .recording import Event, Recording, Site
+from .recording import CallSite, Event, Recording
 from .sessions import model_key
 
 if TYPE_CHECKING:
-    from .graphs import Graphs
+    from .graphs import SessionGraphs
 
 _SUMMED = ("macs", "elementwise_flops", "output_bytes", "calls")
 _LARGEST = ("workspace_bytes", "live_bytes")
@@ -36,7 +36,7 @@ def _merged(executions: list[Op]) -> Op:
 class Rows:
     """`graphs` is needed if the call ran a session."""
 
-    def __init__(self, recording: Recording, graphs: Graphs | None, root: Path) -> None:
+    def __init__(self, recording: Recording, graphs: SessionGraphs | None, root: Path) -> None:
         self._recording, self._root = recording, root
         self._first_rows: dict[Hashable, int] = {}
         self._executions: list[list[Op]] = []
@@ -50,7 +50,7 @@ class Rows:
         """The row of each event. For a graph, that of its first node."""
         self.ops = [self._finished(executions) for executions in self._executions]
 
-    def _stack(self, site: Site) -> tuple[Frame, ...]:
+    def _stack(self, site: CallSite) -> tuple[Frame, ...]:
         return tuple(
             Frame(
                 portable_path(code.co_filename, self._root),

@@ -19,12 +19,12 @@ from .profiler import Trace
 from .walk import result_leaves
 from .watching import Recorder
 
-_MOST_COMPILING_CALLS = 10
+_MAX_COMPILING_CALLS = 10
 """torch gives up on a function that it has compiled eight times."""
 
 
 @dataclass(frozen=True)
-class Spec:
+class CallSpec:
     """How to run a call."""
 
     runtime: str
@@ -48,7 +48,7 @@ def _compilations() -> int:
 
 
 class CallRunner:
-    def __init__(self, call: Invocation, recorder: Recorder, spec: Spec, opening: Sample) -> None:
+    def __init__(self, call: Invocation, recorder: Recorder, spec: CallSpec, opening: Sample) -> None:
         self._call, self._recorder, self._spec = call.on_device(spec.device), recorder, spec
         self.runtime, self.opening = spec.runtime, opening
         self._running = partial(self._call.running, spec.threads, recorder.root)
@@ -70,7 +70,7 @@ class CallRunner:
         """It goes on, untimed, until a call has compiled nothing."""
         self._has_run, compiled = True, _compilations()
         sample = self._once()
-        for _ in range(_MOST_COMPILING_CALLS):
+        for _ in range(_MAX_COMPILING_CALLS):
             if compiled != (compiled := _compilations()):
                 self._once()
         return sample
@@ -124,5 +124,5 @@ class CallRunner:
         pass
 
 
-def open_runner(call: Invocation, recorder: Recorder, spec: Spec) -> CallRunner:
+def open_runner(call: Invocation, recorder: Recorder, spec: CallSpec) -> CallRunner:
     return CallRunner(call, recorder, spec, Sample(0.0, 0.0))

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from ...core.results import Op
-from .recording import Event, Recording, Site
+from .recording import CallSite, Event, Recording
 
 _RUNS = ("run", "run_with_ort_values", "run_async", "run_with_iobinding", "run_with_ortvaluevector")
 _CPU_PROVIDERS = ("dnnl", "xnnpack", "acl", "armnn")
 _KEPT_BYTES = 1 << 20
 """After a session's first run, a larger input is known by its shape alone, or a loop's every cache would be held."""
-_MOST_REPEATED_BYTES = 64 << 20
+_MAX_REPEATED_BYTES = 64 << 20
 """Of the inputs of runs that repeat a shape. Beyond it, such a run is taken to be like the first."""
 
 
@@ -74,7 +74,7 @@ class _Sessions:
         self._recording = recording
         self._runs: dict[Hashable, GraphRun] = {}
         self._models: set[Hashable] = set()
-        self._spare_bytes = _MOST_REPEATED_BYTES
+        self._spare_bytes = _MAX_REPEATED_BYTES
         self.bound: dict[int, dict[str, Any]] = {}
         """The inputs that were bound during the call, by the id of the binding."""
 
@@ -100,7 +100,7 @@ class _Sessions:
             try:
                 session = _session_of(native)
                 given = args[1] if isinstance(args[1], Mapping) else self.bound.get(id(args[0]))
-                graph, site = self._described(session, given), Site(recording.places())
+                graph, site = self._described(session, given), CallSite(recording.places())
                 result, moment = recording.timed(lambda: method(native, *args))
                 op = Op("", "InferenceSession", "onnxruntime", live_bytes=recording.live_bytes)
                 recording.events.append(Event(site, op, moment, graph=graph))

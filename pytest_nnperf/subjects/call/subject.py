@@ -13,10 +13,10 @@ from ...core.errors import NnperfError
 from ...core.results import Result, Roofline
 from ...core.scratch import ScratchFiles
 from ...core.settings import Settings
-from ..base import Program, Recipe, Runner, StartWorker, Worker
+from ..base import Program, Recipe, Runner, RunnerHost, StartWorker
 from . import counting, repeatability, runner, values
 from .common import Call, CallDevice
-from .counting import Findings
+from .counting import CallFacts
 from .hosted import HostedCall, Origin
 from .invocation import Invocation
 from .repeatability import FirstCall
@@ -26,16 +26,16 @@ METHOD_REVISION = 1
 """Raised when a change in torch's formulas, or in what is recorded, alters counts."""
 
 
-class Borrowed(ScratchFiles):
+class CallResources(ScratchFiles):
     """A call, and all that is kept for it until the test has it back. The variants of a subject share one."""
 
     def __init__(self, call: Invocation, settings: Settings, root: Path) -> None:
         super().__init__()
         self.call, self.recorder = call, Recorder(settings, root)
-        self.findings: Findings | None = None
+        self.findings: CallFacts | None = None
         self.first_call: FirstCall | None = None
         call.read_inputs(root)
-        self.enter_context(call.borrowed(settings.thread_count))
+        self.enter_context(call.restoring_state(settings.thread_count))
         self.callback(self.recorder.close)
 
     @cached_property
@@ -52,17 +52,17 @@ class Borrowed(ScratchFiles):
 class CallSubject(Call):
     """It runs in this process."""
 
-    files: Borrowed
+    files: CallResources
     origin: Origin | None = None
     """The test that it came from, if any."""
     program = Program(runner.__name__, in_this_process=True)
 
     @property
-    def findings(self) -> Findings:
+    def findings(self) -> CallFacts:
         assert self.files.findings
         return self.files.findings
 
-    def apart(self) -> CallSubject | HostedCall:
+    def in_subprocess(self) -> CallSubject | HostedCall:
         if self.origin is None:
             return self
         inputs_file = self.files.inputs_file if self.settings.parity else None
@@ -102,7 +102,7 @@ class CallSubject(Call):
             raise NnperfError(f"{self.name} runs on torch's meta device, so it can be counted and not timed.")
         return CallDevice(self.findings.device)
 
-    def open(self, case: Invocation, worker: Worker, *, seed: int = 0, profiling: bool = False) -> Runner:
+    def open(self, case: Invocation, worker: RunnerHost, *, seed: int = 0, profiling: bool = False) -> Runner:
         spec = self.spec(self.device, seed, profiling)
         arguments = {"call": self.files.call, "recorder": self.files.recorder, "spec": spec}
         return worker.open(Recipe(self, arguments, lambda failure, message: message, self.start_s))
@@ -141,4 +141,4 @@ def load_call(call: Invocation, settings: Settings, root: Path) -> CallSubject:
     """A call's start-up is all that its test does before it, so it is compared only on request."""
     off = {} if settings.names_tolerance("startup") else {"startup": None}
     settings = replace(settings, tolerance={**settings.tolerance, **off}, baseline_python=None, outputs=())
-    return CallSubject(call.name, settings, Borrowed(call, settings, root))
+    return CallSubject(call.name, settings, CallResources(call, settings, root))

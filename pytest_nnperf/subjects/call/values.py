@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...core.results import TensorInfo
-from .walk import Walk, holds_scalars, is_scalar
+from .walk import ContainerWalk, holds_scalars, is_scalar
 
 
 def _is_tensor(value: Any) -> bool:
@@ -21,7 +21,9 @@ def _is_tensor(value: Any) -> bool:
 
 def _characters(value: Any) -> int:
     """The length of all its texts. A path is left out: a temporary folder's length differs from run to run."""
-    return sum(len(each) for each in Walk().flat(value) if isinstance(each, str | bytes) and not os.path.isabs(each))
+    return sum(
+        len(each) for each in ContainerWalk().flat(value) if isinstance(each, str | bytes) and not os.path.isabs(each)
+    )
 
 
 def describe(name: str, value: Any, *, is_input: bool) -> TensorInfo:
@@ -45,7 +47,7 @@ def describe(name: str, value: Any, *, is_input: bool) -> TensorInfo:
 
 def is_plain_data(value: Any) -> bool:
     """Whether it can go to another process without any of the project's code."""
-    walk = Walk()
+    walk = ContainerWalk()
     is_plain = all(
         each is None or is_scalar(each) or isinstance(each, np.ndarray) or type(each).__name__ == "Tensor"
         for each in walk.flat(value)
@@ -63,7 +65,7 @@ def as_array(value: Any) -> Any:
         value = value.to_dense().cpu()
         value = (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy(force=True)
     if isinstance(value, list | tuple | Mapping):
-        parts = [as_array(each) for each in Walk().flat(value) if not isinstance(each, list | tuple | Mapping)]
+        parts = [as_array(each) for each in ContainerWalk().flat(value) if not isinstance(each, list | tuple | Mapping)]
         parts = [part.ravel() for part in parts if part is not None]
         row = np.concatenate(parts) if parts else np.zeros(0)
         is_table = holds_scalars(value) and value and all(holds_scalars(each) for each in value)

@@ -75,7 +75,7 @@ def _all_items(value: Any) -> _Items | None:
     return None if (fields := _fields(value)) is None else (("", item) for item in fields.values())
 
 
-class Walk:
+class ContainerWalk:
     """One walk. A container that is met again is skipped, unless it is small and leads back to no other.
 
     So `[example] * 4` gives four examples, and a chunk's reference to its document gives nothing.
@@ -120,4 +120,4 @@ class Walk:
 
 
 def result_leaves(result: Any) -> list[tuple[str, Any]]:
-    return list(Walk().leaves(result, "output"))
+    return list(ContainerWalk().leaves(result, "output"))

@@ -19,7 +19,7 @@ from .recording import Recording, enter
 from .rows import Rows
 
 if TYPE_CHECKING:
-    from .graphs import Graphs
+    from .graphs import SessionGraphs
 
 _WATCHED = ("torch", "torch._dynamo", "onnxruntime")
 
@@ -31,11 +31,11 @@ class Recorder:
         self._settings, self.root = settings, root
 
     @cached_property
-    def graphs(self) -> Graphs:
+    def graphs(self) -> SessionGraphs:
         """Made on first use, since importing onnx is slow."""
-        from .graphs import Graphs
+        from .graphs import SessionGraphs
 
-        return Graphs(self._settings, self.root)
+        return SessionGraphs(self._settings, self.root)
 
     def record(self, call: Invocation, *, timed: bool = False, on_result: Callable[[Any], object] = id) -> Recording:
         """The collector is paused, so that the moment when a tensor is freed does not depend on its luck."""

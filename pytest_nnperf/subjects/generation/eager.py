@@ -13,11 +13,11 @@ import torch
 
 from ...core.errors import NnperfError
 from ...core.results import DECODE, Result, TensorInfo
-from ..base import Side, Whole
+from ..base import Side, SubjectGroup
 from ..call import values
 from ..call.invocation import Invocation
 from ..call.subject import load_call
-from ..given import Given, Lengths
+from ..given import Lengths, SubjectArguments
 from . import phases
 
 if TYPE_CHECKING:
@@ -134,7 +134,7 @@ class _Phase(Invocation):
         return "Check that the model's own generate runs."
 
 
-def _features(model: Any, given: Given, batch: int) -> list[Any]:
+def _features(model: Any, given: SubjectArguments, batch: int) -> list[Any]:
     """What an encoder reads in place of the prompt."""
     name, config, inputs = model.main_input_name, model.config, dict(given.inputs or {})
     features = inputs.pop(name, None) if name != "input_ids" else None
@@ -150,7 +150,7 @@ def _features(model: Any, given: Given, batch: int) -> list[Any]:
     return [torch.as_tensor(features).to(model.device, model.dtype)]
 
 
-def invocation(given: Given, phase: str) -> _Phase:
+def invocation(given: SubjectArguments, phase: str) -> _Phase:
     model, lengths = given.source, given.lengths
     assert lengths
     if phase not in phases.labels(lengths):
@@ -164,7 +164,7 @@ def invocation(given: Given, phase: str) -> _Phase:
     return _Phase(loop, (prompt, *_features(model, given, lengths.batch)), {}, is_module=True, lengths=lengths)
 
 
-def load(given: Given, loader: Loader) -> Whole:
+def load(given: SubjectArguments, loader: Loader) -> SubjectGroup:
     lengths, sides = given.lengths, list[Side]()
     assert lengths
     for label in phases.labels(lengths):
@@ -177,6 +177,6 @@ def load(given: Given, loader: Loader) -> Whole:
         call.loop.recorded_step = step
         return subject.count(call, loader.start_worker)
 
-    whole = phases.whole(sides, lengths, count_at, has_copy=False)
+    group = phases.group(sides, lengths, count_at, has_copy=False)
     call.loop.recorded_step, subject.files.findings = lengths.steps, last
-    return whole
+    return group

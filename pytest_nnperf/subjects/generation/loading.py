@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 from ...core.errors import NnperfError, suggest
 from ...core.settings import Settings
 from ...core.units import some_of
-from ..base import Whole
-from ..given import Given
+from ..base import SubjectGroup
+from ..given import SubjectArguments
 from ..onnx.model import decoder
 from ..onnx.model.ports import ROLES
 from ..onnx.subject import OnnxSubject, load_onnx
 from ..paths import find_file, read_npz
 from . import genai, phases
-from .pipeline import Request
+from .pipeline import GenerationCase
 from .subject import Phase
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def _audio(graphs: list[OnnxSubject]) -> dict[str, Any]:
     return {}
 
 
-def _request(given: Given, graphs: list[OnnxSubject], root: Path) -> Request:
+def _request(given: SubjectArguments, graphs: list[OnnxSubject], root: Path) -> GenerationCase:
     assert given.lengths
     inputs = read_npz(given.inputs, root) if isinstance(given.inputs, str | os.PathLike) else given.inputs
     inputs, dims = ({} if each is None else each for each in (inputs, given.dims))
@@ -80,7 +80,7 @@ def _request(given: Given, graphs: list[OnnxSubject], root: Path) -> Request:
             raise NnperfError(f"The model has no {what} {unknown[0]!r}. {suggest(unknown[0], known)}")
     if derived := [name for name in inputs if name in ROLES]:
         raise NnperfError(f"{derived[0]} follows from prompt_tokens and new_tokens. Leave it out of inputs.")
-    return Request(given.lengths, inputs, _audio(graphs) | dict(dims))
+    return GenerationCase(given.lengths, inputs, _audio(graphs) | dict(dims))
 
 
 def _refuse_misplaced(settings: Settings, is_genai: bool) -> None:
@@ -93,7 +93,7 @@ def _refuse_misplaced(settings: Settings, is_genai: bool) -> None:
         raise NnperfError(f"genai_config applies to a folder that has a {genai.CONFIG}. Leave it out.")
 
 
-def load(given: Given, loader: Loader) -> Whole:
+def load(given: SubjectArguments, loader: Loader) -> SubjectGroup:
     source, settings, notes = given.source, loader.settings, list[str]()
     sources = list(source) if isinstance(source, list | tuple) else [source]
     path = find_file(source, loader.root, "model") if isinstance(source, str | os.PathLike) else None
@@ -121,6 +121,6 @@ def load(given: Given, loader: Loader) -> Whole:
         side = loader.counted(phase, request)
         sides.append(side._replace(counts=replace(side.counts, notes=(*notes, *side.counts.notes))))
     pipeline = phase.pipeline(request)
-    return phases.whole(
+    return phases.group(
         sides, lengths, lambda step: pipeline.counts([pipeline.decode(step)], name), has_copy=phase.has_own_weights
     )

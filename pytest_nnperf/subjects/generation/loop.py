@@ -15,7 +15,7 @@ from ..onnx.runtime.session import Session, as_array, is_finite
 preload = session.preload
 
 
-class _Loop(Protocol):
+class _DecodingLoop(Protocol):
     def prefill(self) -> None:
         """Starts afresh, and chooses the first token."""
 
@@ -114,7 +114,7 @@ class _GenaiLoop:
 class PhaseRunner:
     """A call is one prefill or, given `steps`, the next step of decoding. What leads up to a step is not timed."""
 
-    def __init__(self, loop: _Loop, steps: int, runtime: str, opening: tuple[float, float]) -> None:
+    def __init__(self, loop: _DecodingLoop, steps: int, runtime: str, opening: tuple[float, float]) -> None:
         self._loop, self._steps, self._calls = loop, steps, 0
         self.runtime, self.opening = runtime, opening
 

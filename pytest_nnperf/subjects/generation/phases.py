@@ -11,7 +11,7 @@ from ...core.errors import NnperfError
 from ...core.metrics import OF_PHASES
 from ...core.results import DECODE, PREFILL, Op, Result, TensorInfo
 from ...core.settings import Settings
-from ..base import Side, Whole
+from ..base import Side, SubjectGroup
 from ..given import Lengths
 
 PROMPT, NEW = "prompt", "new_tokens"
@@ -21,7 +21,7 @@ ONLY_THE_REST = (
 )
 _ONLY_OF_THE_LAST = ("kv_cache_bytes", "startup", "peak_rss_bytes")
 """Decoding starts with a prefill, so these would only be measured twice."""
-_LOWEST_TOKEN, _MOST_TOKENS = 3, 100
+_LOWEST_TOKEN, _MAX_TOKENS = 3, 100
 """The first few are usually special. Small ones are also valid for an old side with a smaller vocabulary."""
 
 
@@ -54,7 +54,7 @@ def lengths_of(inputs: Sequence[TensorInfo]) -> Lengths:
 
 def prompt(lengths: Lengths, vocabulary: int | None, avoided: Sequence[object] = ()) -> list[list[int]]:
     """`avoided` has the ids that a library would take for padding."""
-    top = min(vocabulary or _MOST_TOKENS, _MOST_TOKENS)
+    top = min(vocabulary or _MAX_TOKENS, _MAX_TOKENS)
     ids = [each for each in range(_LOWEST_TOKEN, top) if each not in avoided] or [0]
     return [[ids[(7 * at + row) % len(ids)] for at in range(lengths.prompt_tokens)] for row in range(lengths.batch)]
 
@@ -146,7 +146,9 @@ def _all_steps(last: Result, steps: int, count_at: Callable[[int], Result]) -> R
     )
 
 
-def whole(sides: Sequence[Side], lengths: Lengths, count_at: Callable[[int], Result], *, has_copy: bool) -> Whole:
+def group(
+    sides: Sequence[Side], lengths: Lengths, count_at: Callable[[int], Result], *, has_copy: bool
+) -> SubjectGroup:
     """`count_at` counts a step of decoding, from 1. `has_copy` says that decoding has weights of its own."""
     parts = tuple(
         side._replace(part=label, steps=steps(label, lengths))
@@ -157,4 +159,4 @@ def whole(sides: Sequence[Side], lengths: Lengths, count_at: Callable[[int], Res
         every = _all_steps(parts[-1].counts, lengths.steps, count_at)
         ops = tuple(replace(op, params=0, weight_bytes=op.weight_bytes * has_copy) for op in every.ops)
         totals[DECODE] = replace(every, ops=ops, params=0, weight_bytes=every.weight_bytes * has_copy)
-    return Whole(parts, total=in_turn(totals))
+    return SubjectGroup(parts, total=in_turn(totals))

@@ -26,7 +26,7 @@ Count = Callable[[OnnxSubject, Feeds], Result]
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
+class GenerationCase:
     """The case of a generation."""
 
     lengths: Lengths
@@ -39,7 +39,7 @@ class Request:
         return phases.infos(self.lengths)
 
 
-class Step(NamedTuple):
+class GraphStep(NamedTuple):
     """One run of one graph."""
 
     graph: OnnxSubject
@@ -53,14 +53,14 @@ def ports_of(graph: OnnxSubject) -> Ports:
     return ports
 
 
-class Graphs(NamedTuple):
+class GraphRoles(NamedTuple):
     encoder: OnnxSubject | None
     first: OnnxSubject
     later: OnnxSubject
     """The decoder of each step after prefill. It may be the first."""
 
     @classmethod
-    def of(cls, graphs: Sequence[OnnxSubject]) -> Graphs:
+    def of(cls, graphs: Sequence[OnnxSubject]) -> GraphRoles:
         """Tells them apart by their inputs and outputs. Raises NnperfError."""
         encoders = [each for each in graphs if decoder.ports(each.model) is None]
         decoders = sorted((each for each in graphs if each not in encoders), key=lambda each: len(ports_of(each).past))
@@ -83,17 +83,17 @@ class Graphs(NamedTuple):
 
 
 class Pipeline:
-    def __init__(self, graphs: Graphs, request: Request, count: Count) -> None:
+    def __init__(self, graphs: GraphRoles, request: GenerationCase, count: Count) -> None:
         self._graphs, self._request, self._count = graphs, request, count
         self._lengths = request.lengths
 
-    def _step(self, graph: OnnxSubject, inputs: Mapping[str, Any]) -> Step:
+    def _step(self, graph: OnnxSubject, inputs: Mapping[str, Any]) -> GraphStep:
         axes, batch = decoder.axes_of(graph.model), self._lengths.batch
         leading = {dims[0]: batch for name, dims in axes.items() if name not in inputs and dims}
         known = {name: value for name, value in {**self._request.inputs, **inputs}.items() if name in axes}
         dims = {axis: size for axis, size in leading.items() if isinstance(axis, str)} | dict(self._request.dims)
         feeds = graph.case(known, dims, is_old=True)
-        return Step(graph, feeds, self._count(graph, feeds))
+        return GraphStep(graph, feeds, self._count(graph, feeds))
 
     @cached_property
     def prompt(self) -> Any:
@@ -105,7 +105,7 @@ class Pipeline:
         return np.array(phases.prompt(self._lengths, width if isinstance(width, int) else None, avoided))
 
     @cached_property
-    def _encoding(self) -> Step | None:
+    def _encoding(self) -> GraphStep | None:
         encoder = self._graphs.encoder
         if encoder is None:
             return None
@@ -150,14 +150,14 @@ class Pipeline:
         return decoder.head_sizes(self._graphs.first.model, self._request.dims)
 
     @cached_property
-    def prefill(self) -> list[Step]:
+    def prefill(self) -> list[GraphStep]:
         graph, ports = self._graphs.first, ports_of(self._graphs.first)
         axes = decoder.axes_of(graph.model)
         empty = {name: self._empty(graph, name, axes[name]) for name in ports.past.values()}
         last = self._step(graph, self._encoded | empty | ports.of_step(self.start, 0))
         return [self._encoding, last] if self._encoding else [last]
 
-    def cache_after(self, step: Step) -> dict[str, TensorInfo]:
+    def cache_after(self, step: GraphStep) -> dict[str, TensorInfo]:
         """By its keys. What no later step reads is not kept."""
         outputs, present = {each.name: each for each in step.counts.outputs}, ports_of(step.graph).present
         is_first = step is self.prefill[-1]
@@ -167,7 +167,7 @@ class Pipeline:
             for key in ports_of(self._graphs.later).past
         }
 
-    def decode(self, step: int, buffer: int | None = None) -> Step:
+    def decode(self, step: int, buffer: int | None = None) -> GraphStep:
         """Counting from 1. The cache may be in a buffer of a fixed length."""
         graph, ports = self._graphs.later, ports_of(self._graphs.later)
         axes, held = decoder.axes_of(graph.model), self.start.shape[1] + step - 1
@@ -175,7 +175,7 @@ class Pipeline:
         cache = {key: list(_known(each, graph.name)) for key, each in self.cache_after(self.prefill[-1]).items()}
         growing = {key: decoder.length_axis(axes[ports.past[key]]) for key in cache if not is_of_the_encoder(key)}
 
-        def run(length_of: Callable[[str, int], int]) -> Step:
+        def run(length_of: Callable[[str, int], int]) -> GraphStep:
             for key, axis in growing.items():
                 if axis is not None:
                     cache[key][axis] = length_of(key, axis)
@@ -190,7 +190,7 @@ class Pipeline:
             return run(lambda key, axis: min(after[key][axis], cache[key][axis]))  # The graph keeps only a window.
         return found
 
-    def counts(self, steps: Sequence[Step], name: str) -> Result:
+    def counts(self, steps: Sequence[GraphStep], name: str) -> Result:
         """Of one phase. Its outputs are the logits and the cache."""
         joined = phases.in_turn(
             dict(zip(("encoder", "decoder")[-len(steps) :], (each.counts for each in steps), strict=True))

@@ -13,16 +13,16 @@ from typing import Any
 from ...core.errors import NnperfError
 from ...core.results import COPIED_CACHE, DECODE, SHARED_CACHE, Op, Profile, Result, Roofline
 from ...core.settings import Settings
-from ..base import Failure, Identity, Output, Program, Recipe, Runner, RunnerError, Sample, StartWorker, Worker
+from ..base import Failure, Identity, Output, Program, Recipe, Runner, RunnerError, RunnerHost, Sample, StartWorker
 from ..onnx.model import decoder, digests
 from ..onnx.model.build import MissingWeightsError
 from ..onnx.model.inputs import Feeds
-from ..onnx.runtime.devices import Device
+from ..onnx.runtime.devices import OnnxDevice
 from ..onnx.runtime.files import Files, ModelFile
 from ..onnx.runtime.messages import CHECK_THE_INPUTS
 from ..onnx.subject import OnnxSubject
 from . import genai, loop
-from .pipeline import Graphs, Pipeline, Request, Step, ports_of
+from .pipeline import GenerationCase, GraphRoles, GraphStep, Pipeline, ports_of
 
 _SLOWEST_FLOPS_PER_S = 1e8
 """Decoding starts with a prefill, which may take this long before it is taken for a hang."""
@@ -37,12 +37,12 @@ class Phase:
     root: Path
     todays_config: Mapping[str, Any] = field(default_factory=dict)
     """See `genai.write_folder`."""
-    _pipelines: dict[Request, Pipeline] = field(default_factory=dict, init=False, compare=False, repr=False)
+    _pipelines: dict[GenerationCase, Pipeline] = field(default_factory=dict, init=False, compare=False, repr=False)
     is_call = is_random = False
 
     @property
-    def _roles(self) -> Graphs:
-        return Graphs.of([OnnxSubject(files, self.settings, self.root) for files in self.graphs])
+    def _roles(self) -> GraphRoles:
+        return GraphRoles.of([OnnxSubject(files, self.settings, self.root) for files in self.graphs])
 
     @property
     def _running(self) -> list[OnnxSubject]:
@@ -71,10 +71,10 @@ class Phase:
     def op_types(self) -> list[str]:
         return [op_type for graph in self._running for op_type in graph.op_types()]
 
-    def apart(self) -> Phase:
+    def in_subprocess(self) -> Phase:
         return self
 
-    def pipeline(self, case: Request, start_worker: StartWorker | None = None) -> Pipeline:
+    def pipeline(self, case: GenerationCase, start_worker: StartWorker | None = None) -> Pipeline:
         def count(graph: OnnxSubject, feeds: Feeds) -> Result:
             return graph.count(feeds, start_worker) if start_worker else graph.count_without_running(feeds)
 
@@ -82,16 +82,16 @@ class Phase:
             self._pipelines[case] = Pipeline(self._roles, case, count)
         return self._pipelines[case]
 
-    def _steps(self, case: Request, start_worker: StartWorker | None = None) -> list[Step]:
+    def _steps(self, case: GenerationCase, start_worker: StartWorker | None = None) -> list[GraphStep]:
         pipeline = self.pipeline(case, start_worker)
         return [pipeline.decode(case.lengths.steps)] if self.phase == DECODE else pipeline.prefill
 
-    def count(self, case: Request, start_worker: StartWorker | None) -> Result:
+    def count(self, case: GenerationCase, start_worker: StartWorker | None) -> Result:
         steps = self._steps(case, start_worker)
         counts = self.pipeline(case).counts(steps, self.name)
         return replace(counts, ops=tuple(map(self._with_its_cache, counts.ops)))
 
-    def count_without_running(self, case: Request) -> Result:
+    def count_without_running(self, case: GenerationCase) -> Result:
         return self.count(case, None)
 
     def _with_its_cache(self, op: Op) -> Op:
@@ -108,7 +108,7 @@ class Phase:
         every = [graph.revisions() for graph in self._running]
         return {kind: max(each.get(kind, 0) for each in every) for found in every for kind in found}
 
-    def identify(self, case: Request) -> Identity:
+    def identify(self, case: GenerationCase) -> Identity:
         weights = [files.weights_sha256 for files in self.graphs]
         return Identity(
             _digest(files.graph_sha256 for files in self.graphs),
@@ -118,7 +118,7 @@ class Phase:
         )
 
     @property
-    def device(self) -> Device:
+    def device(self) -> OnnxDevice:
         return self._roles.first.device
 
     @property
@@ -133,7 +133,7 @@ class Phase:
     def calls_differ(self, counts: Result) -> bool:
         return False
 
-    def open(self, case: Request, worker: Worker, *, seed: int = 0, profiling: bool = False) -> Runner:
+    def open(self, case: GenerationCase, worker: RunnerHost, *, seed: int = 0, profiling: bool = False) -> Runner:
         if profiling:
             return self._open_for_profiling(case, worker)
         pipeline, roles = self.pipeline(case), self._roles
@@ -151,7 +151,7 @@ class Phase:
         advice = "If the model has fewer positions than prompt_tokens and new_tokens need, lower them."
         return self._roles.first.explain(failure, text).replace(CHECK_THE_INPUTS, advice)
 
-    def _genai_loop(self, case: Request) -> dict[str, Any]:
+    def _genai_loop(self, case: GenerationCase) -> dict[str, Any]:
         files = self._roles.first.files
         folder, model = files.new_path("genai"), files.standalone()
         with files.writing():
@@ -171,7 +171,7 @@ class Phase:
             ],
         }
 
-    def _open_for_profiling(self, case: Request, worker: Worker) -> Runner:
+    def _open_for_profiling(self, case: GenerationCase, worker: RunnerHost) -> Runner:
         """Each graph by itself, on a cache of the right size. Decoding repeats its last step."""
         if self.phase == DECODE and self.settings.genai_config.get(genai.SHARES_BUFFER):
             lengths, graph = case.lengths, self._roles.later
@@ -193,7 +193,7 @@ class Phase:
         ops = tuple(op for each in timed for op in each.ops)
         return replace(timed[-1], ops=ops, profile=profiles[0] if len(profiles) == 1 else _one_profile(profiles))
 
-    def observe_ops(self, case: Request, worker: Worker, ops: Sequence[int]) -> Runner:
+    def observe_ops(self, case: GenerationCase, worker: RunnerHost, ops: Sequence[int]) -> Runner:
         raise NotImplementedError("`weights_by_op` has said that its ops cannot be observed")
 
     def weights_by_op(self) -> None:
@@ -222,7 +222,7 @@ def _one_profile(profiles: Sequence[Profile]) -> Profile:
     )
 
 
-def _open_step(step: Step, worker: Worker, **spec: Any) -> Runner:
+def _open_step(step: GraphStep, worker: RunnerHost, **spec: Any) -> Runner:
     return step.graph.open(step.feeds, worker, profiling=True, **spec)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from ...core.errors import NnperfError
 from ...core.results import Result, Roofline
 from ...core.settings import Settings
-from ..base import Failure, Identity, Program, Recipe, Runner, RunnerError, StartWorker, Worker
+from ..base import Failure, Identity, Program, Recipe, Runner, RunnerError, RunnerHost, StartWorker
 from ..paths import find_file
 from .counting import sizes
 from .counting.count import count, revisions
@@ -25,7 +25,7 @@ from .model.graph import Model
 from .model.inputs import Feeds, UnsizedAxesError, resolve
 from .model.load import open_model
 from .runtime import devices, messages, own_session, probes, profiler, session, trace
-from .runtime.devices import Device
+from .runtime.devices import OnnxDevice
 from .runtime.files import Files, ModelFile, Purpose
 from .runtime.observe import observations
 from .runtime.providers import import_onnxruntime
@@ -61,7 +61,7 @@ class OnnxSubject:
     def as_old_side(self, settings: Settings) -> OnnxSubject:
         return replace(self, settings=settings, python=settings.baseline_python)
 
-    def apart(self) -> OnnxSubject:
+    def in_subprocess(self) -> OnnxSubject:
         return self
 
     @property
@@ -128,7 +128,7 @@ class OnnxSubject:
         return Identity(self.files.graph_sha256, self.files.weights_sha256, inputs, self.files.external_data)
 
     @property
-    def device(self) -> Device:
+    def device(self) -> OnnxDevice:
         return devices.choose(self.settings.device)
 
     @property
@@ -150,7 +150,7 @@ class OnnxSubject:
     def calls_differ(self, counts: Result) -> bool:
         return self.is_random and counts.depends_on_values
 
-    def open(self, case: Feeds, worker: Worker, *, seed: int = 0, profiling: bool = False, **spec: Any) -> Runner:
+    def open(self, case: Feeds, worker: RunnerHost, *, seed: int = 0, profiling: bool = False, **spec: Any) -> Runner:
         """`spec` has further fields of `session.Spec`."""
         spec["seed"] = _spread(seed)
         if not profiling:
@@ -162,7 +162,7 @@ class OnnxSubject:
                 raise
         return self._open(case, worker, Purpose.PROFILING, **spec)  # A graph with compiled nodes cannot be saved.
 
-    def _open(self, case: Feeds, worker: Worker, purpose: Purpose, **spec: Any) -> Runner:
+    def _open(self, case: Feeds, worker: RunnerHost, purpose: Purpose, **spec: Any) -> Runner:
         """Tries each form of the model in turn. If none opens, the first refusal is the one to act on."""
         refusals = []
         try:
@@ -208,7 +208,7 @@ class OnnxSubject:
             counts = replace(counts, notes=(*counts.notes, note))
         return profiler.with_op_times(self.model, self.device, counts, trace)
 
-    def observe_ops(self, case: Feeds, worker: Worker, ops: Sequence[int]) -> Runner:
+    def observe_ops(self, case: Feeds, worker: RunnerHost, ops: Sequence[int]) -> Runner:
         part = self.files.part([self.model.nodes[number].outputs[0] for number in ops])
         plain = replace(self.settings, optimization="none", session_options={})
         return replace(self, files=part, settings=plain)._open(case, worker, Purpose.READING, seed=_spread(0))

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...core.errors import InternalError, NnperfError
 from ...core.results import NO_FORMULA, Op
-from ..call.recording import Buffer, Event, Moment, Phase, Place, Recording, Site, Weight
+from ..call.recording import Buffer, CallSite, Event, Moment, Phase, Recording, StackFrame, WeightSize
 from . import formulas
 from .costs import Rule, TorchCall, cost_of, find_rule, is_view
 from .modules import Modules, storage_keys
@@ -26,7 +26,7 @@ _SHOWN_ARGUMENTS = ("approximate", "dilation", "exponent", "groups", "is_causal"
 _UNRECORDED_DOMAINS = ("profiler", "prim")
 _QUESTIONS = frozenset(formulas.movement.QUESTIONS.split())
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_MOST_SHAPES = 8
+_MAX_SHAPES = 8
 """An op may take a list of every parameter."""
 _FP16_BYTES = 2
 
@@ -47,7 +47,7 @@ def _has_no_row(op: Any) -> bool:
     return is_view(op) or op.namespace in _UNRECORDED_DOMAINS or op.__name__.partition(".")[0] in _QUESTIONS
 
 
-def _is_recomputing(place: Place) -> bool:
+def _is_recomputing(place: StackFrame) -> bool:
     """Activation checkpointing runs a part of the forward again, in the middle of the backward."""
     return place.code.co_filename.endswith("checkpoint.py") and place.code.co_name in ("recompute_fn", "backward")
 
@@ -113,7 +113,7 @@ class Watcher:
         self._modules, self._packed = Modules(subject), Packed()
         self._inputs = {id(each) for each in inputs}
         self._loose: dict[int, Any] = {}
-        self._forward_sites: dict[int, Site] = {}
+        self._forward_sites: dict[int, CallSite] = {}
         self._alive: dict[int, weakref.finalize[Any, Any]] = {}
 
     @contextlib.contextmanager
@@ -139,7 +139,7 @@ class Watcher:
 
     def _add_uncounted(self, module: int | None, op_type: str, reason: str) -> None:
         op = Op("", op_type, "prim", macs=None, elementwise_flops=None, uncounted=reason)
-        self.recording.events.append(Event(Site((), module), op, Moment(0.0, 0.0)))
+        self.recording.events.append(Event(CallSite((), module), op, Moment(0.0, 0.0)))
 
     def note_parameters(self, args: Sequence[Any]) -> None:
         """Whatever would be trained is a parameter, unless it is an input or the call made it."""
@@ -150,15 +150,15 @@ class Watcher:
             if is_trained and id(tensor) not in self._inputs and self._alive.keys().isdisjoint(storage_keys(tensor)):
                 self._loose.setdefault(id(tensor), tensor)
 
-    def _site(self, reads: Sequence[Hashable]) -> Site:
+    def _site(self, reads: Sequence[Hashable]) -> CallSite:
         """Autograd numbers its nodes as the forward ops make them, which leads from a backward op to its forward."""
         node, places = torch._C._current_autograd_node(), self.recording.places()
         phase: Phase = ""
         if node is not None:
             if not (torch.is_grad_enabled() and any(map(_is_recomputing, places))):
-                return self._forward_sites.get(node._sequence_nr(), Site(places))._replace(phase="backward")
+                return self._forward_sites.get(node._sequence_nr(), CallSite(places))._replace(phase="backward")
             phase = "recompute"
-        site = Site(places, self._modules.innermost(reads), phase)
+        site = CallSite(places, self._modules.innermost(reads), phase)
         self._forward_sites.setdefault(torch._C._autograd._get_sequence_nr() - 1, site)
         return site
 
@@ -203,10 +203,10 @@ class Watcher:
             key, tensors = ("packed", hash(packed)), list(call.weights(packed))
             # Half-precision matrices are unpacked into single precision.
             sizes = (_FP16_BYTES * t.numel() if "fp16" in call.name and t.dim() > 1 else bytes_of(t) for t in tensors)
-            self.recording.weights[key] = Weight(sum(each.numel() for each in tensors), sum(sizes))
+            self.recording.weights[key] = WeightSize(sum(each.numel() for each in tensors), sum(sizes))
             yield key
 
-    def _add(self, site: Site, call: TorchCall, moment: Moment, reads: tuple[Hashable, ...]) -> None:
+    def _add(self, site: CallSite, call: TorchCall, moment: Moment, reads: tuple[Hashable, ...]) -> None:
         cost, shown = cost_of(call, _rule(call.op)), call.outputs or call.inputs
         devices = [each.device for each in (*call.outputs, *call.inputs) if each.device.type != "cpu"]
         op = Op(
@@ -215,8 +215,8 @@ class Watcher:
             domain=call.domain,
             attributes=_attributes(call),
             dtype=dtype_name(shown[0]) if shown else "",
-            input_shapes=tuple(map(shape_of, call.inputs[:_MOST_SHAPES])),
-            output_shapes=tuple(map(shape_of, call.outputs[:_MOST_SHAPES])),
+            input_shapes=tuple(map(shape_of, call.inputs[:_MAX_SHAPES])),
+            output_shapes=tuple(map(shape_of, call.outputs[:_MAX_SHAPES])),
             macs=cost.macs if cost else None,
             elementwise_flops=cost.elementwise_flops if cost else None,
             output_bytes=sum(map(bytes_of, call.outputs)),

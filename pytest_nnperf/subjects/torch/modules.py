@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as hooks
 
-from ..call.recording import Weight
+from ..call.recording import WeightSize
 from .tensors import bytes_of, storages_of
 
 _COMPILED = "_orig_mod"
@@ -95,18 +95,20 @@ class Modules:
                 names.setdefault(id(part), ".".join(step for step in name.split(".") if step != _COMPILED))
         return names
 
-    def weights(self, loose: Iterable[Any]) -> dict[Hashable, Weight]:
+    def weights(self, loose: Iterable[Any]) -> dict[Hashable, WeightSize]:
         """By the storage that holds them. `loose` are parameters that ops were given, be they a module's or not."""
         roots = self._roots()
         parameters = [*(each for root in roots for each in root.parameters()), *loose]
         buffers = [each for root in roots for each in root.buffers()]
-        found: dict[Hashable, dict[Hashable, Weight]] = {}
+        found: dict[Hashable, dict[Hashable, WeightSize]] = {}
         for tensor, is_learned in (*((each, True) for each in parameters), *((each, False) for each in buffers)):
             if torch.nn.parameter.is_lazy(tensor) or not (is_learned or _is_weight(tensor)):
                 continue
             key, region = memory_of(tensor)
-            found.setdefault(key, {}).setdefault(region, Weight(tensor.numel() if is_learned else 0, bytes_of(tensor)))
-        return {key: Weight(*map(sum, zip(*regions.values(), strict=True))) for key, regions in found.items()}
+            found.setdefault(key, {}).setdefault(
+                region, WeightSize(tensor.numel() if is_learned else 0, bytes_of(tensor))
+            )
+        return {key: WeightSize(*map(sum, zip(*regions.values(), strict=True))) for key, regions in found.items()}
 
 
 def _is_weight(buffer: Any) -> bool:

@@ -38,7 +38,7 @@ class _BatchedScan(IntEnum):
     FIRST_STATE = 1
 
 
-class Visit(Protocol):
+class NodeExecution(Protocol):
     def __call__(self, graph: Graph, inputs: Sequence[Value], times: int, varies: bool) -> tuple[list[Value], int]:
         """Counts a subgraph `times` over. Returns its outputs and its peak bytes."""
 
@@ -47,7 +47,7 @@ class Visit(Protocol):
 class Flow:
     op: OpCall
     seen: Execution | None
-    visit: Visit
+    visit: NodeExecution
     may_repeat: Callable[[Graph], bool]
     """Whether a trip through the graph is like any other that starts from the same shapes."""
     varies: bool = False

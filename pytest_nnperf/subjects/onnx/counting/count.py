@@ -25,7 +25,7 @@ from .observed import Observed
 from .registry import find_formula
 from .trees import trees_of
 from .values import Value
-from .walk import Walk
+from .walk import GraphWalk
 
 METHOD_REVISION = 1
 """Raised when a change outside the formulas alters counts: shapes, what is a weight, or liveness."""
@@ -52,7 +52,7 @@ def revisions(model: Model) -> dict[str, int]:
 @collector_paused()
 def count(model: Model, feeds: Feeds, conv_transpose: str, root: Path, observe: Observer | None = None) -> Result:
     """Infers shapes, and calls on `observe` only if some cannot be inferred."""
-    walk = Walk(model, feeds, conv_transpose, None)
+    walk = GraphWalk(model, feeds, conv_transpose, None)
     notes = list(feeds.notes)
     if observe and not all(value.known for node in model.nodes for value in _results(walk, node)):
         try:
@@ -67,10 +67,10 @@ def count(model: Model, feeds: Feeds, conv_transpose: str, root: Path, observe: 
             notes.append(f"Some shapes need a run, and the model could not be run: {seen}")
             seen = _observe_without_unknown_ops(model, observe)
         if seen:
-            walk = Walk(model, feeds, conv_transpose, seen)
+            walk = GraphWalk(model, feeds, conv_transpose, seen)
     stuck = (node for node, tally in walk.tallies.items() if tally.uncounted == NO_FORMULA)
     if any(not value.known for node in stuck for value in _results(walk, node)):
-        declared = Walk(model, feeds, conv_transpose, walk.observed, trust_declared=True)
+        declared = GraphWalk(model, feeds, conv_transpose, walk.observed, trust_declared=True)
         if declared.used_declared and not declared.has_stale_declarations():
             walk = declared
             notes.append("Shapes after ops with no formula are the ones that the file declares.")
@@ -78,7 +78,7 @@ def count(model: Model, feeds: Feeds, conv_transpose: str, root: Path, observe: 
     return result if model.own_params is None else own_params.applied(result, model)
 
 
-def _steering_inputs(walk: Walk) -> Iterator[str]:
+def _steering_inputs(walk: GraphWalk) -> Iterator[str]:
     """Those that were generated. The masks and the lengths of the data are left out, since they follow from it."""
     model, feeds = walk.model, walk.feeds
     for tensor in model.required_inputs:
@@ -95,13 +95,13 @@ def _steering_inputs(walk: Walk) -> Iterator[str]:
             yield f"The input {name!r} decides a branch or a shape, and was generated as {value!r}. Set it with inputs."
 
 
-def _empty_products(walk: Walk) -> Iterator[str]:
+def _empty_products(walk: GraphWalk) -> Iterator[str]:
     if found := walk.empty_products():
         others = f" So do {len(found) - 1} more." if len(found) > 1 else ""
         yield f"{found[0].text}, and does no work.{others} Check the sizes and values of the inputs."
 
 
-def _misfit(walk: Walk) -> NnperfError:
+def _misfit(walk: GraphWalk) -> NnperfError:
     """It names the axes that would mend it, if any would."""
     model, symbols = walk.model, walk.feeds.symbols
     found = (sizes.that_work(model, walk.feeds.resized, symbols) if symbols else None) or {}
@@ -120,7 +120,7 @@ def _misfit(walk: Walk) -> NnperfError:
     return NnperfError(f"{model.name} does not fit its inputs: {walk.problems[0].text}. {fix}")
 
 
-def _results(walk: Walk, node: Node) -> list[Value]:
+def _results(walk: GraphWalk, node: Node) -> list[Value]:
     tally = walk.tallies[node]
     if not tally.uncounted:
         return []
@@ -148,7 +148,7 @@ def _observe_without_unknown_ops(model: Model, observe: Observer) -> Observed:
     return {} if isinstance(seen, str) else {model.numbers[part.nodes[number]]: runs for number, runs in seen.items()}
 
 
-def _owners(walk: Walk) -> dict[Node, Weight]:
+def _owners(walk: GraphWalk) -> dict[Node, Weight]:
     """Each weight belongs to the first op that applies it to data, or else to the first op that reads it."""
     model, owned = walk.model, dict[Node, Weight]()
     for tensor, weight in walk.weights.items():
@@ -192,7 +192,7 @@ def _shapes(tensors: Sequence[int], values: Sequence[Value | None]) -> tuple[Sha
     return tuple([value.shape for tensor, value in zip(tensors, values, strict=False) if tensor and value is not None])
 
 
-def _result(walk: Walk, root: Path, notes: list[str]) -> Result:
+def _result(walk: GraphWalk, root: Path, notes: list[str]) -> Result:
     model, owned, numbers = walk.model, _owners(walk), walk.model.numbers
     parents = {inner: numbers[node] for node in model.nodes for graph in node.graphs.values() for inner in graph.nodes}
     weights = list(walk.weights.values())
@@ -253,7 +253,7 @@ def _result(walk: Walk, root: Path, notes: list[str]) -> Result:
     )
 
 
-def _peak_tensors(walk: Walk) -> tuple[LiveTensor, ...]:
+def _peak_tensors(walk: GraphWalk) -> tuple[LiveTensor, ...]:
     model, nodes = walk.model, walk.model.graph.nodes
     if not walk.peak_bytes:
         return ()

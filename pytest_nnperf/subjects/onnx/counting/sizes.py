@@ -11,11 +11,11 @@ from ....core.errors import NnperfError
 from ..model.graph import Model
 from ..model.inputs import Feeds
 from .indices import BEYOND_TABLE
-from .walk import Walk
+from .walk import GraphWalk
 
 _USUAL = (16000, 512, 224, 3000, 80, 128, 256, 1024, 48000, 8000, 160000, 1, 2, 3, 8, 32, 64)
 """A second of audio, a window of it, an image, Whisper's frames and bands, and so on."""
-_MOST_NODES_WALKED = 300_000
+_MAX_NODES_WALKED = 300_000
 Resolver = Callable[[Mapping[str, int]], Feeds]
 
 
@@ -28,7 +28,7 @@ class _Progress(NamedTuple):
 def _progress(model: Model, resolver: Resolver, sizes: Mapping[str, int], *, must_fill: bool = False) -> _Progress:
     """With `must_fill`, a product of an empty tensor is a problem too."""
     try:
-        walk = Walk(model, resolver(sizes), "input", None)
+        walk = GraphWalk(model, resolver(sizes), "input", None)
     except NnperfError as error:
         return _Progress(-1, str(error))
     first = next(iter(walk.problems or (walk.empty_products() if must_fill else ())), None)
@@ -65,7 +65,7 @@ def _search(
     model: Model, progress: Callable[[Mapping[str, int]], _Progress], start: Mapping[str, int]
 ) -> dict[str, int] | None:
     """Each change must take the model further than the last."""
-    sizes, walks = dict(start), _MOST_NODES_WALKED // max(len(model.nodes), 1)
+    sizes, walks = dict(start), _MAX_NODES_WALKED // max(len(model.nodes), 1)
     reached = progress(sizes)
     while reached.nodes in range(len(model.nodes)):
         best = reached, sizes

@@ -53,7 +53,7 @@ class Problem(NamedTuple):
     text: str
 
 
-class Walk:
+class GraphWalk:
     """One pass over a model. `observed` fills in what inference cannot know.
 
     With `trust_declared`, the outputs of an op with no formula take the shapes that the file declares.

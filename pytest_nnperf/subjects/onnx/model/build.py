@@ -28,7 +28,7 @@ from onnx import (
 from ....core.errors import NnperfError
 from ....core.garbage import collector_paused
 from . import dtypes
-from .graph import ABSENT, STANDARD, Graph, Model, Node, Place, Source, Stored
+from .graph import ABSENT, STANDARD, FileRegion, Graph, Model, Node, StoredTensor, TensorSource
 from .roles import WITH_SUBGRAPHS
 from .skim import DEFERRED, MAX_NESTING
 
@@ -42,7 +42,7 @@ class MissingWeightsError(NnperfError):
     """External data is absent. Counting can go on without it; running cannot."""
 
 
-def _locate_external(tensor: TensorProto, folder: Path | None) -> Place:
+def _locate_external(tensor: TensorProto, folder: Path | None) -> FileRegion:
     entry = {item.key: item.value for item in tensor.external_data}
     location = entry.get("location", "")
     if folder is None:
@@ -65,10 +65,10 @@ def _locate_external(tensor: TensorProto, folder: Path | None) -> Place:
         raise MissingWeightsError(f"The external data {location!r} is a Git LFS pointer. Run `git lfs pull`.")
     if end - offset < dtypes.byte_size(tensor.data_type, tensor.dims):
         raise MissingWeightsError(f"The external data {location!r} is truncated. Download or export it again.")
-    return Place(folder / location, offset)
+    return FileRegion(folder / location, offset)
 
 
-def _external(tensor: TensorProto, folder: Path | None) -> Source:
+def _external(tensor: TensorProto, folder: Path | None) -> TensorSource:
     def load() -> TensorProto:
         place = _locate_external(tensor, folder)
         with place.file.open("rb") as file:
@@ -76,7 +76,7 @@ def _external(tensor: TensorProto, folder: Path | None) -> Source:
             data = file.read(dtypes.byte_size(tensor.data_type, tensor.dims))
         return TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
 
-    return Source(load, partial(_locate_external, tensor, folder), is_external=True)
+    return TensorSource(load, partial(_locate_external, tensor, folder), is_external=True)
 
 
 def _opsets(imports: Sequence[OperatorSetIdProto]) -> dict[str, int]:
@@ -95,14 +95,14 @@ class _Context:
 
 
 class _Builder:
-    def __init__(self, proto: ModelProto, name: str, sources: Sequence[Source], folder: Path | None) -> None:
+    def __init__(self, proto: ModelProto, name: str, sources: Sequence[TensorSource], folder: Path | None) -> None:
         self.name, self.sources, self.folder = name, sources, folder
         self.opsets = _opsets(proto.opset_import)
         self.functions = {(each.domain, each.name, each.overload): each for each in proto.functions}
         self.names = [""]
-        self.stored: dict[int, Stored] = {}
+        self.stored: dict[int, StoredTensor] = {}
         self.declared: dict[int, TypeProto] = {}
-        self.literals: dict[tuple[object, ...], Stored] = {}
+        self.literals: dict[tuple[object, ...], StoredTensor] = {}
         self.count = 0
 
     def invalid(self, problem: str) -> NnperfError:
@@ -115,7 +115,7 @@ class _Builder:
         self.names.append(name)
         return number
 
-    def tensor(self, proto: TensorProto) -> Stored:
+    def tensor(self, proto: TensorProto) -> StoredTensor:
         shape = tuple(proto.dims[:])
         if min(shape, default=0) < 0 or not dtypes.BITS.get(proto.data_type):
             raise self.invalid(f"the tensor {proto.name!r} has a negative size or an unknown type")
@@ -124,12 +124,12 @@ class _Builder:
             index = entries[-1].value
             if not index.isdecimal() or int(index) >= len(self.sources):
                 raise self.invalid(f"the tensor {proto.name!r} has no data")
-            return Stored(proto.data_type, shape, self.sources[int(index)])
+            return StoredTensor(proto.data_type, shape, self.sources[int(index)])
         if proto.data_location == _EXTERNAL:
-            return Stored(proto.data_type, shape, _external(proto, self.folder))
-        return Stored(proto.data_type, shape, Source(lambda: proto))
+            return StoredTensor(proto.data_type, shape, _external(proto, self.folder))
+        return StoredTensor(proto.data_type, shape, TensorSource(lambda: proto))
 
-    def sparse(self, proto: SparseTensorProto) -> Stored:
+    def sparse(self, proto: SparseTensorProto) -> StoredTensor:
         values, indices, shape = self.tensor(proto.values), self.tensor(proto.indices), tuple(proto.dims)
 
         def densify() -> TensorProto:
@@ -137,9 +137,9 @@ class _Builder:
             dense[tuple(where.T) if where.ndim == 2 else np.unravel_index(where, shape)] = values.array()
             return numpy_helper.from_array(dense)
 
-        return Stored(values.dtype, shape, Source(densify), values.size)
+        return StoredTensor(values.dtype, shape, TensorSource(densify), values.size)
 
-    def constant(self, attribute: AttributeProto) -> Stored:
+    def constant(self, attribute: AttributeProto) -> StoredTensor:
         if attribute.name == "value":
             return self.tensor(attribute.t)
         if attribute.name == "sparse_value":
@@ -207,7 +207,7 @@ class _Builder:
             nodes.append(Node(name, op_type, domain, opset, inputs, outputs, attributes, graphs, origin, reads))
         return nodes
 
-    def literal(self, attribute: AttributeProto, context: _Context) -> Stored:
+    def literal(self, attribute: AttributeProto, context: _Context) -> StoredTensor:
         """A Constant in a function is stored once, however often the function is called."""
         if context.caller is None:
             return self.constant(attribute)
@@ -290,7 +290,7 @@ def _sorted(protos: Sequence[NodeProto]) -> list[tuple[int, NodeProto]]:
 
 
 @collector_paused()
-def build(proto: ModelProto, name: str, sources: Sequence[Source] = (), folder: Path | None = None) -> Model:
+def build(proto: ModelProto, name: str, sources: Sequence[TensorSource] = (), folder: Path | None = None) -> Model:
     """`sources` serve the placeholders left by skimming; `folder` holds any external data."""
     builder = _Builder(proto, name, sources, folder)
     if not builder.opsets:

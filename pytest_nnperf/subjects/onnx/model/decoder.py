@@ -14,7 +14,7 @@ Axis = int | str
 """A size, or its key in `dims`."""
 _PACKED_BITS = 4
 """Such a cache holds two values in each element."""
-_MOST_COPIES = 4
+_MAX_COPIES = 4
 _CACHE_RANK = 3
 """At least: the batch, the length and a width."""
 
@@ -58,7 +58,7 @@ def length_axis(axes: list[Axis]) -> int | None:
 def attention_of(model: Model, past: str) -> Node | None:
     """The fused op that reads a cache tensor, as it is or after a few ops that copy it."""
     tensors = [next(each for each in model.graph.inputs if model.names[each] == past)]
-    for _ in range(_MOST_COPIES + 1):
+    for _ in range(_MAX_COPIES + 1):
         readers = [node for tensor in tensors for node, _ in roles.uses(model, tensor) if node.op_type != "Shape"]
         if found := next((node for node in readers if "num_heads" in node.attributes), None):
             return found

@@ -9,10 +9,10 @@ from onnx import TensorProto
 
 from . import dtypes, roles
 from .emit import emit
-from .graph import Model, Stored
+from .graph import Model, StoredTensor
 from .weights import find_weights
 
-_MOST_STEERING_VALUES = 4096
+_MAX_STEERING_VALUES = 4096
 
 
 def graph_digest(model: Model) -> str:
@@ -20,10 +20,10 @@ def graph_digest(model: Model) -> str:
     shaping = roles.shaping_tensors(model)
     weights = find_weights(model, shaping)
 
-    def fill(number: int, stored: Stored, target: TensorProto) -> None:
+    def fill(number: int, stored: StoredTensor, target: TensorProto) -> None:
         target.dims.extend(stored.shape)
         target.data_type = stored.dtype
-        if number in weights or stored.size > _MOST_STEERING_VALUES or stored.dtype == dtypes.STRING:
+        if number in weights or stored.size > _MAX_STEERING_VALUES or stored.dtype == dtypes.STRING:
             return
         if number in shaping or any(node.op_type == "Pow" for node, _ in model.consumers.get(number, ())):
             target.raw_data = stored.array().tobytes()
@@ -35,7 +35,7 @@ def _content(array: dtypes.Array) -> bytes:
     return repr(array.tolist()).encode() if array.dtype.kind in "OUS" else array.tobytes()
 
 
-def tensors_digest(tensors: Iterable[Stored]) -> str:
+def tensors_digest(tensors: Iterable[StoredTensor]) -> str:
     digest = hashlib.sha256()
     for stored in tensors:
         is_as_numpy_holds_it = stored.dtype != dtypes.STRING and dtypes.BITS[stored.dtype] % 8 == 0

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from . import dtypes
-from .graph import STANDARD, Graph, Model, Node, Stored
+from .graph import STANDARD, Graph, Model, Node, StoredTensor
 from .roles import RANDOM
 
 NODE_TAG = re.compile(r"<n(\d+)>")
@@ -20,7 +20,7 @@ TENSOR_TAG = re.compile(r"<t(\d+)>")
 VISIT_TAG = re.compile(r"<v(\d+):(\w+)>")
 ARGUMENT_TAG = re.compile(r"<a(\d+):(\d+)>")
 
-Fill = Callable[[int, Stored, TensorProto], None]
+Fill = Callable[[int, StoredTensor, TensorProto], None]
 """Writes the data of a stored tensor, given by number, into an empty message."""
 
 
@@ -110,7 +110,7 @@ def emit(model: Model, fill: Fill, *, seeded: bool = False, observing: bool = Fa
 _ZERO = helper.make_tensor("", dtypes.FLOAT, [1], [0.0])
 
 
-def copy_values(stored: Stored, target: TensorProto) -> None:
+def copy_values(stored: StoredTensor, target: TensorProto) -> None:
     target.CopyFrom(stored.load())
     target.ClearField("doc_string")
     target.ClearField("metadata_props")

@@ -28,7 +28,7 @@ from ....core.errors import NnperfError
 from ....core.files import write_atomically
 
 _REVISION = 1
-_MOST_BYTES = 2 << 30
+_MAX_BYTES = 2 << 30
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _ASKS_IF_EXPORTING = re.compile(rb"\bis_(in_onnx_export|exporting|compiling|tracing)\b")
@@ -143,5 +143,5 @@ def store(folder: Path, key: str | None, proto: onnx.ModelProto) -> None:
             total = 0
             for entry in sorted(folder.glob("*.export"), key=lambda path: -path.stat().st_mtime):
                 total += entry.stat().st_size
-                if total > _MOST_BYTES:
+                if total > _MAX_BYTES:
                     entry.unlink()

@@ -27,17 +27,17 @@ _FACTOR = re.compile(r"(^|_)(speed|temperature|penalty|length_scale)(:0)?$")
 _CACHE_RANK = 4  # Batch, heads, length and head size.
 
 
-class _Gather(IntEnum):
+class _GatherInputs(IntEnum):
     DATA = 0
 
 
-class _Embed(IntEnum):
+class _EmbedInputs(IntEnum):
     INPUT_IDS = 0
     WORD_EMBEDDING = 2
     SEGMENT_EMBEDDING = 4
 
 
-class _Recurrent(IntEnum):
+class _RecurrentInputs(IntEnum):
     SEQUENCE_LENS = 4
 
 
@@ -132,9 +132,11 @@ def _table_rows(model: Model, node: Node, slot: int) -> int:
     if not embedding and node.op_type not in ("Gather", "GatherBlockQuantized"):
         return 0
     if embedding:
-        table = node.inputs[_Embed.WORD_EMBEDDING if slot == _Embed.INPUT_IDS else _Embed.SEGMENT_EMBEDDING]
+        table = node.inputs[
+            _EmbedInputs.WORD_EMBEDDING if slot == _EmbedInputs.INPUT_IDS else _EmbedInputs.SEGMENT_EMBEDDING
+        ]
     else:
-        table = node.inputs[_Gather.DATA]
+        table = node.inputs[_GatherInputs.DATA]
     stored = roles.stored_behind(model, table, {"Cast", "Identity"})
     shape = () if stored is None else model.stored[stored].shape
     axis: int = node.attr("axis", node.attr("gather_axis", 0))
@@ -147,7 +149,7 @@ def _past_length(types: Mapping[str, tuple[int, Shape]]) -> int:
 
 def _time_axis(node: Node, slot: int) -> int | None:
     """Of its first input, if the node takes that axis's lengths in this position."""
-    if node.op_type in ("LSTM", "GRU", "RNN") and slot == _Recurrent.SEQUENCE_LENS:
+    if node.op_type in ("LSTM", "GRU", "RNN") and slot == _RecurrentInputs.SEQUENCE_LENS:
         return int(node.attr("layout", 0))
     return int(node.attr("time_axis", 0)) if (node.op_type, slot) == ("ReverseSequence", 1) else None
 

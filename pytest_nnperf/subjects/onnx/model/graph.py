@@ -24,29 +24,29 @@ ML = "ai.onnx.ml"
 _CHUNK_BYTES = 1 << 20
 
 
-class Place(NamedTuple):
+class FileRegion(NamedTuple):
     """Where a tensor's raw bytes lie."""
 
     file: Path
     offset: int
 
 
-class Source(NamedTuple):
+class TensorSource(NamedTuple):
     """How to get a tensor's values: as a message and, for a large one, in ways that need no copy of the whole."""
 
     load: Callable[[], TensorProto]
-    locate: Callable[[], Place] | None = None
+    locate: Callable[[], FileRegion] | None = None
     stream: Callable[[], Iterator[bytes]] | None = None
     is_external: bool = False
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class StoredTensor:
     """A tensor that the model holds. Its values are read only on request."""
 
     dtype: int
     shape: Shape
-    source: Source
+    source: TensorSource
     stored_elements: int | None = None
     """Set for a sparse tensor, which loads as a dense one."""
 
@@ -147,7 +147,7 @@ class Model:
     opsets: dict[str, int]
     names: list[str]
     """Each tensor's name in the file, by number."""
-    stored: dict[int, Stored]
+    stored: dict[int, StoredTensor]
     declared: dict[int, TypeProto]
     """Types as the file states them. Their shapes may be stale."""
     file: Path | None = None

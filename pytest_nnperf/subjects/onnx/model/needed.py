@@ -11,7 +11,7 @@ import numpy as np
 from onnx import numpy_helper
 
 from . import dtypes, roles
-from .graph import Model, Node, Source, Stored
+from .graph import Model, Node, StoredTensor, TensorSource
 from .weights import Weight
 
 _KEPT_BYTES = 4 << 20
@@ -21,7 +21,7 @@ _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _TAKE_ANY_VALUES = ("Pow", "CastLike")
 """Their setting may be a learned tensor, and a drawn one does as well."""
 _SELECTING = (("Compress", 1), ("NonZero", 0))
-_MOST_AXES = 8
+_MAX_AXES = 8
 # Exporters sometimes give these the shape [1], and the runtime fuses an activation only if they are exact.
 _WELL_KNOWN = np.array([0, 1, 2, 3, 6, 0.5, 1 / 6, 2**0.5, 0.5**0.5, 0.044715, (2 / math.pi) ** 0.5, 1.702])
 
@@ -35,13 +35,13 @@ def is_needed(model: Model, tensor: int, weight: Weight | None, shaping: Set[int
         return _is_needed_scalar(stored, weight) or (stored.size == 1 and _is_threshold(model, tensor, shaping))
     if stored.dtype == dtypes.STRING:
         return stored.size == 1 and tensor in shaping
-    if stored.size == 1 or (stored.dtype not in dtypes.FLOATS and stored.size <= _MOST_AXES):
+    if stored.size == 1 or (stored.dtype not in dtypes.FLOATS and stored.size <= _MAX_AXES):
         return True
     only_shapes = tensor in shaping and all(data.isdisjoint(node.outputs) for node, _ in roles.uses(model, tensor))
     return (only_shapes or _only_steers(model, tensor)) and _packs_small(stored)
 
 
-def _is_needed_scalar(stored: Stored, weight: Weight) -> bool:
+def _is_needed_scalar(stored: StoredTensor, weight: Weight) -> bool:
     """A scale or a zero point that serves a whole tensor, or a well-known number."""
     if stored.size != 1:
         return False
@@ -88,17 +88,19 @@ def _decides_a_selection(model: Model, tensor: int, data: Set[int]) -> bool:
     return False
 
 
-def without_pattern(model: Model, tensor: int, data: Set[int]) -> Stored:
+def without_pattern(model: Model, tensor: int, data: Set[int]) -> StoredTensor:
     """A mask that decides a shape needs only to select as many, so an irregular one is shuffled, as zeros and ones."""
     stored = model.stored[tensor]
-    is_short = stored.size <= (1 if stored.dtype in dtypes.FLOATS else _MOST_AXES)
+    is_short = stored.size <= (1 if stored.dtype in dtypes.FLOATS else _MAX_AXES)
     if is_short or not _decides_a_selection(model, tensor, data) or _is_regular(stored):
         return stored
     mask = np.random.default_rng(0).permutation(np.sort(stored.array().ravel() != 0)).reshape(stored.shape)
-    return replace(stored, source=Source(lambda: numpy_helper.from_array(mask.astype(dtypes.to_numpy(stored.dtype)))))
+    return replace(
+        stored, source=TensorSource(lambda: numpy_helper.from_array(mask.astype(dtypes.to_numpy(stored.dtype))))
+    )
 
 
-def _is_regular(stored: Stored) -> bool:
+def _is_regular(stored: StoredTensor) -> bool:
     """Whether its steps from one value to the next take less than half a bit each, as a range's or a triangle's do."""
     if stored.nbytes > _KEPT_BYTES:
         return False
@@ -114,7 +116,7 @@ def _is_regular(stored: Stored) -> bool:
     return len(np.unique(steps)) <= _FEW and len(zlib.compress(codes.tobytes())) <= _FEW + stored.size // _FEW
 
 
-def _packs_small(stored: Stored) -> bool:
+def _packs_small(stored: StoredTensor) -> bool:
     if stored.nbytes <= _KEPT_PACKED_BYTES:
         return True
     return stored.nbytes <= _KEPT_BYTES and len(zlib.compress(stored.array().tobytes(), 1)) <= _KEPT_PACKED_BYTES

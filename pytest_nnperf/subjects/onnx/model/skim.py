@@ -16,7 +16,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, StringString
 
 from ....core.errors import NnperfError
 from . import dtypes
-from .graph import Place, Source
+from .graph import FileRegion, TensorSource
 
 DEFERRED = "nnperf.deferred"
 MAX_NESTING = 64
@@ -59,14 +59,14 @@ def encode_varint(value: int) -> bytes:
     return bytes(out) + bytes([value])
 
 
-def _placeholder(sources: list[Source], source: Source) -> TensorProto:
+def _placeholder(sources: list[TensorSource], source: TensorSource) -> TensorProto:
     sources.append(source)
     return TensorProto(external_data=[StringStringEntryProto(key=DEFERRED, value=str(len(sources) - 1))])
 
 
-def skim_file(reopen: Callable[[], BinaryIO], path: Path | None = None) -> tuple[ModelProto, list[Source]]:
+def skim_file(reopen: Callable[[], BinaryIO], path: Path | None = None) -> tuple[ModelProto, list[TensorSource]]:
     """Raises DecodeError if the content is not a protobuf message."""
-    sources: list[Source] = []
+    sources: list[TensorSource] = []
 
     def load(start: int, end: int) -> TensorProto:
         try:
@@ -116,17 +116,17 @@ def skim_file(reopen: Callable[[], BinaryIO], path: Path | None = None) -> tuple
             header = TensorProto.FromString(b"".join(parts))
             locate = None
             if path and raw_data and len(raw_data) == dtypes.byte_size(header.data_type, header.dims):
-                locate = partial(Place, path, raw_data.start)
-            parts.append(_placeholder(sources, Source(partial(load, start, end), locate)).SerializeToString())
+                locate = partial(FileRegion, path, raw_data.start)
+            parts.append(_placeholder(sources, TensorSource(partial(load, start, end), locate)).SerializeToString())
         return b"".join(parts)
 
     with reopen() as file:
         return ModelProto.FromString(skim(0, file.seek(0, 2), "model", 0)), sources
 
 
-def skim_proto(model: ModelProto) -> tuple[ModelProto, list[Source]]:
+def skim_proto(model: ModelProto) -> tuple[ModelProto, list[TensorSource]]:
     """The same for a model in memory, which may be too large to serialise."""
-    sources: list[Source] = []
+    sources: list[TensorSource] = []
 
     def holds_tensors(item: Any) -> bool:
         if isinstance(item, NodeProto):
@@ -139,7 +139,7 @@ def skim_proto(model: ModelProto) -> tuple[ModelProto, list[Source]]:
 
     def copy(source: Any, target: Any) -> None:
         if isinstance(source, TensorProto):
-            target.CopyFrom(_placeholder(sources, Source(lambda: source)))
+            target.CopyFrom(_placeholder(sources, TensorSource(lambda: source)))
             target.MergeFrom(TensorProto(name=source.name, dims=source.dims, data_type=source.data_type))
             return
         for descriptor, value in source.ListFields():

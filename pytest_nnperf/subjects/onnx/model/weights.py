@@ -10,7 +10,7 @@ from onnx import AttributeProto
 
 from ....core.errors import NnperfError
 from . import dtypes, roles
-from .graph import STANDARD, Model, Node, Source, Stored
+from .graph import STANDARD, Model, Node, StoredTensor, TensorSource
 
 _LEARNED_ATTRIBUTES = (
     "coefficients", "intercepts", "support_vectors", "rho", "offset", "scale", "imputed_value_floats",
@@ -35,7 +35,7 @@ def find_weights(model: Model, shaping: Set[int]) -> dict[int, Weight]:
     """The weights by tensor number. `shaping` comes from `roles.shaping_tensors`."""
     data = roles.input_dependent(model)
     found: dict[int, Weight] = {}
-    seen: set[Stored] = set()
+    seen: set[StoredTensor] = set()
     for tensor, stored in (*model.stored.items(), *_filled_weights(model)):
         weight = _classify(model, tensor, stored, shaping, data)
         if weight:
@@ -44,7 +44,7 @@ def find_weights(model: Model, shaping: Set[int]) -> dict[int, Weight]:
     return found
 
 
-def is_integer_table(model: Model, tensor: int, stored: Stored, data: Set[int]) -> bool:
+def is_integer_table(model: Model, tensor: int, stored: StoredTensor, data: Set[int]) -> bool:
     """Whether wide integers or booleans are looked up by the model's inputs, as the rows of an embedding are."""
     if stored.dtype not in _TABLE_TYPES or stored.size <= _FEW_ENTRIES:
         return False
@@ -54,7 +54,7 @@ def is_integer_table(model: Model, tensor: int, stored: Stored, data: Set[int]) 
     )
 
 
-def _classify(model: Model, tensor: int, stored: Stored, shaping: Set[int], data: Set[int]) -> Weight | None:
+def _classify(model: Model, tensor: int, stored: StoredTensor, shaping: Set[int], data: Set[int]) -> Weight | None:
     if is_integer_table(model, tensor, stored, data):
         return Weight(stored.size, stored.nbytes)
     if stored.dtype in (dtypes.INT64, dtypes.BOOL, dtypes.STRING) and (tensor in shaping or len(stored.shape) < 2):
@@ -90,7 +90,7 @@ def _takes_scale(model: Model, node: Node, slot: int) -> bool:
     return slot in roles.SCALES.get(node.op_type, ())
 
 
-def _packed_elements(node: Node, slot: int, stored: Stored) -> int | None:
+def _packed_elements(node: Node, slot: int, stored: StoredTensor) -> int | None:
     """The logical size of a weight that holds several values in each byte."""
     if node.op_type in ("MatMulNBits", "MatMulBnb4", "MatMulPacked") and slot == 1:
         return int(node.attr("K", 0) * node.attr("N", 0))
@@ -107,7 +107,7 @@ def _packed_elements(node: Node, slot: int, stored: Stored) -> int | None:
     return None
 
 
-def _filled_weights(model: Model) -> Iterator[tuple[int, Stored]]:
+def _filled_weights(model: Model) -> Iterator[tuple[int, StoredTensor]]:
     """Weights that a ConstantOfShape makes from a stored shape."""
     for node in model.nodes:
         if node.op_type != "ConstantOfShape" or not node.inputs or node.inputs[0] not in model.stored:
@@ -120,7 +120,7 @@ def _filled_weights(model: Model) -> Iterator[tuple[int, Stored]]:
                 shape = tuple(map(int, model.stored[node.inputs[0]].array().ravel()))
             except NnperfError:
                 continue
-            yield node.outputs[0], Stored(dtype, shape, Source(model.stored[node.inputs[0]].load))
+            yield node.outputs[0], StoredTensor(dtype, shape, TensorSource(model.stored[node.inputs[0]].load))
 
 
 def _scales_layer(model: Model, node: Node, depth: int = 2) -> bool:

@@ -12,7 +12,7 @@ from onnx import TensorProto
 
 from . import dtypes
 from .emit import copy_values, emit, tensor_names
-from .graph import Model, Place, Stored
+from .graph import FileRegion, Model, StoredTensor
 from .skim import GRAPH_FIELD, INITIALIZER_FIELD, RAW_DATA_FIELD, encode_varint
 
 _INLINE_LIMIT_BYTES = (1 << 31) - (1 << 26)
@@ -30,23 +30,23 @@ def has_external_data(model: Model) -> bool:
     return any(each.source.is_external for each in stored) or sum(each.nbytes for each in stored) >= _INLINE_LIMIT_BYTES
 
 
-def _is_large(stored: Stored) -> bool:
+def _is_large(stored: StoredTensor) -> bool:
     return stored.nbytes >= _LARGE_BYTES and stored.dtype != dtypes.STRING
 
 
-def places_of(model: Model) -> dict[int, Place]:
+def places_of(model: Model) -> dict[int, FileRegion]:
     """Where each large weight lies that is in a file. Raises MissingWeightsError if any external data is absent."""
     found = {number: stored.source.locate() for number, stored in model.stored.items() if stored.source.locate}
     return {number: place for number, place in found.items() if _is_large(model.stored[number])}
 
 
-def _refer(stored: Stored, target: TensorProto, location: str, offset: int) -> None:
+def _refer(stored: StoredTensor, target: TensorProto, location: str, offset: int) -> None:
     target.MergeFrom(TensorProto(dims=stored.shape, data_type=stored.dtype, data_location=TensorProto.EXTERNAL))
     for key, value in {"location": location, "offset": offset, "length": stored.nbytes}.items():
         target.external_data.add(key=key, value=str(value))
 
 
-def _append_initializer(file: BinaryIO, name: str, stored: Stored) -> int:
+def _append_initializer(file: BinaryIO, name: str, stored: StoredTensor) -> int:
     """Protobuf merges messages that follow each other, so this writes a model that holds the one tensor.
 
     Returns the offset of its values.
@@ -66,14 +66,14 @@ def _append_initializer(file: BinaryIO, name: str, stored: Stored) -> int:
 
 
 def write_linked(
-    model: Model, path: Path, places: Mapping[int, Place], folder: Path, *, observing: bool = False
-) -> dict[int, Place]:
+    model: Model, path: Path, places: Mapping[int, FileRegion], folder: Path, *, observing: bool = False
+) -> dict[int, FileRegion]:
     """Saves the model, which refers to the weights in `places` by their paths from `folder`, and holds the others.
 
     Returns where those that are large now lie.
     """
 
-    def fill(number: int, stored: Stored, target: TensorProto) -> None:
+    def fill(number: int, stored: StoredTensor, target: TensorProto) -> None:
         if number in places:
             file, offset = places[number]
             _refer(
@@ -89,11 +89,12 @@ def write_linked(
     with path.open("wb") as file:
         file.write(proto.SerializeToString())
         return {
-            each: Place(path, _append_initializer(file, names[each], model.stored[each])) for each in sorted(appended)
+            each: FileRegion(path, _append_initializer(file, names[each], model.stored[each]))
+            for each in sorted(appended)
         }
 
 
-def write_copy(model: Model, path: Path, *, external_data: bool, observing: bool = False) -> dict[int, Place]:
+def write_copy(model: Model, path: Path, *, external_data: bool, observing: bool = False) -> dict[int, FileRegion]:
     """Saves the model with its weights, inline or in a file beside it. Returns where the large ones now lie."""
     places, data_path = {}, path.with_suffix(".data")
     if external_data:
@@ -101,6 +102,6 @@ def write_copy(model: Model, path: Path, *, external_data: bool, observing: bool
             for number, stored in model.stored.items():
                 if _is_large(stored):
                     data.write(bytes(-data.tell() % _PAGE_BYTES))
-                    places[number] = Place(data_path, data.tell())
+                    places[number] = FileRegion(data_path, data.tell())
                     data.writelines(stored.chunks())
     return places | write_linked(model, path, places, path.parent, observing=observing)

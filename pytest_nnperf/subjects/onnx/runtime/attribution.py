@@ -14,7 +14,7 @@ from ....core.results import Op
 from ..model import roles
 from ..model.emit import NODE_TAG, TENSOR_TAG
 from ..model.graph import Model, Node
-from .trace import Event
+from .trace import KernelEvent
 
 GLUE, UNATTRIBUTED = -1, -2
 _ALWAYS_GLUE = ("Reorder", "Memcpy")
@@ -45,7 +45,7 @@ class Attribution:
             else:
                 self._nameless.setdefault((parents.get(kernel, ""), kernel.op_type), []).append(owner)
 
-    def owner(self, event: Event) -> int:
+    def owner(self, event: KernelEvent) -> int:
         """A node's number, GLUE or UNATTRIBUTED. Ask in the order of execution."""
         parent = event.parent.name if event.parent else ""
         if (parent, event.name) not in self._owners:

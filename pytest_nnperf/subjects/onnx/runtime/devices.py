@@ -22,7 +22,7 @@ from ...lock import accelerator_lock
 from ..model import dtypes
 from . import nvidia, providers
 from .providers import CPU, ENGINE_CACHE, PROVIDERS, Provider
-from .session import Session, Spec, plugin_devices
+from .session import Session, SessionSpec, plugin_devices
 
 _ALIASES = {"dml": "directml", "trt": "tensorrt"}
 _PROBE_SHAPE = (1, 4, 4, 4)
@@ -33,7 +33,7 @@ _SOFTWARE_VENDORS = (0, 0x1414, 0x1AE0, 0x10005)  # None, Microsoft's WARP, Swif
 
 
 @dataclass(frozen=True)
-class Device:
+class OnnxDevice:
     provider: Provider
     index: int = 0
     plugin_library: str | None = None
@@ -56,7 +56,7 @@ class Device:
     def saves_graph(self) -> bool:
         return self.provider.saves_graph and not self.compiles
 
-    def spec(self, model: Path, engines: Path, settings: Settings, **extra: Any) -> Spec:
+    def spec(self, model: Path, engines: Path, settings: Settings, **extra: Any) -> SessionSpec:
         """Each model has its own folder of `engines`: providers key them by names, which two models may share."""
         provider = self.provider
         options = {key: str(engines) if value == ENGINE_CACHE else value for key, value in provider.options.items()}
@@ -80,7 +80,7 @@ class Device:
             "libraries": list(settings.custom_op_libraries),
             "preloads_cuda": self._is_nvidias,
         }
-        return Spec(str(model), **fields | extra)
+        return SessionSpec(str(model), **fields | extra)
 
     @property
     def _is_nvidias(self) -> bool:
@@ -110,14 +110,14 @@ def _known_providers() -> list[Provider]:
     return [*PROVIDERS, *(Provider(short[name], name, "its package", waits_by_reading=True) for name in others)]
 
 
-def _device(provider: Provider, index: int = 0) -> Device:
+def _device(provider: Provider, index: int = 0) -> OnnxDevice:
     library = providers.plugin_libraries().get(provider.full_name)
     compiled_in = provider in PROVIDERS or provider.full_name in providers.import_onnxruntime().get_all_providers()
-    return Device(provider, index, library or (None if compiled_in else ""))
+    return OnnxDevice(provider, index, library or (None if compiled_in else ""))
 
 
 @cache
-def problem(device: Device) -> str | None:
+def problem(device: OnnxDevice) -> str | None:
     """Why the device cannot be used, or None if a small model ran on it."""
     ort, provider = providers.import_onnxruntime(), device.provider
     if device.index and device.plugin_library is None and not provider.index_option:
@@ -169,7 +169,7 @@ def _standard_error_to(path: Path) -> Iterator[None]:
         os.close(before)
 
 
-def _skipped_by_auto(device: Device) -> str | None:
+def _skipped_by_auto(device: OnnxDevice) -> str | None:
     if not device.provider.automatic:
         return "used only by name"
     if device.provider.name == "webgpu":
@@ -192,7 +192,7 @@ def _why_the_cpu() -> str:
 
 
 @cache
-def choose(name: str) -> Device:
+def choose(name: str) -> OnnxDevice:
     """The device for a `device` setting. It never stands in one device for another."""
     wanted, _, index = name.strip().partition(":")
     if wanted.lower() == "auto" and not index:
@@ -200,7 +200,7 @@ def choose(name: str) -> Device:
             raise NnperfError(f"{clash}\nOr set device='cpu' to time on the CPU.")
         automatic = (_device(provider) for provider in PROVIDERS if provider.automatic)
         found = next((each for each in automatic if not _skipped_by_auto(each) and not problem(each)), None)
-        return found or Device(CPU, caveat=_why_the_cpu())
+        return found or OnnxDevice(CPU, caveat=_why_the_cpu())
     known = {key.lower(): provider for provider in _known_providers() for key in (provider.name, provider.full_name)}
     provider = known.get(_ALIASES.get(wanted.lower(), wanted.lower()))
     if provider is None or (index and not index.isdecimal()):
@@ -212,7 +212,7 @@ def choose(name: str) -> Device:
     return device
 
 
-def survey() -> list[tuple[Device, bool, str]]:
+def survey() -> list[tuple[OnnxDevice, bool, str]]:
     """Each device, whether it works, and a remark."""
     rows = []
     for device in map(_device, _known_providers()):

@@ -20,7 +20,7 @@ from ....core import scratch
 from ....core.errors import NnperfError
 from ..model import digests, dtypes, write
 from ..model.build import MissingWeightsError
-from ..model.graph import Model, Place
+from ..model.graph import FileRegion, Model
 from ..model.inputs import Feeds
 from .providers import import_onnxruntime
 
@@ -65,7 +65,7 @@ class Files:
         self._wants_external_data = external_data
         self._written: dict[tuple[Form, bool], ModelFile] = {}
         self._inputs: weakref.WeakKeyDictionary[Feeds, Path] = weakref.WeakKeyDictionary()
-        self._copied: dict[int, Place] = {}
+        self._copied: dict[int, FileRegion] = {}
         self._whole: Files | None = None
         self._lock = threading.RLock()  # Both sides of a round open at once, and may be one model.
         self._numbers = itertools.count()
@@ -105,7 +105,7 @@ class Files:
             ) from None
 
     @cached_property
-    def _places(self) -> dict[int, Place]:
+    def _places(self) -> dict[int, FileRegion]:
         """Where the large weights lie in the user's files. Raises MissingWeightsError."""
         return write.places_of(self.model)
 
@@ -142,7 +142,7 @@ class Files:
         self._copied = write.write_copy(self.model, path, external_data=self.external_data, observing=observing)
         return ModelFile(path)
 
-    def _linkable(self) -> dict[int, Place]:
+    def _linkable(self) -> dict[int, FileRegion]:
         """A model in memory, or a twin, has its weights written once."""
         if not self._places:
             self.get(Form.COPY, Purpose.TIMING)

@@ -9,7 +9,7 @@ from ....core.settings import Settings
 from ...base import Failure
 from ..model import emit
 from ..model.graph import Model
-from .devices import Device
+from .devices import OnnxDevice
 from .providers import import_onnxruntime
 from .session import FELL_BACK
 
@@ -24,7 +24,9 @@ _UNKNOWN_OP = re.compile("not a registered function/op")
 _NO_MEMORY = re.compile("bad_alloc|bad allocation|Failed to allocate memory|out of memory|Unable to allocate")
 
 
-def explain(model: Model, device: Device, settings: Settings, python: str | None, failure: Failure, text: str) -> str:
+def explain(
+    model: Model, device: OnnxDevice, settings: Settings, python: str | None, failure: Failure, text: str
+) -> str:
     """`python` is the interpreter that ran the model, if that was not ours."""
     cause = brief(emit.untag(model, _NOISE.sub("", text)))
     if _NO_MEMORY.search(text):

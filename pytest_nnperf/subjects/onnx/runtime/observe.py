@@ -8,13 +8,13 @@ from ....core.results import Shape
 from ..counting.observed import Execution, Observed
 from ..model import dtypes
 from ..model.emit import ARGUMENT_TAG, NODE_TAG, VISIT_TAG
-from .trace import Run
+from .trace import TracedRun
 
 _TYPES = {name: code for code, name in dtypes.NAMES.items()} | {"float": dtypes.FLOAT}
 _TYPES["double"] = _TYPES["float64"]
 
 
-def observations(run: Run) -> Observed:
+def observations(run: TracedRun) -> Observed:
     observed: Observed = {}
     for event in run.events:
         if visit := VISIT_TAG.fullmatch(event.name):

@@ -17,9 +17,9 @@ from ..model.graph import Model
 from ..model.load import read_file
 from . import trace
 from .attribution import UNATTRIBUTED, Attribution
-from .devices import Device, short_name
+from .devices import OnnxDevice, short_name
 from .session import OPTIMIZED_FILE
-from .trace import Event, Run
+from .trace import KernelEvent, TracedRun
 
 _TIMES = ("time_s", "cpu_time_s", "accelerator_time_s", "mean_time_s", "first_time_s")
 
@@ -43,11 +43,11 @@ def _read_optimized(path: Path) -> Model | None:
         return None
 
 
-def _device(event: Event) -> str:
+def _device(event: KernelEvent) -> str:
     return short_name(event.args.get("provider", ""))
 
 
-def with_op_times(model: Model, device: Device, counts: Result, trace_file: Path) -> Result:
+def with_op_times(model: Model, device: OnnxDevice, counts: Result, trace_file: Path) -> Result:
     runs = trace.read(trace_file)
     if not runs:
         note = "No time per op: one run executes more ops than the runtime's profiler can record."
@@ -62,9 +62,9 @@ def with_op_times(model: Model, device: Device, counts: Result, trace_file: Path
     has_device_times = any(event.device_time is not None for run in runs for event in run.events)
     queued = device.provider.queues and not device.is_cpu
     rows, glue_rows = list(counts.ops), dict[tuple[str, int], int]()
-    kernels: dict[int, Event] = {}
+    kernels: dict[int, KernelEvent] = {}
 
-    def row_of(event: Event) -> int:
+    def row_of(event: KernelEvent) -> int:
         row = attribution.owner(event)
         if row < 0:
             if (event.op_type, row) not in glue_rows:
@@ -109,7 +109,7 @@ def with_op_times(model: Model, device: Device, counts: Result, trace_file: Path
     return replace(counts, ops=tuple(rows[: len(counts.ops)]), profile=summary, notes=(*counts.notes, *notes))
 
 
-def _spans(run: Run, rows: Sequence[int], has_device_times: bool) -> tuple[Span, ...]:
+def _spans(run: TracedRun, rows: Sequence[int], has_device_times: bool) -> tuple[Span, ...]:
     spans, backlog = [], 0.0
     for event, row in zip(run.events, rows, strict=True):
         host = float(max(event.duration - event.nested, 0))
@@ -132,7 +132,7 @@ def _by_row(spans: Sequence[Span]) -> dict[int, _Spent]:
     return totals
 
 
-def _timed(op: Op, kernel: Event, runs: Sequence[_Spent | None], skipped: int, unknown: bool) -> Op:
+def _timed(op: Op, kernel: KernelEvent, runs: Sequence[_Spent | None], skipped: int, unknown: bool) -> Op:
     """An op's time is its lower quartile over the runs, which noise moves far less than the mean."""
     warm = [run or _Spent() for run in runs[skipped:]]
     cpu_s = quantile((run.cpu_s for run in warm), 0.25)
@@ -153,7 +153,7 @@ def _timed(op: Op, kernel: Event, runs: Sequence[_Spent | None], skipped: int, u
     )
 
 
-def arena_peak(events: Sequence[Event]) -> int | None:
+def arena_peak(events: Sequence[KernelEvent]) -> int | None:
     """The most bytes in use in the runtime's arena, beyond what it held before the first op. From onnxruntime 1.28."""
     figures = [event.args for event in events if "mem_bytes_in_use" in event.args]
     if not figures:

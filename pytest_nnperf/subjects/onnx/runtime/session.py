@@ -30,7 +30,7 @@ _EXOTIC_NAMES = ("bfloat16", "float8", "float4", "int4", "int2")
 
 
 @dataclass(frozen=True)
-class Spec:
+class SessionSpec:
     """How to set up a session."""
 
     model: str
@@ -90,7 +90,7 @@ def plugin_devices(provider: str, library: str) -> list[Any]:
     return find()
 
 
-def _options(ort: Any, spec: Spec) -> Any:
+def _options(ort: Any, spec: SessionSpec) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = 4  # Failures arrive as exceptions.
     options.intra_op_num_threads = spec.threads
@@ -150,7 +150,7 @@ def is_finite(array: Any) -> bool:
 class Session:
     """`inputs` gives each input's array and ONNX element type."""
 
-    def __init__(self, spec: Spec, inputs: Mapping[str, tuple[Any, int]]) -> None:
+    def __init__(self, spec: SessionSpec, inputs: Mapping[str, tuple[Any, int]]) -> None:
         import onnxruntime as ort
 
         if spec.preloads_cuda and hasattr(ort, "preload_dlls"):
@@ -312,4 +312,4 @@ def open_runner(spec: dict[str, Any], inputs_file: str, types: dict[str, int]) -
         name: (array.astype(object) if kind == _STRING else array, kind)
         for (name, kind), array in zip(types.items(), arrays)  # noqa: B905  Another interpreter may be Python 3.9.
     }
-    return Session(Spec(**spec), inputs)
+    return Session(SessionSpec(**spec), inputs)

@@ -16,7 +16,7 @@ _SERIAL_NUMBERS = re.compile(r"(_[0-9]+)+$")
 
 
 @dataclass(slots=True, eq=False)
-class Event:
+class KernelEvent:
     """One execution of a kernel. Times are in microseconds."""
 
     name: str
@@ -24,7 +24,7 @@ class Event:
     duration: int
     thread: int
     args: dict[str, Any]
-    parent: Event | None = None
+    parent: KernelEvent | None = None
     nested: int = 0
     device_time: float | None = None
 
@@ -35,33 +35,35 @@ class Event:
 
 
 @dataclass
-class Run:
+class TracedRun:
     start: int
     duration: int
-    events: list[Event] = field(default_factory=list)
+    events: list[KernelEvent] = field(default_factory=list)
 
 
-def read(path: Path) -> list[Run]:
+def read(path: Path) -> list[TracedRun]:
     """The runs that are whole. The runtime stops recording, without an error, after a million events."""
     entries = json.loads(path.read_bytes(), strict=False)
     path.unlink()
     return parse(entries)
 
 
-def parse(entries: list[dict[str, Any]]) -> list[Run]:
-    runs = sorted((Run(e["ts"], e["dur"]) for e in entries if e["name"] == "model_run"), key=lambda run: run.start)
+def parse(entries: list[dict[str, Any]]) -> list[TracedRun]:
+    runs = sorted(
+        (TracedRun(e["ts"], e["dur"]) for e in entries if e["name"] == "model_run"), key=lambda run: run.start
+    )
     starts = [run.start for run in runs]
-    events: list[Event] = []
-    latest: dict[str, Event] = {}
+    events: list[KernelEvent] = []
+    latest: dict[str, KernelEvent] = {}
     for entry in entries:
         name, args = entry["name"], entry.get("args", {})
         if entry.get("cat") == "Node" and name.endswith(_SUFFIX):
-            latest[name] = Event(name.removesuffix(_SUFFIX), entry["ts"], entry["dur"], entry["tid"], args)
+            latest[name] = KernelEvent(name.removesuffix(_SUFFIX), entry["ts"], entry["dur"], entry["tid"], args)
             events.append(latest[name])
         elif entry.get("cat") == "Kernel" and (host := latest.get(args.get("parent_name", ""))):
             host.device_time = (host.device_time or 0) + entry["dur"]  # CUDA lists each after its host event.
     events.sort(key=lambda event: (event.start, -event.duration))
-    open_events: dict[int, list[Event]] = {}
+    open_events: dict[int, list[KernelEvent]] = {}
     for event in events:
         stack = open_events.setdefault(event.thread, [])
         while stack and event.start + event.duration > stack[-1].start + stack[-1].duration:
@@ -77,13 +79,13 @@ def parse(entries: list[dict[str, Any]]) -> list[Run]:
     return runs
 
 
-def _add_webgpu_times(entries: list[dict[str, Any]], runs: list[Run]) -> None:
+def _add_webgpu_times(entries: list[dict[str, Any]], runs: list[TracedRun]) -> None:
     """WebGPU's events have a clock of their own, so they are matched to host events by name and order."""
     durations: dict[str, list[float]] = {}
     for entry in entries:
         if entry.get("cat") == "Api" and "&" in entry["name"]:
             durations.setdefault(entry["name"].partition("&")[0], []).append(entry["dur"])
-    hosts: dict[str, list[Event]] = {}
+    hosts: dict[str, list[KernelEvent]] = {}
     for event in (event for run in runs for event in run.events if event.name in durations):
         hosts.setdefault(event.name, []).append(event)
     for name, events in hosts.items():

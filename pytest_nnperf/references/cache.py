@@ -16,7 +16,7 @@ from ..core.units import format_bytes
 from ..measure import system
 from ..subjects.base import Side
 from ..subjects.generation import phases
-from ..subjects.generation.pipeline import Request
+from ..subjects.generation.pipeline import GenerationCase
 from ..subjects.generation.subject import Phase
 from ..subjects.onnx.model.inputs import Feeds
 from ..subjects.onnx.runtime.files import Files
@@ -27,9 +27,9 @@ from .baseline.document import Baseline
 from .code.revisions import Revisions
 from .twin import OfGraphs
 
-_LEAST_LIMIT_BYTES = 4 << 30
+_MIN_LIMIT_BYTES = 4 << 30
 _LIMIT_FACTOR = 8
-_MOST_SHELVED_BYTES, _MOST_SHELVED = 1 << 30, 16
+_MAX_CACHED_BYTES, _MAX_CACHED_TWINS = 1 << 30, 16
 
 
 def _stored_bytes(graphs: Sequence[Files]) -> int:
@@ -41,15 +41,15 @@ def _close(graphs: Sequence[Files]) -> None:
         files.close()
 
 
-class Shelf:
+class ReferenceCache:
     """It holds the files of the twins used last, and the old revisions of calls, until it is closed."""
 
     def __init__(self) -> None:
         self._files: dict[tuple[bytes, bool], list[Files]] = {}
-        self._listed: dict[Path, list[store.Listed]] = {}
+        self._listed: dict[Path, list[store.BaselineHeader]] = {}
         self._revisions: Revisions | None = None
 
-    def baselines_in(self, folder: Path) -> list[store.Listed]:
+    def baselines_in(self, folder: Path) -> list[store.BaselineHeader]:
         """As they were when first asked for. Nothing is written before the run ends."""
         if folder not in self._listed:
             self._listed[folder] = list(store.scan(folder, set()))
@@ -89,7 +89,7 @@ class Shelf:
     def _make_room(self, wanted_bytes: int) -> None:
         def is_full() -> bool:
             held_bytes = sum(map(_stored_bytes, self._files.values()))
-            return len(self._files) >= _MOST_SHELVED or held_bytes + wanted_bytes > _MOST_SHELVED_BYTES
+            return len(self._files) >= _MAX_CACHED_TWINS or held_bytes + wanted_bytes > _MAX_CACHED_BYTES
 
         while self._files and is_full():
             _close(self._files.pop(next(iter(self._files))))
@@ -104,7 +104,7 @@ class Shelf:
 def _limit(beside: Side) -> int:
     """The most that a twin may make us allocate: far more than the model in hand needs."""
     assert isinstance(beside.subject, OfGraphs)
-    return max(_LEAST_LIMIT_BYTES, _LIMIT_FACTOR * (_stored_bytes(beside.subject.graphs) + beside.counts.memory_bytes))
+    return max(_MIN_LIMIT_BYTES, _LIMIT_FACTOR * (_stored_bytes(beside.subject.graphs) + beside.counts.memory_bytes))
 
 
 def check_ops(drawn: OfGraphs, baseline: Baseline) -> None:
@@ -134,7 +134,7 @@ def lone_twins(content: bytes, baseline: Baseline, today: Settings, name: str) -
 
     Raises ValueError.
     """
-    limit = max(_LEAST_LIMIT_BYTES, system.total_bytes() // 2)
+    limit = max(_MIN_LIMIT_BYTES, system.total_bytes() // 2)
     models = twin.load(content, limit, baseline.twin)
     graphs = tuple(Files(replace(model, name=name), bool(baseline.external_data)) for model in models)
     settings = today if baseline.committed is None else today.as_recorded(baseline.committed)
@@ -146,7 +146,7 @@ def lone_twins(content: bytes, baseline: Baseline, today: Settings, name: str) -
             lengths = phases.lengths_of(counts.inputs)
             subject = Phase(name, part.part, graphs, phases.settings_for(part.part, lengths, settings), Path())
             check_ops(subject, part)
-            found = Side(subject, Request(lengths, shapes), counts, part.part, phases.steps(part.part, lengths))
+            found = Side(subject, GenerationCase(lengths, shapes), counts, part.part, phases.steps(part.part, lengths))
         else:
             subject = OnnxSubject(graphs[0], settings, Path())
             check_ops(subject, part)

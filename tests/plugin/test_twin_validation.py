@@ -25,7 +25,7 @@ def is_twin(spec):
 
 
 @pytest.fixture
-def give_luck(clock, monkeypatch):
+def give_bias(clock, monkeypatch):
     """Takes, for each replay in turn, a function that gives a session its time. Real time plays no part."""
 
     def give(*draws):
@@ -49,22 +49,22 @@ def noisy(seed, twins=1.0):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_noise_refuses_nothing(project, give_luck, seed):
-    give_luck(noisy(seed))
+def test_noise_refuses_nothing(project, give_bias, seed):
+    give_bias(noisy(seed))
     project.record()
     assert recorded(project)["twin_sha256"]
 
 
 @pytest.mark.parametrize(("first", "second"), [(1.2, 1.0), (0.8, 1.0), (1.2, 0.8)])
-def test_a_difference_that_a_second_replay_does_not_repeat_refuses_nothing(project, give_luck, first, second):
-    give_luck(noisy(0, twins=first), noisy(1, twins=second))
+def test_a_difference_that_a_second_replay_does_not_repeat_refuses_nothing(project, give_bias, first, second):
+    give_bias(noisy(0, twins=first), noisy(1, twins=second))
     project.record()
     assert recorded(project)["twin_sha256"]
 
 
-def test_a_second_replay_need_only_agree_to_refuse_a_twin(project, give_luck):
+def test_a_second_replay_need_only_agree_to_refuse_a_twin(project, give_bias):
     too_wide_for_a_verdict = itertools.cycle([0.8, 1.5])
-    give_luck(noisy(0, twins=1.2), lambda spec: next(too_wide_for_a_verdict) if is_twin(spec) else 1)
+    give_bias(noisy(0, twins=1.2), lambda spec: next(too_wide_for_a_verdict) if is_twin(spec) else 1)
     assert "time changes by +" in project.record().words
     assert not recorded(project)["twin_sha256"]
 

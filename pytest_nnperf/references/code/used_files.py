@@ -24,7 +24,7 @@ WRITTEN = "written"
 """Stands for the digest of a file that the test itself writes."""
 _PROSE = (".md", ".rst")
 _SOURCES = (".py", ".toml", ".ini", ".cfg")
-_MOST_CALLS, _TIME_SHARE = 100, 1 / 20
+_MAX_CALLS, _TIME_SHARE = 100, 1 / 20
 """A call may read other files each time, as one that walks through shards does."""
 
 
@@ -49,7 +49,7 @@ def survey(side: Side, project: Project) -> Code:
 
     The worker tells what Python opened. Only the system can tell what native code and child processes did.
     """
-    subject = side.subject.apart()
+    subject = side.subject.in_subprocess()
     assert isinstance(subject, HostedCall)
     report = Path(subject.files.new_path())
     subject = replace(subject, report_file=str(report))
@@ -58,7 +58,7 @@ def survey(side: Side, project: Project) -> Code:
     with watch_reads([*folders, *caches]) as seen, start_worker(subject.program) as worker:
         runner = subject.open(side.case, worker)
         call_s = runner.run(2)[-1].wall_s
-        runner.run(min(calls_in(subject.settings.max_time * _TIME_SHARE, call_s), _MOST_CALLS))
+        runner.run(min(calls_in(subject.settings.max_time * _TIME_SHARE, call_s), _MAX_CALLS))
     told = json.loads(report.read_text())
     natively = (path for path in map(_source_of, seen.read) if told["has_children"] or not path.endswith(".py"))
     opened = {project.relative(path) for path in (*told["opened"], *natively) if owner_of(path) is not Owner.PLUGIN}
@@ -75,7 +75,7 @@ def survey(side: Side, project: Project) -> Code:
     )
 
 
-def is_held_by(code: Code, top: Path, files: Collection[str]) -> bool:
+def matches_recorded_files(code: Code, top: Path, files: Collection[str]) -> bool:
     """Whether a tree has the very files that the test used when it was recorded."""
     return code.is_complete and all(known in (WRITTEN, _digest(top, files, each)) for each, known in code.files.items())
 

@@ -16,7 +16,7 @@ from ..core.errors import NnperfError, suggest
 from ..core.files import relative_to
 from ..core.pytest_config import addopts, find_config_file
 from ..core.settings import Settings, project_settings
-from ..references.baseline.store import Listed
+from ..references.baseline.store import BaselineHeader
 from ..references.code.revisions import Revisions
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Place:
+class Workspace:
     root: Path
     config_file: Path | None
     settings: Settings
@@ -35,7 +35,7 @@ class Place:
     revisions: Revisions
 
     @classmethod
-    def around(cls, test: str | None, flags: Mapping[str, Sequence[str]]) -> Place:
+    def around(cls, test: str | None, flags: Mapping[str, Sequence[str]]) -> Workspace:
         """`test` is as pytest would be given it here. `flags` has the uses of each setting's flag."""
         file, separator, rest = (test or ".").partition("::")
         path = Path(os.path.realpath(file))
@@ -76,7 +76,7 @@ class Place:
     def selects(self, test: str) -> bool:
         return self.test in (None, test) or test.startswith(tuple(f"{self.test}{mark}" for mark in ("/", "::", "[")))
 
-    def selected(self, baselines: Sequence[Listed]) -> list[Listed]:
+    def selected(self, baselines: Sequence[BaselineHeader]) -> list[BaselineHeader]:
         if not baselines:
             raise NnperfError(
                 f"No baseline is committed in {self.folder}. Record with `pytest --nnperf-update`, and commit."

@@ -16,18 +16,18 @@ from ..measure.starts import Starts
 from ..measure.worker import start_worker
 from ..references import twin
 from ..references.baseline.document import Code
-from ..references.shelf import Shelf
+from ..references.cache import ReferenceCache
 from ..references.twin import NoTwinError
 from ..subjects.base import RunnerError, Side
 from . import starts, statistics
 from .measuring import start_until
 
-_MOST_ROUNDS = 40
+_MAX_ROUNDS = 40
 _NOTABLE_SHARE = 1 / 3
 """Of a check's tolerance and floor. A smaller difference in a twin's start-up or memory is left uncorrected."""
 
 
-class Proof(NamedTuple):
+class TwinValidation(NamedTuple):
     content: bytes | None
     """The twin, unless it was refused."""
     refusal: str | None = None
@@ -41,41 +41,41 @@ class Proof(NamedTuple):
     """A call has this in place of a twin. Its `refusal` says why no worker could run it."""
 
 
-NOT_RUN = Proof(None, "the model did not run where it was recorded")
+NOT_RUN = TwinValidation(None, "the model did not run where it was recorded")
 
 
-def prove(model: Side, profile: Profile | None, shelf: Shelf, progress: Progress) -> Proof:
+def validate_twin(model: Side, profile: Profile | None, cache: ReferenceCache, progress: Progress) -> TwinValidation:
     """`profile` is the model's."""
     subject, unrepeatable = model.subject, _unrepeatable(model)
     try:
         content = twin.make(subject)
         with subject.device.exclusive():
-            drawn = model._replace(subject=shelf.open(content, model, subject.settings, subject.settings.twin))
+            drawn = model._replace(subject=cache.open(content, model, subject.settings, subject.settings.twin))
             found = start_until(drawn, model, lambda found: not _factors(found), progress)
             _check_work(model, drawn, found[0])
             is_complete = subject.settings.twin == "exact" or _check_speed(model, drawn, profile, progress)
     except NoTwinError as error:
-        return Proof(None, str(error), unrepeatable=unrepeatable)
+        return TwinValidation(None, str(error), unrepeatable=unrepeatable)
     except ValueError as error:
-        return Proof(None, f"the twin cannot be used, as {error}", unrepeatable=unrepeatable)
+        return TwinValidation(None, f"the twin cannot be used, as {error}", unrepeatable=unrepeatable)
     except RunnerError as error:
         if error.subject_name != twin.NAME:
             raise
-        return Proof(None, "the model does not run with drawn weights", unrepeatable=unrepeatable)
-    return Proof(content, None, is_complete, unrepeatable, _factors(found) if len(found) > 1 else ())
+        return TwinValidation(None, "the model does not run with drawn weights", unrepeatable=unrepeatable)
+    return TwinValidation(content, None, is_complete, unrepeatable, _factors(found) if len(found) > 1 else ())
 
 
-def prove_call(call: Side, root: Path, shelf: Shelf, progress: Progress) -> Proof:
+def record_code(call: Side, root: Path, cache: ReferenceCache, progress: Progress) -> TwinValidation:
     """Shows that a worker can run the call's test, and notes the files that it uses."""
-    from ..references.code import footprint
+    from ..references.code import used_files
 
     progress("running the test in a worker")
     try:
-        code, refusal = footprint.survey(call, shelf.revisions(root).project), None
+        code, refusal = used_files.survey(call, cache.revisions(root).project), None
     except RunnerError as error:
         code, refusal = Code({}, is_complete=False), str(error).splitlines()[0]
     code = replace(code, counted_on=call.subject.identify(call.case).counted_on or "")
-    return Proof(None, refusal, unrepeatable=_unrepeatable(call), code=code)
+    return TwinValidation(None, refusal, unrepeatable=_unrepeatable(call), code=code)
 
 
 def _unrepeatable(model: Side) -> tuple[str, ...]:
@@ -121,7 +121,7 @@ def _check_speed(model: Side, drawn: Side, profile: Profile | None, progress: Pr
 
     def is_settled(replay: paired.Replay) -> bool:
         verdict, found, is_decided = statistics.decide(replay.log_ratios, tolerance)
-        return is_as_fast(found) or (is_decided and verdict in (FAIL, IMPROVED)) or found.rounds >= _MOST_ROUNDS
+        return is_as_fast(found) or (is_decided and verdict in (FAIL, IMPROVED)) or found.rounds >= _MAX_ROUNDS
 
     def replayed() -> paired.Replay:
         return paired.replay(model, drawn, is_settled, lambda message: progress(f"proving the twin, {message}"))
