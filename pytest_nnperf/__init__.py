@@ -8,6 +8,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from .core import views
+
 if TYPE_CHECKING:
     from .api import analyze, compare, generate, profile, sweep
     from .core.checks import Check, Comparison, OpChange, Sweep
@@ -46,6 +48,15 @@ _HOMES = (
     "subjects.onnx.counting.registry",
     "api",
 )
+
+
+def _render(*arguments: Any) -> str:
+    from .report.render import view
+
+    return view(*arguments)
+
+
+views.render = _render
 
 
 def __getattr__(name: str) -> Any:

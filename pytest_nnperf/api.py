@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from .core.checks import Comparison, Sweep
-from .core.errors import TOOK_THE_CPU, NnperfWarning
+from .core.errors import NnperfWarning
 from .core.progress import Progress, quiet
 from .core.results import Result
 from .core.settings import Settings, SettingSource
 from .gate.plan import Situation
 from .gate.run import check, check_group
 from .gate.sides import open_group
-from .references.kinds import Other, Reference
+from .references.reference import Reference
 from .subjects.base import SubjectGroup
 from .subjects.given import Lengths, SubjectArguments
 
@@ -42,9 +42,8 @@ class Request:
 
     def _check(self, new: SubjectGroup, references: Sequence[Reference] | None, *, timed: bool) -> Comparison:
         found = check_group(new, references, self.progress, timed=timed, is_reported=self.is_reported).comparison
-        for note in found.notes:
-            if note.startswith(TOOK_THE_CPU):
-                warnings.warn(note, NnperfWarning, stacklevel=4)
+        for note in found.warnings:
+            warnings.warn(note, NnperfWarning, stacklevel=4)
         return found
 
     def measure(self) -> Comparison:
@@ -52,21 +51,21 @@ class Request:
             return self._check(group, None, timed=self.timed)
 
     def compare(self, old: Any) -> Comparison:
-        """Either side may be a `Result`, which cannot be timed again."""
+        """Checks the subject against `old`. Either may be a `Result`, which cannot be timed again."""
         new = self.given.source
         with contextlib.ExitStack() as stack:
             group = None if isinstance(new, Result) else stack.enter_context(self._open(new))
             olds = None if isinstance(old, Result) else stack.enter_context(self._open(old, is_old=True))
             if group and olds:
-                return self._check(group, Other.for_parts(olds.parts, group), timed=self.timed)
-            reference = Other(olds.main.counts if olds else old)
+                return self._check(group, Reference.of_sides(olds.parts, group), timed=self.timed)
+            reference = Reference(olds.main.counts if olds else old)
             if group:
                 return self._check(group, [reference], timed=False)
             return check(Situation(new, self.settings, reference, timed=False), None).comparison
 
 
 def ignored_settings(settings: Settings, *, compares: bool) -> Iterator[str]:
-    """Each one that was given for this subject and can have no effect, with the reason."""
+    """Each setting that was given for this subject and can have no effect, with the reason."""
     for name in settings.given_in_call():
         if name in _OF_BASELINES:
             yield f"{name}, which is for baselines. Give it to the nnperf fixture."

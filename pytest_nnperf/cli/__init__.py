@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import logging
 import os
 import sys
 import traceback
@@ -19,7 +20,7 @@ from .given import deliver
 
 
 def _command(arguments: Namespace) -> Callable[[Namespace], tuple[str, int]]:
-    """Each is imported only now, so that --help and `log` need not load onnx."""
+    """The function of the chosen command. It is imported only now, so that --help and `log` need not load onnx."""
     from . import history
 
     if arguments.command in ("log", "bisect") or (arguments.command == "diff" and history.is_of_history(arguments)):
@@ -30,7 +31,7 @@ def _command(arguments: Namespace) -> Callable[[Namespace], tuple[str, int]]:
 
 
 def _discard(*streams: TextIO) -> None:
-    """Python flushes them as it ends, and a failure then would change the exit code."""
+    """Redirects streams to the null device. Python flushes them at exit, and a failure would change the exit code."""
     for stream in streams:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
@@ -48,6 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    if arguments.log_level:
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("pytest_nnperf").setLevel(arguments.log_level.upper())
     code = 2
     try:
         # Converters print, and the output may be JSON.

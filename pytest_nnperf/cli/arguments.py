@@ -66,6 +66,7 @@ def parser() -> argparse.ArgumentParser:
         epilog="Exit codes: 0, 1 for a regression, 2 for an error.",
     )
     root.add_argument("--version", action="version", version=f"%(prog)s {metadata.version('pytest-nnperf')}")
+    root.add_argument("--log-level", choices=("info", "debug"), help="log each decision, or each round too, to stderr")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, *positionals: str) -> argparse.ArgumentParser:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Final, Literal
 
+from . import views
 from .metrics import LATENCIES, METRICS
 from .results import Op, Result
 from .serial import from_plain, to_plain
@@ -41,6 +42,8 @@ class Check:
     """The size of a sweep, or the phase of a generation, that it is about."""
     unmeasured: str = ""
     """Why the check could not see a change, such as "onnxruntime 1.20.1 -> 1.21.0". Empty if it could."""
+    is_waived: bool = False
+    """Whether it would fail, and passes only because the check is newer than its baseline."""
 
     @classmethod
     def not_compared(cls, metric: str, reason: str, fix: str, current: float | None = None) -> Check:
@@ -117,7 +120,7 @@ class Part:
     label: str
     comparison: Comparison
     sizes: dict[str, int] = field(default_factory=dict)
-    """Of the swept axes."""
+    """The size of each swept axis."""
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"comparison": self.comparison.to_dict()}
@@ -135,6 +138,10 @@ class Comparison:
     fail_on: tuple[str, ...] = ()
     parts: tuple[Part, ...] = field(default=(), repr=False)
     """If it has parts, `checks` has all of theirs too, and `op_diff` is that of the part that did worst."""
+    changed_settings: tuple[str, ...] = ()
+    """The names of the settings in which the two sides differ."""
+    warnings: tuple[str, ...] = ()
+    """Those of `notes` that are also issued as warnings."""
 
     @property
     def is_sweep(self) -> bool:
@@ -175,9 +182,7 @@ class Comparison:
 
     def view(self, kind: str = "diff", *, format: str = "text", **options: Any) -> str:
         """The checks and the changed ops, or any view of `Result` with the change beside each figure."""
-        from ..report.render import view  # The one import from a higher layer: `view` is a released method.
-
-        return view(self, kind, format, options)
+        return views.render(self, kind, format, options)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -187,6 +192,8 @@ class Comparison:
             "op_diff": [change.to_dict() for change in self.op_diff],
             "notes": list(self.notes),
             "fail_on": list(self.fail_on),
+            "changed_settings": list(self.changed_settings),
+            "warnings": list(self.warnings),
             "passed": self.passed,
             "parts": [part.to_dict() for part in self.parts],
         }
@@ -259,13 +266,15 @@ class Record:
     base: Base | None = None
     accepted: tuple[Check, ...] = ()
     """The checks that fail against `base`, and that the test's own baseline has accepted."""
+    own_failure: str = ""
+    """Why the test failed, if not for a check. Its first note says the same."""
 
     @property
     def title(self) -> str:
         return title_of(self.nodeid, self.name)
 
     def results(self) -> dict[str, Result]:
-        """By title: its own, or that of each size or phase."""
+        """Its result, or that of each size or phase, by title."""
         parts = {f"{self.title} {part.label}": part.comparison.result for part in self.comparison.parts}
         return parts or {self.title: self.comparison.result}
 
@@ -274,12 +283,12 @@ class Record:
         return self.outcome in ("failed", "error")
 
     def to_dict(self) -> dict[str, Any]:
-        own = ("nodeid", "name", "outcome", "against", "accept", "location")
+        own = ("nodeid", "name", "outcome", "against", "accept", "location", "own_failure")
         entry = {name: getattr(self, name) for name in own} | self.comparison.to_dict()
         del entry["passed"]  # `outcome` says that, and an update passes what its checks fail.
         return entry | {"accepted": to_plain(self.accepted), "base": self.base and self.base.to_dict()}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Record:
-        """Raises TypeError for data of the wrong form."""
+        """Reads one entry of a report. Raises TypeError for data of the wrong form."""
         return from_plain(cls, data | {"comparison": data})

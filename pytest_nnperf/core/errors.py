@@ -8,8 +8,6 @@ import traceback
 from collections.abc import Iterable
 
 _MAX_LISTED = 24  # A longer list of choices buries the message.
-TOOK_THE_CPU = 'device="auto" took the CPU'
-"""The start of a note that is also a warning."""
 
 
 class NnperfError(Exception):

@@ -9,6 +9,7 @@ from functools import cached_property
 from math import prod
 from typing import Any, Literal, NamedTuple
 
+from . import views
 from .serial import to_plain
 from .units import bits_of, plural
 
@@ -338,11 +339,7 @@ class Result:
 
     def view(self, kind: str = "summary", *, format: str = "text", **options: Any) -> str:
         """One of the views op, scope, code, graph and summary, as text, markdown, csv, json, html or trace."""
-        from .checks import Comparison, Part
-
-        phases = ((PREFILL, self.prefill), (DECODE, self.decode))
-        parts = tuple(Part(label, Comparison(result)) for label, result in phases if result)
-        return Comparison(self, parts=parts).view(kind, format=format, **options)
+        return views.render(self, kind, format, options)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data."""

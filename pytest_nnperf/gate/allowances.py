@@ -9,12 +9,8 @@ from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check
 from ..core.metrics import METRICS
 from ..core.results import Result
 from ..core.units import format_bytes, format_change
-from ..references.baseline.document import SCHEMA_VERSION
-from ..references.kinds import Other
 from . import counts
 from .plan import Situation
-
-ONLY_A_NOTE = "That is only a note."
 
 
 def _why_a_proxy_yields(check: Check, checks: Sequence[Check], old: Result, new: Result) -> str | None:
@@ -36,7 +32,7 @@ def _is_proxy_of_an_undecided_latency(check: Check, checks: Sequence[Check]) -> 
 
 
 def _why_it_follows_latency(check: Check, checks: Sequence[Check]) -> str | None:
-    """A wide tolerance for latency would otherwise be void, since a slower typical call raises these too."""
+    """Why a rise in the mean or in start-up passes: a slower typical call raises both, within latency's tolerance."""
     latency = next((each for each in checks if each.metric == "latency" and each.interval), None)
     if check.metric not in ("mean_latency", "startup") or not (check.ratio and latency and latency.ratio):
         return None
@@ -50,28 +46,19 @@ def _as_a_note(check: Check, situation: Situation) -> Check:
         return replace(check, verdict=PASS, note="")
     what = f"{check.metric} is {format_change(check.ratio)}." if check.ratio else check.note
     fix = "Update the baseline" if situation.baseline else f'Name "{check.metric}" in tolerance'
-    return replace(check, verdict=PASS, note=f"{what} {ONLY_A_NOTE} {fix} to have it checked.")
-
-
-def _format(situation: Situation) -> int:
-    """That of the baselines whose checks count."""
-    reference = situation.reference
-    if isinstance(reference, Other) and reference.is_revision:
-        return min((each.schema_version for each in reference.baselines or ()), default=SCHEMA_VERSION)
-    return situation.baseline.schema_version if situation.baseline else 1
+    return replace(check, verdict=PASS, note=f"{what} That is only a note. {fix} to have it checked.", is_waived=True)
 
 
 def allow(situation: Situation, checks: Sequence[Check], old: Result, new: Result) -> list[Check]:
-    """A count that stands in for a measurement yields to it, and a check that is newer than its baseline is a note.
+    """Waives the failure of a count that a measurement contradicts, and of a check that is newer than its baseline.
 
-    Neither holds for a metric whose tolerance the user has given.
+    Neither is done for a metric whose tolerance the user has given.
     """
-    version = _format(situation)
 
     def allowed(check: Check) -> Check:
         if situation.settings.names_tolerance(check.metric) or check.verdict in (PASS, MISSING) or check.unmeasured:
             return check
-        if METRICS[check.metric].since_format > version:
+        if METRICS[check.metric].since_format > situation.reference.format:
             return _as_a_note(check, situation)
         if check.verdict not in (FAIL, INCONCLUSIVE):
             return check

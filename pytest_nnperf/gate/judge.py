@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ..core.checks import FAIL, MISSING, PASS, Check, Comparison
@@ -10,12 +10,11 @@ from ..core.metrics import COUNTS, Budget, Rule
 from ..core.results import Result
 from ..measure.timing import Samples
 from ..references.baseline.document import StoredTime
-from ..references.kinds import Damaged, NoOldCode, Unrecorded
 from . import counts, parity, starts, times
 from .allowances import allow
 from .diff.changes import op_diff
 from .evidence import Evidence
-from .notes import notes
+from .notes import changed_settings, notes
 from .plan import Latency, Parity, Plan, Situation
 
 
@@ -34,7 +33,10 @@ def judge(situation: Situation, plan: Plan, evidence: Evidence) -> Comparison:
     changes = op_diff(old, new, checks)
     if evidence.errors and any(check.metric == "parity" and check.verdict == FAIL for check in checks):
         changes = parity.leading(parity.sources(old, new, evidence.errors), changes)
-    return Comparison(new, old, checks, changes, notes(situation, plan, evidence, checks, changes), settings.fail_on)
+    remarks = notes(situation, plan, evidence, checks, changes)
+    return Comparison(
+        new, old, checks, changes, remarks, settings.fail_on, changed_settings=(*changed_settings(situation),)
+    )
 
 
 def measured_budgets(situation: Situation, attempts: Sequence[Samples]) -> list[Check]:
@@ -49,22 +51,22 @@ def measured_budgets(situation: Situation, attempts: Sequence[Samples]) -> list[
 def _measured_checks(situation: Situation, plan: Plan, evidence: Evidence) -> Iterator[Check]:
     if unreplayed := times.unreplayed_check(situation, plan, evidence):
         yield unreplayed
-    old = situation.recorded_side
-    if isinstance(old, NoOldCode) and plan.latency is Latency.NOT_WANTED and situation.wants("peak_rss_bytes"):
-        yield Check.not_compared("peak_rss_bytes", "the old code cannot be run", old.message)
+    gap = situation.old.gap if situation.old.gap and not situation.old.gap.stored_time_serves else None
+    if gap and plan.latency is Latency.NOT_WANTED and situation.wants("peak_rss_bytes"):
+        yield Check.not_compared("peak_rss_bytes", gap.reason, gap.fix)
     if evidence.replay:
         yield from times.replayed_checks(situation, plan, evidence.replay)
     if drift := times.drift_check(situation, plan, evidence.replay, evidence.undisturbed_s):
         yield drift
-    for check in starts.paired_checks(plan.paired, evidence.starts, plan.twin_factors):
+    for check in starts.paired_checks(plan.paired, evidence.starts, situation.old.factors):
         yield starts.as_in_production(check, evidence.new.peak_rss_bytes) if check.metric == "peak_rss_bytes" else check
     if plan.checks_finite and evidence.outputs is not None:
         finite = {each.name: each.finite for each in evidence.outputs}
         yield starts.finite_check(_recorded_finite(situation, evidence), finite)
-    if plan.parity is Parity.SAME_CODE:
+    if plan.parity is Parity.SAME_OUTPUTS:
         yield Check("parity", "baseline", PASS)
-    elif plan.parity is Parity.NO_OLD_VALUES and isinstance(old, NoOldCode):
-        yield Check("parity", "baseline", MISSING, note=old.message)
+    elif plan.parity is Parity.NO_OLD_VALUES and gap:
+        yield Check("parity", "baseline", MISSING, note=gap.fix)
     elif plan.parity is Parity.NO_OLD_VALUES:
         note = (
             "parity needs the real old model, and a baseline does not hold its weights. Pass the old model as "
@@ -75,19 +77,18 @@ def _measured_checks(situation: Situation, plan: Plan, evidence: Evidence) -> It
         yield parity.check(situation.settings.parity, evidence.errors.outputs)
 
 
-def _recorded_finite(situation: Situation, evidence: Evidence) -> dict[str, bool] | None:
+def _recorded_finite(situation: Situation, evidence: Evidence) -> Mapping[str, bool] | None:
     if situation.baseline:
-        return situation.baseline.finite
+        return situation.reference.finite
     return {each.name: each.finite for each in evidence.starts[0].old.outputs} if evidence.starts else None
 
 
 def _missing_checks(situation: Situation, new: Result) -> list[Check]:
-    reference = situation.reference
-    if not isinstance(reference, Unrecorded | Damaged):
+    if not (note := situation.reference.missing):
         return []
     current: dict[str, float | None] = {each.name: each.of(new) for each in COUNTS if each.of(new) is not None}
     current["latency"] = new.timing.median_s if new.timing else None
-    return [Check(name, "baseline", MISSING, None, value, note=reference.message) for name, value in current.items()]
+    return [Check(name, "baseline", MISSING, None, value, note=note) for name, value in current.items()]
 
 
 def _with_stored_times(old: Result, stored: StoredTime) -> Result:

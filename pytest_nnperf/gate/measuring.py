@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -10,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 
 from ..core.checks import FAIL, PASS
-from ..core.errors import NnperfError
 from ..core.metrics import Rule
 from ..core.progress import Progress
 from ..core.results import Result
@@ -19,7 +17,6 @@ from ..measure.paired import Replay
 from ..measure.starts import Starts, start_alone, start_both
 from ..measure.timing import Samples
 from ..measure.worker import start_worker
-from ..references.kinds import SameCode
 from ..subjects.base import RunnerError, Side
 from . import parity, starts, statistics, times
 from .diff.changes import blames_unedited
@@ -29,13 +26,12 @@ from .plan import Parity, Plan, Situation
 
 _MIN_RUNS = 10
 _ATTEMPTS = 3
-"""Noise only ever adds time, so a time that would fail is measured again."""
+"""How often a time that would fail is measured, since noise only ever adds time."""
 _PAUSE_S = 0.1
-_MAX_PROFILES, _MAX_PROFILES_OF_A_CALL = 4, 2
 
 
 def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progress: Progress) -> Evidence:
-    evidence = Evidence(new.counts, situation.old_counts)
+    evidence = Evidence(new.counts, situation.reference.counts)
     for side in filter(None, (new, old)) if situation.timed else ():
         side.subject.check_repeatable()
     if old and plan.parity is Parity.COMPARED:
@@ -50,7 +46,7 @@ def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progre
     if old and (plan.checks_finite or set(plan.paired) & set(starts.METRIC_NAMES)):
 
         def is_clear(found: list[Starts]) -> bool:
-            return all(check.verdict == PASS for check in starts.paired_checks(plan.paired, found, plan.twin_factors))
+            return all(each.verdict == PASS for each in starts.paired_checks(plan.paired, found, situation.old.factors))
 
         evidence = replace(evidence, starts=start_until(old, new.in_subprocess(), is_clear, progress))
     if old and set(plan.paired) - set(starts.METRIC_NAMES):
@@ -69,10 +65,10 @@ def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progre
 def _with_both_profiles(
     situation: Situation, plan: Plan, evidence: Evidence, sides: list[Side], progress: Progress
 ) -> Evidence:
-    """A session keeps its luck. So while an op that no edit touched would be blamed, both are opened afresh."""
+    """Profiles both sides, and again in new sessions while an op that no edit touched would be blamed."""
     checks = times.replayed_checks(situation, plan, evidence.replay) if evidence.replay else []
     deadline, profiles = time.perf_counter() + situation.settings.max_time, []
-    for attempt in range(_MAX_PROFILES_OF_A_CALL if sides[0].subject.is_call else _MAX_PROFILES):
+    for attempt in range(sides[0].policy.max_profiles):
         profiles.append(profiling.profile(sides, progress))
         new, old = map(profiling.best_of, zip(*profiles, strict=True))
         is_timely = not attempt or time.perf_counter() < deadline
@@ -84,9 +80,8 @@ def _with_both_profiles(
 def start_until(old: Side, new: Side, is_clear: Callable[[list[Starts]], bool], progress: Progress) -> list[Starts]:
     """Starts both sides once, and again while a difference remains and there is time."""
     deadline, found = time.perf_counter() + new.subject.settings.max_time, list[Starts]()
-    granted = 2 if new.subject.is_call else 1  # A call's first start may fill caches on disk, such as a compiler's.
     while not found or (len(found) < starts.ATTEMPTS and not is_clear(found)):
-        if len(found) >= granted and time.perf_counter() > deadline:
+        if len(found) >= new.policy.min_starts and time.perf_counter() > deadline:
             break
         progress(f"starting afresh, try {len(found) + 1}")
         found.append(start_both(old, new, new_leads=len(found) % 2 == 1))
@@ -141,10 +136,9 @@ def _with_own_times(situation: Situation, plan: Plan, evidence: Evidence, new: S
 
 
 def _wants_a_worker_for_memory(situation: Situation, new: Side) -> bool:
-    """A call is timed in this process, whose memory says nothing. An unchanged one starts no worker."""
-    is_wanted = situation.settings.tolerance["peak_rss_bytes"] is not None
-    is_unchanged = isinstance(situation.recorded_side, SameCode)
-    return is_wanted and not is_unchanged and new.in_subprocess().subject.program.is_single_use
+    """Whether a subject that was timed in this process should get a worker, where its memory can be measured."""
+    is_elsewhere = new.subject.program.in_this_process and not new.in_subprocess().subject.program.in_this_process
+    return situation.wants("peak_rss_bytes") and is_elsewhere and not situation.old.is_same_model
 
 
 def _against_budgets(situation: Situation, new: Side, reads_outputs: bool, progress: Progress) -> list[Samples]:
@@ -188,23 +182,6 @@ def _has_a_change_to_explain(situation: Situation, plan: Plan, evidence: Evidenc
     decisions = times.decisions(plan, evidence.replay).values() if evidence.replay else ()
     has_errors = bool(evidence.errors and evidence.errors.by_op)
     return plan.profiles_old_side or has_errors or any(decision.verdict != PASS for decision in decisions)
-
-
-def with_live_bytes(old: Result, side: object) -> Result:
-    """A baseline does not say what is alive at each op, which the page draws. Its twin does."""
-    if (
-        not isinstance(side, Side)
-        or side.subject.is_call
-        or old.depends_on_values
-        or any(op.live_bytes for op in old.ops)
-    ):
-        return old
-    with contextlib.suppress(NnperfError):
-        counted = side.subject.count(side.case, start_worker)
-        if (counted.inputs, len(counted.ops)) == (old.inputs, len(old.ops)):
-            pairs = zip(old.ops, counted.ops, strict=True)
-            return replace(old, ops=tuple(replace(op, live_bytes=fresh.live_bytes) for op, fresh in pairs))
-    return old
 
 
 def with_limits(result: Result, side: Side) -> Result:

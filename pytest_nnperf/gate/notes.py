@@ -8,16 +8,13 @@ from ..core.checks import IMPROVED, Check, OpChange
 from ..core.metrics import METRICS, Rule
 from ..core.results import Result
 from ..core.units import format_bytes, plural, some_of
-from ..references.kinds import NoTwin, Other, Recorded
 from .evidence import Evidence
 from .plan import Drift, Latency, Parity, Plan, Situation
-from .times import FIXES_FOR_NO_TWIN
 
-SETTING_CHANGED = "A setting changed: "
 _FAR_ABOVE, _RUNTIMES_OWN_BYTES = 1.5, 32 << 20
 """Measured memory is far above the counted figure if it is this many times that, beyond what any session takes."""
 _NARROWER = 0.8
-"""Of the bytes for each parameter."""
+"""Weights have a narrower type if their bytes per parameter have fallen below this share."""
 
 
 def notes(
@@ -25,7 +22,10 @@ def notes(
 ) -> tuple[str, ...]:
     return (
         *_unchecked(situation, plan, evidence),
-        *_changed_settings(situation),
+        *(
+            f"A setting changed: {name} was {was!r}, and is now {now!r}. Each side has its own."
+            for name, (was, now) in changed_settings(situation).items()
+        ),
         *_of_the_baseline(situation, plan, evidence),
         *_of_memory(situation, evidence.new, checks),
         *_idle_notes(changes),
@@ -42,7 +42,7 @@ def _unchecked(situation: Situation, plan: Plan, evidence: Evidence) -> Iterator
     if evidence.no_worker:
         yield f"Resident memory was not measured. {evidence.no_worker}"
     if evidence.replay and evidence.replay.shares_a_process:
-        yield "Both sides ran in this process, and kept the luck of their memory. In a test, each round has new ones."
+        yield "Both sides ran in this process, so the rounds are not independent. In a test, each has new processes."
     if evidence.cannot_run:
         yield f"Only counts were taken, as the model does not run here: {evidence.cannot_run}"
 
@@ -57,7 +57,7 @@ def _of_memory(situation: Situation, new: Result, checks: Sequence[Check]) -> It
             f"memory_budget limits weights plus activations, {format_bytes(new.memory_bytes)}, but the process took "
             f"{format_bytes(measured)}. To size a container, use rss_budget."
         )
-    old = situation.old_counts or new
+    old = situation.reference.counts or new
     is_narrower = new.weight_bytes * old.params < _NARROWER * old.weight_bytes * new.params
     should_show = old.weight_bytes - new.weight_bytes > max(METRICS["peak_rss_bytes"].floor, measured / 4)
     if is_narrower and should_show and any(check.kind == "baseline" and check.verdict != IMPROVED for check in rss):
@@ -66,8 +66,8 @@ def _of_memory(situation: Situation, new: Result, checks: Sequence[Check]) -> It
 
 def _of_the_baseline(situation: Situation, plan: Plan, evidence: Evidence) -> Iterator[str]:
     reference, new, old = situation.reference, evidence.new, evidence.old
-    yield from reference.notes if isinstance(reference, Other | Recorded) else ()
-    if not isinstance(reference, Recorded):
+    yield from (*reference.notes, *reference.old.notes)
+    if not reference.baseline:
         return
     if plan.latency is Latency.NOT_COMPARABLE:
         yield f"Latency was not compared, because the {plan.exact_checks[0].metric} differ."
@@ -75,24 +75,21 @@ def _of_the_baseline(situation: Situation, plan: Plan, evidence: Evidence) -> It
         yield from _kernel_changes(plan.stored.kernels, new.profile.kernels)
     elif situation.settings.baseline_python and old and old.profile and new.profile:
         yield from _kernel_changes(old.profile.kernels, new.profile.kernels)
-    if plan.latency is Latency.BY_STORED_TIME and plan.drift is Drift.COMPARED and isinstance(reference.old, NoTwin):
-        yield (
-            f"Nothing was replayed, as there is no proven twin: {reference.old.reason}. From this machine's "
-            f"stored time, drift is checked in its place. For a paired verdict, {FIXES_FOR_NO_TWIN}."
-        )
+    if plan.latency is Latency.BY_STORED_TIME and plan.drift is Drift.COMPARED and (gap := reference.old.gap):
+        instead = "From this machine's stored time, drift is checked in its place."
+        yield f"Nothing was replayed, as {gap.reason}. {instead} {gap.fix}"
 
 
-def _changed_settings(situation: Situation) -> Iterator[str]:
+def changed_settings(situation: Situation) -> dict[str, tuple[object, object]]:
+    """The old and the new value of each setting in which the two sides differ."""
     before, after = situation.old_settings.running(), situation.settings.running()
     for side in (before, after):  # A config has dozens of entries.
         side |= {f"{key} in genai_config.json": value for key, value in side.pop("genai_config").items()}
-    for name in (name for name in before | after if before.get(name) != after.get(name)):
-        was, now = before.get(name), after.get(name)
-        yield f"{SETTING_CHANGED}{name} was {was!r}, and is now {now!r}. Each side has its own."
+    return {name: (before.get(name), after.get(name)) for name in before | after if before.get(name) != after.get(name)}
 
 
 def _kernel_changes(old: dict[str, int], new: dict[str, int]) -> list[str]:
-    """A lost fusion shows here: its kernel goes, and its parts come."""
+    """Notes on the kernels that went and came. A lost fusion shows here."""
     change = {kind: new.get(kind, 0) - old.get(kind, 0) for kind in sorted(old | new)}
     groups = {
         "went": [f"{-count} {kind}" for kind, count in change.items() if count < 0],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,16 +13,18 @@ from ..core.metrics import Budget
 from ..core.progress import Progress, quiet
 from ..measure import processes
 from ..measure.machine import machine_key
-from ..references import recorded, twin
+from ..references import recorded
 from ..references.cache import ReferenceCache
-from ..references.kinds import NoOldCode, NoTwin, Other, Recorded, Reference, Unwanted
 from ..references.recorded import BaselineSlot
+from ..references.reference import Reference
 from ..subjects.base import Failure, RunnerError, Side, SubjectGroup
 from . import parts
 from .evidence import Evidence
 from .judge import judge
-from .measuring import gather, with_limits, with_live_bytes
-from .plan import OldSide, Parity, Plan, Situation, plan
+from .measuring import gather, with_limits
+from .plan import Parity, Plan, Situation, plan
+
+_log = logging.getLogger(__name__)
 
 
 class Finding(NamedTuple):
@@ -40,10 +43,9 @@ class GroupFindings(NamedTuple):
 def _situation(new: Side, reference: Reference, budgets: tuple[Budget, ...], **flags: bool) -> Situation:
     subject = new.subject
     situation = Situation(new.counts, subject.settings, reference, budgets, **flags)  # type: ignore[arg-type]
-    if isinstance(reference, Unwanted | Other):
+    if not (reference.baseline or reference.missing):
         return situation
-    machine = machine_key(subject.device, subject.settings)
-    return replace(situation, identity=subject.identify(new.case), machine=machine, runtime=subject.runtime)
+    return replace(situation, machine=machine_key(subject.device, subject.settings), runtime=subject.runtime)
 
 
 def check_group(
@@ -53,68 +55,61 @@ def check_group(
     budgets: tuple[Budget, ...] = (),
     **flags: bool,
 ) -> GroupFindings:
-    """`references` has one for each part, if there are any. `flags` are those of `Situation`."""
-    found, dropped = [], dict[str, None]()
-    for side, reference in zip(new.parts, references or [Unwanted()] * len(new.parts), strict=True):
-        situation = _situation(side, reference, parts.budgets_of(new, side, budgets), **flags)
-        found.append(check(situation, side, partial(_of_part, progress, side.part)))
-        dropped |= dict.fromkeys(reference.dropped if isinstance(reference, Recorded) else ())
-    return GroupFindings(found, parts.combined(new, [each.comparison for each in found], budgets, list(dropped)))
+    """Checks each part against its reference, if there are any. `flags` are fields of `Situation`."""
+    found, grouping = dict[str, Finding](), new.grouping
+    flags["needs_full_profile"] = grouping.needs_full_profile or flags.get("is_reported", False)
+    for side, reference in zip(new.parts, references or [Reference()] * len(new.parts), strict=True):
+        situation = _situation(side, reference, grouping.budgets_for(side.part, budgets), **flags)
+        found[side.part] = check(situation, side, partial(_of_part, progress, side.part))
+    dropped = list(dict.fromkeys(label for each in references or () for label in each.dropped))
+    comparisons = {label: each.comparison for label, each in found.items()}
+    combined = parts.combined(grouping, comparisons, new.main.subject.settings, budgets, dropped)
+    return GroupFindings(list(found.values()), combined)
 
 
 def _of_part(progress: Progress, part: str, message: str) -> None:
     progress(f"{part}: {message}" if part else message)
 
 
-def baseline_of(new: SubjectGroup, slot: BaselineSlot, cache: ReferenceCache) -> Sequence[Reference]:
+def baseline_of(new: SubjectGroup, slot: BaselineSlot, cache: ReferenceCache) -> list[Reference]:
     processes.get_ready(new.main.subject.program)
     return recorded.find(slot, new, cache)
 
 
-def _old_side(situation: Situation, planned: Plan, new: Side) -> Side | None:
-    reference = situation.reference
-    if planned.old_side is OldSide.ITSELF:
-        # A setting may show in the ops, as that of a shared cache does.
-        recorded_counts = situation.old_counts
-        counts = recorded_counts if recorded_counts and len(recorded_counts.ops) == len(new.counts.ops) else new.counts
-        return new._replace(subject=new.subject.as_old_side(situation.old_settings), counts=counts)
-    if planned.old_side is OldSide.NOTHING:
-        return None
-    assert isinstance(reference, Other | Recorded)
-    side = reference.side if isinstance(reference, Other) else reference.old
-    assert isinstance(side, Side)
-    return side
-
-
 def _measure(situation: Situation, planned: Plan, new: Side | None, progress: Progress) -> Evidence:
     if new is None or not (situation.timed or planned.parity is Parity.COMPARED):
-        return Evidence(situation.counts, situation.old_counts)
+        return Evidence(situation.counts, situation.reference.counts)
     with new.subject.device.exclusive():
-        evidence = gather(situation, planned, new, _old_side(situation, planned, new), progress)
-        if situation.is_reported and evidence.old and not situation.has_recorded_graph:
-            evidence = replace(evidence, old=with_live_bytes(evidence.old, situation.recorded_side))
-        shows_rates = situation.is_reported or new.counts.kv_cache_bytes is not None
-        return replace(evidence, new=with_limits(evidence.new, new)) if shows_rates else evidence
+        evidence = gather(situation, planned, new, situation.old.side if planned.runs_old_side else None, progress)
+        if situation.is_reported and evidence.old and not situation.reference.has_same_graph:
+            evidence = replace(evidence, old=situation.old.with_details(evidence.old))
+        return replace(evidence, new=with_limits(evidence.new, new)) if situation.needs_full_profile else evidence
 
 
 def check(situation: Situation, new: Side | None, progress: Progress = quiet) -> Finding:
-    """With no `new`, only the counts in the situation are checked."""
-    planned = plan(situation)
+    """Plans, measures and judges one subject. With no `new`, only the counts in the situation are checked."""
+    planned, old, name = plan(situation), situation.old, situation.counts.model
+    _log.info(
+        "%s: latency is %s, drift is %s, parity is %s; paired checks: %s. %s",
+        name, planned.latency.name, planned.drift.name, planned.parity.name, ", ".join(planned.paired) or "none",
+        " ".join(old.notes) or old.unchanged,
+    )  # fmt: skip
     try:
         evidence = _measure(situation, planned, new, progress)
     except RunnerError as error:
         cause = str(error).splitlines()[0]
-        if error.subject_name == twin.NAME and not situation.settings.baseline_python:
-            no_twin = NoTwin(f"it does not run here ({cause.rstrip('.')})")
-            return check(situation.without_old_side(no_twin), new, progress)
-        old = situation.recorded_side
-        if isinstance(old, Side) and old.subject.is_call and error.subject_name == old.subject.name:
-            no_old_code = NoOldCode(f"The old code cannot be timed. {cause} If that cannot be mended, record it again.")
-            return check(situation.without_old_side(no_old_code), new, progress)
+        if old.side and error.subject_name == old.side.subject.name and (remaining := old.after_failure(cause)):
+            _log.info("%s: the old side does not run: %s", name, cause)
+            return check(replace(situation, reference=replace(situation.reference, old=remaining)), new, progress)
         if not planned.may_go_untimed or error.failure is Failure.RUN:
             raise
-        evidence = Evidence(situation.counts, situation.old_counts, cannot_run=cause)
+        evidence = Evidence(situation.counts, situation.reference.counts, cannot_run=cause)
     comparison = judge(situation, planned, evidence)
+    for each in comparison.checks:
+        _log.info(
+            "%s: %s (%s) is %s: ratio %s, interval %s, tolerance %s. %s",
+            name, each.metric, each.kind, each.verdict, each.ratio, each.interval, each.tolerance, each.note,
+        )  # fmt: skip
     if new and evidence.new.timing and (caveat := new.subject.device.caveat):
-        comparison = replace(comparison, notes=(*comparison.notes, caveat))
+        comparison = replace(comparison, notes=(*comparison.notes, caveat), warnings=(caveat,))
     return Finding(situation, evidence, comparison)

@@ -1,4 +1,4 @@
-"""Loading and counting a subject. It is apart from the rest of the gate, which a worker need not import."""
+"""Loading and counting a subject. It is separate from the rest of the gate, which a worker need not import."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from ..core.settings import Settings
 from ..measure.worker import start_worker
 from ..subjects.base import SubjectGroup
 from ..subjects.given import SubjectArguments
-from ..subjects.loading import Loader
+from ..subjects.loader import Loader
+from ..subjects.loading import load
 
 
 @contextlib.contextmanager
 def open_group(given: SubjectArguments, settings: Settings, root: Path) -> Iterator[SubjectGroup]:
     with explaining_a_full_disk(), Loader(settings, root, start_worker) as loader:
-        yield loader.load(given)
+        yield load(given, loader)

@@ -13,20 +13,18 @@ from ..core.results import describe_runtime
 from ..core.units import format_seconds, plural
 from ..measure.paired import Replay
 from ..measure.timing import NOTABLE_SHARE, Clock, Samples
-from ..references.kinds import Damaged, NoOldCode, NoTwin, SameCode
 from . import counts, statistics
 from .evidence import Evidence
 from .plan import Drift, Latency, Plan, Situation
 from .statistics import Decision
 
-FIXES_FOR_NO_TWIN = 'record it with twin="exact", or pass the old model as reference='
 _CALLS_FOR_A_VERDICT = 60
 _RUNS_BEYOND_A_PERCENTILE = 5
-"""How many are wanted, on average. One is the least that says anything."""
+"""How many runs should lie beyond a budget's percentile, on average. One is the least that says anything."""
 
 
 def _decide_mean(replay: Replay, tolerance: float) -> Decision:
-    """The mean is noisier than the median, and takes no rounds of its own unless it looks too slow."""
+    """Decides `mean_latency`. It is noisier than the median, so it gets more rounds only if it looks too slow."""
     decision = statistics.decide(replay.mean_log_ratios, tolerance, of_rare_calls=replay.varies)
     if decision.verdict == IMPROVED or decision.estimate.ratio > 1 + tolerance:
         return decision
@@ -99,7 +97,7 @@ def _remarks(replay: Replay) -> list[str]:
             f"The machine was too busy to time {replay.new.threads} threads, so both sides were compared on one. "
             "A change in how well the model uses its threads would not show."
         )
-    if replay.is_of_calls:
+    if replay.measures_waiting:
         remarks.append(_which_clock(replay))
     if replay.old.runtime != replay.new.runtime:
         remarks.append(f"{describe_runtime(replay.old.runtime)} ran the old side, and {replay.new.runtime} the new.")
@@ -121,38 +119,33 @@ def _fix_for_an_upgrade(situation: Situation) -> str:
 
 def _unchanged_check(situation: Situation, plan: Plan, current: float | None) -> Check:
     """The latency check of a subject that is the recorded one. It has no ratio, since nothing was compared."""
-    old = situation.recorded_side
-    if isinstance(old, SameCode) and old.untimed:
-        return Check.not_compared("latency", old.untimed, "Record it again.", current)
+    if gap := situation.old.not_reproduced:
+        return Check.not_compared("latency", gap.reason, gap.fix, current)
     if plan.drift is Drift.NO_STORED_TIME:
         return Check.not_compared("latency", _upgrade(situation), _fix_for_an_upgrade(situation), current)
-    if isinstance(old, SameCode):
-        note = "None of the project's files that the test imports or reads has changed, so there was no replay."
-    else:
-        note = "The model, its inputs and its settings are unchanged, so there was no replay."
     tolerance = situation.settings.tolerance["latency"]
-    return Check("latency", "baseline", PASS, None, current, None, tolerance, note=note)
+    return Check("latency", "baseline", PASS, None, current, None, tolerance, note=situation.old.unchanged)
 
 
 def unreplayed_check(situation: Situation, plan: Plan, evidence: Evidence) -> Check | None:
     """The latency check where there was no replay."""
-    old = situation.recorded_side
-    current = evidence.new.timing.median_s if evidence.new.timing else None
+    gap, current = situation.old.gap, evidence.new.timing.median_s if evidence.new.timing else None
     if plan.latency is Latency.UNCHANGED:
         return _unchanged_check(situation, plan, current)
+    if gap is None:
+        return None
     if plan.latency is Latency.BY_STORED_TIME and plan.drift is Drift.NOT_WANTED:
-        fix = f"Turn drift on, or {FIXES_FOR_NO_TWIN}."
-        return Check.not_compared("latency", "there is no twin, and drift is off", fix, current)
-    if isinstance(old, Damaged | NoOldCode) and plan.latency is Latency.OLD_SIDE_MISSING:
-        return Check("latency", "baseline", MISSING, note=old.message)
-    if isinstance(old, NoTwin) and plan.latency in (Latency.SAME_MODEL, Latency.NO_OLD_TIME):
-        lack = f"There is no proven twin ({old.reason}), and no time is stored for this machine."
-        if plan.latency is Latency.SAME_MODEL:
-            note = f"{lack} The model is byte for byte the recorded one. To time an edit, {FIXES_FOR_NO_TWIN}."
-            return Check("latency", "baseline", PASS, None, current, note=note)
-        note = f'{lack} Record on this machine, {FIXES_FOR_NO_TWIN}. Or set tolerance={{"latency": "off"}}.'
-        return Check("latency", "baseline", MISSING, None, current, note=note)
-    return None
+        return Check.not_compared("latency", f"{gap.reason}, and drift is off", gap.fix, current)
+    if plan.latency is Latency.OLD_SIDE_MISSING:
+        return Check("latency", "baseline", MISSING, note=gap.fix)
+    lack = f"No time is stored for this machine, and {gap.reason}."
+    if plan.latency is Latency.SAME_MODEL:
+        note = f"{lack} The model is byte for byte the recorded one. {gap.fix}"
+        return Check("latency", "baseline", PASS, None, current, note=note)
+    note = f'{lack} Record on this machine, or set tolerance={{"latency": "off"}}. {gap.fix}'
+    return (
+        Check("latency", "baseline", MISSING, None, current, note=note) if plan.latency is Latency.NO_OLD_TIME else None
+    )
 
 
 def drift_check(situation: Situation, plan: Plan, replay: Replay | None, undisturbed_s: float | None) -> Check | None:
@@ -180,7 +173,7 @@ def runs_wanted(budget: Budget) -> int:
 
 
 def latency_budget_check(budget: Budget, attempts: Sequence[Samples], fixed_runs: int | None) -> Check:
-    """The best attempt counts, since noise only ever adds time."""
+    """Checks a latency budget on the best attempt, since noise only ever adds time."""
     needed = _fewest_runs(budget.percentile) if budget.percentile else 1
     long_enough = [each for each in attempts if len(each.runs) >= needed]
     best = min(long_enough or attempts, key=lambda each: each.percentile_s(budget.percentile))

@@ -15,7 +15,6 @@ from ..core.units import format_change, plural, some_of
 from ..references.baseline import document
 from ..references.baseline.document import Baseline, CountingSettings, StoredTime
 from ..references.baseline.store import Update
-from ..references.kinds import Damaged, Recorded, SameCode, Unrecorded
 from ..references.recorded import BaselineSlot
 from ..subjects.base import Side
 from .plan import Situation
@@ -27,9 +26,8 @@ _SHORTEST_STORED_S = 1e-9
 
 def draft(finding: Finding, slot: BaselineSlot, new: Side) -> Baseline:
     """The baseline of the subject as it is now, without a twin."""
-    situation, settings, identity = finding.situation, finding.situation.settings, finding.situation.identity
+    situation, settings, identity = finding.situation, finding.situation.settings, new.subject.identify(new.case)
     outputs = finding.evidence.outputs
-    assert identity
     return Baseline(
         test=slot.test,
         name=slot.name,
@@ -78,9 +76,8 @@ def _is_same_model(old: Baseline, new: Baseline) -> bool:
 
 
 def _is_as_fast_as_recorded(finding: Finding) -> bool:
-    """If so, a call's baseline stays as it is, and with it the commit that small slowdowns add up against."""
-    is_same = isinstance(finding.situation.recorded_side, SameCode)
-    return is_same or any(
+    """Whether a call is no slower. Its baseline then stays, so that small slowdowns add up against one commit."""
+    return finding.situation.old.is_same_model or any(
         (each.metric, each.kind, each.verdict) == ("latency", "baseline", PASS) for each in finding.comparison.checks
     )
 
@@ -88,10 +85,10 @@ def _is_as_fast_as_recorded(finding: Finding) -> bool:
 def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:
     """Why the baseline on disk no longer describes the model. Empty if it does."""
     reference, comparison = finding.situation.reference, finding.comparison
-    if not isinstance(reference, Recorded):
-        if isinstance(reference, Unrecorded):
-            return [f"new, as {reference.doubt}" if reference.candidates else "new"]
-        return ["repaired"]
+    if not reference.baseline:
+        return [
+            "repaired" if reference.is_damaged else f"new, as {reference.ambiguity}" if reference.ambiguity else "new"
+        ]
     old, reasons = reference.baseline, []
     if reference.moved_from or (old.test, old.name) != (new.test, new.name):
         reasons.append(f"moved from {reference.moved_from or old.test}")
@@ -103,16 +100,16 @@ def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:
         changes = len(comparison.op_diff)
         reasons.append(f"{plural(changes, 'op')} changed" if changes else "the graph changed")
     elif any(check.metric != "drift" and check.moved for check in comparison.checks):
-        is_edited = old.code and not isinstance(reference.old, SameCode)
+        is_edited = old.code and not reference.old.is_same_model
         same = "code" if old.code else "graph"
         reasons.append("the code changed" if is_edited else f"the same {same} runs differently")
     elif old.twin == "exact" and old.weights_sha256 != new.weights_sha256:
         reasons.append("new weights")
-    elif old.code and (finding.situation.has_untimed_code or not _is_as_fast_as_recorded(finding)):
+    elif old.code and (reference.old.not_reproduced or not _is_as_fast_as_recorded(finding)):
         reasons.append("the code changed")
     if old.times and not new.times:
         reasons.append("it no longer runs here")
-    if isinstance(reference.old, Damaged):
+    if reference.is_damaged:
         reasons.append("repaired")
     if old.schema_version != new.schema_version:
         reasons.append(f"now in format {new.schema_version}")
@@ -122,7 +119,7 @@ def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:
 
 
 def needs_validation(finding: Finding, new: Baseline) -> bool:
-    """A twin that was refused, or not shown to be as fast as its model, is tried again by every update."""
+    """Whether to validate again. Every update does for a twin that was refused, or not shown to be as fast."""
     old = finding.situation.baseline
     if old and old.code and old.code.files:
         has_moved = any(check.moved for check in finding.comparison.checks)
@@ -133,7 +130,7 @@ def needs_validation(finding: Finding, new: Baseline) -> bool:
 
 
 def what_moved(comparison: Comparison) -> list[str]:
-    """Small changes add up, so any in a count or in paired latency is told. Other figures must pass their tolerance."""
+    """What an update accepts: any change in a count or in paired latency, and others beyond their tolerance."""
     count_names, told = {metric.name for metric in COUNTS}, []
     for check in (each for each in comparison.checks if each.kind == "baseline"):
         is_recounted = check.metric in count_names and check.verdict != MISSING and check.ratio != 1
@@ -215,7 +212,7 @@ def _revised(finding: Finding, new: Baseline, validation: TwinValidation | None)
             new, unrepeatable=validation.unrepeatable, twin_factors=dict(validation.factors), code=validation.code
         )
     else:
-        assert old and isinstance(situation.reference, Recorded)
+        assert old
         content = situation.reference.twin_content
         new = replace(new, counts=old.counts, twin_sha256=old.twin_sha256, unrepeatable=old.unrepeatable)
         new = replace(new, twin_factors=old.twin_factors, twin_proven=old.twin_proven, code=old.code)
@@ -224,7 +221,7 @@ def _revised(finding: Finding, new: Baseline, validation: TwinValidation | None)
 
 
 def summary(told: Mapping[str, Sequence[str]]) -> str:
-    """From what there is to tell of each part. What holds for all is said once."""
+    """One line from the remarks on each part. What holds for all parts is said once."""
     common = [each for each in next(iter(told.values())) if all(each in others for others in told.values())]
     own = {part: [each for each in items if each not in common] for part, items in told.items()}
     return "; ".join(
@@ -235,7 +232,7 @@ def summary(told: Mapping[str, Sequence[str]]) -> str:
 def plan_update(
     findings: Sequence[Finding], drafts: Sequence[Baseline], validations: Sequence[TwinValidation] | None, main: int
 ) -> Update | None:
-    """The files to write, or None if those on disk still hold. There are proofs if `needs_validation` asked for any.
+    """The files to write, or None if those on disk still hold. `validations` is None unless they were needed.
 
     Each argument has an item for each part, and the part at `main` heads the file.
     """
@@ -246,8 +243,7 @@ def plan_update(
         return None
     others = [part.baseline for part in parts]
     head = others.pop(main)
-    references = (each.situation.reference for each in findings)
-    moved_from = next((each.moved_from for each in references if isinstance(each, Recorded)), None)
+    moved_from = next(filter(None, (each.situation.reference.moved_from for each in findings)), None)
     twin = next((part.twin for part in parts if part.twin), None)
     told = summary({part.baseline.part: part.told for part in parts})
     return Update(document.dump(replace(head, parts=tuple(others))), twin, told, moved_from)

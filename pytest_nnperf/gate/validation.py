@@ -1,8 +1,10 @@
-"""Proving a twin. It is refused only on evidence that would repeat; noise and a lack of time refuse nothing."""
+"""Checking at record time that an old side can be had later: a twin that runs as its model does, or a call's test.
+
+A twin is refused only on evidence that would repeat. Noise and a lack of time refuse nothing.
+"""
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,11 +22,12 @@ from ..references.cache import ReferenceCache
 from ..references.twin import NoTwinError
 from ..subjects.base import RunnerError, Side
 from . import starts, statistics
+from .evidence import Evidence
 from .measuring import start_until
 
 _MAX_ROUNDS = 40
 _NOTABLE_SHARE = 1 / 3
-"""Of a check's tolerance and floor. A smaller difference in a twin's start-up or memory is left uncorrected."""
+"""A twin's start-up or memory is corrected only if it is off by this share of the check's tolerance and floor."""
 
 
 class TwinValidation(NamedTuple):
@@ -44,8 +47,14 @@ class TwinValidation(NamedTuple):
 NOT_RUN = TwinValidation(None, "the model did not run where it was recorded")
 
 
+def validate(new: Side, evidence: Evidence, root: Path, cache: ReferenceCache, progress: Progress) -> TwinValidation:
+    if found := cache.code_of(new, root, progress):
+        return TwinValidation(None, found[1], unrepeatable=_unrepeatable(new), code=found[0])
+    return NOT_RUN if evidence.cannot_run else validate_twin(new, evidence.new.profile, cache, progress)
+
+
 def validate_twin(model: Side, profile: Profile | None, cache: ReferenceCache, progress: Progress) -> TwinValidation:
-    """`profile` is the model's."""
+    """Makes a twin, and runs it beside its model. `profile` is the model's."""
     subject, unrepeatable = model.subject, _unrepeatable(model)
     try:
         content = twin.make(subject)
@@ -65,21 +74,8 @@ def validate_twin(model: Side, profile: Profile | None, cache: ReferenceCache, p
     return TwinValidation(content, None, is_complete, unrepeatable, _factors(found) if len(found) > 1 else ())
 
 
-def record_code(call: Side, root: Path, cache: ReferenceCache, progress: Progress) -> TwinValidation:
-    """Shows that a worker can run the call's test, and notes the files that it uses."""
-    from ..references.code import used_files
-
-    progress("running the test in a worker")
-    try:
-        code, refusal = used_files.survey(call, cache.revisions(root).project), None
-    except RunnerError as error:
-        code, refusal = Code({}, is_complete=False), str(error).splitlines()[0]
-    code = replace(code, counted_on=call.subject.identify(call.case).counted_on or "")
-    return TwinValidation(None, refusal, unrepeatable=_unrepeatable(call), code=code)
-
-
 def _unrepeatable(model: Side) -> tuple[str, ...]:
-    if not (model.counts.depends_on_values or model.subject.is_call):
+    if not model.policy.counts_may_differ:
         return ()
     again = model.subject.count(model.case, start_worker)
     return tuple(metric.name for metric in COUNTS if metric.of(again) != metric.of(model.counts))
@@ -97,7 +93,7 @@ def _factors(found: list[Starts]) -> tuple[tuple[str, float], ...]:
 
 
 def _check_work(model: Side, drawn: Side, found: Starts) -> None:
-    """A twin must give finite outputs of the same shapes, by the same branches and trips."""
+    """Raises NoTwinError unless the twin gives finite outputs of the same shapes, by the same branches and trips."""
     for real, twins in zip(found.new.outputs, found.old.outputs, strict=True):
         if real.shape != twins.shape and not model.subject.is_random:
             sizes = f"{format_shape(twins.shape)}, not {format_shape(real.shape)}"
@@ -124,7 +120,7 @@ def _check_speed(model: Side, drawn: Side, profile: Profile | None, progress: Pr
         return is_as_fast(found) or (is_decided and verdict in (FAIL, IMPROVED)) or found.rounds >= _MAX_ROUNDS
 
     def replayed() -> paired.Replay:
-        return paired.replay(model, drawn, is_settled, lambda message: progress(f"proving the twin, {message}"))
+        return paired.replay(model, drawn, is_settled, lambda message: progress(f"validating the twin, {message}"))
 
     replay = replayed()
     verdict, found, _ = statistics.decide(replay.log_ratios, tolerance)

@@ -12,13 +12,14 @@ from ..core.checks import FAIL, MISSING, PASS, Base, Check, Comparison
 from ..core.errors import NnperfError
 from ..core.units import some_of
 from ..references import moves, recorded, stored
+from ..references.baseline.document import SCHEMA_VERSION
 from ..references.baseline.store import BaselineHeader
 from ..references.cache import ReferenceCache
 from ..references.code import capture
 from ..references.code.git import FETCH, SHORT, GitError
 from ..references.code.revisions import Revisions
-from ..references.kinds import Other, Recorded, Reference, Unwanted
 from ..references.recorded import BaselineSlot
+from ..references.reference import Reference
 from ..references.stored import StoredBaseline
 from ..subjects.base import RunnerError, Side, SubjectGroup
 from ..subjects.call.hosted import NO_SUCH_CALL, NO_SUCH_TEST, Origin
@@ -29,7 +30,7 @@ _PURPOSE = "against"
 
 class MergeBaseLookup(NamedTuple):
     base: Base
-    """With no comparison yet."""
+    """It has no comparison yet."""
     references: Sequence[Reference] = ()
     """One for each part, or none."""
 
@@ -48,7 +49,7 @@ def baselines_at(revisions: Revisions, commit: str, folder: Path) -> list[Baseli
 
 
 def _other_models(slot: BaselineSlot, measured: Sequence[str | None], cache: ReferenceCache) -> list[BaselineHeader]:
-    """The test has not ended, so they are known by their baselines. One that it no longer names is stale."""
+    """The baselines of the test's other calls of the fixture. One whose name is no longer in its file is stale."""
     source = ""
     with contextlib.suppress(OSError):
         source = (slot.root / slot.test.partition("::")[0]).read_text("utf-8", "replace")
@@ -76,7 +77,7 @@ def _paths_of(slot: BaselineSlot, new: Side, cache: ReferenceCache) -> Iterator[
 def _stored_at(
     commit: str, slot: BaselineSlot, new: Side, measured: Sequence[str | None], cache: ReferenceCache
 ) -> StoredBaseline | None:
-    """Raises ValueError if there is one, and it cannot be used."""
+    """The test's baseline in a commit, through any renames. Raises ValueError if it cannot be used."""
     revisions = cache.revisions(slot.root)
     project, repository = revisions.project, revisions.repository(_PURPOSE)
     if project.relative(slot.path) is None:
@@ -107,7 +108,7 @@ def find(
     origin: Callable[[], Origin],
     cache: ReferenceCache,
 ) -> MergeBaseLookup:
-    """From the baseline there or, if there is none or `parity` needs the real model, by running the test there.
+    """The test at the merge base: its baseline there or, with none or if `parity` needs it, the test run there.
 
     `measured` has the names of the test's earlier calls of the fixture.
     """
@@ -121,9 +122,9 @@ def find(
         is_renamed = (old.baseline.test, old.baseline.name) != (slot.test, slot.name)
         note = moves.note(revision, old.baseline.title) if is_renamed else ""
         base = replace(base, test=old.baseline.test, note=note)
-        if not settings.parity or old.baseline.code or old.baseline.twin == "exact":
+        if not settings.parity or old.baseline.has_real_weights:
             found = recorded.from_stored(old, slot, new, cache)
-            return MergeBaseLookup(base, [each if isinstance(each, Recorded) else Unwanted() for each in found])
+            return MergeBaseLookup(base, [each if each.counts else Reference() for each in found])
     test, name = (old.baseline.test, old.baseline.name) if old else (slot.test, slot.name)
     file = revisions.path_at(base.commit, slot.root / test.partition("::")[0])
     lacking = MergeBaseLookup(replace(base, is_new=True, note="") if old or not base.note else base)
@@ -143,16 +144,16 @@ def find(
             checkout, label = revisions.checkout(base.commit), base.commit[:SHORT]
             there = revisions.in_checkout(origin().of_test(test, then), checkout)
             captured = capture.take(there, label, settings, revisions)
-            olds = capture.as_group(captured, there, label, settings, revisions).parts
+            olds = captured.restored(there, label, settings, revisions).parts
         except (RunnerError, GitError) as error:
-            if NO_SUCH_TEST in str(error):
+            if (code := getattr(error, "error_code", "")) == NO_SUCH_TEST:
                 break
-            if NO_SUCH_CALL in str(error):
+            if code == NO_SUCH_CALL:
                 continue
             return MergeBaseLookup(replace(base, note=str(error)))
         renamed = moves.note(revision, test)
         base = replace(base, test=test, note=base.note if old or (test, then) == (slot.test, name) else renamed)
-        return MergeBaseLookup(base, Other.for_parts(olds, new, is_revision=True, notes=tuple(checkout.notes)))
+        return MergeBaseLookup(base, Reference.of_sides(olds, new, format=SCHEMA_VERSION, notes=tuple(checkout.notes)))
     return lacking
 
 
@@ -180,7 +181,7 @@ def with_gaps_of(own: Comparison, base: Base) -> Comparison:
 
 
 def with_parity_of(own: Comparison, base: Base) -> Comparison:
-    """A baseline holds no values, so it cannot accept a change in them. The base's `parity` is the test's own."""
+    """Makes the base's `parity` check the test's own. A baseline holds no values, so it cannot accept a change."""
 
     def checks() -> Iterator[Check]:
         for check in own.checks:

@@ -26,7 +26,7 @@ _MAX_RETRIES = 2
 
 
 def _fails(comparison: Comparison) -> bool:
-    """A search must go one way or the other, so an inconclusive latency goes by its estimate."""
+    """Whether a commit counts as bad. A search must go one way, so an inconclusive latency goes by its estimate."""
     return any(
         check.verdict == FAIL
         or (check.verdict == INCONCLUSIVE and check.is_latency and (check.ratio or 1) > 1 + (check.tolerance or 0))
@@ -36,13 +36,13 @@ def _fails(comparison: Comparison) -> bool:
 
 @dataclass
 class Search:
-    """It knows commits only through the functions that it is given, and keeps every step."""
+    """A binary search over commits, which it knows only through the functions that it is given."""
 
     good: Commit
     compare: Callable[[Commit, Commit], Comparison]
     """Raises NnperfError for a commit that does not run."""
     between: Callable[[str, str], list[Commit]]
-    """Along first parents, oldest first, with the end and without the start."""
+    """Lists commits along first parents, oldest first, with the end and without the start."""
     parent_of: Callable[[Commit], Commit]
     steps: list[BisectStep] = field(default_factory=list)
     _latest: dict[Commit, BisectStep] = field(default_factory=dict)
@@ -69,14 +69,14 @@ class Search:
             self.test_commit(line[min(untried, key=lambda index: abs(2 * index - low - high))])
 
     def run(self, line: Sequence[Commit], start: Commit) -> Culprit:
-        """The last of the line is known to fail, and `start`, which comes before it, to pass."""
+        """Finds the first bad commit in `line`. Its last is known to fail, and `start`, before it, to pass."""
         for looks_left in range(_MAX_RETRIES, -1, -1):
             low, high = self._bounds(line)
             before, first = line[low] if low >= 0 else start, line[high]
             total = self._latest[first].comparison
             assert total
             own = total if before == self.good else self.compare(before, first)
-            # A commit that adds too little by itself is either the last straw, or was reached by a wrong verdict.
+            # A commit that adds too little by itself either ends a gradual rise, or was reached by a wrong verdict.
             if _fails(own) or not looks_left or not self._was_misled(line, low, high):
                 break
         for merged in first.parents[1:] if _fails(own) else ():
@@ -125,7 +125,7 @@ def _names(workspace: Workspace, slot: BaselineSlot, new: Side, bad: str, good: 
 
 
 def _how_to_name(workspace: Workspace, test: str, commit: str) -> str:
-    """A parametrised test's baselines tell its ids."""
+    """Advice on naming a test, with the ids that its baselines have if it is parametrised."""
     recorded: list[str] = []
     with contextlib.suppress(NnperfError):
         listed = stored.listed_in(workspace.revisions.repository(_PURPOSE), commit, workspace.folder_at(commit))
@@ -166,7 +166,7 @@ def bisect(workspace: Workspace, name: str | None, good: str, bad: str, progress
     try:
         side_at(end)  # Neither can be skipped. The bad one comes first, since its settings judge.
     except RunnerError as error:
-        if NO_SUCH_TEST not in str(error):
+        if error.error_code != NO_SUCH_TEST:
             raise
         raise NnperfError(f"{error} {_how_to_name(workspace, test, end.id)}") from None
     slot = BaselineSlot(workspace.root, workspace.root / workspace.settings.baseline_dir, test, name)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ..core.checks import Base, Check, Comparison, Record
 from ..core.errors import NnperfError
@@ -14,11 +13,12 @@ from ..gate.plan import Situation
 from ..gate.run import check
 from ..references import moves, stored
 from ..references.baseline import store
+from ..references.baseline.document import SCHEMA_VERSION
 from ..references.baseline.store import BaselineHeader
-from ..references.kinds import Other, Unwanted
+from ..references.reference import Reference
 from ..references.stored import StoredBaseline
 from ..report.run import Run
-from ..subjects.base import Side, SubjectGroup
+from ..subjects.generation import phases
 from .sides import HistoricalSides, judge
 from .versions import path_before_renames
 from .workspace import Workspace
@@ -27,7 +27,7 @@ _PURPOSE = "nnperf diff"
 
 
 def _compare(workspace: Workspace, sides: dict[str, StoredBaseline], timed: bool, progress: Progress) -> Comparison:
-    """`sides` has the old one and the new one, by what to call them."""
+    """Compares two baselines. `sides` has the old one and the new one, by what to call them."""
     settings, gaps = replace(workspace.settings, parity={}), list[Check]()
     before, after = ({part.part: part for part in each.baseline.every_part} for each in sides.values())
     baselines = {part: (before[part], after[part]) for part in before.keys() & after.keys()} if timed else {}
@@ -48,16 +48,18 @@ def _compare(workspace: Workspace, sides: dict[str, StoredBaseline], timed: bool
     )
     if not olds.keys() & news.keys():
         raise NnperfError("The two baselines have no size or phase in common.")
-    nothing: Any = None
-    group = SubjectGroup(tuple(Side(nothing, nothing, counts, part) for part, counts in news.items()))
-    references = (
-        Other(olds[part], is_revision=True, baselines=baselines.get(part)) if part in olds else Unwanted()
-        for part in news
-    )
-    situations = (
-        Situation(counts, settings, old, timed=False) for counts, old in zip(news.values(), references, strict=True)
-    )
-    comparison = combined(group, [check(situation, None).comparison for situation in situations])
+
+    def compared(part: str) -> Comparison:
+        reference = Reference(olds.get(part), format=SCHEMA_VERSION)
+        reference = reference.between_twins(*baselines[part]) if part in baselines else reference
+        return check(Situation(news[part], settings, reference, timed=False), None).comparison
+
+    *_, head = after.values()
+    try:
+        grouping = phases.grouping_of(head.part, head.counts.inputs)
+    except ValueError as error:
+        raise NnperfError(f"The baseline of {head.title} cannot be used: {error}.") from None
+    comparison = combined(grouping, {part: compared(part) for part in news}, settings)
     return replace(comparison, checks=(*comparison.checks, *gaps))
 
 
@@ -75,7 +77,7 @@ def of_files(workspace: Workspace, old: Path, new: Path, timed: bool, progress: 
 
 
 def _baselines(workspace: Workspace, commit: str) -> dict[Path, BaselineHeader]:
-    """By their paths within the folder, which may have moved."""
+    """A commit's baselines, by their paths within the baseline folder, which may have moved."""
     repository = workspace.revisions.repository(_PURPOSE)
     for folder in (workspace.folder_at(commit), workspace.folder):
         listed = stored.listed_in(repository, commit, folder)

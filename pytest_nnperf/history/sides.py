@@ -11,12 +11,12 @@ from ..core.progress import Progress
 from ..core.settings import Settings
 from ..gate.run import check_group
 from ..references import twin
-from ..references.baseline.document import Baseline
+from ..references.baseline.document import SCHEMA_VERSION, Baseline
 from ..references.cache import lone_twins
 from ..references.code import capture
 from ..references.code.capture import CapturedGroup
 from ..references.code.git import SHORT, GitError
-from ..references.kinds import Other
+from ..references.reference import Reference
 from ..references.stored import StoredBaseline
 from ..subjects.base import RunnerError, SubjectGroup
 from ..subjects.call.hosted import NO_SUCH_TEST, Origin
@@ -24,7 +24,7 @@ from .workspace import Workspace
 
 
 class HistoricalSides:
-    """Each method raises NnperfError with the reason why there is no such side."""
+    """Opens a test's subject as it was in a commit. Each method raises NnperfError if there is no such side."""
 
     def __init__(self, workspace: Workspace, settings: Settings | None = None) -> None:
         """With no `settings`, all are judged by those of the first test that is run."""
@@ -50,21 +50,21 @@ class HistoricalSides:
         return captured, there()
 
     def by_running(self, commit: str, tests: Sequence[str], name: str | None) -> SubjectGroup:
-        """`tests` are the names that the test has had."""
+        """Runs the test in a scratch copy of a commit. `tests` are the names that it has had."""
         for test in tests:
             try:
                 captured, origin = self._take(commit, test, name)
             except RunnerError as error:
-                if NO_SUCH_TEST not in str(error) or test == tests[-1]:
+                if error.error_code != NO_SUCH_TEST or test == tests[-1]:
                     raise
             else:
                 self.ran_as[commit] = test
                 break
         self._settings = self._settings or captured.settings
-        return capture.as_group(captured, origin, commit[:SHORT], self._settings, self._workspace.revisions)
+        return captured.restored(origin, commit[:SHORT], self._settings, self._workspace.revisions)
 
     def of_baseline(self, stored: StoredBaseline, label: str) -> SubjectGroup:
-        """A graph's twin needs no checkout. A call does."""
+        """The subject of a baseline: a graph's twin, or a call in a scratch copy of the baseline's commit."""
         baseline = stored.baseline
         if baseline.code:
             if not stored.commit:
@@ -74,11 +74,11 @@ class HistoricalSides:
             raise NnperfError(f"it has no twin: {baseline.no_twin_reason}")
         try:
             content = stored.read_twin(baseline.twin_sha256, twin.MAX_UNPACKED_BYTES[baseline.twin])
-            sides = lone_twins(content, baseline, self._settings or self._workspace.settings, label)
+            group = lone_twins(content, baseline, self._settings or self._workspace.settings, label)
         except ValueError as error:
             raise NnperfError(f"its twin cannot be used: {error}") from None
-        self._workspace.revisions.callback(sides[0].subject.close)
-        return SubjectGroup(tuple(sides))
+        self._workspace.revisions.callback(group.main.subject.close)
+        return group
 
 
 def judge(
@@ -87,14 +87,14 @@ def judge(
     progress: Progress,
     baselines: Mapping[str, tuple[Baseline, Baseline]] | None = None,
 ) -> Comparison:
-    """As the gate would. Budgets are left out, since they are no comparison.
+    """Compares two revisions as the gate would, without budgets.
 
     `baselines` has the old and the new one of each part, if a side is a twin.
     """
     references = [
-        replace(each, baselines=baselines[side.part]) if baselines and isinstance(each, Other) else each
-        for side, each in zip(new.parts, Other.for_parts(old.parts, new, is_revision=True), strict=True)
+        each.between_twins(*baselines[side.part]) if baselines and each.counts else each
+        for side, each in zip(new.parts, Reference.of_sides(old.parts, new, format=SCHEMA_VERSION), strict=True)
     ]
-    if not any(isinstance(each, Other) for each in references):
+    if not any(each.counts for each in references):
         raise NnperfError("The two have no size or phase in common.")
     return check_group(new, references, progress).comparison

@@ -1,79 +1,59 @@
-"""How the two sides of a round are visited: how many calls at a time, and how many times."""
+"""How a round runs its two sides: how many calls in a batch, and how many pairs of batches."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..core.results import Result
+from ..subjects.policy import MeasurementPolicy
 from .timing import calls_in
 
-_FITS_CORE_CACHE_BYTES = 1 << 20
-LARGE_BYTES = 16 << 20
-# Operations per byte. From the second, reading memory is a small part of the time, wherever the pages lie.
-_MEMORY_BOUND_BELOW, _COMPUTE_BOUND_FROM = 4, 24
 
+class _BatchSize(NamedTuple):
+    """How long the timed and the untimed calls of a batch should take, and how many there may be."""
 
-class _Pace(NamedTuple):
     timed_s: float
-    most_timed: int
+    max_timed: int
     refill_s: float
-    most_dropped: int
+    max_dropped: int
     slow_call_s: float
     """A call this long refills the caches by itself, or outgrows them, and needs no dropped call before it."""
 
 
-_PACE = _Pace(timed_s=1e-3, most_timed=100, refill_s=2e-3, most_dropped=4, slow_call_s=10e-3)
-_MEMORY_BOUND_PACE = _Pace(timed_s=3e-3, most_timed=8, refill_s=6e-3, most_dropped=12, slow_call_s=5e-3)
+_USUAL = _BatchSize(timed_s=1e-3, max_timed=100, refill_s=2e-3, max_dropped=4, slow_call_s=10e-3)
+_MEMORY_BOUND = _BatchSize(timed_s=3e-3, max_timed=8, refill_s=6e-3, max_dropped=12, slow_call_s=5e-3)
 """The shared cache keeps the other side's weights until ours have been read many times."""
 
-_ALIKE = 4
+_SIMILAR_RATIO = 4
 _QUICK_PAIRS, _QUICK_PAIR_S = 4, 20e-3
 _MAX_PAIRS = 8
 _MEMORY_BOUND_PAIRS = 32
-"""Other programs' use of the shared cache changes from moment to moment, and only many visits cancel it."""
+"""Other programs' use of the shared cache changes from moment to moment, and only many pairs cancel it."""
 _VARYING_CALLS, _VARYING_BATCH_CALLS = 64, 5
-"""In a round and in a visit, of a side whose calls differ in their work: enough to meet one call in twenty."""
-_CODE_CALLS, _CODE_BATCH_S = 40, 10e-3
-"""Any code may vary, and most does not. Its noise is mostly the luck of its process, so it gets shorter rounds."""
-
+"""The calls in a round and in a batch, for a side whose calls differ: enough to meet one call in twenty."""
+_SHORT_ROUND_CALLS, _SHORT_ROUND_BATCH_S = 40, 10e-3
 _MIN_STEPPING_S = 0.25
 
 # Shares of `max_time`.
-_MEMORY_BOUND_ROUND_SHARE = 1 / 60
+_MEMORY_BOUND_ROUND_SHARE = _SHORT_ROUND_SHARE = 1 / 60
 _ROUND_SHARE = 1 / 20
 _VARYING_BATCH_SHARE = 1 / 40
 _VARYING_ROUND_SHARE = 1 / 10
-_CODE_ROUND_SHARE = 1 / 60
-
-
-def _operations_per_byte(counts: Result) -> float:
-    return (counts.macs + counts.elementwise_flops) / max(counts.memory_bytes, 1)
-
-
-def is_memory_bound(counts: Result) -> bool:
-    return counts.memory_bytes > _FITS_CORE_CACHE_BYTES and _operations_per_byte(counts) < _MEMORY_BOUND_BELOW
-
-
-def is_sensitive_to_memory_layout(counts: Result) -> bool:
-    is_large = counts.memory_bytes > LARGE_BYTES
-    return is_memory_bound(counts) or (is_large and _operations_per_byte(counts) < _COMPUTE_BOUND_FROM)
 
 
 class Batch(NamedTuple):
     calls: int
     dropped: int
-    """Untimed calls before them, which bring back what the other side pushed out of the caches."""
+    """The untimed calls before them, which bring back what the other side pushed out of the caches."""
 
 
 @dataclass(frozen=True)
 class Pacing:
-    """For one round. Its pairs of figures are the old side's, then the new side's."""
+    """The pacing of one round of serial calls. Each pair of values has the old side's, then the new side's."""
 
+    policy: MeasurementPolicy
     call_s: tuple[float, ...]
     varies: tuple[bool, ...]
-    is_memory_bound: bool
-    is_of_calls: bool
     opening_s: float
     max_time: float
     steps: int = 1
@@ -81,36 +61,34 @@ class Pacing:
 
     def batch(self, side: int) -> Batch:
         if self.steps > 1:
-            return Batch(1 if max(self.call_s) > _MEMORY_BOUND_PACE.slow_call_s else self.steps, 0)
-        pace = _MEMORY_BOUND_PACE if self.is_memory_bound else _PACE
+            return Batch(1 if max(self.call_s) > _MEMORY_BOUND.slow_call_s else self.steps, 0)
+        size = _MEMORY_BOUND if self.policy.is_memory_bound else _USUAL
         quickest_s, slowest_s = sorted(self.call_s)
-        # Each further call finds the caches warmer, so sides that are at all alike must get the same number.
-        call_s = quickest_s if slowest_s < _ALIKE * quickest_s else self.call_s[side]
-        dropped = 0 if slowest_s > pace.slow_call_s else min(calls_in(pace.refill_s, call_s), pace.most_dropped)
-        calls = min(calls_in(pace.timed_s, call_s), pace.most_timed)
-        if self.is_of_calls:
-            calls = max(calls, min(calls_in(_CODE_BATCH_S, call_s), _VARYING_BATCH_CALLS))
+        # Each further call finds the caches warmer, so sides of similar speed must get the same number.
+        call_s = quickest_s if slowest_s < _SIMILAR_RATIO * quickest_s else self.call_s[side]
+        dropped = 0 if slowest_s > size.slow_call_s else min(calls_in(size.refill_s, call_s), size.max_dropped)
+        calls = min(calls_in(size.timed_s, call_s), size.max_timed)
+        if self.policy.prefers_short_rounds:
+            calls = max(calls, min(calls_in(_SHORT_ROUND_BATCH_S, call_s), _VARYING_BATCH_CALLS))
         elif self.varies[side] and _VARYING_BATCH_CALLS * self.call_s[side] < self.max_time * _VARYING_BATCH_SHARE:
             calls = max(calls, _VARYING_BATCH_CALLS)
         return Batch(calls, dropped)
 
     def has_enough(self, pairs: int, spent_s: float) -> bool:
-        """A round that was slow to open is worth more visits. They come in twos, so that each side leads once."""
+        """Whether the round may end. One that was slow to open gets more pairs, and each side leads equally often."""
         if self.steps > 1:
-            is_whole = pairs * self.batch(0).calls % self.steps == 0
-            return is_whole and pairs >= _QUICK_PAIRS and spent_s >= min(self.opening_s, _MIN_STEPPING_S)
-        pair_s = sum(self.call_s)
+            has_every_step = pairs * self.batch(0).calls % self.steps == 0
+            return has_every_step and pairs >= _QUICK_PAIRS and spent_s >= min(self.opening_s, _MIN_STEPPING_S)
+        pair_s, is_short = sum(self.call_s), self.policy.prefers_short_rounds
         if pair_s > self.max_time * _ROUND_SHARE:
             return pairs >= 1
         varying_calls = [pairs * self.batch(side).calls for side, varies in enumerate(self.varies) if varies]
-        varying_s = self.max_time * (_CODE_ROUND_SHARE if self.is_of_calls else _VARYING_ROUND_SHARE)
-        wanted = _CODE_CALLS if self.is_of_calls else _VARYING_CALLS
-        if varying_calls and min(varying_calls) < wanted and spent_s < varying_s:
+        wanted, share = (_SHORT_ROUND_CALLS, _SHORT_ROUND_SHARE) if is_short else (_VARYING_CALLS, _VARYING_ROUND_SHARE)
+        if varying_calls and min(varying_calls) < wanted and spent_s < self.max_time * share:
             return False
-        fewest = _QUICK_PAIRS if pair_s < _QUICK_PAIR_S else 2
-        if pairs % 2 or pairs < fewest:
+        if pairs % 2 or pairs < (_QUICK_PAIRS if pair_s < _QUICK_PAIR_S else 2):
             return False
-        if self.is_memory_bound:
+        if self.policy.is_memory_bound:
             worth_s = min(2 * self.opening_s, self.max_time * _MEMORY_BOUND_ROUND_SHARE)
             return pairs >= _MEMORY_BOUND_PAIRS or spent_s >= worth_s
         return pairs >= _MAX_PAIRS or 2 * spent_s >= self.opening_s

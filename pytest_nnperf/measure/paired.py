@@ -1,13 +1,13 @@
 """Timing two subjects in turn, so that whatever disturbs one disturbs the other as much.
 
-A process keeps the luck of where its pages lie for as long as it lives, and a session that of its buffers. Rounds that
-shared either would agree on the wrong value. So each round opens both sides anew and, where pages matter, in new
-processes.
+Memory layout makes each process, and each session, a few percent faster or slower for its whole life. Rounds that
+shared one would agree on the wrong value. So each round opens both sides anew, if need be in new processes.
 """
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import random
 import statistics
@@ -20,12 +20,12 @@ from typing import NamedTuple
 from ..core.cores import usable_cores
 from ..core.progress import Progress
 from ..subjects.base import Runner, Sample, Side
-from . import pacing, timing
+from . import timing
 from .pacing import Batch, Pacing
 from .timing import SHORTEST_S, Clock, Samples
 from .worker import Worker, start_workers, together
 
-_HEAVY_BYTES = 256 << 20
+_log = logging.getLogger(__name__)
 _WARM_PROCESS_WARMUP_S = 50e-3
 """A process that has held the model before has its memory already, so one slow call is warm-up enough."""
 # Shares of `max_time`.
@@ -33,10 +33,10 @@ _WARMUP_SHARE = 1 / 40
 _SLOW_OPENING_SHARE = 1 / 10
 _ROUND_MARGIN = 1.1
 _ROUNDS_OPENED_FREE = 8
-"""Building a call, a prefill before decoding or loading a heavy model must not cost the rounds a failure needs."""
+"""For a subject that is slow to open, the time that so many rounds take to open is left out of `max_time`."""
 
 _CROWDED_WAIT_SHARE = 0.25
-"""Threads that wait for a core for this share of a round are timing the scheduler."""
+"""A round is crowded if its threads wait for a core for this share of it. It then times the scheduler."""
 _CROWDED_ROUNDS = 2
 _CROWDING_FACTOR = 4
 """In crowded rounds, identical code has differed by a factor of 5, where a large slowdown is one of 2."""
@@ -45,7 +45,7 @@ _ROUNDS_FOR_A_LARGE_SLOWDOWN = 3
 
 class Round(NamedTuple):
     log_ratio: float
-    """Of the new side's typical time to the old side's."""
+    """The logarithm of the new side's typical time over the old side's."""
     mean_log_ratio: float = 0.0
     is_crowded: bool = False
     excess: float = 0.0
@@ -60,9 +60,10 @@ class Replay:
     new: Samples
     rounds: list[Round] = field(default_factory=list)
     clock: Clock = Clock.CPU
-    is_of_calls: bool = False
+    measures_waiting: bool = False
+    """See `MeasurementPolicy`."""
     shares_a_process: bool = False
-    """Whether a call ran in this process, as it must if no test can make it again elsewhere."""
+    """Whether a side that needs a new process for each round had to run in this one."""
     varies: bool = False
     """Whether the calls of either side differ in their work."""
     on_one_thread: bool = False
@@ -74,7 +75,7 @@ class Replay:
 
     @property
     def lowest_log_ratios(self) -> list[float]:
-        """Each round's, without the part that other programs may have caused."""
+        """Each round's log-ratio without the part that other programs may have caused."""
         return [each.log_ratio - each.excess for each in self.rounds]
 
     @property
@@ -88,7 +89,7 @@ def _middle_mean(values: Sequence[float]) -> float:
     return statistics.fmean(sorted(values)[cut : len(values) - cut])
 
 
-class _Open(NamedTuple):
+class _OpenSide(NamedTuple):
     runner: Runner
     samples: Samples
     call_s: float
@@ -100,52 +101,45 @@ class _Open(NamedTuple):
 
 
 class _Rounds(contextlib.ExitStack):
-    """A source of rounds for an old and a new side."""
+    """Runs rounds of an old and a new side. Closing it ends their workers."""
 
     def __init__(self, old: Side, new: Side) -> None:
         super().__init__()
         self._sides, self._max_time = (old, new), new.subject.settings.max_time
-        self._clock = timing.clock_for(old.subject, new.subject)
-        calls = [side.subject for side in self._sides if side.subject.is_call]
+        self.policy = policy = old.policy.paired_with(new.policy)
+        self._clock, self._steps = timing.clock_for(policy), max(old.steps, new.steps)
         self.replay = Replay(
-            old=Samples.of(old.subject),
-            new=Samples.of(new.subject),
+            old=Samples.of(old),
+            new=Samples.of(new),
             clock=self._clock,
-            is_of_calls=bool(calls),
-            shares_a_process=any(each.program.in_this_process for each in calls),
-            varies=any(side.subject.calls_differ(side.counts) for side in self._sides),
+            measures_waiting=policy.measures_waiting,
+            shares_a_process=policy.prefers_short_rounds and any(x.subject.program.in_this_process for x in (old, new)),
+            varies=policy.calls_differ,
         )
-        self._on_cpu = old.subject.device.is_cpu and new.subject.device.is_cpu
-        feels_pages = self._on_cpu and any(pacing.is_sensitive_to_memory_layout(side.counts) for side in self._sides)
-        is_large = self._on_cpu and new.counts.memory_bytes > pacing.LARGE_BYTES
-        self._steps = max(old.steps, new.steps)
-        is_single_use = any(side.subject.program.is_single_use for side in self._sides)
-        self._is_heavy = self._on_cpu and any(side.counts.weight_bytes > _HEAVY_BYTES for side in self._sides)
-        self.is_slow_to_open = is_single_use or self._steps > 1 or self._is_heavy
-        self._apart = feels_pages or is_single_use
-        self._huge_pages = (feels_pages or is_large) and not is_single_use
         self._random = random.Random()
         self._processes = self.enter_context(contextlib.ExitStack())
         self._workers: list[Worker] = []
-        self._open: list[_Open] = []
+        self._open: list[_OpenSide] = []
         self.opening_s = 0.0
 
     def _start_workers(self) -> None:
         self._processes.close()
-        programs = [side.subject.program for side in self._sides]
-        self._workers = start_workers(programs, self._processes, separate=self._apart, huge_pages=self._huge_pages)
-        if self._huge_pages and self._is_heavy:
+        programs, policy = [side.subject.program for side in self._sides], self.policy
+        self._workers = start_workers(
+            programs, self._processes, separate=policy.new_process_per_round, huge_pages=policy.wants_huge_pages
+        )
+        if policy.wants_huge_pages and policy.has_heavy_weights:
             for worker in (each for each in self._workers if each.has_own_process):
                 worker.return_freed_weights()
 
-    def _open_side(self, side: Side, worker: Worker, samples: Samples, seed: int) -> _Open:
+    def _open_side(self, side: Side, worker: Worker, samples: Samples, seed: int) -> _OpenSide:
         runner = side.subject.open(side.case, worker, seed=seed)
         budget_s = self._max_time * _WARMUP_SHARE
-        if self._on_cpu and not self._apart and self._open:
+        if self.policy.on_cpu and not self.policy.new_process_per_round and self._open:
             budget_s = min(budget_s, _WARM_PROCESS_WARMUP_S)
         call_s = timing.warm_up(side.subject, runner, samples, budget_s)
-        call_s = call_s or runner.run(1)[0].wall_s  # With no warm-up, one call sizes the visits.
-        return _Open(runner, samples, call_s)
+        call_s = call_s or runner.run(1)[0].wall_s  # With no warm-up, one call sizes the batches.
+        return _OpenSide(runner, samples, call_s)
 
     def _open_sides(self) -> None:
         started = time.perf_counter()
@@ -156,7 +150,7 @@ class _Rounds(contextlib.ExitStack):
             self._start_workers()
         sides = zip(self._sides, self._workers, (self.replay.old, self.replay.new), strict=True)
         jobs = [partial(self._open_side, *side, seed=len(self.replay.rounds)) for side in sides]
-        self._open = together(jobs, self._workers, self._on_cpu, last_leads=len(self.replay.rounds) % 2 == 1)
+        self._open = together(jobs, self._workers, self.policy.on_cpu, last_leads=len(self.replay.rounds) % 2 == 1)
         has_helpers = self.replay.old.has_helpers or self.replay.new.has_helpers
         if self._clock is Clock.CPU and not has_helpers:  # Cores differ in their neighbours, so both sides get one.
             core = self._random.choice(usable_cores())
@@ -165,28 +159,21 @@ class _Rounds(contextlib.ExitStack):
         self.opening_s = time.perf_counter() - started
 
     def _pacing(self) -> Pacing:
-        return Pacing(
-            call_s=tuple(each.call_s for each in self._open),
-            varies=tuple(side.subject.calls_differ(side.counts) for side in self._sides),
-            is_memory_bound=self._on_cpu and any(pacing.is_memory_bound(side.counts) for side in self._sides),
-            is_of_calls=self.replay.is_of_calls,
-            opening_s=self.opening_s,
-            max_time=self._max_time,
-            steps=self._steps,
-        )
+        call_s, varies = tuple(each.call_s for each in self._open), tuple(x.policy.calls_differ for x in self._sides)
+        return Pacing(self.policy, call_s, varies, self.opening_s, self._max_time, self._steps)
 
     def _keeps_runners(self) -> bool:
-        """On an accelerator, a session that is slow to open serves every round."""
-        return not self._on_cpu and self.opening_s > self._max_time * _SLOW_OPENING_SHARE
+        """Whether one pair of sessions serves every round, as on an accelerator if they are slow to open."""
+        return not self.policy.on_cpu and self.opening_s > self._max_time * _SLOW_OPENING_SHARE
 
     def add_round(self) -> float:
-        """Returns how long the next is likely to take."""
+        """Runs one round. Returns how long the next is likely to take."""
         if not self._keeps_runners():
             self._open_sides()
         (old, new), pace = self._open, self._pacing()
         started, waited_s = time.perf_counter(), self._waited_s()
         ratios: list[float] = []
-        old_leads = len(self.replay.rounds) % 4 in (0, 3)  # Each order of visits meets each order of opening.
+        old_leads = len(self.replay.rounds) % 4 in (0, 3)  # Each order of batches meets each order of opening.
         all_old: list[Sample] = []
         all_new: list[Sample] = []
         while not pace.has_enough(len(ratios), time.perf_counter() - started):
@@ -206,6 +193,11 @@ class _Rounds(contextlib.ExitStack):
         if self._clock is Clock.WALL:  # Waiting only adds time, so each side's fastest call is its least disturbed.
             excess += max(typical - math.log(self._typical_s([min(all_new)]) / self._typical_s([min(all_old)])), 0.0)
         self.replay.rounds.append(Round(typical, math.log(mean_ratio), is_crowded, excess))
+        _log.debug(
+            "%s, round %d: old %.4g s, new %.4g s, ratio %.4f, mean ratio %.4f; %d pairs on the %s clock%s",
+            self._sides[1].subject.name, len(self.replay.rounds), self._typical_s(all_old), self._typical_s(all_new),
+            math.exp(typical), mean_ratio, len(ratios), self._clock.name, ", crowded" * is_crowded,
+        )  # fmt: skip
         timing.time_transfers(self._sides[1].subject, new.runner, new.samples)
         return batches_s if self._keeps_runners() else batches_s + self.opening_s
 
@@ -224,9 +216,9 @@ def _on_one_thread(side: Side) -> Side:
 
 
 def _can_use_one_thread(old: Side, new: Side) -> bool:
-    """Only if it takes nothing out of the comparison but the number of cores, and gives a clock that ignores others."""
+    """Whether both sides ask for the same several threads, and would be timed on the CPU clock with one."""
     threads = {side.subject.settings.thread_count for side in (old, new)}
-    single = (_on_one_thread(side).subject for side in (old, new))
+    single = (_on_one_thread(side).policy for side in (old, new))
     return len(threads) == 1 and threads != {1} and timing.clock_for(*single) is Clock.CPU
 
 
@@ -255,14 +247,18 @@ def replay(
             while True:
                 progress(f"comparing, round {len(source.replay.rounds) + 1}")
                 next_s = source.add_round()
-                if source.is_slow_to_open and len(source.replay.rounds) <= _ROUNDS_OPENED_FREE:
+                if source.policy.is_slow_to_open and len(source.replay.rounds) <= _ROUNDS_OPENED_FREE:
                     deadline += source.opening_s
                 is_out_of_time = time.perf_counter() + _ROUND_MARGIN * next_s > deadline
                 if (is_done(source.replay) or is_out_of_time) and not needs_another_round(source.replay):
+                    _log.info(
+                        "Stopping after %d rounds%s.", len(source.replay.rounds), ", at max_time" * is_out_of_time
+                    )
                     return source.replay
 
     found = run((old, new), lambda found: is_too_crowded(found) or is_settled(found))
     if is_too_crowded(found):
+        _log.info("Threads waited for cores, so both sides are compared again on one thread.")
         single = run((_on_one_thread(old), _on_one_thread(new)), is_settled)
         return replace(found, rounds=single.rounds, clock=single.clock, on_one_thread=True)
     return found

@@ -28,9 +28,9 @@ _NO_THREADS = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
 _HUGE_PAGES = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554431:glibc.malloc.trim_threshold=67108864"
 """The thresholds are those that glibc's own rise to. Starting there keeps weights in one heap, which opens sooner."""
 _MAX_MISSING_MODULES = 20
-"""A nursery is replaced if each worker would have to import more, as the first optimiser makes torch do."""
+"""A fork server is replaced if each worker would have to import more, as the first optimiser makes torch do."""
 _MAX_PRELOADED_FORK_SERVERS = 3
-"""Of those that have imported a test's packages, which may take hundreds of megabytes each."""
+"""The most fork servers with a test's packages imported that are kept. Each may take hundreds of megabytes."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def _launch(program: Program, role: str, *, huge_pages: bool, **streams: Any) ->
     spec = importlib.util.find_spec(program.module)
     assert spec and spec.origin
     environment, paths = os.environ | _NO_THREADS, [str(path) for path in sys.path]
-    if program.python not in (None, sys.executable):  # Our paths must not lend it our packages.
+    if program.python not in (None, sys.executable):  # It must not find our packages.
         environment = {name: text for name, text in environment.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
         paths = []
     if huge_pages:
@@ -88,7 +88,7 @@ class _ForkServer:
         atexit.register(self.close)
 
     def _ask(self, pid: int | None, descriptors: list[int]) -> int | None:
-        """None if the nursery has gone, as it does when importing the program failed or started a thread."""
+        """The server's reply. None if it has exited, as it does when an import failed or started a thread."""
         with self._lock, contextlib.suppress(OSError):
             number = next(self._numbers)
             socket.send_fds(self._control, [json.dumps([number, pid]).encode()], descriptors)
@@ -116,7 +116,7 @@ class _ForkServer:
 
 @cache
 def _fork_servers(owner: int) -> dict[tuple[Program, bool], _ForkServer]:
-    """`owner` keeps a forked copy of this process from using its parent's."""
+    """The fork servers of the process `owner`, so that a forked copy of this process does not use its parent's."""
     return {}
 
 
@@ -133,12 +133,12 @@ def _fork_server(program: Program, huge_pages: bool) -> _ForkServer:
 
 
 def can_fork(program: Program) -> bool:
-    """Elsewhere than on Linux, system libraries start threads of their own."""
+    """Whether its workers are forked. Outside Linux, system libraries start threads, which makes that unsafe."""
     return program.may_fork and sys.platform == "linux"
 
 
 def get_ready(program: Program) -> None:
-    """Starts a nursery now, so that it imports the program while we do other work."""
+    """Starts a fork server now, so that it imports the program while we do other work."""
     if can_fork(program) and not program.in_this_process:
         _fork_server(program, False)
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ..core.cores import usable_cores
 from ..core.progress import Progress
 from ..core.results import Op, Result, quantile
-from ..subjects.base import PROFILER_WARMUP_RUNS, Runner, Sample, Side, Subject
+from ..subjects.base import PROFILER_WARMUP_RUNS, Runner, Sample, Side
 from .timing import NOTABLE_SHARE, Clock, Samples, calls_in, clock_for, time_transfers
 from .worker import Worker, start_worker, start_workers, together
 
@@ -34,7 +34,7 @@ _SINGLE_SESSION = _Effort(fewest_runs=1, most_runs=10, target_s=0.05, most_event
 _MAX_ASKED_RUNS = 100
 _MAX_EVENTS = 300_000
 _TIME_SHARE = 1 / 5
-"""Of `max_time`."""
+"""The share of `max_time` that profiling may take."""
 _TIME_SLICE_S = 4e-3
 """On a busy machine, an op that takes longer waits for a core in nearly every run, so no quartile is free of that."""
 
@@ -61,22 +61,22 @@ def profile(sides: Sequence[Side], progress: Progress) -> list[Result]:
             for side, worker in zip(sides, workers, strict=True)
         ]
         runners = together(jobs, workers, sides[0].subject.device.is_cpu)
-        if len(sides) > 1 and all(each.subject.is_call for each in sides):
+        if len(sides) > 1 and all(each.policy.measures_waiting for each in sides):
             _share_a_core(sides, runners, workers)
         effort = _ALONE if len(sides) == 1 else _COMPARED if len(set(workers)) == 1 else _COMPARED_IN_TWO_WORKERS
         traces = _traces(sides, runners, effort, progress)
-    return [_with_op_times(side.subject, side.counts, trace) for side, trace in zip(sides, traces, strict=True)]
+    return list(map(_with_op_times, sides, traces))
 
 
-def _with_op_times(subject: Subject, counts: Result, trace: _Trace) -> Result:
-    """A call's ops are on its own clock already. The runtime's profiler has only wall time."""
-    result = subject.with_op_times(counts, trace.path)
-    is_on_cpu_time = trace.runs and not subject.is_call and clock_for(subject) is Clock.CPU
+def _with_op_times(side: Side, trace: _Trace) -> Result:
+    """The counts with op times. A profiler that has only wall time has its waits for a core taken off."""
+    result, policy = side.subject.with_op_times(side.counts, trace.path), side.policy
+    is_on_cpu_time = trace.runs and not policy.measures_waiting and clock_for(policy) is Clock.CPU
     return _without_waiting(result, trace.runs) if is_on_cpu_time else result
 
 
 def _without_waiting(result: Result, runs: Sequence[Sample]) -> Result:
-    """What the ops took beyond the CPU time of a run is taken off the long ones, in proportion."""
+    """Takes what the ops took beyond a run's CPU time off the long ones, in proportion."""
     times = [op.time_s or 0.0 for op in result.rows]
     long_s = sum(each for each in times if each > _TIME_SLICE_S)
     waited_s = min(
@@ -96,8 +96,8 @@ def _without_waiting(result: Result, runs: Sequence[Sample]) -> Result:
 
 
 def _share_a_core(sides: Sequence[Side], runners: Sequence[Runner], workers: Sequence[Worker]) -> None:
-    """Cores differ in their neighbours by more than most edits cost. A call that has helpers keeps them all."""
-    if clock_for(*(side.subject for side in sides)) is Clock.CPU:
+    """Pins single-threaded sides to one core, since two cores differ by more than most edits cost."""
+    if clock_for(*(side.policy for side in sides)) is Clock.CPU:
         firsts = [runner.run(1)[0] for runner in runners]
         if all(each.helpers_s <= NOTABLE_SHARE * each.cpu_s for each in firsts):
             core = random.choice(usable_cores())
@@ -110,7 +110,7 @@ def profile_and_time(side: Side, progress: Progress) -> Result:
 
     It saves opening a large model twice, but its start-up is a profiled runner's, and its memory says nothing.
     """
-    subject, samples = side.subject, Samples.of(side.subject)
+    subject, samples = side.subject, Samples.of(side)
     with start_worker(subject.program) as worker:
         runner = subject.open(side.case, worker, profiling=True)
         samples.runtime, samples.openings = runner.runtime, [runner.opening]
@@ -121,13 +121,13 @@ def profile_and_time(side: Side, progress: Progress) -> Result:
         wanted = min(calls_in(_SINGLE_SESSION.target_s, samples.runs[0].wall_s), _SINGLE_SESSION.most_runs)
         samples.runs += runner.run(max(wanted - 1, 1))
         time_transfers(subject, runner, samples)
-    return _with_op_times(subject, replace(side.counts, timing=samples.timing()), trace)
+    return _with_op_times(side._replace(counts=replace(side.counts, timing=samples.timing())), trace)
 
 
 def _traces(
     sides: Sequence[Side], runners: Sequence[Runner], effort: _Effort, progress: Progress, done: int = 0
 ) -> list[_Trace]:
-    """`done` is how many runs they have had."""
+    """Runs the profiling runners in turn, and ends their profiles. `done` is how many runs they have had."""
     settings, started = sides[0].subject.settings, time.perf_counter()
     warm: dict[int, list[Sample]] = {id(runner): [] for runner in runners}
     for runs in range(done + 1, _most_runs(sides, effort) + PROFILER_WARMUP_RUNS + 1):
@@ -147,7 +147,7 @@ def _traces(
 
 
 def best_of(profiles: Sequence[Result]) -> Result:
-    """Of one side: each row as it was at its quickest, with how much slower it was at its slowest."""
+    """Merges one side's profiles: each row as it was at its quickest, with how much slower it was at its slowest."""
     first = profiles[0]
     glues = [{op.name: op for op in each.profile.glue} for each in profiles if each.profile]
     if not first.profile or len(glues) < len(profiles):

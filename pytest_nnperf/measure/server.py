@@ -1,8 +1,8 @@
 """The inside of a worker process: it hosts runners, and answers one JSON request a line.
 
 This file runs as a script, perhaps in an interpreter that lacks this package, so it imports only the standard library.
-It is started in one of two roles. As a worker it serves its standard input. As a nursery it imports the program once,
-and then forks a worker for each request: that is many times quicker than starting one, and safe, because a nursery has
+It is started in one of two roles. As a worker it serves its standard input. As a fork server it imports the program
+once, and then forks a worker for each request. That is many times quicker than starting one, and safe, because it has
 no thread and has opened nothing.
 """
 
@@ -43,7 +43,7 @@ class Server:
         self._runners: list[Any] = []
 
     def serve(self) -> None:
-        """Until it is asked to leave."""
+        """Answers requests until it is asked to leave."""
         for request in map(json.loads, self._requests):
             if request["action"] == "leave":
                 return
@@ -56,17 +56,17 @@ class Server:
         try:
             return {"result": getattr(self, request["action"])(*request["arguments"])}
         except Exception as error:  # A runtime's exceptions share no base class.
-            return {"error": str(error) or type(error).__name__}
+            return {"error": str(error) or type(error).__name__, "code": str(getattr(error, "error_code", ""))}
 
     def enter(self, folder: str, environment: dict[str, str] | None) -> None:
-        """The first request. A forked worker takes these from its owner, as a started one did."""
+        """Takes on the owner's working directory and, in a forked worker, its environment. It is the first request."""
         os.chdir(folder)
         if environment is not None:
             os.environ.clear()
             os.environ.update(environment)
 
     def get_ready(self, returns_freed_memory: bool) -> None:
-        """Its answer shows that the program has been imported."""
+        """Prepares for measuring memory. Its answer also shows that the program has been imported."""
         if returns_freed_memory:
             _tune_allocator(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
 
@@ -78,7 +78,7 @@ class Server:
         _tune_allocator(_M_TRIM_THRESHOLD, _MAX_KEPT_BYTES)
 
     def open(self, arguments: dict[str, Any]) -> tuple[int, str, Sequence[float]] | None:
-        """A program that hosts its runner has it served from inside. This then returns to answer "leave"."""
+        """Opens a runner. A program with `host` serves requests from inside this call, which returns on "leave"."""
         if not hasattr(self._program, "host"):
             return self._add(self._program.open_runner(**arguments))
         self._program.host(self._serve_inside, **arguments)
@@ -140,7 +140,7 @@ def _serve(program: Any, requests: Iterable[str], replies: TextIO) -> None:
 
 
 def _work(program: Any, replies: TextIO) -> None:
-    """A thread reads the requests, so that the process ends with its owner even in the middle of a run."""
+    """Serves standard input. A thread reads it, so that the process ends with its owner even during a run."""
     requests: queue.SimpleQueue[str] = queue.SimpleQueue()
 
     lines = os.fdopen(os.dup(0))
@@ -189,13 +189,13 @@ def _fork(program: Any, control: socket.socket, channel: int, log: int) -> int:
 
 
 def _end(pid: int) -> int:
-    """The exit code. A process that has ended already keeps its own."""
+    """Kills a forked worker, and returns its exit code. One that has ended already keeps its own."""
     kill_with_descendants(pid)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
 def _serve_forks(program: Any) -> None:
-    """A message with two descriptors asks for a worker, and one with a process id ends it."""
+    """Runs the fork server. A message with two descriptors asks for a worker, and one with a process id ends it."""
     control, children = socket.socket(fileno=0), set()
     try:
         while len(os.listdir("/proc/self/task")) == 1:

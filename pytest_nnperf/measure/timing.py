@@ -13,6 +13,7 @@ from ..core.clock_ticks import has_fine_cpu_clock
 from ..core.progress import Progress
 from ..core.results import Timing, quantile, summarize
 from ..subjects.base import Output, Runner, Sample, Side, Subject
+from ..subjects.policy import MeasurementPolicy
 from .worker import start_worker
 
 _TARGET_S = 0.25
@@ -20,9 +21,9 @@ _BATCH_S = 10e-3
 """Calls are asked for in batches, since a worker that waits between calls starts each of them cold."""
 _MAX_RUNS = 2000
 _MIN_PASSES, _STEPS_ENOUGH = 3, 100
-"""Of decoding, which is timed a whole generation at a time."""
+"""Decoding is timed an entire generation at a time: so many generations, or so many steps."""
 _WARMUP_SHARE = 1 / 8
-"""Of `max_time`."""
+"""The share of `max_time` that warm-up may take."""
 _QUICK_CALL_S = 1e-3
 """A quicker call takes more runs to settle, and they cost little."""
 _WARMUP_RUNS, _QUICK_WARMUP_RUNS, _MAX_WARMUP_RUNS = 2, 4, 50
@@ -30,7 +31,7 @@ _SETTLING_RUNS, _STILL_FALLING = 3, 0.9
 """An accelerator is warm when so many runs in a row are not below this share of the best before them."""
 _MAX_TRANSFER_PAIRS = 50
 NOTABLE_SHARE = 0.02
-"""Of a call's CPU time."""
+"""A smaller share of a call's CPU time is not worth a remark or a correction."""
 SHORTEST_S = 1e-6
 """Stands in for a time of zero, which a coarse clock can give."""
 
@@ -38,17 +39,15 @@ SHORTEST_S = 1e-6
 class Clock(Enum):
     WALL = auto()
     CPU = auto()
-    """For a call, with the time that it slept, waited, or had others compute."""
+    """The thread's CPU time. For a call, it includes sleep, I/O and the work of other threads and processes."""
 
     def read(self, sample: Sample) -> float:
         return sample.own_s if self is Clock.CPU else sample.wall_s
 
 
-def clock_for(*subjects: Subject) -> Clock:
-    """One thread's CPU time ignores other processes, but says nothing of more threads or of an accelerator."""
-    on_one_thread = all(subject.device.is_cpu and subject.settings.thread_count == 1 for subject in subjects)
-    on_one_thread &= not any(subject.settings.runs_ops_in_parallel for subject in subjects)
-    return Clock.CPU if on_one_thread and has_fine_cpu_clock() else Clock.WALL
+def clock_for(*policies: MeasurementPolicy) -> Clock:
+    """The CPU clock where it applies. It ignores other processes, but misses further threads and accelerators."""
+    return Clock.CPU if all(each.on_one_thread for each in policies) and has_fine_cpu_clock() else Clock.WALL
 
 
 @dataclass
@@ -71,16 +70,16 @@ class Samples:
     """These two are known only for a subject that was timed by itself."""
 
     @classmethod
-    def of(cls, subject: Subject) -> Samples:
-        return cls(subject.device.name, subject.settings.thread_count, clock_for(subject))
+    def of(cls, side: Side) -> Samples:
+        return cls(side.subject.device.name, side.subject.settings.thread_count, clock_for(side.policy))
 
     @property
     def undisturbed_s(self) -> float:
-        """Noise only ever adds time, so a low quantile is what repeats from one day to the next."""
+        """The lower quartile. Noise only ever adds time, so this repeats from one day to the next."""
         return quantile(map(self.clock.read, self.runs), 0.25)
 
     def percentile_s(self, percentile: float | None) -> float:
-        """None stands for the median."""
+        """That percentile of the wall times. None stands for the median."""
         return quantile((run.wall_s for run in self.runs), (percentile or 50) / 100)
 
     @property
@@ -149,7 +148,7 @@ def time_transfers(subject: Subject, runner: Runner, samples: Samples) -> None:
 def time_alone(side: Side, fewest_runs: int, progress: Progress, *, reads_outputs: bool = False) -> Samples:
     """Warm-up, then `runs` runs, or else as many as a quarter of a second holds and at least `fewest_runs`."""
     subject, settings = side.subject, side.subject.settings
-    samples, deadline = Samples.of(subject), time.perf_counter() + settings.max_time
+    samples, deadline = Samples.of(side), time.perf_counter() + settings.max_time
     fewest_runs = max(fewest_runs, min(_MIN_PASSES * side.steps, _STEPS_ENOUGH)) if side.steps > 1 else fewest_runs
     with start_worker(subject.program) as worker:
         added_memory = worker.watch_memory()

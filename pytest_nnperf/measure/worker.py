@@ -37,7 +37,7 @@ _WATCH_EVERY_S = 0.05
 
 
 class _StoppedError(Exception):
-    """The process is gone, or given up. The message goes on from the subject's name."""
+    """The process has died, or was given up. The message is the rest of a sentence that starts with the subject."""
 
 
 class _Channel(Protocol):
@@ -82,7 +82,7 @@ class _OtherProcess:
         )
 
     def _listen(self) -> None:
-        """A pipe cannot be read with a timeout on every system, and a queue can."""
+        """Moves the replies into a queue, which can be read with a timeout on every system."""
         with contextlib.suppress(OSError), self._process.replies as replies:
             lines = iter(replies)
             self._has_started = next(lines, None) is not None  # The answer to "enter".
@@ -96,7 +96,7 @@ class _OtherProcess:
             self._process.requests.flush()
 
     def ask(self, request: dict[str, Any], limit_s: float) -> dict[str, Any]:
-        """The first request to go unanswered is the last, or its late reply would be taken for that of the next."""
+        """Sends a request and waits. After one goes unanswered, all fail, lest its late reply answer the next."""
         if self._stopped:
             raise self._stopped
         self._is_busy = True
@@ -194,7 +194,7 @@ class _HostedRunner:
         if os.strerror(errno.ENOSPC) in reply.get("error", ""):
             raise NnperfError(full_disk_message())
         if "error" in reply:
-            raise RunnerError(self._recipe.explain(failure, reply["error"]), failure, subject.name)
+            raise RunnerError(self._recipe.explain(failure, reply["error"]), failure, subject.name, reply["code"])
         return reply["result"]
 
     def _call(self, method: str, *arguments: object, extra_s: float = 0.0) -> Any:
@@ -220,14 +220,13 @@ class _HostedRunner:
 
 
 class Worker:
-    """Its runners are closed with it."""
+    """A process that hosts runners. They are closed with it."""
 
     def __init__(self, channel: _Channel) -> None:
         self._channel = channel
 
     @property
     def has_own_process(self) -> bool:
-        """Whether it has a process of its own."""
         return self._channel.pid is not None
 
     def open(self, recipe: Recipe) -> Runner:
@@ -236,7 +235,7 @@ class Worker:
     def watch_memory(self, *, needed_only: bool = False) -> Callable[[], int | None]:
         """Returns a function for the most resident memory that it has added since now. None is unknown.
 
-        How much freed memory an allocator keeps is luck, and can add half. With `needed_only`, it keeps none.
+        How much freed memory an allocator keeps varies, and can add half. With `needed_only`, it keeps none.
         """
         pid = self._channel.pid
         with contextlib.suppress(_StoppedError):  # Opening a runner will say so.
@@ -250,15 +249,12 @@ class Worker:
         return added
 
     def return_freed_weights(self) -> None:
-        """Packing a weight frees its first copy. In a heap, those can stay for life: over half the model's size."""
+        """Has the allocator return large blocks. Weights that were freed after packing can add half a model's size."""
         with contextlib.suppress(_StoppedError):  # Opening a runner will say so.
             self._channel.ask({"action": "return_freed_weights", "arguments": []}, MIN_TIMEOUT_S)
 
     def keep_freed_memory(self) -> None:
-        """Whether an allocator returns a call's memory, and pays for its pages again in the next, is luck.
-
-        It can change the time of eager torch by half. onnxruntime has an arena, and no such luck.
-        """
+        """Has the allocator keep all freed memory. See `MeasurementPolicy.keeps_freed_memory`."""
         with contextlib.suppress(_StoppedError):  # Opening a runner will say so.
             self._channel.ask({"action": "keep_freed_memory", "arguments": []}, MIN_TIMEOUT_S)
 
@@ -279,7 +275,6 @@ def _connect(program: Program, huge_pages: bool) -> _Channel:
 
 @contextlib.contextmanager
 def start_worker(program: Program, *, huge_pages: bool = False) -> Iterator[Worker]:
-    """`huge_pages` lessens the luck of where weights lie, but the worker's memory is then unlike production's."""
     with contextlib.closing(_connect(program, huge_pages)) as channel:
         yield Worker(channel)
 
@@ -287,7 +282,7 @@ def start_worker(program: Program, *, huge_pages: bool = False) -> Iterator[Work
 def start_workers(
     programs: Sequence[Program], stack: contextlib.ExitStack, *, separate: bool = False, huge_pages: bool = False
 ) -> list[Worker]:
-    """One for each side of a comparison. Equal programs share a worker, unless they are to be `separate`, or cannot."""
+    """A worker for each side of a comparison. Equal programs share one, unless they are `separate` or single-use."""
     shared: dict[Program, Worker] = {}
     workers = []
     for program in programs:

@@ -17,7 +17,6 @@ from ..core.errors import NnperfError, brief
 from ..core.files import relative_to
 from ..core.serial import to_plain
 from ..report.tables import Block, printable
-from ..report.words import OWN_FAILURE
 from . import markers
 from .flags import MODE
 
@@ -46,7 +45,7 @@ def failure_line(report: pytest.TestReport | pytest.CollectReport) -> str:
 
 
 def _without_ops(comparison: Comparison) -> Comparison:
-    """Keeps only those that the summary's line is made from."""
+    """The comparison with only those ops that the summary's line needs."""
     new, old = comparison.result, comparison.reference
     new = replace(new, ops=tuple(op for op in new.ops if op.uncounted or op.trees), profile=None)
     parts = tuple(replace(part, comparison=_without_ops(part.comparison)) for part in comparison.parts)
@@ -113,7 +112,7 @@ class TestState:
 
     @contextlib.contextmanager
     def explaining_errors(self) -> Iterator[None]:
-        """A user's mistake gets its message, and no traceback."""
+        """Fails the test with the message of an `NnperfError`, and with no traceback."""
         try:
             yield
         except NnperfError as error:
@@ -148,7 +147,7 @@ class TestState:
             pytest.fail(message, pytrace=False)
 
     def attach_to(self, report: pytest.TestReport) -> None:
-        """Only built-in types can pass from an xdist worker to its controller."""
+        """Adds the measurements to pytest's report, as JSON, since only built-in types reach xdist's controller."""
         if report.when == "call" and report.failed and not self.told and (message := self.failure_text()):
             # The test's own failure came first. Ours belongs in the same report.
             if hasattr(report.longrepr, "addsection"):
@@ -171,8 +170,8 @@ class TestState:
         if comparison.passed and not comparison.op_diff and not self.item.config.stash[MODE].reports:
             # Nothing will show its ops, and a run may hold thousands of models.
             comparison = _without_ops(comparison)
-        if self.own_failure:
-            comparison = replace(comparison, notes=(OWN_FAILURE + self.own_failure, *comparison.notes))
+        if own_failure := f"The test itself failed: {self.own_failure}" if self.own_failure else "":
+            comparison = replace(comparison, notes=(own_failure, *comparison.notes))
         base = entry.record.base
         if base and base.comparison and not entry.record.accepted:
             base = replace(base, comparison=_without_ops(base.comparison))
@@ -180,7 +179,7 @@ class TestState:
         if update:
             twin = base64.b64encode(update.twin or b"").decode()
             files = PackedUpdate(update.content.decode(), twin, update.summary, entry.folder, update.moved_from)
-        return PackedEntry(replace(entry.record, comparison=comparison, base=base), files)
+        return PackedEntry(replace(entry.record, comparison=comparison, base=base, own_failure=own_failure), files)
 
 
 STATE = pytest.StashKey[TestState]()

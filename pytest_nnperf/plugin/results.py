@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ..core.checks import INCONCLUSIVE, Record
-from ..core.errors import TOOK_THE_CPU, NnperfError, NnperfWarning
+from ..core.errors import NnperfError, NnperfWarning
 from ..core.files import write_output
 from ..core.units import some_of
 from ..core.unread import unread_settings
@@ -40,7 +40,7 @@ def _write_report(path: Path, run: Run) -> None:
 
 
 class RunLog:
-    """Tests only add to their attempts. Everything is decided and written when the run ends."""
+    """The plugin that gathers each test's attempts. It decides and writes everything when the run ends."""
 
     def __init__(self, config: pytest.Config, mode: Mode, collected: Collected) -> None:
         self._config, self._mode, self._collected = config, mode, collected
@@ -55,7 +55,7 @@ class RunLog:
         self._removed: list[str] = []
 
     def pytest_sessionstart(self) -> None:
-        """A run that is killed writes nothing, and must not leave an earlier run's report to be read as its own."""
+        """Marks earlier reports as unfinished, so that a killed run does not leave them to be read as its own."""
         for path in () if self._config.getoption("collectonly") else filter(Path.is_file, self._mode.reports):
             from ..report.run import Run
 
@@ -138,8 +138,7 @@ class RunLog:
         folders = {(root / test.partition(":")[0]).parent for test in tests}
         for message in unread_settings(root, folders, self._config.inipath) if tests else ():
             self._warn(message)
-        notes = (note for record in self._records for note in record.comparison.notes)
-        for note in dict.fromkeys(note for note in notes if note.startswith(TOOK_THE_CPU)):
+        for note in dict.fromkeys(note for record in self._records for note in record.comparison.warnings):
             self._warn(note)
         for record in () if self._mode.update else self._records:
             checks = record.comparison.checks if record.outcome == "passed" else ()
@@ -151,7 +150,7 @@ class RunLog:
                 self._warn(f"{record.title}: {names} {'are' if unsure[1:] else 'is'} inconclusive. {why}", record)
 
     def _warn(self, message: str, record: Record | None = None) -> None:
-        """Straight into pytest's summary: only `fail_on`, and not `-W error`, makes "cannot tell" a failure."""
+        """Adds a warning to pytest's summary directly, so that only `fail_on`, and not `-W error`, makes it fail."""
         file, _, line = record.location.rpartition(":") if record else ("nnperf", "", "0")
         warning = warnings.WarningMessage(NnperfWarning(printable(message)), NnperfWarning, file, int(line))
         arguments = {
@@ -218,7 +217,7 @@ class RunLog:
             self._problems.append("The run fails because there are stale baselines, and fail_on includes 'stale'.")
 
     def _write_reports(self, endings: list[str]) -> None:
-        """`endings` say why the run is incomplete. pytest has told the terminal of those already."""
+        """Writes the reports. `endings` say why the run is incomplete, which pytest has printed already."""
         step_summary = os.environ.get("GITHUB_STEP_SUMMARY") if self._records or self._errors else None
         if not self._mode.reports and not step_summary:
             return

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ..core.checks import INCONCLUSIVE, MISSING, PASS, Record
-from ..core.errors import TOOK_THE_CPU
 from ..core.units import plural
 from ..report.formats import text
 from ..report.verdict import accepted_blocks, is_worth_locking_in
@@ -32,11 +31,11 @@ def _notes(record: Record, *, updating: bool) -> Iterator[str]:
             yield check.note
     if record.base and (record.base.comparison or updating) and not record.accepted:  # That has shown it.
         yield record.base.note
-    yield from (note for note in (*comparison.notes, *comparison.result.notes) if not note.startswith(TOOK_THE_CPU))
+    yield from (note for note in (*comparison.notes, *comparison.result.notes) if note not in comparison.warnings)
 
 
 def note_lines(records: Sequence[Record], *, updating: bool) -> Iterator[str]:
-    """Each note once. A failure has shown its own."""
+    """A line for each distinct note, except those of failed tests, which have shown theirs."""
     titles: dict[str, list[str]] = {}
     for record in records:
         for note in () if record.failed else dict.fromkeys(filter(None, _notes(record, updating=updating))):
@@ -46,7 +45,7 @@ def note_lines(records: Sequence[Record], *, updating: bool) -> Iterator[str]:
 
 
 def accepted_lines(records: Sequence[Record], limit: int | None) -> Iterator[str]:
-    """A failure has shown its own."""
+    """The regressions that passing tests have accepted. A failed test has shown its own."""
     for record in records:
         if not record.failed and (blocks := accepted_blocks(record, limit)):
             yield from (*text.render(blocks, None).rstrip().split("\n"), "")

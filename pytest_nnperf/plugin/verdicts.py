@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -17,11 +18,11 @@ from ..core.settings import Settings
 from ..gate import update
 from ..gate.run import Finding, GroupFindings, baseline_of, check_group
 from ..gate.sides import open_group
-from ..gate.validation import NOT_RUN, TwinValidation, record_code, validate_twin
+from ..gate.validation import TwinValidation, validate
 from ..references import recorded
 from ..references.baseline.store import Update
-from ..references.kinds import Damaged, NoOldCode, Other, Recorded, Reference
 from ..references.recorded import BaselineSlot
+from ..references.reference import Reference
 from ..subjects.base import Side, SubjectGroup
 from ..subjects.given import SubjectArguments
 from . import markers
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 
 
 class FixtureCall:
-    """Whatever it opens is closed with `stack`."""
+    """One call of the fixture. Whatever it opens is closed with `stack`."""
 
     def __init__(
         self, item: pytest.Item, name: str | None, settings: Settings, stack: contextlib.ExitStack, progress: Progress
@@ -54,7 +55,7 @@ class FixtureCall:
             return self._entry(self._check(new, None).comparison)
         if reference is not None:
             old = self._open(replace(given, source=reference, is_old=True))
-            found = self._check(new, Other.for_parts(old.parts, new))
+            found = self._check(new, Reference.of_sides(old.parts, new))
             return self._with_base(self._entry(found.comparison, old.main.subject.name), found, new)
         if not self._settings.baseline:
             return self._without_a_baseline(new)
@@ -73,17 +74,14 @@ class FixtureCall:
         return self._mode.cache.revisions(self._root).in_working_tree(origin)
 
     def _open(self, given: SubjectArguments) -> SubjectGroup:
-        """A call that is to be timed learns how a worker can make it again."""
+        """Loads and counts the subject. One that is to be timed learns how a worker can make it again."""
         group = self._stack.enter_context(open_group(given, self._settings, self._root))
-        if not (self._mode.timed and group.main.subject.is_call):
-            return group
-        origin = self._origin(is_reference=given.is_old)
+        origin = cache(partial(self._origin, is_reference=given.is_old))
 
-        def hosted(side: Side) -> Side:
-            subject: Any = side.subject
-            return side._replace(subject=replace(subject, origin=origin.of_part(side.part)))
+        def in_test(side: Side) -> Side:
+            return side._replace(subject=side.subject.in_test(lambda: origin().of_part(side.part)))
 
-        return replace(group, parts=tuple(map(hosted, group.parts)))
+        return replace(group, parts=tuple(map(in_test, group.parts))) if self._mode.timed else group
 
     def _check(self, new: SubjectGroup, references: Sequence[Reference] | None) -> GroupFindings:
         mode, budgets = self._mode, markers.budgets_for(self._item)
@@ -103,44 +101,33 @@ class FixtureCall:
         return any(each.kind == "budget" or not self._mode.update for each in comparison.failures)
 
     def _baseline_entry(self, found: GroupFindings, new: SubjectGroup) -> Measurement:
-        slot, situations = self._slot, [each.situation for each in found.parts]
-        moved_from = next(
-            (each.reference.moved_from for each in situations if isinstance(each.reference, Recorded)), None
-        )
+        slot, references = self._slot, [each.situation.reference for each in found.parts]
+        moved_from = next(filter(None, (each.moved_from for each in references)), None)
         entry = self._entry(found.comparison, moved_from or slot.shown)
         entry.folder = self._settings.baseline_dir
-        olds = (each.recorded_side for each in situations)
         if self._mode.update:
             entry.update = None if entry.fails else self._update(found.parts, new)
-        elif all(
-            old.update_helps for old in olds if isinstance(old, NoOldCode)
-        ):  # Else it accepts an unmeasured change.
+        elif all(each.old.gap.update_helps for each in references if each.old.gap):  # Else it would accept it unseen.
             file = relative_to(self._item.path, self._item.config.invocation_params.dir)
             command = self._mode.update_command(f"{file}::{slot.test.partition('::')[2]}")
             entry.record = replace(entry.record, accept=command)
         return entry
 
     def _update(self, findings: Sequence[Finding], new: SubjectGroup) -> Update | None:
-        """The parts share one twin, so all are proved if any must be."""
+        """The files to write. The parts share one twin, so all are validated if any must be."""
         drafts = [update.draft(finding, self._slot, side) for finding, side in zip(findings, new.parts, strict=True)]
-        repairs = self._against_parents(new) if isinstance(findings[0].situation.reference, Damaged) else []
+        reference = findings[0].situation.reference
+        repairs = self._against_parents(new) if reference.is_damaged and reference.missing else []
         validations = (
             list(map(self._validate, findings, new.parts))
             if any(map(update.needs_validation, findings, drafts))
             else None
         )
-        planned = update.plan_update(findings, drafts, validations, new.main_index)
+        planned = update.plan_update(findings, drafts, validations, new.grouping.main_index)
         return planned and replace(planned, summary="; ".join([planned.summary, *repairs]))
 
     def _validate(self, finding: Finding, new: Side) -> TwinValidation:
-        if new.subject.is_call:
-            return record_code(new, self._root, self._mode.cache, self._progress)
-        evidence = finding.evidence
-        return (
-            NOT_RUN
-            if evidence.cannot_run
-            else validate_twin(new, evidence.new.profile, self._mode.cache, self._progress)
-        )
+        return validate(new, finding.evidence, self._root, self._mode.cache, self._progress)
 
     def _against_parents(self, new: SubjectGroup) -> list[str]:
         """What repairing a conflict accepts."""
@@ -166,8 +153,7 @@ class FixtureCall:
 
         base, references = self._at_base(self._settings.against, new)
         own = found.comparison
-        baselines = [each.baseline for each in references if isinstance(each, Recorded)]
-        if baselines == [each.situation.baseline for each in found.parts] and not new.main.subject.is_call:
+        if references and all(map(Reference.is_same_as, references, (x.situation.reference for x in found.parts))):
             base = replace(base, comparison=own)
         elif references:
             base = replace(base, comparison=check_group(new, references, self._progress).comparison)
@@ -178,7 +164,7 @@ class FixtureCall:
         return entry
 
     def _without_a_baseline(self, new: SubjectGroup) -> Measurement:
-        """Nothing can accept a change then, so the merge base, if one is named, is what the test must pass against."""
+        """Checks a test that has `baseline` off. It can accept nothing, so it must pass against any merge base."""
         if not self._settings.against:
             return self._entry(self._check(new, None).comparison)
         from ..history import against

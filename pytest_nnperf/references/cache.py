@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import NnperfError
+from ..core.progress import Progress
 from ..core.results import DECODE, PREFILL
 from ..core.settings import Settings, TwinKind
 from ..core.units import format_bytes
 from ..measure import system
-from ..subjects.base import Side
+from ..subjects.base import RunnerError, Side, SubjectGroup
 from ..subjects.generation import phases
 from ..subjects.generation.pipeline import GenerationCase
 from ..subjects.generation.subject import Phase
@@ -23,8 +24,9 @@ from ..subjects.onnx.runtime.files import Files
 from ..subjects.onnx.subject import OnnxSubject
 from . import twin
 from .baseline import store
-from .baseline.document import Baseline
+from .baseline.document import Baseline, Code
 from .code.revisions import Revisions
+from .same_model import recorded_settings
 from .twin import OfGraphs
 
 _MIN_LIMIT_BYTES = 4 << 30
@@ -42,7 +44,7 @@ def _close(graphs: Sequence[Files]) -> None:
 
 
 class ReferenceCache:
-    """It holds the files of the twins used last, and the old revisions of calls, until it is closed."""
+    """What the tests of a run share until it is closed: drawn twins, lists of baselines and old revisions."""
 
     def __init__(self) -> None:
         self._files: dict[tuple[bytes, bool], list[Files]] = {}
@@ -50,7 +52,7 @@ class ReferenceCache:
         self._revisions: Revisions | None = None
 
     def baselines_in(self, folder: Path) -> list[store.BaselineHeader]:
-        """As they were when first asked for. Nothing is written before the run ends."""
+        """The baselines under a folder. They are listed once, since nothing is written before the run ends."""
         if folder not in self._listed:
             self._listed[folder] = list(store.scan(folder, set()))
         return self._listed[folder]
@@ -58,6 +60,18 @@ class ReferenceCache:
     def revisions(self, root: Path) -> Revisions:
         self._revisions = self._revisions or Revisions(root)
         return self._revisions
+
+    def code_of(self, new: Side, root: Path, progress: Progress) -> tuple[Code, str | None] | None:
+        """The files that a call uses, and why no worker could run it, if none could. None for any other subject."""
+        if not (counted_on := new.subject.identify(new.case).counted_on):
+            return None
+        from .code import used_files
+
+        progress("running the test in a worker")
+        try:
+            return replace(used_files.survey(new, self.revisions(root).project), counted_on=counted_on), None
+        except RunnerError as error:
+            return Code({}, False, counted_on), str(error).splitlines()[0]
 
     def open(
         self,
@@ -122,22 +136,19 @@ def check_size(drawn: OfGraphs, beside: Side) -> None:
 
 
 def _check_memory(drawn: OfGraphs, case: Any, limit: int) -> None:
-    """A few bytes can ask for any memory."""
+    """Raises ValueError if the twin needs more than `limit` bytes. A file of a few bytes can ask for any amount."""
     found = drawn.count_without_running(case)
     largest = max((prod(shape) for op in found.ops for shape in op.output_shapes if shape), default=0)
     if max(found.memory_bytes, largest) > limit:
         raise ValueError(f"it would need more memory than the limit of {format_bytes(limit)}")
 
 
-def lone_twins(content: bytes, baseline: Baseline, today: Settings, name: str) -> list[Side]:
-    """For each part, the twin with no model beside it, on generated inputs of the recorded shapes.
-
-    Raises ValueError.
-    """
+def lone_twins(content: bytes, baseline: Baseline, today: Settings, name: str) -> SubjectGroup:
+    """The twin with no model beside it, on generated inputs of the recorded shapes. Raises ValueError."""
     limit = max(_MIN_LIMIT_BYTES, system.total_bytes() // 2)
     models = twin.load(content, limit, baseline.twin)
     graphs = tuple(Files(replace(model, name=name), bool(baseline.external_data)) for model in models)
-    settings = today if baseline.committed is None else today.as_recorded(baseline.committed)
+    settings = recorded_settings(baseline, today)
 
     def side(part: Baseline) -> Side:
         shapes, counts = {each.name: each.shape for each in part.counts.inputs}, replace(part.counts, model=name)
@@ -155,6 +166,8 @@ def lone_twins(content: bytes, baseline: Baseline, today: Settings, name: str) -
         return found
 
     try:
-        return list(map(side, baseline.every_part))
+        return SubjectGroup(
+            tuple(map(side, baseline.every_part)), phases.grouping_of(baseline.part, baseline.counts.inputs)
+        )
     except NnperfError as error:
         raise ValueError(str(error)) from None

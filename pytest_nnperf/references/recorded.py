@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -14,18 +14,19 @@ from ..core.results import Result
 from ..core.serial import to_plain
 from ..core.units import some_of
 from ..measure.worker import start_worker
-from ..subjects.base import Identity, Side, SubjectGroup
-from . import moves, stored
+from ..subjects.base import Side, SubjectGroup
+from . import moves, stored, twin_side
 from .baseline import naming, store
 from .baseline.document import Baseline
 from .baseline.store import BaselineHeader
 from .cache import ReferenceCache, check_ops, check_size
-from .code.revisions import Revisions
-from .kinds import Damaged, NoTwin, Recorded, Unrecorded
+from .reference import Gap, OldSide, Reference
+from .same_model import recorded_settings
 from .stored import StoredBaseline
 from .twin import MAX_UNPACKED_BYTES
 
-_OF_KERNELS = ("elementwise_flops", "peak_activation_bytes", "graph_breaks")
+_UNREPEATABLE = "This count did not repeat when it was recorded, so it is not gated."
+_KERNEL_DEPENDENT_COUNTS = ("elementwise_flops", "peak_activation_bytes", "graph_breaks")
 """The counts of a call that depend on how torch carries it out."""
 
 
@@ -63,19 +64,23 @@ def has_same_inputs(old: Result, new: Result) -> bool:
     return set(old.inputs) == set(new.inputs)
 
 
-def find(slot: BaselineSlot, new: SubjectGroup, cache: ReferenceCache) -> Sequence[Unrecorded | Damaged | Recorded]:
-    """One for each part."""
+def find(slot: BaselineSlot, new: SubjectGroup, cache: ReferenceCache) -> list[Reference]:
+    """The reference of each part, from the test's baseline in the working tree."""
     path = slot.path
     if not os.path.lexists(path):
         earlier = before_a_move(slot, new.main, cache)
         if len(earlier) != 1:
-            candidates = tuple(naming.shown(each, slot.root) for each in earlier)
-            return [Unrecorded(f"There is no baseline at {slot.shown}.", candidates)] * len(new.parts)
+            missing, ambiguity = f"There is no baseline at {slot.shown}.", ""
+            if candidates := [naming.shown(each, slot.root) for each in earlier]:
+                ambiguity = f"it is ambiguous which of these it was renamed from: {some_of(candidates)}"
+                missing += f" It may be a moved test, but {ambiguity}. Move the right one there, with its twin."
+            return [Reference(missing=missing, ambiguity=ambiguity)] * len(new.parts)
         (path,) = earlier
     try:
         baseline = store.read(path, slot.folder)
     except ValueError as error:
-        return [Damaged(f"The baseline {naming.shown(path, slot.root)} cannot be used: {error}.")] * len(new.parts)
+        missing = f"The baseline {naming.shown(path, slot.root)} cannot be used: {error}."
+        return [Reference(missing=missing, is_damaged=True)] * len(new.parts)
     assert baseline
     _refuse_another_projects(baseline, slot)
     found = from_stored(stored.on_disk(baseline, path, slot.folder), slot, new, cache)
@@ -83,10 +88,7 @@ def find(slot: BaselineSlot, new: SubjectGroup, cache: ReferenceCache) -> Sequen
         return found
     note = f"The test was {baseline.test}, and is judged against that baseline. An update moves its files."
     moved_from = naming.shown(path, slot.root)
-    return [
-        replace(each, moved_from=moved_from, notes=(note, *each.notes)) if isinstance(each, Recorded) else each
-        for each in found
-    ]
+    return [replace(each, moved_from=moved_from, notes=(note, *each.notes)) if each.counts else each for each in found]
 
 
 def before_a_move(slot: BaselineSlot, new: Side, cache: ReferenceCache) -> list[Path]:
@@ -100,63 +102,58 @@ def before_a_move(slot: BaselineSlot, new: Side, cache: ReferenceCache) -> list[
 
 def from_stored(
     source: StoredBaseline, slot: BaselineSlot, new: SubjectGroup, cache: ReferenceCache
-) -> list[Recorded | Unrecorded]:
-    """One for each part."""
+) -> list[Reference]:
+    """The reference of each part, from a baseline on disk or in a commit."""
     parts = {each.part: each for each in source.baseline.every_part}
     dropped = tuple(label for label in parts if not new.part(label))
 
-    def of(side: Side) -> Recorded | Unrecorded:
+    def of(side: Side) -> Reference:
         if side.part not in parts:
             has = f"it has {some_of(list(parts))}" if any(parts) else "it is of one size"
-            return Unrecorded(f"The baseline has no {side.part or 'model of one size'}: {has}.")
+            return Reference(missing=f"The baseline has no {side.part or 'model of one size'}: {has}.")
         return replace(_of_part(source._replace(baseline=parts[side.part]), slot, side, cache), dropped=dropped)
 
     return list(map(of, new.parts))
 
 
-def _of_part(source: StoredBaseline, slot: BaselineSlot, new: Side, cache: ReferenceCache) -> Recorded:
-    baseline, identity = source.baseline, new.subject.identify(new.case)
-    reason = "This count did not repeat when it was recorded, so it is not gated."
-    no_twin = NoTwin(baseline.no_twin_reason or f"it was recorded {'from a call' if baseline.code else 'without one'}")
-    counts = baseline.counts
+def _of_part(source: StoredBaseline, slot: BaselineSlot, new: Side, cache: ReferenceCache) -> Reference:
+    baseline, counts, identity = source.baseline, source.baseline.counts, new.subject.identify(new.case)
     inputs, outputs = named_like(counts.inputs, new.counts.inputs), named_like(counts.outputs, new.counts.outputs)
-    counts = replace(counts, inputs=inputs, outputs=outputs)
-    found = Recorded(baseline, counts, no_twin, ungated=dict.fromkeys(baseline.unrepeatable, reason))
+    found = Reference(
+        replace(counts, inputs=inputs, outputs=outputs),
+        settings=recorded_settings(baseline, new.subject.settings),
+        format=baseline.schema_version,
+        finite=baseline.finite,
+        baseline=baseline,
+        has_same_graph=identity.graph_sha256 == baseline.graph_sha256,
+        ungated=dict.fromkeys(baseline.unrepeatable, _UNREPEATABLE),
+    )
+    twin = None
     if baseline.twin_sha256:
         try:
             content = source.read_twin(baseline.twin_sha256, MAX_UNPACKED_BYTES[baseline.twin])
-            found = replace(found, old=_twin_side(content, baseline, new, cache), twin_content=content)
+            twin, found = _twin(content, baseline, new, cache), replace(found, twin_content=content)
         except (ValueError, NnperfError) as error:
             name, cause = store.twin_path(source.path, baseline.twin_sha256).name, str(error).rstrip(".")
-            found = replace(found, old=Damaged(f"The baseline's twin {name} cannot be used: {cause}."))
-    found = _by_todays_rules(found, new, same_graph=identity.graph_sha256 == baseline.graph_sha256)
-    return (
-        _with_old_code(found, source, cache.revisions(slot.root), new, identity)
-        if baseline.code and identity.counted_on
-        else found
-    )
-
-
-def _with_old_code(
-    found: Recorded, source: StoredBaseline, revisions: Revisions, new: Side, identity: Identity
-) -> Recorded:
+            gap = Gap("its twin cannot be used", f"The baseline's twin {name} cannot be used: {cause}.")
+            found = replace(found, old=OldSide(gap=gap), is_damaged=True)
+    found = _by_todays_rules(found, twin, new)
+    assert found.counts
+    if found.is_damaged:
+        return found
+    if not (baseline.code and identity.counted_on):
+        return replace(found, old=twin_side.old_side(baseline, found.counts, twin, new, identity))
     from .code import old_side
 
-    if source.commit:
-        old, notes = old_side.in_checkout(revisions, revisions.checkout(source.commit), found.baseline, new)
-    else:
-        old, notes = old_side.of_baseline(revisions, found.baseline, source.path, new)
-    old = old._replace(counts=found.counts) if isinstance(old, Side) else old
-    found = replace(found, old=old, notes=(*found.notes, *notes))
-    assert found.baseline.code
-    if (then := found.baseline.code.counted_on) == identity.counted_on:
+    found = replace(found, old=old_side.find(cache.revisions(slot.root), source, found.counts, new))
+    if (then := baseline.code.counted_on) == identity.counted_on:
         return found
     reason = f"It was counted on {then}, and now on {identity.counted_on}, where other kernels may run."
-    return replace(found, ungated=dict.fromkeys(_OF_KERNELS, reason) | dict(found.ungated))
+    return replace(found, ungated=dict.fromkeys(_KERNEL_DEPENDENT_COUNTS, reason) | dict(found.ungated))
 
 
 def _refuse_another_projects(baseline: Baseline, slot: BaselineSlot) -> None:
-    """A project that was only renamed, or cloned under another name, is not there under the old one."""
+    """Raises NnperfError if the baseline is that of another project which exists. A renamed project does not."""
     theirs = baseline.project
     if theirs and theirs != slot.project and (slot.folder / theirs / slot.test.partition("::")[0]).exists():
         raise NnperfError(
@@ -165,9 +162,9 @@ def _refuse_another_projects(baseline: Baseline, slot: BaselineSlot) -> None:
         )
 
 
-def _twin_side(content: bytes, baseline: Baseline, new: Side, cache: ReferenceCache) -> Side:
+def _twin(content: bytes, baseline: Baseline, new: Side, cache: ReferenceCache) -> Side:
     today = new.subject.settings
-    settings = today if baseline.committed is None else today.as_recorded(baseline.committed)
+    settings = recorded_settings(baseline, today)
     subject = cache.open(
         content, new, settings, baseline.twin, external_data=baseline.external_data, python=today.baseline_python
     )
@@ -177,10 +174,10 @@ def _twin_side(content: bytes, baseline: Baseline, new: Side, cache: ReferenceCa
     return new._replace(subject=subject, counts=baseline.counts)
 
 
-def _by_todays_rules(found: Recorded, new: Side, *, same_graph: bool) -> Recorded:
-    """When a formula has been corrected, the old side is counted again, so that the correction is no regression."""
+def _by_todays_rules(found: Reference, twin: Side | None, new: Side) -> Reference:
+    """Counts the old side again if a formula has been corrected since, so that the correction is no regression."""
     baseline, old = found.baseline, found.counts
-    twin = found.old if isinstance(found.old, Side) else None
+    assert baseline and old
     today = new.subject.revisions()
     for kind, revision in twin.subject.revisions().items() if twin else ():
         today[kind] = max(today.get(kind, revision), revision)
@@ -188,7 +185,7 @@ def _by_todays_rules(found: Recorded, new: Side, *, same_graph: bool) -> Recorde
     if same_rules and baseline.settings.conv_transpose == new.subject.settings.conv_transpose:
         return found
     same_inputs = has_same_inputs(old, new.counts)
-    if same_inputs and same_graph and len(old.ops) == len(new.counts.ops):
+    if same_inputs and found.has_same_graph and len(old.ops) == len(new.counts.ops):
         fresh = new.counts
     elif same_inputs and twin:
         fresh = twin.subject.count(twin.case, start_worker)
@@ -205,4 +202,4 @@ def _by_todays_rules(found: Recorded, new: Side, *, same_graph: bool) -> Recorde
         ops = tuple(replace(op, params=was.params) for op, was in zip(ops, old.ops, strict=True))
         counts = replace(counts, ops=ops, params=old.params, exported_params=fresh.params)
     note = "The counting rules have changed, so the baseline was counted again by today's."
-    return replace(found, counts=counts, old=twin._replace(counts=counts) if twin else found.old, notes=(note,))
+    return replace(found, counts=counts, notes=(note,))

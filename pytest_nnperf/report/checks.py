@@ -8,7 +8,6 @@ from dataclasses import replace
 from ..core import metrics
 from ..core.checks import FAIL, PASS, Check, Comparison
 from ..core.metrics import METRICS, Rule
-from ..gate.allowances import ONLY_A_NOTE
 from ..gate.growth import power_name
 from .tables import Block, Column, Row, Table, Text
 from .words import change_text, check_name, clock_note, metric_name, shown_figures, verdict_word
@@ -37,12 +36,12 @@ def _is_only_a_note(check: Check) -> bool:
     if check.verdict != PASS or not check.note:
         return False
     is_beyond = check.ratio is not None and check.tolerance is not None and check.ratio > 1 + check.tolerance
-    return is_beyond or ONLY_A_NOTE in check.note
+    return is_beyond or check.is_waived
 
 
 def _passed_line(checks: Sequence[Check]) -> str:
-    """A name that passed in one size or phase and not in another is left to the table."""
-    others = {check.metric for check in checks if check.verdict != PASS or ONLY_A_NOTE in check.note}
+    """The line that names what passed. A metric that passed in only some sizes or phases is left to the table."""
+    others = {check.metric for check in checks if check.verdict != PASS or check.is_waived}
     passed = [
         check for check in checks if check.verdict == PASS and (check.metric not in others or check.kind == "budget")
     ]
@@ -54,7 +53,7 @@ def _passed_line(checks: Sequence[Check]) -> str:
 
 
 def checks_blocks(comparison: Comparison, checks: Sequence[Check], *, in_full: bool) -> list[Block]:
-    """Those that passed take one line, unless all is wanted."""
+    """The table of checks. Those that passed share one line, unless `in_full`."""
     listed = checks if in_full else [check for check in checks if check.verdict != PASS]
     timed = next((each for each in listed if each.op_field == metrics.TIME.op_field and each.kind == "baseline"), None)
     lines = ("" if in_full else _passed_line(checks), clock_note(comparison.result_for(timed)) if timed else "")

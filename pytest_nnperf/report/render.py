@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..core.checks import Comparison, OpChange, Record
+from ..core.checks import Comparison, OpChange, Part, Record
 from ..core.errors import NnperfError, suggest
-from ..core.results import Result
+from ..core.results import DECODE, PREFILL, Result
 from . import views
 from .formats import data, markdown, page, text, timeline, trackers
 from .options import FORMATS, VIEWS, Options, parse_options
@@ -31,7 +31,7 @@ def _check_choice(what: str, value: str, choices: Sequence[str]) -> None:
 def render_blocks(
     blocks: Sequence[Block], format: str, options: Options, facts: Mapping[str, Any] | None = None
 ) -> str:
-    """`facts` are further fields for JSON."""
+    """Renders tables and text. `facts` are further fields for JSON."""
     if format == "json":
         return json.dumps({**(facts or {}), **data.as_data(blocks)}, indent=1) + "\n"
     if format == "html":
@@ -42,7 +42,7 @@ def render_blocks(
 
 
 def _filtered(comparison: Comparison, options: Options) -> Comparison:
-    """The verdict stands, and its list of changed ops is cut down."""
+    """The comparison with only those changed ops that the options show."""
 
     def shown(change: OpChange) -> bool:
         new, old = ([op] if op else [] for op in (change.new, change.old))
@@ -90,8 +90,14 @@ def _view_blocks(kind: str, comparison: Comparison, options: Options, *, in_full
     return summary(result, old, options) if kind == "summary" else views.view(kind, result, old, options)
 
 
-def view(comparison: Comparison, kind: str, format: str, given: Mapping[str, Any]) -> str:
+def _as_comparison(result: Result) -> Comparison:
+    phases = ((PREFILL, result.prefill), (DECODE, result.decode))
+    return Comparison(result, parts=tuple(Part(label, Comparison(phase)) for label, phase in phases if phase))
+
+
+def view(shown: Comparison | Result, kind: str, format: str, given: Mapping[str, Any]) -> str:
     """A view of one model or, if there is a reference, of the change between two."""
+    comparison = shown if isinstance(shown, Comparison) else _as_comparison(shown)
     options = parse_options(given)
     _check_choice("view", kind, (*VIEWS, "diff") if comparison.has_reference else VIEWS)
     _check_choice("format", format, FORMATS)

@@ -17,7 +17,7 @@ from ..core.serial import parse_json
 from ..core.units import plural
 from .tables import Block, Column, Row, Table, Text, first_rows
 from .verdict import accepted_blocks, record_blocks, with_lead
-from .words import NOT_COMPARED, OWN_FAILURE, moved_text, work, work_text
+from .words import NOT_COMPARED, moved_text, work, work_text
 
 SCHEMA_VERSION = 1
 _LISTED_PER_DETAILED = 5
@@ -70,13 +70,8 @@ def needs_a_look(record: Record) -> bool:
     return any(check.verdict != PASS for check in record.comparison.checks)
 
 
-def own_failure(record: Record) -> str:
-    """Why its test failed, apart from any check. Empty if it did not."""
-    return next((note for note in record.comparison.notes if note.startswith(OWN_FAILURE)), "")
-
-
 def to_json(run: Run) -> str:
-    """One test per line, so that only one is ever held twice."""
+    """The JSON report, with one test per line, so that only one is ever held twice in memory."""
     ordered = sorted(run.records, key=lambda record: record.title)
     tests = ",\n".join(json.dumps(record.to_dict(), allow_nan=False) for record in ordered)
     errors = json.dumps([{"nodeid": nodeid, "message": message} for nodeid, message in sorted(run.errors.items())])
@@ -87,7 +82,7 @@ def to_json(run: Run) -> str:
 
 
 def _without_ops(data: Any) -> Any:
-    """Checking thousands of ops against the schema takes seconds, and reading them checks their types anyway."""
+    """The data with one op per list. Checking thousands against the schema takes seconds, and reading checks them."""
     if isinstance(data, dict):
         return {
             key: value[:1] if key == "ops" and isinstance(value, list) else _without_ops(value)
@@ -97,7 +92,7 @@ def _without_ops(data: Any) -> Any:
 
 
 def _with_row_kinds(entry: dict[str, Any]) -> dict[str, Any]:
-    """A report from before `Op.kind` tells the rows that are not ops only by their domain."""
+    """Adds `Op.kind` to an entry of a report that marks the rows which are not ops only by their domain."""
     profiles = (side.get("profile") for side in (entry["result"], entry.get("reference")) if side)
     glue = [each.get("glue") for each in profiles if each]
     rows = [row for each in glue if isinstance(each, list) for row in each]
@@ -109,7 +104,7 @@ def _with_row_kinds(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def parse(content: bytes) -> Run:
-    """Raises ValueError with the cause."""
+    """Reads a JSON report. Raises ValueError with the cause."""
     data = parse_json(content)
     if isinstance(data, dict) and "graph_sha256" in data:
         raise ValueError("it is a baseline, which `nnperf diff` compares with another, and not a report")
@@ -162,7 +157,7 @@ def _standing(record: Record) -> str:
 
 
 def tally(run: Run) -> str:
-    """Each test counts once on each device, by the gravest thing that happened to it."""
+    """The headline of a run. Each test counts once on each device, by its most severe outcome."""
     tests: dict[object, list[str]] = {(nodeid, None): ["could not be measured"] for nodeid in run.errors}
     for record in run.records:
         timing = None if record.nodeid in run.errors else record.comparison.result.timing
@@ -174,7 +169,7 @@ def tally(run: Run) -> str:
 
 
 def overview(records: Sequence[Record], limit: int | None = None, errors: Mapping[str, str] | None = None) -> Table:
-    """A record's row links to its place among `records`. `errors` is as in `Run`."""
+    """A table with a row for each test, which links to its place among `records`. `errors` is as in `Run`."""
     rows: list[Row] = [
         {"name": nodeid, "outcome": "error", "checks": f"could not be measured: {message}"}
         for nodeid, message in (errors or {}).items()
@@ -183,7 +178,7 @@ def overview(records: Sequence[Record], limit: int | None = None, errors: Mappin
         result = record.comparison.result
         uncounted = f"uncounted: {' '.join(result.uncounted)}" if result.uncounted else ""
         accepted = f"accepted: {', '.join(each.metric for each in record.accepted)}" if record.accepted else ""
-        remarks = ", ".join(filter(None, (moved_text(record.comparison), accepted, uncounted, own_failure(record))))
+        remarks = ", ".join(filter(None, (moved_text(record.comparison), accepted, uncounted, record.own_failure)))
         row: dict[str, Any] = {
             "name": record.title,
             "outcome": record.outcome,

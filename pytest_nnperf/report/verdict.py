@@ -11,7 +11,6 @@ from ..core.metrics import OF_A_PROCESS, TIME
 from ..core.units import format_change, plural, some_of
 from ..gate.diff.changes import GLUE, moved_checks, moved_fields, precedence
 from ..gate.growth import power_name
-from ..gate.notes import SETTING_CHANGED
 from ..gate.parts import worst
 from . import origins, sweep
 from .causes import causes_of_failures, error_table
@@ -26,7 +25,7 @@ _PASSING_GAINS = ("startup", "mean_latency", "drift", "elementwise_flops", "peak
 
 
 class Status(Enum):
-    """The outcome in a few words, gravest first."""
+    """The outcome in a few words, most severe first."""
 
     REGRESSED = "regressed"
     OVER_BUDGET = "is over budget"
@@ -51,12 +50,12 @@ _STATUSES = {MISSING: Status.MISSING, INCONCLUSIVE: Status.INCONCLUSIVE, IMPROVE
 
 
 def _needs_a_reference(check: Check) -> bool:
-    """No update would mend it."""
+    """Whether it lacks the real old model, which no update would give it."""
     return check.metric == "parity" and check.verdict == MISSING
 
 
 def _in_the_table(comparison: Comparison) -> tuple[Check, ...]:
-    """A sweep has a table of its own, so only its worst size is told in full."""
+    """The checks to list. A sweep has a table of its own, so only those of its worst size are among them."""
     parts = comparison.parts or [Part("", comparison)]
     unrecorded = {part.label for part in parts if not part.comparison.reference}
     checks = [each for each in comparison.checks if not (each.verdict == MISSING and each.part in unrecorded)]
@@ -89,7 +88,7 @@ def _explanation(comparison: Comparison, limit: int | None, hint: str, in_full: 
 
 
 def _main_cause(comparison: Comparison) -> tuple[Check | None, str]:
-    """The weightiest check that an edit explains, and words for the edit that moved it most."""
+    """The most important check that an edit explains, and words for the edit that moved it most."""
     if comparison.op_diff and comparison.op_diff[0].error_added is not None:
         parity = next((check for check in comparison.checks if check.metric == "parity"), None)
         return parity, comparison.op_diff[0].op.label
@@ -138,14 +137,9 @@ def lead(comparison: Comparison) -> str:
         return ""
     first, *others = moved
     text = _told(first) + (f" and {plural(len(others), 'more check')}" if others else "")
-    settings = [
-        note.removeprefix(SETTING_CHANGED).partition(" was ")[0]
-        for note in comparison.notes
-        if note.startswith(SETTING_CHANGED)
-    ]
     if first.op_field is None and first.metric != "parity":
         return text
-    if settings:
+    if settings := comparison.changed_settings:
         return f"{text}, after a change of {some_of(settings, 2)}"
     if first.kind == "budget" and not any(check.moved for check in moved):
         field, ops = first.op_field or "", comparison.result_for(first).ops
@@ -166,7 +160,7 @@ def with_lead(words: str, comparison: Comparison) -> Text:
 def verdict_blocks(
     comparison: Comparison, limit: int | None = 12, hint: str = "", accept: str = "", *, in_full: bool = False
 ) -> list[Block]:
-    """`limit` bounds the rows of each table. `accept` is the command that would record the current state.
+    """A verdict in full. `limit` bounds each table's rows, and `accept` is the command that would record the state.
 
     With no limit, or `in_full`, each check that passed and each op that changed has a row too.
     """
@@ -193,7 +187,7 @@ def verdict_blocks(
 
 
 def is_worth_locking_in(comparison: Comparison) -> bool:
-    """Not a small gain, nor one in a proxy or in a figure that comes and goes."""
+    """Whether to advise an update. Not for a small gain, nor for one in a proxy or in a noisy figure."""
     gains = [check for check in comparison.checks if check.verdict == IMPROVED]
     if IMPROVED in comparison.fail_on:
         return bool(gains)
@@ -229,7 +223,7 @@ def accepted_blocks(record: Record, limit: int | None, hint: str = "") -> list[B
 
 
 def record_blocks(record: Record, limit: int | None, hint: str = "", *, in_full: bool = False) -> list[Block]:
-    """Its own verdict comes first if it is a failure, and otherwise what it has accepted."""
+    """A test's own verdict and what it has accepted. The verdict comes first if it is a failure."""
     own = verdict_blocks(record.comparison, limit, hint, record.accept, in_full=in_full)
     if not (accepted := accepted_blocks(record, limit, hint)):
         is_told = any(check.metric == "against" for check in record.comparison.checks)

@@ -10,8 +10,6 @@ from ..core.metrics import BUDGETS, LATENCIES, OF_A_PROCESS, OF_PHASES
 from ..core.results import Result
 from ..core.units import format_bytes, format_change, format_count, format_seconds
 
-OWN_FAILURE = "The test itself failed: "
-"""How the note starts that gives a failure which is not that of a check."""
 _WORDS = {PASS: "ok", FAIL: "FAIL", IMPROVED: "improved", INCONCLUSIVE: "inconclusive", MISSING: "MISSING"}
 _BUDGET_NAMES = {marker.metric.name: name.replace("_", " ") for name, marker in BUDGETS.items()}
 
@@ -34,7 +32,7 @@ def metric_name(check: Check) -> str:
 
 
 def check_name(check: Check) -> str:
-    """With its size, phase or axis, unless its metric says that."""
+    """The check's name with its size, phase or axis, unless its metric says that."""
     name = metric_name(check)
     if not check.part or (name in (*OF_PHASES.values(), "kv_cache_bytes", *OF_A_PROCESS) and "=" not in check.part):
         return name

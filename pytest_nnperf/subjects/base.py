@@ -1,17 +1,21 @@
-"""The seam between a subject and everything that measures or judges it."""
+"""The interface between a subject and everything that measures or judges it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ..core.errors import NnperfError
-from ..core.results import DECODE, PREFILL, Result, Roofline, Shape, TensorInfo
+from ..core.results import Result, Roofline, Shape, TensorInfo
+from ..core.scratch import ScratchFiles
 from ..core.settings import Settings
+from .grouping import Grouping
+from .policy import MeasurementPolicy
 
 PROFILER_WARMUP_RUNS = 2
 """The first runs of a profile, which give no op its time."""
@@ -81,9 +85,11 @@ class Failure(Enum):
 class RunnerError(NnperfError):
     """A subject could not be opened or run."""
 
-    def __init__(self, message: str, failure: Failure = Failure.RUN, subject_name: str = "") -> None:
+    def __init__(self, message: str, failure: Failure = Failure.RUN, subject_name: str = "", code: str = "") -> None:
         super().__init__(message)
         self.failure, self.subject_name = failure, subject_name
+        self.error_code = code
+        """What went wrong, for callers that react to it. It is the `error_code` of the exception in the worker."""
 
 
 @dataclass(frozen=True)
@@ -96,10 +102,10 @@ class Program:
 
     module: str
     python: str | None = None
-    """Another interpreter than ours."""
+    """The interpreter that runs it, if that is not ours."""
     may_fork: bool = True
     in_this_process: bool = False
-    """Whether it needs something that only this process has."""
+    """Whether it runs in this process and not in a worker, since it needs something that only this process has."""
     is_single_use: bool = False
     """Whether a process serves one runner for life. Its module then has `host(serve, **arguments)` in place of
     `open_runner`, which calls `serve` with the runner, and tidies up when that returns."""
@@ -166,64 +172,120 @@ class Identity:
     external_data: bool | None = None
     """Whether its weights are in a file of their own, which changes its start-up and its memory."""
     counted_on: str | None = None
-    """Set for a call alone. See `Code.counted_on`."""
+    """See `Code.counted_on`. None for a subject whose counts do not depend on the runtime."""
 
 
-class Subject(Named, Protocol):
-    """What is measured. Counting needs no device; `device`, `runtime` and what follows them do."""
+class Restoring(NamedTuple):
+    """What is known when a subject that a worker has saved is made again in this process."""
+
+    name: str
+    settings: Settings
+    counts: Result
+    origin: Any
+    """The `Origin` of the test that made it."""
+    files: ScratchFiles
+    """Whatever is opened is closed with it."""
+    opened: dict[Path, Any]
+    """The files that other parts of the same group have opened."""
+
+
+Restore = Callable[[Restoring], tuple["Subject", Case]]
+
+
+def _restore_as_saved(subject: Subject, case: Case, context: Restoring) -> tuple[Subject, Case]:
+    return subject.with_settings(context.settings), case
+
+
+class Subject:
+    """What is measured. A subclass is a frozen dataclass. It must give the members that have no body here.
+
+    Counting needs no device. `device`, `runtime` and `open` do.
+    """
+
+    if TYPE_CHECKING:  # A dataclass would take a real property for its field's default.
+
+        @property
+        def name(self) -> str: ...
+
+        @property
+        def settings(self) -> Settings: ...
+
+        @property
+        def device(self) -> Device: ...
+
+        @property
+        def runtime(self) -> str:
+            """The version of what runs it in this environment."""
+
+        @property
+        def program(self) -> Program: ...
+
+    def count(self, case: Any, start_worker: StartWorker) -> Result:
+        raise NotImplementedError
+
+    def identify(self, case: Any) -> Identity:
+        raise NotImplementedError
+
+    def open(self, case: Any, worker: RunnerHost, *, seed: int = 0, profiling: bool = False) -> Runner:
+        raise NotImplementedError
 
     @property
-    def is_call(self) -> bool:
-        """Whether it is Python code, which may do anything, as opposed to a graph."""
+    def is_random(self) -> bool:
+        """Whether one call may give other outputs than the next, on the same inputs."""
+        return False
+
+    def policy(self, counts: Result) -> MeasurementPolicy:
+        return MeasurementPolicy.of(counts, self.settings, on_cpu=self.device.is_cpu)
 
     def with_settings(self, settings: Settings) -> Subject:
-        """The same subject, run another way. It can be used until this one is closed."""
+        """The same subject, run with other settings. It can be used until this one is closed."""
+        return replace(self, settings=settings)  # type: ignore[type-var]
 
     def as_old_side(self, settings: Settings) -> Subject:
-        """The same, and in the interpreter `baseline_python` if that is set."""
+        """As `with_settings`, and in the interpreter `baseline_python` if that is set."""
+        return self.with_settings(settings)
+
+    def in_test(self, origin: Callable[[], Any]) -> Subject:
+        """The same subject, with the means to get the `Origin` of its test, if workers need that to make it."""
+        return self
 
     def in_subprocess(self) -> Subject:
-        """The same, run in workers if it can be. A call otherwise runs in this process."""
-
-    def count(self, case: Any, start_worker: StartWorker) -> Result: ...
+        """The same subject, run in workers if it can be. A call otherwise runs in this process."""
+        return self
 
     def check_repeatable(self) -> None:
         """Raises NnperfError if it does its work only once, so that timing it again and again would measure nothing."""
 
     def revisions(self) -> dict[str, int]:
         """The revision of each rule that its counts rest on."""
+        return {}
 
-    def identify(self, case: Any) -> Identity: ...
-
-    @property
-    def device(self) -> Device: ...
-
-    @property
-    def runtime(self) -> str:
-        """The version of what runs it in this environment."""
-
-    @property
-    def program(self) -> Program: ...
-
-    @property
-    def is_random(self) -> bool:
-        """Whether one call may give other outputs than the next, on the same inputs."""
-
-    def calls_differ(self, counts: Result) -> bool:
-        """Whether one call may do other work than the next."""
-
-    def open(self, case: Any, worker: RunnerHost, *, seed: int = 0, profiling: bool = False) -> Runner: ...
-
-    def with_op_times(self, counts: Result, trace: Path) -> Result: ...
-
-    def observe_ops(self, case: Any, worker: RunnerHost, ops: Sequence[int]) -> Runner:
-        """An unoptimised runner whose outputs are the first outputs of these ops."""
+    def with_op_times(self, counts: Result, trace: Path) -> Result:
+        """The counts with a time on each op, from the trace of a profiling runner."""
+        return counts
 
     def weights_by_op(self) -> list[str] | None:
         """For each op, a digest of the stored values that it reads. None if its ops cannot be observed."""
+        return None
+
+    def observe_ops(self, case: Any, worker: RunnerHost, ops: Sequence[int]) -> Runner:
+        """An unoptimised runner whose outputs are the first outputs of these ops. It needs `weights_by_op`."""
+        raise NotImplementedError
 
     def limits(self, start_worker: StartWorker) -> Roofline | None:
         """The best rates that its device reaches."""
+        return None
+
+    def source_files(self) -> list[Path]:
+        """The files that it was read from."""
+        return []
+
+    def save(self, case: Any, folder: Path, tree: Path) -> Restore:
+        """In a worker: a function that can be pickled, and that makes the subject and its case in another process.
+
+        Files in `tree` outlast the worker, and so do those that it writes to `folder`.
+        """
+        return partial(_restore_as_saved, self, case)
 
     def close(self) -> None:
         """Removes any files that running it needed."""
@@ -238,7 +300,12 @@ class Side(NamedTuple):
     part: str = ""
     """Its label, if it is one size of a sweep or one phase of a generation."""
     steps: int = 1
-    """So many calls in a row make up its work, as the steps of decoding do. The next call starts it over."""
+    """How many calls in a row make up its work, as the steps of decoding do. The next call starts it over."""
+
+    @property
+    def policy(self) -> MeasurementPolicy:
+        policy = self.subject.policy(self.counts)
+        return replace(policy, is_slow_to_open=True) if self.steps > 1 else policy  # Decoding starts with a prefill.
 
     def with_settings(self, settings: Settings) -> Side:
         return self._replace(subject=self.subject.with_settings(settings))
@@ -252,20 +319,11 @@ class SubjectGroup:
     """All that one call of the fixture measures: one side, or one for each size or phase."""
 
     parts: tuple[Side, ...]
-    main_index: int = -1
-    """Of the part that stands for all where there is room for one: the largest size, or the last phase."""
-    count_at: Callable[[Mapping[str, int]], Result | None] | None = None
-    """The counts at other sizes, if they need no run. It gives None for sizes that do not work."""
-    total: Result | None = None
-    """The counts of a whole generation. A baseline does not have them."""
-
-    @property
-    def is_generation(self) -> bool:
-        return self.main.part in (PREFILL, DECODE)
+    grouping: Grouping = field(default_factory=Grouping)
 
     @property
     def main(self) -> Side:
-        return self.parts[self.main_index]
+        return self.parts[self.grouping.main_index]
 
     def part(self, label: str) -> Side | None:
         return next((side for side in self.parts if side.part == label), None)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +11,9 @@ from ..core.errors import NnperfError
 from ..core.results import Result
 from ..core.settings import Settings
 from . import sweeping
-from .base import Case, Side, StartWorker, Subject, SubjectGroup
+from .base import Side, SubjectGroup
 from .given import SubjectArguments, label_of
+from .loader import Loader
 
 if TYPE_CHECKING:
     from .call.invocation import Invocation
@@ -23,7 +23,7 @@ _OF_GRAPHS = ("optimization", "provider_options", "session_options", "outputs", 
 
 
 def _torch_classes(kind: type) -> set[str]:
-    """This avoids importing torch to ask it."""
+    """The names of the torch classes that a type derives from. This does not import torch."""
     return {each.__name__ for each in kind.__mro__ if each.__module__.startswith("torch.")}
 
 
@@ -67,7 +67,7 @@ def _as_invocation(given: SubjectArguments, root: Path) -> Invocation:
 
 
 def _refuse_misplaced(given: SubjectArguments, settings: Settings) -> None:
-    """A project's settings may be meant for its other tests. Those of this very call must apply to it."""
+    """Raises NnperfError for a setting of this very call that cannot apply. A project's may be for other tests."""
     own = settings.given_in_call()
     if "genai_config" in own and not given.lengths:
         raise NnperfError("genai_config applies to a generation. Use nnperf.generate, or leave it out.")
@@ -84,81 +84,82 @@ def _refuse_misplaced(given: SubjectArguments, settings: Settings) -> None:
         raise NnperfError('setup applies to a call. Pass a function, or a torch module with runtime="torch".')
 
 
-class Loader(contextlib.ExitStack):
-    """It closes the subjects that it has loaded."""
+LOADERS: list[Callable[[SubjectArguments, Loader], SubjectGroup | None]] = []
+"""Loaders of further kinds of subject, which are asked first. Each returns None for what is not its kind."""
 
-    def __init__(self, settings: Settings, root: Path, start_worker: StartWorker) -> None:
-        super().__init__()
-        self.settings, self.root, self.start_worker = settings, root, start_worker
 
-    def load(self, given: SubjectArguments) -> SubjectGroup:
-        if not given.is_old:
-            _refuse_misplaced(given, self.settings)
-        if given.lengths:
-            return self._generation(given)
-        if given.sizes:
-            if not callable(given.inputs) and (is_call(given, self.settings) or _is_module(given.source)):
-                axes = ", ".join([*given.dims, *given.sizes[0]])
-                raise NnperfError(f"A call or a torch module sweeps through its inputs. Pass inputs=lambda {axes}: ...")
-            return self._swept_call(given) if is_call(given, self.settings) else self._swept_graph(given)
-        return SubjectGroup((self._call(given) if is_call(given, self.settings) else self._graph(given),))
+def load(given: SubjectArguments, loader: Loader) -> SubjectGroup:
+    if group := next(filter(None, (each(given, loader) for each in LOADERS)), None):
+        return group
+    if not given.is_old:
+        _refuse_misplaced(given, loader.settings)
+    if given.lengths:
+        return _generation(given, loader)
+    is_python = is_call(given, loader.settings)
+    if not given.sizes:
+        return SubjectGroup(((_call if is_python else _graph)(given, loader),))
+    if not callable(given.inputs) and (is_python or _is_module(given.source)):
+        axes = ", ".join([*given.dims, *given.sizes[0]])
+        raise NnperfError(f"A call or a torch module sweeps through its inputs. Pass inputs=lambda {axes}: ...")
+    return (_swept_call if is_python else _swept_graph)(given, loader)
 
-    def counted(self, subject: Subject, case: Case) -> Side:
-        self.callback(subject.close)
-        return Side(subject, case, subject.count(case, self.start_worker))
 
-    def _call(self, given: SubjectArguments) -> Side:
-        from .call.subject import load_call
+def _call(given: SubjectArguments, loader: Loader) -> Side:
+    from .call.subject import load_call
 
-        call = _as_invocation(given, self.root)
-        return self.counted(load_call(call, self.settings, self.root), call)
+    call = _as_invocation(given, loader.root)
+    return loader.counted(load_call(call, loader.settings, loader.root), call)
 
-    def _graph(self, given: SubjectArguments) -> Side:
-        from .onnx.subject import load_onnx
 
-        subject, (inputs,) = load_onnx(given.source, [given.inputs], self.settings, self.root, is_old=given.is_old)
-        return self.counted(subject, subject.case(inputs, given.dims, is_old=given.is_old))
+def _graph(given: SubjectArguments, loader: Loader) -> Side:
+    from .onnx.subject import load_onnx
 
-    def _swept_call(self, given: SubjectArguments) -> SubjectGroup:
-        def count_at(sizes: Mapping[str, int]) -> Result:
-            with Loader(self.settings, self.root, self.start_worker) as passing:
-                return passing._call(given.at(sizes)).counts
+    subject, (inputs,) = load_onnx(given.source, [given.inputs], loader.settings, loader.root, is_old=given.is_old)
+    return loader.counted(subject, subject.case(inputs, given.dims, is_old=given.is_old))
 
-        sides = sweeping.at_each_size(given, lambda index: self._call(given.at(given.sizes[index])))
-        return sweeping.swept(given, sides, count_at, is_free=False)
 
-    def _swept_graph(self, given: SubjectArguments) -> SubjectGroup:
-        from .onnx.model.load import as_graph_inputs
-        from .onnx.subject import load_onnx
+def _swept_call(given: SubjectArguments, loader: Loader) -> SubjectGroup:
+    def count_at(sizes: Mapping[str, int]) -> Result:
+        with Loader(loader.settings, loader.root, loader.start_worker) as passing:
+            return _call(given.at(sizes), passing).counts
 
-        each = [given.at(sizes) for sizes in given.sizes]
-        examples = [one.inputs for one in each]
-        subject, inputs = load_onnx(given.source, examples, self.settings, self.root, is_old=given.is_old)
+    sides = sweeping.at_each_size(given, lambda index: _call(given.at(given.sizes[index]), loader))
+    return sweeping.swept(given, sides, count_at, is_free=False)
 
-        def side_at(index: int) -> Side:
-            return self.counted(subject, subject.case(inputs[index], each[index].dims, is_old=given.is_old))
 
-        def count_at(sizes: Mapping[str, int]) -> Result:
-            one = given.at(sizes)
-            case = subject.case(as_graph_inputs(given.source, one.inputs, self.root), one.dims, is_old=given.is_old)
-            return subject.count_without_running(case)
+def _swept_graph(given: SubjectArguments, loader: Loader) -> SubjectGroup:
+    from .onnx.model.load import as_graph_inputs
+    from .onnx.subject import load_onnx
 
-        sides = sweeping.at_each_size(given, side_at)
-        if not callable(given.inputs) and (axis := sweeping.idle_axis(given.sizes, sides)):
-            raise NnperfError(f"{subject.name} gets the same inputs at every size of {axis}. Check that name in dims.")
-        return sweeping.swept(given, sides, count_at, is_free=not callable(given.inputs))
+    each = [given.at(sizes) for sizes in given.sizes]
+    examples = [one.inputs for one in each]
+    subject, inputs = load_onnx(given.source, examples, loader.settings, loader.root, is_old=given.is_old)
 
-    def _generation(self, given: SubjectArguments) -> SubjectGroup:
-        if is_call(given, self.settings):
-            if not (_is_module(given.source) and getattr(given.source, "can_generate", bool)()):
-                raise NnperfError(
-                    f"{getattr(given.source, '__name__', type(given.source).__name__)} is no model that generates. "
-                    "Pass ONNX files, their folder, or a transformers model such as AutoModelForCausalLM gives. "
-                    "Any other call goes to nnperf itself."
-                )
-            from .generation import eager
+    def side_at(index: int) -> Side:
+        return loader.counted(subject, subject.case(inputs[index], each[index].dims, is_old=given.is_old))
 
-            return eager.load(given, self)
-        from .generation import loading
+    def count_at(sizes: Mapping[str, int]) -> Result:
+        one = given.at(sizes)
+        case = subject.case(as_graph_inputs(given.source, one.inputs, loader.root), one.dims, is_old=given.is_old)
+        return subject.count_without_running(case)
 
-        return loading.load(given, self)
+    sides = sweeping.at_each_size(given, side_at)
+    if not callable(given.inputs) and (axis := sweeping.idle_axis(given.sizes, sides)):
+        raise NnperfError(f"{subject.name} gets the same inputs at every size of {axis}. Check that name in dims.")
+    return sweeping.swept(given, sides, count_at, is_free=not callable(given.inputs))
+
+
+def _generation(given: SubjectArguments, loader: Loader) -> SubjectGroup:
+    if is_call(given, loader.settings):
+        if not (_is_module(given.source) and getattr(given.source, "can_generate", bool)()):
+            raise NnperfError(
+                f"{getattr(given.source, '__name__', type(given.source).__name__)} is no model that generates. "
+                "Pass ONNX files, their folder, or a transformers model such as AutoModelForCausalLM gives. "
+                "Any other call goes to nnperf itself."
+            )
+        from .generation import eager
+
+        return eager.load(given, loader)
+    from .generation import loading
+
+    return loading.load(given, loader)

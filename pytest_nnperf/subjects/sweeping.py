@@ -12,6 +12,7 @@ from ..core.results import Result
 from . import growth
 from .base import Side, SubjectGroup
 from .given import SubjectArguments, label_of
+from .grouping import Grouping
 
 CountAt = Callable[[Mapping[str, int]], Result]
 
@@ -21,7 +22,7 @@ def largest(sizes: Sequence[Mapping[str, int]]) -> int:
 
 
 def at_each_size(given: SubjectArguments, make: Callable[[int], Side]) -> list[Side]:
-    """`make` takes the position of a size. An error names the size."""
+    """A side for each size. `make` takes the position of a size, and an error names the size."""
     sides = []
     for index, label in enumerate(map(label_of, given.sizes)):
         try:
@@ -32,7 +33,7 @@ def at_each_size(given: SubjectArguments, make: Callable[[int], Side]) -> list[S
 
 
 def idle_axis(sizes: Sequence[Mapping[str, int]], sides: Sequence[Side]) -> str | None:
-    """One that is swept and changes no input."""
+    """An axis that is swept and changes no input, if there is one."""
     top = sizes[largest(sizes)]
     for axis in top:
         along = [side for each, side in zip(sizes, sides, strict=True) if {**each, axis: top[axis]} == top]
@@ -42,7 +43,7 @@ def idle_axis(sizes: Sequence[Mapping[str, int]], sides: Sequence[Side]) -> str 
 
 
 def swept(given: SubjectArguments, sides: Sequence[Side], count_at: CountAt, *, is_free: bool) -> SubjectGroup:
-    """`is_free` says that `count_at` runs and allocates nothing. Each axis grows with the others at their largest."""
+    """The sweep, with each axis's growth while the others are largest. With `is_free`, `count_at` runs nothing."""
     main = largest(given.sizes)
     top = given.sizes[main]
 
@@ -59,4 +60,4 @@ def swept(given: SubjectArguments, sides: Sequence[Side], count_at: CountAt, *, 
     curves = tuple(curve for axis in top for curve in growth.curves(axis, along(axis)))
     parts = list(sides)
     parts[main] = parts[main]._replace(counts=replace(parts[main].counts, curves=curves))
-    return SubjectGroup(tuple(parts), main, tried if is_free else None)
+    return SubjectGroup(tuple(parts), Grouping(main, tried if is_free else None))

@@ -202,5 +202,5 @@ def test_a_session_with_every_available_provider_runs_on_the_cpu():
 
 def test_torch_is_not_asked_to_wait_for_a_device_that_only_onnxruntime_used(monkeypatch):
     session = onnxruntime.InferenceSession(models.mlp().SerializeToString(), providers=["CPUExecutionProvider"])
-    monkeypatch.setattr("pytest_nnperf.subjects.call.sessions.device_of", lambda session: "openvino")
+    monkeypatch.setattr("pytest_nnperf.subjects.call.sessions.OnnxRuntime.device_of", lambda *_: "openvino")
     assert profile(lambda: session.run(None, {"x": torch.ones(4, 32).numpy()}), runs=1).timing.device == "openvino"

@@ -1,15 +1,10 @@
-"""A subject that is no ONNX model goes through the gate with no change outside its own module."""
+"""A subject that is no ONNX model is recorded, gated and bisected with no change to the package."""
 
-import contextlib
 import sys
-from types import SimpleNamespace
 
 import pytest
 
-from pytest_nnperf import compare
-from pytest_nnperf.core.results import Op, Result
 from pytest_nnperf.subjects import loading
-from pytest_nnperf.subjects.base import Program, Recipe
 
 PROGRAM = """
 class Runner:
@@ -22,49 +17,68 @@ class Runner:
 def preload(): pass
 def open_runner(steps): return Runner(steps)
 """
+SUBJECT = """
+import contextlib, dataclasses, hashlib
+from pytest_nnperf.core.results import Op, Result
+from pytest_nnperf.subjects.base import Identity, Program, Recipe, Subject, SubjectGroup
 
+class Cpu:
+    name, is_cpu, caveat, exclusive = "cpu", True, "", contextlib.nullcontext
 
-class Steps:
-    """Takes a millisecond for each step."""
-
-    name, is_call, program = "steps", False, Program("steps_program")
-    device = SimpleNamespace(caveat="", name="cpu", is_cpu=True, exclusive=contextlib.nullcontext)
-
-    def __init__(self, steps, settings):
-        self.steps, self.settings = steps, settings
-
-    def in_subprocess(self):
-        return self
-
-    def check_repeatable(self):
-        pass
-
-    def calls_differ(self, counts):
-        return False
+@dataclasses.dataclass(frozen=True)
+class Steps(Subject):
+    '''Takes a millisecond for each step.'''
+    steps: int
+    settings: object
+    name, runtime, device, program = "steps", "1.0", Cpu(), Program("steps_program")
 
     def count(self, case, start_worker):
         return Result(self.name, self.steps, 0, 0, 0, 0, (Op("loop", "Loop", macs=self.steps),))
 
+    def identify(self, case):
+        return Identity(*[hashlib.sha256(bytes(self.steps)).hexdigest()] * 2)
+
     def open(self, case, worker, *, seed=0, profiling=False):
         return worker.open(Recipe(self, {"steps": self.steps}, lambda failure, text: text, 0))
 
-    def with_op_times(self, counts, trace):
-        return counts
-
-    def limits(self, start_worker):
-        return None
-
-    def close(self):
-        pass
+def load(given, loader):
+    if isinstance(given.source, int):
+        return SubjectGroup((loader.counted(Steps(given.source, loader.settings), None),))
+"""
+CONFTEST = "import steps\nfrom pytest_nnperf.subjects import loading\nloading.LOADERS.append(steps.load)\n"
+TEST = "def test_model(nnperf): nnperf({})"
 
 
-@pytest.mark.parametrize(("steps", "failures"), [(10, []), (12, ["flops", "latency"])])
-def test_it_is_counted_timed_in_a_worker_and_judged(tmp_path, monkeypatch, steps, failures):
+@pytest.fixture
+def steps(pytester, monkeypatch, tmp_path, request):
+    """A repository that tests ten steps. The new kind of subject is an installed package."""
     (tmp_path / "steps_program.py").write_text(PROGRAM)
+    (tmp_path / "steps.py").write_text(SUBJECT)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(
-        loading.Loader, "_graph", lambda self, given: self.counted(Steps(given.source, self.settings), None)
-    )
-    found = compare(10, steps)
-    assert [check.metric for check in found.failures] == failures
+    monkeypatch.setattr(loading, "LOADERS", [])
+    connect = sys.modules["pytest_nnperf.measure.worker"]._connect
+    repo = request.getfixturevalue("repo")
+    monkeypatch.setattr("pytest_nnperf.measure.worker._connect", connect)  # Its program runs in real workers.
+    repo.write("conftest.py", CONFTEST)
+    repo.project.configure("")
+    repo.project.test(TEST.format(10))
+    return repo
+
+
+@pytest.mark.parametrize(("count", "failures"), [(10, []), (12, ["flops", "latency"])])
+def test_it_is_timed_in_a_worker_against_a_reference(steps, count, failures):
+    steps.project.test(TEST.format(f"{count}, reference=10"))
+    assert [name for name, verdict in steps.check().verdicts.items() if verdict == "fail"] == failures
     assert "steps_program" not in sys.modules
+
+
+def test_it_is_recorded_gated_and_bisected(steps, cli):
+    good = steps.record()
+    assert steps.check().ret == 0
+    steps.commit()
+    steps.project.test(TEST.format(20))
+    assert steps.check().verdicts["flops"] == "fail"
+    culprit = steps.commit()
+    steps.commit()
+    code, out, errors = cli("bisect", "test_it.py::test_model", "--good", good)
+    assert code == 1 and culprit[:10] in out and "latency +100.0%" in out, errors

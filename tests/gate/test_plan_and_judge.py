@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,17 +14,19 @@ from pytest_nnperf.gate import counts
 from pytest_nnperf.gate.evidence import Evidence
 from pytest_nnperf.gate.judge import judge
 from pytest_nnperf.gate.notes import notes
-from pytest_nnperf.gate.plan import OldSide, Situation, plan
+from pytest_nnperf.gate.plan import Situation, plan
 from pytest_nnperf.measure.paired import Replay, Round
 from pytest_nnperf.measure.timing import Clock, Samples
+from pytest_nnperf.references import twin_side
 from pytest_nnperf.references.baseline import document
 from pytest_nnperf.references.baseline.document import Baseline, CountingSettings, StoredTime
-from pytest_nnperf.references.kinds import Damaged, NoTwin, Other, Recorded, Unrecorded, Unwanted
+from pytest_nnperf.references.reference import Gap, OldSide, Reference
+from pytest_nnperf.references.same_model import recorded_settings
 from pytest_nnperf.subjects.base import Identity, Sample, Side
 
 X, Y, Z = (TensorInfo(name, "float32", (4,)) for name in "xyz")
 COUNTS = Result("model", 100, 100, 100, 400, 400, ops=(), inputs=(X,), outputs=(Y, Z))
-TWIN = Side(None, None, COUNTS)
+TWIN, NONE, DAMAGED = Side(None, None, COUNTS), None, "damaged"
 RECORDED = Identity("a" * 64, "b" * 64, "c" * 64, False)
 RETRAINED = replace(RECORDED, weights_sha256="d" * 64)
 BASELINE = Baseline(
@@ -38,7 +41,12 @@ def situation(twin=TWIN, stored=True, runtime="1.0", identity=RETRAINED, new=COU
     if version == 1:
         baseline = replace(baseline, schema_version=1, committed=None, inputs_sha256=None, external_data=None)
     chosen = Settings().merged(flags or {}, "flag", SettingSource.FLAG).merged(settings, "call")
-    return Situation(new, chosen, Recorded(baseline, COUNTS, twin), (), True, identity, "here", runtime)
+    subject = SimpleNamespace(settings=chosen, as_old_side=lambda settings: "itself")
+    old = twin_side.old_side(baseline, COUNTS, twin and TWIN, Side(subject, None, new), identity)
+    reference = Reference(COUNTS, old, recorded_settings(baseline, chosen), format=version, baseline=baseline)
+    if twin is DAMAGED:
+        reference = replace(reference, old=OldSide(gap=Gap("why", "Why.")), is_damaged=True)
+    return Situation(new, chosen, reference, (), True, "here", runtime)
 
 
 def samples(seconds):
@@ -52,7 +60,7 @@ def judged(given, ratio=1.0, today_s=1.0):
     replay = Replay(samples(today_s / ratio), samples(today_s), [Round(math.log(ratio))] * 8)
     new = replace(given.counts, timing=samples(today_s).timing())
     replayed = "latency" in planned.paired
-    return judge(given, planned, Evidence(new, given.old_counts, replay if replayed else None, today_s))
+    return judge(given, planned, Evidence(new, given.reference.counts, replay if replayed else None, today_s))
 
 
 def time_verdicts(comparison):
@@ -60,7 +68,6 @@ def time_verdicts(comparison):
     return {check.metric: "unmeasured" if check.unmeasured else check.verdict for check in checks}
 
 
-NONE = NoTwin("why")
 OFF, DRIFT_OFF = {"latency": "off"}, {"drift": "off"}
 OTHER_INPUTS = replace(COUNTS, inputs=(X._replace(shape=(2,)),))
 TABLE = {
@@ -95,7 +102,7 @@ TABLE = {
     "twin, latency off": (situation(tolerance=OFF), {"ratio": 2}, {}),
     "twin, latency off, upgrade": (situation(tolerance=OFF, runtime="2.0"), {"today_s": 2}, {"drift": "fail"}),
     "twin, other inputs": (situation(new=OTHER_INPUTS, runtime="2.0"), {"ratio": 2}, {}),
-    "damaged twin": (situation(Damaged("why")), {}, {"latency": "missing"}),
+    "damaged twin": (situation(DAMAGED), {}, {"latency": "missing"}),
     "no twin": (situation(NONE), {}, {"drift": "pass"}),
     "no twin, slower": (situation(NONE), {"today_s": 2}, {"drift": "fail"}),
     "no twin, drift off": (situation(NONE, tolerance=DRIFT_OFF), {"today_s": 2}, {"latency": "unmeasured"}),
@@ -145,21 +152,22 @@ def test_more_elementwise_work_is_as_decided_as_latency_is(ratios, verdict):
 @pytest.mark.parametrize(
     ("change", "old_side"),
     [
-        ({}, OldSide.NOTHING),
-        ({"flags": {"threads": 4}}, OldSide.NOTHING),
-        ({"stored": False}, OldSide.NOTHING),
-        ({"threads": 4}, OldSide.ITSELF),
-        ({"runtime": "2.0"}, OldSide.NOTHING),
-        ({"baseline_python": "old"}, OldSide.ITSELF),
-        ({"identity": replace(RECORDED, inputs_sha256="other")}, OldSide.ITSELF),
-        ({"identity": RETRAINED}, OldSide.REFERENCE),
-        ({"identity": replace(RECORDED, graph_sha256="other")}, OldSide.REFERENCE),
-        ({"identity": replace(RECORDED, external_data=True)}, OldSide.REFERENCE),
-        ({"identity": replace(RECORDED, weights_sha256=None)}, OldSide.REFERENCE),
+        ({}, "nothing"),
+        ({"flags": {"threads": 4}}, "nothing"),
+        ({"stored": False}, "nothing"),
+        ({"threads": 4}, "itself"),
+        ({"runtime": "2.0"}, "nothing"),
+        ({"baseline_python": "old"}, "itself"),
+        ({"identity": replace(RECORDED, inputs_sha256="other")}, "itself"),
+        ({"identity": RETRAINED}, "twin"),
+        ({"identity": replace(RECORDED, graph_sha256="other")}, "twin"),
+        ({"identity": replace(RECORDED, external_data=True)}, "twin"),
+        ({"identity": replace(RECORDED, weights_sha256=None)}, "twin"),
     ],
 )
 def test_only_a_subject_that_is_the_same_in_every_way_goes_without_a_replay(change, old_side):
-    assert plan(situation(**{"identity": RECORDED} | change)).old_side is old_side
+    given = situation(**{"identity": RECORDED} | change)
+    assert old_side == ((given.old.side.subject or "twin") if plan(given).runs_old_side else "nothing")
 
 
 @pytest.mark.parametrize(
@@ -172,10 +180,10 @@ def test_asking_for_other_outputs_fails_but_a_model_may_lose_one(asked, computed
 @pytest.mark.parametrize(
     ("reference", "verdicts"),
     [
-        (Unwanted(), set()),
-        (Unrecorded("why"), {"missing"}),
-        (Damaged("why"), {"missing"}),
-        (Other(replace(COUNTS, macs=50)), {"pass", "fail"}),
+        (Reference(), set()),
+        (Reference(missing="why"), {"missing"}),
+        (Reference(missing="why", is_damaged=True), {"missing"}),
+        (Reference(replace(COUNTS, macs=50)), {"pass", "fail"}),
     ],
 )
 def test_each_other_kind_of_reference(reference, verdicts):
@@ -201,6 +209,6 @@ def test_a_new_count_is_one_entry_and_a_baseline_that_lacks_it_still_opens(monke
 def test_only_much_narrower_weights_that_save_no_memory_are_said_to_be_widened(params, mebibytes, is_told):
     old = replace(COUNTS, params=10**8, weight_bytes=400 << 20)
     new = replace(COUNTS, params=params, weight_bytes=mebibytes << 20, peak_rss_bytes=500 << 20)
-    given = Situation(new, Settings(), Other(old, None))
+    given = Situation(new, Settings(), Reference(old))
     told = notes(given, plan(given), Evidence(new, old), [Check("peak_rss_bytes", "baseline", "pass")], [])
     assert any("widening" in each for each in told) == is_told

@@ -51,7 +51,7 @@ def test_loading_a_heavy_model_does_not_cost_the_rounds_that_a_failure_needs(
     pair, clock, monkeypatch, heavy_from, verdict
 ):
     start, loading = Session.__init__, []
-    monkeypatch.setattr(paired, "_HEAVY_BYTES", heavy_from)
+    monkeypatch.setattr("pytest_nnperf.subjects.policy._HEAVY_BYTES", heavy_from)
     monkeypatch.setattr(Session, "__init__", lambda *arguments: loading.append(6.0) or start(*arguments))
     monkeypatch.setattr(paired, "time", SimpleNamespace(perf_counter=lambda: sum(loading)))
     clock.seconds = lambda spec: 1.5e-3 if is_new(spec) else 1e-3

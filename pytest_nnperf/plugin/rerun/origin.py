@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import re
 import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -14,11 +12,10 @@ import pytest
 
 from ...subjects.base import Program
 from ...subjects.call.hosted import PROGRAM, Origin, TestToRun
-from ...subjects.call.sources import Owner, module_files, owner_of
+from ...subjects.call.sources import Owner, imported_names, module_files, owner_of
 from ..flags import MODE, START, StartupState
 from ..outcome import identify
 
-_IMPORT = re.compile(r"^\s*(?:from\s+(\w+)|import\s+([\w., ]+))", re.M)
 _OF_THIS_RUN = ("PYTEST_ADDOPTS", "PYTEST_CURRENT_TEST", "COV_CORE_", "COVERAGE_PROCESS_", "GITHUB_STEP_SUMMARY")
 
 
@@ -29,17 +26,11 @@ def _options(config: pytest.Config) -> list[str]:
     return options
 
 
-def _names_imported(source: str) -> set[str]:
-    lists = (package or several for package, several in _IMPORT.findall(source))
-    return {re.split(r"[. ]", item.strip())[0] for items in lists for item in items.split(",")}
-
-
 def _packages_used(starts: Iterable[str], files: Mapping[str, str]) -> set[str]:
     """The installed packages that these files import, directly or through others of the project."""
     pending, met, packages = list(starts), set[str](), set[str]()
     while pending:
-        with contextlib.suppress(OSError):
-            names = _names_imported(Path(pending.pop()).read_text("utf-8", "replace")) - met
+        if names := imported_names(Path(pending.pop())) - met:
             met |= names
             inside = [(name.partition(".")[0], file) for name, file in files.items() if name.partition(".")[0] in names]
             pending += [file for _, file in inside if owner_of(file) is Owner.PROJECT and file.endswith(".py")]
@@ -48,7 +39,7 @@ def _packages_used(starts: Iterable[str], files: Mapping[str, str]) -> set[str]:
 
 
 def _program(item: pytest.Item) -> Program:
-    """Importing torch takes seconds, so the process that forks the workers does it once for all."""
+    """The program of the test's workers, with the packages that the fork server imports once for all of them."""
     files, plugins = module_files(), item.config.pluginmanager
     conftests = (str(folder / "conftest.py") for folder in item.path.parents)
     packages = _packages_used([str(item.path), *conftests], files)

@@ -32,9 +32,9 @@ from ...gate.parts import combined
 from ...gate.sides import open_group
 from ...references.code import capture
 from ...subjects import loading
-from ...subjects.base import Sample
+from ...subjects.base import RunnerError, Sample
+from ...subjects.call.frameworks import seed_everything, using_threads
 from ...subjects.call.hosted import FIRST_CALL, NO_SUCH_CALL, NO_SUCH_TEST, TestToRun
-from ...subjects.call.invocation import seed_everything, using_threads
 from ...subjects.call.runner import CallRunner, CallSpec
 from ...subjects.call.watching import Recorder
 from ...subjects.given import SubjectArguments
@@ -50,6 +50,7 @@ _FIXED_OPTIONS = (
     "-o required_plugins= -o strict=false -o strict_config=false -o strict_markers=false "
     "-W ignore::pytest.PytestConfigWarning -W ignore::pytest.PytestUnknownMarkWarning"
 )
+_NO_SUCH_TEST = "it has no such test"
 _NOT_STARTED = "pytest did not start there; check its configuration"
 _SHUFFLED_BLOCKS, _LARGEST_SHUFFLED_POWER = 2000, 17
 
@@ -62,7 +63,7 @@ def preload(*names: str) -> None:
 
 
 def _shuffle_heap() -> list[bytes]:
-    """Forks of one process lay out the same code's objects alike, so their luck would repeat in every round."""
+    """Blocks of random sizes to hold. Without them, every fork would lay out its objects alike, and be biased alike."""
     draw = random.Random(os.urandom(8))
     blocks = [bytes(int(2 ** draw.uniform(3, 9))) for _ in range(_SHUFFLED_BLOCKS)]
     blocks += [bytes(int(2 ** draw.uniform(9, _LARGEST_SHUFFLED_POWER))) for _ in range(_SHUFFLED_BLOCKS // 50)]
@@ -70,7 +71,7 @@ def _shuffle_heap() -> list[bytes]:
 
 
 class _CheckedRunner(CallRunner):
-    """A call may import or read more when it runs."""
+    """A runner that checks again what came from the wrong tree, since a call may import or read more when it runs."""
 
     def __init__(self, trees: RevisionGuard, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -95,7 +96,7 @@ class _Host:
         self._test, self._take = test, take
         self._project_options: dict[str, Any] = {}
         self.has_served = False
-        self.problem = _NOT_STARTED
+        self.problem, self.error_code = _NOT_STARTED, ""
         self.refusal: NnperfError | None = None
 
     @pytest.hookimpl(wrapper=True)
@@ -123,18 +124,17 @@ class _Host:
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         items[:] = [item for item in items if identify(item) == self._test.test][:1]
         if self.problem == _NOT_STARTED:
-            self.problem = NO_SUCH_TEST
+            self.problem, self.error_code = _NO_SUCH_TEST, NO_SUCH_TEST
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
-        self.problem = NO_SUCH_CALL
+        self.problem, self.error_code = "the test ended without that call", NO_SUCH_CALL
         seed_everything(0)
 
     def pytest_collectreport(self, report: pytest.CollectReport | pytest.TestReport) -> None:
-        if report.failed:
-            self.problem = f"it failed: {failure_line(report)}"
-        elif report.skipped:
-            self.problem = "it was skipped"
+        if not report.passed:
+            self.problem = f"it failed: {failure_line(report)}" if report.failed else "it was skipped"
+            self.error_code = ""
 
     pytest_runtest_logreport = pytest_collectreport
 
@@ -150,7 +150,7 @@ class _Host:
 
 
 class _StandIn(Fixture):
-    """The test's earlier calls of the fixture are only counted."""
+    """The fixture inside a worker. It serves the wanted call, and only counts the test's earlier ones."""
 
     def __init__(
         self, item: pytest.Item, test: TestToRun, serve: Callable[[SubjectArguments, Settings, Path], None]
@@ -165,12 +165,12 @@ class _StandIn(Fixture):
             self._serve(replace(given, source=reference) if self._test.is_reference else given, chosen, root)
             pytest.skip("its call has been measured")
         with open_group(given, chosen, root) as group:
-            timings = [self._test.timings.get(name or "", {}).get(side.part) for side in group.parts]
-            results = (
-                replace(side.counts, timing=timing and from_plain(Timing, timing))
-                for side, timing in zip(group.parts, timings, strict=True)
-            )
-            return combined(group, [Comparison(result) for result in results])
+            timings = {
+                label: each and from_plain(Timing, each)
+                for label, each in self._test.timings.get(name or "", {}).items()
+            }
+            results = {side.part: replace(side.counts, timing=timings.get(side.part)) for side in group.parts}
+            return combined(group.grouping, {label: Comparison(each) for label, each in results.items()}, chosen)
 
 
 def _serve_call(
@@ -198,7 +198,7 @@ def _capture(
     serve: Serve, trees: RevisionGuard, folder: str, given: SubjectArguments, settings: Settings, root: Path
 ) -> None:
     with open_group(given, settings, root) as group:
-        trees.check(also=capture.files_of(group))
+        trees.check(also=[str(file) for file in group.main.subject.source_files()])
         capture.save(group, Path(folder), Path(trees.own))
     serve(SimpleNamespace(runtime="", opening=Sample(0, 0)))
 
@@ -221,7 +221,7 @@ def host(
     seed_everything(0)
     file = places.moved(wanted.file)
     if not os.path.exists(file):
-        raise NnperfError(f"{NO_SUCH_TEST}.")
+        raise RunnerError(f"{_NO_SUCH_TEST}.", code=NO_SUCH_TEST)
     arguments = [file, f"--rootdir={places.moved(wanted.root)}", f"--basetemp={temporary}"]
     if wanted.config_file and os.path.exists(config_file := places.moved(wanted.config_file)):
         arguments += ["-c", config_file]
@@ -235,6 +235,6 @@ def host(
         pytest.main([*arguments, *wanted.options, *_FIXED_OPTIONS.split()], [plugin])
     del heap_padding
     if not plugin.has_served:
-        raise plugin.refusal or NnperfError(f"{plugin.problem.rstrip('.')}.")
+        raise plugin.refusal or RunnerError(f"{plugin.problem.rstrip('.')}.", code=plugin.error_code)
     if report:
         Path(report).write_text(json.dumps(places.report()))

@@ -105,8 +105,13 @@ class Baseline:
         return title_of(self.test, self.name)
 
     @property
+    def has_real_weights(self) -> bool:
+        """Whether its old side computes the recorded model's values."""
+        return bool(self.code) or self.twin == "exact"
+
+    @property
     def every_part(self) -> tuple[Baseline, ...]:
-        """The file's own comes last."""
+        """A baseline for each size or phase. The one that heads the file comes last."""
         return (*self.parts, replace(self, parts=()))
 
 

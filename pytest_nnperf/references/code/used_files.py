@@ -16,7 +16,7 @@ from ...measure.timing import calls_in
 from ...measure.worker import start_worker
 from ...subjects.base import Side
 from ...subjects.call.hosted import HostedCall
-from ...subjects.call.sources import Owner, module_files, owner_of
+from ...subjects.call.sources import Owner, imported_names, module_files, owner_of
 from ..baseline.document import Code
 from .project import ABSENT, Project, digest
 
@@ -106,7 +106,7 @@ def uses_any_added(code: Code, project: Project, added: Iterable[str]) -> bool:
             is_among_its_data = f"{path.parent}/" in code.files or path.parent in of_data
             return path.name in text or is_among_its_data or may_be_composed(path)
         name = path.parent.name if path.stem == "__init__" else path.stem
-        return bool(re.search(rf"^\s*(from|import)\b.*\b{re.escape(name)}\b", text, re.M))
+        return any(name in imported_names(project.top / each, every_part=True) for each in sources)
 
     return any(is_found(PurePosixPath(path)) for path in added if path not in code.files)
 

@@ -12,7 +12,7 @@ from ...gate.parts import worst
 from .. import charts, generation, grouping, sweep
 from ..figures import FIGURES
 from ..options import Options
-from ..run import Run, needs_a_look, overview, own_failure, stale_blocks, tally
+from ..run import Run, needs_a_look, overview, stale_blocks, tally
 from ..summary import advice, headline, totals
 from ..tables import Block, Table, Text, printable
 from ..verdict import Status, accepted_line, lead, record_blocks, status
@@ -106,7 +106,7 @@ def _section(record: Record, options: Options, rows: int, is_open: bool) -> dict
     told, most = lead(comparison), max(rows // 6, _MIN_ROWS)
     blocks = record_blocks(record, most, in_full=is_open)
     if not told:  # The test's own failure leads.
-        blocks = [each for each in blocks if each != Text(own_failure(record))]
+        blocks = [each for each in blocks if each != Text(record.own_failure)]
     commands = [each for each in blocks if isinstance(each, Text) and each.kind == "command"]
     return {
         "title": record.title,
@@ -114,7 +114,7 @@ def _section(record: Record, options: Options, rows: int, is_open: bool) -> dict
         "style": "fail" if record.failed else "pass" if is_good and not record.accepted else "look",
         "has_verdict": bool(comparison.checks) or record.outcome != "passed",
         "open": is_open,
-        "lead": f"{told}." if told else own_failure(record),
+        "lead": f"{told}." if told else record.own_failure,
         "headline": headline(comparison.result),
         "blocks": [*commands, *(each for each in blocks if each not in commands), *_overall(comparison)],
         "details": [_detail(part.label, part.comparison, options, rows) for part in _parts(comparison)],

@@ -5,22 +5,20 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import platform
-import sys
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from ...core.results import Result, Roofline
+from ...core.results import Result
 from ...core.scratch import ScratchFiles
 from ...core.settings import Settings
-from ..base import Identity, Runner, RunnerHost, StartWorker
+from ..base import Identity, Subject
 from ..lock import accelerator_lock
-from . import profiler
+from ..policy import MeasurementPolicy
+from . import frameworks, profiler
 from .counting import CallFacts
 from .runner import CallSpec
 
-C = TypeVar("C", bound="Call")
 SLOWEST_START_S = 600.0
 """How long a test may take to reach its call and to make it once, before that is taken for a hang."""
 _SLOWEST_COMPILATION_S = 3600.0
@@ -36,8 +34,7 @@ class CallDevice:
         return self.name == "cpu"
 
     def hardware(self) -> str | None:
-        if "torch" not in sys.modules:
-            return None
+        return next(filter(None, (each.hardware(self.name) for each in frameworks.loaded())), None)
         from ..torch import state
 
         with contextlib.suppress(RuntimeError):  # It is one of onnxruntime's devices.
@@ -49,54 +46,49 @@ class CallDevice:
 
 
 @dataclass(frozen=True)
-class Call:
+class Call(Subject):
+    """The base class of a call in this process and a call in workers."""
+
     name: str
     settings: Settings
     files: ScratchFiles
-    is_call = is_random = True
+    is_random = True
 
     @property
-    def findings(self) -> CallFacts:
+    def facts(self) -> CallFacts:
         raise NotImplementedError
-
-    def with_settings(self: C, settings: Settings) -> C:
-        return replace(self, settings=settings)
-
-    as_old_side = with_settings
 
     @property
     def runtime(self) -> str:
-        return self.findings.runtime
+        return self.facts.runtime
 
     def identify(self, case: Any) -> Identity:
-        work = [(op.name, op.input_shapes, op.attributes, op.calls) for op in self.findings.counts.ops]
-        device = self.findings.device.partition(":")[0]
+        work = [(op.name, op.input_shapes, op.attributes, op.calls) for op in self.facts.counts.ops]
+        device = self.facts.device.partition(":")[0]
         counted_on = f"{self.runtime} ({platform.system()} {platform.machine()}, {device})"
         return Identity(hashlib.sha256(repr(work).encode()).hexdigest(), counted_on=counted_on)
 
-    def calls_differ(self, counts: Result) -> bool:
-        """Any Python may do something now and then, such as clearing a cache."""
-        return True
+    def policy(self, counts: Result) -> MeasurementPolicy:
+        return replace(
+            super().policy(counts),
+            calls_differ=True,  # Any Python may do something now and then, such as clearing a cache.
+            counts_may_differ=True,
+            prefers_short_rounds=True,
+            measures_waiting=True,
+            min_starts=2,  # The first may fill caches on disk, such as a compiler's.
+            max_profiles=2,
+        )
 
-    def spec(self, device: CallDevice, seed: int, profiling: bool) -> CallSpec:
+    def spec(self, seed: int, profiling: bool) -> CallSpec:
+        device, devices = self.device.name, self.facts.devices
+        if device != self.facts.device:  # It is a module, which is moved there.
+            devices = dict.fromkeys(devices, (device,))
         trace_file = self.files.new_path() if profiling else None
-        torch_devices = self.findings.torch_devices
-        if not (torch_devices or device.is_cpu or "onnxruntime" in self.runtime):  # A module that is moved there.
-            torch_devices = (device.name,)
-        return CallSpec(self.runtime, device.name, self.settings.thread_count, torch_devices, seed, trace_file)
+        return CallSpec(self.runtime, device, self.settings.thread_count, devices, seed, trace_file)
 
     @property
     def start_s(self) -> float:
-        return _SLOWEST_COMPILATION_S if self.findings.is_compiled else SLOWEST_START_S
+        return _SLOWEST_COMPILATION_S if self.facts.counts.graph_breaks is not None else SLOWEST_START_S
 
     def with_op_times(self, counts: Result, trace: Path) -> Result:
         return profiler.with_op_times(counts, trace)
-
-    def observe_ops(self, case: Any, worker: RunnerHost, ops: Sequence[int]) -> Runner:
-        raise NotImplementedError("`weights_by_op` has said that its ops cannot be observed")
-
-    def weights_by_op(self) -> None:
-        return None
-
-    def limits(self, start_worker: StartWorker) -> Roofline | None:
-        return None

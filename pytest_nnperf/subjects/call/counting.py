@@ -2,85 +2,52 @@
 
 from __future__ import annotations
 
-import linecache
-import os
 import platform
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...core.errors import NnperfError
-from ...core.results import GRAPH_BREAK, RECOMPILE, Frame, Op, Result, TensorInfo
+from ...core.results import Result, TensorInfo
 from ...core.units import format_count
-from ..paths import portable_path
-from . import sessions, values
-from .invocation import Invocation, seed_everything
+from . import frameworks, values
+from .invocation import Invocation
 from .recording import Recording
 from .repeatability import FirstCall, fingerprint, skips_its_ops
 from .walk import result_leaves
 from .watching import Recorder
 
-_COMPILED_ENTRY = ("eval_frame.py", "compile_wrapper")
 _ONLY_OPS = "Only torch ops and onnxruntime runs are counted. The arithmetic of numpy and of plain Python is not."
+_COMPILED = "The counts and the times per op are those of the uncompiled computation. Latency is the compiled one's."
 _END = object()
 _TRAINS = "A call is run many times, so a training step does train its model."
 
 
 class CallFacts(NamedTuple):
+    """What counting a call has shown."""
+
     counts: Result
+    devices: dict[str, tuple[str, ...]]
+    """For each framework that ran an op, the devices that it used."""
     runtime: str
-    device: str
-    """Where its ops ran."""
-    is_compiled: bool
-    torch_devices: tuple[str, ...] = ()
-    """The accelerators on which it ran torch ops."""
+
+    @property
+    def device(self) -> str:
+        """The first accelerator that it used, or else "cpu"."""
+        return next((name for names in self.devices.values() for name in names if name != "cpu"), "cpu")
 
 
-def _is_compiled(recording: Recording) -> bool:
-    """The frames of torch's own control flow are compiled too, and are not the user's doing."""
-    for places in {event.site.places for event in recording.events}:
-        for code in (place.code for place in places):
-            if "_higher_order_ops" in code.co_filename:
-                break
-            if (os.path.basename(code.co_filename), code.co_name) == _COMPILED_ENTRY:
-                return True
-    return False
-
-
-def _break_rows(call: Invocation, root: Path) -> Iterator[Op]:
-    from ..torch import breaks
-
-    def whole_call() -> None:
-        call.prepare()
-        call()
-
-    for file, line, reason, is_recompile in breaks.find(whole_call):
-        frame = Frame(portable_path(file, root), line, "", linecache.getline(file, line).strip())
-        kind, source = RECOMPILE if is_recompile else GRAPH_BREAK, f"{frame.file}:{line}"
-        name = f"{'recompile' if is_recompile else 'graph break'}: {reason}"
-        yield Op(name, kind, "torch.compile", source=source, stack=(frame,))
-
-
-def _runtime(recording: Recording) -> str:
-    used = {"onnxruntime" if event.graph else "torch" for event in recording.events}
-    versions = [f"{name} {sys.modules[name].__version__.partition('+')[0]}" for name in sorted(used)]
-    return ", ".join(versions) or f"Python {'.'.join(platform.python_version_tuple()[:2])}"
-
-
-def _torch_devices(recording: Recording) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for event in recording.events if (name := event.op.device) and name != "cpu"))
-
-
-def _device(recording: Recording) -> str:
-    """The first accelerator that it used, or else "cpu"."""
-    names = sorted({sessions.device_of(event.graph.session) for event in recording.events if event.graph})
-    return next((name for name in (*_torch_devices(recording), *names) if name != "cpu"), "cpu")
+def _facts(counts: Result, recording: Recording) -> CallFacts:
+    devices = {}
+    for framework in frameworks.loaded():
+        if events := [event for event in recording.events if event.framework == framework.name]:
+            devices[framework.name] = tuple(dict.fromkeys(map(framework.device_of, events)))
+    versions = ", ".join(f"{name} {frameworks.REGISTRY[name].version()}" for name in sorted(devices))
+    return CallFacts(counts, devices, versions or f"Python {'.'.join(platform.python_version_tuple()[:2])}")
 
 
 def _iterator_notes(call: Invocation) -> Iterator[str]:
-    """An endless iterator is a fair input, and so is one that the call or its setup rewinds, as it may a file."""
+    """A note for each iterator among the inputs. Raises NnperfError for one that is used up and cannot be rewound."""
     for name, value in () if call.setup else call.inputs:
         if not isinstance(value, Iterator):
             continue
@@ -108,7 +75,7 @@ def count(call: Invocation, recorder: Recorder) -> tuple[CallFacts, FirstCall]:
             outputs.extend(values.describe(*leaf, is_input=False) for leaf in result_leaves(result))
             returned = None if result is None else fingerprint(result)
 
-        seed_everything(0)
+        frameworks.seed_everything(0)
         recording = recorder.record(call, on_result=describe)
         return recording, replace(recorder.rows(recording).result(call.name), inputs=call.infos, outputs=tuple(outputs))
 
@@ -131,9 +98,8 @@ def count(call: Invocation, recorder: Recorder) -> tuple[CallFacts, FirstCall]:
     notes += _iterator_notes(call)
     if any(event.site.phase for event in recording.events):
         notes.append(_TRAINS)
-    counts = replace(counts, notes=(*counts.notes, *notes))
-    if is_compiled := _is_compiled(recording):
-        breaks = tuple(_break_rows(call, recorder.root))
-        note = "The counts and the times per op are those of the uncompiled computation. Latency is the compiled one's."
-        counts = replace(counts, ops=counts.ops + breaks, graph_breaks=len(breaks), notes=(*counts.notes, note))
-    return CallFacts(counts, _runtime(recording), _device(recording), is_compiled, _torch_devices(recording)), first
+    for framework in frameworks.loaded():
+        if (breaks := framework.graph_breaks(recording, call.with_setup, recorder.root)) is not None:
+            counts = replace(counts, ops=(*counts.ops, *breaks), graph_breaks=len(breaks))
+            notes.append(_COMPILED)
+    return _facts(replace(counts, notes=(*counts.notes, *notes)), recording), first

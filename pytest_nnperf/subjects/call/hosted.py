@@ -4,23 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...core.results import Result
-from ..base import Failure, Program, Recipe, Runner, RunnerHost, StartWorker
+from ...core.results import Result, TensorInfo
+from ..base import Failure, Program, Recipe, Restoring, Runner, RunnerHost, StartWorker
+from ..policy import MeasurementPolicy
 from .common import Call, CallDevice
 from .counting import CallFacts
 
 PROGRAM = "pytest_nnperf.plugin.rerun.program"
-"""It needs pytest, so it is known here only by name."""
+"""The module that such a worker runs. It needs pytest, so this layer knows it only by name."""
 FIRST_CALL = ""
 """A name that no call of the fixture can have, and that stands for the first."""
-NO_SUCH_TEST, NO_SUCH_CALL = "it has no such test", "the test ended without that call"
+NO_SUCH_TEST, NO_SUCH_CALL = "no such test", "no such call"
+"""Values of `RunnerError.error_code`."""
 
 
 @dataclass(frozen=True)
 class TestToRun:
-    """Its paths are those of the working tree."""
+    """A test, with all that a worker needs in order to run it. Its paths are those of the working tree."""
 
     __test__ = False
 
@@ -33,7 +35,7 @@ class TestToRun:
     sys_path: list[str]
     environment: dict[str, str]
     options: list[str]
-    """Those that decide how tests are found and imported. Any other might write to this run's files."""
+    """pytest's options that decide how tests are found and imported. Any other might write to this run's files."""
     given: list[str]
     """This run's command line, for the options that the project itself adds. Each revision has its own `addopts`."""
     is_reference: bool = False
@@ -41,7 +43,7 @@ class TestToRun:
     part: str = ""
     """Which size or phase of it."""
     timings: Mapping[str, Any] = field(default_factory=dict)
-    """Of the test's earlier calls, by name and then by part, for it to assert on."""
+    """The timings of the test's earlier calls, by name and then by part, for it to assert on."""
 
     @property
     def file(self) -> str:
@@ -58,7 +60,7 @@ class Origin:
     """The arguments of `Trees`."""
 
     def of_test(self, test: str, name: str | None) -> Origin:
-        """For a revision in which it had another name."""
+        """The same origin for a revision in which the test had another name."""
         return replace(self, test=replace(self.test, test=test, name=name))
 
     def of_part(self, part: str) -> Origin:
@@ -70,6 +72,8 @@ class Origin:
 
 @dataclass(frozen=True)
 class HostedCall(Call):
+    """A call that each worker makes for itself, by running its test."""
+
     found: CallFacts
     device: CallDevice
     origin: Origin
@@ -79,32 +83,36 @@ class HostedCall(Call):
     """Where a worker is to list the files that it has used."""
 
     @property
-    def findings(self) -> CallFacts:
+    def facts(self) -> CallFacts:
         return self.found
 
-    def in_subprocess(self) -> HostedCall:
-        return self
+    def policy(self, counts: Result) -> MeasurementPolicy:
+        return replace(
+            super().policy(counts), new_process_per_round=True, is_slow_to_open=True, keeps_freed_memory=True
+        )
 
     def count(self, case: Any, start_worker: StartWorker) -> Result:
         return self.found.counts
-
-    def check_repeatable(self) -> None:
-        """Only the process that made the first call can tell."""
-
-    def revisions(self) -> dict[str, int]:
-        return {}
 
     @property
     def program(self) -> Program:
         return replace(self.origin.program, may_fork=self.device.is_cpu)
 
     def open(self, case: Any, worker: RunnerHost, *, seed: int = 0, profiling: bool = False) -> Runner:
-        spec = replace(self.spec(self.device, seed, profiling), inputs_file=self.inputs_file)
+        spec = replace(self.spec(seed, profiling), inputs_file=self.inputs_file)
         arguments = self.origin.arguments(self.files.new_path()) | {"spec": asdict(spec), "report": self.report_file}
         return worker.open(Recipe(self, arguments, self._explain, self.start_s))
 
     def _explain(self, failure: Failure, message: str) -> str:
         return f"A worker ran the test to get {self.name}, and {message}" if failure is Failure.LOAD else message
 
-    def close(self) -> None:
-        """Its files are those of whoever made it."""
+
+class _Inputs(NamedTuple):
+    """The case of a call that this process never makes."""
+
+    infos: tuple[TensorInfo, ...]
+
+
+def restore(facts: CallFacts, device: CallDevice, context: Restoring) -> tuple[HostedCall, _Inputs]:
+    call = HostedCall(context.name, context.settings, context.files, facts, device, context.origin)
+    return call, _Inputs(context.counts.inputs)

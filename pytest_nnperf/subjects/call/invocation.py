@@ -8,7 +8,16 @@ import inspect
 import random
 import sys
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, MutableSequence, MutableSet
+from collections.abc import (
+    Callable,
+    Collection,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    MutableSequence,
+    MutableSet,
+    Sequence,
+)
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,30 +27,18 @@ import numpy as np
 from ...core.errors import InternalError, NnperfError, brief
 from ...core.results import Result, TensorInfo
 from ..paths import portable_path
-from . import keys, values
+from . import frameworks, keys, values
 from .completion import completed
+from .framework import Wait
 from .sources import Owner, owner_of
 from .walk import ContainerWalk
 
 _MUTABLE_CONTAINERS = (MutableSequence, MutableMapping, MutableSet)
 
 
-def has_torch() -> bool:
-    return "torch" in sys.modules
-
-
-def using_threads(count: int) -> contextlib.AbstractContextManager[None]:
-    """Each change empties torch's cache of kernels, so hold it for as long as a call is timed."""
-    if not has_torch():
-        return contextlib.nullcontext()
-    from ..torch import state
-
-    return state.using_threads(count)
-
-
 @dataclass(frozen=True, eq=False)
 class Invocation:
-    """It is the case of a call, too."""
+    """A callable with its arguments. It also serves as the `Case` of a call."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -65,7 +62,7 @@ class Invocation:
 
     @functools.cached_property
     def inputs(self) -> list[tuple[str, Any]]:
-        """Positional arguments go by their position, so that renaming a parameter changes no input."""
+        """The leaves of its arguments. Positional ones are named by position, so that a parameter can be renamed."""
         names = [f"arg{index}" for index in range(len(self.args))]
         names += keys.names_of(self.kwargs, _parameters(self.function) if self.kwargs else ())
         named = zip(names, (*self.args, *self.kwargs.values()), strict=True)
@@ -91,7 +88,7 @@ class Invocation:
             _ = self.infos, self.input_ids, self.filled_inputs
 
     def prepare(self, *, is_recorded: bool = False) -> None:
-        """`is_recorded` says that the call will be counted or profiled."""
+        """Runs the setup before a call. `is_recorded` says that the call will be counted or profiled."""
         if self.setup:
             self.setup()
 
@@ -108,11 +105,16 @@ class Invocation:
         """Makes the call. A coroutine or a lazy iterator has done nothing yet, so it is run to its end."""
         return completed(self.function(*self.args, **self.kwargs), self.input_ids)
 
+    def with_setup(self) -> Any:
+        """Runs the setup, and then makes the call."""
+        self.prepare()
+        return self()
+
     @contextlib.contextmanager
     def running(self, threads: int, root: Path) -> Iterator[None]:
-        """Whatever the call raises becomes a message with the user's own lines."""
+        """The state to make calls in. Whatever they raise becomes a message with the user's own lines."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(using_threads(threads))
+            stack.enter_context(frameworks.using_threads(threads))
             if self.is_module:
                 stack.enter_context(sys.modules["torch"].no_grad())
             stack.enter_context(self._explaining_errors(root))
@@ -133,12 +135,9 @@ class Invocation:
         with contextlib.ExitStack() as stack:
             stack.callback(random.setstate, random.getstate())
             stack.callback(np.random.set_state, np.random.get_state())
-            if has_torch():
-                from ..torch import state
-
-                stack.enter_context(state.left_as_found([value for _, value in self.inputs]))
-                stack.enter_context(state.without_compile_traces())
-            stack.enter_context(using_threads(threads))
+            for framework in frameworks.loaded():
+                stack.enter_context(framework.restoring_state([value for _, value in self.inputs]))
+            stack.enter_context(frameworks.using_threads(threads))
             self.evaluate()
             yield
 
@@ -150,7 +149,7 @@ class Invocation:
                 part.training = False
 
     def on_device(self, device: str) -> Invocation:
-        """Only a module can be moved."""
+        """The same call on another device, if it is a module. Any other call chooses its own."""
         if not self.is_module:
             return self
         from ..torch import state
@@ -182,14 +181,7 @@ def _failure(call: Invocation, error: BaseException, root: Path) -> NnperfError:
     return NnperfError("\n".join([f"{name} raised {type(error).__name__}: {brief(error)}", *lines[-5:], fix]))
 
 
-def wait_for(torch_devices: Collection[str]) -> None:
-    """Waits for the work that torch has queued on accelerators. An error in that work is raised only now."""
-    for device in torch_devices:
-        sys.modules["torch"].accelerator.synchronize(sys.modules["torch"].device(device))
-
-
-def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    if has_torch():
-        sys.modules["torch"].default_generator.manual_seed(seed)
+def wait_for(waiters: Sequence[Wait], result: Any) -> None:
+    """Waits for the work that frameworks have queued. An error in the user's asynchronous work is raised only now."""
+    for wait in waiters:
+        wait(result)

@@ -49,9 +49,12 @@ class Moment(NamedTuple):
 
 
 class Event(NamedTuple):
+    """One execution of one op."""
+
+    framework: str
     site: CallSite
     op: Op
-    """One execution. Its name, scope and stack come from its site later."""
+    """Its name, scope and stack are filled in later, from its site."""
     moment: Moment
     reads: tuple[Hashable, ...] = ()
     """Keys of `Recording.weights`, and of whatever else it read that was there before the call."""
@@ -67,15 +70,14 @@ class Buffer:
     bytes: int
     born: int
     died: int | None = None
-    """The first event that it did not live to see."""
+    """The index of the first event after it was freed."""
 
 
 @dataclass
 class Recording:
     conv_transpose: str
-    """The setting."""
     functions: FunctionTimes | None = None
-    """Only a recording that is made for its times has them."""
+    """The time in each Python function. None unless the call is being profiled."""
     events: list[Event] = field(default_factory=list)
     buffers: list[Buffer] = field(default_factory=list)
     live_bytes: int = 0
@@ -87,6 +89,8 @@ class Recording:
     seconds: float = 0.0
     """How long it took, with the cost of recording."""
     has_imported: bool = False
+    finalizers: list[Callable[[], None]] = field(default_factory=list)
+    """They are called once the call's result has been freed."""
     _thread: int = field(default_factory=threading.get_ident)
     _started_s: float = field(default_factory=time.perf_counter)
 
@@ -115,6 +119,16 @@ class Recording:
         result = work()
         return result, Moment(start_s, watch.lap_s())
 
+    def run_op(self, framework: str, op: Op, work: Callable[[], T]) -> T:
+        """Does the work of an op whose cost is known beforehand, and records it at the current line."""
+        resume = self.pause_functions()
+        try:
+            site, (result, moment) = CallSite(self.places()), self.timed(work)
+            self.events.append(Event(framework, site, op, moment))
+            return result
+        finally:
+            resume()
+
     @contextlib.contextmanager
     def timing_functions(self) -> Iterator[None]:
         self._started_s = time.perf_counter()
@@ -136,5 +150,5 @@ def _nothing() -> None:
 
 
 def enter(work: Callable[[], T]) -> T:
-    """Stacks start here."""
+    """Calls `work`. Recorded stacks start below this frame."""
     return work()

@@ -1,9 +1,9 @@
-"""An open call. This is the `Program` of a call in pytest's own process, and a worker's test opens one too."""
+"""The `Runner` of a call. This module is its `Program` in pytest's own process, and workers use the class too."""
 
 from __future__ import annotations
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from ..base import Output, Sample
-from . import repeatability, values
+from . import frameworks, repeatability, values
 from .clocks import ProcessStopwatch
-from .invocation import Invocation, has_torch, seed_everything, wait_for
+from .invocation import Invocation, wait_for
 from .profiler import Trace
 from .walk import result_leaves
 from .watching import Recorder
@@ -30,21 +30,17 @@ class CallSpec:
     runtime: str
     device: str
     threads: int
-    torch_devices: Sequence[str] = ()
-    """The accelerators to wait for. torch only queues its work there, whereas onnxruntime waits by itself."""
+    devices: Mapping[str, Sequence[str]]
+    """See `CallFacts.devices`."""
     seed: int = 0
     trace_file: str | None = None
-    """Set for profiling."""
+    """Where to write the profile. None if the call is only timed."""
     inputs_file: str | None = None
     """Arguments that both sides share when their outputs are compared."""
 
 
 def _compilations() -> int:
-    if not has_torch():
-        return 0
-    from ..torch import state
-
-    return state.compilations()
+    return sum(framework.compilations() for framework in frameworks.loaded())
 
 
 class CallRunner:
@@ -53,21 +49,21 @@ class CallRunner:
         self.runtime, self.opening = spec.runtime, opening
         self._running = partial(self._call.running, spec.threads, recorder.root)
         self._trace, self._has_run = Trace(), False
-        self._wait = partial(wait_for, spec.torch_devices)
+        used = (each for each in frameworks.loaded() if each.name in spec.devices)
+        self._wait = partial(wait_for, [wait for each in used if (wait := each.waiter(spec.devices[each.name]))])
         self._call.read_inputs(recorder.root)
-        seed_everything(spec.seed)
+        frameworks.seed_everything(spec.seed)
 
     def _once(self) -> Sample:
-        """Letting go of the result is a part of the call's cost."""
+        """Times one call, which includes freeing its result."""
         self._call.prepare()
-        self._wait()
+        self._wait(None)
         watch = ProcessStopwatch()
-        self._call()
-        self._wait()
+        self._wait(self._call())
         return watch.lap()
 
     def _first(self) -> Sample:
-        """It goes on, untimed, until a call has compiled nothing."""
+        """Times the first call, and then calls again, untimed, until a call has compiled nothing."""
         self._has_run, compiled = True, _compilations()
         sample = self._once()
         for _ in range(_MAX_COMPILING_CALLS):
@@ -96,8 +92,7 @@ class CallRunner:
 
     def _leaves(self, call: Invocation) -> list[tuple[str, Any]]:
         with self._running():
-            call.prepare()
-            return result_leaves(call())
+            return result_leaves(call.with_setup())
 
     def outputs(self) -> list[Output]:
         return [

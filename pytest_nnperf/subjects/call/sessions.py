@@ -1,16 +1,17 @@
-"""Noting each run of an onnxruntime session inside a call."""
+"""onnxruntime as a `Framework`: it records each run of a session inside a call."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
 import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 from unittest import mock
 
 from ...core.results import Op
+from .framework import Framework
 from .recording import CallSite, Event, Recording
 
 _RUNS = ("run", "run_with_ort_values", "run_async", "run_with_iobinding", "run_with_ortvaluevector")
@@ -32,20 +33,13 @@ class GraphRun(NamedTuple):
 
 
 def native_module() -> Any:
-    """None until the user's code has imported onnxruntime."""
+    """onnxruntime's extension module, or None until the user's code has imported it."""
     return sys.modules.get("onnxruntime.capi._pybind_state")
 
 
 def model_key(session: Any) -> Hashable:
-    """The same for every session of one model."""
+    """A key that is the same for every session of one model."""
     return str(session._model_path) if session._model_path else session._model_bytes
-
-
-def device_of(session: Any) -> str:
-    """The name of the device that a session runs on. Azure's provider only calls remote models, and runs no op."""
-    provider = next(each for each in session.get_providers() if each != "AzureExecutionProvider")
-    name: str = provider.removesuffix("ExecutionProvider").lower()
-    return "cpu" if name in _CPU_PROVIDERS else name
 
 
 def _shape(value: Any) -> tuple[int, ...]:
@@ -55,7 +49,7 @@ def _shape(value: Any) -> tuple[int, ...]:
 
 
 def _flag(value: Any) -> Hashable:
-    """A single boolean may choose a branch."""
+    """The value of a single boolean, which may choose a branch. None for any other input."""
     return bool(value) if getattr(value, "dtype", None) == "bool" and value.size == 1 else None
 
 
@@ -103,7 +97,7 @@ class _Sessions:
                 graph, site = self._described(session, given), CallSite(recording.places())
                 result, moment = recording.timed(lambda: method(native, *args))
                 op = Op("", "InferenceSession", "onnxruntime", live_bytes=recording.live_bytes)
-                recording.events.append(Event(site, op, moment, graph=graph))
+                recording.events.append(Event(OnnxRuntime.name, site, op, moment, graph=graph))
                 return result
             finally:
                 resume()
@@ -125,14 +119,22 @@ def _kept(value: Any, shape: tuple[int, ...], most_bytes: float) -> Any:
     return value.copy() if hasattr(value, "nbytes") and value.nbytes <= most_bytes else shape
 
 
-@contextlib.contextmanager
-def watching(recording: Recording) -> Iterator[None]:
-    """It wraps the native class, which a method that was bound before the call goes through too."""
-    native, sessions = native_module(), _Sessions(recording)
-    with contextlib.ExitStack() as stack:
-        if native:
-            wrappers = [(native.InferenceSession, name, sessions.watched) for name in _RUNS]
-            wrappers += [(native.SessionIOBinding, f"bind{kind}_input", sessions.binding) for kind in ("", "_ortvalue")]
+class OnnxRuntime(Framework):
+    name = "onnxruntime"
+
+    @contextlib.contextmanager
+    def watching(self, recording: Recording, function: Any, inputs: Sequence[Any]) -> Iterator[None]:
+        """Wraps the native class, which a method that was bound before the call goes through too."""
+        native, sessions = native_module(), _Sessions(recording)
+        wrappers = [(native.InferenceSession, name, sessions.watched) for name in _RUNS]
+        wrappers += [(native.SessionIOBinding, f"bind{kind}_input", sessions.binding) for kind in ("", "_ortvalue")]
+        with contextlib.ExitStack() as stack:
             for owner, name, wrap in wrappers:
                 stack.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))
-        yield
+            yield
+
+    def device_of(self, event: Event) -> str:
+        """The device of the session's first provider. Azure's only calls remote models, and runs no op."""
+        provider = next(each for each in event.graph.session.get_providers() if each != "AzureExecutionProvider")
+        name: str = provider.removesuffix("ExecutionProvider").lower()
+        return "cpu" if name in _CPU_PROVIDERS else name

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import os
 import sys
 import sysconfig
 from enum import Enum, auto
 from functools import cache
+from pathlib import Path
 
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
@@ -38,3 +40,18 @@ def module_files() -> dict[str, str]:
     """The file of each imported module. It does not wake a module that loads on first use."""
     files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
     return {name: file for name, file in files.items() if isinstance(file, str)}
+
+
+def imported_names(file: Path, *, every_part: bool = False) -> set[str]:
+    """The top-level packages that a file imports anywhere, or with `every_part` each name in its imports."""
+    try:
+        nodes = ast.walk(ast.parse(file.read_bytes()))
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return set()
+    names: list[str] = []
+    for node in nodes:
+        if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and every_part):
+            names += (alias.name for alias in node.names)
+        if isinstance(node, ast.ImportFrom) and node.module and (every_part or not node.level):
+            names.append(node.module)
+    return {part for name in names for part in name.split(".")[: None if every_part else 1]}

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,11 @@ from ...core.errors import NnperfError
 from ...core.results import Result, Roofline
 from ...core.scratch import ScratchFiles
 from ...core.settings import Settings
-from ..base import Program, Recipe, Runner, RunnerHost, StartWorker
+from ..base import Program, Recipe, Restore, Runner, RunnerHost, StartWorker
 from . import counting, repeatability, runner, values
 from .common import Call, CallDevice
 from .counting import CallFacts
-from .hosted import HostedCall, Origin
+from .hosted import HostedCall, Origin, restore
 from .invocation import Invocation
 from .repeatability import FirstCall
 from .watching import Recorder
@@ -27,12 +27,12 @@ METHOD_REVISION = 1
 
 
 class CallResources(ScratchFiles):
-    """A call, and all that is kept for it until the test has it back. The variants of a subject share one."""
+    """A call with its recorder and files. Closing it restores the state that the call changed."""
 
     def __init__(self, call: Invocation, settings: Settings, root: Path) -> None:
         super().__init__()
         self.call, self.recorder = call, Recorder(settings, root)
-        self.findings: CallFacts | None = None
+        self.facts: CallFacts | None = None
         self.first_call: FirstCall | None = None
         call.read_inputs(root)
         self.enter_context(call.restoring_state(settings.thread_count))
@@ -40,7 +40,7 @@ class CallResources(ScratchFiles):
 
     @cached_property
     def inputs_file(self) -> str | None:
-        """None if the arguments cannot be sent to a worker, or if `setup` may rely on their being the very objects."""
+        """A pickle of the arguments. None if they need the project's code, or if `setup` may rely on their identity."""
         arguments, path = (self.call.args, dict(self.call.kwargs)), self.new_path()
         if self.call.setup or not values.is_plain_data(arguments):
             return None
@@ -50,7 +50,7 @@ class CallResources(ScratchFiles):
 
 @dataclass(frozen=True)
 class CallSubject(Call):
-    """It runs in this process."""
+    """A call that runs in this process."""
 
     files: CallResources
     origin: Origin | None = None
@@ -58,21 +58,27 @@ class CallSubject(Call):
     program = Program(runner.__name__, in_this_process=True)
 
     @property
-    def findings(self) -> CallFacts:
-        assert self.files.findings
-        return self.files.findings
+    def facts(self) -> CallFacts:
+        assert self.files.facts
+        return self.files.facts
+
+    def in_test(self, origin: Callable[[], Origin]) -> CallSubject:
+        return replace(self, origin=origin())
+
+    def save(self, case: Invocation, folder: Path, tree: Path) -> Restore:
+        return partial(restore, self.facts, self.device)
 
     def in_subprocess(self) -> CallSubject | HostedCall:
         if self.origin is None:
             return self
         inputs_file = self.files.inputs_file if self.settings.parity else None
-        return HostedCall(self.name, self.settings, self.files, self.findings, self.device, self.origin, inputs_file)
+        return HostedCall(self.name, self.settings, self.files, self.facts, self.device, self.origin, inputs_file)
 
     def count(self, case: Invocation, start_worker: StartWorker) -> Result:
         recorder = self.files.recorder
         with case.running(self.settings.thread_count, recorder.root):
             found, first_call = counting.count(case, recorder)
-        self.files.findings, self.files.first_call = found, self.files.first_call or first_call
+        self.files.facts, self.files.first_call = found, self.files.first_call or first_call
         counts, wanted = case.completed(found.counts), self.settings.device.lower().removesuffix(":0")
         if case.is_module or wanted in ("auto", found.device):
             return counts
@@ -87,7 +93,7 @@ class CallSubject(Call):
                 repeatability.check(call, first, lambda: recorder.rows(recorder.record(call)).result(call.name))
 
     def revisions(self) -> dict[str, int]:
-        graphs = self.files.recorder.graphs.subjects.values() if "onnxruntime" in self.runtime else ()
+        graphs = self.files.recorder.graphs.subjects.values() if "onnxruntime" in self.facts.devices else ()
         found = {kind: revision for graph in graphs for kind, revision in graph.revisions().items()}
         return found | {"call": METHOD_REVISION}
 
@@ -98,18 +104,18 @@ class CallSubject(Call):
             from ..torch import state
 
             return CallDevice(state.choose_device(self.settings.device, call.function))
-        if self.findings.device == "meta":
+        if self.facts.device == "meta":
             raise NnperfError(f"{self.name} runs on torch's meta device, so it can be counted and not timed.")
-        return CallDevice(self.findings.device)
+        return CallDevice(self.facts.device)
 
     def open(self, case: Invocation, worker: RunnerHost, *, seed: int = 0, profiling: bool = False) -> Runner:
-        spec = self.spec(self.device, seed, profiling)
+        spec = self.spec(seed, profiling)
         arguments = {"call": self.files.call, "recorder": self.files.recorder, "spec": spec}
         return worker.open(Recipe(self, arguments, lambda failure, message: message, self.start_s))
 
     def limits(self, start_worker: StartWorker) -> Roofline | None:
-        """Those of the CPU do not depend on who uses it."""
-        if not (self.device.is_cpu and self.findings.counts.macs):
+        """The CPU's limits, which do not depend on the framework. They are unknown for an accelerator."""
+        if not (self.device.is_cpu and self.facts.counts.macs):
             return None
         from ..onnx.subject import device_limits
 
@@ -138,7 +144,7 @@ def invocation(source: Any, inputs: Any, setup: Any, root: Path, *, is_module: b
 
 
 def load_call(call: Invocation, settings: Settings, root: Path) -> CallSubject:
-    """A call's start-up is all that its test does before it, so it is compared only on request."""
+    """The call as a subject. Its start-up is all that its test does before it, so that is compared only on request."""
     off = {} if settings.names_tolerance("startup") else {"startup": None}
     settings = replace(settings, tolerance={**settings.tolerance, **off}, baseline_python=None, outputs=())
     return CallSubject(call.name, settings, CallResources(call, settings, root))

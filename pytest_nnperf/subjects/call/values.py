@@ -5,18 +5,14 @@ from __future__ import annotations
 import math
 import numbers
 import os
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ...core.results import TensorInfo
+from . import frameworks
 from .walk import ContainerWalk, holds_scalars, is_scalar
-
-
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _characters(value: Any) -> int:
@@ -27,11 +23,10 @@ def _characters(value: Any) -> int:
 
 
 def describe(name: str, value: Any, *, is_input: bool) -> TensorInfo:
-    """An input's description has whatever says how much work it asks for: a whole number's value, a text's length."""
-    if _is_tensor(value):
-        from ..torch.tensors import dtype_name, shape_of
-
-        return TensorInfo(name, dtype_name(value), shape_of(value))
+    """The type and shape of a value. For an input, also what sets the work: an integer's value, or a text's length."""
+    for framework in frameworks.loaded():
+        if described := framework.describe(value):
+            return TensorInfo(name, *described)
     if isinstance(value, np.ndarray):
         return TensorInfo(name, "str" if value.dtype.kind in "US" else value.dtype.name, value.shape)
     kind = type(value).__name__
@@ -56,14 +51,9 @@ def is_plain_data(value: Any) -> bool:
 
 
 def as_array(value: Any) -> Any:
-    """None unless it is made of numbers or of text. What is ragged has its values in a row."""
-    if _is_tensor(value):
-        if value.is_meta:
-            return None
-        value = value.detach()
-        value = value.dequantize() if value.is_quantized else value.to_padded_tensor(0) if value.is_nested else value
-        value = value.to_dense().cpu()
-        value = (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy(force=True)
+    """The value as a numpy array, which is flat if it is ragged. None unless it is made of numbers or of text."""
+    owner = None if is_scalar(value) else next((each for each in frameworks.loaded() if each.describe(value)), None)
+    value = owner.to_numpy(value) if owner else value
     if isinstance(value, list | tuple | Mapping):
         parts = [as_array(each) for each in ContainerWalk().flat(value) if not isinstance(each, list | tuple | Mapping)]
         parts = [part.ravel() for part in parts if part is not None]
@@ -83,7 +73,7 @@ def as_array(value: Any) -> Any:
 
 
 def is_finite(value: Any) -> bool:
-    """It makes no copy of an array, which would add to the memory that is being measured."""
+    """Whether it holds no NaN or infinity. No array is copied, as that would add to the measured memory."""
     array = as_array(value)
     if array is None or array.dtype.kind != "f" or not array.size:
         return True

@@ -11,56 +11,48 @@ from typing import TYPE_CHECKING, Any
 
 from ...core.garbage import collector_paused
 from ...core.settings import Settings
-from . import sessions
+from . import frameworks
 from .clocks import Stopwatch
 from .functions import FunctionTimes
-from .invocation import Invocation, has_torch
+from .invocation import Invocation
 from .recording import Recording, enter
 from .rows import Rows
 
 if TYPE_CHECKING:
     from .graphs import SessionGraphs
 
-_WATCHED = ("torch", "torch._dynamo", "onnxruntime")
-
 
 class Recorder:
-    """It holds the graphs that the call has run, until it is closed."""
+    """Records calls, and keeps the ONNX graphs that they ran until it is closed."""
 
     def __init__(self, settings: Settings, root: Path) -> None:
         self._settings, self.root = settings, root
 
     @cached_property
     def graphs(self) -> SessionGraphs:
-        """Made on first use, since importing onnx is slow."""
+        """The graphs of the call's sessions. This is made on first use, since importing onnx is slow."""
         from .graphs import SessionGraphs
 
         return SessionGraphs(self._settings, self.root)
 
     def record(self, call: Invocation, *, timed: bool = False, on_result: Callable[[Any], object] = id) -> Recording:
-        """The collector is paused, so that the moment when a tensor is freed does not depend on its luck."""
+        """Runs the call once. The garbage collector is paused, so that tensors are always freed at one point."""
         recording = Recording(self._settings.conv_transpose, FunctionTimes() if timed else None)
         call.prepare(is_recorded=True)
-        loaded, watcher = [name in sys.modules for name in _WATCHED], None
+        imported, inputs = frameworks.imported_modules(), [value for _, value in call.inputs]
         with collector_paused():
             with contextlib.ExitStack() as stack:
-                stack.enter_context(sessions.watching(recording))
-                if has_torch():
-                    from ..torch import dispatch, state
-
-                    subject = getattr(call.function, "__self__", call.function)
-                    watcher = dispatch.Watcher(recording, subject, [value for _, value in call.inputs])
-                    stack.enter_context(state.uncompiled())
-                    stack.enter_context(watcher.watching())
+                for framework in frameworks.loaded():
+                    stack.enter_context(framework.watching(recording, call.function, inputs))
                 modules, watch = len(sys.modules), Stopwatch()
                 with recording.timing_functions():
                     result = enter(call)
                 recording.seconds, recording.has_imported = watch.lap_s(), len(sys.modules) > modules
             on_result(result)
             del result
-            if watcher:
-                watcher.finish()
-        recording.made_lasting_state |= loaded != [name in sys.modules for name in _WATCHED]
+            while recording.finalizers:
+                recording.finalizers.pop()()
+        recording.made_lasting_state |= imported != frameworks.imported_modules()
         return recording
 
     def rows(self, recording: Recording) -> Rows:

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -18,10 +18,8 @@ from ..call import values
 from ..call.invocation import Invocation
 from ..call.subject import load_call
 from ..given import Lengths, SubjectArguments
+from ..loader import Loader
 from . import phases
-
-if TYPE_CHECKING:
-    from ..loading import Loader
 
 _CACHE_RANK = 3
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -171,12 +169,12 @@ def load(given: SubjectArguments, loader: Loader) -> SubjectGroup:
         call = invocation(given, label)
         subject = load_call(call, phases.settings_for(label, lengths, loader.settings), loader.root)
         sides.append(loader.counted(subject, call))
-    last = subject.findings
+    last = subject.facts
 
     def count_at(step: int) -> Result:
         call.loop.recorded_step = step
         return subject.count(call, loader.start_worker)
 
     group = phases.group(sides, lengths, count_at, has_copy=False)
-    call.loop.recorded_step, subject.files.findings = lengths.steps, last
+    call.loop.recorded_step, subject.files.facts = lengths.steps, last
     return group

@@ -7,13 +7,14 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...core.errors import NnperfError, suggest
 from ...core.settings import Settings
 from ...core.units import some_of
 from ..base import SubjectGroup
 from ..given import SubjectArguments
+from ..loader import Loader
 from ..onnx.model import decoder
 from ..onnx.model.ports import ROLES
 from ..onnx.subject import OnnxSubject, load_onnx
@@ -21,9 +22,6 @@ from ..paths import find_file, read_npz
 from . import genai, phases
 from .pipeline import GenerationCase
 from .subject import Phase
-
-if TYPE_CHECKING:
-    from ..loading import Loader
 
 _DECODERS = (
     ("decoder_model_merged.onnx",),

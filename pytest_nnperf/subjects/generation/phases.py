@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cache
+from statistics import fmean
 from typing import Any
 
+from ...core.checks import Check, Comparison
 from ...core.errors import NnperfError
-from ...core.metrics import OF_PHASES
-from ...core.results import DECODE, PREFILL, Op, Result, TensorInfo
+from ...core.metrics import OF_PHASES, Budget
+from ...core.results import DECODE, PREFILL, Op, Result, TensorInfo, Timing
 from ...core.settings import Settings
 from ..base import Side, SubjectGroup
 from ..given import Lengths
+from ..grouping import Grouping
 
+_RUN_TIMES = ("first_run_s", "min_s", "median_s", "mean_s", "p95_s", "max_s")
 PROMPT, NEW = "prompt", "new_tokens"
 ONLY_THE_REST = (
     "A generation makes its own prompt: set its length with prompt_tokens. "
     "inputs and dims are dicts, of only what does not follow from the tokens."
 )
 _ONLY_OF_THE_LAST = ("kv_cache_bytes", "startup", "peak_rss_bytes")
-"""Decoding starts with a prefill, so these would only be measured twice."""
+"""Metrics that only the last phase checks. Decoding starts with a prefill, so they would be measured twice."""
 _LOWEST_TOKEN, _MAX_TOKENS = 3, 100
-"""The first few are usually special. Small ones are also valid for an old side with a smaller vocabulary."""
+"""The range of a prompt's token ids. The first few are usually special, and small ones suit any vocabulary."""
 
 
 def labels(lengths: Lengths) -> tuple[str, ...]:
@@ -43,7 +47,7 @@ def infos(lengths: Lengths) -> tuple[TensorInfo, ...]:
 
 
 def lengths_of(inputs: Sequence[TensorInfo]) -> Lengths:
-    """Raises ValueError if these are not a generation's."""
+    """The lengths that a phase's inputs stand for. Raises ValueError if they are not a generation's."""
     shapes = {name: shape or () for name, _, shape in inputs}
     (batch, prompt_tokens), (_, new_tokens) = shapes.get(PROMPT, ()), shapes.get(NEW, ())
     try:
@@ -53,14 +57,14 @@ def lengths_of(inputs: Sequence[TensorInfo]) -> Lengths:
 
 
 def prompt(lengths: Lengths, vocabulary: int | None, avoided: Sequence[object] = ()) -> list[list[int]]:
-    """`avoided` has the ids that a library would take for padding."""
+    """The token ids of the prompt. `avoided` has the ids that a library would take for padding."""
     top = min(vocabulary or _MAX_TOKENS, _MAX_TOKENS)
     ids = [each for each in range(_LOWEST_TOKEN, top) if each not in avoided] or [0]
     return [[ids[(7 * at + row) % len(ids)] for at in range(lengths.prompt_tokens)] for row in range(lengths.batch)]
 
 
 def settings_for(phase: str, lengths: Lengths, settings: Settings) -> Settings:
-    """The two sides soon choose other tokens, so only prefill's outputs can be compared."""
+    """The settings of one phase. The two sides soon choose other tokens, so only prefill checks `parity`."""
     tolerance, own = dict(settings.tolerance), OF_PHASES[phase]
     if settings.names_tolerance(own):
         tolerance["latency"] = tolerance[own]
@@ -132,8 +136,8 @@ def _all_steps(last: Result, steps: int, count_at: Callable[[int], Result]) -> R
     by_name = [(weight, {op.name: op for op in result.ops}) for weight, result in doubled]
 
     def summed(op: Op) -> Op:
-        def total(field: str) -> int | None:
-            values = [weight * (getattr(ops[op.name], field) or 0) for weight, ops in by_name if op.name in ops]
+        def total(name: str) -> int | None:
+            values = [weight * (getattr(ops[op.name], name) or 0) for weight, ops in by_name if op.name in ops]
             return None if op.uncounted else sum(values) // 2
 
         return replace(op, macs=total("macs"), elementwise_flops=total("elementwise_flops"), calls=steps * op.calls)
@@ -149,7 +153,7 @@ def _all_steps(last: Result, steps: int, count_at: Callable[[int], Result]) -> R
 def group(
     sides: Sequence[Side], lengths: Lengths, count_at: Callable[[int], Result], *, has_copy: bool
 ) -> SubjectGroup:
-    """`count_at` counts a step of decoding, from 1. `has_copy` says that decoding has weights of its own."""
+    """The phases as a group. `count_at` counts a decoding step, from 1. With `has_copy`, decoding has own weights."""
     parts = tuple(
         side._replace(part=label, steps=steps(label, lengths))
         for side, label in zip(sides, labels(lengths), strict=True)
@@ -159,4 +163,77 @@ def group(
         every = _all_steps(parts[-1].counts, lengths.steps, count_at)
         ops = tuple(replace(op, params=0, weight_bytes=op.weight_bytes * has_copy) for op in every.ops)
         totals[DECODE] = replace(every, ops=ops, params=0, weight_bytes=every.weight_bytes * has_copy)
-    return SubjectGroup(parts, total=in_turn(totals))
+    return SubjectGroup(parts, Phases(lengths=lengths, counts=in_turn(totals)))
+
+
+def _total_timing(prefill: Timing, step: Timing, steps: int) -> Timing:
+    """The timing of each prefill, followed by the steps at their mean."""
+    rest_s, own_rest_s = steps * step.mean_s, steps * fmean(step.steady_samples_s)
+    later = {name: getattr(prefill, name) + rest_s for name in _RUN_TIMES}
+    later["samples_s"] = tuple(each + rest_s for each in prefill.samples_s)
+    later["own_samples_s"] = tuple(each + own_rest_s for each in prefill.own_samples_s)
+    return replace(prefill, **later, p99_s=None)
+
+
+@dataclass(frozen=True)
+class Phases(Grouping):
+    """The grouping of a generation: prefill, and then decoding."""
+
+    needs_full_profile: bool = True
+    lengths: Lengths = field(default_factory=Lengths)
+    counts: Result | None = None
+    """The counts of the entire generation. A baseline does not have them."""
+
+    def settings_for(self, part: str, settings: Settings) -> Settings:
+        return settings_for(part, self.lengths, settings)
+
+    def budgets_for(self, part: str, budgets: tuple[Budget, ...]) -> tuple[Budget, ...]:
+        """Budgets limit the total, except that resident memory peaks in the last phase."""
+        if any(budget.percentile for budget in budgets):
+            raise NnperfError(
+                "A generation's latency_budget limits its whole time, and takes no percentile. "
+                "For the slowest steps, assert on result.decode.timing."
+            )
+        return tuple(
+            each for each in budgets if each.metric.name == "peak_rss_bytes" and part == labels(self.lengths)[-1]
+        )
+
+    def finish_part(self, part: str, comparison: Comparison) -> Comparison:
+        """Renames `latency` after the phase. That of decoding is the mean of its steps."""
+
+        def with_time(result: Result) -> Result:
+            if (timing := result.timing) and part == DECODE:
+                batch = (result.inputs[0].shape or (1,))[0]
+                return replace(result, per_token_s=timing.mean_s, tokens_per_s=batch / timing.mean_s)
+            return replace(result, first_token_s=timing.median_s) if timing else result
+
+        def renamed(check: Check) -> Check:
+            if not check.is_latency:
+                return check
+            now = new.per_token_s or check.current
+            old = now / check.ratio if isinstance(now, float) and check.ratio else check.baseline
+            return replace(check, metric=OF_PHASES[part], baseline=old, current=now)
+
+        new, old = with_time(comparison.result), comparison.reference and with_time(comparison.reference)
+        return replace(comparison, result=new, reference=old, checks=tuple(map(renamed, comparison.checks)))
+
+    def total(self, results: Sequence[Result]) -> Result:
+        prefill, last = results[0], results[-1]
+        timed = (
+            _total_timing(prefill.timing, last.timing, self.lengths.steps) if prefill.timing and last.timing else None
+        )
+        return replace(
+            self.counts or last,
+            prefill=prefill,
+            decode=last if len(results) > 1 else None,
+            first_token_s=prefill.first_token_s,
+            per_token_s=last.per_token_s,
+            tokens_per_s=last.tokens_per_s,
+            timing=timed,
+            peak_rss_bytes=last.peak_rss_bytes and max(last.peak_rss_bytes, prefill.peak_rss_bytes or 0),
+        )
+
+
+def grouping_of(part: str, inputs: Sequence[TensorInfo]) -> Grouping:
+    """The grouping of a stored baseline, from the label and the inputs of one part. Raises ValueError."""
+    return Phases(lengths=lengths_of(inputs)) if part in (PREFILL, DECODE) else Grouping()

@@ -7,20 +7,34 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...core.errors import NnperfError
 from ...core.results import COPIED_CACHE, DECODE, SHARED_CACHE, Op, Profile, Result, Roofline
 from ...core.settings import Settings
-from ..base import Failure, Identity, Output, Program, Recipe, Runner, RunnerError, RunnerHost, Sample, StartWorker
+from ..base import (
+    Failure,
+    Identity,
+    Output,
+    Program,
+    Recipe,
+    Restore,
+    Restoring,
+    Runner,
+    RunnerError,
+    RunnerHost,
+    Sample,
+    StartWorker,
+    Subject,
+)
 from ..onnx.model import decoder, digests
 from ..onnx.model.build import MissingWeightsError
 from ..onnx.model.inputs import Feeds
 from ..onnx.runtime.devices import OnnxDevice
 from ..onnx.runtime.files import Files, ModelFile
-from ..onnx.runtime.messages import CHECK_THE_INPUTS
-from ..onnx.subject import OnnxSubject
+from ..onnx.subject import OnnxSubject, restored_graph, saved_graph
 from . import genai, loop
 from .pipeline import GenerationCase, GraphRoles, GraphStep, Pipeline, ports_of
 
@@ -29,7 +43,7 @@ _SLOWEST_FLOPS_PER_S = 1e8
 
 
 @dataclass(frozen=True)
-class Phase:
+class Phase(Subject):
     name: str
     phase: str
     graphs: tuple[Files, ...]
@@ -38,7 +52,6 @@ class Phase:
     todays_config: Mapping[str, Any] = field(default_factory=dict)
     """See `genai.write_folder`."""
     _pipelines: dict[GenerationCase, Pipeline] = field(default_factory=dict, init=False, compare=False, repr=False)
-    is_call = is_random = False
 
     @property
     def _roles(self) -> GraphRoles:
@@ -54,13 +67,15 @@ class Phase:
     def has_own_weights(self) -> bool:
         return self._roles.later != self._roles.first
 
-    def with_settings(self, settings: Settings) -> Phase:
-        return replace(self, settings=settings)
+    def source_files(self) -> list[Path]:
+        return [files.model.file for files in self.graphs if files.model.file]
 
-    as_old_side = with_settings
+    def save(self, case: GenerationCase, folder: Path, tree: Path) -> Restore:
+        paths = [saved_graph(files, folder, tree) for files in self.graphs]
+        return partial(_restore, paths, self.phase, case, self.settings.custom_op_libraries)
 
     def with_graphs(self, graphs: Sequence[Files], settings: Settings, python: str | None) -> Phase:
-        """Raises ValueError if they cannot stand in for its own."""
+        """The same phase with a twin's graphs. Raises ValueError if they cannot stand in for its own."""
         other = replace(self, name=graphs[0].model.name, graphs=tuple(graphs), settings=settings)
         try:
             other.op_types()
@@ -70,9 +85,6 @@ class Phase:
 
     def op_types(self) -> list[str]:
         return [op_type for graph in self._running for op_type in graph.op_types()]
-
-    def in_subprocess(self) -> Phase:
-        return self
 
     def pipeline(self, case: GenerationCase, start_worker: StartWorker | None = None) -> Pipeline:
         def count(graph: OnnxSubject, feeds: Feeds) -> Result:
@@ -95,14 +107,11 @@ class Phase:
         return self.count(case, None)
 
     def _with_its_cache(self, op: Op) -> Op:
-        """The config changes what these ops do, so a diff must see it on them."""
+        """Marks an attention op with the kind of cache that the config gives it, so that a diff shows a change."""
         if not (self.settings.genai_config and self.phase == DECODE and op.op_type == "GroupQueryAttention"):
             return op
         kind = SHARED_CACHE if self.settings.genai_config.get(genai.SHARES_BUFFER) else COPIED_CACHE
         return replace(op, attributes=f"{kind} {op.attributes}")
-
-    def check_repeatable(self) -> None:
-        """A graph does the same work in each run."""
 
     def revisions(self) -> dict[str, int]:
         every = [graph.revisions() for graph in self._running]
@@ -130,9 +139,6 @@ class Phase:
     def program(self) -> Program:
         return replace(self._roles.first.program, module=loop.__name__)
 
-    def calls_differ(self, counts: Result) -> bool:
-        return False
-
     def open(self, case: GenerationCase, worker: RunnerHost, *, seed: int = 0, profiling: bool = False) -> Runner:
         if profiling:
             return self._open_for_profiling(case, worker)
@@ -149,7 +155,7 @@ class Phase:
 
     def _explain(self, failure: Failure, text: str) -> str:
         advice = "If the model has fewer positions than prompt_tokens and new_tokens need, lower them."
-        return self._roles.first.explain(failure, text).replace(CHECK_THE_INPUTS, advice)
+        return self._roles.first.explain(failure, text, advice)
 
     def _genai_loop(self, case: GenerationCase) -> dict[str, Any]:
         files = self._roles.first.files
@@ -172,7 +178,7 @@ class Phase:
         }
 
     def _open_for_profiling(self, case: GenerationCase, worker: RunnerHost) -> Runner:
-        """Each graph by itself, on a cache of the right size. Decoding repeats its last step."""
+        """Opens each graph by itself, on a cache of the right size. Decoding repeats its last step."""
         if self.phase == DECODE and self.settings.genai_config.get(genai.SHARES_BUFFER):
             lengths, graph = case.lengths, self._roles.later
             ports = ports_of(graph)
@@ -193,18 +199,20 @@ class Phase:
         ops = tuple(op for each in timed for op in each.ops)
         return replace(timed[-1], ops=ops, profile=profiles[0] if len(profiles) == 1 else _one_profile(profiles))
 
-    def observe_ops(self, case: GenerationCase, worker: RunnerHost, ops: Sequence[int]) -> Runner:
-        raise NotImplementedError("`weights_by_op` has said that its ops cannot be observed")
-
-    def weights_by_op(self) -> None:
-        return None
-
     def limits(self, start_worker: StartWorker) -> Roofline:
         return self._roles.first.limits(start_worker)
 
     def close(self) -> None:
         for files in self.graphs:
             files.close()
+
+
+def _restore(
+    paths: Sequence[Path], phase: str, case: GenerationCase, libraries: tuple[str, ...], context: Restoring
+) -> tuple[Phase, GenerationCase]:
+    graphs = tuple(restored_graph(path, context) for path in paths)
+    settings = replace(context.settings, custom_op_libraries=libraries)
+    return Phase(context.name, phase, graphs, settings, Path(context.origin.test.root), settings.genai_config), case
 
 
 def _digest(parts: Iterable[str | None]) -> str:

@@ -14,8 +14,21 @@ from typing import Any
 from ...core.errors import NnperfError
 from ...core.results import Result, Roofline
 from ...core.settings import Settings
-from ..base import Failure, Identity, Program, Recipe, Runner, RunnerError, RunnerHost, StartWorker
+from ..base import (
+    Failure,
+    Identity,
+    Program,
+    Recipe,
+    Restore,
+    Restoring,
+    Runner,
+    RunnerError,
+    RunnerHost,
+    StartWorker,
+    Subject,
+)
 from ..paths import find_file
+from ..policy import MeasurementPolicy
 from .counting import sizes
 from .counting.count import count, revisions
 from .counting.observed import Observed
@@ -23,7 +36,8 @@ from .model import digests, roles
 from .model.build import MissingWeightsError
 from .model.graph import Model
 from .model.inputs import Feeds, UnsizedAxesError, resolve
-from .model.load import open_model
+from .model.load import open_model, read_file
+from .model.write import write_copy
 from .runtime import devices, messages, own_session, probes, profiler, session, trace
 from .runtime.devices import OnnxDevice
 from .runtime.files import Files, ModelFile, Purpose
@@ -39,13 +53,12 @@ _PROBE_RUNS = 8
 
 
 @dataclass(frozen=True)
-class OnnxSubject:
+class OnnxSubject(Subject):
     files: Files
     settings: Settings
     root: Path
     python: str | None = None
     """The interpreter that runs it, if that is not ours."""
-    is_call = False
 
     @property
     def model(self) -> Model:
@@ -55,21 +68,22 @@ class OnnxSubject:
     def name(self) -> str:
         return self.model.name
 
-    def with_settings(self, settings: Settings) -> OnnxSubject:
-        return replace(self, settings=settings)
-
     def as_old_side(self, settings: Settings) -> OnnxSubject:
         return replace(self, settings=settings, python=settings.baseline_python)
 
-    def in_subprocess(self) -> OnnxSubject:
-        return self
+    def source_files(self) -> list[Path]:
+        return [self.model.file] if self.model.file else []
+
+    def save(self, case: Feeds, folder: Path, tree: Path) -> Restore:
+        inputs = {name: shape for name, (_, shape) in case.types.items()} | case.given
+        return partial(_restore, saved_graph(self.files, folder, tree), inputs, self.settings.custom_op_libraries)
 
     @property
     def graphs(self) -> tuple[Files, ...]:
         return (self.files,)
 
     def with_graphs(self, graphs: Sequence[Files], settings: Settings, python: str | None) -> OnnxSubject:
-        """Raises ValueError if they cannot stand in for its own."""
+        """The same subject with a twin's graphs. Raises ValueError if they cannot stand in for its own."""
         if len(graphs) > 1:
             raise ValueError("it is a generation, and the test no longer measures one")
         return replace(self, files=graphs[0], settings=settings, python=python)
@@ -86,7 +100,7 @@ class OnnxSubject:
             raise NnperfError(str(UnsizedAxesError(self.name, error.axes, found))) from None
 
     def count_without_running(self, case: Feeds) -> Result:
-        """An op whose shapes only a run could show is left uncounted."""
+        """The counts from shapes alone. An op whose shapes only a run could show is left uncounted."""
         return count(self.model, case, self.settings.conv_transpose, self.root)
 
     def count(self, case: Feeds, start_worker: StartWorker) -> Result:
@@ -117,9 +131,6 @@ class OnnxSubject:
             return "it executes more than the million ops that the runtime's profiler can record."
         return observations(runs[0])
 
-    def check_repeatable(self) -> None:
-        """A graph does the same work in each run."""
-
     def revisions(self) -> dict[str, int]:
         return revisions(self.model)
 
@@ -147,8 +158,8 @@ class OnnxSubject:
     def is_random(self) -> bool:
         return any(node.op_type in roles.RANDOM for node in self.model.nodes)
 
-    def calls_differ(self, counts: Result) -> bool:
-        return self.is_random and counts.depends_on_values
+    def policy(self, counts: Result) -> MeasurementPolicy:
+        return replace(super().policy(counts), calls_differ=self.is_random and counts.depends_on_values)
 
     def open(self, case: Feeds, worker: RunnerHost, *, seed: int = 0, profiling: bool = False, **spec: Any) -> Runner:
         """`spec` has further fields of `session.Spec`."""
@@ -183,7 +194,7 @@ class OnnxSubject:
         raise RunnerError(refusals[0], Failure.LOAD, self.name)
 
     def arguments(self, file: ModelFile, case: Feeds, **spec: Any) -> dict[str, Any]:
-        """Those of `session.open_runner`."""
+        """The arguments of `session.open_runner`."""
         spec["is_another_python"] = self.python is not None
         spec["weights_folder"] = file.weights_folder and str(file.weights_folder)
         return {
@@ -192,8 +203,9 @@ class OnnxSubject:
             "types": {name: dtype for name, (dtype, _) in case.types.items()},
         }
 
-    def explain(self, failure: Failure, text: str) -> str:
-        return messages.explain(self.model, self.device, self.settings, self.python, failure, text)
+    def explain(self, failure: Failure, text: str, advice: str = messages.CHECK_THE_INPUTS) -> str:
+        """The runtime's error in the user's terms. `advice` is for a failure at run time."""
+        return messages.explain(self.model, self.device, self.settings, self.python, failure, text, advice)
 
     def start_s(self) -> float:
         if self.device.compiles:
@@ -227,6 +239,29 @@ class OnnxSubject:
         self.files.close()
 
 
+def saved_graph(files: Files, folder: Path, tree: Path) -> Path:
+    """A file of the graph that outlasts this worker. One outside `tree` may be a fixture's, so it is copied."""
+    if files.model.file and files.model.file.is_relative_to(tree):
+        return files.model.file
+    if not (path := folder / f"{id(files)}.onnx").exists():
+        write_copy(files.model, path, external_data=files.external_data)
+    return path
+
+
+def restored_graph(path: Path, context: Restoring) -> Files:
+    if path not in context.opened:
+        context.opened[path] = Files(replace(read_file(path), name=context.name))
+        context.files.callback(context.opened[path].close)
+    files: Files = context.opened[path]
+    return files
+
+
+def _restore(path: Path, inputs: Any, libraries: tuple[str, ...], context: Restoring) -> tuple[OnnxSubject, Feeds]:
+    settings = replace(context.settings, custom_op_libraries=libraries)
+    subject = OnnxSubject(restored_graph(path, context), settings, Path(context.origin.test.root))
+    return subject, subject.case(inputs)
+
+
 def working_sizes(
     model: Model, inputs: Any, example: Mapping[str, int], free: Mapping[str, int], root: Path
 ) -> dict[str, int] | None:
@@ -236,13 +271,13 @@ def working_sizes(
 
 
 def _spread(seed: int) -> int:
-    """The runtime's first draws from a small seed are all near 0."""
+    """A large seed for a small one, from which the runtime's first draws would all be near 0."""
     return zlib.crc32(f"seed {seed}".encode())
 
 
 @cache
 def device_limits(device: str, threads: int, start_worker: StartWorker) -> Roofline:
-    """Measured once in each process."""
+    """The device's best rates, which are measured once in each process."""
     settings = Settings(device=device, threads=threads)
 
     def best_s(model: Model) -> float:
@@ -258,7 +293,7 @@ def device_limits(device: str, threads: int, start_worker: StartWorker) -> Roofl
 def load_onnx(
     source: Any, examples: Sequence[Any], settings: Settings, root: Path, *, is_old: bool
 ) -> tuple[OnnxSubject, list[Any]]:
-    """`examples` has the inputs of each size. They come back in the form that the graph takes."""
+    """The subject, and `examples`, which are the inputs of each size, in the form that the graph takes."""
     if own_session.is_session(source):
         source, own = own_session.model_and_settings(source)
         settings = settings.with_subjects_own(own, "the InferenceSession")

@@ -139,7 +139,7 @@ class Watcher:
 
     def _add_uncounted(self, module: int | None, op_type: str, reason: str) -> None:
         op = Op("", op_type, "prim", macs=None, elementwise_flops=None, uncounted=reason)
-        self.recording.events.append(Event(CallSite((), module), op, Moment(0.0, 0.0)))
+        self.recording.events.append(Event("torch", CallSite((), module), op, Moment(0.0, 0.0)))
 
     def note_parameters(self, args: Sequence[Any]) -> None:
         """Whatever would be trained is a parameter, unless it is an input or the call made it."""
@@ -224,4 +224,4 @@ class Watcher:
             uncounted=None if cost else NO_FORMULA,
             device=str(devices[0]).removesuffix(":0") if devices else "cpu",
         )
-        self.recording.events.append(Event(site, op, moment, reads))
+        self.recording.events.append(Event("torch", site, op, moment, reads))

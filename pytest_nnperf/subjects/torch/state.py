@@ -60,20 +60,8 @@ def _has_mode(module: Any) -> bool:
 
 
 @contextlib.contextmanager
-def using_threads(count: int) -> Iterator[None]:
-    earlier = torch.get_num_threads()
-    if earlier != count:
-        torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        if torch.get_num_threads() != earlier:
-            torch.set_num_threads(earlier)
-
-
-@contextlib.contextmanager
 def uncompiled() -> Iterator[None]:
-    """Both compilers' fused kernels would hide their ops."""
+    """Runs TorchScript and compiled code eagerly, since fused kernels would hide their ops."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.jit.optimized_execution(False))
         if "torch._dynamo" in sys.modules:
@@ -83,7 +71,7 @@ def uncompiled() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_compile_traces() -> Iterator[None]:
-    """pytest listens to this logger, and would end a failure with hundreds of its empty lines."""
+    """Detaches pytest from torch's trace logger. It would end a failure with hundreds of its empty lines."""
     log = logging.getLogger("torch.__trace")
     handlers = log.handlers
     log.handlers = [each for each in handlers if type(each).__module__.startswith("torch")]
@@ -93,17 +81,12 @@ def without_compile_traces() -> Iterator[None]:
         log.handlers = handlers
 
 
-def compilations() -> int:
-    """How many frames `torch.compile` has worked on."""
-    return int(torch._dynamo.utils.counters["frames"]["total"]) if "torch._dynamo" in sys.modules else 0
-
-
 def _own_device(module: Any) -> str | None:
     return next((str(each.device) for each in (*module.parameters(), *module.buffers())), None)
 
 
 def choose_device(wanted: str, module: Any) -> str:
-    """For a module. With "auto", one that is on an accelerator stays there, and any other gets CUDA if there is any."""
+    """The device for a module. With "auto", one on an accelerator stays there, and any other gets CUDA if present."""
     name = wanted.strip().lower()
     if name == "auto":
         own = _own_device(module) or "cpu"
@@ -119,7 +102,7 @@ def choose_device(wanted: str, module: Any) -> str:
 
 
 def on_device(module: Any, arguments: Any, device: str) -> tuple[Any, Any]:
-    """The user's module stays where it is: if it has to move, a copy does."""
+    """The module and its arguments on a device. If the module has to move, a copy does."""
     if (_own_device(module) or device).removesuffix(":0") != device:
         module = copy.deepcopy(module).to(device)
 
@@ -130,10 +113,5 @@ def on_device(module: Any, arguments: Any, device: str) -> tuple[Any, Any]:
 
 
 def _is_packed(value: Any) -> bool:
-    """It moves itself, since its batch sizes must stay on the CPU."""
+    """Whether it is a packed sequence, which moves itself since its batch sizes must stay on the CPU."""
     return isinstance(value, torch.nn.utils.rnn.PackedSequence)
-
-
-def hardware(device: str) -> str | None:
-    backend = getattr(torch, torch.device(device).type, None)
-    return str(backend.get_device_name(device)) if backend and hasattr(backend, "get_device_name") else None

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from onnx import helper, numpy_helper
 
-from ....core.errors import TOOK_THE_CPU, NnperfError, brief, suggest
+from ....core.errors import NnperfError, brief, suggest
 from ....core.settings import Settings
 from ...lock import accelerator_lock
 from ..model import dtypes
@@ -30,6 +30,8 @@ _LOG_MARKS = re.compile(
     r"\x1b\[[0-9;]*m|[-0-9]{10} [.:0-9]+ \[[^]]*\] |\S+\.cc:[0-9]+ [^[]*\[ONNXRuntimeError\] : [0-9]+ : \w+ : "
 )
 _SOFTWARE_VENDORS = (0, 0x1414, 0x1AE0, 0x10005)  # None, Microsoft's WARP, SwiftShader, Mesa's lavapipe.
+
+_TOOK_THE_CPU = 'device="auto" took the CPU'
 
 
 @dataclass(frozen=True)
@@ -185,9 +187,9 @@ def _why_the_cpu() -> str:
     available = providers.import_onnxruntime().get_available_providers()
     for provider in (each for each in PROVIDERS if each.full_name in available):
         if provider.name == "migraphx":
-            return f'{TOOK_THE_CPU}. MIGraphX is installed, but compiles each model: set device="migraphx" to use it.'
+            return f'{_TOOK_THE_CPU}. MIGraphX is installed, but compiles each model: set device="migraphx" to use it.'
         if provider.automatic and not _skipped_by_auto(device := _device(provider)):
-            return f'{TOOK_THE_CPU}, as {provider.name} cannot be used (device="cpu" accepts that). {problem(device)}'
+            return f'{_TOOK_THE_CPU}, as {provider.name} cannot be used (device="cpu" accepts that). {problem(device)}'
     return ""
 
 

@@ -25,14 +25,14 @@ _NO_MEMORY = re.compile("bad_alloc|bad allocation|Failed to allocate memory|out 
 
 
 def explain(
-    model: Model, device: OnnxDevice, settings: Settings, python: str | None, failure: Failure, text: str
+    model: Model, device: OnnxDevice, settings: Settings, python: str | None, failure: Failure, text: str, advice: str
 ) -> str:
-    """`python` is the interpreter that ran the model, if that was not ours."""
+    """The runtime's error with its fix. `python` is the interpreter that ran the model, if that was not ours."""
     cause = brief(emit.untag(model, _NOISE.sub("", text)))
     if _NO_MEMORY.search(text):
         return f"{model.name} ran out of memory: {cause}\nUse smaller inputs, or a machine with more memory."
     if failure is Failure.RUN:
-        return f"{model.name} failed at run time: {cause}\n{CHECK_THE_INPUTS}"
+        return f"{model.name} failed at run time: {cause}\n{advice}"
     runtime = "baseline_python's onnxruntime" if python else f"onnxruntime {import_onnxruntime().__version__}"
     if _TOO_NEW.search(text):
         return (

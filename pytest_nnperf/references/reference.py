@@ -1,0 +1,116 @@
+"""What a subject is compared with. The gate reads these fields, and never asks where they came from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from ..core.results import Result
+from ..core.settings import Settings
+from ..subjects.base import Side, SubjectGroup
+from ..subjects.call.common import Call
+from .baseline.document import Baseline
+
+
+class Gap(NamedTuple):
+    """Something that the old side lacks."""
+
+    reason: str
+    """A clause, such as "its outputs are not finite"."""
+    fix: str
+    """One or more sentences."""
+    stored_time_serves: bool = False
+    """Whether this machine's stored time may stand in for a replay."""
+    update_helps: bool = True
+
+
+@dataclass(frozen=True)
+class OldSide:
+    """What runs beside the new side: a twin, the same model with old settings, a git revision or another subject."""
+
+    side: Side | None = None
+    """None if nothing can run. `gap` then says why, unless only counts were asked for."""
+    gap: Gap | None = None
+    not_reproduced: Gap | None = None
+    """How it differs from what was recorded. A change there cannot be seen."""
+    is_same_model: bool = False
+    """Whether it is the very model that the new side is, perhaps with other settings or inputs."""
+    unchanged: str = ""
+    """If a replay would run the same thing twice, a sentence that says so."""
+    has_real_weights: bool = True
+    has_same_outputs: bool = False
+    """Whether its outputs are known to be the new side's."""
+    factors: Mapping[str, float] = field(default_factory=dict)
+    """The start-up and the memory of the model that it stands for, over its own."""
+    notes: tuple[str, ...] = ()
+
+    def after_failure(self, cause: str) -> OldSide | None:
+        """What is left if `side` does not run. None if that is an error of the test."""
+        return None
+
+    def with_details(self, counts: Result) -> Result:
+        """The old counts with what only a page needs, and a baseline does not store."""
+        return counts
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The old counts and the old side. With no field set, only budgets are checked."""
+
+    counts: Result | None = None
+    """By today's counting rules, if they could be applied."""
+    old: OldSide = field(default_factory=OldSide)
+    settings: Settings | None = None
+    """How the old side runs, if that may differ from how the new side does."""
+    missing: str = ""
+    """Why a baseline that the test needs is absent or cannot be used."""
+    is_damaged: bool = False
+    """Whether its baseline or its twin is there and cannot be used."""
+    ambiguity: str = ""
+    """A clause, if the test may have had any of several baselines under an earlier name."""
+    format: int = 1
+    """A check that is newer than this baseline format is only a note."""
+    names_inputs_alike: bool = True
+    """False for a graph beside a call, whose inputs are matched by type and shape alone."""
+    finite: Mapping[str, bool] | None = None
+    """Whether each old output was finite, if that was recorded."""
+    new_finite: Mapping[str, bool] | None = None
+    """The same for the new side, if that is a twin too, and so cannot show it."""
+
+    baseline: Baseline | None = None
+    """The file that it was read from. The fields below describe that."""
+    has_same_graph: bool = False
+    twin_content: bytes | None = None
+    ungated: Mapping[str, str] = field(default_factory=dict)
+    """The reason for each count that is only reported."""
+    not_comparable: str = ""
+    """Why its counts cannot be compared with today's at all."""
+    notes: tuple[str, ...] = ()
+    moved_from: str | None = None
+    """Where the baseline is, if that is under an earlier name of the test."""
+    dropped: tuple[str, ...] = ()
+    """The sizes or phases that its file has, and the test no longer measures."""
+
+    @classmethod
+    def of_sides(cls, olds: Sequence[Side], new: SubjectGroup, **fields: Any) -> list[Reference]:
+        """For each part of `new`, the old side of the same label. A part that has none is compared with nothing."""
+
+        def of(old: Side, beside: Side) -> Reference:
+            alike = isinstance(old.subject, Call) == isinstance(beside.subject, Call)
+            return cls(old.counts, OldSide(old), old.subject.settings, names_inputs_alike=alike, **fields)
+
+        found = {side.part: side for side in olds}
+        return [of(found[each.part], each) if each.part in found else cls() for each in new.parts]
+
+    def is_same_as(self, other: Reference) -> bool:
+        """Whether both come from equal baselines that hold their whole old side. That of a call lies in a commit."""
+        return bool(self.baseline and self.baseline == other.baseline and not self.baseline.code)
+
+    def between_twins(self, old: Baseline, new: Baseline) -> Reference:
+        """The same, if both sides stand in for the models of these baselines."""
+        # The factors were measured at different times, so they may excuse a rise, and never make one.
+        names = old.twin_factors | new.twin_factors
+        factors = {name: max(1, old.twin_factors.get(name, 1) / (new.twin_factors.get(name) or 1)) for name in names}
+        version, side = min(old.schema_version, new.schema_version), replace(self.old, factors=factors)
+        return replace(self, old=side, format=version, finite=old.finite, new_finite=new.finite or {})

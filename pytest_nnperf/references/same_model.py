@@ -1,0 +1,25 @@
+"""The old side of a subject that is still the recorded model: the subject itself, as it was set up then."""
+
+from __future__ import annotations
+
+from ..core.results import Result
+from ..core.settings import Settings
+from ..subjects.base import Side
+from .baseline.document import Baseline
+from .reference import OldSide
+
+
+def recorded_settings(baseline: Baseline, today: Settings) -> Settings:
+    """The settings that the old side runs with. A format 1 baseline has none of its own."""
+    return today if baseline.committed is None else today.as_recorded(baseline.committed)
+
+
+def old_side(baseline: Baseline, counts: Result, new: Side, unchanged: str) -> OldSide:
+    """`unchanged` is what to say if the settings are the recorded ones too. Leave it empty if the inputs differ."""
+    today = new.subject.settings
+    then = recorded_settings(baseline, today)
+    # A setting may show in the ops, as that of a shared cache does.
+    counts = counts if len(counts.ops) == len(new.counts.ops) else new.counts
+    itself = new._replace(subject=new.subject.as_old_side(then), counts=counts)
+    is_unchanged = then.running() == today.running() and not today.baseline_python
+    return OldSide(itself, is_same_model=True, unchanged=unchanged if is_unchanged else "")

@@ -1,0 +1,59 @@
+"""The old side of a graph: its twin, or the model itself if that is the recorded one."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, replace
+
+from ..core.errors import NnperfError
+from ..core.results import Result
+from ..measure.worker import start_worker
+from ..subjects.base import Identity, Side
+from . import same_model
+from .baseline.document import Baseline
+from .reference import Gap, OldSide
+
+_UNCHANGED = "The model, its inputs and its settings are unchanged, so there was no replay."
+
+
+def no_twin(reason: str, *, is_same_model: bool = False) -> OldSide:
+    fix = 'For a paired verdict, record it with twin="exact", or pass the old model as reference=.'
+    return OldSide(gap=Gap(f"there is no proven twin ({reason})", fix, True), is_same_model=is_same_model)
+
+
+@dataclass(frozen=True)
+class TwinSide(OldSide):
+    def after_failure(self, cause: str) -> OldSide | None:
+        assert self.side
+        if self.side.subject.settings.baseline_python:  # That interpreter is the likelier cause.
+            return None
+        return no_twin(f"it does not run here: {cause.rstrip('.')}", is_same_model=self.is_same_model)
+
+    def with_details(self, counts: Result) -> Result:
+        """Adds the bytes that are alive at each op, by counting the twin."""
+        if not self.side or counts.depends_on_values or any(op.live_bytes for op in counts.ops):
+            return counts
+        with contextlib.suppress(NnperfError):
+            counted = self.side.subject.count(self.side.case, start_worker)
+            if (counted.inputs, len(counted.ops)) == (counts.inputs, len(counts.ops)):
+                pairs = zip(counts.ops, counted.ops, strict=True)
+                return replace(counts, ops=tuple(replace(op, live_bytes=fresh.live_bytes) for op, fresh in pairs))
+        return counts
+
+
+def old_side(baseline: Baseline, counts: Result, twin: Side | None, new: Side, identity: Identity) -> OldSide:
+    """Chooses what runs beside `new`. Nothing here runs or reads anything."""
+    is_same_model = bool(
+        baseline.weights_sha256
+        and (baseline.graph_sha256, baseline.weights_sha256) == (identity.graph_sha256, identity.weights_sha256)
+        and baseline.external_data in (None, identity.external_data)
+    )
+    is_exact = baseline.twin == "exact"
+    if is_same_model and (baseline.committed is not None or new.subject.settings.baseline_python):
+        unchanged = _UNCHANGED if baseline.inputs_sha256 == identity.inputs_sha256 else ""
+        return replace(same_model.old_side(baseline, counts, new, unchanged), has_real_weights=is_exact)
+    if twin is None:
+        reason = baseline.no_twin_reason or f"it was recorded {'from a call' if baseline.code else 'without one'}"
+        return no_twin(reason, is_same_model=is_same_model)
+    side = twin._replace(counts=counts)
+    return TwinSide(side, is_same_model=is_same_model, has_real_weights=is_exact, factors=baseline.twin_factors)

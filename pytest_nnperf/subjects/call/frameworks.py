@@ -1,0 +1,47 @@
+"""The known frameworks, and what is done to all of them at once."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..torch.framework import Torch
+from .framework import Framework
+from .sessions import OnnxRuntime
+
+REGISTRY: dict[str, Framework] = {each.name: each for each in (Torch(), OnnxRuntime())}
+
+
+def register(framework: Framework) -> None:
+    """Adds a framework. Do so in conftest.py, which a call's workers run too."""
+    REGISTRY[framework.name] = framework
+
+
+def loaded() -> list[Framework]:
+    """The frameworks that the user's code has imported."""
+    return [framework for name, framework in REGISTRY.items() if name in sys.modules]
+
+
+def imported_modules() -> set[str]:
+    """The imported modules that decide how a call is watched."""
+    return {name for each in loaded() for name in (each.name, *each.lazy_modules) if name in sys.modules}
+
+
+@contextlib.contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Sets every framework's thread count. A change may empty kernel caches, so hold it for all of a timing."""
+    with contextlib.ExitStack() as stack:
+        for framework in loaded():
+            stack.enter_context(framework.using_threads(count))
+        yield
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    for framework in loaded():
+        framework.seed(seed)

@@ -1,0 +1,107 @@
+"""torch as a `Framework`. This module is loaded for every call, so it imports torch only inside its methods."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...core.results import GRAPH_BREAK, RECOMPILE, Frame, Op, Shape
+from ..call.framework import Framework, Wait
+from ..call.recording import Recording
+from ..paths import portable_path
+
+_COMPILED_ENTRY = ("eval_frame.py", "compile_wrapper")
+
+
+def _is_compiled(recording: Recording) -> bool:
+    """Whether an op ran under `torch.compile`. torch's own control flow is compiled too, and does not count."""
+    for places in {event.site.places for event in recording.events}:
+        for code in (place.code for place in places):
+            if "_higher_order_ops" in code.co_filename:
+                break
+            if (os.path.basename(code.co_filename), code.co_name) == _COMPILED_ENTRY:
+                return True
+    return False
+
+
+class Torch(Framework):
+    name, lazy_modules = "torch", ("torch._dynamo",)
+
+    @property
+    def _torch(self) -> Any:
+        return sys.modules[self.name]
+
+    @contextlib.contextmanager
+    def watching(self, recording: Recording, function: Any, inputs: Sequence[Any]) -> Iterator[None]:
+        from . import dispatch, state
+
+        watcher = dispatch.Watcher(recording, getattr(function, "__self__", function), inputs)
+        recording.finalizers.append(watcher.finish)
+        with state.uncompiled(), watcher.watching():
+            yield
+
+    def hardware(self, device: str) -> str | None:
+        backend = getattr(self._torch, device.partition(":")[0], None)
+        return str(backend.get_device_name(device)) if hasattr(backend, "get_device_name") and backend else None
+
+    def waiter(self, devices: Sequence[str]) -> Wait | None:
+        accelerators = [self._torch.device(each) for each in devices if each != "cpu"]
+        return (lambda result: [*map(self._torch.accelerator.synchronize, accelerators)]) if accelerators else None
+
+    def seed(self, seed: int) -> None:
+        self._torch.default_generator.manual_seed(seed)
+
+    @contextlib.contextmanager
+    def restoring_state(self, inputs: Sequence[Any]) -> Iterator[None]:
+        from . import state
+
+        with state.left_as_found(inputs), state.without_compile_traces():
+            yield
+
+    @contextlib.contextmanager
+    def using_threads(self, count: int) -> Iterator[None]:
+        torch, earlier = self._torch, self._torch.get_num_threads()
+        if earlier != count:
+            torch.set_num_threads(count)
+        try:
+            yield
+        finally:
+            if torch.get_num_threads() != earlier:
+                torch.set_num_threads(earlier)
+
+    def compilations(self) -> int:
+        return int(self._torch._dynamo.utils.counters["frames"]["total"]) if "torch._dynamo" in sys.modules else 0
+
+    def graph_breaks(self, recording: Recording, call: Callable[[], object], root: Path) -> list[Op] | None:
+        if not _is_compiled(recording):
+            return None
+        from . import breaks
+
+        rows = []
+        for file, line, reason, is_recompile in breaks.find(call):
+            frame = Frame(portable_path(file, root), line, "", linecache.getline(file, line).strip())
+            name, kind = (
+                (f"recompile: {reason}", RECOMPILE) if is_recompile else (f"graph break: {reason}", GRAPH_BREAK)
+            )
+            rows.append(Op(name, kind, "torch.compile", source=f"{frame.file}:{line}", stack=(frame,)))
+        return rows
+
+    def describe(self, value: Any) -> tuple[str, Shape] | None:
+        if not isinstance(value, self._torch.Tensor):
+            return None
+        from .tensors import dtype_name, shape_of
+
+        return dtype_name(value), shape_of(value)
+
+    def to_numpy(self, tensor: Any) -> Any:
+        if tensor.is_meta:
+            return None
+        value = tensor.detach()
+        value = value.dequantize() if value.is_quantized else value.to_padded_tensor(0) if value.is_nested else value
+        value = value.to_dense().cpu()
+        return (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy(force=True)
