@@ -1,4 +1,4 @@
-"""The twin: a model's graph without its weights, from which a model that runs just as fast can be drawn."""
+"""The twin: a model's graph without its weights. Filled with random weights, it runs as fast as the model did."""
 
 from __future__ import annotations
 
@@ -33,11 +33,11 @@ _COMPRESSION: dict[TwinKind, int] = {"weightless": 9, "exact": 6}
 _GZIP_WINDOW = 16 + zlib.MAX_WBITS
 _STATISTICS, _SEED = "nnperf.statistics", "nnperf.seed"
 _PERIOD = 65521
-"""Drawn values repeat after a prime number of them: that is quick, and the rows of a matrix still differ."""
+"""The period of the random values. Repeating them is quick, and a prime period keeps a matrix's rows different."""
 _MAX_RANK = 32
 _MAX_GRAPHS = 3
-_FEW = 16
-_SAMPLE = 1 << 16
+_FEW_VALUES = 16
+_SAMPLED_VALUES = 1 << 16
 
 
 class NoTwinError(NnperfError):
@@ -45,11 +45,11 @@ class NoTwinError(NnperfError):
 
 
 def _statistics(stored: StoredTensor) -> str:
-    """Mean, deviation, minimum and maximum, to two digits. A handful of values gives only its order of magnitude."""
+    """Mean, deviation, minimum and maximum, to two digits. Up to 16 values reveal only their order of magnitude."""
     flat = stored.array().ravel()
-    values = flat[:: max(flat.size // _SAMPLE, 1) | 1].real.astype(np.float64)
+    values = flat[:: max(flat.size // _SAMPLED_VALUES, 1) | 1].real.astype(np.float64)
     values = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)
-    is_float, is_few = stored.dtype in dtypes.FLOATS, flat.size <= _FEW
+    is_float, is_few = stored.dtype in dtypes.FLOATS, flat.size <= _FEW_VALUES
     with np.errstate(all="ignore"):
         mean, deviation, low, high = values.mean(), values.std(), values.min(), values.max()
         if (is_few and low != high) or flat.size == 1:
@@ -65,7 +65,7 @@ def _statistics(stored: StoredTensor) -> str:
     return f"{mean:.2g},{deviation:.2g},{int(least)},{int(most)}"
 
 
-def _describe(stored: StoredTensor, target: TensorProto) -> None:
+def _copy_shape_and_dtype(stored: StoredTensor, target: TensorProto) -> None:
     target.dims.extend(stored.shape)
     target.data_type = stored.dtype
 
@@ -74,24 +74,24 @@ def make(subject: Subject) -> bytes:
     """The content of a twin file. Raises NoTwinError if the subject cannot have the kind that its settings ask for."""
     if not isinstance(subject, OfGraphs):
         raise NoTwinError("it is not a graph")
-    return b"".join(_member(files.model, subject.settings.twin) for files in subject.graphs)
+    return b"".join(_gzip_member(files.model, subject.settings.twin) for files in subject.graphs)
 
 
-def _member(model: Model, kind: TwinKind) -> bytes:
-    """A gzip file may have several members, and a twin has one for each graph."""
+def _gzip_member(model: Model, kind: TwinKind) -> bytes:
+    """One graph as a gzip member. A twin file is one member per graph, concatenated."""
     too_large = NoTwinError(f"the twin would be over the limit of {format_bytes(MAX_UNPACKED_BYTES[kind])}")
     if kind == "exact" and sum(stored.nbytes for stored in model.stored.values()) > MAX_UNPACKED_BYTES[kind]:
         raise too_large
     proto = _weightless(model) if kind == "weightless" else emit(model, lambda _, *tensor: copy_values(*tensor))
-    _drop_remarks(proto)
+    _drop_metadata(proto)
     content = proto.SerializeToString(deterministic=True)
     if len(content) > MAX_UNPACKED_BYTES[kind]:
         raise too_large
     return gzip.compress(content, _COMPRESSION[kind], mtime=0)
 
 
-def _drop_remarks(proto: ModelProto) -> None:
-    """Those that `emit` leaves in, and must, since a graph's digest covers them."""
+def _drop_metadata(proto: ModelProto) -> None:
+    """Clears the descriptive fields that `emit` must keep because a graph's digest covers them."""
     for graph in _graphs(proto.graph):
         for info in (*graph.input, *graph.output, *graph.value_info):
             for described in (info.type, *info.type.tensor_type.shape.dim):
@@ -102,7 +102,7 @@ def _drop_remarks(proto: ModelProto) -> None:
 
 
 def _holds_data(node: Node) -> bool:
-    """Whether its attributes are more than settings."""
+    """Whether its attributes hold data, such as a vocabulary or a table, and not only settings."""
     if node.op_type in roles.WITH_VOCABULARIES:
         return any(
             each.strings or each.floats or len(each.ints) > 1 or each.HasField("t") for each in node.attributes.values()
@@ -112,19 +112,19 @@ def _holds_data(node: Node) -> bool:
             len(each.floats),
             len(each.ints),
             len(each.strings),
-            len(each.s) // _FEW,
+            len(each.s) // _FEW_VALUES,
             math.prod(each.t.dims),
-            _FEW * 2 * len(each.tensors),
+            _FEW_VALUES * 2 * len(each.tensors),
         )
-        > _FEW
+        > _FEW_VALUES
         for each in node.attributes.values()
     )
 
 
 def _bias_scales(model: Model) -> Iterator[tuple[int, tuple[StoredTensor, float]]]:
-    """Each scale of a bias that is its weight's scale times its input's, with those two.
+    """Each bias scale that equals its weight's scale x its input's scale, with those two scales.
 
-    The runtime fuses a quantised layer only if that holds, so such a scale is not drawn by itself.
+    The runtime fuses a quantised layer only if that holds, so such a scale is not randomised independently.
     """
 
     def scale_of(tensor: int) -> int | None:
@@ -136,12 +136,12 @@ def _bias_scales(model: Model) -> Iterator[tuple[int, tuple[StoredTensor, float]
     for node in model.nodes:
         scales = [scale for tensor in node.inputs if (scale := scale_of(tensor))]
         if len(scales) == len(node.inputs) == 3:
-            of_input, of_weight, of_bias = (model.stored[each] for each in scales)
-            if of_input.size == 1 and of_weight.size == of_bias.size:
-                factor = float(of_input.array().item())
-                wanted = of_weight.array().ravel().astype(np.float64) * factor
-                if factor > 0 and np.allclose(of_bias.array().ravel(), wanted, rtol=1e-2, atol=1e-6):
-                    yield scales[2], (of_weight, factor)
+            input_scale, weight_scale, bias_scale = (model.stored[each] for each in scales)
+            if input_scale.size == 1 and weight_scale.size == bias_scale.size:
+                factor = float(input_scale.array().item())
+                wanted = weight_scale.array().ravel().astype(np.float64) * factor
+                if factor > 0 and np.allclose(bias_scale.array().ravel(), wanted, rtol=1e-2, atol=1e-6):
+                    yield scales[2], (weight_scale, factor)
 
 
 def _weightless(model: Model) -> ModelProto:
@@ -160,7 +160,7 @@ def _weightless(model: Model) -> ModelProto:
         if needed.is_needed(model, number, weights.get(number), shaping, data):
             copy_values(needed.without_pattern(model, number, data), target)
             return
-        _describe(stored, target)
+        _copy_shape_and_dtype(stored, target)
         if stored.dtype == dtypes.STRING:
             mean_length = sum(map(len, stored.load().string_data)) // stored.size
             target.string_data.extend([b"x" * mean_length] * stored.size)
@@ -169,7 +169,7 @@ def _weightless(model: Model) -> ModelProto:
             figures = _statistics(origin)
             if factor is not None:
                 figures = ",".join(f"{float(each) * factor:.7g}" for each in figures.split(","))
-            # Tensors that were equal are drawn from one seed, since the runtime may share them.
+            # Tensors that were equal get the same seed, since the runtime may share them.
             seed = seeds.setdefault((origin.dtype, origin.shape, tensors_digest([origin])), len(seeds))
             target.external_data.add(key=_STATISTICS, value=figures)
             target.external_data.add(key=_SEED, value=str(seed))
@@ -177,7 +177,7 @@ def _weightless(model: Model) -> ModelProto:
     return emit(model, fill)
 
 
-def _drawn(dtype: int, shape: Shape, figures: list[float], seed: int) -> TensorSource:
+def _random_source(dtype: int, shape: Shape, figures: list[float], seed: int) -> TensorSource:
     """Uniform values with the recorded mean and deviation, inside the recorded range."""
     mean, deviation, low, high = figures
 
@@ -207,7 +207,7 @@ def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
 
 
 def _parse(content: bytes, limit: int) -> tuple[ModelProto, bytes]:
-    """The first member, and the rest."""
+    """The model in the first gzip member, and the remaining bytes."""
     unpacker = zlib.decompressobj(wbits=_GZIP_WINDOW)
     try:
         unpacked = unpacker.decompress(content, limit + 1)
@@ -221,7 +221,7 @@ def _parse(content: bytes, limit: int) -> tuple[ModelProto, bytes]:
 
 
 def load(content: bytes, max_bytes: int, kind: TwinKind = "weightless") -> list[Model]:
-    """The twin's graphs. It may be a stranger's file: raises ValueError unless it is plain and within the limits."""
+    """The twin's graphs. The file is untrusted: raises ValueError unless it is self-contained and within limits."""
     models: list[Model] = []
     while content or not models:
         if len(models) == _MAX_GRAPHS:
@@ -254,12 +254,12 @@ def _model(proto: ModelProto, max_bytes: int) -> Model:
             if entries:
                 figures = [float(each) for each in entries.get(_STATISTICS, "").split(",")]
                 seed = entries.get(_SEED, str(len(sources)))
-                is_whole = len(figures) == 4 and all(map(math.isfinite, figures)) and seed.isdecimal()
-                if not is_whole or tensor.data_type == dtypes.STRING:
+                is_valid = len(figures) == 4 and all(map(math.isfinite, figures)) and seed.isdecimal()
+                if not is_valid or tensor.data_type == dtypes.STRING:
                     raise ValueError("a tensor's statistics are damaged")
                 del tensor.external_data[:]
                 tensor.external_data.add(key=DEFERRED, value=str(len(sources)))
-                sources.append(_drawn(tensor.data_type, tuple(tensor.dims), figures, int(seed)))
+                sources.append(_random_source(tensor.data_type, tuple(tensor.dims), figures, int(seed)))
     try:
         return build(proto, NAME, sources)
     except NnperfError as error:

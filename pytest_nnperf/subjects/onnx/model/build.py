@@ -1,4 +1,4 @@
-"""From an ONNX message to our graph."""
+"""Building our graph from an ONNX message."""
 
 from __future__ import annotations
 
@@ -70,9 +70,9 @@ def _locate_external(tensor: TensorProto, folder: Path | None) -> FileRegion:
 
 def _external(tensor: TensorProto, folder: Path | None) -> TensorSource:
     def load() -> TensorProto:
-        place = _locate_external(tensor, folder)
-        with place.file.open("rb") as file:
-            file.seek(place.offset)
+        region = _locate_external(tensor, folder)
+        with region.file.open("rb") as file:
+            file.seek(region.offset)
             data = file.read(dtypes.byte_size(tensor.data_type, tensor.dims))
         return TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
 
@@ -208,7 +208,7 @@ class _Builder:
         return nodes
 
     def literal(self, attribute: AttributeProto, context: _Context) -> StoredTensor:
-        """A Constant in a function is stored once, however often the function is called."""
+        """The tensor of a Constant. One in a function is stored once, however often the function is called."""
         if context.caller is None:
             return self.constant(attribute)
         key = (context.caller.domain, context.caller.op_type, attribute.SerializeToString())
@@ -268,7 +268,7 @@ def _names_read(proto: NodeProto) -> list[str]:
 
 
 def _sorted(protos: Sequence[NodeProto]) -> list[tuple[int, NodeProto]]:
-    """Stored order, changed only as far as needed to put producers first: onnxruntime accepts unsorted files."""
+    """The nodes and their positions, reordered only to put producers first: onnxruntime accepts unsorted files."""
     nodes = list(protos)
     producer = {name: position for position, node in enumerate(nodes) for name in node.output[:] if name}
     if all(producer.get(name, -1) < position for position, node in enumerate(nodes) for name in _names_read(node)):
@@ -285,19 +285,19 @@ def _sorted(protos: Sequence[NodeProto]) -> list[tuple[int, NodeProto]]:
             waits[reader].remove(order[-1])
             if not waits[reader]:
                 heapq.heappush(ready, reader)
-    order += [position for position, wait in enumerate(waits) if wait]  # A cycle: the builder names its tensor.
+    order += [position for position, wait in enumerate(waits) if wait]  # A cycle, which the builder reports.
     return [(position, nodes[position]) for position in order]
 
 
 @collector_paused()
 def build(proto: ModelProto, name: str, sources: Sequence[TensorSource] = (), folder: Path | None = None) -> Model:
-    """`sources` serve the placeholders left by skimming; `folder` holds any external data."""
+    """Builds the graph. `sources` holds the tensors that `skim` left out, and `folder` any external data."""
     builder = _Builder(proto, name, sources, folder)
     if not builder.opsets:
         raise builder.invalid("it names no opset, so it may be truncated")
     try:
         graph = builder.graph(proto.graph, {}, _Context(builder.opsets))
         "".join([*builder.names, *builder.opsets, *(node.op_type + node.domain for node in graph.walk())])
-    except (TypeError, ValueError) as error:  # protobuf hands over text that is not UTF-8 as bytes.
+    except (TypeError, ValueError) as error:  # protobuf returns non-UTF-8 text as bytes, so the join fails.
         raise builder.invalid(f"a name or a constant is damaged ({error})") from None
     return Model(name, graph, proto.ir_version, builder.opsets, builder.names, builder.stored, builder.declared)

@@ -11,16 +11,16 @@ from .graph import Model, Node, axis_name, declared_dims
 from .ports import MASK, ROLES, TOKENS, Ports, cache_key, is_of_the_encoder
 
 Axis = int | str
-"""A size, or its key in `dims`."""
+"""An axis: its fixed size, or its key in `dims` if it is dynamic."""
 _PACKED_BITS = 4
-"""Such a cache holds two values in each element."""
-_MAX_COPIES = 4
-_CACHE_RANK = 3
-"""At least: the batch, the length and a width."""
+"""The `kv_cache_bit_width` of a cache that packs two values into each element."""
+_MAX_OPS_BEFORE_ATTENTION = 4
+_MIN_CACHE_RANK = 3
+"""A cache tensor has at least a batch axis, a length axis and a width axis."""
 
 
 def axes_of(model: Model) -> dict[str, list[Axis]]:
-    """Of each input that must be fed."""
+    """The axes of each required input, by the input's name."""
     return {
         (name := model.names[tensor]): [
             dim if isinstance(dim, int) else axis_name(name, axis, dim)
@@ -31,7 +31,7 @@ def axes_of(model: Model) -> dict[str, list[Axis]]:
 
 
 def ports(model: Model) -> Ports | None:
-    """None unless it takes tokens and gives logits."""
+    """The roles of a decoder's inputs and outputs. None unless the model takes tokens and returns logits."""
     axes, outputs = axes_of(model), [model.names[tensor] for tensor in model.graph.outputs]
     present = {key: name for name in outputs if (key := cache_key(name, "present")) is not None}
     logits = next((name for name in outputs if "logits" in name), None)
@@ -47,18 +47,18 @@ def ports(model: Model) -> Ports | None:
 
 
 def length_axis(axes: list[Axis]) -> int | None:
-    """Where a cache tensor grows. None for a state of a fixed size."""
+    """The index of the axis along which a cache tensor grows. None for a state of a fixed size."""
     named = [index for index, dim in enumerate(axes) if isinstance(dim, str) and "batch" not in dim and index]
     likely = [index for index in named if any(word in str(axes[index]).lower() for word in ("past", "seq", "len"))]
     if len(likely) == 1:
         return likely[0]
-    return len(axes) - 2 if len(axes) >= _CACHE_RANK and len(axes) - 2 in named else None
+    return len(axes) - 2 if len(axes) >= _MIN_CACHE_RANK and len(axes) - 2 in named else None
 
 
 def attention_of(model: Model, past: str) -> Node | None:
     """The fused op that reads a cache tensor, as it is or after a few ops that copy it."""
     tensors = [next(each for each in model.graph.inputs if model.names[each] == past)]
-    for _ in range(_MAX_COPIES + 1):
+    for _ in range(_MAX_OPS_BEFORE_ATTENTION + 1):
         readers = [node for tensor in tensors for node, _ in roles.uses(model, tensor) if node.op_type != "Shape"]
         if found := next((node for node in readers if "num_heads" in node.attributes), None):
             return found
@@ -67,7 +67,7 @@ def attention_of(model: Model, past: str) -> Node | None:
 
 
 def _head_size(model: Model, past: str) -> int | None:
-    """From the width of the attention's result, as it is declared or as the next layer takes it."""
+    """The attention's output width (as declared, or from the next layer's weights) / `num_heads`, if known."""
     node = attention_of(model, past)
     if node is None or node.attr("kv_cache_bit_width") == _PACKED_BITS:
         return None
@@ -79,13 +79,13 @@ def _head_size(model: Model, past: str) -> int | None:
 
 
 def head_sizes(model: Model, dims: Mapping[str, int]) -> dict[str, int]:
-    """onnxruntime-genai's builder leaves the last axis of the cache open, though only one size works.
+    """The size of each dynamic head-size axis of the cache. Raises NnperfError if `dims` gives another.
 
-    Raises NnperfError if `dims` gives another.
+    onnxruntime-genai's builder leaves the last axis of the cache dynamic, though only one size works.
     """
     sizes: dict[str, int | None] = {}
     for name, axes in axes_of(model).items():
-        is_cache = cache_key(name, "past") is not None and len(axes) >= _CACHE_RANK
+        is_cache = cache_key(name, "past") is not None and len(axes) >= _MIN_CACHE_RANK
         if is_cache and isinstance(axes[-1], str) and axes[-1] not in sizes and length_axis(axes) != len(axes) - 1:
             sizes[axes[-1]] = _head_size(model, name)
     found = {axis: size for axis, size in sizes.items() if size}
@@ -96,7 +96,7 @@ def head_sizes(model: Model, dims: Mapping[str, int]) -> dict[str, int]:
 
 
 class LengthAxes(NamedTuple):
-    """The past and the new tokens add up to the total."""
+    """A decoder's three sequence-length axes, where `past + new == total`."""
 
     past: Axis
     new: Axis
@@ -109,7 +109,7 @@ def length_axes(model: Model) -> LengthAxes | None:
         key = cache_key(name, "past")
         if key is not None and not is_of_the_encoder(key) and (index := length_axis(axes)) is not None:
             attention = None if "cache" in found else attention_of(model, name)
-            if attention and attention.attr("sliding_window_cache"):  # Its cache is a ring of any size.
+            if attention and attention.attr("sliding_window_cache"):  # Its cache is a ring buffer of any size.
                 return None
             found.setdefault("cache", axes[index])
         elif len(axes) == 2:
@@ -120,7 +120,7 @@ def length_axes(model: Model) -> LengthAxes | None:
 
 
 def derived_axes(model: Model) -> set[Axis]:
-    """Those that need not be given."""
+    """The axes whose sizes follow from the weights or from other axes, so that `dims` need not give them."""
     lengths = length_axes(model)
     return {*head_sizes(model, {}), *([lengths.total] if lengths else ())}
 
@@ -141,9 +141,9 @@ def derive(model: Model, known: Mapping[str, int], from_dims: Collection[str]) -
     new = (total or 0) - past if new is None else new
     is_buffer = axes.past not in from_dims and past > 0 and new > 0
     if total is not None and (past < 0 or new < 1 or past + new != total) and not is_buffer:
-        told = ", ".join(f"{axis}={known[axis]}" for axis in axes if isinstance(axis, str) and axis in known)
+        listed = ", ".join(f"{axis}={known[axis]}" for axis in axes if isinstance(axis, str) and axis in known)
         raise NnperfError(
-            f"These sizes contradict each other: {told}. {axes.total} is {axes.past} plus {axes.new}, so leave it "
+            f"These sizes contradict each other: {listed}. {axes.total} is {axes.past} plus {axes.new}, so leave it "
             "out of dims. For a cache that is a longer buffer, give the shapes of its tensors in inputs."
         )
     sizes = past, new, past + new

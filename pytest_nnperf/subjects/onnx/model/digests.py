@@ -1,4 +1,4 @@
-"""Digests that tell whether a model is the one that a baseline recorded. Baselines store them, so they are fixed."""
+"""Digests that identify a model. Baselines store them, so how they are computed must not change."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ from .emit import emit
 from .graph import Model, StoredTensor
 from .weights import find_weights
 
-_MAX_STEERING_VALUES = 4096
+_MAX_HASHED_ELEMENTS = 4096
 
 
 def graph_digest(model: Model) -> str:
-    """Changes with the graph and with the constants that steer it, but not with the values of weights."""
+    """A SHA-256 of the graph and of the constants that set shapes, branches or exponents, but not of weights."""
     shaping = roles.shaping_tensors(model)
     weights = find_weights(model, shaping)
 
     def fill(number: int, stored: StoredTensor, target: TensorProto) -> None:
         target.dims.extend(stored.shape)
         target.data_type = stored.dtype
-        if number in weights or stored.size > _MAX_STEERING_VALUES or stored.dtype == dtypes.STRING:
+        if number in weights or stored.size > _MAX_HASHED_ELEMENTS or stored.dtype == dtypes.STRING:
             return
         if number in shaping or any(node.op_type == "Pow" for node, _ in model.consumers.get(number, ())):
             target.raw_data = stored.array().tobytes()
@@ -38,8 +38,8 @@ def _content(array: dtypes.Array) -> bytes:
 def tensors_digest(tensors: Iterable[StoredTensor]) -> str:
     digest = hashlib.sha256()
     for stored in tensors:
-        is_as_numpy_holds_it = stored.dtype != dtypes.STRING and dtypes.BITS[stored.dtype] % 8 == 0
-        for chunk in stored.chunks() if is_as_numpy_holds_it else [_content(stored.array())]:
+        is_byte_aligned = stored.dtype != dtypes.STRING and dtypes.BITS[stored.dtype] % 8 == 0
+        for chunk in stored.chunks() if is_byte_aligned else [_content(stored.array())]:
             digest.update(chunk)
     return digest.hexdigest()
 

@@ -24,7 +24,7 @@ FLOATS = frozenset(code for code, name in NAMES.items() if "float" in name or "c
 
 BITS = {code: bits_of(name) for code, name in NAMES.items()}
 MAX_QUANTISED_BITS = 16
-"""Wider integers hold indices, sizes and sums."""
+"""The widest integer type that counts as quantised. Wider ones hold indices, sizes and sums."""
 QUANTISED = frozenset(code for code, name in NAMES.items() if "int" in name and BITS[code] <= MAX_QUANTISED_BITS)
 NATIVE = frozenset(range(1, _CODES["BFLOAT16"]))
 """The types that numpy has without extensions."""

@@ -1,6 +1,6 @@
-"""From our graph back to ONNX, with a unique tag for each node and inner tensor.
+"""Writing our graph back to ONNX, with a unique tag as the name of each node and inner tensor.
 
-Tags survive inside the names that onnxruntime gives to fused kernels, which is how time finds its way back to the
+Tags survive inside the names that onnxruntime gives to fused kernels, which is how kernel time is attributed to the
 user's nodes. They also remove missing, repeated and quoted names, each of which breaks the runtime's profile.
 """
 
@@ -27,7 +27,7 @@ Fill = Callable[[int, StoredTensor, TensorProto], None]
 def tensor_names(model: Model) -> list[str]:
     """The emitted name of each tensor.
 
-    The model's own inputs and outputs keep theirs. So do those of subgraphs that BeamSearch and its kin feed by name.
+    The model's inputs and outputs keep their names, as do those of subgraphs that ops like BeamSearch feed by name.
     """
     names = ["", *(f"<t{number}>" for number in range(1, len(model.names)))]
     for graph in (model.graph, *(graph for node in model.nodes if node.domain for graph in node.graphs.values())):
@@ -45,8 +45,8 @@ def untag(model: Model, message: str) -> str:
 def emit(model: Model, fill: Fill, *, seeded: bool = False, observing: bool = False) -> ModelProto:
     """The model without metadata or doc strings. `seeded` gives its random ops a fixed seed.
 
-    `observing` drops declared shapes, which may be stale, and gives each subgraph a node that marks a visit to it.
-    Where no rule gives the shapes of a subgraph's inputs, it adds nodes that show them.
+    `observing` drops declared shapes, which may be stale, and adds a node to each subgraph that marks each of its runs.
+    Where no rule gives the shapes of a subgraph's inputs, it adds Identity nodes so that the profile records them.
     """
     names = tensor_names(model)
 

@@ -1,4 +1,4 @@
-"""A cache of torch exports that no edit can get past.
+"""A cache of torch exports, keyed so that any edit to the module invalidates its entry.
 
 The key comes from one eager run of the module: every torch call with its arguments and its Python stack, the text of
 each source file on those stacks, and the values of all tensors that the module holds or reads. So it sees a changed
@@ -45,13 +45,13 @@ class _Recorder:
     def add(self, *items: object) -> None:
         self.digest.update(_ADDRESS.sub("", repr(items)).encode(errors="backslashreplace"))
 
-    def know(self, tree: Any, *, by_value: bool) -> None:
-        """Numbers each tensor, so that the flow of data is part of the key."""
+    def add_tree(self, tree: Any, *, by_value: bool) -> None:
+        """Adds a tree to the digest. Tensors are numbered, so that the data flow is part of the key."""
         leaves, structure = pytree.tree_flatten(tree)
         self.add(str(structure))
         for leaf in leaves:
             if isinstance(leaf, slice):
-                self.know((leaf.start, leaf.stop, leaf.step), by_value=by_value)
+                self.add_tree((leaf.start, leaf.stop, leaf.step), by_value=by_value)
             elif not isinstance(leaf, torch.Tensor):
                 self.add(leaf.tobytes() if hasattr(leaf, "tobytes") else leaf)
             else:
@@ -70,9 +70,9 @@ class _Recorder:
             self.files.add(frame.f_code.co_filename)
             frame = frame.f_back
         self.add(function)
-        self.know((args, kwargs), by_value=True)
+        self.add_tree((args, kwargs), by_value=True)
         result = function(*args, **kwargs)
-        self.know([leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)], by_value=False)
+        self.add_tree([leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)], by_value=False)
         return result
 
 
@@ -85,14 +85,15 @@ def _run(module: Any, args: Any, kwargs: Any, recorder: _Recorder) -> Any:
 
 
 def fingerprint(source: Any, args: Any, kwargs: Any, open_axes: object = ()) -> str | None:
-    """None if the module cannot be keyed, and so must not be cached."""
+    """The cache key for the module and its inputs. None if no safe key exists, and it must not be cached."""
     recorder = _Recorder()
     try:
         recorder.add(_REVISION, torch.__version__, metadata.version("onnxscript"), onnx.__version__, open_axes)
-        recorder.know((args, kwargs), by_value=False)
-        recorder.know(dict(source.state_dict() if callable(source.state_dict) else source.state_dict), by_value=True)
+        recorder.add_tree((args, kwargs), by_value=False)
+        state = source.state_dict() if callable(source.state_dict) else source.state_dict
+        recorder.add_tree(dict(state), by_value=True)
         if isinstance(source, torch.export.ExportedProgram):
-            recorder.know(dict(source.constants), by_value=True)
+            recorder.add_tree(dict(source.constants), by_value=True)
             recorder.add(
                 str(source),
                 [(node.meta.get("stack_trace"), node.meta.get("nn_module_stack")) for node in source.graph.nodes],
@@ -104,8 +105,8 @@ def fingerprint(source: Any, args: Any, kwargs: Any, open_axes: object = ()) -> 
             )
             with contextlib.suppress(TypeError, OSError):
                 recorder.files.add(inspect.getfile(type(part)))
-        recorder.know(_run(source, args, kwargs, recorder), by_value=False)
-    except Exception:  # Whatever is wrong, the export that follows will say it better.
+        recorder.add_tree(_run(source, args, kwargs, recorder), by_value=False)
+    except Exception:  # The export that follows will report the error more clearly.
         return None
     # Code that only the exporter runs, such as the other branch of a torch.cond, is seen through its file.
     for file in sorted(recorder.files):
@@ -120,7 +121,7 @@ def fingerprint(source: Any, args: Any, kwargs: Any, open_axes: object = ()) -> 
 
 
 def fetch(folder: Path, key: str | None) -> onnx.ModelProto | None:
-    """Each entry starts with the digest of the rest, so a damaged one is only a miss."""
+    """The cached export, or None. Each entry starts with a checksum, so a damaged one is only a miss."""
     if key is None:
         return None
     try:
@@ -135,7 +136,7 @@ def fetch(folder: Path, key: str | None) -> onnx.ModelProto | None:
 
 
 def store(folder: Path, key: str | None, proto: onnx.ModelProto) -> None:
-    """The entries used longest ago make room. A cache that cannot be written is no error."""
+    """Caches an export and evicts the least recently used entries over `_MAX_BYTES`. Write errors are ignored."""
     with contextlib.suppress(OSError, ValueError, EncodeError, NnperfError):
         if key is not None:
             content = proto.SerializeToString()

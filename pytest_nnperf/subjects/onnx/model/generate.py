@@ -21,10 +21,10 @@ _MAX_INDEX = 100
 _KEEPS_RANGE = roles.REARRANGING | {"Slice", "Split", "Concat", "Tile", "Gather", "Where", "Clip", "Pad"}
 _KEEPS_RANGE |= {"Abs", "Max", "Min", "Relu"}
 _MOVES_AXES = roles.MEASURING | {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Einsum", "LSTM", "GRU", "RNN"}
-_SHIFTS = frozenset({"Add", "Sub", "Mul"})
+_CHANGES_RANGE = frozenset({"Add", "Sub", "Mul"})
 _SAMPLE_RATE = re.compile(r"(sr|sampl(e|ing)_?rate)(:0)?")
 _FACTOR = re.compile(r"(^|_)(speed|temperature|penalty|length_scale)(:0)?$")
-_CACHE_RANK = 4  # Batch, heads, length and head size.
+_KV_CACHE_RANK = 4  # Batch, heads, length and head size.
 
 
 class _GatherInputs(IntEnum):
@@ -49,7 +49,7 @@ class _GroupQuery(IntEnum):
 
 
 def generate(model: Model, name: str, types: Mapping[str, tuple[int, Shape]]) -> dtypes.Array:
-    """The same name, type and shape give the same values on every machine."""
+    """Generates one input. The same name, type and shape give the same values on every machine."""
     dtype, shape = types[name]
     if (size := dtypes.byte_size(dtype, shape)) > MAX_GENERATED_BYTES:
         raise NnperfError(
@@ -82,14 +82,10 @@ def generate(model: Model, name: str, types: Mapping[str, tuple[int, Shape]]) ->
 
 
 def setting_for(model: Model, tensor: int) -> float | None:
-    """For an input of one number: a usual value by its name, or else the one that the model compares it with."""
+    """The value for a one-element input: a usual one for its name, or the one the model compares it with, or None."""
     declared = model.declared.get(tensor)
     dims = declared_dims(declared)
-    if (
-        declared is None
-        or (dims is not None and any(isinstance(dim, int) and dim > 1 for dim in dims))
-        or len(dims or ()) > 1
-    ):
+    if declared is None or len(dims or ()) > 1 or any(isinstance(dim, int) and dim > 1 for dim in dims or ()):
         return None
     compared = [
         model.stored[other].array().item()
@@ -119,11 +115,11 @@ def _index_bound(model: Model, tensor: int) -> int | None:
             onward = [inner for graph in node.graphs.values() for inner in graph.inputs]
             if slot in roles.INDEXING.get(node.op_type, ()):
                 bounds.append(_table_rows(model, node, slot) if exact else 0)
-            elif node.op_type in _KEEPS_RANGE | _SHIFTS:
+            elif node.op_type in _KEEPS_RANGE | _CHANGES_RANGE:
                 onward = list(node.outputs)
             for following in set(onward) - seen:
                 seen.add(following)
-                pending.append((following, exact and node.op_type not in _SHIFTS))
+                pending.append((following, exact and node.op_type not in _CHANGES_RANGE))
     return min(bounds, default=None)
 
 
@@ -144,11 +140,11 @@ def _table_rows(model: Model, node: Node, slot: int) -> int:
 
 
 def _past_length(types: Mapping[str, tuple[int, Shape]]) -> int:
-    return next((shape[-2] for name, (_, shape) in types.items() if "past" in name and len(shape) >= _CACHE_RANK), 0)
+    return next((shape[-2] for name, (_, shape) in types.items() if "past" in name and len(shape) >= _KV_CACHE_RANK), 0)
 
 
 def _time_axis(node: Node, slot: int) -> int | None:
-    """Of its first input, if the node takes that axis's lengths in this position."""
+    """The time axis of the node's first input, if the input at `slot` holds the lengths along that axis."""
     if node.op_type in ("LSTM", "GRU", "RNN") and slot == _RecurrentInputs.SEQUENCE_LENS:
         return int(node.attr("layout", 0))
     return int(node.attr("time_axis", 0)) if (node.op_type, slot) == ("ReverseSequence", 1) else None

@@ -25,14 +25,14 @@ _CHUNK_BYTES = 1 << 20
 
 
 class FileRegion(NamedTuple):
-    """Where a tensor's raw bytes lie."""
+    """The file and the offset of a tensor's raw bytes."""
 
     file: Path
     offset: int
 
 
 class TensorSource(NamedTuple):
-    """How to get a tensor's values: as a message and, for a large one, in ways that need no copy of the whole."""
+    """How to read a tensor: as a message or, to avoid loading a large one at once, as a file region or a stream."""
 
     load: Callable[[], TensorProto]
     locate: Callable[[], FileRegion] | None = None
@@ -48,7 +48,7 @@ class StoredTensor:
     shape: Shape
     source: TensorSource
     stored_elements: int | None = None
-    """Set for a sparse tensor, which loads as a dense one."""
+    """The number of values that a sparse tensor stores, or None if it is dense. Both load as dense."""
 
     @property
     def size(self) -> int:
@@ -66,9 +66,9 @@ class StoredTensor:
         if self.source.stream:
             yield from self.source.stream()
         elif self.source.locate:
-            place = self.source.locate()
-            with place.file.open("rb") as file:
-                file.seek(place.offset)
+            region = self.source.locate()
+            with region.file.open("rb") as file:
+                file.seek(region.offset)
                 for start in range(0, self.nbytes, _CHUNK_BYTES):
                     yield file.read(min(_CHUNK_BYTES, self.nbytes - start))
         else:
@@ -77,13 +77,11 @@ class StoredTensor:
 
     def array(self) -> dtypes.Array:
         if self.source.locate and self.dtype in dtypes.NATIVE and self.dtype != dtypes.STRING:
-            place = self.source.locate()
-            return np.fromfile(place.file, dtypes.to_numpy(self.dtype), self.size, offset=place.offset).reshape(
-                self.shape
-            )
+            file, offset = self.source.locate()
+            return np.fromfile(file, dtypes.to_numpy(self.dtype), self.size, offset=offset).reshape(self.shape)
         tensor = self.load()
         try:
-            if self.dtype == dtypes.INT64 and (content := tensor.raw_data):  # Shapes: there can be thousands.
+            if self.dtype == dtypes.INT64 and (content := tensor.raw_data):  # A fast path for the many shapes.
                 return np.frombuffer(content, "<i8").reshape(self.shape)
             return numpy_helper.to_array(tensor)
         except (ValueError, TypeError, KeyError) as error:
@@ -134,7 +132,7 @@ class Graph:
 
 class Parameter(NamedTuple):
     modules: tuple[str, ...]
-    """The names of those that hold it. A tied weight has several."""
+    """The names of the modules that hold it. A tied weight has several."""
     size: int
     is_of_a_batch_norm: bool = False
 
@@ -153,7 +151,7 @@ class Model:
     file: Path | None = None
     """The file that holds just this model, if there is one."""
     own_params: tuple[Parameter, ...] | None = None
-    """Those of the torch module that it was exported from, in their order."""
+    """The parameters, in order, of the torch module that this model was exported from."""
     is_part: bool = False
 
     @cached_property
@@ -184,7 +182,7 @@ class Model:
         return [tensor for tensor in self.graph.inputs if tensor not in self.stored]
 
     def with_outputs(self, names: Collection[str]) -> Model:
-        """Only what is needed to compute the named tensors."""
+        """The model cut down to what computes the named tensors."""
         if not names:
             return self
         known = {self.names[tensor]: tensor for node in self.graph.nodes for tensor in node.outputs if tensor}
@@ -219,7 +217,7 @@ class Model:
 
 
 def declared_dims(declared: TypeProto | None) -> list[int | str | None] | None:
-    """Each axis as a size, a symbol, or None if it is open and has no name. None if even the rank is open."""
+    """Each axis as a size, a symbol, or None if it is dynamic and has no name. None if the rank is not declared."""
     if declared is None or not declared.tensor_type.HasField("shape"):
         return None
     return [
@@ -229,5 +227,5 @@ def declared_dims(declared: TypeProto | None) -> list[int | str | None] | None:
 
 
 def axis_name(name: str, axis: int, dim: str | None) -> str:
-    """The key for an open axis in `dims`."""
+    """The key for a dynamic axis in `dims`."""
     return dim if dim and dim not in ("?", "None", "-1") else f"{name}[{axis}]"

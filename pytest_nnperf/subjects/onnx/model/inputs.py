@@ -1,4 +1,4 @@
-"""Settling the type and shape of each input from what the user gave and what the model declares."""
+"""Resolving the type and shape of each input from what the user gave and what the model declares."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from .graph import Model, axis_name, declared_dims
 
 Dims = Sequence[int | str | None]
 EXAMPLE_AXIS_SIZE = 64
-"""Stands for an open axis in code that the user is asked to paste and edit."""
+"""The placeholder size of a dynamic axis in code that the user is asked to paste and edit."""
 
 
 class UnsizedAxesError(NnperfError):
@@ -53,7 +53,7 @@ class Feeds:
         return {name: self.array(name) for name in self.types}
 
     def resized(self, sizes: Mapping[str, int]) -> Feeds:
-        """With generated values, and these sizes of the axes."""
+        """New feeds for the same model, with these axis sizes and generated values."""
         return resolve(self.model, None, sizes, is_old=True)
 
     @property
@@ -84,7 +84,7 @@ def by_name(model: Model, inputs: Any, root: Path) -> dict[str, Any]:
     known = {model.names[tensor] for tensor in model.graph.inputs}
     named = {}
     for key, value in inputs.items():
-        name = key if key in known else f"{key}:0"  # TensorFlow names a node's first output so.
+        name = key if key in known else f"{key}:0"  # TensorFlow's name for a node's first output.
         if name not in known:
             message = f"{model.name} has no input {key!r}. Its inputs are: {', '.join(required)}."
             if (meant := nearest(key, required)) is not None:
@@ -146,7 +146,7 @@ def _check_shape(name: str, shape: Shape, dims: Dims | None) -> None:
 
 
 def _may_be_a_shape(value: object, dims: Dims | None) -> bool:
-    """A list stands for values, and a tuple for a shape. One is easily written for the other."""
+    """Whether a list, which means values, looks like a shape that should have been written as a tuple."""
     if not (isinstance(value, list) and value and all(is_whole(each) and each > 0 for each in value)):
         return False
     return dims is None or (len(value) == len(dims) and list(dims) != [len(value)])
@@ -162,15 +162,15 @@ def _check_dims(dims: Any, symbols: Collection[str]) -> dict[str, int]:
     return {symbol: int(size) for symbol, size in dims.items() if symbol in symbols}
 
 
-def _of_other_files(
-    model: Model, dims: Mapping[str, int], axes: Collection[str], settled: Collection[str]
+def _check_unknown_dims(
+    model: Model, dims: Mapping[str, int], axes: Collection[str], sized: Collection[str]
 ) -> list[str]:
-    """One `dims` may serve several files. A name is taken for a mistake if it leaves an axis of this one unsettled."""
-    foreign = [symbol for symbol in dims if symbol not in axes]
-    unsettled = [axis for axis in axes if axis not in settled and summed_axis(axis, dict.fromkeys(settled, 0)) is None]
-    if foreign and (unsettled or len(foreign) == len(dims)):
-        raise NnperfError(f"dims: {model.name} has no dynamic axis {foreign[0]!r}. {suggest(foreign[0], axes)}")
-    return [f"dims has axes that {model.name} lacks, and so ignores: {', '.join(foreign)}."] if foreign else []
+    """Notes on names in `dims` that only other files have. Raises if an axis has no size, or no name matches."""
+    unknown = [symbol for symbol in dims if symbol not in axes]
+    unsized = [axis for axis in axes if axis not in sized and summed_axis(axis, dict.fromkeys(sized, 0)) is None]
+    if unknown and (unsized or len(unknown) == len(dims)):
+        raise NnperfError(f"dims: {model.name} has no dynamic axis {unknown[0]!r}. {suggest(unknown[0], axes)}")
+    return [f"dims has axes that {model.name} lacks, and so ignores: {', '.join(unknown)}."] if unknown else []
 
 
 def summed_axis(symbol: str, symbols: Mapping[str, int]) -> int | None:
@@ -182,7 +182,7 @@ def summed_axis(symbol: str, symbols: Mapping[str, int]) -> int | None:
 
 
 def resolve(model: Model, inputs: Any = None, dims: Any = None, root: Path = Path(), *, is_old: bool = False) -> Feeds:
-    """`dims` is written for the new model, so the old one of a pair may lack some of its axes."""
+    """The feeds for `inputs` and `dims`. `is_old` allows unknown axes, since `dims` is written for the new model."""
     named = by_name(model, inputs, root)
     tensors = {model.names[t]: t for t in model.graph.inputs if t not in model.stored or model.names[t] in named}
     declared = {name: declared_dims(model.declared.get(tensor)) for name, tensor in tensors.items()}
@@ -215,8 +215,8 @@ def resolve(model: Model, inputs: Any = None, dims: Any = None, root: Path = Pat
         try:
             _check_shape(name, shapes[name], declared[name])
         except NnperfError as error:
-            is_a_slip = _may_be_a_shape(named[name], declared[name])
-            raise NnperfError(f"{error} {notes[-1]}" if is_a_slip else str(error)) from None
+            is_likely_shape = _may_be_a_shape(named[name], declared[name])
+            raise NnperfError(f"{error} {notes[-1]}" if is_likely_shape else str(error)) from None
         for axis, (dim, size) in enumerate(zip(declared[name] or (), shapes[name], strict=False)):
             if not isinstance(dim, int):
                 symbol = axis_name(name, axis, dim)
@@ -227,12 +227,12 @@ def resolve(model: Model, inputs: Any = None, dims: Any = None, root: Path = Pat
                     )
                 symbols.setdefault(symbol, size)
     symbols = decoder.derive(model, symbols, from_dims) | symbols
-    notes += _of_other_files(model, dims, open_axes, symbols) if dims and not is_old else []
-    notes += _settle_open_axes(model, {name: declared[name] for name in tensors if name not in shapes}, symbols, shapes)
+    notes += _check_unknown_dims(model, dims, open_axes, symbols) if dims and not is_old else []
+    notes += _fill_in_shapes(model, {name: declared[name] for name in tensors if name not in shapes}, symbols, shapes)
     return Feeds(model, {name: (kinds[name], shapes[name]) for name in tensors}, given, symbols, notes)
 
 
-def _settle_open_axes(
+def _fill_in_shapes(
     model: Model, declared: Mapping[str, Dims | None], symbols: dict[str, int], shapes: dict[str, Shape]
 ) -> list[str]:
     """Fills in `shapes` for the inputs that the user left out. Returns notes on what was assumed."""
@@ -257,8 +257,8 @@ def _settle_open_axes(
     if unbound:
         example = chosen | dict.fromkeys(assumed, 1) | unbound
         derived = decoder.derived_axes(model) | {dim for dim in unbound if summed_axis(dim, example) is not None}
-        pasted = {dim: size for dim, size in example.items() if dim not in derived}
-        raise UnsizedAxesError(model.name, list(unbound), pasted)
+        suggested = {dim: size for dim, size in example.items() if dim not in derived}
+        raise UnsizedAxesError(model.name, list(unbound), suggested)
     for name, sizes in axes.items():
         shapes[name] = tuple(symbols[dim] if isinstance(dim, str) else dim for dim in sizes)
     return [f"The leading axis {symbol!r} was not given, so it is 1. Set it with dims." for symbol in assumed]

@@ -1,4 +1,4 @@
-"""Opening whatever the user calls a model."""
+"""Opening a model from a path, bytes, a ModelProto, or a torch, TensorFlow or Keras object."""
 
 from __future__ import annotations
 
@@ -25,18 +25,18 @@ from .skim import TruncatedError, skim_file, skim_proto
 
 _IR_VERSION_KEY = 8
 """The first byte of an ONNX file."""
-_EXPORT = "Load it into its model and pass that, or export it to ONNX."
+_EXPORT_HINT = "Load it into its model and pass that, or export it to ONNX."
 _SIGNATURES = (
     (0, b"version https://git-lfs", "is a Git LFS pointer. Run `git lfs pull`, or set `lfs: true` in CI."),
-    (0, b"PK\x03\x04", f"is a zip archive such as a PyTorch checkpoint, not an ONNX model. {_EXPORT}"),
-    *((0, bytes([0x80, n]), f"is a pickled checkpoint, not an ONNX model. {_EXPORT}") for n in range(2, 6)),
-    (0, b"\x89HDF", f"is an HDF5 checkpoint, not an ONNX model. {_EXPORT}"),
+    (0, b"PK\x03\x04", f"is a zip archive such as a PyTorch checkpoint, not an ONNX model. {_EXPORT_HINT}"),
+    *((0, bytes([0x80, n]), f"is a pickled checkpoint, not an ONNX model. {_EXPORT_HINT}") for n in range(2, 6)),
+    (0, b"\x89HDF", f"is an HDF5 checkpoint, not an ONNX model. {_EXPORT_HINT}"),
     (0, b"GGUF", "is a GGUF checkpoint, not an ONNX model. Export the model to ONNX."),
     (0, b"\x1f\x8b", "is compressed with gzip. Unpack it first."),
     (0, b"\x93NUMPY", "is a numpy array, not a model. Pass the .onnx file."),
     (4, b"ORTM", "is in onnxruntime's .ort format. Pass the .onnx file that it was made from."),
     (4, b"TFL3", "is a TensorFlow Lite model. Convert it with `python -m tf2onnx.convert --tflite`."),
-    (6, b'\x00\x00{"', f"is a safetensors checkpoint, not an ONNX model. {_EXPORT}"),
+    (6, b'\x00\x00{"', f"is a safetensors checkpoint, not an ONNX model. {_EXPORT_HINT}"),
 )  # fmt: skip
 
 
@@ -61,8 +61,8 @@ def _read(reopen: Callable[[], BinaryIO], name: str, path: Path | None) -> Model
     except OSError as error:
         raise NnperfError(f"Could not read {name}: {error.strerror}. Check its permissions.") from None
     except DecodeError as error:
-        cut = isinstance(error, TruncatedError) and head[0] == _IR_VERSION_KEY
-        problem = "is truncated" if cut else "is damaged or is not an ONNX model"
+        is_truncated = isinstance(error, TruncatedError) and head[0] == _IR_VERSION_KEY
+        problem = "is truncated" if is_truncated else "is damaged or is not an ONNX model"
         raise NnperfError(f"{name} {problem}. Export or download it again.") from None
     if not proto.graph.output:
         raise NnperfError(
@@ -134,7 +134,7 @@ def _fix_for_a_folder(folder: Path, given: str | os.PathLike[str]) -> str:
 
 
 def open_model(source: Any, examples: Sequence[Any], settings: Settings, root: Path) -> tuple[Model, list[Any]]:
-    """One model, cut down to `settings.outputs`, for all the `examples` of inputs; and those as it takes them."""
+    """The model cut down to `settings.outputs`, and the `examples` of inputs in the form that it takes them."""
     inputs, given = list(examples), source
     if isinstance(source, str | os.PathLike):
         source = find_file(source, root, "model")

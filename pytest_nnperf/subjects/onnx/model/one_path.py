@@ -1,4 +1,4 @@
-"""An export holds one path through `forward`, so it serves several sizes only if they all take that path."""
+"""Checks that inputs of several sizes take the same path through `forward`, since an export records only one."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ def _caller() -> FrameType:
 
 
 def steps(module: Any, args: Any, kwargs: Any) -> Steps | None:
-    """How often each line calls each torch function in an eager run. None if that says nothing of the export.
+    """How often each line calls each torch function in an eager run. None if the run fails or is unlike an export.
 
-    Libraries take shortcuts at some sizes that they leave out of an export, so only their products count.
+    Libraries skip ops at some sizes in eager mode only, so in their code only matmuls and similar ops are counted.
     """
     found, functions = Steps(), set[str]()
 
@@ -33,15 +33,15 @@ def steps(module: Any, args: Any, kwargs: Any) -> Steps | None:
         frame, name = _caller(), getattr(function, "__name__", "")
         file, result = frame.f_code.co_filename, function(*args, **(kwargs or {}))
         functions.update(frame.f_code.co_names)
-        is_own = "-packages" not in file and file != __file__
-        if any(each in name for each in _PRODUCTS) or (is_own and isinstance(result, torch.Tensor)):
+        is_user_code = "-packages" not in file and file != __file__
+        if any(each in name for each in _PRODUCTS) or (is_user_code and isinstance(result, torch.Tensor)):
             found[name, "" if file == __file__ else f"{Path(file).name}:{frame.f_lineno}"] += 1
         return result
 
     try:
         with torch.no_grad(), type("Watch", (torch.overrides.TorchFunctionMode,), {"__torch_function__": intercept})():
             module(*args, **kwargs)
-    except Exception:  # The export, or the count at this size, will say it better.
+    except Exception:  # The export, or the count at this size, will report the error more clearly.
         return None
     return found if functions.isdisjoint(("cond", "while_loop", "is_exporting", "is_in_onnx_export")) else None
 

@@ -1,4 +1,4 @@
-"""What a model takes and holds, as plain data, read without counting or running it."""
+"""A model's inputs, outputs, ops and weight totals as plain data, read without counting or running it."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def _declared(model: Model, tensor: int) -> DeclaredTensor:
 
 
 def _example_sizes(inputs: Sequence[DeclaredTensor], dims: Mapping[str, int]) -> dict[str, int]:
-    """A size for every dynamic axis. A leading one is taken for the batch."""
+    """A size for every dynamic axis. A leading axis is assumed to be the batch, and defaults to 1."""
     sizes: dict[str, int] = {}
     for tensor in inputs:
         for axis, dim in enumerate(tensor.axes or ()):

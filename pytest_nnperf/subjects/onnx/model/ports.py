@@ -1,4 +1,4 @@
-"""What each input and output of a decoder is for, and the small inputs of one step. A worker needs no onnx for this."""
+"""The roles of a decoder's inputs and outputs, and the inputs of one step. Workers use this without onnx."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ _CACHE = re.compile(r"(past|present)(?:_key_values?)?[._]?(.*)")
 
 
 def cache_key(name: str, tense: str) -> str | None:
-    """What a past input and its present output have in common."""
+    """The part of the name that a past input shares with its present output. None if it is not a cache tensor."""
     found = _CACHE.fullmatch(name)
     return found[2] if found and found[1] == tense and name not in ROLES else None
 
 
 def is_of_the_encoder(key: str) -> bool:
-    """These keys and values are computed in prefill, and never grow."""
+    """Whether a cache entry is for cross-attention. Those are computed in prefill and never grow."""
     return "encoder" in key or "cross" in key
 
 
@@ -40,11 +40,11 @@ class Ports:
     """The numpy type and the declared shape of each input that follows from the tokens."""
     past: dict[str, str]
     present: dict[str, str]
-    """These two give names by the cache's keys."""
+    """`past` maps each cache key to an input's name, and `present` maps it to an output's name."""
     logits: str
 
     def of_step(self, tokens: Any, past: int) -> dict[str, Any]:
-        """`tokens` are all so far, of which the cache holds `past`."""
+        """The non-cache inputs of one step. `tokens` is the sequence so far, of which `past` are cached."""
         batch, total = tokens.shape
         new = tokens[:, past:]
         scalars = {"one": 1, "total": total, "past": past, "last": total - 1, "has_past": past > 0}

@@ -41,15 +41,15 @@ def locate(model: Model, node: Node, root: Path) -> tuple[str, str | None, tuple
         # A layer with a BatchNorm folded in carries the BatchNorm's scope and stack. Its weight's name shows its own.
         weight = model.names[node.inputs[1]]
         layer = weight.removesuffix(".weight") if weight.endswith(".weight") else None
-        stack = _of_the_layer(stack, [frame[0] for frame in frames], layer, scope, root)
+        stack = _layer_stack(stack, [frame[0] for frame in frames], layer, scope, root)
         scope = layer or scope
     return scope, source_of(stack), stack
 
 
-def _of_the_layer(
+def _layer_stack(
     stack: tuple[Frame, ...], files: Sequence[str], layer: str | None, norm: str, root: Path
 ) -> tuple[Frame, ...]:
-    """The line that calls a layer, given the stack of the norm after it. A container calls both from one line."""
+    """The stack of a layer, derived from that of the norm after it. A container calls both from one line."""
     at = max((index for index, frame in enumerate(stack) if not frame.in_framework), default=None)
     if at is None:
         return stack
@@ -57,7 +57,7 @@ def _of_the_layer(
     call = f".{layer_name}("
     if call in frame.text or (layer and layer_name.isdecimal() and norm_name.isdecimal()):
         return stack[: at + 1]
-    lines = _source(files[at], frame.file, root)[: frame.line]
+    lines = _source_lines(files[at], frame.file, root)[: frame.line]
     if layer and len(lines) == frame.line and lines[-1].strip() == frame.text:
         for number in range(frame.line - 1, 0, -1):
             if (text := lines[number - 1].strip()).startswith("def "):
@@ -67,8 +67,8 @@ def _of_the_layer(
     return (*stack[:at], frame._replace(text=f"{frame.text}  {SHARED_LINE}".strip()))
 
 
-def _source(recorded: str, portable: str, root: Path) -> list[str]:
-    """The lines of a Python file, where it was at the export, or in this project or environment."""
+def _source_lines(recorded: str, portable: str, root: Path) -> list[str]:
+    """The lines of a Python file, looked up at its recorded path, then under `root`, then on `sys.path`."""
     for path in (recorded, *(os.path.join(folder, portable) for folder in (str(root), *sys.path))):
         if path.endswith(".py") and os.path.isfile(path):
             linecache.checkcache(path)

@@ -24,14 +24,14 @@ from .graph import Parameter
 from .provenance import REWRITE_KEY, SCOPES_KEY, STACK_KEY
 from .untrained import Nudger
 
-_OR_EAGER = 'Or measure it in torch itself, with runtime="torch".'
+_EAGER_HINT = 'Or measure it in torch itself, with runtime="torch".'
 _CAUSE_LINES, _CAUSE_WIDTH = 12, 1500
-_LAYERS = ("Conv", "ConvTranspose", "Gemm")
+_FOLDS_BATCH_NORM = ("Conv", "ConvTranspose", "Gemm")
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def _batch_experts(module: Any) -> None:
-    """transformers' usual kernel for a mixture of experts has no ONNX form. Its batched one does the same MACs."""
+    """Switches transformers' experts to the batched kernel, which has the same MACs but can be exported to ONNX."""
     for part in module.modules():
         if hasattr(part, "num_experts") and hasattr(getattr(part, "config", None), "_experts_implementation"):
             part.config._experts_implementation = "batched_mm"
@@ -39,7 +39,7 @@ def _batch_experts(module: Any) -> None:
 
 @contextlib.contextmanager
 def _evaluating(module: Any) -> Iterator[Any]:
-    """A copy in eval mode that shares the parameters, so that whatever `forward` does to the module is lost with it."""
+    """Yields an eval-mode copy that shares the parameters, so that `forward` cannot change the user's module."""
     modes = {part: part.training for part in module.modules()}
     try:
         stand_in = copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
@@ -54,8 +54,8 @@ def _evaluating(module: Any) -> Iterator[Any]:
             part.training = training
 
 
-def _failure(name: str, error: BaseException) -> NnperfError:
-    """The root cause and the user's line, in place of the exporter's pages of advice."""
+def _export_error(name: str, error: BaseException) -> NnperfError:
+    """An error with the root cause and the user's line, in place of the exporter's pages of advice."""
     place = ""
     while True:
         traceback = error.__traceback__
@@ -73,7 +73,7 @@ def _failure(name: str, error: BaseException) -> NnperfError:
     if "data-dependent" in str(error):
         cause = brief(error, lines=2, width=300)  # The rest is advice on debugging torch.
         fix = "The module branches on a tensor's value. Write that with torch.cond or torch.where."
-    return NnperfError(f"torch could not export {name}{place}: {type(error).__name__}: {cause}\n{fix} {_OR_EAGER}")
+    return NnperfError(f"torch could not export {name}{place}: {type(error).__name__}: {cause}\n{fix} {_EAGER_HINT}")
 
 
 def _nudge_untrained(program: Any) -> None:
@@ -100,11 +100,11 @@ def _dynamic_shapes(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], 
 
 
 def _convert(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], axes: list[list[int]]) -> onnx.ModelProto:
-    """`axes` has those of each input tensor that are to stay open."""
+    """Exports to ONNX and optimises the graph. `axes` lists the dynamic axes of each input tensor."""
     is_dynamic = any(axes) and isinstance(source, torch.nn.Module)
     dynamic = _dynamic_shapes(source, args, kwargs, axes) if is_dynamic else None
     if args and isinstance(args[-1], dict) and not kwargs:
-        args = (*args, {})  # The exporter takes a last dict for keywords.
+        args = (*args, {})  # The exporter would read a trailing dict as keyword arguments.
     program = torch.onnx.export(
         source, args, kwargs=kwargs, dynamic_shapes=dynamic, dynamo=True, optimize=False, verbose=False
     )
@@ -113,11 +113,11 @@ def _convert(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], axes: l
     layers = {}
     for node in program.model.graph:
         before = node.inputs[0].producer() if node.op_type == "BatchNormalization" else None
-        if before is not None and before.op_type in _LAYERS:
+        if before is not None and before.op_type in _FOLDS_BATCH_NORM:
             layers[node.metadata_props.get(SCOPES_KEY)] = dict(before.metadata_props)
     program.optimize()
     for node in program.model.graph:
-        if node.op_type in _LAYERS and (own := layers.get(node.metadata_props.get(SCOPES_KEY))):
+        if node.op_type in _FOLDS_BATCH_NORM and (own := layers.get(node.metadata_props.get(SCOPES_KEY))):
             node.metadata_props.update({key: own[key] for key in (SCOPES_KEY, STACK_KEY) if key in own})
             node.metadata_props.pop(REWRITE_KEY, None)
     proto: onnx.ModelProto = program.model_proto
@@ -128,7 +128,7 @@ def _open_axes(name: str, examples: Sequence[list[Any]]) -> list[list[int]]:
     """For each input tensor, the axes on which the examples differ."""
     if len({tuple(tensor.ndim for tensor in tensors) for tensors in examples}) > 1:
         raise NnperfError(
-            f"{name} is exported once, so each size needs the same tensors, of the same rank. {_OR_EAGER}"
+            f"{name} is exported once, so each size needs the same tensors, of the same rank. {_EAGER_HINT}"
         )
     return [
         [axis for axis in range(tensors[0].ndim) if len({tensor.shape[axis] for tensor in tensors}) > 1]
@@ -137,7 +137,7 @@ def _open_axes(name: str, examples: Sequence[list[Any]]) -> list[list[int]]:
 
 
 def _without_cache(source: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A transformers model returns its cache as an object, which a graph cannot."""
+    """`kwargs` with `use_cache` off by default: transformers returns its cache as an object, and a graph cannot."""
     keeps_cache = getattr(getattr(source, "config", None), "use_cache", False)
     if keeps_cache and "use_cache" in inspect.signature(source.forward).parameters:
         return {**kwargs, "use_cache": kwargs.get("use_cache", False)}
@@ -145,7 +145,7 @@ def _without_cache(source: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _copied(arguments: Any) -> Any:
-    """`forward` may change its inputs in place."""
+    """The arguments with their tensors cloned, because `forward` may change its inputs in place."""
     return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), arguments)
 
 
@@ -161,7 +161,7 @@ def _refuse_other_paths(source: Any, traced: Arguments, others: Sequence[Argumen
             shapes = ", ".join(format_shape(tuple(tensor.shape)) for tensor in _tensors(source, *other))
             raise NnperfError(
                 f"{type(source).__name__} takes another path for inputs of {shapes} than for the largest, which "
-                f"alone is exported: they differ at {step}. Give each path a sweep of its own. {_OR_EAGER}"
+                f"alone is exported: they differ at {step}. Give each path a sweep of its own. {_EAGER_HINT}"
             )
 
 
@@ -185,7 +185,7 @@ def _parameters(source: Any) -> tuple[Parameter, ...]:
 
 
 def export(source: Any, inputs: Sequence[Any], settings: Settings, root: Path) -> Export:
-    """One model for all the examples in `inputs`."""
+    """Exports one model that accepts every example in `inputs`, or reads it from the export cache."""
     if isinstance(source, Path):
         source = load_program(source)
     is_program = isinstance(source, torch.export.ExportedProgram)
@@ -194,12 +194,12 @@ def export(source: Any, inputs: Sequence[Any], settings: Settings, root: Path) -
         raise NnperfError(f"A torch {name} is not a model. Pass the torch.nn.Module.")
     if isinstance(source, torch.jit.ScriptModule):
         raise NnperfError(
-            f"torch's exporter does not take TorchScript. Pass the torch.nn.Module that it was made from. {_OR_EAGER}"
+            f"torch's exporter does not take TorchScript. Pass the torch.nn.Module that it was made from. {_EAGER_HINT}"
         )
     arguments = [module_arguments(source, each, root) for each in inputs]
     tensors = [_tensors(source, *each) for each in arguments]
     axes = _open_axes(name, tensors)
-    # torch takes an axis of size 0 or 1 for fixed, so the largest example is the one to trace.
+    # torch treats an axis of size 0 or 1 as fixed, so the largest example is the one to trace.
     *others, traced = sorted(arguments, key=lambda each: sum(tensor.numel() for tensor in _tensors(source, *each)))
     args, kwargs = traced[0], _without_cache(source, traced[1])
 
@@ -218,7 +218,7 @@ def export(source: Any, inputs: Sequence[Any], settings: Settings, root: Path) -
                 with prepared() as module:
                     proto = _convert(module, _copied(args), _copied(kwargs), axes)
             except Exception as error:
-                raise _failure(name, error) from None
+                raise _export_error(name, error) from None
             export_cache.store(folder, key, proto)
     return Export(proto, name, tensors, _parameters(source))
 
@@ -228,7 +228,7 @@ def input_tensors(source: Any, inputs: Any, root: Path) -> list[Any]:
 
 
 def _tensors(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """In the order of the graph's inputs. Anything that is not a tensor is fixed into the graph."""
+    """The tensor arguments in the order of the graph's inputs. Other arguments become constants of the graph."""
     if isinstance(source, torch.export.ExportedProgram):
         spec = source.call_spec.in_spec
         _, order = pytree.tree_unflatten([None] * spec.num_leaves, spec)

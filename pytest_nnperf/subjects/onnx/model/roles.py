@@ -8,7 +8,7 @@ from .graph import Model, Node
 
 
 def _slots(**groups: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-    """Keys list op types that share the positions, joined by underscores."""
+    """A table of input positions by op type. Each keyword is a list of op types, joined by underscores."""
     return {op_type: slots for names, slots in groups.items() for op_type in names.split("_")}
 
 
@@ -31,7 +31,7 @@ SHAPING = _slots(
     MultiHeadAttention=(8,),
     PagedAttention=(5, 6),
 )
-"""Inputs whose values decide a shape, a branch or a number of trips."""
+"""Inputs whose values decide a shape, a branch or a loop's trip count."""
 
 SETTINGS = _slots(
     Pow_CastLike=(1,),
@@ -91,7 +91,7 @@ MASKING = _slots(
     Attention_DecoderMaskedSelfAttention=(3,),
     MultiHeadAttention=(4,),
 )
-"""Inputs that say which elements of another tensor count."""
+"""Inputs that mask the elements of another tensor."""
 
 EXPERT_WEIGHTS = _slots(MoE=(2, 4, 6), QMoE=(2, 5, 8))
 """The weights of the experts' layers: fc1, fc2 and fc3."""
@@ -99,7 +99,7 @@ EXPERT_WEIGHTS = _slots(MoE=(2, 4, 6), QMoE=(2, 5, 8))
 LOOKING_UP = frozenset({"Gather", "GatherElements", "GatherND", "ArrayFeatureExtractor"})
 """Ops that pick entries of their first input."""
 REARRANGING = frozenset({"Identity", "Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand"})
-"""Ops that hand on the values of their first input."""
+"""Ops that pass on the values of their first input."""
 MEASURING = frozenset({"Shape", "Size"})
 """Ops that read the shape of their input and not its values."""
 GENERATING = ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch")
@@ -116,7 +116,7 @@ RANDOM = frozenset(
 
 
 def expert_bits(node: Node, slot: int) -> int:
-    """How many bits of an expert's stored byte make one weight. For a MoE, each element is one."""
+    """The bits per weight of a QMoE layer. For a MoE it is 8, so that `elements * 8 // bits` counts the weights."""
     if node.op_type != "QMoE":
         return 8
     layer = EXPERT_WEIGHTS["QMoE"].index(slot) + 1
@@ -124,7 +124,7 @@ def expert_bits(node: Node, slot: int) -> int:
 
 
 def uses(model: Model, tensor: int, through: Set[str] = REARRANGING) -> list[tuple[Node, int]]:
-    """The nodes and positions that a tensor's values reach, looking through ops that hand on their first input."""
+    """The nodes and input positions that a tensor's values reach, following the ops in `through`."""
     found, pending = [], [tensor]
     while pending:
         for node, slot in model.consumers.get(pending.pop(), ()):
@@ -136,14 +136,14 @@ def uses(model: Model, tensor: int, through: Set[str] = REARRANGING) -> list[tup
 
 
 def stored_behind(model: Model, tensor: int, through: Set[str] = REARRANGING) -> int | None:
-    """The stored tensor whose values this one hands on, converted or not."""
+    """The stored tensor that this one comes from through the ops in `through` and DequantizeLinear, if any."""
     while (node := model.producers.get(tensor)) and (node.op_type in through or node.op_type == "DequantizeLinear"):
         tensor = node.inputs[0]
     return tensor if tensor in model.stored else None
 
 
 def shaping_tensors(model: Model) -> set[int]:
-    """Every tensor whose values lead to a shape, a branch or a number of trips."""
+    """Every tensor whose values affect a shape, a branch or a loop's trip count."""
     sources: dict[int, list[int]] = {}
     pending = []
     for node in model.nodes:

@@ -23,7 +23,7 @@ MAX_NESTING = 64
 GRAPH_FIELD, INITIALIZER_FIELD, RAW_DATA_FIELD = 7, 5, 9
 
 _SMALL_BYTES = 4096
-# Field numbers from onnx.proto: the ways from a model down to its tensors.
+# Field numbers from onnx.proto: the paths from a model down to its tensors.
 _CHILDREN = {
     "model": {7: "graph", 25: "function"},
     "function": {7: "node"},
@@ -65,7 +65,7 @@ def _placeholder(sources: list[TensorSource], source: TensorSource) -> TensorPro
 
 
 def skim_file(reopen: Callable[[], BinaryIO], path: Path | None = None) -> tuple[ModelProto, list[TensorSource]]:
-    """Raises DecodeError if the content is not a protobuf message."""
+    """The model with placeholders for large tensors, and their sources. Raises DecodeError if it is not protobuf."""
     sources: list[TensorSource] = []
 
     def load(start: int, end: int) -> TensorProto:
@@ -125,7 +125,7 @@ def skim_file(reopen: Callable[[], BinaryIO], path: Path | None = None) -> tuple
 
 
 def skim_proto(model: ModelProto) -> tuple[ModelProto, list[TensorSource]]:
-    """The same for a model in memory, which may be too large to serialise."""
+    """Does what `skim_file` does for a model in memory, which may be too large to serialise."""
     sources: list[TensorSource] = []
 
     def holds_tensors(item: Any) -> bool:

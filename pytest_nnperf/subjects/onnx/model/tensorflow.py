@@ -40,7 +40,7 @@ def _quietly() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _nudging_untrained(source: Any) -> Iterator[None]:
-    """The variables get their own values back afterwards."""
+    """Perturbs the model's untrained variables, and restores their values on exit."""
     nudger, changed = Nudger(), []
     try:
         for variable in {id(each): each for each in getattr(source, "variables", ())}.values():
@@ -67,7 +67,7 @@ def _has_no_rank(placeholder: Any) -> bool:
 
 
 def _from_graph(graph: Any, inputs: Any, outputs: Sequence[str]) -> onnx.ModelProto:
-    """Unless they are named, the inputs are the placeholders and the outputs are the nodes that nothing reads."""
+    """Converts a GraphDef. By default its inputs are the placeholders, and its outputs the nodes nothing reads."""
     import tf2onnx
 
     nodes = {node.name: node for node in graph.node}
@@ -100,8 +100,8 @@ def _from_graph(graph: Any, inputs: Any, outputs: Sequence[str]) -> onnx.ModelPr
             graph, input_names=starts, output_names=ends, opset=OPSET, shape_override=shapes or None
         )
     except Exception as error:
-        open_ones = (name.partition(":")[0] for name in starts if name not in shapes)
-        name = next((each for each in open_ones if _has_no_rank(nodes[each])), "")
+        shapeless = (name.partition(":")[0] for name in starts if name not in shapes)
+        name = next((each for each in shapeless if _has_no_rank(nodes[each])), "")
         if not name:
             raise
         raise NnperfError(
@@ -174,7 +174,7 @@ def _from_keras(model: Any, inputs: Any) -> onnx.ModelProto:
 
 
 def _from_session(folder: Path) -> onnx.ModelProto:
-    """A SavedModel of TensorFlow 1. Its reference variables can be frozen only in a session."""
+    """Converts a TensorFlow 1 SavedModel, whose reference variables can be frozen only in a session."""
     import tensorflow as tf
 
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
@@ -244,7 +244,7 @@ def _convert(source: Any, inputs: Any, outputs: Sequence[str]) -> onnx.ModelProt
 
 
 def _unconverted(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    """tf2onnx leaves an op that it cannot convert in the graph, under its TensorFlow name."""
+    """The nodes that tf2onnx could not convert. It leaves them in the graph under their TensorFlow op types."""
     for node in graph.node:
         if node.domain in ("", "ai.onnx.converters.tensorflow") and not onnx.defs.has(node.op_type):
             yield node
@@ -254,7 +254,7 @@ def _unconverted(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 
 
 def _expand_erfc(graph: onnx.GraphProto) -> None:
-    """Keras writes GELU with Erfc, which tf2onnx lacks. It is 1 - Erf."""
+    """Replaces each Erfc with 1 - Erf. Keras writes GELU with Erfc, which tf2onnx does not support."""
     make = onnx.helper.make_node
     for position, node in reversed(list(enumerate(graph.node))):
         for attribute in node.attribute:
@@ -274,7 +274,7 @@ def _expand_erfc(graph: onnx.GraphProto) -> None:
 
 
 def _scope_added_nodes(graph: onnx.GraphProto) -> None:
-    """The nodes that tf2onnx adds, as for an Einsum, have no scope. Each takes that of the node that it leads to."""
+    """Gives each node that tf2onnx added without a scope, as for an Einsum, the scope of the node that it feeds."""
     scopes: dict[str, str] = {}
     for node in reversed(graph.node):
         if re.fullmatch(r"[^/]+__[0-9]+", node.name):
@@ -284,7 +284,7 @@ def _scope_added_nodes(graph: onnx.GraphProto) -> None:
 
 
 def _name_batch_axes(proto: onnx.ModelProto) -> None:
-    """tf2onnx numbers open axes with a counter that runs across conversions, so `dims` could not name them."""
+    """Gives dynamic axes stable names for `dims`. tf2onnx numbers them with a counter shared by all conversions."""
     names = {}
     for info in proto.graph.input:
         for axis, dim in enumerate(info.type.tensor_type.shape.dim):
@@ -299,7 +299,7 @@ def _name_batch_axes(proto: onnx.ModelProto) -> None:
 
 
 def convert(source: Any, inputs: Any, outputs: Sequence[str], root: Path) -> tuple[onnx.ModelProto, str]:
-    """The model and its name."""
+    """Converts a TensorFlow or Keras model, and returns the ONNX model and its name."""
     name = str(getattr(source, "name", None) or type(source).__name__)
     if isinstance(inputs, str | os.PathLike):
         inputs = read_npz(inputs, root)

@@ -1,4 +1,4 @@
-"""The forms of text that onnx saves a model in, and other text that is taken for one."""
+"""Reading ONNX's text formats, and rejecting other text files that are passed as a model by mistake."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import onnx
 
 from ....core.errors import NnperfError, brief
 
-_STARTS = {
+_START_PATTERNS = {
     "onnxtxt": re.compile(
         rb"<\s*(ir_version|opset_import|producer_\w+|domain|model_version|doc_string|metadata_props)\s*:"
     ),
@@ -25,11 +25,11 @@ _IR_VERSION_KEY = b"\x08"
 
 
 def form_of(head: bytes) -> str | None:
-    """By its first bytes, since a file may be named anyhow."""
+    """The text format, judged by the first bytes since a file may have any name. None for a binary file."""
     if head.startswith(_IR_VERSION_KEY):
         return None
     start = head.removeprefix(_BYTE_ORDER_MARK).lstrip()
-    return next((form for form, pattern in _STARTS.items() if pattern.match(start)), None)
+    return next((form for form, pattern in _START_PATTERNS.items() if pattern.match(start)), None)
 
 
 def _refuse_other_json(content: bytes, name: str) -> None:

@@ -19,15 +19,15 @@ _LEARNED_ATTRIBUTES = (
 _UNPACKING = frozenset({"BitShift", "BitwiseAnd", "Mod"})
 _CONTRACTING = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "MatMulInteger", "ConvInteger"})
 _TABLE_TYPES = frozenset(dtypes.NAMES) - dtypes.FLOATS - dtypes.QUANTISED - {dtypes.STRING}
-_FEW_ENTRIES = 8
-"""A table this small holds the sizes of a shape, or a choice of settings."""
+_MAX_SETTING_ENTRIES = 8
+"""The size up to which a tensor is taken for a shape or a list of settings, and not for a weight."""
 _MAX_SHIFT_TABLE = 64
-"""Integers that meet a shift or a mask are the shifts or masks themselves up to this many, and packed weights above."""
+"""The size up to which an integer input of a shift or a mask is the shifts or masks. A larger one is packed weights."""
 
 
 class Weight(NamedTuple):
     params: int
-    """Zero for quantisation scales and zero points."""
+    """The number of parameters, which is 0 for quantisation scales and zero points."""
     bytes: int
 
 
@@ -46,7 +46,7 @@ def find_weights(model: Model, shaping: Set[int]) -> dict[int, Weight]:
 
 def is_integer_table(model: Model, tensor: int, stored: StoredTensor, data: Set[int]) -> bool:
     """Whether wide integers or booleans are looked up by the model's inputs, as the rows of an embedding are."""
-    if stored.dtype not in _TABLE_TYPES or stored.size <= _FEW_ENTRIES:
+    if stored.dtype not in _TABLE_TYPES or stored.size <= _MAX_SETTING_ENTRIES:
         return False
     return any(
         node.op_type in roles.LOOKING_UP and slot == 0 and not data.isdisjoint(node.inputs[1:])
@@ -69,7 +69,7 @@ def _classify(model: Model, tensor: int, stored: StoredTensor, shaping: Set[int]
     for node, slot in uses:
         if (logical := _packed_elements(node, slot, stored)) is not None:
             return Weight(logical, size)
-    is_integer_bias = stored.dtype == dtypes.INT32 and any(_scales_layer(model, node) for node, _ in uses)
+    is_integer_bias = stored.dtype == dtypes.INT32 and any(_is_bias_or_scale(model, node) for node, _ in uses)
     is_packed = (
         stored.size > _MAX_SHIFT_TABLE and tensor not in shaping and any(node.op_type in _UNPACKING for node, _ in uses)
     )
@@ -77,7 +77,7 @@ def _classify(model: Model, tensor: int, stored: StoredTensor, shaping: Set[int]
         return None
     for node, slot in uses:
         configures = any(slot in table.get(node.op_type, ()) for table in (roles.SHAPING, roles.SETTINGS))
-        computes_shape = tensor in shaping and data.isdisjoint(node.outputs) and stored.size <= _FEW_ENTRIES
+        computes_shape = tensor in shaping and data.isdisjoint(node.outputs) and stored.size <= _MAX_SETTING_ENTRIES
         if not configures and not computes_shape:
             return Weight(elements, size)
     return None if uses or stored.size == 1 else Weight(elements, size)
@@ -115,7 +115,7 @@ def _filled_weights(model: Model) -> Iterator[tuple[int, StoredTensor]]:
         value = node.attr("value")
         dtype = dtypes.FLOAT if value is None else value.data_type
         uses = roles.uses(model, node.outputs[0]) if dtype in dtypes.FLOATS | dtypes.QUANTISED else []
-        if any(slot in roles.LEARNED.get(user.op_type, ()) or _scales_layer(model, user) for user, slot in uses):
+        if any(slot in roles.LEARNED.get(user.op_type, ()) or _is_bias_or_scale(model, user) for user, slot in uses):
             try:
                 shape = tuple(map(int, model.stored[node.inputs[0]].array().ravel()))
             except NnperfError:
@@ -123,7 +123,7 @@ def _filled_weights(model: Model) -> Iterator[tuple[int, StoredTensor]]:
             yield node.outputs[0], StoredTensor(dtype, shape, TensorSource(model.stored[node.inputs[0]].load))
 
 
-def _scales_layer(model: Model, node: Node, depth: int = 2) -> bool:
+def _is_bias_or_scale(model: Model, node: Node, depth: int = 2) -> bool:
     """Whether an Add or a Mul acts as the bias or the scale of the layer before it."""
     if node.op_type not in ("Add", "Mul") or not depth:
         return False
@@ -131,13 +131,13 @@ def _scales_layer(model: Model, node: Node, depth: int = 2) -> bool:
     return any(
         layer.op_type in _CONTRACTING
         or layer.op_type.endswith("Normalization")
-        or _scales_layer(model, layer, depth - 1)
+        or _is_bias_or_scale(model, layer, depth - 1)
         for layer in layers
     )
 
 
 def attribute_weights(node: Node) -> Weight:
-    """Trees, linear models and SVMs of `ai.onnx.ml` keep what they learned in attributes."""
+    """The weights in a node's attributes, where the trees, linear models and SVMs of `ai.onnx.ml` keep them."""
     params = size = 0
     for name, attribute in node.attributes.items() if node.domain != STANDARD else ():
         if name.removesuffix("_as_tensor") in _LEARNED_ATTRIBUTES:

@@ -1,4 +1,4 @@
-"""Saving a model so that onnxruntime can open it. No large weight is ever held whole."""
+"""Saving a model so that onnxruntime can open it. Large weights are streamed, and never held in memory at once."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from .graph import FileRegion, Model, StoredTensor
 from .skim import GRAPH_FIELD, INITIALIZER_FIELD, RAW_DATA_FIELD, encode_varint
 
 _INLINE_LIMIT_BYTES = (1 << 31) - (1 << 26)
-"""A protobuf message ends at 2 GiB, and the graph needs some of that."""
+"""The most weight bytes to store inline: a protobuf message is limited to 2 GiB, of which the graph needs some."""
 _LARGE_BYTES = 1 << 16
-"""Smaller tensors stay in the graph, where shape inference can read them."""
+"""The size from which a tensor is large. Smaller ones stay in the graph, where shape inference can read them."""
 _PAGE_BYTES = 1 << 16
-"""External data starts on a page of this size, so that any system can map it."""
+"""The alignment of external data, chosen so that any system can memory-map it."""
 _LENGTH_DELIMITED = 2
 
 
@@ -35,21 +35,21 @@ def _is_large(stored: StoredTensor) -> bool:
 
 
 def places_of(model: Model) -> dict[int, FileRegion]:
-    """Where each large weight lies that is in a file. Raises MissingWeightsError if any external data is absent."""
+    """The file region of each large weight that has one. Raises MissingWeightsError if external data is absent."""
     found = {number: stored.source.locate() for number, stored in model.stored.items() if stored.source.locate}
     return {number: place for number, place in found.items() if _is_large(model.stored[number])}
 
 
-def _refer(stored: StoredTensor, target: TensorProto, location: str, offset: int) -> None:
+def _set_external_data(stored: StoredTensor, target: TensorProto, location: str, offset: int) -> None:
     target.MergeFrom(TensorProto(dims=stored.shape, data_type=stored.dtype, data_location=TensorProto.EXTERNAL))
     for key, value in {"location": location, "offset": offset, "length": stored.nbytes}.items():
         target.external_data.add(key=key, value=str(value))
 
 
 def _append_initializer(file: BinaryIO, name: str, stored: StoredTensor) -> int:
-    """Protobuf merges messages that follow each other, so this writes a model that holds the one tensor.
+    """Appends an initializer to a model file, and returns the offset of its values.
 
-    Returns the offset of its values.
+    Protobuf merges consecutive messages, so this writes a second model that holds only this tensor.
     """
 
     def field_start(number: int, length: int) -> bytes:
@@ -70,13 +70,13 @@ def write_linked(
 ) -> dict[int, FileRegion]:
     """Saves the model, which refers to the weights in `places` by their paths from `folder`, and holds the others.
 
-    Returns where those that are large now lie.
+    Returns the file regions of the large weights that it wrote.
     """
 
     def fill(number: int, stored: StoredTensor, target: TensorProto) -> None:
         if number in places:
             file, offset = places[number]
-            _refer(
+            _set_external_data(
                 stored, target, Path(os.path.realpath(file)).relative_to(os.path.realpath(folder)).as_posix(), offset
             )
         else:
@@ -95,7 +95,7 @@ def write_linked(
 
 
 def write_copy(model: Model, path: Path, *, external_data: bool, observing: bool = False) -> dict[int, FileRegion]:
-    """Saves the model with its weights, inline or in a file beside it. Returns where the large ones now lie."""
+    """Saves the model with its weights, inline or in a file beside it. Returns the regions of the large ones."""
     places, data_path = {}, path.with_suffix(".data")
     if external_data:
         with data_path.open("wb") as data:
