@@ -17,7 +17,7 @@ from .formulas.sequence import members, sequence_of
 from .observed import Execution
 from .values import UNKNOWN, OpCall, UnknownError, Value
 
-# A loop whose trips are not all alike is followed one trip at a time, up to this many.
+# A loop whose iterations differ is counted one iteration at a time, up to this many.
 MAX_DISTINCT_TRIPS = 100_000
 
 
@@ -40,7 +40,7 @@ class _BatchedScan(IntEnum):
 
 class NodeExecution(Protocol):
     def __call__(self, graph: Graph, inputs: Sequence[Value], times: int, varies: bool) -> tuple[list[Value], int]:
-        """Counts a subgraph `times` over. Returns its outputs and its peak bytes."""
+        """Counts `times` runs of a subgraph. Returns its outputs and its peak bytes."""
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Flow:
     seen: Execution | None
     visit: NodeExecution
     may_repeat: Callable[[Graph], bool]
-    """Whether a trip through the graph is like any other that starts from the same shapes."""
+    """Whether all iterations of a graph that start from the same shapes cost the same."""
     varies: bool = False
     peak_bytes: int = 0
     elementwise_flops: int = 0
@@ -102,12 +102,12 @@ def _loop(flow: Flow) -> list[Value]:
     op, body = flow.op, flow.op.node.graphs["body"]
     state = [op.input(index) for index in range(_Loop.FIRST_STATE, len(op.inputs))]
     limit = flow.decided_by(op.input(_Loop.MAX_TRIP_COUNT)) if op.has(_Loop.MAX_TRIP_COUNT) else None
-    going = op.input(_Loop.COND) if op.has(_Loop.COND) else Value(dtypes.BOOL, (), np.array(True))
-    # Trips are worked out from the values where they can be, so that a fixed count is not marked as varying.
+    condition = op.input(_Loop.COND) if op.has(_Loop.COND) else Value(dtypes.BOOL, (), np.array(True))
+    # The trip count comes from known values where possible, so that a fixed count is not marked as varying.
     seen = None if flow.seen is None else flow.seen.visits["body"]
     trips, scanned = 0, list[Value]()
     while limit is None or trips < limit:
-        decision = flow.decided_by(going)
+        decision = flow.decided_by(condition)
         if decision is None or (op.has(_Loop.MAX_TRIP_COUNT) and limit is None):
             decision = trips < flow.observed_visits("body")
         if not decision or trips == seen:
@@ -116,15 +116,15 @@ def _loop(flow: Flow) -> list[Value]:
             raise UnknownError
         held = (_bytes(state) if trips else 0) + trips * _bytes(scanned)
         index = Value(dtypes.INT64, (), np.array(trips))
-        results = flow.enter(body, [index, going, *state], 1, held)
-        before = [going, *state]
-        going, state, scanned = results[0], results[1 : 1 + len(state)], results[1 + len(state) :]
+        results = flow.enter(body, [index, condition, *state], 1, held)
+        before = [condition, *state]
+        condition, state, scanned = results[0], results[1 : 1 + len(state)], results[1 + len(state) :]
         trips += 1
-        repeats = flow.may_repeat(body) and _same(before, [going, *state])
+        repeats = flow.may_repeat(body) and _same(before, [condition, *state])
         if repeats and limit is None and seen is None:  # Nothing that is known here would ever end it.
             raise UnknownError
         if repeats and limit is not None and trips < limit:
-            flow.enter(body, [index, going, *state], limit - trips, _bytes(state) + (limit - 1) * _bytes(scanned))
+            flow.enter(body, [index, condition, *state], limit - trips, _bytes(state) + (limit - 1) * _bytes(scanned))
             trips = limit
     empty = [Value(dtypes.FLOAT, (0,))] * (len(op.node.outputs) - len(state))
     return [*state, *([_stacked(value, trips) for value in scanned] or empty)]
@@ -168,7 +168,7 @@ def _sequence_map(flow: Flow) -> list[Value]:
 
 
 def _generation(flow: Flow) -> list[Value]:
-    """The runtime's search decides what each step is fed and when to stop, so only a run can tell."""
+    """Counts the observed steps of a search op. Only a run shows what each step is fed and when it stops."""
     for key, graph in flow.op.node.graphs.items():
         for step in range(flow.observed_visits(key)):
             assert flow.seen

@@ -1,4 +1,4 @@
-"""From a model and its inputs to counts."""
+"""Counting the operations, parameters and memory of a model for given inputs."""
 
 from __future__ import annotations
 
@@ -28,20 +28,20 @@ from .values import Value
 from .walk import GraphWalk
 
 METHOD_REVISION = 1
-"""Raised when a change outside the formulas alters counts: shapes, what is a weight, or liveness."""
+"""The revision of counting as a whole. Raise it when shape inference, weight detection or liveness alters counts."""
 _INTEGER_TABLES_REVISION = 2
-"""Integer tables are weights from this revision. The counts of models without one are as they were."""
+"""The revision from which integer tables are weights. It applies only to models that have one."""
 _SETTINGS_REVISION = 3
-"""From this one, a generated input that is a setting gets a value that the model expects."""
-_LONGEST_ATTRIBUTE = 48
-_LONGEST_SETTING = 8
-_LIMIT = re.compile("(^|[^a-z])(max|min)")
+"""The revision from which a generated input that is a setting gets a value that the model expects."""
+_MAX_ATTRIBUTE_CHARS = 48
+_MAX_SETTING_LENGTH = 8
+_LIMIT_NAME = re.compile("(^|[^a-z])(max|min)")
 Observer = Callable[[Model], Observed | str]
 """Runs a model once. Returns the reason instead if it cannot be loaded."""
 
 
 def revisions(model: Model) -> dict[str, int]:
-    """What a baseline stores to tell a corrected formula from a changed model. An op with no formula has 0."""
+    """Each op type's formula revision, or 0. Baselines store them to distinguish formula fixes from model changes."""
     found = {node.op_type: formula.revision if (formula := find_formula(node)) else 0 for node in model.nodes}
     data = roles.input_dependent(model)
     has_table = any(is_integer_table(model, tensor, stored, data) for tensor, stored in model.stored.items())
@@ -51,58 +51,58 @@ def revisions(model: Model) -> dict[str, int]:
 
 @collector_paused()
 def count(model: Model, feeds: Feeds, conv_transpose: str, root: Path, observe: Observer | None = None) -> Result:
-    """Infers shapes, and calls on `observe` only if some cannot be inferred."""
+    """Counts the model from inferred shapes. It calls `observe` to run the model only if some cannot be inferred."""
     walk = GraphWalk(model, feeds, conv_transpose, None)
     notes = list(feeds.notes)
-    if observe and not all(value.known for node in model.nodes for value in _results(walk, node)):
+    if observe and not all(value.known for node in model.nodes for value in _uncounted_outputs(walk, node)):
         try:
             seen = observe(model)
         except RunnerError as error:
             if walk.problems and error.failure is Failure.RUN:
-                raise _misfit(walk) from None
+                raise _input_error(walk) from None
             raise
         if isinstance(seen, str):
             if walk.problems:
-                raise _misfit(walk)
+                raise _input_error(walk)
             notes.append(f"Some shapes need a run, and the model could not be run: {seen}")
             seen = _observe_without_unknown_ops(model, observe)
         if seen:
             walk = GraphWalk(model, feeds, conv_transpose, seen)
-    stuck = (node for node, tally in walk.tallies.items() if tally.uncounted == NO_FORMULA)
-    if any(not value.known for node in stuck for value in _results(walk, node)):
+    unsupported = (node for node, tally in walk.tallies.items() if tally.uncounted == NO_FORMULA)
+    if any(not value.known for node in unsupported for value in _uncounted_outputs(walk, node)):
         declared = GraphWalk(model, feeds, conv_transpose, walk.observed, trust_declared=True)
         if declared.used_declared and not declared.has_stale_declarations():
             walk = declared
             notes.append("Shapes after ops with no formula are the ones that the file declares.")
-    result = _result(walk, root, [*notes, *_steering_inputs(walk), *_empty_products(walk)])
+    result = _result(walk, root, [*notes, *_control_input_notes(walk), *_empty_product_notes(walk)])
     return result if model.own_params is None else own_params.applied(result, model)
 
 
-def _steering_inputs(walk: GraphWalk) -> Iterator[str]:
-    """Those that were generated. The masks and the lengths of the data are left out, since they follow from it."""
+def _control_input_notes(walk: GraphWalk) -> Iterator[str]:
+    """A note for each generated input that decides a branch or a shape, except the data's masks and lengths."""
     model, feeds = walk.model, walk.feeds
     for tensor in model.required_inputs:
         name = model.names[tensor]
         shape = feeds.types[name][1]
-        is_short = prod(shape) == 1 or (len(shape) == 1 and 0 < shape[0] <= _LONGEST_SETTING)
+        is_short = prod(shape) == 1 or (len(shape) == 1 and 0 < shape[0] <= _MAX_SETTING_LENGTH)
         if tensor not in walk.shaping or name in feeds.given or not is_short:
             continue
-        is_a_mask = "mask" in name.lower() and len(shape) > 1
-        is_a_length = generate.length(model, tensor, feeds.types) is not None and not _LIMIT.search(name.lower())
-        if not (is_a_mask or is_a_length):
+        is_mask = "mask" in name.lower() and len(shape) > 1
+        is_length = generate.length(model, tensor, feeds.types) is not None and not _LIMIT_NAME.search(name.lower())
+        if not (is_mask or is_length):
             values = feeds.array(name)
             value = values.item() if values.size == 1 else values.tolist()
             yield f"The input {name!r} decides a branch or a shape, and was generated as {value!r}. Set it with inputs."
 
 
-def _empty_products(walk: GraphWalk) -> Iterator[str]:
+def _empty_product_notes(walk: GraphWalk) -> Iterator[str]:
     if found := walk.empty_products():
         others = f" So do {len(found) - 1} more." if len(found) > 1 else ""
         yield f"{found[0].text}, and does no work.{others} Check the sizes and values of the inputs."
 
 
-def _misfit(walk: GraphWalk) -> NnperfError:
-    """It names the axes that would mend it, if any would."""
+def _input_error(walk: GraphWalk) -> NnperfError:
+    """The error for inputs that do not fit the model. It suggests axis sizes that would fit, if it finds any."""
     model, symbols = walk.model, walk.feeds.symbols
     found = (sizes.that_work(model, walk.feeds.resized, symbols) if symbols else None) or {}
     fixes = []
@@ -115,12 +115,12 @@ def _misfit(walk: GraphWalk) -> NnperfError:
     if symbols and not fixes:
         for axis in sizes.behind_the_problem(model, walk.feeds.resized, symbols):
             fixes.append(f"That follows from the axis {axis!r}, which is {symbols[axis]}. Give it the size you use.")
-    fixes += _steering_inputs(walk)
+    fixes += _control_input_notes(walk)
     fix = " ".join(fixes) or "Check their shapes, and that the model runs in onnxruntime by itself."
     return NnperfError(f"{model.name} does not fit its inputs: {walk.problems[0].text}. {fix}")
 
 
-def _results(walk: GraphWalk, node: Node) -> list[Value]:
+def _uncounted_outputs(walk: GraphWalk, node: Node) -> list[Value]:
     tally = walk.tallies[node]
     if not tally.uncounted:
         return []
@@ -149,7 +149,7 @@ def _observe_without_unknown_ops(model: Model, observe: Observer) -> Observed:
 
 
 def _owners(walk: GraphWalk) -> dict[Node, Weight]:
-    """Each weight belongs to the first op that applies it to data, or else to the first op that reads it."""
+    """The weights of each node. A weight belongs to the first op that applies it to data, or else that reads it."""
     model, owned = walk.model, dict[Node, Weight]()
     for tensor, weight in walk.weights.items():
         owner, current = model.producers.get(tensor), tensor
@@ -177,7 +177,7 @@ def _attribute_text(content: bytes, hides_lists: bool) -> str:
         text = ",".join(item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in items)
     else:
         return ""
-    if len(text) > _LONGEST_ATTRIBUTE or (hides_lists and (attribute.strings or attribute.ints)):
+    if len(text) > _MAX_ATTRIBUTE_CHARS or (hides_lists and (attribute.strings or attribute.ints)):
         text = "#" + hashlib.sha256(text.encode()).hexdigest()[:8]
     return f"{attribute.name}={text}"
 

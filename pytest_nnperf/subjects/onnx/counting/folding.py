@@ -1,4 +1,4 @@
-"""Computing the small tensors that shapes are made from."""
+"""Constant folding of the small tensors that shapes are computed from."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..model.graph import STANDARD
 from .values import OpCall, Value
 
 MAX_ELEMENTS = 1 << 18
-"""Larger tensors are not computed, so that counting stays quick and takes little memory."""
+"""The size of the largest tensor that is computed, so that counting stays quick and takes little memory."""
 _REDUCE_AXES = 1  # The position of a reduction's `axes` input.
 
 
@@ -40,12 +40,12 @@ def _slice(op: OpCall) -> Any:
     return op.data(0)[tuple(index)]
 
 
-def _everything(op: OpCall) -> list[dtypes.Array]:
+def _input_data(op: OpCall) -> list[dtypes.Array]:
     return [op.data(index) for index in range(len(op.inputs))]
 
 
 def _applying(function: Callable[..., Any]) -> Callable[[OpCall], Any]:
-    return lambda op: function(*_everything(op))
+    return lambda op: function(*_input_data(op))
 
 
 def _reducing(function: Callable[..., Any]) -> Callable[[OpCall], Any]:
@@ -54,8 +54,8 @@ def _reducing(function: Callable[..., Any]) -> Callable[[OpCall], Any]:
     )
 
 
-# Results are cast and reshaped to the inferred type and shape, so ops that do only that hand on their input.
-_EXACT: dict[str, Callable[[OpCall], Any]] = {
+# Results are cast and reshaped to the inferred type and shape, so ops that do only that return their input.
+_NUMPY_OPS: dict[str, Callable[[OpCall], Any]] = {
     **dict.fromkeys(
         ("Identity", "Cast", "CastLike", "Reshape", "Squeeze", "Unsqueeze", "Flatten"), lambda op: op.data(0)
     ),
@@ -71,14 +71,14 @@ _EXACT: dict[str, Callable[[OpCall], Any]] = {
     "Shape": lambda op: op.shape()[op.attr("start", 0) : op.attr("end")],
     "Size": lambda op: op.size(),
     "Gather": lambda op: np.take(op.data(0), op.data(1), op.attr("axis", 0)),
-    "Concat": lambda op: np.concatenate(_everything(op), op.attr("axis", 1)),
+    "Concat": lambda op: np.concatenate(_input_data(op), op.attr("axis", 1)),
     "Slice": _slice,
     "Transpose": lambda op: np.transpose(op.data(0), op.attr("perm")),
     "Expand": lambda op: np.broadcast_to(op.data(0), op.output_shape()),
     "ConstantOfShape": lambda op: np.full(op.ints(0), _fill_value(op)),
     "Mod": lambda op: (np.fmod if op.attr("fmod") else np.mod)(op.data(0), op.data(1)),
-    "Min": lambda op: functools.reduce(np.minimum, _everything(op)),
-    "Max": lambda op: functools.reduce(np.maximum, _everything(op)),
+    "Min": lambda op: functools.reduce(np.minimum, _input_data(op)),
+    "Max": lambda op: functools.reduce(np.maximum, _input_data(op)),
     "ReduceProd": _reducing(np.prod),
     "ReduceMax": _reducing(np.max),
     "ReduceMin": _reducing(np.min),
@@ -87,7 +87,7 @@ _EXACT: dict[str, Callable[[OpCall], Any]] = {
 
 def is_quick(op_type: str) -> bool:
     """Whether it is computed without the reference implementation."""
-    return op_type in _EXACT
+    return op_type in _NUMPY_OPS
 
 
 def _fill_value(op: OpCall) -> Any:
@@ -96,7 +96,7 @@ def _fill_value(op: OpCall) -> Any:
 
 
 def _by_reference(op: OpCall) -> list[Any]:
-    """onnx's reference implementation: every op, but slow to import."""
+    """Computes the outputs with onnx's reference implementation, which has every op but is slow to import."""
     from onnx.reference import ReferenceEvaluator
 
     node = op.node
@@ -124,8 +124,8 @@ def fold(op: OpCall) -> Sequence[Value]:
         if node.op_type != "NonZero" and sum(map(op.output_size, range(len(op.outputs)))) > MAX_ELEMENTS:
             return op.outputs
         with np.errstate(all="ignore"):
-            if node.op_type in _EXACT:
-                results = [_EXACT[node.op_type](op)]
+            if node.op_type in _NUMPY_OPS:
+                results = [_NUMPY_OPS[node.op_type](op)]
             elif fed and any(value.dtype in dtypes.FLOATS for value in present):
                 return op.outputs  # Rounding may differ from the runtime's, so let a run decide.
             else:

@@ -1,4 +1,4 @@
-"""Indices that follow from shapes and stored integers alone, as positions do, and whether they are in range."""
+"""Range checks for indices that follow from shapes and stored integers alone, such as token positions."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from . import folding
 from .values import OpCall
 
 TYPES = frozenset({dtypes.INT32, dtypes.INT64, dtypes.BOOL})
-"""What indices are computed in. Floats are left alone: they may be weights, and may round otherwise in the runtime."""
+"""The types of index arithmetic. Floats are excluded: they may be weights, and the runtime may round differently."""
 BEYOND_TABLE = "its table takes"
-"""How a problem starts that only a smaller size can mend."""
+"""The start of the message for an index past the end of a table, which only a smaller axis size can fix."""
 
 
 def _looks_up(node: Node) -> bool:
@@ -20,7 +20,7 @@ def _looks_up(node: Node) -> bool:
 def sources(model: Model) -> set[int]:
     """Every tensor whose values lead to indices through ops that are quick to compute.
 
-    Those made in a loop are left out: their values would make its trips differ, and each would have to be followed.
+    Tensors made in a loop are left out: their values would make each iteration differ, so each would need a walk.
     """
     bodies = [graph for node in model.nodes if node.op_type == "Loop" for graph in node.graphs.values()]
     looping = {node for body in bodies for node in body.walk()}
@@ -40,7 +40,7 @@ def sources(model: Model) -> set[int]:
 
 
 def check(op: OpCall) -> None:
-    """Raises ValueError. Indices that are unknown, or that come from the values fed to the model, ask nothing."""
+    """Raises ValueError for an index out of range. Unknown indices, and those from input values, are skipped."""
     if not _looks_up(op.node):
         return
     table, indices = op.input(0), op.input(1)

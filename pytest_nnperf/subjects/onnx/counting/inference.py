@@ -15,7 +15,7 @@ from . import schemas, validity
 from .registry import find_shape_rule
 from .values import UNKNOWN, OpCall, UnknownError, Value
 
-# The first versions of a few ops have no inference function. Later ones have, and give the same shapes.
+# The first versions of a few ops have no inference function. Later versions do, and give the same shapes.
 _FALLBACK_OPSET = 18
 _MAX_OPSET = 1 << 20  # A file may declare any 64-bit version, but onnx's lookup takes a C int.
 INVALID_CALL = (
@@ -67,13 +67,13 @@ def _onnx_outputs(
 
 
 def from_type(declared: TypeProto | None, symbols: Mapping[str, int] | None = None) -> Value:
-    """The shape is known only if every axis is."""
+    """The value for a declared type. Its shape is known only if every axis is."""
     if declared is None:
         return UNKNOWN
     dims = declared_dims(declared)
     sizes = [(symbols or {}).get(dim) if isinstance(dim, str) else dim for dim in dims or ()]
-    whole = tuple(size for size in sizes if size is not None)
-    return Value(declared.tensor_type.elem_type, whole if dims is not None and len(whole) == len(dims) else None)
+    known = tuple(size for size in sizes if size is not None)
+    return Value(declared.tensor_type.elem_type, known if dims is not None and len(known) == len(dims) else None)
 
 
 def like(op: OpCall, op_type: str, *shapes: Sequence[int], **attributes: Any) -> tuple[int, ...]:

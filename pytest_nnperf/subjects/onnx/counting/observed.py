@@ -15,7 +15,7 @@ class Execution:
     visits: Counter[str] = field(default_factory=Counter)
     """How often each of the node's subgraphs ran."""
     arguments: dict[int, list[tuple[int, Shape]]] = field(default_factory=dict)
-    """Where no rule gives them: the type and shape of each input of those subgraphs, visit by visit."""
+    """The type and shape of each subgraph input in each run of the subgraph, where no rule gives them."""
 
 
 Observed = dict[int, list[Execution]]

@@ -1,4 +1,4 @@
-"""A torch module's `params` are its own. Its export copies tied weights, folds norms, and stores initial states."""
+"""Taking `params` from the torch module, since its export copies tied weights, folds norms and stores states."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..model.graph import Model, Parameter
 
 
 def _scopes(parameter: Parameter) -> Iterator[str]:
-    """Its modules, and then their parents, which may use a child's weights without calling it."""
+    """The parameter's modules, and then their parents, which may use a child's weights without calling it."""
     yield from parameter.modules
     scope = parameter.modules[0]
     while scope:
@@ -18,7 +18,7 @@ def _scopes(parameter: Parameter) -> Iterator[str]:
 
 
 def applied(counts: Result, model: Model) -> Result:
-    """Each parameter goes to an op of its module that reads weights. A folded norm's goes to the layer before it."""
+    """The counts with each parameter assigned to an op of its module, or a folded norm's to the layer before it."""
     readers: dict[str, list[int]] = {}
     for position, op in enumerate(counts.ops):
         if op.params:
@@ -28,11 +28,11 @@ def applied(counts: Result, model: Model) -> Result:
     for parameter in model.own_params or ():
         is_folded = parameter.is_of_a_batch_norm and parameter.modules[0] not in readers and last is not None
         found = [last] if is_folded else next((readers[each] for each in _scopes(parameter) if each in readers), every)
-        roomy = [
+        fitting = [
             at for at in found if at is not None and (is_folded or counts.ops[at].params - owned[at] >= parameter.size)
         ]
-        if roomy:
-            last = min(roomy, key=lambda at: counts.ops[at].params - owned[at])
+        if fitting:
+            last = min(fitting, key=lambda at: counts.ops[at].params - owned[at])
             owned[last] += parameter.size
     ops = tuple(op if op.params == own else replace(op, params=own) for op, own in zip(counts.ops, owned, strict=True))
     total = sum(owned) if model.is_part else sum(each.size for each in model.own_params or ())

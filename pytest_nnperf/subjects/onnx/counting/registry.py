@@ -27,7 +27,7 @@ Key = tuple[str, str]
 class Formula:
     cost: CostRule
     revision: int = 1
-    """Raised whenever the formula's results change, so that old baselines are recounted and not failed."""
+    """The formula's version. Raise it when results change, so that old baselines are recounted and not failed."""
     summary: str = ""
     owner: str | None = None
     """For a user's formula, its qualified name."""
@@ -87,7 +87,7 @@ def register_formula(
     shapes: Callable[[OpCall], Sequence[Sequence[int]]] | None = None,
     revision: int = 1,
 ) -> Any:
-    """Teaches the counter an op. Use it as a decorator, or pass the function.
+    """Registers a cost formula for an op. Use it as a decorator, or pass the function.
 
     The function takes an `OpCall` and returns a `Cost`, or a number of MACs. With no `domain` it serves that op type
     in every domain that has no formula of its own. `shapes` returns the shape of each output; without it, shapes come
@@ -145,7 +145,7 @@ def cost_of_foreign_op(
     inputs: Sequence[tuple[str, Shape]],
     outputs: Sequence[tuple[str, Shape]],
 ) -> Cost | None:
-    """A user's formula for an op that is in no graph, such as one of torch's. Its arguments are its attributes."""
+    """The cost by a user's formula of a non-ONNX op, such as torch's, or None. Its arguments act as attributes."""
     found = FORMULAS.get((domain, op_type)) or FORMULAS.get(("*", op_type))
     if found is None:
         return None

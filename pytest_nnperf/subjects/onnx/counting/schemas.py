@@ -1,4 +1,4 @@
-"""What the runtime checks of a standard op against its schema, when it loads a model."""
+"""The checks of a standard op against its schema that onnxruntime makes when it loads a model."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from ..model import dtypes
 from ..model.graph import STANDARD
 from .values import OpCall
 
-_RUNTIMES_OWN = frozenset({"LayerNormalization", "MeanVarianceNormalization", "ThresholdedRelu"})
-"""onnxruntime has schemas of its own for these, from before the standard had them."""
+_RUNTIME_DEFINED_OPS = frozenset({"LayerNormalization", "MeanVarianceNormalization", "ThresholdedRelu"})
+"""Ops for which onnxruntime has its own schemas, from before the standard had them."""
 
 
 @cache
@@ -24,9 +24,9 @@ def _schema(op_type: str, opset: int) -> Any:
 
 
 def check(op: OpCall) -> None:
-    """Raises ValueError. An op or an opset that the installed onnx does not know asks nothing."""
+    """Raises ValueError if the call breaks its schema. Ops and opsets that the installed onnx lacks are skipped."""
     node = op.node
-    if node.domain != STANDARD or node.op_type in _RUNTIMES_OWN or not onnx.defs.has(node.op_type):
+    if node.domain != STANDARD or node.op_type in _RUNTIME_DEFINED_OPS or not onnx.defs.has(node.op_type):
         return
     if not 0 < node.opset <= onnx.defs.onnx_opset_version():
         return

@@ -1,4 +1,4 @@
-"""Finding sizes of the open axes at which a model works. Nothing here runs it."""
+"""Searching for sizes of the dynamic axes at which a model works, by shape inference alone."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from ..model.inputs import Feeds
 from .indices import BEYOND_TABLE
 from .walk import GraphWalk
 
-_USUAL = (16000, 512, 224, 3000, 80, 128, 256, 1024, 48000, 8000, 160000, 1, 2, 3, 8, 32, 64)
-"""A second of audio, a window of it, an image, Whisper's frames and bands, and so on."""
+_COMMON_SIZES = (16000, 512, 224, 3000, 80, 128, 256, 1024, 48000, 8000, 160000, 1, 2, 3, 8, 32, 64)
+"""Common axis sizes: a second of audio, an audio window, an image's side, Whisper's frames and mel bands, and so on."""
 _MAX_NODES_WALKED = 300_000
 Resolver = Callable[[Mapping[str, int]], Feeds]
 
@@ -25,51 +25,51 @@ class _Progress(NamedTuple):
     problem: str = ""
 
 
-def _progress(model: Model, resolver: Resolver, sizes: Mapping[str, int], *, must_fill: bool = False) -> _Progress:
-    """With `must_fill`, a product of an empty tensor is a problem too."""
+def _progress(model: Model, resolver: Resolver, sizes: Mapping[str, int], *, reject_empty: bool = False) -> _Progress:
+    """How far shape inference gets at these sizes. With `reject_empty`, a product of an empty tensor is a problem."""
     try:
         walk = GraphWalk(model, resolver(sizes), "input", None)
     except NnperfError as error:
         return _Progress(-1, str(error))
-    first = next(iter(walk.problems or (walk.empty_products() if must_fill else ())), None)
+    first = next(iter(walk.problems or (walk.empty_products() if reject_empty else ())), None)
     return _Progress(model.numbers[first.node], first.text) if first else _Progress(len(model.nodes))
 
 
-def _changes(sizes: Mapping[str, int], problem: str) -> Iterator[dict[str, int]]:
-    """Of one axis, the last first, and then of two that are equal, as an image's are. The batch is tried last."""
+def _candidate_changes(sizes: Mapping[str, int], problem: str) -> Iterator[dict[str, int]]:
+    """Changes to try: of one axis (the last first, the batch last), or of two equal ones such as height and width."""
     named = [int(each) for each in re.findall(r"(?:takes|length of) ([0-9]+)", problem)]
     is_too_short = any(words in problem for words in ("length", "too short", "empty tensor"))
-    wanted = [*_USUAL, *named] if is_too_short else [*named, *_USUAL]
+    wanted = [*_COMMON_SIZES, *named] if is_too_short else [*named, *_COMMON_SIZES]
     mentioned = [int(each) * factor for each in re.findall("[0-9]{2,6}", problem) for factor in (1, 2)]
     axes = sorted(sizes, key=lambda axis: sizes[axis] != 1)[::-1]
     must_shrink = BEYOND_TABLE in problem  # At a size too large to compute its indices, a model would seem to work.
     if must_shrink:
-        wanted = [*named, *sorted(_USUAL, reverse=True)]
+        wanted = [*named, *sorted(_COMMON_SIZES, reverse=True)]
     for size in dict.fromkeys([*wanted, *mentioned]):
         for first, axis in enumerate(axes):
             if must_shrink and size > sizes[axis]:
                 continue
-            twins = [other for other in axes[first + 1 :] if sizes[other] == sizes[axis] != 1][:1]
+            equal = [other for other in axes[first + 1 :] if sizes[other] == sizes[axis] != 1][:1]
             if size != sizes[axis] and (size < 3000 or sizes[axis] != 1 or len(axes) == 1 or is_too_short):
                 yield {axis: size}
-                yield from [dict.fromkeys((axis, *twins), size)] if twins and size <= 1024 else []
+                yield from [dict.fromkeys((axis, *equal), size)] if equal and size <= 1024 else []
 
 
 def that_work(model: Model, resolver: Resolver, start: Mapping[str, int]) -> dict[str, int] | None:
-    """`start`, with as few changes as were found. Sizes at which no product is left empty are preferred."""
+    """Working sizes with few changes from `start`, or None. Sizes that leave no product empty are preferred."""
     accepted = _search(model, partial(_progress, model, resolver), start)
-    return accepted and (_search(model, partial(_progress, model, resolver, must_fill=True), accepted) or accepted)
+    return accepted and (_search(model, partial(_progress, model, resolver, reject_empty=True), accepted) or accepted)
 
 
 def _search(
     model: Model, progress: Callable[[Mapping[str, int]], _Progress], start: Mapping[str, int]
 ) -> dict[str, int] | None:
-    """Each change must take the model further than the last."""
+    """A greedy search for working sizes, in which each change must get inference past more nodes. None on failure."""
     sizes, walks = dict(start), _MAX_NODES_WALKED // max(len(model.nodes), 1)
     reached = progress(sizes)
     while reached.nodes in range(len(model.nodes)):
         best = reached, sizes
-        for change in _changes(sizes, reached.problem):
+        for change in _candidate_changes(sizes, reached.problem):
             walks -= 1
             tried = progress(sizes | change)
             best = max(best, (tried, sizes | change), key=lambda each: each[0].nodes)
@@ -82,7 +82,7 @@ def _search(
 
 
 def largest(model: Model, resolver: Resolver, working: Mapping[str, int], axis: str, too_large: int) -> int:
-    """The size at which an axis stops working, as it does at the end of a table of positions."""
+    """The largest working size of an axis, by bisection. A table of positions sets such a limit, for example."""
     low, high = working[axis], too_large
     while high - low > 1:
         middle = (low + high) // 2
@@ -92,7 +92,7 @@ def largest(model: Model, resolver: Resolver, working: Mapping[str, int], axis: 
 
 
 def behind_the_problem(model: Model, resolver: Resolver, sizes: Mapping[str, int]) -> list[str]:
-    """The axes whose size has a say in the first problem. The batch has one in most, so axes of 1 are left out."""
+    """The axes whose size affects the first problem. Axes of size 1 are left out, as the batch affects most."""
     reached = _progress(model, resolver, sizes)
     doubled = {axis: {**sizes, axis: 2 * size} for axis, size in sizes.items() if size != 1}
     return [axis for axis, tried in doubled.items() if _progress(model, resolver, tried) != reached]

@@ -9,7 +9,7 @@ from ..model.graph import ML, Node
 
 
 def _depth(roots: Sequence[Hashable], children: Mapping[Hashable, Sequence[Hashable]]) -> int:
-    """The most decisions on the way to a leaf."""
+    """The largest number of decisions on a path from a root to a leaf."""
     level, seen, depth = set(roots), set[Hashable](), 0
     while level := {each for each in level - seen if each in children}:
         seen |= level
@@ -22,7 +22,7 @@ def trees_of(node: Node) -> Trees | None:
         return None
     trues, falses = (node.attr(f"nodes_{side}nodeids", ()) for side in ("true", "false"))
     children: dict[Hashable, Sequence[Hashable]] = {}
-    if roots := node.attr("tree_roots"):  # This form lists the leaves apart.
+    if roots := node.attr("tree_roots"):  # This form lists the leaves separately.
         ends = zip(trues, node.attr("nodes_trueleafs", ()), falses, node.attr("nodes_falseleafs", ()), strict=False)
         for at, (true, true_is_leaf, false, false_is_leaf) in enumerate(ends):
             children[at] = [true] * (not true_is_leaf) + [false] * (not false_is_leaf)

@@ -1,6 +1,6 @@
-"""What the runtime checks of an op's inputs, and onnx's shape inference does not.
+"""The checks of an op's inputs that onnxruntime makes and onnx's shape inference does not.
 
-A breach is not final: the model is then run, and the runtime has the last word.
+A failed check is not final: the model is then run, and it is an error only if that fails too.
 """
 
 from __future__ import annotations
@@ -28,18 +28,18 @@ def _rule(op_types: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _require(holds: object, problem: str) -> None:
-    if not holds:
+def _require(condition: object, problem: str) -> None:
+    if not condition:
         raise ValueError(problem)
 
 
 def _takes(wanted: int, given: int, what: str) -> None:
-    """`sizes` reads the wanted size from these words."""
+    """Requires `wanted == given`. The `sizes` module parses the wanted size from the message."""
     _require(wanted == given, f"it takes {wanted} {what}, not {given}")
 
 
 def check(op: OpCall, outputs: Sequence[Value]) -> None:
-    """Raises ValueError. A rule that needs a shape that is unknown asks nothing."""
+    """Raises ValueError if the runtime would reject the call. A rule that needs an unknown shape is skipped."""
     rules = _RULES.get(op.op_type, ()) if op.node.domain in (STANDARD, MICROSOFT) else ()
     op.outputs = outputs
     for rule in rules:
@@ -48,7 +48,7 @@ def check(op: OpCall, outputs: Sequence[Value]) -> None:
 
 
 @_rule("FusedConv NhwcConv NhwcFusedConv")
-def _one_type(op: OpCall) -> None:
+def _same_dtype(op: OpCall) -> None:
     kinds = [op.dtype(0), op.dtype(1)]
     _require(
         len(set(filter(None, kinds))) < 2,
@@ -86,7 +86,7 @@ def _transposed_convolution(op: OpCall) -> None:
 
 
 @_rule("ConvTranspose MaxPool AveragePool LpPool QLinearAveragePool NhwcMaxPool STFT")
-def _leaves_something(op: OpCall) -> None:
+def _output_not_empty(op: OpCall) -> None:
     _require(op.output_size() or not op.size(), "its input is too short to leave any output")
 
 
@@ -94,7 +94,7 @@ def _leaves_something(op: OpCall) -> None:
 def _gemm(op: OpCall) -> None:
     inner = op.shape()[0 if op.attr("transA") else 1], op.shape(1)[1 if op.attr("transB") else 0]
     _takes(inner[1], inner[0], "features")
-    _require(not op.has(2) or _stretches(op.shape(2), op.output_shape()), "its bias does not fit its output")
+    _require(not op.has(2) or _broadcasts(op.shape(2), op.output_shape()), "its bias does not fit its output")
 
 
 @_rule("MatMulNBits MatMulBnb4")
@@ -119,7 +119,7 @@ def _einsum(op: OpCall) -> None:
         _require(len(found - {1}) < 2, f"its axis {letter} has the sizes {sorted(found)}")
 
 
-def _stretches(shape: Sequence[int], target: Sequence[int]) -> bool:
+def _broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
     pairs = zip(shape[::-1], target[::-1], strict=False)
     return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
 
@@ -134,8 +134,8 @@ def _channel_norm(op: OpCall) -> None:
 @_rule("LayerNormalization SimplifiedLayerNormalization RMSNormalization")
 def _layer_norm(op: OpCall) -> None:
     for slot in filter(op.has, (1, 2)):
-        is_flat = op.size(slot) == prod(op.shape()[op.attr("axis", -1) :])
-        _require(is_flat or _stretches(op.shape(slot), op.shape()), f"its {op.size(slot)} weights do not fit its input")
+        flat = op.size(slot) == prod(op.shape()[op.attr("axis", -1) :])
+        _require(flat or _broadcasts(op.shape(slot), op.shape()), f"its {op.size(slot)} weights do not fit its input")
 
 
 @_rule("LSTM GRU RNN")
@@ -231,14 +231,14 @@ def _skip_norm(op: OpCall) -> None:
 
 @_rule("PRelu")
 def _slope(op: OpCall) -> None:
-    """The runtime stretches the input to the slope too, which the specification does not."""
+    """Checks the slope. Unlike the specification, the runtime also broadcasts the input to the slope's shape."""
     for size, slopes in zip(op.shape()[::-1], op.shape(1)[::-1], strict=False):
         _require(size == slopes or 1 in (size, slopes), f"its slope takes {slopes} channels, not {size}")
 
 
 @_rule("QuantizeLinear DequantizeLinear")
 def _scale_per_axis(op: OpCall) -> None:
-    """Any axis will do: where the runtime fuses the op with its neighbour, it may not read `axis`."""
+    """Checks that the scales match some axis. The runtime may ignore `axis` when it fuses the op with a neighbour."""
     if len(op.shape(1)) == 1 and not op.attr("block_size"):
         _require(op.size(1) in (1, *op.shape()), f"it takes {op.size(1)} channels, one for each scale")
 

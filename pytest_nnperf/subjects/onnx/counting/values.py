@@ -23,13 +23,13 @@ class Value(NamedTuple):
     items: tuple[Value, ...] | None = None
     """The members of a sequence."""
     shuffled: bool = False
-    """A sequence whose total size is known, but not which member is where."""
+    """Whether this is a sequence whose total size is known, but not which member is where."""
     constant: bool = False
-    """A weight, or computed from weights alone."""
+    """Whether it is a weight, or is computed from weights alone."""
     varies: bool = False
-    """Its shape, or its `data` if there is any, depends on the values fed to the model."""
+    """Whether its shape, or its `data` if there is any, depends on the values fed to the model."""
     fed: bool = False
-    """Its `data` comes from the values fed to the model."""
+    """Whether its `data` comes from the values fed to the model."""
 
     @property
     def nbytes(self) -> int | None:
@@ -55,7 +55,7 @@ class OpCall:
         self.conv_transpose = "input"
 
     def attr(self, name: str, default: Any = None) -> Any:
-        """The value of an attribute."""
+        """The value of an attribute, or `default` if the node lacks it."""
         return self.node.attr(name, default)
 
     def has(self, index: int) -> bool:
@@ -96,12 +96,12 @@ class OpCall:
         return prod(self.output_shape(index))
 
     def bytes_for(self, elements: int) -> int:
-        """The bytes of so many elements of the first input's type."""
+        """The size in bytes of `elements` values of the first input's type."""
         return dtypes.byte_size(self.dtype(), [elements])
 
     @property
     def input_shapes(self) -> list[Shape | None]:
-        """By position, with None for an optional input that was left out."""
+        """The shape of each input, with None for an optional input that was left out."""
         return [None if value is None else _known(value) for value in self.inputs]
 
     @property

@@ -27,7 +27,7 @@ NO_TRIPS = "how often it runs is unknown"
 _FREE = Cost()
 _PRODUCTS = re.compile("MatMul|Gemm|Conv|Einsum|Attention|LSTM|GRU|RNN")
 _MAX_SHAPING_WEIGHT = 64
-"""A weight with more elements is not read even if a shape follows from it: that is the model's work, not a setting."""
+"""The largest weight that is read to compute a shape. A larger one is part of the computation, not a setting."""
 _CARRIES_DATA = frozenset({"Identity", "Optional", "OptionalGetElement"})
 
 
@@ -77,8 +77,8 @@ class GraphWalk:
         self.values: dict[int, Value] = {}
         self.problems: list[Problem] = []
         self.used_declared = False
-        self._plans: dict[Graph, list[list[int]]] = {}
-        self._known: dict[object, tuple[Sequence[Value], Cost | None]] = {}
+        self._release_plans: dict[Graph, list[list[int]]] = {}
+        self._cache: dict[object, tuple[Sequence[Value], Cost | None]] = {}
         for tensor, stored in model.stored.items():
             self.values[tensor] = Value(stored.dtype, stored.shape, self._stored_data(tensor), constant=True)
         inputs = [self._input(tensor) for tensor in model.graph.inputs]
@@ -86,7 +86,7 @@ class GraphWalk:
         self._describe_unvisited()
 
     def empty_products(self) -> list[Problem]:
-        """The runtime accepts these, but they are seldom meant, except as experts that no token was routed to."""
+        """Products of an empty tensor. They are valid, but seldom intended except in experts that get no token."""
         found, has_work = [], any(tally.macs for tally in self.tallies.values())
         for node, tally in self.tallies.items():
             is_idle = tally.calls and not (tally.macs or tally.uncounted or (tally.varies and has_work))
@@ -118,7 +118,7 @@ class GraphWalk:
         return Value(dtype, shape)
 
     def _describe_unvisited(self) -> None:
-        """Subgraphs that never ran cost nothing, but their shapes are worked out so that an edit to them shows."""
+        """Infers the shapes in subgraphs that never ran. They cost nothing, but an edit to them must show."""
         for node in self.model.nodes:
             for graph in node.graphs.values():
                 if graph.nodes and self.tallies[graph.nodes[0]].inputs is None:
@@ -133,11 +133,11 @@ class GraphWalk:
     ) -> tuple[list[Value], int]:
         values = self.values
         values.update(zip(graph.inputs, inputs, strict=True))
-        if graph not in self._plans:
-            self._plans[graph] = memory.release_plan(graph)
+        if graph not in self._release_plans:
+            self._release_plans[graph] = memory.release_plan(graph)
         held: dict[int, int] = {}
         live = peak = 0
-        for node, released in zip(graph.nodes, self._plans[graph], strict=True):
+        for node, released in zip(graph.nodes, self._release_plans[graph], strict=True):
             tally = self.tallies[node]
             arguments = [values[tensor] if tensor else None for tensor in node.inputs]
             outputs, cost, node_varies = self._node(node, arguments, tally, times, varies, outer_bytes + live)
@@ -204,7 +204,7 @@ class GraphWalk:
                 reason = "an input or an axis is missing" if isinstance(error, IndexError) else brief(error, width=200)
                 self.problems.append(Problem(node, f"{node.op_type} {node.name!r} does not accept {shapes}: {reason}"))
         if (seen or self.trust_declared) and self._complete(op, seen):
-            # An op with no rule is taken to be shaped by its inputs, unlike one whose rule needs values.
+            # An op with a formula needed a run because values decide its shape. Others are assumed not to vary.
             shape_varies |= node.domain == STANDARD and find_formula(node) is not None
             cost = cost if node.graphs else self._cost(op)
         is_needed = not self.shaping.isdisjoint(node.outputs) or (
@@ -229,7 +229,7 @@ class GraphWalk:
         return executions[tally.executions - 1] if tally.executions <= len(executions) else None
 
     def _plain(self, op: OpCall, shaping_slots: Sequence[int]) -> Cost | None:
-        """Sets the outputs and returns the cost. Most calls repeat an earlier one, so both are remembered."""
+        """Sets the outputs and returns the cost. Most calls repeat an earlier one, so both are cached."""
         node = op.node
         key: list[object] = [node.domain, node.op_type, node.opset, *map(bool, node.outputs)]
         key += [attribute.SerializeToString() for attribute in node.attributes.values()]
@@ -245,12 +245,12 @@ class GraphWalk:
                 key.append(None)
             visible.append(value)
         signature = tuple(key)
-        if not reusable or signature not in self._known:
+        if not reusable or signature not in self._cache:
             op.outputs = infer(OpCall(node, visible))
             if not reusable:
                 return self._cost(op)
-            self._known[signature] = op.outputs, self._cost(op)
-        op.outputs, cost = self._known[signature]
+            self._cache[signature] = op.outputs, self._cost(op)
+        op.outputs, cost = self._cache[signature]
         return cost
 
     @staticmethod
@@ -305,7 +305,7 @@ class GraphWalk:
         return changed
 
     def _declared(self, op: OpCall, tensor: int) -> Value:
-        """A fixed shape in a model with dynamic inputs is likely left over from before they were made dynamic."""
+        """The declared value. A fixed shape in a model with dynamic inputs is likely stale, so it is ignored."""
         declared = self.model.declared.get(tensor)
         value = from_type(declared, self.feeds.symbols)
         fixed = all(isinstance(dim, int) for dim in declared_dims(declared) or ())

@@ -16,15 +16,15 @@ from ..model.emit import NODE_TAG, TENSOR_TAG
 from ..model.graph import Model, Node
 from .trace import KernelEvent
 
-GLUE, UNATTRIBUTED = -1, -2
+GLUE, UNATTRIBUTED = -1, -2  # Owners of a kernel that the runtime inserted, and of one that matches no node.
 _ALWAYS_GLUE = ("Reorder", "Memcpy")
-_MOVES = frozenset({"Transpose", "Reshape", "Cast", "Squeeze", "Unsqueeze", "Identity"})
-_CONTRACTS = re.compile("Conv|MatMul|Gemm|Attention|LSTM")
-_REACH = 64
+_MOVING_OPS = frozenset({"Transpose", "Reshape", "Cast", "Squeeze", "Unsqueeze", "Identity"})
+_PRODUCT_OPS = re.compile("Conv|MatMul|Gemm|Attention|LSTM")
+_MAX_SEARCHED_NODES = 64
 
 
 class Attribution:
-    """`optimized` is the graph that ran. Providers that compile the model cannot save one."""
+    """Maps kernels to nodes. `optimized` is the graph that ran, or None if a compiling provider cannot save it."""
 
     def __init__(self, model: Model, ops: Sequence[Op], optimized: Model | None) -> None:
         self._model, self._ops, self._optimized = model, ops, optimized
@@ -36,7 +36,7 @@ class Attribution:
         self._nameless: dict[tuple[str, str], list[int]] = {}
         if optimized is None:
             return
-        self._surviving = {anchor for tensor in optimized.producers if (anchor := self._anchor(tensor, exact=True))}
+        self._surviving = {anchor for tensor in optimized.producers if (anchor := self._original(tensor, exact=True))}
         parents = {inner: node.name for node in optimized.nodes for g in node.graphs.values() for inner in g.nodes}
         for kernel in optimized.nodes:
             owner = self._find_owner(kernel.name, kernel.op_type, kernel)
@@ -46,7 +46,7 @@ class Attribution:
                 self._nameless.setdefault((parents.get(kernel, ""), kernel.op_type), []).append(owner)
 
     def owner(self, event: KernelEvent) -> int:
-        """A node's number, GLUE or UNATTRIBUTED. Ask in the order of execution."""
+        """The number of the kernel's node, or GLUE or UNATTRIBUTED. Call it in the order of execution."""
         parent = event.parent.name if event.parent else ""
         if (parent, event.name) not in self._owners:
             # The pieces of an inlined op have no names. The profile lists them in the saved graph's order.
@@ -55,7 +55,7 @@ class Attribution:
             self._owners[parent, event.name] = found
         return self._owners[parent, event.name]
 
-    def _anchor(self, tensor: int, *, exact: bool = False) -> int | None:
+    def _original(self, tensor: int, *, exact: bool = False) -> int | None:
         """The original tensor that one of the optimised graph stands for."""
         assert self._optimized
         name = self._optimized.names[tensor]
@@ -67,27 +67,22 @@ class Attribution:
         assert self._optimized
         pending = [kernel]
         for current in pending:
-            anchors = filter(None, map(self._anchor, filter(None, current.outputs)))
+            anchors = filter(None, map(self._original, filter(None, current.outputs)))
             found = [self._model.producers[anchor] for anchor in anchors if anchor in self._model.producers]
-            if found or not follow or len(pending) > _REACH:
+            if found or not follow or len(pending) > _MAX_SEARCHED_NODES:
                 return found
             pending += [node for tensor in current.outputs for node, _ in self._optimized.consumers.get(tensor, ())]
         return []
 
     def _region(self, seeds: Iterable[Node]) -> list[Node]:
-        """The seeds and what was fused into them: back to the tensors that still exist, nearest first."""
+        """The seeds and the nodes fused into them, nearest first, back to the tensors that survived optimisation."""
         region = [seed for seed in dict.fromkeys(seeds) if seed not in self._claimed]
         for node in region:
             for tensor in node.inputs:
                 producer = self._model.producers.get(tensor)
-                fused = producer and tensor in self._from_data and tensor not in self._surviving
-                if (
-                    producer
-                    and fused
-                    and producer not in self._claimed
-                    and producer not in region
-                    and len(region) < _REACH
-                ):
+                is_fused = tensor in self._from_data and tensor not in self._surviving
+                has_room = len(region) < _MAX_SEARCHED_NODES
+                if producer and is_fused and has_room and producer not in self._claimed and producer not in region:
                     region.append(producer)
         return region
 
@@ -98,16 +93,16 @@ class Attribution:
         seeds = [model.nodes[int(number)] for number in NODE_TAG.findall(name)]
         owner = next((seed for seed in seeds if seed.op_type == op_type), None)
         if owner is None:
-            if op_type not in _MOVES:
+            if op_type not in _MOVING_OPS:
                 tensors = [
                     *map(int, TENSOR_TAG.findall(name)),
                     self._public.get(re.sub(r"(_bn|_mul)?_nchwc.*", "", name), 0),
                 ]
                 seeds += [model.producers[tensor] for tensor in tensors if tensor in model.producers]
             if kernel:
-                seeds += self._results(kernel, follow=not seeds and op_type not in _MOVES)
-            owner = self._best(self._region(seeds), op_type)
-            if owner is None and op_type in _MOVES:
+                seeds += self._results(kernel, follow=not seeds and op_type not in _MOVING_OPS)
+            owner = self._best_match(self._region(seeds), op_type)
+            if owner is None and op_type in _MOVING_OPS:
                 return GLUE
             owner = owner or next(iter(seeds), None)
         if owner is None:
@@ -115,14 +110,14 @@ class Attribution:
         self._claimed.add(owner)
         return model.numbers[owner]
 
-    def _best(self, region: Sequence[Node], op_type: str) -> Node | None:
+    def _best_match(self, region: Sequence[Node], op_type: str) -> Node | None:
         def op(node: Node) -> Op:
             return self._ops[self._model.numbers[node]]
 
         alike = [node for node in region if node.op_type in (op_type, op_type.removeprefix("QLinear"))]
-        if alike or op_type in _MOVES or not region:
+        if alike or op_type in _MOVING_OPS or not region:
             return next(iter(alike), None)
-        if _CONTRACTS.search(op_type) and any(op(node).macs for node in region):
+        if _PRODUCT_OPS.search(op_type) and any(op(node).macs for node in region):
             return max(region, key=lambda node: op(node).macs or 0)
         return max(
             region, key=lambda node: (not op(node).macs, "uantize" not in node.op_type, op(node).elementwise_flops or 0)

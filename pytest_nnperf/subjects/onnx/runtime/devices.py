@@ -1,4 +1,4 @@
-"""Choosing a device, and proving that it really starts."""
+"""Choosing a device, and checking that a model really runs on it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from .session import Session, SessionSpec, plugin_devices
 
 _ALIASES = {"dml": "directml", "trt": "tensorrt"}
 _PROBE_SHAPE = (1, 4, 4, 4)
-_LOG_MARKS = re.compile(
+_LOG_PREFIXES = re.compile(
     r"\x1b\[[0-9;]*m|[-0-9]{10} [.:0-9]+ \[[^]]*\] |\S+\.cc:[0-9]+ [^[]*\[ONNXRuntimeError\] : [0-9]+ : \w+ : "
 )
 _SOFTWARE_VENDORS = (0, 0x1414, 0x1AE0, 0x10005)  # None, Microsoft's WARP, SwiftShader, Mesa's lavapipe.
@@ -59,7 +59,7 @@ class OnnxDevice:
         return self.provider.saves_graph and not self.compiles
 
     def spec(self, model: Path, engines: Path, settings: Settings, **extra: Any) -> SessionSpec:
-        """Each model has its own folder of `engines`: providers key them by names, which two models may share."""
+        """The session's spec. `engines` must be one model's own, as providers key engines by non-unique names."""
         provider = self.provider
         options = {key: str(engines) if value == ENGINE_CACHE else value for key, value in provider.options.items()}
         if options:
@@ -80,17 +80,17 @@ class OnnxDevice:
             "optimization": settings.optimization,
             "memory_pattern": provider.memory_pattern,
             "libraries": list(settings.custom_op_libraries),
-            "preloads_cuda": self._is_nvidias,
+            "preloads_cuda": self._is_nvidia,
         }
         return SessionSpec(str(model), **fields | extra)
 
     @property
-    def _is_nvidias(self) -> bool:
+    def _is_nvidia(self) -> bool:
         return any(word in self.provider.full_name.lower() for word in ("cuda", "tensorrt"))
 
     def hardware(self) -> str | None:
-        """Its name, or its vendor's and its own ids, if there is a real accelerator behind the provider."""
-        if self._is_nvidias and (name := nvidia.gpu_name(self.index)):  # onnxruntime does not list these.
+        """The accelerator's name, or its "vendor:device" ids. None if no real one is behind the provider."""
+        if self._is_nvidia and (name := nvidia.gpu_name(self.index)):  # onnxruntime does not list these.
             return name
         if not hasattr(providers.import_onnxruntime(), "get_ep_devices"):
             return None
@@ -103,7 +103,7 @@ class OnnxDevice:
 
 
 def _known_providers() -> list[Provider]:
-    """Ours, then any other that this onnxruntime or a plugin offers."""
+    """The providers in `PROVIDERS`, then any other that this onnxruntime or a plugin offers."""
     ort = providers.import_onnxruntime()
     registered = [each.ep_name for each in ort.get_ep_devices()] if hasattr(ort, "get_ep_devices") else []
     names = dict.fromkeys((*ort.get_available_providers(), *providers.plugin_libraries(), *registered))
@@ -138,7 +138,7 @@ def problem(device: OnnxDevice) -> str | None:
             with _standard_error_to(log), contextlib.closing(Session(spec, inputs)) as session:
                 session.run(1)
         except Exception as error:
-            logged = _LOG_MARKS.sub("", log.read_text(errors="replace").replace("\0", "")) if log.exists() else ""
+            logged = _LOG_PREFIXES.sub("", log.read_text(errors="replace").replace("\0", "")) if log.exists() else ""
             cause = (
                 f"{brief(error, width=240).rstrip('.')}. {brief(logged, lines=2, width=500) if logged.strip() else ''}"
             )
@@ -149,7 +149,7 @@ def problem(device: OnnxDevice) -> str | None:
 
 
 def _probe() -> bytes:
-    """A product and a convolution, which need a library each."""
+    """A small test model with a MatMul and a Conv, each of which needs a different library."""
     nodes = [helper.make_node("MatMul", ["x", "x"], ["t"]), helper.make_node("Conv", ["t", "w"], ["y"], pads=[1] * 4)]
     ends = [helper.make_tensor_value_info(name, dtypes.FLOAT, _PROBE_SHAPE) for name in "xy"]
     graph = helper.make_graph(
@@ -160,7 +160,7 @@ def _probe() -> bytes:
 
 @contextlib.contextmanager
 def _standard_error_to(path: Path) -> Iterator[None]:
-    """The runtime says only there why a provider's library did not load."""
+    """Redirects standard error to a file. Only there does the runtime report why a provider's library failed."""
     before = os.dup(2)
     try:
         with path.open("wb") as file:
@@ -182,8 +182,8 @@ def _skipped_by_auto(device: OnnxDevice) -> str | None:
     return None
 
 
-def _why_the_cpu() -> str:
-    """Empty unless this onnxruntime was built for a GPU."""
+def _cpu_fallback_note() -> str:
+    """A note on why "auto" chose the CPU. It is empty unless this onnxruntime was built for a GPU."""
     available = providers.import_onnxruntime().get_available_providers()
     for provider in (each for each in PROVIDERS if each.full_name in available):
         if provider.name == "migraphx":
@@ -195,14 +195,14 @@ def _why_the_cpu() -> str:
 
 @cache
 def choose(name: str) -> OnnxDevice:
-    """The device for a `device` setting. It never stands in one device for another."""
+    """The device for a `device` setting. If a named device cannot be used, it raises and never falls back."""
     wanted, _, index = name.strip().partition(":")
     if wanted.lower() == "auto" and not index:
         if clash := providers.overwritten_build():
             raise NnperfError(f"{clash}\nOr set device='cpu' to time on the CPU.")
         automatic = (_device(provider) for provider in PROVIDERS if provider.automatic)
         found = next((each for each in automatic if not _skipped_by_auto(each) and not problem(each)), None)
-        return found or OnnxDevice(CPU, caveat=_why_the_cpu())
+        return found or OnnxDevice(CPU, caveat=_cpu_fallback_note())
     known = {key.lower(): provider for provider in _known_providers() for key in (provider.name, provider.full_name)}
     provider = known.get(_ALIASES.get(wanted.lower(), wanted.lower()))
     if provider is None or (index and not index.isdecimal()):

@@ -30,18 +30,18 @@ _FIRST_RUNTIME_THAT_LINKS = (1, 22)
 class Purpose(Enum):
     TIMING = auto()
     PROFILING = auto()
-    """It needs the tags that lead from kernels back to nodes."""
+    """A profiled run, which needs the tags that map kernels back to nodes."""
     OBSERVING = auto()
-    """It needs the extra nodes that show what only values decide."""
+    """A run that records value-dependent shapes and branches, for which it needs extra nodes."""
     READING = auto()
-    """Only its outputs matter."""
+    """A run of which only the outputs are used."""
 
 
 class Form(Enum):
     ORIGINAL = auto()
     """The user's own file."""
     LINKED = auto()
-    """The graph with tags, which refers to the weights where they lie."""
+    """The graph with tags, which refers to the weights in their existing files."""
     COPY = auto()
     """The graph with tags, and a copy of the weights."""
 
@@ -52,7 +52,7 @@ class ModelFile(NamedTuple):
 
 
 def _storable(array: dtypes.Array, dtype: int) -> dtypes.Array:
-    """A form that plain numpy loads without pickle."""
+    """The array in a form that plain numpy loads without pickle."""
     if dtype == dtypes.STRING:
         return array.astype(str)
     return array if dtype in dtypes.NATIVE else array.view(f"u{array.itemsize}")
@@ -66,7 +66,7 @@ class Files:
         self._written: dict[tuple[Form, bool], ModelFile] = {}
         self._inputs: weakref.WeakKeyDictionary[Feeds, Path] = weakref.WeakKeyDictionary()
         self._copied: dict[int, FileRegion] = {}
-        self._whole: Files | None = None
+        self._parent: Files | None = None
         self._lock = threading.RLock()  # Both sides of a round open at once, and may be one model.
         self._numbers = itertools.count()
         self._cleanup = contextlib.ExitStack()
@@ -105,8 +105,8 @@ class Files:
             ) from None
 
     @cached_property
-    def _places(self) -> dict[int, FileRegion]:
-        """Where the large weights lie in the user's files. Raises MissingWeightsError."""
+    def _regions(self) -> dict[int, FileRegion]:
+        """The regions of the large weights in the user's files. Raises MissingWeightsError."""
         return write.places_of(self.model)
 
     def forms(self, purpose: Purpose) -> list[Form]:
@@ -114,10 +114,10 @@ class Files:
         version = tuple(int(part) for part in import_onnxruntime().__version__.split(".")[:2])
         can_link = version >= _FIRST_RUNTIME_THAT_LINKS
         if purpose is not Purpose.TIMING:
-            is_worth_linking = self._places or purpose is not Purpose.OBSERVING  # Else a copy is needed either way.
+            is_worth_linking = self._regions or purpose is not Purpose.OBSERVING  # Else a copy is needed either way.
             return [Form.LINKED, Form.COPY] if can_link and is_worth_linking else [Form.COPY]
         # Linked weights are mapped from their file, which is how production opens them only if they are external.
-        is_like_production = self._places and self.external_data
+        is_like_production = self._regions and self.external_data
         if self.model.file:
             return [Form.ORIGINAL, Form.COPY]
         return [Form.LINKED, Form.COPY] if can_link and is_like_production else [Form.COPY]
@@ -142,23 +142,23 @@ class Files:
         self._copied = write.write_copy(self.model, path, external_data=self.external_data, observing=observing)
         return ModelFile(path)
 
-    def _linkable(self) -> dict[int, FileRegion]:
-        """A model in memory, or a twin, has its weights written once."""
-        if not self._places:
+    def _linkable_regions(self) -> dict[int, FileRegion]:
+        """The regions of the large weights. For a model in memory or a twin, it first writes them out, once."""
+        if not self._regions:
             self.get(Form.COPY, Purpose.TIMING)
-        return self._places or self._copied
+        return self._regions or self._copied
 
     def _link(self, observing: bool) -> ModelFile:
-        places = (self._whole or self)._linkable()
+        places = (self._parent or self)._linkable_regions()
         folders = {os.path.dirname(os.path.realpath(file)) for file in {place.file for place in places.values()}}
         path, folder = self.new_path("graph").with_suffix(".onnx"), Path(os.path.commonpath(folders or [self.folder]))
         write.write_linked(self.model, path, places, folder, observing=observing)
         return ModelFile(path, folder)
 
     def part(self, outputs: Sequence[int]) -> Files:
-        """The files of what it takes to compute these tensors. They are removed with these."""
+        """The files of the submodel that computes these tensors. Closing this object closes them too."""
         part = Files(self.model.computing(outputs), self.external_data)
-        part._whole = self
+        part._parent = self
         self._cleanup.callback(part.close)
         return part
 

@@ -7,7 +7,7 @@ import sys
 
 
 def gpu_name(index: int) -> str | None:
-    """By CUDA's own numbering, which follows CUDA_VISIBLE_DEVICES. None without a driver or such a GPU."""
+    """The name of the GPU at CUDA's index, which follows CUDA_VISIBLE_DEVICES. None without a driver or that GPU."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:

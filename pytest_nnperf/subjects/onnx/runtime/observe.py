@@ -1,4 +1,4 @@
-"""Reading what one unoptimised run showed of the shapes, branches and trips that only values decide."""
+"""Reading the value-dependent shapes, branches and trip counts from the profile of one unoptimised run."""
 
 from __future__ import annotations
 

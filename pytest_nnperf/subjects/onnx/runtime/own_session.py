@@ -1,4 +1,4 @@
-"""What the user says of a session: an `InferenceSession` passed as a subject, and the names of config entries."""
+"""Reading an `InferenceSession` that the user passes as a subject, and checking the names of config entries."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def is_session(source: object) -> bool:
 
 
 def model_and_settings(session: Any) -> tuple[str | bytes, dict[str, Any]]:
-    """What it takes to open the same session again."""
+    """The model and the settings that would open the same session again."""
     model = getattr(session, "_model_path", None) or getattr(session, "_model_bytes", None)
     if not model:
         raise NnperfError("This InferenceSession does not keep its model. Pass the model's path, and session_options=.")
@@ -31,7 +31,7 @@ def model_and_settings(session: Any) -> tuple[str | bytes, dict[str, Any]]:
 
 
 def check_entry_names(settings: Settings) -> None:
-    """onnxruntime takes a misspelt entry without a word."""
+    """Raises NnperfError for an unknown config entry, which onnxruntime would silently ignore."""
     given = [name for name in settings.session_options if name.startswith(_CHECKED_PREFIXES)]
     known = entry_names(import_onnxruntime().SessionOptions.__module__) if given else frozenset()
     for name in given if _ALWAYS_KNOWN in known else ():

@@ -1,4 +1,4 @@
-"""Two models that show a device's limits: a float32 matrix product, and a pass over a large array."""
+"""Measuring a device's peak FLOP/s and bandwidth with a float32 matrix product and an Add over a large array."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..model import dtypes
 from ..model.build import build
 from ..model.graph import Model
 
-_LONG_ENOUGH_S = 5e-3
+_MIN_PROBE_S = 5e-3
 _FLOAT_BYTES = 4
 
 
@@ -24,13 +24,13 @@ def _probe(op_type: str, shape: list[int], weight: dtypes.Array) -> Model:
 
 
 def roofline(best_s: Callable[[Model], float], *, on_cpu: bool) -> Roofline:
-    """`best_s` times a model. A slow accelerator stops at a small size, or the measurement would take minutes."""
+    """Measures both peaks, timing models with `best_s`. A slow accelerator stops at a small size, to save minutes."""
     for side in (512,) if on_cpu else (128, 512, 2048):
         product_s = best_s(_probe("MatMul", [side, side], np.full((side, side), 0.5, "f4")))
-        if product_s > _LONG_ENOUGH_S:
+        if product_s > _MIN_PROBE_S:
             break
     for elements in (1 << 24,) if on_cpu else (1 << 20, 1 << 24):
         pass_s = best_s(_probe("Add", [elements], np.array(0.5, "f4")))
-        if pass_s > _LONG_ENOUGH_S:
+        if pass_s > _MIN_PROBE_S:
             break
     return Roofline(flops_per_s=2 * side**3 / product_s, bytes_per_s=2 * _FLOAT_BYTES * elements / pass_s)

@@ -1,4 +1,4 @@
-"""Time per op, from the runtime's profiler. It explains a verdict and never makes one: the profiler slows each op."""
+"""Time per op, from the runtime's profiler. The profiler slows each op, so these times never decide a verdict."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ from .trace import KernelEvent, TracedRun
 _TIMES = ("time_s", "cpu_time_s", "accelerator_time_s", "mean_time_s", "first_time_s")
 
 
-class _Spent(NamedTuple):
-    """One row in one run."""
+class _RowTime(NamedTuple):
+    """The start and the time of one row of the op table in one run."""
 
     start_s: float = 0.0
     cpu_s: float = 0.0
@@ -94,12 +94,12 @@ def with_op_times(model: Model, device: OnnxDevice, counts: Result, trace_file: 
             times: dict[str, Any] = dict.fromkeys(_TIMES, zero)
             rows[row] = replace(op, **times, fused_into=host.name, device=host.device) if host else replace(op, **times)
     kernel_s = [(op.cpu_time_s or 0.0) + (op.accelerator_time_s or 0.0) for op in rows]
-    lost_s = sum(spent for op, spent in zip(rows, kernel_s, strict=True) if op.kind == "unattributed")
+    unattributed_s = sum(spent for op, spent in zip(rows, kernel_s, strict=True) if op.kind == "unattributed")
     summary = Profile(
         run_s=tuple(run.duration / 1e6 for run in runs[skipped:]),
         kernels=dict(sorted(Counter(kind for _, kind in {(e.name, e.op_type) for e in first_run}).items())),
         glue=tuple(rows[len(counts.ops) :]),
-        attributed=1 - lost_s / (sum(kernel_s) or 1),
+        attributed=1 - unattributed_s / (sum(kernel_s) or 1),
         arena_peak_bytes=arena_peak(
             [event for run in runs for event in run.events if _device(event) == device.provider.name]
         ),
@@ -123,18 +123,18 @@ def _spans(run: TracedRun, rows: Sequence[int], has_device_times: bool) -> tuple
     return tuple(spans)
 
 
-def _by_row(spans: Sequence[Span]) -> dict[int, _Spent]:
-    totals: dict[int, _Spent] = {}
+def _by_row(spans: Sequence[Span]) -> dict[int, _RowTime]:
+    totals: dict[int, _RowTime] = {}
     for span in spans:
-        so_far = totals.get(span.op, _Spent(span.start_s))
+        so_far = totals.get(span.op, _RowTime(span.start_s))
         accelerator_s = so_far.accelerator_s + (span.accelerator_s or 0.0)
-        totals[span.op] = _Spent(so_far.start_s, so_far.cpu_s + span.cpu_s, accelerator_s)
+        totals[span.op] = _RowTime(so_far.start_s, so_far.cpu_s + span.cpu_s, accelerator_s)
     return totals
 
 
-def _timed(op: Op, kernel: KernelEvent, runs: Sequence[_Spent | None], skipped: int, unknown: bool) -> Op:
-    """An op's time is its lower quartile over the runs, which noise moves far less than the mean."""
-    warm = [run or _Spent() for run in runs[skipped:]]
+def _timed(op: Op, kernel: KernelEvent, runs: Sequence[_RowTime | None], skipped: int, unknown: bool) -> Op:
+    """The op with its times set. `time_s` uses lower quartiles over runs, which noise moves less than the mean."""
+    warm = [run or _RowTime() for run in runs[skipped:]]
     cpu_s = quantile((run.cpu_s for run in warm), 0.25)
     accelerator_s = quantile((run.accelerator_s for run in warm), 0.25)
     starts = [run.start_s for run in runs[skipped:] if run]
@@ -165,8 +165,8 @@ def arena_peak(events: Sequence[KernelEvent]) -> int | None:
     # The high-water mark includes scratch space, but may date from loading the weights. It does not if it rose after
     # the first op, or if it is above all that the arena held before that op.
     held_before = first["mem_arena_held"] - first["mem_arena_held_delta"]
-    is_of_the_runs = high_water > min(first["mem_in_use_peak"], held_before)
-    return (max(in_use, high_water) if is_of_the_runs else in_use) - base
+    is_from_runs = high_water > min(first["mem_in_use_peak"], held_before)
+    return (max(in_use, high_water) if is_from_runs else in_use) - base
 
 
 def _placement_notes(device: str, rows: Sequence[Op], no_device_times: bool) -> list[str]:

@@ -30,11 +30,11 @@ class Provider:
     """Whether a kernel's host time is only the time taken to queue it."""
     memory_pattern: bool = True
     threads_option: str | None = None
-    """If it has threads of its own."""
+    """The option that sets its number of threads, if it has a thread pool of its own."""
     saves_graph: bool = True
     """Whether saving the optimised graph leaves it as it would run."""
     helpers: tuple[str, ...] = ()
-    """Providers that take the nodes which this one cannot, before the CPU does."""
+    """The providers that run the nodes which this one cannot, before the CPU does."""
     options: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     @property
@@ -82,19 +82,19 @@ _BUILDS = {
 }
 """The packages that take the place of onnxruntime, and the provider that each is sure to have."""
 _FROM_AMD, _AMD_INSTRUCTIONS = ("onnxruntime-rocm", "onnxruntime-migraphx"), "https://rocm.docs.amd.com"
-"""AMD publishes these itself. A package of such a name on PyPI may be anyone's."""
+"""The builds that AMD publishes itself, and where. A package of such a name on PyPI may be anyone's."""
 
 
 def install(package: str) -> str:
-    """Every build of onnxruntime writes the same files, so the wanted one must be written last.
+    """Instructions to install a build of onnxruntime. All builds write the same files, so it must be written last.
 
-    The plain one stays on record, or pip would find it missing and put it back at the next install.
+    The plain package is not uninstalled, or pip would find it missing and put it back at the next install.
     """
     if package in _FROM_AMD:
         return f"Install AMD's build as {_AMD_INSTRUCTIONS} says, with --force-reinstall --no-deps."
     overwrite = f"pip install --force-reinstall --no-deps {package}"
-    whole = f'"{package}[cuda,cudnn]"' if package == "onnxruntime-gpu" else package
-    return f"Run: {overwrite}" if package == CPU.package else f"Run: pip install {whole} && {overwrite}"
+    requirement = f'"{package}[cuda,cudnn]"' if package == "onnxruntime-gpu" else package
+    return f"Run: {overwrite}" if package == CPU.package else f"Run: pip install {requirement} && {overwrite}"
 
 
 def import_onnxruntime() -> Any:

@@ -24,9 +24,9 @@ FELL_BACK = "fell back to the CPU"
 OPTIMIZED_FILE = "optimized.onnx"
 _LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 _NO_IDLE_SPINNING = {"session.intra_op.allow_spinning": "0", "session.force_spinning_stop": "1"}
-"""A thread that spins after its run steals the CPU from the session timed next. The second holds if the first is on."""
-_STRING, _FIRST_EXOTIC_TYPE = 8, 16  # From bfloat16 on, numpy has no such type.
-_EXOTIC_NAMES = ("bfloat16", "float8", "float4", "int4", "int2")
+"""Entries that keep idle threads off the CPU during the next session. The second applies if users allow spinning."""
+_STRING, _FIRST_NON_NUMPY_TYPE = 8, 16  # From bfloat16 on, numpy has no such type.
+_NON_NUMPY_NAMES = ("bfloat16", "float8", "float4", "int4", "int2")
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class SessionSpec:
     providers: list[str] = field(default_factory=lambda: [CPU_PROVIDER])
     provider_options: dict[str, str] = field(default_factory=dict)
     plugin_library: str | None = None
-    """Set for a plugin provider; empty if the user has registered it."""
+    """The library of a plugin provider. It is empty if the user has registered it, and None for a built-in one."""
     is_another_python: bool = False
-    """Then the provider is that interpreter's own, whether it is a plugin there or built in."""
+    """Whether another interpreter runs it. That one finds the provider itself, as a plugin or built in."""
     device_index: int = 0
     device_memory: str | None = None
-    """Where to leave outputs, if the provider can hold them."""
+    """The kind of device memory in which to leave outputs, if the provider can hold them."""
     waits_by_reading: bool = False
     """Whether only reading an output back makes the host wait for the device."""
     threads: int = 1
@@ -55,7 +55,7 @@ class SessionSpec:
     libraries: list[str] = field(default_factory=list)
     preloads_cuda: bool = False
     seed: int = 0
-    """For random ops that have none of their own."""
+    """The seed for random ops that have none of their own."""
     profile_folder: str | None = None
     saves_optimized: bool = False
     """Whether the graph that runs is saved in the profile's folder."""
@@ -117,7 +117,7 @@ def _options(ort: Any, spec: SessionSpec) -> Any:
 
 
 def as_array(value: Any) -> Any:
-    """An output as one plain array: a sequence or a map has its values in a row. None if numpy cannot hold it."""
+    """An output as one array, with a sequence's or a map's values joined. None if numpy cannot hold it."""
     import numpy as np
 
     if isinstance(value, (list, dict)):
@@ -132,7 +132,7 @@ def as_array(value: Any) -> Any:
             size = 2 * math.prod(value.shape())
             halves = np.frombuffer(ctypes.string_at(value.data_ptr(), size), np.uint16).reshape(value.shape())
             return (halves.astype(np.uint32) << 16).view(np.float32)
-        is_plain = value.is_tensor() and not any(name in value.data_type() for name in _EXOTIC_NAMES)
+        is_plain = value.is_tensor() and not any(name in value.data_type() for name in _NON_NUMPY_NAMES)
         return as_array(value.numpy()) if is_plain else None
     if value is None:
         return None
@@ -141,14 +141,14 @@ def as_array(value: Any) -> Any:
 
 
 def is_finite(array: Any) -> bool:
-    """It makes no copy, which would add to the memory that is being measured."""
+    """Whether no value is NaN or infinite. It makes no copy, which would add to the memory being measured."""
     if array is None or array.dtype.kind != "f" or not array.size:
         return True
     return math.isfinite(array.min()) and math.isfinite(array.max())
 
 
 class Session:
-    """`inputs` gives each input's array and ONNX element type."""
+    """An onnxruntime session with fixed inputs. `inputs` gives each input's array and ONNX element type."""
 
     def __init__(self, spec: SessionSpec, inputs: Mapping[str, tuple[Any, int]]) -> None:
         import onnxruntime as ort
@@ -193,7 +193,7 @@ class Session:
         self._memory_index = 0 if spec.device_memory == "dml" else spec.device_index  # DirectML numbers all as 0.
 
     def step(self, values: Mapping[str, Any], read: str | None = None) -> dict[str, Any]:
-        """Runs on arrays or `OrtValue`s, of which it takes those that it has inputs for.
+        """Runs once on arrays or `OrtValue`s, ignoring any that the model has no input for, and returns the outputs.
 
         Outputs stay on the device, except the one to `read`.
         """
@@ -217,7 +217,7 @@ class Session:
         wrap = self._ort.OrtValue
         return {
             name: wrap.ortvalue_from_numpy(array)
-            if kind < _FIRST_EXOTIC_TYPE
+            if kind < _FIRST_NON_NUMPY_TYPE
             else wrap.ortvalue_from_numpy_with_onnx_type(array.view(f"u{array.itemsize}"), kind)
             for name, (array, kind) in self._inputs.items()
         }
@@ -229,15 +229,15 @@ class Session:
         if self._spec.in_place:
             buffers = self.values()
             return lambda: list(self.step(buffers).values())
-        exotic = any(kind >= _FIRST_EXOTIC_TYPE for _, kind in self._inputs.values())
-        if exotic or any(name in output.type for output in outputs for name in _EXOTIC_NAMES):
+        has_non_numpy_input = any(kind >= _FIRST_NON_NUMPY_TYPE for _, kind in self._inputs.values())
+        if has_non_numpy_input or any(name in output.type for output in outputs for name in _NON_NUMPY_NAMES):
             values = self.values()
             return lambda: session.run_with_ort_values(names, values, options)
         arrays = {name: array for name, (array, _) in self._inputs.items()}
         return lambda: session.run(names, arrays, options)
 
     def _device_call(self) -> Callable[[], Any]:
-        """Inputs go to the device once. Outputs stay there, and the call returns when the device has finished."""
+        """A call that runs on inputs copied to the device once, leaves outputs there, and waits for the device."""
         session, spec, options = self._session, self._spec, self._run_options
         names = [output.name for output in session.get_outputs()]
         sizes = [getattr(output, "nbytes", 0) for output in self._with_copies()]
@@ -303,7 +303,7 @@ def preload() -> None:
 
 
 def open_runner(spec: dict[str, Any], inputs_file: str, types: dict[str, int]) -> Session:
-    """The file holds the arrays of the inputs in the order of `types`."""
+    """Opens a session in a worker. `inputs_file` holds the input arrays in the order of `types`."""
     import numpy as np
 
     with np.load(inputs_file) as file:

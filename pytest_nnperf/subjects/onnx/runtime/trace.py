@@ -30,7 +30,7 @@ class KernelEvent:
 
     @property
     def op_type(self) -> str:
-        """Without the numbers that a compiling provider gives its kernels, which differ in each session."""
+        """The op type without the serial numbers that a compiling provider adds, which differ in each session."""
         return _SERIAL_NUMBERS.sub("", str(self.args.get("op_name", "")))
 
 
@@ -42,7 +42,7 @@ class TracedRun:
 
 
 def read(path: Path) -> list[TracedRun]:
-    """The runs that are whole. The runtime stops recording, without an error, after a million events."""
+    """Reads and deletes a trace, and returns its complete runs. Recording stops silently after a million events."""
     entries = json.loads(path.read_bytes(), strict=False)
     path.unlink()
     return parse(entries)
@@ -80,7 +80,7 @@ def parse(entries: list[dict[str, Any]]) -> list[TracedRun]:
 
 
 def _add_webgpu_times(entries: list[dict[str, Any]], runs: list[TracedRun]) -> None:
-    """WebGPU's events have a clock of their own, so they are matched to host events by name and order."""
+    """Sets device times from WebGPU's events. They use another clock, so they are matched by name and order."""
     durations: dict[str, list[float]] = {}
     for entry in entries:
         if entry.get("cat") == "Api" and "&" in entry["name"]:

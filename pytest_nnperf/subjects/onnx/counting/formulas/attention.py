@@ -235,7 +235,7 @@ def _paged_shapes(op: OpCall) -> list[Value]:
 
 
 def _recurrence(op: OpCall, cells: int, state_heads: int, output_heads: int) -> Cost:
-    """`cells` is tokens x the size of one head's state."""
+    """The cost of a linear attention's state updates and reads. `cells` is tokens x the size of one head's state."""
     rule = op.attr("update_rule", "gated_delta")
     delta_reads = state_heads if "delta" in rule else 0
     decay = cells * state_heads if "gated" in rule else 0

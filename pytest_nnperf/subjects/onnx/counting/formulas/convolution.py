@@ -104,7 +104,7 @@ def _conv_shape(op: OpCall) -> list[Value]:
 
 @shape_rule("CausalConvWithState", MICROSOFT)
 def _causal_shapes(op: OpCall) -> list[Value] | None:
-    """Other layouts of the state are left to a run."""
+    """The shapes of the output and the state, for the default layout. Other layouts need a run."""
     if any(op.attr(name) for name in op.node.attributes if name not in ("activation", "ndim")) or len(op.shape()) != 3:
         return None
     return [Value(op.dtype(), shape) for shape in (op.shape(), (*op.shape()[:2], op.shape(_Conv.W)[2] - 1))]
@@ -113,7 +113,7 @@ def _causal_shapes(op: OpCall) -> list[Value] | None:
 @shape_rule("ConvTranspose")
 @shape_rule("ConvTransposeWithDynamicPads", MICROSOFT)
 def _conv_transpose_shape(op: OpCall) -> list[Value]:
-    """As onnxruntime computes it. onnx differs where SAME padding would be negative."""
+    """The output shape as onnxruntime computes it. onnx differs where SAME padding would be negative."""
     (batch, _, *positions), (_, channels, *kernel) = op.shape(), op.shape(_Conv.W)
     rank = len(positions)
     pads = op.ints(_DynamicPads.PADS) if op.op_type != "ConvTranspose" else op.attr("pads", [0] * 2 * rank)

@@ -1,4 +1,4 @@
-"""Ops that only move, select, convert or describe data. They cost a declared zero."""
+"""Ops that only move, select, convert or describe data. Their cost is zero, as opposed to unknown."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def _identity(op: OpCall) -> list[Value]:
 
 @shape_rule("Dropout")
 def _dropout(op: OpCall) -> list[Value] | None:
-    """Before opset 10, onnx infers nothing for the mask."""
+    """The shapes of the output and the mask before opset 10, where onnx infers nothing for the mask."""
     return [Value(op.dtype(), op.shape())] * 2 if op.node.opset < 10 else None
 
 
@@ -92,7 +92,7 @@ def _compressed(op: OpCall) -> list[Value] | None:
 
 @shape_rule("Reshape")
 def _reshaped(op: OpCall) -> list[Value] | None:
-    """onnx does not notice a target of the wrong size, as when a batch size was frozen into the model."""
+    """Rejects a target of the wrong size, as from a batch size frozen into the model. onnx does not check that."""
     if (
         op.has(_Reshape.SHAPE)
         and op.input(_Reshape.DATA).shape is not None

@@ -22,7 +22,7 @@ class _RMSNorm(IntEnum):
 
 
 class _SkipNorm(IntEnum):
-    """SkipGroupNorm takes the same four in another order."""
+    """The inputs of the skip norms. SkipGroupNorm takes the same four in another order."""
 
     SKIP = 1
     GAMMA = 2
@@ -87,13 +87,13 @@ def local_response_norm(op: OpCall) -> Cost:
 def _with_statistics(op: OpCall) -> list[Value]:
     shape = op.shape()
     axis = op.attr("axis", -1) % len(shape)
-    whole, statistic = Value(op.dtype(), shape), Value(dtypes.FLOAT, shape[:axis] + (1,) * (len(shape) - axis))
-    return [whole, statistic, statistic, whole]
+    full, statistic = Value(op.dtype(), shape), Value(dtypes.FLOAT, shape[:axis] + (1,) * (len(shape) - axis))
+    return [full, statistic, statistic, full]
 
 
 @shape_rule("LayerNormalization")
 def _layer_norm_shapes(op: OpCall) -> list[Value] | None:
-    """onnxruntime's optimisers write this op into models whose opset is too old to have it."""
+    """The shapes before opset 17, which lacks this op. onnxruntime's optimisers write it into such models anyway."""
     return _with_statistics(op) if op.node.opset < 17 else None
 
 

@@ -18,7 +18,7 @@ from .convolution import NCHWC, in_channels_first
 
 _TAPS = {"nearest": 0, "linear": 2, "bilinear": 2, "trilinear": 2, "cubic": 4, "bicubic": 4}
 _PER_ROI_SAMPLE = 8  # Four bilinear taps, each a multiply and an add.
-_ADAPTIVE_SAMPLING_RATIO = 2  # The true ratio depends on each region's size, which only a run can tell.
+_ADAPTIVE_SAMPLING_RATIO = 2  # The true ratio depends on each region's size, which only a run shows.
 
 
 class _Resize(IntEnum):
@@ -48,7 +48,7 @@ def global_pool(op: OpCall) -> Cost:
 
 
 def _pooled(op: OpCall, shape: Shape) -> Shape:
-    """As onnxruntime computes it. Before opset 22, onnx kept a last window that starts in the padding."""
+    """The output shape as onnxruntime computes it. Before opset 22, onnx kept a last window starting in padding."""
     rank = len(shape) - 2
     if "Global" in op.op_type:
         return (*shape[:2], *[1] * rank)
@@ -93,7 +93,7 @@ def resample(op: OpCall) -> Cost:
 @shape_rule("Resize Upsample")
 @shape_rule("Upsample", NCHWC)
 def _resized(op: OpCall) -> list[Value] | None:
-    """onnxruntime multiplies by the scales in float32, which can round to another size than onnx's float64."""
+    """The output shape, scaled in float32 as onnxruntime does. onnx uses float64, which can round differently."""
     shape = list(op.shape())
     if op.has(_Resize.SIZES) and op.size(_Resize.SIZES):
         return None

@@ -20,7 +20,7 @@ formula(
 
 
 class _Sequence(IntEnum):
-    """Ops that read a sequence. SequenceAt and SequenceErase also take a position."""
+    """The inputs of ops that read a sequence. SequenceAt and SequenceErase also take a position."""
 
     INPUT_SEQUENCE = 0
     POSITION = 1
@@ -58,10 +58,10 @@ def _insert(op: OpCall) -> list[Value]:
     if sequence.items is None:
         raise UnknownError
     items = list(sequence.items)
-    lost = op.has(_Insert.POSITION) and op.input(_Insert.POSITION).data is None
-    position = op.ints(_Insert.POSITION)[0] if op.has(_Insert.POSITION) and not lost else len(items)
+    is_unknown = op.has(_Insert.POSITION) and op.input(_Insert.POSITION).data is None
+    position = op.ints(_Insert.POSITION)[0] if op.has(_Insert.POSITION) and not is_unknown else len(items)
     items.insert(position, op.input(_Insert.TENSOR))
-    return [sequence_of(items, shuffled=lost or sequence.shuffled)]
+    return [sequence_of(items, shuffled=is_unknown or sequence.shuffled)]
 
 
 @shape_rule("SequenceErase")
