@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from math import prod
 
 PER_SOFTMAX_ELEMENT = 5
-"""Maximum, subtract, exponent, sum, divide."""
+"""FLOPs per element of a softmax: maximum, subtract, exponent, sum, divide."""
 PER_SCORE = 1 + PER_SOFTMAX_ELEMENT
-"""Scaling, then a softmax."""
+"""FLOPs per attention score: scaling, then a softmax."""
 STANDARDISE = 5
-"""Sum, subtract, square, sum, divide."""
+"""FLOPs per element to normalise by mean and variance: sum, subtract, square, sum, divide."""
 ROOT_MEAN_SQUARE = 3
-"""Square, sum, divide."""
+"""FLOPs per element to normalise by the root mean square: square, sum, divide."""
 SCALE_AND_SHIFT = 2
 CELLS = {"RNN": (1, 2), "GRU": (3, 11), "LSTM": (4, 13)}
-"""Gates, and elementwise work per hidden unit and step: gate sums, activations and the state update."""
+"""Each cell's number of gates, and its FLOPs per hidden unit and step: gate sums, activations and state update."""
 
 
 @dataclass(frozen=True)
@@ -29,17 +29,17 @@ class Cost:
 
 
 def convolution_macs(values: int, weight: Sequence[int]) -> int:
-    """Each of so many values meets one filter: the outputs of a convolution, or the inputs of a transposed one."""
+    """MACs: `values` x one filter's size. `values` counts a convolution's outputs, or a transposed one's inputs."""
     return values * prod(weight[1:])
 
 
 def attention(scores: int, key_size: int, value_size: int) -> Cost:
-    """Both products are dense, even when causal."""
+    """The cost of attention with this many scores. Both products count as dense, even when causal."""
     return Cost(scores * (key_size + value_size), PER_SCORE * scores)
 
 
 def recurrence(cell: str, steps: int, features: int, hidden: int, *, has_bias: bool) -> Cost:
-    """`steps` counts every item of the batch and every direction."""
+    """The cost of a recurrent layer. `steps` is time steps x batch size x directions."""
     gates, per_unit = CELLS[cell]
     if has_bias:
         per_unit += gates
@@ -51,5 +51,5 @@ def fourier_flops(transforms: int, length: int) -> int:
 
 
 def resampling_flops(outputs: int, taps: int, axes: int) -> int:
-    """A multiply and an add for each tap. `taps` is for one axis."""
+    """FLOPs: 2 x taps^axes per output, for a multiply and an add per tap. `taps` is for one axis."""
     return int(2 * taps**axes * outputs) if taps and axes else 0

@@ -12,19 +12,19 @@ from ..core.results import Curve, Op, Result
 
 QUANTITIES = ("flops", "elementwise_flops", "activation_bytes")
 _POINTS = 5
-"""Enough to fit a cubic, and to check it."""
-_FAR, _ROUND = 16, 64
-"""Far sizes start at so many times the largest, on a multiple of any usual stride."""
+"""The number of evenly spaced sizes to count at: four fit a cubic, and the fifth checks it."""
+_FAR_FACTOR, _SIZE_MULTIPLE = 16, 64
+"""Large sizes start at 16 x the largest swept size, rounded up to a multiple of 64 so that usual strides divide it."""
 _BEYOND_WINDOWS = 1 << 17
-"""Attention is quadratic up to its window, so sizes are first tried from here."""
+"""The first size to try, beyond usual attention windows, since windowed attention is quadratic up to its window."""
 _MAX_BYTES_TO_DOUBLE = 256 << 20
-"""A run at twice the size may take four times the memory, and the user has not asked for it."""
+"""The most peak bytes at which to run at up to twice the size unasked, since that may take four times the memory."""
 _OPS_NAMED = 3
 Points = Mapping[int, Result]
 
 
 def points(swept: Points, count_at: Callable[[int], Result | None], *, is_free: bool) -> Points:
-    """Evenly spaced sizes and, unless they are far, the powers of two around the largest, where strides fit."""
+    """Counts at evenly spaced sizes and, if those are near the largest swept size, at the powers of two around it."""
     largest = max(swept)
 
     def usable(size: int) -> Result | None:
@@ -45,11 +45,11 @@ def points(swept: Points, count_at: Callable[[int], Result | None], *, is_free: 
 
 
 def _evenly_spaced(swept: Points, count_at: Callable[[int], Result | None], *, is_free: bool) -> Points:
-    """As large as can be had. If counting needs a run, they end just beyond those swept."""
+    """Counts at the largest evenly spaced sizes that work. If counting needs a run, they end near those swept."""
     largest = max(swept)
     units = [math.ceil(largest / (_POINTS - 1)), largest // _POINTS]
-    if is_free and all(op.calls <= 1 for op in swept[largest].ops):  # A loop may be followed trip by trip.
-        far = _ROUND * math.ceil(_FAR * largest / _ROUND)
+    if is_free and all(op.calls <= 1 for op in swept[largest].ops):  # Loops may be counted per iteration.
+        far = _SIZE_MULTIPLE * math.ceil(_FAR_FACTOR * largest / _SIZE_MULTIPLE)
         units[:0] = [max(far, _BEYOND_WINDOWS), far, largest]
     for unit in filter(None, dict.fromkeys(units)):
         found = {}
@@ -62,7 +62,7 @@ def _evenly_spaced(swept: Points, count_at: Callable[[int], Result | None], *, i
     return swept
 
 
-def _exact(sizes: Sequence[int], values: Sequence[int]) -> list[Fraction] | None:
+def _exact_fit(sizes: Sequence[int], values: Sequence[int]) -> list[Fraction] | None:
     """The polynomial through the points, by Newton's divided differences, if a point is left over to confirm it."""
     level, leading = list(map(Fraction, values)), list[Fraction]()
     while level and (any(level) or not leading):
@@ -80,8 +80,9 @@ def _exact(sizes: Sequence[int], values: Sequence[int]) -> list[Fraction] | None
     return coefficients
 
 
-def _nearest_power(sizes: Sequence[int], values: Sequence[int]) -> list[Fraction]:
-    """For rounding, windows and logarithms: the slope over a doubling, best of a power of two, as strides are."""
+def _power_fit(sizes: Sequence[int], values: Sequence[int]) -> list[Fraction]:
+    """A fit of c x size^k where no polynomial is exact, as with rounding, windows and logarithms."""
+    # k is the log-log slope over a doubling, if possible from a power of two, which usual strides divide.
     at = {size: value for size, value in zip(sizes, values, strict=True) if size and value}
     if sizes[-1] not in at or len(at) < 2:
         return [Fraction(values[-1])]
@@ -92,8 +93,8 @@ def _nearest_power(sizes: Sequence[int], values: Sequence[int]) -> list[Fraction
     return [Fraction(0)] * power + [Fraction(at[large], large**power)]
 
 
-def _site(op: Op) -> object:
-    """A call may run more ops at a larger size, and then numbers them anew."""
+def _op_key(op: Op) -> object:
+    """A key that identifies an op across sizes. Its name may not, as a larger size can add ops and renumber them."""
     return (op.scope, op.source, op.op_type) if op.source else op.name
 
 
@@ -102,18 +103,18 @@ def _curve(axis: str, quantity: str, counted: Points) -> Curve:
     series: defaultdict[object, list[int]] = defaultdict(lambda: [0] * len(sizes))
     for index, size in enumerate(sizes):
         for op in counted[size].ops:
-            series[_site(op)][index] += getattr(op, quantity) or 0
-    shapes = {values: _exact(sizes, values) or _nearest_power(sizes, values) for values in map(tuple, series.values())}
-    fitted = {site: shapes[tuple(values)] for site, values in series.items()}
+            series[_op_key(op)][index] += getattr(op, quantity) or 0
+    fits = {values: _exact_fit(sizes, values) or _power_fit(sizes, values) for values in map(tuple, series.values())}
+    fitted = {site: fits[tuple(values)] for site, values in series.items()}
     total = [sum(terms) for terms in itertools.zip_longest(*fitted.values(), fillvalue=Fraction(0))]
-    steepest = [op for op in counted[sizes[-1]].ops if len(total) > 1 and len(fitted[_site(op)]) == len(total)]
+    steepest = [op for op in counted[sizes[-1]].ops if len(total) > 1 and len(fitted[_op_key(op)]) == len(total)]
     steepest.sort(key=lambda op: -(getattr(op, quantity) or 0))
     coefficients = tuple(float(f"{float(each):.12g}") for each in total)
     return Curve(axis, quantity, coefficients, tuple(op.label for op in steepest[:_OPS_NAMED]))
 
 
 def curves(axis: str, counted: Points) -> list[Curve]:
-    """None at all where there is nothing to go by."""
+    """One curve per quantity, or none if there are fewer than two sizes or no ops."""
     if len(counted) < 2 or not counted[max(counted)].ops:
         return []
     return [_curve(axis, quantity, counted) for quantity in QUANTITIES]

@@ -1,4 +1,4 @@
-"""Taking turns on an accelerator."""
+"""A lock that lets one process at a time use an accelerator."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finding the files that the user names, and naming those that the user reads about."""
+"""Finding and reading the files that the user names, and making paths machine-independent for reports."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from ..core.results import Frame
 
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w-]*(\.\d[\w-]*)*")
-"""A name such as "org/Model-0.5B", in which a dot starts no file suffix."""
+"""A Hugging Face model id such as "org/Model-0.5B", in which a dot starts no file suffix."""
 
 
 def find_file(path: str | os.PathLike[str], root: Path, what: str) -> Path:
-    """Tried from the working directory, then from `root`."""
+    """The path resolved from the working directory, or else from `root`. Raises NnperfError if neither exists."""
     given = Path(os.path.expanduser(path))
     tried = list(dict.fromkeys((given.absolute(), root / given)))
     for candidate in tried:
@@ -40,7 +40,7 @@ def find_file(path: str | os.PathLike[str], root: Path, what: str) -> Path:
 
 
 def holds_saved_model(folder: Path) -> bool:
-    """TensorFlow's, as binary or as text."""
+    """Whether the folder holds a TensorFlow SavedModel, as binary or as text."""
     return any(folder.glob("saved_model.pb*"))
 
 
@@ -68,7 +68,7 @@ def read_npy(path: str | os.PathLike[str], root: Path) -> Any:
 
 @lru_cache(maxsize=1024)
 def portable_path(path: str, root: Path) -> str:
-    """A path that names no machine: from its package, from the project's root, or else just its last parts."""
+    """A machine-independent path: relative to its package or the project's root, or else just its last parts."""
     path = path.replace("\\", "/")
     if _INSTALLED.match(path):
         return _INSTALLED.sub("", path)

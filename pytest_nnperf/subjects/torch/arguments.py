@@ -1,4 +1,4 @@
-"""From what a test passes to a torch module and its arguments."""
+"""Turning what a test passes into a torch module and its arguments."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def module_arguments(source: Any, inputs: Any, root: Path) -> tuple[tuple[Any, .
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """The exporter's chatter is not the user's concern, and its warnings would be errors under `-W error`."""
+    """Runs without gradients, on a forked RNG, and with no output or warnings, which `-W error` would raise."""
     disabled, tracing = logging.root.manager.disable, logging.getLogger("torch.__trace")
     logging.disable(logging.CRITICAL)
     handlers, tracing.handlers = tracing.handlers, []  # This logger ignores `disable`, and pytest listens to it.

@@ -14,12 +14,12 @@ from ...core.errors import brief
 
 _BREAKS_LOG = "torch._dynamo.symbolic_convert.__graph_breaks"
 _RECOMPILES_LOG = "torch._dynamo.guards.__recompiles"
-"""Only these logs tell of every break: one in a loop leaves no graph behind, and so is in no other list."""
+"""The loggers to capture. Only they report every break: one in a loop leaves no graph, and so is in no other list."""
 _BREAK = re.compile(r"in user code at (.+):(\d+)\nGraph Break Reason: (.*)", re.S)
 _PREAMBLE = re.compile(r"^(Encountered graph break|Failed to handle graph break|\*\*\*|Skipping).*", re.M)
 _RECOMPILE = re.compile(r"Recompiling function \S+ in (.+):(\d+)\n.*\n\s*(?:- [\d/]+: )?(.*)")
 _WARMUP_CALLS, _WATCHED_CALLS = 3, 4
-"""The second call may compile again for state that the first set up, and the third for a size that turned dynamic."""
+"""Calls before and while recompiles count. Call 2 may recompile for state set by call 1, call 3 for a dynamic size."""
 
 
 class Break(NamedTuple):
@@ -39,7 +39,7 @@ class _Messages(logging.Handler):
 
 
 @contextlib.contextmanager
-def _listening(name: str) -> Iterator[list[str]]:
+def _capture_log(name: str) -> Iterator[list[str]]:
     log, messages = logging.getLogger(name), _Messages()
     level, handlers, propagates = log.level, log.handlers, log.propagate
     log.setLevel(logging.DEBUG)
@@ -56,16 +56,16 @@ def _uncompiled(graph: Any, inputs: Any) -> Any:
 
 
 def find(call: Callable[[], object]) -> list[Break]:
-    """One for each line. It traces without generating code, and leaves the compiler with nothing cached in memory."""
+    """Graph breaks and recompiles, one per source line. It generates no code, and clears the compiler's cache."""
     state = torch._logging._internal.log_state
     was_on = state.is_artifact_enabled("recompiles")
     torch.compiler.reset()
     try:
-        with torch.compiler.set_stance("default", force_backend=_uncompiled), _listening(_BREAKS_LOG) as breaks:
+        with torch.compiler.set_stance("default", force_backend=_uncompiled), _capture_log(_BREAKS_LOG) as breaks:
             for _ in range(_WARMUP_CALLS):
                 call()
             state.enable_artifact("recompiles")
-            with _listening(_RECOMPILES_LOG) as recompiles:
+            with _capture_log(_RECOMPILES_LOG) as recompiles:
                 for _ in range(_WATCHED_CALLS):
                     call()
     finally:

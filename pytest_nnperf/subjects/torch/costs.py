@@ -14,7 +14,7 @@ from ...core.results import Shape
 from ..arithmetic import Cost
 from .tensors import Packed, dtype_name, shape_of, tensors_in
 
-_REAL_MACS_IN_A_COMPLEX, _PARTS_OF_A_COMPLEX = 4, 2
+_MACS_PER_COMPLEX_MAC, _FLOPS_PER_COMPLEX_OP = 4, 2
 
 
 class TorchCall:
@@ -28,7 +28,7 @@ class TorchCall:
 
     @cached_property
     def arguments(self) -> dict[str, Any]:
-        """Those that were left at their default are absent."""
+        """The arguments by name. Those that were left at their default are absent."""
         declared = self.op._schema.arguments if hasattr(self.op, "_schema") else ()
         return dict(zip((each.name for each in declared), self.args, strict=False)) | self._kwargs
 
@@ -53,7 +53,7 @@ class TorchCall:
         return int(self.outputs[0].numel())
 
     def weights(self, value: Any) -> Iterator[Any]:
-        """The tensors in an argument, be they packed for a quantised kernel or not."""
+        """The tensors in an argument, unpacked if they were packed for a quantised kernel."""
         return self._packed.unpack(value)
 
     def weight_shape(self, value: Any) -> Shape:
@@ -82,7 +82,7 @@ def _one_per_output(call: TorchCall) -> Cost:
 
 
 def _is_pointwise(op: Any, name: str) -> bool:
-    """Not every in-place form has its op's tag."""
+    """Whether any overload of the op is tagged pointwise, since some in-place forms lack the tag."""
     packet = getattr(torch.ops.aten, name, None)
     forms = [op, *(getattr(packet, each) for each in packet.overloads())] if packet else [op]
     return any(torch.Tag.pointwise in form.tags for form in forms)
@@ -106,7 +106,7 @@ def find_rule(op: Any) -> Rule | None:
 
 
 def _users_cost(call: TorchCall) -> Cost | None:
-    """`register_formula` loads the registry, so there is nothing in it otherwise."""
+    """The cost by a user's formula, or None. If the registry is not imported, no formula has been registered."""
     registry = sys.modules.get("pytest_nnperf.subjects.onnx.counting.registry")
     if registry is None:
         return None
@@ -116,7 +116,7 @@ def _users_cost(call: TorchCall) -> Cost | None:
 
 
 def cost_of(call: TorchCall, rule: Rule | None) -> Cost | None:
-    """None if there is no formula, or it does not fit this form of the op."""
+    """The cost of a call. None if there is no formula, or it does not fit this form of the op."""
     if rule is None:
         return _users_cost(call)
     try:
@@ -127,6 +127,6 @@ def cost_of(call: TorchCall, rule: Rule | None) -> Cost | None:
         return cost
     return replace(
         cost,
-        macs=cost.macs * _REAL_MACS_IN_A_COMPLEX,
-        elementwise_flops=cost.elementwise_flops * _PARTS_OF_A_COMPLEX,
+        macs=cost.macs * _MACS_PER_COMPLEX_MAC,
+        elementwise_flops=cost.elementwise_flops * _FLOPS_PER_COMPLEX_OP,
     )

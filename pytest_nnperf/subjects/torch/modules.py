@@ -18,8 +18,8 @@ from .tensors import bytes_of, storages_of
 
 _COMPILED = "_orig_mod"
 _NOT_WEIGHTS = (torch.bool, torch.int64, torch.int32)
-"""Buffers of these types are masks, positions and counters."""
-_PAST_THE_DISPATCHER = re.compile(r"= prim::(mkldnn\w+)", re.I)
+"""The types of buffers that hold masks, positions and counters, and so are not weights."""
+_UNDISPATCHED_OP = re.compile(r"= prim::(mkldnn\w+)", re.I)
 
 
 class _Running(threading.local):
@@ -38,7 +38,7 @@ class Modules:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """The hooks are on no module of the user's, where they would keep torch from its fused kernels."""
+        """Tracks the running module with global hooks. Hooks on the modules would disable torch's fused kernels."""
         with (
             hooks.register_module_forward_pre_hook(self._enter),
             hooks.register_module_forward_hook(self._leave, always_call=True),
@@ -64,7 +64,7 @@ class Modules:
             self._running.modules.pop()
 
     def innermost(self, reads: Iterable[Hashable]) -> int | None:
-        """No hook fires inside TorchScript, so an op there belongs to the module whose weights it reads."""
+        """The running module's id. In TorchScript, where no hook fires, that of the module whose weights are read."""
         if not self._running.modules:
             return None
         module = self._running.modules[-1]
@@ -72,17 +72,17 @@ class Modules:
         return next(filter(None, owners), id(module)) if isinstance(module, torch.jit.ScriptModule) else id(module)
 
     def unseen_ops(self) -> Iterator[tuple[int, str]]:
-        """`optimize_for_inference` leaves ops that call oneDNN past the dispatcher. Each comes with its module's id."""
+        """Module id and name of each oneDNN op from `optimize_for_inference`, which bypasses the dispatcher."""
         for module in self._scripts.values():
             if module._c._has_method("forward"):
-                yield from ((id(module), name) for name in _PAST_THE_DISPATCHER.findall(str(module.inlined_graph)))
+                yield from ((id(module), name) for name in _UNDISPATCHED_OP.findall(str(module.inlined_graph)))
 
     def _roots(self) -> list[Any]:
         inner = {id(part) for module in self._outermost.values() for part in module.modules() if part is not module}
         return [module for key, module in self._outermost.items() if key not in inner]
 
     def scopes(self) -> dict[int, str]:
-        """The first model's parts are named as its export names them. Any other's have its class in front."""
+        """Module names by id. The first model's match its export, and the others' start with their class name."""
         names: dict[int, str] = {}
         seen: Counter[str] = Counter()
         roots = self._roots()
@@ -96,7 +96,7 @@ class Modules:
         return names
 
     def weights(self, loose: Iterable[Any]) -> dict[Hashable, WeightSize]:
-        """By the storage that holds them. `loose` are parameters that ops were given, be they a module's or not."""
+        """Weight sizes by storage. `loose` are parameters that ops received, whether or not a module owns them."""
         roots = self._roots()
         parameters = [*(each for root in roots for each in root.parameters()), *loose]
         buffers = [each for root in roots for each in root.buffers()]
@@ -116,11 +116,11 @@ def _is_weight(buffer: Any) -> bool:
 
 
 def memory_of(tensor: Any) -> tuple[int, tuple[int, int]]:
-    """Its storage and its region there. Tied weights have the same, even once saving has made two objects of them."""
+    """A tensor's storage key and its region there. Tied weights share these, even if saving made two objects."""
     offset = tensor.storage_offset() if tensor.layout == torch.strided else 0
     return next(iter(storage_keys(tensor)), id(tensor)), (offset, tensor.numel())
 
 
 def storage_keys(tensor: Any) -> list[int]:
-    """The same for a tensor and all its views."""
+    """The ids of a tensor's storages, which all its views share."""
     return [storage._cdata for storage in storages_of(tensor)]

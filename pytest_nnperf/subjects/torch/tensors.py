@@ -23,7 +23,7 @@ def dtype_name(tensor: Any) -> str:
 
 
 def shape_of(tensor: Any) -> Shape:
-    """A nested tensor has the shape that would hold its largest member."""
+    """A tensor's shape. For a nested tensor, it is the shape that would hold its largest member."""
     if tensor.is_nested:
         members = [member.shape for member in tensor.unbind()]
         return len(members), *map(max, zip(*members, strict=True))
@@ -50,7 +50,7 @@ def bytes_of(tensor: Any) -> int:
 
 
 def storages_of(tensor: Any) -> list[Any]:
-    """oneDNN's own layout has none."""
+    """The storages behind a tensor. One in oneDNN's own layout has none."""
     return [part.untyped_storage() for part in parts_of(tensor) if not part.is_mkldnn]
 
 

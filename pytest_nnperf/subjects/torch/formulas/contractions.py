@@ -17,18 +17,18 @@ _QUANTISED_CONVOLUTIONS = " ".join(
 _QUANTISED_TRANSPOSED = " ".join(f"conv_transpose{rank}d{ending}" for rank in (1, 2, 3) for ending in ("", "_dynamic"))
 
 
-def _stored(tensor: Any) -> int:
-    """A sparse tensor takes part with the values that it stores."""
+def _stored_elements(tensor: Any) -> int:
+    """The number of values that a tensor stores, which for a sparse one is less than its size."""
     return int(list(parts_of(tensor))[-1].numel())
 
 
 def _product_macs(left: Any, right: Any) -> int:
-    """Each element on the left meets one row on the right."""
+    """The MACs of a matrix product: the left's elements x the right's columns, counting only stored values."""
     if left.is_nested:
         return sum(_product_macs(*pair) for pair in zip(left.unbind(), right.unbind(), strict=True))
     if right.layout != torch.strided and right.dim() > 1:
-        return _stored(right) * int(left.shape[-2])
-    return _stored(left) * (int(right.shape[-1]) if right.dim() > 1 else 1)
+        return _stored_elements(right) * int(left.shape[-2])
+    return _stored_elements(left) * (int(right.shape[-1]) if right.dim() > 1 else 1)
 
 
 @formula("mm bmm mv dot vdot _int_mm _scaled_mm _scaled_mm_v2 hspmm")
@@ -58,14 +58,14 @@ def broadcast_product(call: TorchCall) -> Cost:
 @formula("_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2")
 @formula("grouped_mm_fallback", "transformers")
 def grouped_product(call: TorchCall) -> Cost:
-    """Each group has its own part of whichever side has no axis for the groups."""
+    """MACs: those of one product, since the groups split whichever operand has no group axis between them."""
     left, right = call.inputs[:2]
     if left.dim() > right.dim():
         return Cost(left.shape[-2] * right.numel())
     return Cost(left.numel() * right.shape[-1])
 
 
-def _extras(call: TorchCall, bias: Any) -> int:
+def _epilogue_flops(call: TorchCall, bias: Any) -> int:
     """1 per output for each of a bias, a residual and an activation."""
     fused = [bias is not None, "_add" in call.name, "relu" in call.name or "tanh" in call.name]
     return call.output_size * sum(fused)
@@ -81,15 +81,15 @@ def _packed_bias(call: TorchCall) -> Any:
 @formula("qlinear_pointwise qlinear_dynamic", "onednn")
 @formula("_linear_pointwise", "mkldnn")
 def linear(call: TorchCall) -> Cost:
-    """However the weights are laid out, each output takes one row of the input."""
-    return Cost(call.output_size * call.inputs[0].size(-1), _extras(call, call["bias"]))
+    """MACs: outputs x input features, whatever the layout of the weights."""
+    return Cost(call.output_size * call.inputs[0].size(-1), _epilogue_flops(call, call["bias"]))
 
 
 @formula("linear linear_relu linear_leaky_relu linear_tanh linear_dynamic linear_relu_dynamic", "quantized")
 @formula("linear_dynamic_fp16 linear_relu_dynamic_fp16 linear_with_input_q_dq_qweight_dq_output_fp32", "quantized")
 @formula("linear_with_input_q_dq_qweight_dq_relu_output_fp32", "quantized")
 def packed_linear(call: TorchCall) -> Cost:
-    return Cost(call.output_size * call.inputs[0].shape[-1], _extras(call, _packed_bias(call)))
+    return Cost(call.output_size * call.inputs[0].shape[-1], _epilogue_flops(call, _packed_bias(call)))
 
 
 @formula("linear_backward mkldnn_linear_backward")
@@ -99,7 +99,7 @@ def linear_backward(call: TorchCall) -> Cost:
 
 @formula("_trilinear")
 def bilinear(call: TorchCall) -> Cost:
-    """Pairwise from the left, as Einsum is counted."""
+    """MACs: pairwise from the left, as Einsum is counted."""
     shapes = []
     for tensor, added in zip(call.args[:3], call.args[3:6], strict=True):
         sizes = iter(tensor.shape)
@@ -123,7 +123,7 @@ def _convolution(call: TorchCall, weight: Any, bias: Any, *, is_transposed: bool
     values = call.size if is_transposed and call.conv_transpose == "input" else call.output_size
     if is_transposed and call.conv_transpose == "output":
         weight = (1, weight[0] * weight[1] // call.outputs[0].shape[1], *weight[2:])  # As the padded convolution.
-    return Cost(convolution_macs(values, weight), _extras(call, bias))
+    return Cost(convolution_macs(values, weight), _epilogue_flops(call, bias))
 
 
 @formula("convolution _convolution convolution_overrideable mkldnn_convolution cudnn_convolution _mps_convolution")
@@ -148,7 +148,7 @@ def time_first_convolution(call: TorchCall) -> Cost:
 
 @formula("convolution_backward convolution_backward_overrideable")
 def convolution_backward(call: TorchCall) -> Cost:
-    """The input's gradient and the weight's each cost what the convolution did."""
+    """MACs: those of the forward convolution for each of the input's gradient and the weight's."""
     gradient, (of_input, of_weight, of_bias) = call["grad_output"], call["output_mask"]
     values = (call["input"] if call["transposed"] else gradient).numel()
     macs = convolution_macs(values, call["weight"].shape) * sum((of_input, of_weight))

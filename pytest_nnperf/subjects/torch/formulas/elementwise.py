@@ -1,4 +1,4 @@
-"""Everything that computes and is no contraction, by the conventions of the same ops in a graph.
+"""Formulas for the torch ops that compute but are not contractions, by the same conventions as their ONNX forms.
 
 An op that torch tags as pointwise costs 1 per output, and needs no entry. A norm's gradient costs twice the norm.
 """
@@ -24,7 +24,7 @@ _RANKS = (1, 2, 3)
 _PER_OPTIMISED_VALUE = 4
 _PER_ROI_SAMPLE = 8
 _GRID_TAPS = (2, 0, 4)
-"""For each `interpolation_mode`: bilinear, nearest, bicubic."""
+"""The taps per axis for each `interpolation_mode`: bilinear, nearest, bicubic."""
 
 
 def _flops(count: int) -> Cost:
@@ -79,7 +79,7 @@ def fake_quantisation(call: TorchCall) -> Cost:
 @formula("col2im unfold_backward embedding_dense_backward _coalesce")
 @formula("nms", "torchvision")
 def one_per_input(call: TorchCall) -> Cost:
-    """The maximum of two tensors is one of these too."""
+    """1 per input element, or per output if that is more, as for the maximum of two broadcast tensors."""
     return _flops(max(call.size, call.output_size if call.outputs else 0))
 
 
@@ -123,7 +123,7 @@ def likelihood(call: TorchCall) -> Cost:
 @formula(_with_gradients("mse_loss huber_loss smooth_l1_loss soft_margin_loss binary_cross_entropy multi_margin_loss"))
 @formula("binary_cross_entropy_with_logits multilabel_margin_loss_forward multilabel_margin_loss_backward")
 def loss(call: TorchCall) -> Cost:
-    """A difference, a function of it, and a sum."""
+    """3 per element: a difference, a function of it, and a sum."""
     return _flops(3 * call["self"].numel())
 
 
@@ -167,8 +167,8 @@ def _each_rank(*patterns: str) -> str:
     return " ".join(pattern.format(rank) for pattern in patterns for rank in _RANKS)
 
 
-def _pooled(call: TorchCall) -> Any:
-    """The side that a pooling or a resampling gives, which its gradient is given."""
+def _forward_output(call: TorchCall) -> Any:
+    """The forward op's output or, in a backward op, the gradient of that output, which has the same shape."""
     return call.inputs[0] if _is_backward(call) else call.outputs[0]
 
 
@@ -177,7 +177,7 @@ def _pooled(call: TorchCall) -> Any:
 @formula("max_pool1d max_pool2d", "quantized")
 def pool(call: TorchCall) -> Cost:
     kernel = call["kernel_size"]
-    return _flops(_pooled(call).numel() * (kernel[0] ** _rank(call) if len(kernel) == 1 else prod(kernel)))
+    return _flops(_forward_output(call).numel() * (kernel[0] ** _rank(call) if len(kernel) == 1 else prod(kernel)))
 
 
 @formula(_with_gradients(_each_rank("_adaptive_avg_pool{}d", "adaptive_avg_pool{}d", "adaptive_max_pool{}d")))
@@ -191,7 +191,7 @@ def adaptive_pool(call: TorchCall) -> Cost:
 def resize(call: TorchCall) -> Cost:
     taps = 2 if "linear" in call.name else 4 if "cubic" in call.name else 6
     axes = sum(old != new for old, new in zip(call.inputs[0].shape, call.outputs[0].shape, strict=True))
-    return _flops(resampling_flops(_pooled(call).numel(), taps, axes))
+    return _flops(resampling_flops(_forward_output(call).numel(), taps, axes))
 
 
 @formula(_with_gradients("grid_sampler_2d grid_sampler_3d cudnn_grid_sampler _grid_sampler_2d_cpu_fallback"))
@@ -202,7 +202,7 @@ def grid_sample(call: TorchCall) -> Cost:
 
 @formula("roi_align ps_roi_align roi_pool ps_roi_pool", "torchvision")
 def region_pool(call: TorchCall) -> Cost:
-    """With 2 x 2 samples per output if their number is adaptive."""
+    """8 per sample for RoI align, with 2 x 2 samples per output if adaptive. 1 per output for RoI pooling."""
     ratio = call["sampling_ratio"]
     return _flops(call.output_size * (1 if ratio is None else _PER_ROI_SAMPLE * (ratio if ratio > 0 else 2) ** 2))
 
@@ -220,7 +220,7 @@ def affine_grid(call: TorchCall) -> Cost:
 )
 def embedding_bag(call: TorchCall) -> Cost:
     """1 per value that is looked up."""
-    return _flops(call["indices"].numel() * _pooled(call).shape[-1])
+    return _flops(call["indices"].numel() * _forward_output(call).shape[-1])
 
 
 @formula("scatter scatter_add scatter_reduce index_add index_reduce index_put _index_put_impl _unsafe_index_put put")
@@ -232,9 +232,9 @@ def scatter(call: TorchCall) -> Cost:
 
 @formula("_fft_r2c _fft_c2r _fft_c2c")
 def fourier(call: TorchCall) -> Cost:
-    whole = call.outputs[0] if call.name == "_fft_c2r" else call.inputs[0]
-    lengths = [whole.shape[axis] for axis in call["dim"]]
-    return _flops(sum(fourier_flops(whole.numel() // max(length, 1), length) for length in lengths))
+    signal = call.outputs[0] if call.name == "_fft_c2r" else call.inputs[0]
+    lengths = [signal.shape[axis] for axis in call["dim"]]
+    return _flops(sum(fourier_flops(signal.numel() // max(length, 1), length) for length in lengths))
 
 
 @formula("_linalg_det _linalg_slogdet linalg_lu_factor_ex linalg_lu linalg_cholesky_ex cholesky")

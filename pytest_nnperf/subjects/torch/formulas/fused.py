@@ -30,12 +30,12 @@ def _sum(*costs: Cost) -> Cost:
 
 
 def _backward(forward: Cost) -> Cost:
-    """Each product has a gradient for both its sides. What a kernel computes again to save memory is left out."""
+    """Twice the forward cost, for the gradients of both operands. Recomputation to save memory is not counted."""
     return _sum(forward, forward)
 
 
 def _members(*tensors: Any) -> list[Sequence[Any]]:
-    """The members of nested tensors have lengths of their own."""
+    """The tensors as one group or, if nested, as one group per member, since each member has its own length."""
     return list(zip(*(each.unbind() for each in tensors), strict=True)) if tensors[0].is_nested else [tensors]
 
 
@@ -63,7 +63,7 @@ def attention_backward(call: TorchCall) -> Cost:
     "_flash_attention_forward _efficient_attention_forward _flash_attention_backward _efficient_attention_backward"
 )
 def packed_attention(call: TorchCall) -> Cost:
-    """The sequence comes before the heads, and several sequences may lie end to end."""
+    """Attention with the sequence axis before the heads, where several sequences may be concatenated."""
     query, key, value = call["query"], call["key"], call["value"]
     ends = [call[f"cum_seq_{side}"] if "flash" in call.name else call[f"cu_seqlens_{side}"] for side in "qk"]
     if ends[0] is None:
@@ -76,7 +76,7 @@ def packed_attention(call: TorchCall) -> Cost:
 
 
 def _multi_head(query: Any, key: Any, width: int, heads: int) -> Cost:
-    """Four projections with their biases, and attention."""
+    """The cost of four projections with their biases, and of attention."""
     costs = []
     for q, k in _members(query, key):
         projected, scores = 2 * (q.numel() + k.numel()), heads * prod(q.shape[:-1]) * k.shape[-2]
@@ -99,7 +99,7 @@ def encoder_layer(call: TorchCall) -> Cost:
 
 
 def _recurrence(call: TorchCall, cell: str, weights: Any) -> Cost:
-    """Every layer and direction has a matrix for its input and one for its state, and sees every step."""
+    """The cost of all layers and directions. Each applies an input matrix and a state matrix at every step."""
     tensors, steps = list(call.weights(weights)), prod(call.inputs[0].shape[:-1])
     matrices = [each for each in tensors if each.dim() == 2]
     gates, _ = CELLS[cell]
@@ -146,6 +146,6 @@ def packed_cell(call: TorchCall) -> Cost:
 
 @formula("_thnn_fused_lstm_cell _thnn_fused_gru_cell _thnn_fused_lstm_cell_backward_impl _thnn_fused_gru_cell_backward")
 def gates_of_a_cell(call: TorchCall) -> Cost:
-    """The products are ops of their own."""
+    """The elementwise work of a cell's gates. Its matrix products are separate ops."""
     gates, per_unit = CELLS[_cell_in(call.name)]
     return Cost(elementwise_flops=max(call.size, call.output_size) // gates * per_unit)

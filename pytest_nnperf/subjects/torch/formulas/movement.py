@@ -1,4 +1,4 @@
-"""The ops that cost nothing: they make, move, convert, look up or ask about data."""
+"""The ops that cost nothing: they allocate, move, convert or look up data, or read its metadata."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ QUESTIONS = (
     "_nested_tensor_strides _nested_tensor_storage_offsets _assert_tensor_metadata _assert_scalar record_stream "
     "sym_constrain_range sym_constrain_range_for_size _unsafe_view unsafe_split unsafe_split_with_sizes lift"
 )
-"""These touch no value, so they get no row, as a view gets none."""
+"""Ops that read only metadata. Like views, they get no row in the op table."""
 
 
 @formula(f"{QUESTIONS} {_PADS} {_NEAREST}")
