@@ -1,4 +1,4 @@
-"""The check that cost grows with no higher power of an axis than it did."""
+"""The `growth` check: cost must not grow with a higher power of an axis than it did before."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def power_name(power: int) -> str:
 
 
 def overtakes_at(old: Curve, new: Curve) -> int:
-    """The least size from which the new one is always the larger."""
+    """The smallest size from which the new curve is always above the old."""
     gap = [now - was for now, was in itertools.zip_longest(new.coefficients, old.coefficients, fillvalue=0.0)]
     crossings = [root.real for root in np.polynomial.polynomial.polyroots(gap).astype(complex) if abs(root.imag) < 1e-6]
     return math.floor(round(max([0, *crossings]), 6)) + 1
@@ -29,7 +29,7 @@ def overtakes_at(old: Curve, new: Curve) -> int:
 
 def _check(axis: str, old: dict[str, Curve], new: dict[str, Curve]) -> Check:
     def allowed(quantity: str) -> int:
-        """Elementwise work is no news while it grows no faster than the products did."""
+        """The highest power that passes: the old one. Elementwise FLOPs may also grow as fast as the old FLOPs."""
         return max(old[each].power for each in (quantity, "flops" if quantity == "elementwise_flops" else quantity))
 
     for quantity, total in _TOTALS.items():

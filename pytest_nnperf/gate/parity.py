@@ -16,12 +16,12 @@ from .evidence import Errors
 
 _LOWER_LIMITS = ("cosine", "top1", "snr_db")
 _ROUNDING_ERROR = 1e-5
-"""What float32 arithmetic in another order adds."""
+"""The relative error that reordering float32 arithmetic can cause."""
 _LARGEST = 1e30
-"""Stands in for infinity, which JSON lacks."""
+"""The value stored in place of infinity, which JSON lacks."""
 
 
-class _Reading(NamedTuple):
+class _LimitResult(NamedTuple):
     holds: bool
     limit: float | None
     value: float | None
@@ -32,27 +32,27 @@ def _finite(value: float) -> float:
     return max(min(value, _LARGEST), -_LARGEST)
 
 
-def _readings(limits: Mapping[str, float], pair: OutputPair) -> Iterator[_Reading]:
+def _limit_results(limits: Mapping[str, float], pair: OutputPair) -> Iterator[_LimitResult]:
     found = pair.closeness
     if found is None:
         now = "gone" if pair.new_shape is None else format_shape(pair.new_shape)
-        yield _Reading(False, None, None, f"{pair.name} was {format_shape(pair.old_shape)}, and is now {now}")
+        yield _LimitResult(False, None, None, f"{pair.name} was {format_shape(pair.old_shape)}, and is now {now}")
         return
     for name in (name for name in _LOWER_LIMITS if name in limits):
         value, limit = getattr(found, name), limits[name]
-        yield _Reading(
+        yield _LimitResult(
             value >= limit, limit, _finite(value), f"{pair.name} has {name} {value:.6g} (at least {limit:g})"
         )
     if "rtol" in limits or "atol" in limits:
         text = f"{pair.name} has {found.outside:,} of {plural(found.size, 'value')} outside rtol and atol"
-        yield _Reading(
+        yield _LimitResult(
             not found.outside, 0, found.outside, f"{text} (largest difference {found.largest_difference:.3g})"
         )
 
 
 def check(limits: Mapping[str, float], outputs: Sequence[OutputPair]) -> Check:
-    """Its figures are those of the first limit that is broken, or else of the first."""
-    readings = [reading for pair in outputs if pair.old_shape is not None for reading in _readings(limits, pair)]
+    """The `parity` check. It shows the values of the first broken limit, or of the first limit if all hold."""
+    readings = [reading for pair in outputs if pair.old_shape is not None for reading in _limit_results(limits, pair)]
     broken = [reading for reading in readings if not reading.holds]
     if not broken and (unread := [pair.name for pair in outputs if pair.old_shape is None]):
         reason = f"the type of {', '.join(unread)} cannot be read"
@@ -65,19 +65,19 @@ def check(limits: Mapping[str, float], outputs: Sequence[OutputPair]) -> Check:
 
 
 def aligned(old: Result, new: Result) -> list[tuple[int, int]]:
-    """The positions of each old op and of the new op in its place."""
+    """The old and the new position of each op that both models have."""
     old_at, new_at = ({id(op): position for position, op in enumerate(side.ops)} for side in (old, new))
     return [(old_at[id(before)], new_at[id(after)]) for before, after in align(old.ops, new.ops) if before and after]
 
 
 def can_be_compared(old: Op, new: Op) -> bool:
-    """Whether both give real numbers of one shape, from the inputs, once in a run."""
+    """Whether both ops output floats of the same shape, depend on the inputs, and lie outside any subgraph."""
     both = all(op.parent is None and op.output_bytes and "float" in op.dtype for op in (old, new))
     return both and old.output_shapes[:1] == new.output_shapes[:1]
 
 
 def _regions(ops: Sequence[Op], ends: Sequence[int]) -> dict[int, list[int]]:
-    """Each end, with the ops since the ends before it. An op that leads to several belongs to the first."""
+    """Maps each of `ends` to itself and its ancestors back to earlier ends. A shared ancestor goes to the first."""
     taken, regions = set(ends), {}
     for end in sorted(ends):
         regions[end] = region = [end]
@@ -94,7 +94,7 @@ def _time_s(ops: Sequence[Op]) -> float | None:
 
 
 def sources(old: Result, new: Result, errors: Errors) -> list[OpChange]:
-    """Where error enters, worst first. An op that is the same on both sides only hands on what it was given."""
+    """The edited ops at which error enters, worst first. An unchanged op only passes on the error of its inputs."""
     partner = {after: before for before, after in aligned(old, new)}
     old_regions = _regions(old.ops, [partner[end] for end in errors.by_op])
     new_regions = _regions(new.ops, list(errors.by_op))
@@ -112,7 +112,7 @@ def sources(old: Result, new: Result, errors: Errors) -> list[OpChange]:
     for end, error in errors.by_op.items():
         before = [old.ops[each] for each in old_regions[partner[end]]]
         after = [new.ops[each] for each in new_regions[end]]
-        # Independent errors add as squares.
+        # Independent errors add in quadrature.
         added = math.sqrt(max(_finite(error) ** 2 - arriving[end] ** 2, 0))
         if added > _ROUNDING_ERROR and (len(before) != len(after) or any(map(is_edited, new_regions[end]))):
             was, now = (max(side, key=lambda op: op.macs or 0) for side in (before, after))
@@ -124,5 +124,5 @@ def sources(old: Result, new: Result, errors: Errors) -> list[OpChange]:
 
 def leading(sources: Sequence[OpChange], changes: Sequence[OpChange]) -> tuple[OpChange, ...]:
     """The sources of error, then the other changes."""
-    told = {id(op) for change in sources for op in (change.old, change.new)}
-    return (*sources, *(change for change in changes if id(change.op) not in told))
+    reported = {id(op) for change in sources for op in (change.old, change.new)}
+    return (*sources, *(change for change in changes if id(change.op) not in reported))

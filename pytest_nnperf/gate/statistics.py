@@ -11,22 +11,22 @@ from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, PASS, Verdict
 
 MIN_ROUNDS, MAX_ROUNDS, CONFIRMING_ROUNDS = 5, 100, 3
 _ROUNDS_FOR_A_GAIN = 20
-"""A pass that looks like an improvement is given this many rounds to show it."""
-_ROUNDS_IN_NOISE, _CLEAR_SPREADS = 16, 4
-"""If rounds differ by more than the tolerance, a change of under so many times their spread is given more of them."""
+"""The rounds that a pass gets to show an improvement, if its ratio is below `1 - tolerance`."""
+_ROUNDS_IN_NOISE, _CLEAR_DEVIATIONS = 16, 4
+"""If the rounds' standard deviation exceeds the tolerance, a change of under 4 deviations needs 16 rounds."""
 _LARGE_RATIO, _LARGEST_PROCESS_EFFECT = 2.0, 1.5
 """Identical code has differed between two processes by a factor of 1.5, and never by 2."""
 _TRIM = 0.2
-_CHANCE_OF_SIGNS = 1e-4
+_SIGN_TEST_P = 1e-4
 _T_975 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 _T_999 = (318.3, 22.33, 10.21, 7.173, 5.893, 5.208, 4.785, 4.501)
-"""Student's t by degrees of freedom, from 1. More rounds give chance more tries, so they get the last."""
-_WIDEST_REACH = 50
-"""Keeps an interval finite."""
+"""Quantiles of Student's t by degrees of freedom, from 1. Later rounds keep the last, to offset repeated testing."""
+_MAX_HALF_WIDTH = 50
+"""The cap on an interval's half-width in log space, which keeps its bounds finite."""
 
 
 class Estimate(NamedTuple):
-    """New over old, with a 95% interval."""
+    """The ratio of new time to old time, with a 95% confidence interval."""
 
     ratio: float
     low: float
@@ -39,28 +39,28 @@ class Decision(NamedTuple):
     """What the rounds so far support."""
     estimate: Estimate
     is_settled: bool
-    """Whether more rounds are not worth their time."""
+    """Whether measuring can stop, because more rounds are not worth their time."""
 
 
-def _t_975(freedom: int) -> float:
-    return _T_975[freedom - 1] if freedom <= len(_T_975) else 1.96 + 2.7 / freedom
+def _t_975(degrees: int) -> float:
+    return _T_975[degrees - 1] if degrees <= len(_T_975) else 1.96 + 2.7 / degrees
 
 
 def estimate(log_ratios: Sequence[float], trim: float = _TRIM) -> Estimate:
-    """A trimmed mean with Yuen's interval: a few ruined rounds move neither."""
+    """The trimmed mean of the log-ratios with Yuen's interval, as a ratio. A few outlying rounds move neither."""
     ordered, count = sorted(log_ratios), len(log_ratios)
     cut = int(trim * count)
     kept = ordered[cut : count - cut]
-    centre, freedom = statistics.fmean(kept), len(kept) - 1
-    if not freedom:
+    centre, degrees = statistics.fmean(kept), len(kept) - 1
+    if not degrees:
         return Estimate(math.exp(centre), 0.0, math.inf, count)
     winsorised = [min(max(value, kept[0]), kept[-1]) for value in ordered]
-    error = math.sqrt((count - 1) * statistics.variance(winsorised) / (len(kept) * freedom))
-    reach = min(error * _t_975(freedom), _WIDEST_REACH)
-    return Estimate(math.exp(centre), math.exp(centre - reach), math.exp(centre + reach), count)
+    error = math.sqrt((count - 1) * statistics.variance(winsorised) / (len(kept) * degrees))
+    half_width = min(error * _t_975(degrees), _MAX_HALF_WIDTH)
+    return Estimate(math.exp(centre), math.exp(centre - half_width), math.exp(centre + half_width), count)
 
 
-def _side(low: float, high: float, tolerance: float) -> Verdict:
+def _interval_verdict(low: float, high: float, tolerance: float) -> Verdict:
     if low > 1 + tolerance:
         return FAIL
     if high < 1 - tolerance:
@@ -70,20 +70,20 @@ def _side(low: float, high: float, tolerance: float) -> Verdict:
 
 def points_to(ratio: float, tolerance: float) -> Verdict:
     """The verdict that a ratio would get if it were exact."""
-    return _side(ratio, ratio, tolerance)
+    return _interval_verdict(ratio, ratio, tolerance)
 
 
 def _is_significant(log_ratios: Sequence[float]) -> bool:
-    """Whether equal sides would give such rounds less than once in a thousand, by their mean or by their signs.
+    """Whether the sides differ by a one-sided t-test (p < 0.001) or by a one-sided sign test (p < 0.0001).
 
-    In very noisy rounds the tolerance is no margin at all, and a 95% interval that is looked at after each will stray.
+    In heavy noise the tolerance gives no margin, and a 95% interval checked after every round gives false positives.
     """
     count = len(log_ratios)
     t = _T_999[min(count - 1, len(_T_999)) - 1]
     if abs(statistics.fmean(log_ratios)) > t * statistics.stdev(log_ratios) / math.sqrt(count):
         return True
-    dissenting = min(sum(each <= 0 for each in log_ratios), sum(each >= 0 for each in log_ratios))
-    return bool(sum(math.comb(count, fewer) for fewer in range(dissenting + 1)) < _CHANCE_OF_SIGNS * 2**count)
+    minority = min(sum(each <= 0 for each in log_ratios), sum(each >= 0 for each in log_ratios))
+    return bool(sum(math.comb(count, fewer) for fewer in range(minority + 1)) < _SIGN_TEST_P * 2**count)
 
 
 def _is_confirmed(log_ratios: Sequence[float], change: Verdict, tolerance: float, of_rare_calls: bool) -> bool:
@@ -121,17 +121,17 @@ def decide_latency(log_ratios: Sequence[float], lowest_log_ratios: Sequence[floa
 
 
 def decide(log_ratios: Sequence[float], tolerance: float, *, of_rare_calls: bool = False) -> Decision:
-    """A verdict needs the whole interval on one side of the tolerance, and a change must also be confirmed.
+    """The verdict so far. The entire interval must be on one side of the tolerance, and a change must be confirmed.
 
-    Where rounds differ by how many rare calls they met, the outlying ones are the evidence, and none is trimmed.
+    With `of_rare_calls`, rounds differ in how many rare calls they include. Outliers are then evidence, not trimmed.
     """
     found = estimate(log_ratios, 0 if of_rare_calls else _TRIM)
-    verdict = _side(found.low, found.high, tolerance)
+    verdict = _interval_verdict(found.low, found.high, tolerance)
     if verdict in (FAIL, IMPROVED) and not _is_confirmed(log_ratios, verdict, tolerance, of_rare_calls):
         return Decision(PASS if verdict == IMPROVED else INCONCLUSIVE, found, found.rounds >= MAX_ROUNDS)
     if verdict in (FAIL, IMPROVED):
-        spread = statistics.stdev(log_ratios)
-        is_noisy = spread > tolerance and abs(math.log(found.ratio)) < _CLEAR_SPREADS * spread
+        deviation = statistics.stdev(log_ratios)
+        is_noisy = deviation > tolerance and abs(math.log(found.ratio)) < _CLEAR_DEVIATIONS * deviation
         wanted = _ROUNDS_IN_NOISE if is_noisy else MIN_ROUNDS + CONFIRMING_ROUNDS
     elif verdict == PASS:
         wanted = _ROUNDS_FOR_A_GAIN if found.ratio < 1 - tolerance else MIN_ROUNDS

@@ -1,4 +1,4 @@
-"""Pairing the ops of two models by their order, since an edit renames everything that follows it."""
+"""Pairing the ops of two models by their order, since an edit can renumber the names of all later ops."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .myers import Match, common_subsequence
 Pair = tuple[Op | None, Op | None]
 _NUMBERS = re.compile(r"_?\d+")
 _QUANTISED_ENDINGS = ("_quant", "_Q4", "_Q8")
-"""onnxruntime's quantisers add one of these to an op's name."""
+"""The suffixes that onnxruntime's quantisers add to an op's name."""
 
 
 def _refine(matches: list[Match], old: Sequence[int], new: Sequence[int]) -> list[Match]:
@@ -30,7 +30,7 @@ def _refine(matches: list[Match], old: Sequence[int], new: Sequence[int]) -> lis
 
 
 def _label(op: Op) -> tuple[str, str]:
-    """With its family of types, and so the same before and after it is quantised."""
+    """An op's label without a quantiser's suffix, and its type family. Quantising the op changes neither."""
     if op.name.endswith(_QUANTISED_ENDINGS):
         return op.label.rpartition("_")[0], family(op.op_type)
     return op.label, family(op.op_type)
@@ -48,13 +48,13 @@ def _keys(ops: Sequence[Op], numbers: dict[Hashable, int]) -> dict[str, list[int
     ]
     name = numbered(names)
     role = numbered([(_NUMBERS.sub("", label), kind, None) for label, kind in names])
-    # Exporters number the namesakes in a scope, so there a label may pass from one op to another.
-    namesakes = Counter((op.scope, op.op_type) for op in ops if op.scope and not op.macs)
-    lasting = [object() if namesakes[op.scope, op.op_type] > 1 else own for op, own in zip(ops, labels, strict=True)]
+    # Exporters number the ops of one type in a scope, so their labels can shift. `object()` matches nothing.
+    per_scope = Counter((op.scope, op.op_type) for op in ops if op.scope and not op.macs)
+    stable = [object() if per_scope[op.scope, op.op_type] > 1 else own for op, own in zip(ops, labels, strict=True)]
     return {
         "name+work": numbered(list(zip(name, work, strict=True))),
         "role+work": numbered(list(zip(role, work, strict=True))),
-        "label": numbered(lasting),
+        "label": numbered(stable),
         "name": name,
         "role": role,
         "work": work,
@@ -72,9 +72,9 @@ _STRATEGIES = (
     ("role", "work", "product", "cost", "type", "family"),
     ("product", "work", "cost", "role", "type", "family"),
 )
-_CLEARLY_FEWER = 0.8
-"""Among like blocks, a shifted pairing may save a row or two, and then calls ops added that have kept their names."""
-_WHEREVER_THEY_ARE = ("role+work", "work", "cost", "product", "label")
+_MAX_ROW_RATIO = 0.8
+"""A later strategy must cut the rows below this ratio. Shifting identical blocks saves a few, but ignores names."""
+_KEYS_FOR_MOVED_OPS = ("role+work", "work", "cost", "product", "label")
 
 
 @collector_paused()
@@ -83,7 +83,7 @@ def align(old: Sequence[Op], new: Sequence[Op]) -> list[Pair]:
     numbers: dict[Hashable, int] = {}
     old_keys, new_keys = _keys(old, numbers), _keys(new, numbers)
     old_work, new_work = old_keys["work"], new_keys["work"]
-    # No alignment has fewer edits: each op with no equal on the other side needs one, which at best mends two.
+    # A lower bound on the edits: each op with no equal on the other side needs one, and one edit covers at most two.
     unequal = len(old) + len(new) - 2 * _overlap(old_work, new_work)
     fewest_possible = (unequal + abs(len(old) - len(new))) // 2
     best: list[Match] = []
@@ -94,8 +94,8 @@ def align(old: Sequence[Op], new: Sequence[Op]) -> list[Pair]:
         for kind in strategy:
             matches = _refine(matches, old_keys[kind], new_keys[kind])
         changed = sum(old_work[x] != new_work[y] for x, y in matches)
-        spared = sum(1 + (old_work[x] == new_work[y]) for x, y in matches if is_shown[0][x] and is_shown[1][y])
-        if (rows := sum(map(sum, is_shown)) - spared) < _CLEARLY_FEWER * best_rows:
+        rows_saved = sum(1 + (old_work[x] == new_work[y]) for x, y in matches if is_shown[0][x] and is_shown[1][y])
+        if (rows := sum(map(sum, is_shown)) - rows_saved) < _MAX_ROW_RATIO * best_rows:
             best, best_rows = matches, rows
         if len(old) + len(new) - 2 * len(matches) + changed <= fewest_possible:
             break
@@ -113,16 +113,16 @@ def align(old: Sequence[Op], new: Sequence[Op]) -> list[Pair]:
 def _with_moved_ops(
     partner: dict[int, int], old_keys: dict[str, list[int]], new_keys: dict[str, list[int]]
 ) -> dict[int, int]:
-    """An op that only moved, as when an exporter sorts independent branches another way, is unchanged.
+    """Adds pairs for ops that only moved, as when an exporter sorts independent branches differently.
 
-    One that moved and so has other shapes is known by its label. The order may have paired it with another such op,
-    so a pair that differs is undone if either has an equal.
+    An op whose shapes changed when it moved is matched by its label. Pairing by order may have joined two unrelated
+    ops, so a pair that differs in both cost and role is undone if either op has a better match.
     """
     old_cost, new_cost = old_keys["cost"], new_keys["cost"]
     differing = {y: x for y, x in partner.items() if old_cost[x] != new_cost[y]}
     doubtful = {y: x for y, x in differing.items() if old_keys["role"][x] != new_keys["role"][y]}
     found = {y: x for y, x in partner.items() if y not in doubtful}
-    for kind in _WHEREVER_THEY_ARE:
+    for kind in _KEYS_FOR_MOVED_OPS:
         free: dict[int, deque[int]] = {}
         for x in sorted(set(range(len(old_cost))) - set(found.values())):
             free.setdefault(old_keys[kind][x], deque()).append(x)

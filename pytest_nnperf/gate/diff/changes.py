@@ -16,30 +16,30 @@ from .edits import Edit
 from .likeness import signature
 
 _COUNT_FIELDS = ("graph_breaks", "flops", "weight_bytes", "params", "activation_bytes", "elementwise_flops")
-_LESSER_TOTALS = ("elementwise_flops", "params", "weight_bytes")
+_SECONDARY_TOTALS = ("elementwise_flops", "params", "weight_bytes")
 _TIERS: dict[str | None, int] = {
     BREAKS.op_field: 0,
     None: 1,
     TIME.op_field: 1,
     "flops": 2,
-    **dict.fromkeys(_LESSER_TOTALS, 3),
+    **dict.fromkeys(_SECONDARY_TOTALS, 3),
     "activation_bytes": 4,
 }
-"""By the field of `Op` that explains a check. Any other comes last."""
+"""The rank of a check, most important first, by the field of `Op` that explains it. Any other field ranks last."""
 _TIME_NOISE = 0.1
 _FUNCTION_NOISE = 0.03
-"""One function may be the whole call, and then moves by no more than the call did."""
+"""The relative noise in a function's time. It is low, since a function that is the entire call moves only as much."""
 _PROFILER_NOISE_S = 2e-6
-# Shares of the change in the whole model's time.
+# Fractions of the change in the model's total time.
 _EXPLAINED_SHARE = 0.5
-"""Once the edits account for this, no other op is blamed."""
+"""If the edited ops account for this fraction, no unedited op is blamed."""
 _NOTABLE_SHARE = 0.2
 GLUE = ("runtime", "unattributed")
 Group = list[Edit]
 
 
 def _by_name(rows: Sequence[Op]) -> dict[tuple[str, int], Op]:
-    """A function's name ends in its line, which moves with any edit above it. Namesakes are told by their order."""
+    """Keys rows by name and occurrence. A function's line number is dropped, since any edit above it shifts that."""
     named: dict[tuple[str, int], Op] = {}
     taken: Counter[str] = Counter()
     for op in rows:
@@ -50,21 +50,21 @@ def _by_name(rows: Sequence[Op]) -> dict[tuple[str, int], Op]:
 
 
 def pair_rows(old: Result, new: Result) -> list[Pair]:
-    """The ops in order, then the rows that are not ops, which are paired by name."""
+    """Pairs the rows of two results: ops by their order, then the other rows by name."""
     old_rest, new_rest = (_by_name(side.rows[len(side.ops) :]) for side in (old, new))
     return align(old.ops, new.ops) + [(old_rest.get(name), new_rest.get(name)) for name in new_rest | old_rest]
 
 
 def is_edited(change: OpChange) -> bool:
-    """A function's row is only ever a time, which counts if a check of time moved."""
+    """Whether the op itself changed. Always False for a Python function's row, which holds only a time."""
     old, new = change.old, change.new
     if change.op.kind == "python":
         return False
     return old is None or new is None or signature(old) != signature(new) or not edits.is_minor(change)
 
 
-def _repeats(change: OpChange, field: str, direction: int) -> bool:
-    """Whether its time moved by more than the profiler's noise, between every profile of one side and of the other."""
+def _exceeds_noise(change: OpChange, field: str, direction: int) -> bool:
+    """Whether the op's time moved in `direction` by more than the profiler's noise plus its spread between profiles."""
     delta, quicker = direction * (change.delta(field) or 0.0), change.old if direction > 0 else change.new
     if quicker is None:
         return delta > 0
@@ -94,9 +94,9 @@ def _all_changes(old: Result, new: Result) -> list[OpChange]:
 
 
 def precedence(check: Check) -> tuple[int, float]:
-    """A key that sorts the weightiest check first. Of totals that weigh alike, that is the one that moved most."""
+    """A sort key that puts the most important check first. Among secondary totals, that is the one that moved most."""
     tier = _TIERS.get(check.op_field, len(_TIERS))
-    if check.op_field not in _LESSER_TOTALS:
+    if check.op_field not in _SECONDARY_TOTALS:
         return tier, 0.0
     if check.ratio is None or check.ratio <= 0:
         return tier, -math.inf
@@ -104,7 +104,7 @@ def precedence(check: Check) -> tuple[int, float]:
 
 
 def moved_checks(checks: Sequence[Check]) -> dict[str, Check]:
-    """Those that failed, or else those that improved, the weightiest first, by the field of `Op` that explains each."""
+    """The failed checks, or else the improved ones, most important first, by the `Op` field that explains each."""
     moved = sorted((check for check in checks if check.moved and check.op_field), key=precedence)
     by_field: dict[str, Check] = {}
     for check in [each for each in moved if each.verdict == FAIL] or moved:
@@ -128,7 +128,7 @@ def _changes_of(group: Group) -> list[OpChange]:
 
 
 def _time_change_s(old: Result, checks: Sequence[Check], has_edits: bool) -> float:
-    """What the ops have to account for. 0 if no check of time moved."""
+    """The change in total time that the ops have to account for, or 0 if no time check moved."""
     verdicts = (FAIL, IMPROVED) if has_edits else (FAIL, IMPROVED, INCONCLUSIVE)
     timed = [each for each in checks if each.kind == "baseline" and each.op_field == TIME.op_field and each.ratio]
     check = next((each for verdict in verdicts for each in timed if each.verdict == verdict), None)
@@ -137,11 +137,11 @@ def _time_change_s(old: Result, checks: Sequence[Check], has_edits: bool) -> flo
     return min(sum(getattr(op, time_field(checks)) or 0.0 for op in old.rows), check.baseline) * (check.ratio - 1)
 
 
-def _slowed(changes: Iterable[OpChange], field: str, change_s: float) -> list[Group]:
-    """Those that no edit touched, by type, where their change repeats and matters."""
+def _unedited_time_changes(changes: Iterable[OpChange], field: str, change_s: float) -> list[Group]:
+    """Groups by type the unedited ops whose time moved beyond noise. Keeps groups that make up 20% of `change_s`."""
     direction, by_type = 1 if change_s > 0 else -1, defaultdict[object, list[OpChange]](list)
     for change in changes:
-        if _repeats(change, field, direction):
+        if _exceeds_noise(change, field, direction):
             by_type[change.op_type if change.op.kind == "op" else change.name].append(change)
     groups = []
     for found in by_type.values():
@@ -153,7 +153,7 @@ def _slowed(changes: Iterable[OpChange], field: str, change_s: float) -> list[Gr
 
 
 def op_diff(old: Result, new: Result, checks: Sequence[Check]) -> tuple[OpChange, ...]:
-    """Edited ops and, if they leave a change in time unexplained, those whose time moved. They come edit by edit."""
+    """The edited ops, grouped by edit, plus the ops whose time moved if the edits leave the change unexplained."""
     changes, (fields, direction), time = _all_changes(old, new), moved_fields(checks), time_field(checks)
     fields += [field for field in (*_COUNT_FIELDS, time) if field not in fields]  # Time is otherwise a tie-break.
 
@@ -166,20 +166,20 @@ def op_diff(old: Result, new: Result, checks: Sequence[Check]) -> tuple[OpChange
     own = [each for each in changes if each.op.kind in ("op", "unused")]
     groups = edits.repeats(edits.find(own, new.ops))
     glue = [each for each in changes if each.op.kind in GLUE and is_edited(each)]
-    told = {id(change) for change in (*glue, *(each for group in groups for each in _changes_of(group)))}
+    reported = {id(change) for change in (*glue, *(each for group in groups for each in _changes_of(group)))}
     change_s = _time_change_s(old, checks, bool(groups))
-    if change_s and _total((each for each in changes if id(each) in told), time) / change_s < _EXPLAINED_SHARE:
-        groups += _slowed((each for each in changes if id(each) not in told), time, change_s)
-    # What the runtime adds follows from an edit, so it never leads one.
+    if change_s and _total((each for each in changes if id(each) in reported), time) / change_s < _EXPLAINED_SHARE:
+        groups += _unedited_time_changes((each for each in changes if id(each) not in reported), time, change_s)
+    # Rows that the runtime adds are consequences of an edit, so they are never listed first.
     leading = ranked(group for group in groups if group[0].changes[0].op.kind not in GLUE)[:1]
     groups += [[Edit([change], None, change.op_type)] for change in glue]
     listed: list[OpChange] = []
     for group in (*leading, *ranked(each for each in groups if not any(each is first for first in leading))):
         members = sorted(_changes_of(group), key=lambda each: rank([each]), reverse=True)
         title = edits.title(group, members[0])
-        told.update(map(id, members))
+        reported.update(map(id, members))
         listed += [replace(change, edit=title) for change in members]
-    minor = (replace(each, is_minor=True) for each in changes if id(each) not in told and is_edited(each))
+    minor = (replace(each, is_minor=True) for each in changes if id(each) not in reported and is_edited(each))
     return (*listed, *minor)
 
 

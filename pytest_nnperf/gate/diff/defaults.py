@@ -1,4 +1,4 @@
-"""The defaults of ONNX's attributes. One exporter writes them out, and another leaves them unsaid."""
+"""The default values of ONNX attributes. Some exporters write them out, and others omit them."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ _BY_OP_TYPES = {
     "Unique": "sorted=1",
 }
 DEFAULTS = {op_type: set(texts.split()) for op_types, texts in _BY_OP_TYPES.items() for op_type in op_types.split()}
-"""By op type, as in `Op.attributes`. A list has one value, for all its items. An attribute not listed is an edit."""
+"""The defaults by op type, written as in `Op.attributes`. One value covers all items of a list. Others are edits."""
 
 
 def is_default(op: Op, attribute: str) -> bool:
@@ -77,11 +77,11 @@ def is_default(op: Op, attribute: str) -> bool:
         return False
     name, _, text = attribute.partition("=")
     if name == "kernel_shape":
-        return op.op_type in _CONVOLUTIONS.split()  # The weight gives it.
+        return op.op_type in _CONVOLUTIONS.split()  # The weight's shape implies it.
     values = set(text.split(","))
     if len(values) > 1:
         return False
     first_input = op.input_shapes[0] if op.input_shapes else None
-    if name == "axis" and first_input and text.isdecimal() and op.op_type != "OneHot":  # Its axis is of the output.
+    if name == "axis" and first_input and text.isdecimal() and op.op_type != "OneHot":  # Its axis indexes the output.
         values.add(str(int(text) - len(first_input)))
     return any(f"{name}={value}" in DEFAULTS[op.op_type] for value in values)

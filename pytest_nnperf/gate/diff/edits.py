@@ -1,4 +1,4 @@
-"""From changed ops to the edits that a person made: a replacement is one edit, and a repeated one is told once."""
+"""Grouping changed ops into the edits that a person made. A replacement is one edit, and repeats are reported once."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .likeness import attribute_changes, is_alike, is_bookkeeping
 _MAX_TYPES, _MAX_NUMBERS, _MAX_KINDS_OF_A_TYPE = 4, 3, 4
 _SCALING = ("Cast", "Mul")
 _SHARED_TYPES = 0.7
-"""Replacements are alike if this share of their types is in both."""
+"""Two replacements are alike if their sets of op types have at least this Jaccard similarity."""
 _NUMBER = re.compile(r"([0-9]+)")
 
 
@@ -28,64 +28,64 @@ class Edit:
 
     changes: list[OpChange]
     kind: Hashable
-    """The same for its repeats."""
+    """A key that all repeats of this edit share."""
     title: str = ""
-    """Empty for a replacement, whose title depends on its repeats."""
+    """What the edit did. It is empty for a replacement, whose title depends on its repeats."""
 
 
-class _Swap(NamedTuple):
-    """The kind of a replacement: the types of its ops."""
+class _ReplacementKind(NamedTuple):
+    """The kind of a replacement: the op types that it removes, those that it adds, and those of them with MACs."""
 
-    gone: frozenset[str]
-    come: frozenset[str]
+    removed: frozenset[str]
+    added: frozenset[str]
     products: frozenset[str]
 
-    def resembles(self, other: _Swap) -> bool:
-        """What stands for a fused op varies a little from layer to layer, but not in its products."""
+    def resembles(self, other: _ReplacementKind) -> bool:
+        """Whether both are the same replacement. A fused op's expansion varies by layer, but not in its products."""
 
         def overlap(mine: frozenset[str], theirs: frozenset[str]) -> bool:
             return len(mine & theirs) >= _SHARED_TYPES * len(mine | theirs)
 
-        is_replacement = bool(self.gone and self.come)
-        is_near = overlap(self.gone, other.gone) and overlap(self.come, other.come)
+        is_replacement = bool(self.removed and self.added)
+        is_near = overlap(self.removed, other.removed) and overlap(self.added, other.added)
         return is_replacement and is_near and self.products == other.products
 
 
 def is_minor(change: OpChange) -> bool:
-    """Whether it is no more than another way to write the same model, or no change at all."""
+    """Whether the change is only another way to write the same model, or no change at all."""
     sides = [op for op in (change.old, change.new) if op]
     if len(sides) == 2 and sides[0].kernel and sides[1].kernel and sides[0].device != sides[1].device:
         return False
     return all(map(is_bookkeeping, sides)) or (len(sides) == 2 and is_alike(*sides))
 
 
-def _form(op: Op) -> str:
-    """The type of an op in the QDQ form does not tell that it is quantised."""
+def _type_label(op: Op) -> str:
+    """The op's type, with "quantised" added if its weights are narrow. In QDQ form the type does not show that."""
     is_plain = op.op_type in ("MatMul", "Gemm", "Conv", "ConvTranspose")
     return f"quantised {op.op_type}" if is_plain and 0 < op.weight_bytes < 1.7 * op.params else op.op_type
 
 
-def _requantised(change: OpChange) -> str:
-    """A title, if the op has taken another form. One that was resized as well is another edit."""
+def _conversion_title(change: OpChange) -> str:
+    """A title if the op changed type or was quantised or dequantised, else "". A resized op gets a different title."""
     old, new = change.old, change.new
     assert old and new
     if old.op_type != new.op_type:
         size = ""
         if old.macs and new.macs and old.macs != new.macs:
             size = "larger " if new.macs > old.macs else "smaller "
-        return f"{_form(old)} -> {size}{_form(new)}"
+        return f"{_type_label(old)} -> {size}{_type_label(new)}"
     is_same_layer = old.params and (old.macs, old.dtype, old.output_shapes) == (new.macs, new.dtype, new.output_shapes)
     if not (is_same_layer and new.params):
         return ""
-    narrower = (old.weight_bytes / old.params) / (new.weight_bytes / new.params or 1)
-    forms = [f"quantised {new.op_type}" if is_so else new.op_type for is_so in (narrower <= 0.6, narrower >= 1.7)]
+    shrinkage = (old.weight_bytes / old.params) / (new.weight_bytes / new.params or 1)
+    forms = [f"quantised {new.op_type}" if narrow else new.op_type for narrow in (shrinkage <= 0.6, shrinkage >= 1.7)]
     return " -> ".join(forms) if forms[0] != forms[1] else ""
 
 
 def _in_place(change: OpChange) -> Edit:
     old, new = change.old, change.new
     assert old and new
-    if title := _requantised(change):
+    if title := _conversion_title(change):
         return Edit([change], title, title)
     has_same_shapes = (old.input_shapes, old.output_shapes) == (new.input_shapes, new.output_shapes)
     if has_same_shapes and old.dtype != new.dtype:
@@ -95,8 +95,8 @@ def _in_place(change: OpChange) -> Edit:
     return Edit([change], kind, new.op_type)
 
 
-def _helpers(changes: Sequence[OpChange], hosts: Sequence[int], new_ops: Sequence[Op]) -> dict[int, int]:
-    """For the ops that quantise, widen and scale around a quantised op: the position of that op, or of one near it."""
+def _quantisation_ops(changes: Sequence[OpChange], hosts: Sequence[int], new_ops: Sequence[Op]) -> dict[int, int]:
+    """Maps the position of each op that quantises, casts or scales to that of the nearest converted op in `hosts`."""
     found, scaled = {}, {id(changes[host].new) for host in hosts if "Integer" in changes[host].op_type}
     for position, change in enumerate(changes if hosts else ()):
         op = change.op
@@ -111,42 +111,42 @@ def _helpers(changes: Sequence[OpChange], hosts: Sequence[int], new_ops: Sequenc
 
 
 def _types(changes: Iterable[OpChange], change: str) -> list[str]:
-    """The commonest first, but products before all."""
+    """The distinct op types with this kind of change, in order. If they are too many to show, products go first."""
     ops = [each.op for each in changes if each.change == change]
-    counts, heavy = Counter(op.op_type for op in ops), {op.op_type for op in ops if op.macs}
-    return sorted(counts, key=lambda name: name not in heavy) if len(counts) > _MAX_TYPES else list(counts)
+    counts, products = Counter(op.op_type for op in ops), {op.op_type for op in ops if op.macs}
+    return sorted(counts, key=lambda name: name not in products) if len(counts) > _MAX_TYPES else list(counts)
 
 
 def _replacement(changes: list[OpChange]) -> Edit:
-    gone, come = (frozenset(_types(changes, change)) for change in ("removed", "added"))
-    return Edit(changes, _Swap(gone, come, frozenset(each.op_type for each in changes if each.op.macs)))
+    removed, added = (frozenset(_types(changes, change)) for change in ("removed", "added"))
+    return Edit(changes, _ReplacementKind(removed, added, frozenset(each.op_type for each in changes if each.op.macs)))
 
 
 def _split(run: list[OpChange]) -> Iterator[Edit]:
-    """Neighbouring replacements are told apart at the products, as a fused norm and a fused attention are.
+    """Splits a run of added and removed ops into edits, at its first and last product (a norm, then an attention).
 
-    Ops that only came or only went are told apart by scope, unless they share one.
+    A run that only adds or only removes is split by scope instead, unless its ops share one.
     """
     sides = [[each for each in run if each.change == change] for change in ("removed", "added")]
-    heavy = [[index for index, each in enumerate(side) if each.op.macs] for side in sides]
+    products = [[index for index, each in enumerate(side) if each.op.macs] for side in sides]
     if not all(sides) and not all(each.op.scope and _shared_scope(run) for each in run[:1] + run[-1:]):
         yield from (_replacement(list(part)) for _, part in itertools.groupby(run, lambda each: each.op.scope))
         return
-    if not all(heavy):
+    if not all(products):
         yield _replacement(run)
         return
-    before = [side[: at[0]] for side, at in zip(sides, heavy, strict=True)]
-    after = [side[at[-1] + 1 :] for side, at in zip(sides, heavy, strict=True)]
-    apart = [[*part[0], *part[1]] for part in (before, after) if all(part)]
-    taken = {id(change) for part in apart for change in part}
-    yield from map(_replacement, [[change for change in run if id(change) not in taken], *apart])
+    before = [side[: at[0]] for side, at in zip(sides, products, strict=True)]
+    after = [side[at[-1] + 1 :] for side, at in zip(sides, products, strict=True)]
+    outer = [[*part[0], *part[1]] for part in (before, after) if all(part)]
+    taken = {id(change) for part in outer for change in part}
+    yield from map(_replacement, [[change for change in run if id(change) not in taken], *outer])
 
 
 def find(changes: Sequence[OpChange], new_ops: Sequence[Op]) -> list[Edit]:
-    """`changes` has every op of both models, in order."""
+    """The edits among `changes`, which must hold every op of both models, in order."""
     edited = {position for position, change in enumerate(changes) if not is_minor(change)}
     in_place = {at: _in_place(changes[at]) for at in sorted(edited) if changes[at].change == "changed"}
-    helpers = _helpers(changes, [at for at in in_place if _requantised(changes[at])], new_ops)
+    helpers = _quantisation_ops(changes, [at for at in in_place if _conversion_title(changes[at])], new_ops)
     for position, host in helpers.items():
         in_place[host].changes.append(changes[position])
     rest = [
@@ -161,19 +161,19 @@ def find(changes: Sequence[OpChange], new_ops: Sequence[Op]) -> list[Edit]:
 
 
 def repeats(edits: Sequence[Edit]) -> list[list[Edit]]:
-    """Where one type changed in many ways, as after a change of width, those are one edit too."""
+    """Groups the repeats of each edit. A type that changed in many ways, as after a change of width, is one group."""
     kinds = Counter(title for title, _ in {(edit.title, edit.kind) for edit in edits})
     groups: dict[Hashable, list[Edit]] = {}
     for edit in edits:
         key = edit.title if edit.title and kinds[edit.title] > _MAX_KINDS_OF_A_TYPE else edit.kind
-        if isinstance(key, _Swap) and key not in groups:
-            key = next((each for each in groups if isinstance(each, _Swap) and each.resembles(key)), key)
+        if isinstance(key, _ReplacementKind) and key not in groups:
+            key = next((each for each in groups if isinstance(each, _ReplacementKind) and each.resembles(key)), key)
         groups.setdefault(key, []).append(edit)
     return list(groups.values())
 
 
 def _with_numbers_joined(names: Sequence[str]) -> str | None:
-    """Such as `layer.{2,4}/dense`, if the names differ only in their numbers."""
+    """One pattern, such as `layer.{2,4}/dense`, for names that differ only in their numbers. Otherwise None."""
     pieces = [_NUMBER.split(name) for name in names]
     if len({tuple(each[::2]) for each in pieces}) > 1:
         return None
@@ -184,45 +184,45 @@ def _with_numbers_joined(names: Sequence[str]) -> str | None:
     )
 
 
-def _shared(parts: Iterable[Sequence[str]]) -> list[str]:
+def _common_prefix(parts: Iterable[Sequence[str]]) -> list[str]:
     same = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*parts, strict=False))
     return [column[0] for column in same]
 
 
-def _pattern(scopes: Iterable[str]) -> str:
+def _scope_pattern(scopes: Iterable[str]) -> str:
     names = sorted(set(scopes))
     if (joined := _with_numbers_joined(names)) is not None and (joined.count("*") < 2 or "/" not in joined):
         return joined
     separator = "/" if any("/" in name for name in names) else "."
     paths = [name.split(separator) for name in names]
-    ending = _shared(path[::-1] for path in paths)[::-1]
-    return separator.join(["*", *ending] if ending else [*start, "*"] if (start := _shared(paths)) else [])
+    ending = _common_prefix(path[::-1] for path in paths)[::-1]
+    return separator.join(["*", *ending] if ending else [*start, "*"] if (start := _common_prefix(paths)) else [])
 
 
 def _shared_scope(changes: Iterable[OpChange]) -> str:
     scopes = [each.op.scope for each in changes if each.op.scope] or [""]
     separator = "/" if "/" in "".join(scopes) else "."
-    return separator.join(_shared(scope.split(separator) for scope in scopes))
+    return separator.join(_common_prefix(scope.split(separator) for scope in scopes))
 
 
 def _scope(edit: Edit) -> str:
-    """That of its longer side. A fused op has none of its own."""
+    """The edit's scope. A replacement takes it from the side with more ops, since a fused op has none of its own."""
     sides = ([each for each in edit.changes if each.change == change] for change in ("added", "removed"))
     longer = max(sides, key=len)
     return _shared_scope(edit.changes[:1] if edit.title else longer)
 
 
 def title(group: Sequence[Edit], leader: OpChange) -> str:
-    """Such as `22x Relu -> Sigmoid, Mul in */activation`. A single op goes by its name."""
+    """The title of a group, such as `22x Relu -> Sigmoid, Mul in */activation`. A single op goes by its name."""
     changes, what = [change for edit in group for change in edit.changes], group[0].title
     if len(changes) == 1 and "->" not in what:
         label, kind = leader.op.label, leader.op_type
         return label if kind in label or leader.op.kind != "op" else f"{label} ({kind})"
     if not what:
-        gone, come = (some_of(_types(changes, change), _MAX_TYPES) for change in ("removed", "added"))
-        what = f"{gone} -> {come}" if gone and come else gone or come
+        removed, added = (some_of(_types(changes, change), _MAX_TYPES) for change in ("removed", "added"))
+        what = f"{removed} -> {added}" if removed and added else removed or added
     is_one_kind = len({(change.change, change.op_type) for change in changes}) == 1
-    count, where = len(changes if is_one_kind else group), _pattern(map(_scope, group))
+    count, where = len(changes if is_one_kind else group), _scope_pattern(map(_scope, group))
     what = f"{count:,}x {what}" if count > 1 else what
     if where.strip("*"):
         return f"{what} in {where}"

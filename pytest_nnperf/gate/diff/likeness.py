@@ -24,13 +24,13 @@ LARGE_TENSOR_BYTES = 1 << 20
 
 @cache
 def family(op_type: str) -> str:
-    """The same for an op and for its quantised and fused forms."""
+    """The name that an op type shares with its quantised and fused forms."""
     plain = re.sub(r"^(QLinear|DynamicQuantize(?!Linear))", "", op_type)
     return next((name for name, pattern in _FAMILIES.items() if pattern.search(plain)), plain)
 
 
 def signature(op: Op) -> Hashable:
-    """What an op does, whatever it is called."""
+    """A key for what an op computes, regardless of its name."""
     return cost(op), op.attributes, op.input_shapes
 
 
@@ -42,7 +42,7 @@ def cost(op: Op) -> Hashable:
 
 
 def attribute_changes(old: Op, new: Op) -> tuple[list[str], list[str]]:
-    """Those that each has and the other lacks, without any that only spell out a default."""
+    """The attributes that only the old op has, and those that only the new has. Written-out defaults are ignored."""
 
     def own(op: Op, other: Op) -> list[str]:
         others = other.attributes.split()
@@ -54,12 +54,12 @@ def attribute_changes(old: Op, new: Op) -> tuple[list[str], list[str]]:
 
 
 def is_alike(old: Op, new: Op) -> bool:
-    """Whether they differ at most in how they are written."""
+    """Whether two ops differ at most in how they are written."""
     return cost(old) == cost(new) and not any(attribute_changes(old, new))
 
 
 def is_bookkeeping(op: Op) -> bool:
-    """A constant, or arithmetic on shapes and scalars."""
+    """Whether the op is a constant, or only does arithmetic on shapes and scalars."""
     if op.kind != "op" or op.macs or op.weight_bytes or op.uncounted or op.graph_breaks or not op.calls:
         return False
     if op.op_type in ("If", "Loop", "Scan"):

@@ -12,16 +12,16 @@ from dataclasses import dataclass
 Match = tuple[int, int]
 """A position in the old list, and one in the new."""
 
-_EXACT_EDITS = 700  # The search takes time in the square of the edits, so past this many it gives up being exact.
-_WINDOW_EDITS = 64  # From then on it looks this many edits ahead at a time.
-_LONG_RUN = 3  # A run of this many matches is likely to go on, as repeated blocks do on many diagonals.
+_EXACT_EDITS = 700  # The search is quadratic in the number of edits, so beyond this many it turns approximate.
+_WINDOW_EDITS = 64  # The approximate search looks this many edits ahead at a time.
+_LONG_RUN = 3  # A run of this many matches is probably long. Repeated blocks cause such runs on many diagonals.
 _STRIDES = (128, 16)  # Slices of these lengths compare a long run faster than single keys do.
 _REPEATED = -1
 
 
 @dataclass(slots=True)
 class _Path:
-    """A way through both lists that ends with the matches from `begin` up to `end`, which are positions in the old."""
+    """A path through both lists whose last run of matches covers the old positions from `begin` up to `end`."""
 
     begin: int
     end: int
@@ -38,7 +38,7 @@ class _Chain:
 
 
 def common_subsequence(old: Sequence[int], new: Sequence[int]) -> list[Match]:
-    """Positions that hold the same key, in order. They are as many as possible, unless the lists differ widely."""
+    """Pairs of positions with equal keys, in order. The subsequence is a longest one unless the lists differ widely."""
     shared = set(old) & set(new)
     old_at = [x for x, key in enumerate(old) if key in shared]
     new_at = [y for y, key in enumerate(new) if key in shared]
@@ -49,8 +49,8 @@ def common_subsequence(old: Sequence[int], new: Sequence[int]) -> list[Match]:
     return [(old_at[x], new_at[y]) for x, y in matches]
 
 
-def _search(old: Sequence[int], new: Sequence[int], start: Match, most_edits: int) -> tuple[list[Match], Match]:
-    """Myers' search for a longest common subsequence, stopped after so many edits so that time stays linear.
+def _search(old: Sequence[int], new: Sequence[int], start: Match, max_edits: int) -> tuple[list[Match], Match]:
+    """Myers' search for a longest common subsequence, stopped after `max_edits` so that time stays linear.
 
     Returns the matches on the path that got furthest, and where it ended.
     """
@@ -59,7 +59,7 @@ def _search(old: Sequence[int], new: Sequence[int], start: Match, most_edits: in
     first_diagonal = start_x - start_y
     furthest: dict[int, _Path] = {}  # By diagonal.
     best, best_progress = _Path(start_x, start_x, first_diagonal, None), start_x + start_y
-    for edits in range(most_edits + 1):
+    for edits in range(max_edits + 1):
         for diagonal in range(first_diagonal - edits, first_diagonal + edits + 1, 2):
             removal, addition = furthest.get(diagonal - 1), furthest.get(diagonal + 1)
             if removal and removal.end >= rows:
@@ -102,8 +102,8 @@ def _matches_on(path: _Path | None) -> list[Match]:
 
 def _search_between_anchors(old: Sequence[int], new: Sequence[int]) -> list[Match]:
     """Matches the anchors and the equal ending outright, and searches each gap before them a window at a time."""
-    head = _equal_run(old, new)
-    tail = _equal_run(old[head:][::-1], new[head:][::-1])
+    head = _common_prefix_length(old, new)
+    tail = _common_prefix_length(old[head:][::-1], new[head:][::-1])
     anchors = [(head + x, head + y) for x, y in _anchors(old[head : len(old) - tail], new[head : len(new) - tail])]
     ending = [(len(old) - back, len(new) - back) for back in range(tail, 0, -1)]
     past_the_end = (len(old), len(new))
@@ -120,8 +120,7 @@ def _search_between_anchors(old: Sequence[int], new: Sequence[int]) -> list[Matc
     return matches[:-1]
 
 
-def _equal_run(old: Sequence[int], new: Sequence[int]) -> int:
-    """How many keys the lists start with in common."""
+def _common_prefix_length(old: Sequence[int], new: Sequence[int]) -> int:
     return next((at for at, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))
 
 
@@ -134,7 +133,7 @@ def _unique_positions(keys: Sequence[int]) -> dict[int, int]:
 
 
 def _anchors(old: Sequence[int], new: Sequence[int]) -> list[Match]:
-    """The longest ordered run of keys that occur once on each side. They carry the search across large edits."""
+    """The longest common subsequence of the keys that occur once on each side. It bridges large edits."""
     in_new = _unique_positions(new)
     # For each length, the chain that ends earliest in the new list, and where it ends there.
     chains: list[_Chain] = []
