@@ -1,1 +1,1 @@
-"""Views of results as neutral tables, and one renderer per format."""
+"""Views of results as format-independent tables, and one renderer per format."""

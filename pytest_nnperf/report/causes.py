@@ -1,4 +1,4 @@
-"""What explains a failure, beside the ops that changed: the costliest ops, large tensors, and errors."""
+"""Tables that explain a failure, other than the op diff: the costliest ops, large tensors and numerical errors."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from .words import check_name
 
 _BUDGET_COLUMNS = {marker.metric.name: marker.columns for marker in BUDGETS.values()}
 _MAX_CAUSES, _MAX_TENSORS = 8, 3
-_BOUNDLESS_ERROR = 1e4
-_TOLD_BY_THE_DIFF = {"flops", "params", "weight_bytes", "time_s"}
-"""Where one of these failed too, memory has grown with it, and needs no tables of its own."""
+_MAX_SHOWN_ERROR = 1e4
+_EXPLAINED_BY_THE_DIFF = {"flops", "params", "weight_bytes", "time_s"}
+"""If one of these failed too, the op diff already explains the growth in memory, so the memory tables are left out."""
 
 
 def error_table(comparison: Comparison, limit: int | None, hint: str) -> Iterator[Table]:
@@ -46,11 +46,11 @@ def error_table(comparison: Comparison, limit: int | None, hint: str) -> Iterato
 
 
 def _error_text(share: float) -> str:
-    return f"{share:.2%}" if share < _BOUNDLESS_ERROR else "boundless"
+    return f"{share:.2%}" if share < _MAX_SHOWN_ERROR else "boundless"
 
 
 def _folded_table(result: Result, limit: int | None) -> Iterator[Table]:
-    """Only tensors large enough to matter: most that are computed from weights are shapes."""
+    """The table of large constant-folded tensors. Small ones, which are mostly shapes, are left out."""
     ops = sorted((op for op in result.ops if op.folded_bytes >= LARGE_TENSOR_BYTES), key=lambda op: -op.folded_bytes)
     rows = [{"name": op.label, "bytes": op.folded_bytes, "shape": format_shape(op.output_shapes[0])} for op in ops]
     columns = [Column("name", "made by"), Column("bytes", "size", format_bytes, True), Column("shape", "shape")]
@@ -95,13 +95,13 @@ def causes_of_failures(comparison: Comparison, limit: int | None) -> Iterator[Ta
             title = f"Costliest ops for the {check_name(check)}"
             yield replace(table, name=f"costliest_{check.metric}", title=title, columns=columns, rows=rows, footnote="")
     names = {check.metric for check in failed}
-    if limit and {check.op_field for check in failed if check.kind == "baseline"} & _TOLD_BY_THE_DIFF:
+    if limit and {check.op_field for check in failed if check.kind == "baseline"} & _EXPLAINED_BY_THE_DIFF:
         names &= {"memory"}
-    is_told = bool(limit and edits_of(comparison))  # The edit's row has the memory that it adds.
-    if names & {"peak_rss_bytes", "startup"} and not is_told:
+    has_edits = bool(limit and edits_of(comparison))  # The edit's row has the memory that it adds.
+    if names & {"peak_rss_bytes", "startup"} and not has_edits:
         yield from _folded_table(result, limit and min(limit, _MAX_TENSORS))
     activations_matter = (
-        "peak_rss_bytes" in names and result.peak_activation_bytes >= LARGE_TENSOR_BYTES and not is_told
+        "peak_rss_bytes" in names and result.peak_activation_bytes >= LARGE_TENSOR_BYTES and not has_edits
     )
     if result.peak_tensors and (activations_matter or names & {"memory", "peak_activation_bytes"}):
         yield _peak_table(result, limit and min(limit, _MAX_CAUSES if "memory" in names else _MAX_TENSORS))

@@ -25,7 +25,7 @@ _BINS = 32
 
 class Mark(NamedTuple):
     kind: str
-    """An "area", a "line" or a "dot"."""
+    """One of "area", "line" and "dot"."""
     style: str
     points: Sequence[tuple[float, float]]
     tip: str = ""
@@ -56,7 +56,7 @@ class Axis:
 
 
 def _counting_axis(title: str, high: int) -> Axis:
-    """From 0, with ticks at whole numbers only."""
+    """An axis from 0 to `high`, with ticks at integers only."""
     axis = Axis(title, 0, high, "{:.0f}".format)
     return replace(axis, fixed_ticks=sorted(set(map(round, axis.ticks()))))
 
@@ -82,7 +82,7 @@ class Chart:
 
 
 def latency(comparison: Comparison) -> Chart | None:
-    """On the clock of the verdict, and with its figures."""
+    """A histogram of each side's run times, on the clock that the verdict used and with its values in the legend."""
     result, old = comparison.result, comparison.reference
     timings = {name: side.timing for name, side in (("old", old), ("new", result)) if side and side.timing}
     sides = {name: timing.steady_samples_s for name, timing in timings.items()}
@@ -108,8 +108,8 @@ def latency(comparison: Comparison) -> Chart | None:
     return chart
 
 
-def memory(result: Result, old: Result | None, most_points: int) -> Chart | None:
-    """Where there are more ops than points, each point is the highest of its stretch."""
+def memory(result: Result, old: Result | None, max_points: int) -> Chart | None:
+    """A chart of live activation bytes over the run. With more ops than points, a point is the maximum of its range."""
     sides = {name: [op for op in side.ops if op.calls] for name, side in (("old", old), ("new", result)) if side}
     sides = {name: ops for name, ops in sides.items() if any(op.live_bytes for op in ops)}
     if not sides:
@@ -119,7 +119,7 @@ def memory(result: Result, old: Result | None, most_points: int) -> Chart | None
     y = Axis("", 0, max(peaks.values()), format_bytes)
     chart = Chart("Memory over the run", x, y, "Activations alive while each op runs, without weights.")
     for name, ops in sides.items():
-        edges = [*range(0, len(ops), math.ceil(len(ops) / most_points)), len(ops)]
+        edges = [*range(0, len(ops), math.ceil(len(ops) / max_points)), len(ops)]
         highest = {span: max(ops[slice(*span)], key=lambda op: op.live_bytes) for span in itertools.pairwise(edges)}
         chart.add_steps(name, edges, [op.live_bytes for op in highest.values()])
         side = f"{name}: " if len(sides) > 1 else ""
@@ -131,16 +131,16 @@ def memory(result: Result, old: Result | None, most_points: int) -> Chart | None
 
 
 def _traffic_bytes(op: Op) -> float:
-    """Inputs, weights and outputs, each moved once. Inputs are taken to be as wide as the output."""
+    """The bytes that an op moves: inputs, weights and outputs, once each. Inputs are assumed to have its dtype."""
     elements = sum(math.prod(shape) for shape in op.input_shapes if shape is not None)
     data = max(elements - op.params, 0) * (bits_of(op.dtype) or 32) / 8
     return op.calls * (data + op.weight_bytes + (op.output_bytes or 0))
 
 
-def roofline(result: Result, changed: set[str], most_points: int) -> Chart | None:
+def roofline(result: Result, changed: set[str], max_points: int) -> Chart | None:
     limits = result.profile and result.profile.roofline
     timed = sorted((op for op in result.ops if op.time_s and op.time_s > 0), key=lambda op: -(op.time_s or 0))
-    work = [(op, (op.flops or 0) + (op.elementwise_flops or 0), _traffic_bytes(op)) for op in timed[:most_points]]
+    work = [(op, (op.flops or 0) + (op.elementwise_flops or 0), _traffic_bytes(op)) for op in timed[:max_points]]
     points = [(op, flops / moved, flops / (op.time_s or 1)) for op, flops, moved in work if flops > 0 and moved > 0]
     if not limits or min(limits) <= 0 or not points:
         return None
@@ -180,35 +180,35 @@ def _colour(growth: float, noise: float) -> str:
 
 
 def flame(
-    result: Result, old: Result | None, pairs: Sequence[Pair], changed: set[str], most_bars: int
+    result: Result, old: Result | None, pairs: Sequence[Pair], changed: set[str], max_bars: int
 ) -> tuple[str, list[Bar]]:
-    """Scopes as nested bars, as wide as their share and coloured by their change. Returns the figure's name too."""
+    """The quantity's name, and the bars of a flame graph of scopes. Width shows the share, and colour the change."""
     root = grouping.tree(pairs, grouping.scope_path)
     timed = has_times(result, old) and FIGURES["time"].of(root.new)
     figure = FIGURES["time" if timed else "flops" if result.macs else "elementwise_flops"]
-    whole = figure.of(root.new)
+    total = figure.of(root.new)
 
     def bars(group: Group, depth: int, left: float) -> Iterator[Bar]:
         value, before = figure.of(group.new) or 0, figure.of(group.old)
-        style, tip = "plain", f"{group.name}: {figure.format(value)} ({percent(value / whole)})"
+        style, tip = "plain", f"{group.name}: {figure.format(value)} ({percent(value / total)})"
         if old and before is not None:
             growth = value / before if before else math.inf
             tip += f", {format_change(growth)}" if before else ", new"
             is_blamed = any(grouping.either(pair).name in changed for pair in group.pairs)  # Noise gets no colour.
             style = _colour(growth, 0.1 if timed else 0.0) if is_blamed else "same"
-        if value / whole >= 1 / most_bars:
-            yield Bar(printable(group.label), printable(tip), depth, left, value / whole, style)
+        if value / total >= 1 / max_bars:
+            yield Bar(printable(group.label), printable(tip), depth, left, value / total, style)
             for child in group.children.values():
                 yield from bars(child, depth + 1, left)
-                left += (figure.of(child.new) or 0) / whole
+                left += (figure.of(child.new) or 0) / total
 
-    found = list(bars(root, 0, 0.0)) if whole else []
-    widest = sorted(found, key=lambda bar: (-bar.width, bar.depth))[:most_bars]
+    found = list(bars(root, 0, 0.0)) if total else []
+    widest = sorted(found, key=lambda bar: (-bar.width, bar.depth))[:max_bars]
     return "undisturbed time" if timed else figure.title, sorted(widest, key=lambda bar: (bar.depth, bar.left))
 
 
 def against_size(comparison: Comparison) -> list[Chart]:
-    """For each axis of a sweep, with the others at their largest: FLOPs and latency, old and new."""
+    """Charts of FLOPs and latency, old and new, along each axis of a sweep, with the other axes at their largest."""
     top = {axis: max(part.sizes[axis] for part in comparison.parts) for axis in comparison.parts[0].sizes}
 
     def flops(each: Comparison) -> tuple[float | None, float | None]:

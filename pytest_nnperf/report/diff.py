@@ -1,4 +1,4 @@
-"""The ops to blame: edit by edit for a reader, and op by op in full."""
+"""Tables of the ops that changed: a summary by edit, and the full list by op."""
 
 from __future__ import annotations
 
@@ -20,20 +20,20 @@ from .views import has_times
 from .words import shown_figures
 
 _MARKS = {"added": "+", "removed": "-", "changed": "~"}
-_KEY = "+ added, - removed, ~ changed"
+_LEGEND = "+ added, - removed, ~ changed"
 _DELTAS = (metrics.FLOPS, metrics.ELEMENTWISE, metrics.MEMORY, metrics.RESIDENT, metrics.TIME)
 _FEW_EDITS, _MAX_EDITS = 2, 5
 _NOTABLE_SHARE = 0.15
-"""Of the largest edit's change in something that failed."""
-_OFFSET_WEIGHT = 0.3
-"""An edit that moves the other way must be larger to be notable."""
-_ALL = (0.995, 1.05)
-"""The shares of a change that count as all of it. The times of ops never add up exactly."""
+"""An edit is listed if it changes a failed quantity by this fraction of what the largest edit does."""
+_OPPOSITE_WEIGHT = 0.3
+"""The weight of a change in the opposite direction, which must therefore be larger to be listed."""
+_ALL_RANGE = (0.995, 1.05)
+"""The range of fractions of a change that are reported as "all" of it. The times of ops never add up exactly."""
 _NOUNS = {
     "time_s": "time", "mean_time_s": "mean time", "flops": "FLOPs", "elementwise_flops": "elementwise FLOPs",
     "params": "params", "weight_bytes": "weights",
 }  # fmt: skip
-"""The figures that are sums over the ops."""
+"""The display name of each field of `Op` whose total is a sum over the ops."""
 
 
 def _difference(change: OpChange) -> str:
@@ -69,7 +69,7 @@ def _difference(change: OpChange) -> str:
 
 
 def _resizing(change: OpChange) -> str:
-    """The operands that changed, of a product that took another form. Scales and zero points are left out."""
+    """The operand shapes that changed in a product that was replaced. Scales and zero points are left out."""
     if not (change.old and change.new and change.delta("macs")):
         return ""
     old, new = ([shape for shape in op.input_shapes if shape and len(shape) > 1] for op in (change.old, change.new))
@@ -78,7 +78,7 @@ def _resizing(change: OpChange) -> str:
 
 
 def _delta_columns(comparison: Comparison) -> list[Column]:
-    """Elementwise work has a column only if it moved, or if nothing else would show the change in work."""
+    """The columns of changes. Elementwise FLOPs get one only if their check moved, or if no op's FLOPs changed."""
     moved = {check.op_field for check in comparison.checks if check.verdict != PASS}
     columns = []
     for quantity in _DELTAS:
@@ -119,7 +119,7 @@ def op_tables(comparison: Comparison, limit: int | None, hint: str = "") -> list
     shown, footnote = first_rows(rows, limit, hint)
     types, more_types = first_rows(list(by_type.values()), limit)
     return [
-        Table("op_diff", f"Every op that changed ({_KEY})", leading + columns + trailing, shown, None, footnote),
+        Table("op_diff", f"Every op that changed ({_LEGEND})", leading + columns + trailing, shown, None, footnote),
         Table(
             "type_diff", "Change by op type", [Column("name", "op type"), *counts, *columns], types, None, more_types
         ),
@@ -127,7 +127,7 @@ def op_tables(comparison: Comparison, limit: int | None, hint: str = "") -> list
 
 
 def edits_of(comparison: Comparison) -> dict[str, list[OpChange]]:
-    """By their titles, the largest cause first. A report from before there were titles has an edit for each op."""
+    """The changes by edit title, largest cause first. In an older report without titles, each op is its own edit."""
     changes = [change for change in comparison.op_diff if change.error_added is None or is_edited(change)]
     has_failed_a_count = any(
         each.verdict == FAIL and METRICS[each.metric].rule is Rule.EXACT
@@ -152,12 +152,12 @@ def _notable(comparison: Comparison, edits: dict[str, list[OpChange]]) -> list[s
     first = next(iter(edits))
     origin = reshaping_edit(comparison, edits[first])
     notable = {first}
-    # Elementwise work grows with any wider layer, so it earns rows only where it is the weightiest change.
+    # Elementwise work grows with any wider layer, so it selects rows only if it is the most important change.
     totals = [each for each in fields if each in _NOUNS and each != metrics.ELEMENTWISE.op_field]
     for field in {"flops", fields[0], *(totals or fields)}:
         sizes = {title: direction * (_delta(changes, field) or 0) for title, changes in edits.items()}
-        least = _NOTABLE_SHARE * max(sizes.values())
-        notable |= {title for title, size in sizes.items() if max(size, -size * _OFFSET_WEIGHT) >= least > 0}
+        threshold = _NOTABLE_SHARE * max(sizes.values())
+        notable |= {title for title, size in sizes.items() if max(size, -size * _OPPOSITE_WEIGHT) >= threshold > 0}
     return list(dict.fromkeys([first, *([origin] if origin in edits else []), *filter(notable.__contains__, edits)]))
 
 
@@ -171,10 +171,10 @@ def _explained(comparison: Comparison, shown: Sequence[OpChange]) -> str:
     if not (isinstance(old, int | float) and isinstance(new, int | float)) or old == new or delta is None:
         return ""
     share = delta / (new - old)
-    amount = "all" if share >= _ALL[0] else f"{share:.0%}" if share >= 0.005 else "none"
-    is_watched = check.op_field == metrics.TIME.op_field and any(change.op.kind == "python" for change in shown)
-    caveat = " Python functions are timed while watched, so their rows run high." if is_watched else ""
-    if share > _ALL[1]:
+    amount = "all" if share >= _ALL_RANGE[0] else f"{share:.0%}" if share >= 0.005 else "none"
+    is_traced = check.op_field == metrics.TIME.op_field and any(change.op.kind == "python" for change in shown)
+    caveat = " Python functions are timed while watched, so their rows run high." if is_traced else ""
+    if share > _ALL_RANGE[1]:
         return f"That is {share:.0%} of the change in {_NOUNS[field]}.{caveat}"
     return f"That explains {amount} of the change in {_NOUNS[field]}.{caveat}"
 
@@ -207,4 +207,4 @@ def edit_blocks(comparison: Comparison, limit: int | None, hint: str = "") -> li
     footnote = f"{_explained(comparison, shown)} {f'Smaller changes: {others:,}{hint}.' if others else ''}".strip()
     leading = [Column("change", "", _MARKS.__getitem__), Column("name", "edit")]
     trailing = [Column(key, key, narrow="wrap") for key in ("shapes", "source") if any(row[key] for row in rows)]
-    return [Table("edits", f"Largest cause first ({_KEY})", leading + columns + trailing, rows, None, footnote)]
+    return [Table("edits", f"Largest cause first ({_LEGEND})", leading + columns + trailing, rows, None, footnote)]

@@ -34,7 +34,7 @@ class Figure:
 
 
 def _count(field: str) -> Callable[[Sequence[Op]], int | None]:
-    """The sum of what is known, as in the totals. Unknown if nothing is."""
+    """A function that sums a field's known values, as the totals do. It returns None if no value is known."""
 
     def total(ops: Sequence[Op]) -> int | None:
         known = [value for op in ops if (value := getattr(op, field)) is not None]
@@ -44,11 +44,11 @@ def _count(field: str) -> Callable[[Sequence[Op]], int | None]:
 
 
 def _time(field: str) -> Callable[[Sequence[Op]], float | None]:
-    """Unknown if the time of any op that ran is: a part would pass for the whole."""
+    """A function that sums a time field. It returns None if an op that ran has no time, as a partial sum misleads."""
 
     def total(ops: Sequence[Op]) -> float | None:
-        has_the_rest = any(op.kind == "unattributed" for op in ops)  # A compiled kernel holds the ops that have none.
-        values = [getattr(op, field) for op in ops if op.calls and (op.kernel or not has_the_rest)]
+        has_unattributed = any(op.kind == "unattributed" for op in ops)  # It has the time of ops with no kernel.
+        values = [getattr(op, field) for op in ops if op.calls and (op.kernel or not has_unattributed)]
         return None if None in values else float(sum(values))
 
     return total

@@ -1,4 +1,4 @@
-"""A generation's phases side by side, against the machine's limits, with the advice that their figures support."""
+"""The report of a generation: its phases side by side, their rates against the machine's limits, and advice."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ _LOOKUPS = ("Gather", "GatherBlockQuantized", "embedding")
 _WITH_ROTARY_TABLES = ("GroupQueryAttention", "PagedAttention")
 _NOTABLE_SHARE = 0.05
 _LARGE_OP_SHARE = 0.01
-"""Of the weights that a step reads."""
+"""An op is large if its weights are at least this fraction of the bytes that a step reads."""
 _MAX_QUANTISED_BITS, _FLOAT_BITS = 12, 32
-"""For each parameter, scales included."""
+"""The bits per parameter, scales included, up to which an op counts as quantised, and from which as float."""
 
 
 def _phases(comparison: Comparison) -> tuple[Result, Result | None]:
@@ -31,15 +31,15 @@ def _batch(result: Result) -> int:
 
 
 def bytes_read(step: Result) -> int:
-    """Weights and the cache. Of an embedding table it reads one row.
+    """The bytes that one step reads: the weights and the KV cache, without embedding tables (it reads one row).
 
-    Weights are charged to their first reader, which may be a table or a branch that is not taken. A product that has
-    none of its own is then known by its size.
+    Shared weights are charged to their first reader, which may be a lookup or a branch that is not taken. A product
+    with no weights of its own is matched to those by their parameter count.
     """
     own = [op for op in step.ops if op.calls and op.op_type not in _LOOKUPS]
-    lent = {op.params: op.weight_bytes for op in step.ops if not op.calls or op.op_type in _LOOKUPS}
-    restoring_state = (lent.get(op.macs // _batch(step), 0) for op in own if op.macs and not op.params)
-    return sum(op.weight_bytes for op in own) + sum(restoring_state) + (step.kv_cache_bytes or 0)
+    unread_bytes = {op.params: op.weight_bytes for op in step.ops if not op.calls or op.op_type in _LOOKUPS}
+    shared = (unread_bytes.get(op.macs // _batch(step), 0) for op in own if op.macs and not op.params)
+    return sum(op.weight_bytes for op in own) + sum(shared) + (step.kv_cache_bytes or 0)
 
 
 def phases_table(comparison: Comparison) -> Table:
@@ -59,9 +59,9 @@ def phases_table(comparison: Comparison) -> Table:
         yield "peak resident memory", result.peak_rss_bytes, format_bytes
 
     results = {part.label: part.comparison.result for part in comparison.parts}
-    whole = comparison.result
-    results["whole"] = replace(whole, first_token_s=None, per_token_s=None, tokens_per_s=None)
-    rows: dict[str, dict[str, Any]] = {name: {"name": name, "raw": {}} for name, _, _ in facts(whole)}
+    overall = comparison.result
+    results["whole"] = replace(overall, first_token_s=None, per_token_s=None, tokens_per_s=None)
+    rows: dict[str, dict[str, Any]] = {name: {"name": name, "raw": {}} for name, _, _ in facts(overall)}
     for key, result in results.items():
         for name, value, formatter in facts(result):
             if value is not None:
@@ -91,7 +91,7 @@ def rates(comparison: Comparison) -> Iterator[str]:
         )
 
 
-def _every_position(prefill: Result) -> Iterator[str]:
+def _logits_advice(prefill: Result) -> Iterator[str]:
     shape = prefill.outputs[0].shape if prefill.outputs else None
     head = next((op for op in reversed(prefill.ops) if op.macs), None)
     if shape and len(shape) == 3 and shape[1] > 1 and head:
@@ -103,7 +103,7 @@ def _every_position(prefill: Result) -> Iterator[str]:
             )
 
 
-def _copied_cache(decode: Result) -> Iterator[str]:
+def _cache_advice(decode: Result) -> Iterator[str]:
     shapes = {each.shape for each in decode.outputs[1:]}
 
     def copies(op: Op) -> bool:
@@ -122,7 +122,7 @@ def _copied_cache(decode: Result) -> Iterator[str]:
         )
 
 
-def _left_in_float(step: Result) -> Iterator[str]:
+def _fp32_advice(step: Result) -> Iterator[str]:
     layers = [op for op in step.ops if op.macs and op.params and op.op_type not in _WITH_ROTARY_TABLES]
     quantised = sum(op.params for op in layers if 8 * op.weight_bytes <= _MAX_QUANTISED_BITS * op.params)
     wide = [op for op in layers if 8 * op.weight_bytes >= _FLOAT_BITS * op.params]
@@ -139,5 +139,5 @@ def _left_in_float(step: Result) -> Iterator[str]:
 
 def advice(comparison: Comparison) -> list[Block]:
     prefill, decode = _phases(comparison)
-    lines = (*_every_position(prefill), *(_copied_cache(decode) if decode else ()), *_left_in_float(decode or prefill))
+    lines = (*_logits_advice(prefill), *(_cache_advice(decode) if decode else ()), *_fp32_advice(decode or prefill))
     return [Text(f"Advice: {line}") for line in lines]

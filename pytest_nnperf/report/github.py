@@ -9,7 +9,7 @@ from .tables import printable
 from .words import moved_text
 
 _MAX_SHOWN = 10
-"""GitHub drops a step's further errors without a word."""
+"""The number of error annotations that GitHub shows for a step. It silently drops the rest."""
 
 
 def _escaped(text: str, also: str = "") -> str:
@@ -17,7 +17,7 @@ def _escaped(text: str, also: str = "") -> str:
 
 
 def error_commands(records: list[Record], in_repository: Callable[[str], str | None]) -> list[str]:
-    """One for each failed model. `in_repository` gives a file's path from the repository's root, if it is in there."""
+    """An `::error` command per failed model. `in_repository` gives a file's path in the repository, or else None."""
     commands = list(_commands(records, in_repository))
     if len(commands) > _MAX_SHOWN:
         more = len(commands) - _MAX_SHOWN + 1
@@ -38,7 +38,7 @@ def _commands(records: list[Record], in_repository: Callable[[str], str | None])
             suspects = sorted(comparison.result.ops, key=lambda op: (op.macs or 0, op.params), reverse=True)[:1]
         if suspects:
             message += f" Largest cause: {suspects[0].label} ({suspects[0].op_type})."
-        # The innermost line may be in a library. The line of the project's that called it is the next best.
+        # The innermost line may be in a library. The project's line that called it is then used.
         places = [
             place
             for op in suspects[:1]

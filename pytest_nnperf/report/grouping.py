@@ -12,8 +12,8 @@ from ..gate.diff.changes import pair_rows
 from .options import Options
 
 Step = tuple[str, str, str]
-"""One level on the way to an op: its full name, its short label and its source text."""
-_DEEPEST = 64
+"""One level of the path to an op in a tree: its full name, its short label and its source text."""
+_MAX_DEPTH = 64
 
 
 @dataclass
@@ -67,17 +67,17 @@ def type_path(op: Op) -> list[Step]:
 
 
 def scope_path(op: Op) -> list[Step]:
-    """Where the scope is part of the op's name, the op itself is the leaf, as in tfprof."""
+    """The path of scopes to an op. If the scope is part of the op's name, the op itself is the leaf, as in tfprof."""
     if op.kind == "python":
         return [("(Python)", "(Python)", ""), (op.name, op.name, "")]
     from_name = op.name.strip("/").startswith(op.scope) and op.op_type != "Constant"
     full = op.name.strip("/") if from_name else op.scope
     parts = re.finditer("[^/]+" if "/" in full else "[^.]+", full)
-    return [(full[: part.end()], part[0], "") for part in parts][:_DEEPEST]
+    return [(full[: part.end()], part[0], "") for part in parts][:_MAX_DEPTH]
 
 
 def code_path(op: Op, all_frames: bool) -> list[Step]:
-    frames = [frame for frame in op.stack if all_frames or not frame.in_framework][:_DEEPEST]
+    frames = [frame for frame in op.stack if all_frames or not frame.in_framework][:_MAX_DEPTH]
     if not frames:
         name = op.source or "(no source)"
         return [(name, name, "")]
@@ -88,7 +88,7 @@ def code_path(op: Op, all_frames: bool) -> list[Step]:
 
 
 def run_order(pairs: Sequence[Pair]) -> Group:
-    """One row for each op that ran, by start time; untimed, for each op in stored order."""
+    """A flat group with one child per op, ordered by start time, or in stored order if there are no times."""
     root, start = Group("(model)", "(model)", pairs=list(pairs)), 0.0
     starts = {op.name: op.start_s for _, op in pairs if op and op.kernel}
     keyed: list[tuple[float, int, Group]] = []

@@ -1,4 +1,4 @@
-"""`nnperf inspect`: what a model takes and holds, and a test for it."""
+"""`nnperf inspect`: a model's inputs, outputs and contents, and a test for it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..subjects.onnx.model.outline import DeclaredTensor, Outline, outline
 from ..subjects.onnx.subject import working_sizes
 from .tables import Block, Column, Row, Table, Text
 
-_LONGEST_CALL = 78  # A longer call takes a line for each argument, to fit a terminal of 80 columns.
+_MAX_CALL_LENGTH = 78  # A longer call takes a line for each argument, to fit a terminal of 80 columns.
 
 
 def _tensors(kind: str, tensors: Sequence[DeclaredTensor]) -> Table:
@@ -56,7 +56,7 @@ def _test(model: Outline, path: str, arguments: Mapping[str, object]) -> Text:
         elif value:
             parts.append(f"{key}={json.dumps(value)}")
     call = f"    nnperf({', '.join(parts)})"
-    if len(call) > _LONGEST_CALL:
+    if len(call) > _MAX_CALL_LENGTH:
         call = "    nnperf(\n" + "".join(f"        {part},\n" for part in parts) + "    )"
     has_guesses = not arguments.get("inputs") and (sizes or rankless)
     lead = "A test to paste, with your own sizes:" if has_guesses else "A test to paste:"
@@ -69,13 +69,13 @@ def inspect(model: Model, path: str, dims: Mapping[str, int], arguments: Mapping
     free = {axis: size for axis, size in described.example_dims.items() if axis not in dims}
     working = working_sizes(model, None, described.example_dims, free, Path.cwd())
     described = replace(described, example_dims=working or described.example_dims)
-    is_unfit = working is None and free and not arguments.get("inputs")
+    no_size_works = working is None and free and not arguments.get("inputs")
     return [
         Text(described.name, "heading"),
         _tensors("input", described.inputs),
         _tensors("output", described.outputs),
         _facts(described),
         _op_counts(described),
-        *([Text("No sizes were found at which it works, so put in those that you use.")] if is_unfit else []),
+        *([Text("No sizes were found at which it works, so put in those that you use.")] if no_size_works else []),
         _test(described, path, arguments),
     ]

@@ -15,7 +15,7 @@ from .figures import FIGURES
 VIEWS = ("op", "scope", "code", "graph", "summary")
 FORMATS = ("text", "markdown", "csv", "json", "html", "trace")
 TRACKER_FORMATS = ("bencher", "github-action-benchmark")
-"""Only for a whole run."""
+"""The formats of benchmark trackers. They apply only to an entire run."""
 _MINIMUMS = {
     "min_time": ("time", units.parse_latency),
     "min_flops": ("flops", units.parse_flops),
@@ -58,9 +58,9 @@ class Options:
         if (self.show and not _matches(self.show, name)) or _matches(self.hide, name):
             return False
         for option, (key, _) in _MINIMUMS.items():
-            if least := getattr(self, option):
+            if minimum := getattr(self, option):
                 values = [FIGURES[key].of(side) for side in (ops, old_ops)]
-                if None not in values and max(values) < least:
+                if None not in values and max(values) < minimum:
                     return False
         return True
 

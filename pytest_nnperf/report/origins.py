@@ -1,4 +1,4 @@
-"""An op may cost more though nobody touched it: an earlier edit gave it larger inputs, or runs it more often."""
+"""Finding why an unedited op costs more: an earlier edit gave it larger inputs, or runs it more often."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def _is_untouched(change: OpChange) -> bool:
     return (old.op_type, old.dtype, old.weight_bytes) == (new.op_type, new.dtype, new.weight_bytes)
 
 
-def _only_has_other_inputs(change: OpChange) -> bool:
+def _only_inputs_changed(change: OpChange) -> bool:
     old, new = change.old, change.new
     return bool(old and new and old.input_shapes != new.input_shapes and _is_untouched(change))
 
@@ -27,14 +27,14 @@ def _producers(op: Op | None, result: Result | None) -> Iterator[str]:
 
 
 def reshaping_edit(comparison: Comparison, changes: Sequence[OpChange]) -> str | None:
-    """The title of the nearest earlier edit, if these ops only have other inputs."""
-    if not all(map(_only_has_other_inputs, changes)):
+    """The title of the nearest upstream edit, if these ops changed only in their input shapes."""
+    if not all(map(_only_inputs_changed, changes)):
         return None
     olds = {each.old.name: each for each in comparison.op_diff if each.old}
     news = {each.new.name: each for each in comparison.op_diff if each.new}
     pending, seen = list(changes), set(map(id, changes))
     for change in pending:
-        if not (change.is_minor or _only_has_other_inputs(change)):
+        if not (change.is_minor or _only_inputs_changed(change)):
             return change.edit or None
         earlier = [news.get(name) for name in _producers(change.new, comparison.result)]
         earlier += [olds.get(name) for name in _producers(change.old, comparison.reference)]

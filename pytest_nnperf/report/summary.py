@@ -20,10 +20,10 @@ from .views import View, caveats, has_times
 from .words import clock_note
 
 _STATISTICS = ("min_s", "median_s", "mean_s", "p95_s", "max_s", "stdev_s")
-_MOVING = ("Transpose", "Cast", "Concat", "Split", "Slice", "Pad", "Reshape", "Expand", "Tile")
-# Advice is given for an op type that takes this share of the time, and under a quarter as much of the FLOPs.
+_LAYOUT_OPS = ("Transpose", "Cast", "Concat", "Split", "Slice", "Pad", "Reshape", "Expand", "Tile")
+# An op type gets advice if it takes at least 20% of the time, and its share of the FLOPs is under a quarter of that.
 _NOTABLE_SHARE, _WORK_PER_TIME = 0.2, 0.25
-_NOTABLE_MOVING_SHARE = 0.15
+_NOTABLE_LAYOUT_SHARE = 0.15
 _INPUTS_IN_HEADLINE = 4
 _TOP_OPS, _TOP_TYPES = 10, 4
 
@@ -109,24 +109,24 @@ def advice(result: Result) -> list[str]:
     for kind, group in groups.items():
         share = sum(op.time_s or 0.0 for op in group.new) / total_s
         work = sum(op.flops or 0 for op in group.new) / (result.flops or 1)
-        if share >= _NOTABLE_SHARE and result.flops and work < share * _WORK_PER_TIME and kind not in _MOVING:
+        if share >= _NOTABLE_SHARE and result.flops and work < share * _WORK_PER_TIME and kind not in _LAYOUT_OPS:
             lines.append(
                 f"{kind} takes {share:.0%} of the time for {work:.0%} of the FLOPs. Fewer FLOPs elsewhere will not "
                 "help it: try a smaller input to it, a form that the runtime fuses, or another op."
             )
-    moving = [op for op in result.rows if op.time_s and (op.kind == "runtime" or op.kernel in _MOVING)]
-    if (share := sum(op.time_s or 0.0 for op in moving) / total_s) >= _NOTABLE_MOVING_SHARE:
+    moving = [op for op in result.rows if op.time_s and (op.kind == "runtime" or op.kernel in _LAYOUT_OPS)]
+    if (share := sum(op.time_s or 0.0 for op in moving) / total_s) >= _NOTABLE_LAYOUT_SHARE:
         kinds = ", ".join(dict.fromkeys(op.op_type for op in sorted(moving, key=lambda op: -(op.time_s or 0))[:3]))
         lines.append(
             f"Layout changes and copies ({kinds}) take {share:.0%} of the time. "
             "Keep one layout and one type between layers."
         )
-    left = [op for op in result.ops if op.kernel and op.device == "cpu"]
-    if left and result.timing.device != "cpu":
-        kinds = ", ".join(list(dict.fromkeys(op.op_type for op in left))[:5])
-        share = sum(op.time_s or 0.0 for op in left) / total_s
+    on_cpu = [op for op in result.ops if op.kernel and op.device == "cpu"]
+    if on_cpu and result.timing.device != "cpu":
+        kinds = ", ".join(list(dict.fromkeys(op.op_type for op in on_cpu))[:5])
+        share = sum(op.time_s or 0.0 for op in on_cpu) / total_s
         lines.append(
-            f"{plural(len(left), 'op')} left on the CPU ({kinds}): {share:.0%} of the time, plus their copies."
+            f"{plural(len(on_cpu), 'op')} left on the CPU ({kinds}): {share:.0%} of the time, plus their copies."
         )
     if statistics.median(result.profile.run_s) > 2 * result.timing.median_s:
         lines.append(

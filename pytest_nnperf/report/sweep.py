@@ -48,10 +48,10 @@ def sizes_table(comparison: Comparison) -> Table:
 def growth_line(comparison: Comparison) -> Text:
     known = {curve.axis: curve for curve in comparison.result.curves if curve.quantity == "flops"}
 
-    def told(axis: str) -> str:
+    def describe(axis: str) -> str:
         if axis not in known:
             return f"of unknown growth in {axis}"
         steepest = f" (most of all {known[axis].ops[0]})" if known[axis].power > 1 else ""
         return f"{power_name(known[axis].power)} in {axis}{steepest}"
 
-    return Text(f"FLOPs are {', and '.join(map(told, comparison.parts[0].sizes))}.")
+    return Text(f"FLOPs are {', and '.join(map(describe, comparison.parts[0].sizes))}.")

@@ -1,4 +1,4 @@
-"""Neutral tables and text. Views make them, and each format renders them."""
+"""Format-independent tables and text. Views make them, and each format renders them."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ class Column:
     format: Callable[[Any], str] = str
     numeric: bool = False
     narrow: Narrow = "keep"
-    """What happens to it when a terminal is too narrow: "keep", "drop", or "wrap" to a line of its own."""
+    """What happens to the column when a terminal is too narrow: "keep", "drop", or "wrap" to a line of its own."""
 
     def text(self, row: Row) -> str:
-        """Empty if the row has no such cell, and "?" if its value is unknown."""
+        """The row's formatted cell. It is empty if the row has no such cell, and "?" if its value is unknown."""
         if self.key not in row:
             return ""
         value = row.get("label", row["name"]) if self.key == "name" else row[self.key]
@@ -50,7 +50,7 @@ class Table:
 class Text:
     text: str
     kind: Literal["heading", "note", "command", "code"] = "note"
-    """A command stays on one line, and code keeps its lines."""
+    """How the text is laid out. A command stays on one line, and code keeps its line breaks."""
     lead: str = ""
     """Words that introduce a command."""
 
@@ -59,7 +59,7 @@ Block = Table | Text
 
 
 def printable(text: str) -> str:
-    """Control codes, line breaks and direction marks in a model's names are shown as escapes, never obeyed."""
+    """Replaces control codes, line breaks and direction marks with escapes, since a model's names are untrusted."""
     if text.isprintable():
         return text
     return "".join(

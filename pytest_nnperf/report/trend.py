@@ -36,7 +36,7 @@ class Point:
     counts: Result | None = None
     change: Comparison | None = None
     latency: Estimate | None = None
-    """Its time over the newest version's."""
+    """The ratio of this version's time to the newest version's."""
     note: str = ""
 
     def with_note(self, note: str) -> Point:
@@ -48,7 +48,7 @@ class Point:
 
     @property
     def moved(self) -> str:
-        """Every count that changed at all, since small changes add up."""
+        """A list of every count that changed at all, since small changes add up."""
         checks = self.change.checks if self.change else ()
         changed = (check for check in checks if check.ratio != 1)
         return ", ".join(f"{each.metric} {format_change(each.ratio) if each.ratio else 'changed'}" for each in changed)
@@ -63,7 +63,7 @@ class Point:
 class Trend:
     title: str
     points: Sequence[Point]
-    """Newest first."""
+    """The versions, newest first."""
     note: str = ""
 
 
@@ -110,7 +110,7 @@ def _columns(trends: Sequence[Trend]) -> list[Column]:
 
 
 def as_one_table(trends: Sequence[Trend]) -> list[Block]:
-    """For programs to read. A change is a share, a latency a ratio, and a cause the main op of the edit."""
+    """All trends in one table, for programs. A change is a fraction, a latency a ratio, a cause the edit's main op."""
     keys = ["test", *("cause" if each.key == "edit" else each.key for each in _columns(trends))]
     keys += ["source", *(f"{key}_change" for key in _FIGURES)]
     keys += ["latency_low", "latency_high", "edit"] if "latency" in keys else ["edit"]
@@ -132,7 +132,7 @@ def as_blocks(trends: Sequence[Trend]) -> list[Block]:
 
 
 def _styles(ranges: dict[int, tuple[float, float]]) -> dict[int, str]:
-    """Whether each figure is clear of the one before it. `ranges` has the ends of each, by position in the trend."""
+    """Styles each point as worse or better if its interval in `ranges` does not overlap that of the entry before it."""
     styles = dict.fromkeys(ranges, "new")
     for (index, (low, high)), (_, (was_low, was_high)) in itertools.pairwise(ranges.items()):
         styles[index] = "worse" if low > was_high else "better" if high < was_low else "new"
@@ -142,7 +142,7 @@ def _styles(ranges: dict[int, tuple[float, float]]) -> dict[int, str]:
 def _chart(
     title: str, values: dict[int, float], styles: dict[int, str], y: Axis, trend: Trend, links: Sequence[str]
 ) -> Chart:
-    """`values` and `styles` are by position in the trend. The oldest is on the left."""
+    """A line chart of one quantity, oldest on the left. `values` and `styles` are keyed by position in the trend."""
     last = len(trend.points) - 1
     x = Axis("commits that changed the baseline", 0, max(last, 1), lambda at: trend.points[last - round(at)].commit[:7])
     x.fixed_ticks = sorted({round(last * step / 3) for step in range(4)})
@@ -179,7 +179,7 @@ def _charts(trend: Trend, links: Sequence[str]) -> Iterator[Chart]:
 
 
 def as_page_parts(trends: Sequence[Trend]) -> tuple[list[Any], list[dict[str, Any]]]:
-    """What stands at the top of the page, and a section for each commit of each test."""
+    """The blocks for the top of the page, and a section for each commit of each test."""
     top: list[Any] = [] if trends else as_blocks(trends)
     sections: list[dict[str, Any]] = []
     for trend in trends:

@@ -168,7 +168,7 @@ class View:
     def _tree_rows(
         self, group: Group, level: int | None, indent: int, skipped_parent: bool = False, above: str = ""
     ) -> list[Row]:
-        """`level` counts from where the view starts, and is None above that. A hidden row's children can still show."""
+        """A subtree's rows. `level` is the depth from the view's start, or None above it. Hidden rows keep children."""
         options = self.options
         if level is None and options.starts_at(group.name):
             level = 0
@@ -193,17 +193,17 @@ class View:
         if self.is_tree:
             return Table(self.kind, title, self.columns(), self._tree_rows(self.root, None, 0))
         rows, footnote = first_rows(list(self._flat_rows()), self.options.top, ", included in the total")
-        whole = self._row(self.root)
+        root_row = self._row(self.root)
         total = {
             key: value
-            for key, value in whole.items()
+            for key, value in root_row.items()
             if key.removeprefix("delta_") not in FIGURES or FIGURES[key.removeprefix("delta_")].adds_up
         }
         return Table(self.kind, title, self.columns(), rows, total | {"name": "total"}, footnote)
 
 
 def caveats(result: Result) -> list[Block]:
-    """What a reader must know to trust the totals."""
+    """Notes on what the totals leave out or assume."""
     notes = list(result.notes)
     if result.uncounted:
         reasons = {f"{op.op_type} ({op.uncounted})": None for op in result.ops if op.uncounted}

@@ -1,1 +1,1 @@
-"""One renderer per format. Names from a model stay text in each of them."""
+"""One renderer per format. Each escapes the names in a model, so that they cannot act as markup."""

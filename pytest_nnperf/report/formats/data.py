@@ -1,4 +1,4 @@
-"""CSV and JSON, with raw numbers: seconds, bytes and whole counts."""
+"""CSV and JSON, with raw numbers: seconds, bytes and exact counts."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _raw(row: Row, key: str) -> Any:
 
 
 def _csv_cell(value: object) -> object:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    """Escapes a cell. Text that starts like a formula gets a leading apostrophe, so a spreadsheet does not run it."""
     if not isinstance(value, str):
         return value
     text = printable(value)
@@ -30,7 +30,7 @@ def _csv_cell(value: object) -> object:
 
 
 def render_csv(blocks: Sequence[Block]) -> str:
-    """Tables only, without total rows, with an empty line between them. An unknown value is an empty cell."""
+    """The tables as CSV, without total rows and with an empty line between them. An unknown value is an empty cell."""
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
     tables = [block for block in blocks if isinstance(block, Table)]

@@ -8,15 +8,15 @@ from collections.abc import Iterator, Sequence
 from ..tables import Block, Table, Text, printable
 
 # One long name or message must not use up the size that a comment or a job summary may have.
-_LONGEST_CELL = 200
-_LONGEST_PARAGRAPH = 2000
+_MAX_CELL_LENGTH = 200
+_MAX_PARAGRAPH_LENGTH = 2000
 # An underscore inside a word is plain text already, so names stay searchable.
 _MARKUP = re.compile(r"[\\`*|$]|~(?=.*~)|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|^[#+-](?= )|^#+|\](?=[(:\[])|!(?=\[)")
 _LINKS = re.compile(r"(@|:(?=//)|www(?=\.)|#(?=[0-9]))")
 
 
 def escape(text: str) -> str:
-    """No markup, HTML, link or mention survives."""
+    """Escapes text so that GitHub renders no markup, HTML, link or mention in it."""
     text = _MARKUP.sub(lambda match: "".join("\\" + char for char in match[0]), printable(text))
     text = _LINKS.sub("\\1\N{ZERO WIDTH SPACE}", text)
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
@@ -24,7 +24,7 @@ def escape(text: str) -> str:
 
 def _table(table: Table) -> Iterator[str]:
     def cell(text: str) -> str:
-        return escape(text if len(text) <= _LONGEST_CELL else text[: _LONGEST_CELL - 3] + "...")
+        return escape(text if len(text) <= _MAX_CELL_LENGTH else text[: _MAX_CELL_LENGTH - 3] + "...")
 
     if table.title:
         yield f"**{escape(table.title)}**\n"
@@ -43,7 +43,7 @@ def _text(block: Text) -> str:
         text = "\n".join(map(printable, block.text.split("\n") if block.kind == "code" else [block.text]))
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
         return f"{escape(block.lead)}\n\n{fence}\n{text}\n{fence}"
-    paragraph = escape(" ".join(block.text.split())[:_LONGEST_PARAGRAPH])
+    paragraph = escape(" ".join(block.text.split())[:_MAX_PARAGRAPH_LENGTH])
     return f"### {paragraph}" if block.kind == "heading" else paragraph
 
 

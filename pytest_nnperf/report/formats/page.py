@@ -19,9 +19,9 @@ from ..verdict import Status, accepted_line, lead, record_blocks, status
 from ..views import View, has_times
 
 _FULL_DETAIL_UP_TO = 20
-"""In a larger run, tests that simply passed list their costliest ops only."""
-_ROWS_OF_A_PAGE, _MIN_ROWS = 5200, 25
-"""For the longest table of each model. With the others in proportion, that keeps a page under 5 MB."""
+"""The most models that a page shows in full. Beyond that, one that simply passed lists only its costliest ops."""
+_ROWS_PER_PAGE, _MIN_ROWS = 5200, 25
+"""The rows shared among each model's longest table. With the others in proportion, a page stays under 5 MB."""
 _MAX_BYTES = 5_000_000
 _MAX_POINTS, _TOP_OPS = 300, 10
 _RUN_ORDER_COLUMNS = {
@@ -41,22 +41,22 @@ def _template() -> Any:
     return environment.get_template("page.html")
 
 
-def _cut(table: Table, most: int) -> Table:
-    """The rows that changed most or cost most, in their order. So a tree keeps the parents of those kept."""
-    if len(table.rows) <= most:
+def _cut(table: Table, limit: int) -> Table:
+    """Keeps the `limit` rows that changed or cost most, in order. A parent costs at least as much, so it stays."""
+    if len(table.rows) <= limit:
         return table
 
     def size(index: int) -> tuple[bool, float, int]:
         row = table.rows[index]
         return bool(row.get("delta_flops")) and table.name == "graph", row["share"] or 0, -index
 
-    kept = sorted(sorted(range(len(table.rows)), key=size, reverse=True)[:most])
-    footnote = f"The {most:,} largest of {len(table.rows):,} rows. The JSON report and the nnperf command have all."
+    kept = sorted(sorted(range(len(table.rows)), key=size, reverse=True)[:limit])
+    footnote = f"The {limit:,} largest of {len(table.rows):,} rows. The JSON report and the nnperf command have all."
     return replace(table, rows=[table.rows[index] for index in kept], footnote=footnote)
 
 
 def _detail(label: str, comparison: Comparison, options: Options, rows: int) -> dict[str, Any]:
-    """The pictures and tables of one model, size or phase. `rows` bounds the longest table, and the rest follows."""
+    """The charts and tables of one model, size or phase. `rows` limits the longest table, and the rest scale to it."""
     result, old = comparison.result, comparison.reference
     pairs, points = grouping.accounted_pairs(result, old, options), min(rows, _MAX_POINTS)
     changed = {change.name for change in comparison.op_diff if not change.is_minor}
@@ -85,7 +85,7 @@ def _detail(label: str, comparison: Comparison, options: Options, rows: int) -> 
 
 
 def _overall(comparison: Comparison) -> list[Any]:
-    """What follows the verdict. A list stands for a row of charts."""
+    """The blocks that follow the verdict. A nested list is a row of charts."""
     if comparison.is_sweep:
         return [sweep.growth_line(comparison), charts.against_size(comparison)]
     if comparison.parts:
@@ -103,9 +103,9 @@ def _section(record: Record, options: Options, rows: int, is_open: bool) -> dict
     checks_decided = comparison.checks and (record.outcome == "passed" or not comparison.passed)
     state = status(comparison).value if checks_decided else record.outcome
     is_good = record.outcome == "passed" and (state == Status.IMPROVED.value or not needs_a_look(record))
-    told, most = lead(comparison), max(rows // 6, _MIN_ROWS)
-    blocks = record_blocks(record, most, in_full=is_open)
-    if not told:  # The test's own failure leads.
+    sentence, limit = lead(comparison), max(rows // 6, _MIN_ROWS)
+    blocks = record_blocks(record, limit, in_full=is_open)
+    if not sentence:  # The test's own failure becomes the lead sentence, so it is not repeated.
         blocks = [each for each in blocks if each != Text(record.own_failure)]
     commands = [each for each in blocks if isinstance(each, Text) and each.kind == "command"]
     return {
@@ -114,7 +114,7 @@ def _section(record: Record, options: Options, rows: int, is_open: bool) -> dict
         "style": "fail" if record.failed else "pass" if is_good and not record.accepted else "look",
         "has_verdict": bool(comparison.checks) or record.outcome != "passed",
         "open": is_open,
-        "lead": f"{told}." if told else record.own_failure,
+        "lead": f"{sentence}." if sentence else record.own_failure,
         "headline": headline(comparison.result),
         "blocks": [*commands, *(each for each in blocks if each not in commands), *_overall(comparison)],
         "details": [_detail(part.label, part.comparison, options, rows) for part in _parts(comparison)],
@@ -122,7 +122,7 @@ def _section(record: Record, options: Options, rows: int, is_open: bool) -> dict
 
 
 def _overview(records: Sequence[Record], run: Run) -> Table:
-    """A failure's row has its sentence, in place of a list of every check."""
+    """The overview table, in which a failure's row shows its lead sentence in place of a list of every check."""
     table = overview(records, errors=run.errors)
     leads = {f"#model-{number}": lead(record.comparison) for number, record in enumerate(records, 1)}
     return replace(
@@ -135,18 +135,18 @@ def render_blocks(title: str, blocks: Sequence[Block], sections: Sequence[dict[s
 
 
 def _row_limits(records: Sequence[Record], opened: Sequence[bool]) -> list[int]:
-    """What the longest table of an opened model may hold: if small models leave their share to others, and if not."""
+    """The row limits to try for an expanded model: with the rows that small models leave unused, then an even share."""
     sizes = [[len(part.comparison.result.rows) for part in _parts(record.comparison)] for record in records]
     shares = sum(len(parts) * (10 if is_open else 1) for parts, is_open in zip(sizes, opened, strict=True))
-    even = max(10 * _ROWS_OF_A_PAGE // (shares or 1), _MIN_ROWS + 1)
+    even = max(10 * _ROWS_PER_PAGE // (shares or 1), _MIN_ROWS + 1)
     shown = [size for parts, is_open in zip(sizes, opened, strict=True) if is_open for size in parts]
-    spare = _ROWS_OF_A_PAGE - sum(size for size in shown if size <= even)
+    spare = _ROWS_PER_PAGE - sum(size for size in shown if size <= even)
     generous = spare // max(sum(size > even for size in shown), 1)
     return [generous, even] if generous > even else [even]
 
 
 def render(run: Run, options: Options, title: str | None = None) -> str:
-    """With a title, the page is of one model and has no overview."""
+    """Renders a run as a page. With a title, the page shows one model and has no overview."""
     records = run.in_order()
     opened = [len(records) <= _FULL_DETAIL_UP_TO or needs_a_look(record) for record in records]
     blocks: list[Block] = [*map(Text, run.problems), *(Text(accepted_line(each)) for each in records if each.accepted)]

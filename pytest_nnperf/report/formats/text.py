@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from ..tables import Block, Column, Table, Text, printable
 
 _GAP, _MARGIN = "  ", "  "
-_NARROWEST_NAME = 8
-_ROOMY_NAME = 28
-_WIDE_COLUMN = 24  # Text wider than this leaves the line first, since that frees the most room.
-_DEEPEST_INDENT = 12  # Deeper rows are indented no further, to leave room for their names.
-_NARROWEST_FOLD = 10  # However deep the indent, a folded line holds this much.
-_NARROWEST_TERMINAL = 40  # No table is readable in less.
+_MIN_NAME_WIDTH = 8
+_PREFERRED_NAME_WIDTH = 28
+_WIDE_COLUMN = 24  # A text column wider than this is moved or dropped first, since that frees the most room.
+_MAX_INDENT = 12  # Deeper rows are indented no further, to leave room for their names.
+_MIN_FOLD_WIDTH = 10  # However deep the indent, a wrapped line holds this many characters.
+_MIN_TERMINAL_WIDTH = 40  # No table is readable in fewer columns.
 
 
 def _char_width(char: str) -> int:
@@ -29,8 +29,8 @@ def _width(text: str) -> int:
 
 
 def _fold(text: str, width: int, indent: str) -> Iterator[str]:
-    """Breaks at spaces where it can, and anywhere where it must."""
-    room = max(width - len(indent), _NARROWEST_FOLD)
+    """Wraps text to `width`, at spaces where possible and inside a word otherwise."""
+    room = max(width - len(indent), _MIN_FOLD_WIDTH)
     for line in textwrap.wrap(text, room, break_on_hyphens=False) or [""]:
         while _width(line) > room:
             cut = max(end for end in range(1, len(line)) if _width(line[:end]) <= room)
@@ -47,7 +47,7 @@ def _layout(columns: Sequence[Column], widths: dict[str, int], width: int) -> tu
         taken = sum(min(widths[each.key], name_width) if each.key == "name" else widths[each.key] for each in inline)
         return len(_MARGIN) + taken + len(_GAP) * (len(inline) - 1) - width
 
-    for narrow, name_width in (("wrap", width), ("drop", _ROOMY_NAME), ("keep", _NARROWEST_NAME)):
+    for narrow, name_width in (("wrap", width), ("drop", _PREFERRED_NAME_WIDTH), ("keep", _MIN_NAME_WIDTH)):
         movable = [each for each in inline if each.narrow == narrow and each.key != "name"]
         while movable and excess(name_width) > 0:
             wide = [each for each in movable if not each.numeric and widths[each.key] > _WIDE_COLUMN]
@@ -59,7 +59,7 @@ def _layout(columns: Sequence[Column], widths: dict[str, int], width: int) -> tu
     below.sort(key=columns.index)
     if 0 < excess(widths["name"]) < len(inline):  # A narrower gap is enough to keep each row on one line.
         return inline, below, " "
-    widths["name"] = min(widths["name"], max(widths["name"] - excess(widths["name"]), _NARROWEST_NAME))
+    widths["name"] = min(widths["name"], max(widths["name"] - excess(widths["name"]), _MIN_NAME_WIDTH))
     return inline, below, _GAP
 
 
@@ -67,7 +67,7 @@ def _table(table: Table, width: int) -> Iterator[str]:
     rows = table.all_rows
     cells = [{column.key: column.text(row) for column in table.columns} for row in rows]
     for row, texts in zip(rows, cells, strict=True):
-        texts["name"] = "  " * min(row.get("depth", 0), _DEEPEST_INDENT) + texts["name"]
+        texts["name"] = "  " * min(row.get("depth", 0), _MAX_INDENT) + texts["name"]
     header = {column.key: column.title for column in table.columns}
     widths = {key: max(_width(texts[key]) for texts in (header, *cells)) for key in header}
     inline, below, gap = _layout(table.columns, widths, width)
@@ -116,13 +116,13 @@ def _text(block: Text, width: int) -> Iterator[str]:
 
 
 def inert(line: str) -> str:
-    """CI runners obey log lines that start with `::`, and `##[` anywhere."""
+    """Defuses CI commands in a line. Runners execute log lines that start with `::`, or that contain `##[`."""
     line = line.replace("##[", "# #[")
     return line.replace("::", ": :", 1) if line.lstrip().startswith("::") else line
 
 
 def render(blocks: Sequence[Block], width: int | None = None) -> str:
-    width = max(width or shutil.get_terminal_size().columns, _NARROWEST_TERMINAL)
+    width = max(width or shutil.get_terminal_size().columns, _MIN_TERMINAL_WIDTH)
     lines: list[str] = []
     for before, block in zip([None, *blocks], blocks, strict=False):
         both_notes = all(isinstance(each, Text) and each.kind == "note" for each in (before, block))

@@ -18,7 +18,7 @@ _TICK_S = 1e-6
 
 
 def _spans(result: Result) -> Sequence[Span]:
-    """The run of median length. A stored report has each op's totals only; with no times, each op takes one tick."""
+    """The spans of the run of median length, or else one span per op from its total time (one tick if untimed)."""
     profile, rows = result.profile, result.rows
     if profile and profile.steps:
         by_length = sorted(range(len(profile.steps)), key=profile.run_s.__getitem__)
@@ -53,7 +53,7 @@ class _Timeline:
                 continue
             lane = self._lane(op.device or "stored order (not timed)", span.thread)
             self._draw(span.op, lane, start, span.duration_s * _US_PER_S)
-            if span.accelerator_s:  # The device's own clock is not ours, so its kernels are laid end to end.
+            if span.accelerator_s:  # The device has a separate clock, so its kernels are drawn back to back.
                 device_free = max(device_free, start)
                 self._draw(span.op, self._lane(op.device or "", "device"), device_free, span.accelerator_s * _US_PER_S)
                 device_free += span.accelerator_s * _US_PER_S
@@ -104,7 +104,7 @@ class _Timeline:
             self.events = [event for event in self.events if event["ph"] != "X" or event["name"] in names]
 
     def _connect(self) -> None:
-        """An arrow for each tensor that passes between two drawn ops. A fused op is drawn as its host."""
+        """Adds an arrow for each tensor between two drawn ops. A fused op uses the op that it was fused into."""
         ops = self.result.ops
         by_name = {op.name: index for index, op in enumerate(ops)}
         host = {index: by_name.get(op.fused_into or "", index) for index, op in enumerate(ops)}

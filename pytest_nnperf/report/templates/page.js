@@ -2,11 +2,11 @@
 const collator = new Intl.Collator(undefined, { numeric: true });
 const POINT = ".flame div, circle[tabindex]";
 
-// Out of their order, a tree's rows need their whole path, and a running share means nothing.
+// Once a table is sorted or filtered, a tree's rows show their full path, and the cumulative share is hidden.
 function rearranged(holder) {
-  const isSo = holder.classList.contains("searched") || holder.querySelector("th[aria-sort]") !== null;
-  holder.classList.toggle("rearranged", isSo);
-  for (const cell of holder.querySelectorAll("td[data-path]")) cell.textContent = cell.dataset[isSo ? "path" : "label"];
+  const flat = holder.classList.contains("searched") || holder.querySelector("th[aria-sort]") !== null;
+  holder.classList.toggle("rearranged", flat);
+  for (const cell of holder.querySelectorAll("td[data-path]")) cell.textContent = cell.dataset[flat ? "path" : "label"];
 }
 
 // Each click on a header goes on to the next order: largest first, smallest first, and back to the original.
@@ -59,7 +59,7 @@ function zoom(bar) {
   }
 }
 
-// A picture is one stop for the Tab key, at the point that was last read.
+// Shows a point's text. A chart is a single Tab stop, which is the point that was last shown.
 function read(point) {
   const picture = point.closest(".points");
   picture.querySelector("[tabindex='0']").tabIndex = -1;
