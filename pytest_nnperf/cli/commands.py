@@ -52,7 +52,7 @@ def _dims(arguments: Namespace) -> dict[str, Any]:
     return {name: sizes if len(sizes) > 1 else sizes[0] for name, sizes in pairs.items()}
 
 
-def _given(model: str, arguments: Namespace) -> SubjectArguments:
+def _subject_arguments(model: str, arguments: Namespace) -> SubjectArguments:
     inputs, dims = _inputs(arguments), _dims(arguments)
     lengths = {name: size for name in vars(Lengths()) if (size := getattr(arguments, name)) is not None}
     is_sweep = any(isinstance(size, list) for size in dims.values())
@@ -81,13 +81,13 @@ def _inputs(arguments: Namespace) -> Any:
     return arguments.inputs or shapes or None
 
 
-def _plain(blocks: list[Block], arguments: Namespace) -> tuple[str, int]:
+def _rendered(blocks: list[Block], arguments: Namespace) -> tuple[str, int]:
     return render.render_blocks(blocks, format_of(arguments), options.parse_options(view_options(arguments))), 0
 
 
 def _request(model: str, arguments: Namespace, progress: ProgressLine) -> Request:
     options.parse_options(view_options(arguments))  # A misspelt option should not cost a whole measurement.
-    given, settings = _given(model, arguments), _settings(arguments)
+    given, settings = _subject_arguments(model, arguments), _settings(arguments)
     for reason in ignored_settings(settings, compares=arguments.command == "diff"):
         _warn(f"{arguments.command} ignores {reason}")
     return Request(given, settings, not arguments.no_timing, progress, is_reported=format_of(arguments) == "html")
@@ -109,10 +109,10 @@ def diff(arguments: Namespace) -> tuple[str, int]:
 def inspect(arguments: Namespace) -> tuple[str, int]:
     settings = _settings(arguments)
     model, (inputs,) = open_model(arguments.model, [_inputs(arguments)], settings, Path.cwd())
-    by_name(model, inputs, Path.cwd())  # What it refuses would fail the test.
+    by_name(model, inputs, Path.cwd())  # Raises now for inputs that would fail the suggested test.
     keywords = {"inputs": arguments.inputs or _shapes(arguments), "outputs": list(settings.outputs)}
     given = {name: value for name, value in keywords.items() if value}
-    return _plain(inspection.inspect(model, arguments.model, _dims(arguments), given), arguments)
+    return _rendered(inspection.inspect(model, arguments.model, _dims(arguments), given), arguments)
 
 
 def report(arguments: Namespace) -> tuple[str, int]:
@@ -136,6 +136,6 @@ def devices(arguments: Namespace) -> tuple[str, int]:
         automatic = chosen.caveat or f'device="auto" takes {chosen.name}.'
     except NnperfError as error:
         automatic = f'device="auto" fails: {" ".join(str(error).split())}'
-    return _plain(
+    return _rendered(
         [Table("devices", "", columns, sorted(rows, key=lambda row: row["works"] == "no")), Text(automatic)], arguments
     )

@@ -1,4 +1,4 @@
-"""What every command reads from its arguments, and how its output is delivered."""
+"""Reading the arguments that all commands share, and writing a command's output."""
 
 from __future__ import annotations
 

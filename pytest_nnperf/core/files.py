@@ -1,4 +1,4 @@
-"""Writing files so that a kill or a full disk never leaves half of one."""
+"""File helpers, chiefly atomic writes: a killed process or a full disk never leaves a partial file."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .errors import NnperfError
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    # The name repeats, so that the next write clears away what a kill left.
+    # The temporary name is deterministic, so the next write removes any file that a killed process left.
     partial = path.parent / f".nnperf-{zlib.crc32(os.fsencode(path.name)):08x}.tmp"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -46,29 +46,29 @@ def write_output(path: Path, text: str) -> None:
         raise NnperfError(f"Could not write {path}: {error.strerror}. Name a file that can be written.") from None
 
 
-def link_or_copy(place: Path, target: Path) -> None:
-    """Makes `place` a symbolic link to a file or a folder. Windows lets few users make one, and there it is a copy."""
+def link_or_copy(link: Path, target: Path) -> None:
+    """Makes `link` a symbolic link to a file or folder, or a copy where links are not allowed (often on Windows)."""
 
-    def leading_to_place(folder: str, names: list[str]) -> list[str]:
-        return [name for name in names if place.is_relative_to(Path(folder, name))]
+    def ancestors_of_link(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if link.is_relative_to(Path(folder, name))]
 
     try:
-        place.symlink_to(target, target_is_directory=target.is_dir())
+        link.symlink_to(target, target_is_directory=target.is_dir())
     except OSError:
         if target.is_dir():
-            shutil.copytree(target, place, ignore=leading_to_place)
+            shutil.copytree(target, link, ignore=ancestors_of_link)
         elif target.exists():
-            shutil.copy2(target, place)
+            shutil.copy2(target, link)
 
 
 def cache_folder(setting: str | None, purpose: str) -> Path:
-    """Where to keep what is slow to make and safe to lose."""
+    """The cache folder for `purpose`. What it holds is slow to rebuild but safe to delete."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache")
     return (Path(setting) if setting else home / "pytest-nnperf") / purpose
 
 
 def relative_to(path: str | os.PathLike[str], start: str | os.PathLike[str]) -> str:
-    """With forward slashes. Between two drives of Windows there is no way, and the path stays whole."""
+    """`path` relative to `start`, with forward slashes. It stays absolute if it is on another Windows drive."""
     try:
         return Path(os.path.relpath(path, start)).as_posix()
     except ValueError:

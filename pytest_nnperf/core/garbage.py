@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Each full collection would visit every node made so far, and free none."""
+    """Disables the garbage collector, whose full collections would traverse every node made so far and free none."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

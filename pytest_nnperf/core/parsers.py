@@ -1,4 +1,4 @@
-"""The kinds of value that a setting can take. Each reads a Python or TOML value, and the texts of a flag."""
+"""Parsers for the values of settings. Each reads a Python or TOML value, or the strings given to a flag."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from . import units
 from .errors import NnperfError, suggest
 
 Parse = Callable[[Any, str], Any]
-"""Takes a value, and the words that name it in an error."""
+"""A function that validates and converts a value. Its second argument names the value in error messages."""
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -31,7 +31,7 @@ def _last(texts: Sequence[str], what: str) -> Any:
 class Parser:
     parse: Parse
     from_flag: Callable[[Sequence[str], str], Any] = _last
-    """Turns each use of the flag into a value for `parse`."""
+    """Turns the flag's strings, one for each time it was given, into a value for `parse`."""
 
 
 def _text(value: Any, what: str) -> str:
@@ -57,7 +57,7 @@ def _duration(value: Any, what: str) -> float:
 
 
 def option_text(value: Any, what: str) -> str:
-    """A value as onnxruntime's tables of options take it."""
+    """Converts a value to the string that onnxruntime's options take. A boolean becomes "1" or "0"."""
     if isinstance(value, numbers.Integral):
         return str(int(value))
     if isinstance(value, str | float | os.PathLike):
@@ -66,7 +66,7 @@ def option_text(value: Any, what: str) -> str:
 
 
 def json_value(value: Any, what: str) -> Any:
-    """Text that is JSON, as a flag gives it, stands for its value."""
+    """Validates a JSON value. A string is decoded if it is valid JSON, since a flag can only give strings."""
     try:
         return json.loads(value if isinstance(value, str) else json.dumps(value, allow_nan=False))
     except (TypeError, ValueError):
@@ -81,15 +81,15 @@ SECONDS = Parser(units.parse_seconds)
 DURATION = Parser(_duration)
 
 
-def whole_number(least: int, most: int | None = None) -> Parser:
+def whole_number(minimum: int, maximum: int | None = None) -> Parser:
     def parse(value: Any, what: str) -> int:
-        is_whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
-        if isinstance(value, bool) or not is_whole:
+        is_integer = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
+        if isinstance(value, bool) or not is_integer:
             raise WrongFormError(f"{what}: {value!r} is not of type 'integer'.")
-        if value < least:
-            raise WrongFormError(f"{what}: {value} is less than the minimum of {least}.")
-        if most is not None and value > most:
-            raise WrongFormError(f"{what}: {value} is greater than the maximum of {most}.")
+        if value < minimum:
+            raise WrongFormError(f"{what}: {value} is less than the minimum of {minimum}.")
+        if maximum is not None and value > maximum:
+            raise WrongFormError(f"{what}: {value} is greater than the maximum of {maximum}.")
         return int(value)
 
     def from_flag(texts: Sequence[str], what: str) -> int | str:
@@ -108,7 +108,7 @@ def one_of(*choices: str) -> Parser:
 
 
 def list_of(item: Parser) -> Parser:
-    """One item stands for a list of it. A flag takes items between commas."""
+    """A parser of lists. A single item counts as a list of one, and a flag takes comma-separated items."""
 
     def parse(value: Any, what: str) -> tuple[Any, ...]:
         items = value if isinstance(value, list | tuple | set | frozenset) else [value]
@@ -128,7 +128,7 @@ def pairs_from_flag(texts: Sequence[str], what: str) -> dict[str, str]:
 
 
 def table_of(entry: Parse, noun: str, example: str, keys: Sequence[str] | None = None) -> Parser:
-    """`noun` is what a key names. With no `keys`, any is allowed."""
+    """A parser of tables. `noun` says in errors what a key names. If `keys` is None, any key is allowed."""
 
     def parse(value: Any, what: str) -> dict[str, Any]:
         if not isinstance(value, Mapping):
@@ -149,14 +149,14 @@ def or_word(parser: Parser, word: str) -> Parser:
 
 
 def parity_limit(value: Any, what: str) -> float:
-    """A number, or a percentage."""
+    """Parses a number or a percentage, and checks its range for the limit whose name ends `what`."""
     try:
         text = str(value).strip()
         limit = float(text.removesuffix("%")) / 100 if text.endswith("%") else float(text)
     except ValueError:
         limit = math.nan
     name = what.rpartition(".")[2]
-    least, most = {"cosine": (-1, 1), "top1": (0, 1), "snr_db": (-math.inf, math.inf)}.get(name, (0, math.inf))
-    if not math.isfinite(limit) or not least <= limit <= most:
-        raise NnperfError(f"{what}: {value!r} is not a number from {least} to {most}.")
+    minimum, maximum = {"cosine": (-1, 1), "top1": (0, 1), "snr_db": (-math.inf, math.inf)}.get(name, (0, math.inf))
+    if not math.isfinite(limit) or not minimum <= limit <= maximum:
+        raise NnperfError(f"{what}: {value!r} is not a number from {minimum} to {maximum}.")
     return limit

@@ -15,7 +15,7 @@ def quiet(message: str) -> None:
 
 
 class ProgressLine:
-    """Writes after whatever is on the line and puts the cursor back. Quick work shows nothing."""
+    """Shows progress after the line's existing text, and restores the cursor. It stays silent for the first second."""
 
     def __init__(self, write: Callable[[str], object] | None) -> None:
         self._write, self._started = write, time.monotonic()

@@ -14,7 +14,7 @@ _CONFIG_FILES = ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini", "py
 
 
 def _pytest_options(path: Path) -> Mapping[str, Any] | None:
-    """None if the file does not configure pytest."""
+    """The pytest options in a file, or None if the file does not configure pytest."""
     with contextlib.suppress(OSError, ValueError, KeyError, configparser.Error):
         if path.suffix == ".toml":
             import tomli

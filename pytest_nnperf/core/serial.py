@@ -1,7 +1,7 @@
 """Frozen dataclasses to plain JSON data and back, guided by their annotations.
 
-No library does this for us, since cattrs adds some 60 ms to every run's start, and msgspec takes NamedTuples only as
-arrays, so that objects would need these same walks around it.
+No library fits: cattrs adds about 60 ms to the start of every run, and msgspec encodes NamedTuples only as arrays,
+so storing them as objects would need this same traversal around it.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 Reader = Callable[[Any], Any]
-"""Checks plain data against one annotation, and returns the value that it stands for."""
+"""A function that validates plain data against one annotation and returns the typed value."""
 MAX_JSON_DEPTH = 16
 _NUMBER_LIMIT = 1e40  # Far above any real count or time, and low enough that their products still fit a float.
 _QUOTED_CHARACTERS = 40
@@ -31,7 +31,7 @@ def _stored_fields(kind: Any) -> tuple[str, ...]:
 
 
 def to_plain(value: Any) -> Any:
-    """Dataclasses and NamedTuples become dicts, and other tuples lists. Fields with `stored` False are left out."""
+    """Converts records to dicts and other tuples to lists. Fields whose `stored` metadata is False are left out."""
     if isinstance(value, _SCALARS):
         return value
     kind: Any = type(value)
@@ -43,7 +43,7 @@ def to_plain(value: Any) -> Any:
 
 
 def from_plain(kind: type[T], data: Any) -> T:
-    """Unknown keys are ignored. Data of the wrong form raises TypeError."""
+    """Builds a `kind` from plain data, ignoring unknown keys. Raises TypeError for data of the wrong form."""
     hint: Any = kind
     return typing.cast(T, _reader(hint)(data))
 
@@ -53,7 +53,7 @@ def _mismatch(expected: str, data: Any) -> TypeError:
 
 
 def _checked(data: Any, *kinds: type) -> Any:
-    """The data, if it is of exactly one of these types, so that True is no int."""
+    """Returns the data if its type is exactly one of `kinds`, so that True does not pass as an int."""
     kind = type(data)
     if kind not in kinds:
         raise _mismatch(kinds[0].__name__, data)
@@ -115,14 +115,14 @@ def _record_reader(kind: Any) -> Reader:
     """Reads a dataclass or a NamedTuple, whose constructor raises the TypeError for a missing field."""
 
     def read(data: Any) -> Any:
-        readers = _field_readers(kind)  # Only now, since a record may hold others of its kind.
+        readers = _field_readers(kind)  # Resolved lazily, since a record type may be recursive.
         return kind(**{name: readers[name](value) for name, value in _checked(data, dict).items() if name in readers})
 
     return read
 
 
 def parse_json(content: bytes) -> Any:
-    """JSON in any UTF encoding, with or without a byte order mark. Raises ValueError with the cause."""
+    """Parses JSON in any UTF encoding, with or without a byte order mark. Raises ValueError with the cause."""
 
     def refuse(name: str) -> None:
         raise ValueError(f"it holds the number {name}")

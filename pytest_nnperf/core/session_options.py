@@ -31,15 +31,15 @@ _ATTRIBUTES: dict[str, Parser] = {
     "enable_mem_reuse": BOOLEAN,
     "use_deterministic_compute": BOOLEAN,
 }
-"""Those that change how a model runs. Logging and profiling are ours to set."""
+"""The `SessionOptions` attributes that change how a model runs. The plugin sets logging and profiling itself."""
 _ENTRY = re.compile(rb"(?:session|optimization|mlas|ep)\.[a-z0-9_.]+(?=\0)")
 
 
 @cache
 def entry_names(module: str) -> frozenset[str]:
-    """The config entries that an onnxruntime knows, given the module that has its `SessionOptions`.
+    """The config entries that an onnxruntime build knows, given the module that defines its `SessionOptions`.
 
-    It cannot list them, nor those that an object holds, so they are read from the text of its library.
+    No API lists them, nor those that an object holds, so they are found among the strings of the shared library.
     """
     path = sys.modules[module].__file__
     assert path
@@ -48,7 +48,7 @@ def entry_names(module: str) -> frozenset[str]:
 
 
 def _from_object(options: Any) -> dict[str, Any]:
-    """Its threads, its level of optimisation, and whatever else differs from a new object's."""
+    """A `SessionOptions` as a table: its threads, its optimisation level, and whatever differs from the defaults."""
     defaults = type(options)()
     table = {
         name: getattr(options, name)
@@ -64,7 +64,7 @@ def _from_object(options: Any) -> dict[str, Any]:
 
 
 def _flattened(table: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """TOML reads a key with dots, unless it is quoted, as tables inside each other."""
+    """Yields the entries of nested tables under dotted keys. TOML parses an unquoted dotted key as nested tables."""
     for key, value in table.items():
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")
@@ -96,7 +96,7 @@ PARSER = Parser(_parse, pairs_from_flag)
 
 
 def as_settings(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Two of the options are `threads` and `optimization` under other names."""
+    """Converts session options to settings. Two of them become the settings `threads` and `optimization`."""
     rest = dict(options)
     settings: dict[str, Any] = {"session_options": rest}
     if THREADS in rest:

@@ -87,7 +87,7 @@ def parse_seconds(value: object, what: str) -> float:
 
 
 def parse_latency(value: object, what: str) -> float:
-    """Like `parse_seconds`, but a bare 5 is more likely to mean milliseconds, and would never fail."""
+    """Like `parse_seconds`, but rejects a bare number of 1 or more: it likely means ms, and would never fail."""
     amount, unit = _parse(value, _SECONDS, what, "'5 ms'")
     if not unit and amount >= 1:
         raise NnperfError(f"{what}: {value!r} is ambiguous without a unit. Write '{value} ms' or '{value} s'.")
@@ -95,7 +95,7 @@ def parse_latency(value: object, what: str) -> float:
 
 
 def parse_tolerance(value: object, what: str) -> float | None:
-    """A share, or None for "off"."""
+    """Parses a tolerance to a fraction, or to None for "off"."""
     if isinstance(value, str) and value.strip().lower() == "off":
         return None
     amount, unit = _parse(value, _SHARES, what, "'5%', 0.05 or 'off'")
@@ -108,8 +108,8 @@ def _scaled(value: float, step: int, units: Sequence[str]) -> str:
     index = 0
     while abs(value) >= 999.5 and index < len(units) - 1:
         value, index = value / step, index + 1
-    whole = index == 0 and value == int(value)
-    places = 0 if whole or abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2
+    is_integer = index == 0 and value == int(value)
+    places = 0 if is_integer or abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2
     return f"{value:.{places}f} {units[index]}".strip()
 
 
@@ -126,7 +126,7 @@ def format_seconds(value: float) -> str:
 
 
 def format_change(ratio: float, interval: Sequence[float] | None = None) -> str:
-    """1.2 is "+20.0%"."""
+    """Formats a ratio as a percentage change, with its interval if given: 1.2 is "+20.0%"."""
     if interval:
         low, high = ((bound - 1) * 100 for bound in interval)
         return f"{format_change(ratio)} ({low:.1f}..{high:.1f})"
@@ -139,13 +139,13 @@ def format_shape(shape: Sequence[int | str] | None) -> str:
 
 
 def bits_of(dtype: str) -> int:
-    """The first number in a type's name is its width. A string counts as one pointer."""
+    """The width of a dtype in bits, which is the first number in its name. A string counts as one pointer."""
     digits = re.search("[0-9]+", dtype)
     return int(digits[0]) if digits else {"bool": 8, "string": 64}.get(dtype, 0)
 
 
-def some_of(names: Sequence[str], most: int = 5) -> str:
-    return ", ".join(names if len(names) <= most else [*names[:most], "..."])
+def some_of(names: Sequence[str], limit: int = 5) -> str:
+    return ", ".join(names if len(names) <= limit else [*names[:limit], "..."])
 
 
 def plural(count: int, noun: str) -> str:
@@ -153,5 +153,5 @@ def plural(count: int, noun: str) -> str:
 
 
 def title_of(test: str, name: str | None) -> str:
-    """Of one model of a test."""
+    """The title of one model of a test: the test's id, then the model's name if it has one."""
     return test if name is None else f"{test} ({name})"

@@ -1,4 +1,4 @@
-"""Settings that were written where they are not read."""
+"""Finding settings that were written in a file or a section that the plugin does not read."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _OWN_FILES = ("nnperf.toml", ".nnperf.toml")
 _NAME = r'"?n+[-_]?p(?:er|re)f"?'
 _SECTION = re.compile(rf'^[ \t]*\[[ \t]*((?:[\w.:"-]*[.:_-])?{_NAME})(?:\.[^]\n]*)?[ \t]*\]', re.M | re.I)
 _DOTTED = re.compile(r"^[ \t]*(?:tool\.)?nnperf(?:\.[\w.]+[ \t]*=|[ \t]*=[ \t]*\{(?!\s*(?:version|git|path)))", re.M)
-"""TOML's other ways to write a table. A dependency may be written so too."""
+"""Matches the table written as dotted keys or inline, but not a dependency called nnperf in the same syntax."""
 
 
 def _up_to_the_repository(start: Path) -> Iterator[Path]:
@@ -36,12 +36,12 @@ def _sections(path: Path) -> list[str]:
 
 
 def unread_settings(root: Path, test_folders: Iterable[Path] = (), config_file: Path | None = None) -> Iterator[str]:
-    """A warning for each section of ours, around the rootdir or the tests or in pytest's file, that has no effect."""
-    read = settings_file(root)
-    home = relative_to(read, root) if read else "a pyproject.toml in the rootdir"
+    """A warning for each ignored nnperf section in `config_file`, or at or above the rootdir and the test folders."""
+    used_file = settings_file(root)
+    home = relative_to(used_file, root) if used_file else "a pyproject.toml in the rootdir"
     folders = dict.fromkeys(folder for start in (root, *test_folders) for folder in _up_to_the_repository(start))
     paths = [folder / name for folder in folders for name in (*_FILES, *_OWN_FILES)]
     for path in dict.fromkeys([*paths, config_file] if config_file else paths):
         for section in _sections(path):
-            if (path, section.replace('"', "")) != (read, "[tool.nnperf]"):
+            if (path, section.replace('"', "")) != (used_file, "[tool.nnperf]"):
                 yield f"{section} in {relative_to(path, root)} is not read. Settings go in [tool.nnperf] of {home}."

@@ -17,7 +17,7 @@ _BEING_APPLIED = ("MERGE_HEAD", "REBASE_HEAD", "CHERRY_PICK_HEAD")
 
 
 def _commits(repository: Repository, path: str) -> tuple[str, ...]:
-    """Those of the merge that is under way, or else of the one that committed the markers."""
+    """The two commits of the merge in progress, or else the parents of the commit that added the markers."""
     head, other = repository.head(), next(filter(None, map(repository.resolve, _BEING_APPLIED)), None)
     if head and other:
         return head, other
@@ -26,7 +26,7 @@ def _commits(repository: Repository, path: str) -> tuple[str, ...]:
 
 
 def parents(slot: BaselineSlot, project: Project) -> dict[str, StoredBaseline]:
-    """By what to call each. Empty if the file has no markers. Where git does not have both, the markers give them."""
+    """The conflicting baselines by label, or {} without markers. They come from git, or else from the markers."""
     try:
         content = slot.path.read_bytes()
     except OSError:

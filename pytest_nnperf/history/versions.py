@@ -23,13 +23,13 @@ class Version:
     commit: Commit
     path: str
     baseline: Baseline | str
-    """A text says why it cannot be read."""
+    """The parsed baseline, or the reason why it cannot be read."""
     before: Baseline | None
-    """What the commit changed it from."""
+    """The baseline before this commit."""
 
 
 def _moved_from(repository: Repository, added: FileChange, root: str) -> tuple[str, str] | None:
-    """The path and the object of the baseline that the commit removed in favour of this one."""
+    """The path and the git object id of the baseline that the commit removed in favour of this one."""
     commit = added.commit
     removed = {path: name for path, name in repository.removed_by(commit).items() if path.endswith(".json")}
     if same := [path for path, name in removed.items() if name == added.after]:
@@ -64,13 +64,13 @@ def _changes(repository: Repository, path: str, start: str, since: str | None, r
 
 
 def path_before_renames(repository: Repository, path: str, start: str, since: str, root: str) -> str | None:
-    """None if the commits after `since` did not rename the baseline."""
+    """The baseline's path at `since`, or None if no later commit renamed it."""
     sources = [each.renamed_from for each in _changes(repository, path, start, since, root) if each.renamed_from]
     return sources[-1] if sources else None
 
 
 def versions(repository: Repository, path: str, start: str, since: str | None, root: str) -> list[Version]:
-    """Newest first. `root` is the rootdir, from the top of the repository."""
+    """The baseline's versions, newest first. `root` is the rootdir, relative to the top of the repository."""
     changes = list(_changes(repository, path, start, since, root))
     names = list(dict.fromkeys(name for each in changes for name in (each.before, each.after) if name))
     known_ops: dict[str, Op] = {}
@@ -84,14 +84,14 @@ def versions(repository: Repository, path: str, start: str, since: str | None, r
     readable = None
     for change in reversed(changes):
         baseline, before = parsed[change.after], parsed.get(change.before)
-        # After a file that cannot be read, the change is from the last that could.
+        # A version that follows an unreadable one is compared with the last readable one.
         found.append(Version(change.commit, change.path, baseline, readable if isinstance(before, str) else before))
         readable = baseline if isinstance(baseline, Baseline) else readable
     return found[::-1]
 
 
 def change_in(version: Version, settings: Settings) -> Comparison | None:
-    """Of the counts, and op by op. None if there is nothing to compare."""
+    """Compares a version's counts and ops with those before it. Returns None if there is nothing to compare."""
     if isinstance(version.baseline, str) or version.before is None:
         return None
     old, new = version.before.counts, version.baseline.counts
@@ -100,7 +100,7 @@ def change_in(version: Version, settings: Settings) -> Comparison | None:
 
 
 def _without_common_ends(old: Result, new: Result) -> tuple[Result, Result]:
-    """Versions share the objects of their equal ops, so this is far quicker than aligning those."""
+    """Drops the common leading and trailing ops. Equal ops are one object, so this is far faster than aligning them."""
     shortest = min(len(old.ops), len(new.ops))
     first = next((index for index in range(shortest) if old.ops[index] is not new.ops[index]), shortest)
     last = next(

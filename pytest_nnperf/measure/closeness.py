@@ -1,4 +1,4 @@
-"""How close two sides' tensors are, on the same inputs. It runs apart from any timing."""
+"""How close two sides' tensors are, on the same inputs. This runs separately from any timing."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ from ..subjects.base import Runner, Side
 from .worker import Worker, start_worker
 
 _BATCH_BYTES = 64 << 20
-"""Of each side's tensors that are observed in one run."""
+"""The limit on the size of the intermediate tensors that one run of one side captures."""
 
 
 class Closeness(NamedTuple):
-    """The new side's tensor against the old side's. The first three are named after the limits of `parity`."""
+    """How close the new side's tensor is to the old side's. The first three fields match the limits of `parity`."""
 
     cosine: float
     top1: float
-    """The share of rows whose largest entry is in the same place. For integers and text, of equal entries."""
+    """The fraction of rows with the same argmax. For integers and text, the fraction of equal entries."""
     snr_db: float
     relative_error: float
     outside: int
@@ -38,14 +38,14 @@ class OutputPair(NamedTuple):
     old_shape: Shape | None
     new_shape: Shape | None
     closeness: Closeness | None
-    """None if the new side lacks the output, or has it in another shape, or numpy cannot hold it."""
+    """The comparison, or None if the new side lacks the output, its shape differs, or numpy cannot hold it."""
 
 
 def compare_arrays(old: Any, new: Any, rtol: float = 0.0, atol: float = 0.0) -> Closeness:
     if "U" in (old.dtype.kind, new.dtype.kind):  # Text is equal or it is not.
         old, new = np.ones(old.shape, int), (old == new).astype(int)
     before, after = old.astype(np.float64).ravel(), new.astype(np.float64).ravel()
-    # An entry that is infinite or NaN on both sides, as a masked score is, says nothing of the others.
+    # Entries that are the same infinity or NaN on both sides, such as masked scores, are left out of the norms.
     same = (before == after) | (np.isnan(before) & np.isnan(after))
     kept = ~(same & ~np.isfinite(before))
     before, after = before[kept], after[kept]
@@ -64,30 +64,30 @@ def compare_arrays(old: Any, new: Any, rtol: float = 0.0, atol: float = 0.0) -> 
     return Closeness(cosine, top1, -20 * math.log10(error), error, outside, old.size, float(difference.max()))
 
 
-def _saved(side: Side, open_in: Callable[[Worker], Runner], path: Path) -> Any:
+def _tensors(side: Side, open_in: Callable[[Worker], Runner], path: Path) -> Any:
     with start_worker(side.subject.program) as worker:
         open_in(worker).save_outputs(path)
     return np.load(path)
 
 
-def _partners(old: Sequence[str], new: Sequence[str]) -> list[int | None]:
-    """For each old output, the new one of its name or, since exporters rename them, the one in its place."""
+def _matching_outputs(old: Sequence[str], new: Sequence[str]) -> list[int | None]:
+    """For each old output, the index of the new one with its name, or its own index if the exporter renamed them."""
     if set(old) <= set(new) or len(old) != len(new):
         return [new.index(name) if name in new else None for name in old]
     return list(range(len(old)))
 
 
 def compare_outputs(old: Side, new: Side, rtol: float, atol: float) -> list[OutputPair]:
-    """Both sides get the new side's inputs, if they are of one kind."""
+    """Runs both sides and compares their outputs. Both get the new side's inputs if their cases are of one type."""
     old_case = new.case if type(old.case) is type(new.case) else old.case
     old_names, new_names = ([each.name for each in side.counts.outputs] for side in (old, new))
     pairs = []
     with (
         scratch.folder() as folder,
-        _saved(old, lambda worker: old.subject.open(old_case, worker), folder / "old.npz") as olds,
-        _saved(new, lambda worker: new.subject.open(new.case, worker), folder / "new.npz") as news,
+        _tensors(old, lambda worker: old.subject.open(old_case, worker), folder / "old.npz") as olds,
+        _tensors(new, lambda worker: new.subject.open(new.case, worker), folder / "new.npz") as news,
     ):
-        for position, partner in enumerate(_partners(old_names, new_names)):
+        for position, partner in enumerate(_matching_outputs(old_names, new_names)):
             before, after = olds.get(str(position)), news.get(str(partner))
             old_shape, new_shape = (None if array is None else array.shape for array in (before, after))
             is_comparable = old_shape is not None and old_shape == new_shape
@@ -114,8 +114,8 @@ def _compare_batch(old: Side, new: Side, batch: Sequence[tuple[int, int]]) -> It
     old_ops, new_ops = zip(*batch, strict=True)
     with (
         scratch.folder() as folder,
-        _saved(old, lambda worker: old.subject.observe_ops(new.case, worker, old_ops), folder / "old.npz") as olds,
-        _saved(new, lambda worker: new.subject.observe_ops(new.case, worker, new_ops), folder / "new.npz") as news,
+        _tensors(old, lambda worker: old.subject.observe_ops(new.case, worker, old_ops), folder / "old.npz") as olds,
+        _tensors(new, lambda worker: new.subject.observe_ops(new.case, worker, new_ops), folder / "new.npz") as news,
     ):
         for position, op in enumerate(new_ops):
             before, after = olds.get(str(position)), news.get(str(position))
@@ -124,7 +124,7 @@ def _compare_batch(old: Side, new: Side, batch: Sequence[tuple[int, int]]) -> It
 
 
 def errors_by_op(old: Side, new: Side, points: Sequence[tuple[int, int]], progress: Progress) -> dict[int, float]:
-    """The relative error at each pair of an old and a new op, by the new op's position. A few are held at a time."""
+    """The relative error at each pair of ops, by the new op's position. It works in batches to bound memory."""
     errors: dict[int, float] = {}
     for batch in _batches(new, points):
         progress(f"finding where the error enters, op {len(errors) + 1} of {len(points)}")

@@ -1,4 +1,4 @@
-"""The key for times that hold only on this machine."""
+"""The key under which a baseline stores times, which are valid only on the machine that measured them."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _processor() -> str:
 
 
 def machine_key(device: Device, settings: Settings) -> str:
-    """Hardware and runtime settings. It holds no host name, and not the runtime's version."""
+    """A description of the hardware and the runtime settings, without the host name or the runtime's version."""
     hardware = f"{platform.system()} {platform.machine()}, {_processor()}, {os.cpu_count()} cores"
     accelerator = None if device.is_cpu or settings.machine else device.hardware()
     parts = [settings.machine or hardware, f"{device.name} {accelerator or ''}".strip()]

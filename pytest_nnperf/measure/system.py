@@ -1,4 +1,4 @@
-"""What Linux tells of a process and of the machine. Elsewhere, each answer is None, or 0."""
+"""Memory and scheduler statistics from Linux. On other systems each function returns None, 0 or False."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _CGROUP_FILES = (
     ("memory.max", "memory.current", "inactive_file"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
-"""The limit, the usage and the entry for reclaimable memory, in version 2 and in version 1."""
+"""The limit file, the usage file and the `memory.stat` entry for reclaimable memory, in cgroup v2 and v1."""
 
 
 def _table(path: Path) -> dict[str, int]:
@@ -30,7 +30,7 @@ def resident_bytes(pid: int, *, peak: bool = False) -> int | None:
 
 
 def _limits() -> list[tuple[int, int]]:
-    """All the memory and what is left of it, for the machine and for each control group that we are in."""
+    """The total and the available memory, for the machine and for each cgroup that this process is in."""
     found = []
     with contextlib.suppress(OSError, KeyError):
         machine = _table(Path("/proc/meminfo"))
@@ -43,7 +43,7 @@ def _limits() -> list[tuple[int, int]]:
 
 
 def total_bytes() -> int:
-    """All the memory that we may have. 0 if the system does not tell."""
+    """The most memory that this process may use, or 0 if the system does not report it."""
     return min((total for total, _ in _limits()), default=0)
 
 

@@ -34,7 +34,7 @@ class Attempt:
     is_retried: bool = False
     """Whether pytest-rerunfailures has put another attempt in its place."""
     ran_to_end: bool = True
-    """False if a subtest was cut short, which may have left a call of the fixture out."""
+    """Whether every subtest passed. One that stopped early may have skipped a call of the fixture."""
     _outcomes: set[Outcome] = field(default_factory=set)
 
     def add(self, report: pytest.TestReport) -> None:
@@ -44,7 +44,7 @@ class Attempt:
             self.ran_to_end = False
         if report.failed or not is_subtest(report):
             self._outcomes.add(_outcome(report))
-        if PAYLOAD in vars(report):  # pytest keeps every report until the run ends, so it is taken off.
+        if PAYLOAD in vars(report):  # pytest keeps every report until the run ends, so the payload is removed.
             self.payload = from_plain(Payload, json.loads(vars(report).pop(PAYLOAD)))
 
     @property
@@ -53,7 +53,7 @@ class Attempt:
 
     @property
     def error(self) -> str | None:
-        """Why it failed before a model could be measured."""
+        """Why the test failed before a model could be measured, if it did."""
         return self.payload.error if self.outcome in ("failed", "error") else None
 
     @property

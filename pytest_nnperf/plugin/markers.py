@@ -22,7 +22,7 @@ def register(config: pytest.Config) -> None:
 
 
 def _closest_first(item: pytest.Item, name: str) -> list[pytest.Mark]:
-    """pytest puts a function's marks before those of its `pytest.param`, which are the more specific."""
+    """The marks of this name, most specific first. pytest's own order has a function's before its `pytest.param`'s."""
     of_parameter = getattr(getattr(item, "callspec", None), "marks", ())
     return sorted(item.iter_markers(name), key=lambda mark: not any(mark is each for each in of_parameter))
 
@@ -39,7 +39,7 @@ def _budget(name: str, mark: pytest.Mark) -> Budget:
 
 
 def budgets_for(item: pytest.Item) -> tuple[Budget, ...]:
-    """The closest marker of each kind. Each percentile of latency is a kind."""
+    """The test's budgets, from the closest marker of each kind. Each latency percentile is a kind of its own."""
     budgets: dict[object, Budget] = {}
     for name in BUDGETS:
         for mark in _closest_first(item, name):

@@ -1,4 +1,4 @@
-"""The fixture's three ways of being called. pytest's own process and a call's worker each do their part with them."""
+"""The fixture's three entry points. pytest's own process and a call's worker each implement `_measure`."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Fixture:
         reference: Any = None,
         **settings: Any,
     ) -> Result:
-        """Measures greedy generation. `inputs` and `dims` are only for what does not follow from the tokens."""
+        """Measures greedy generation. `inputs` and `dims` are only for inputs that are not derived from the tokens."""
         __tracebackhide__ = True
         given = SubjectArguments(model, inputs, dims, lengths=Lengths(prompt_tokens, new_tokens, batch))
         return self._measure(given, name, reference, settings).result

@@ -1,4 +1,4 @@
-"""Telling which baseline a moved or renamed test had."""
+"""Finding the baseline that a moved or renamed test had."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from .baseline.store import BaselineHeader
 from .code.git import GitError, Repository
 from .code.project import Project
 
-_SIMILAR = 0.5
-"""The share of its lines that a file keeps if git is to call it renamed."""
+_MIN_SIMILARITY = 0.5
+"""The fraction of its lines that a file must keep to count as renamed, as in git."""
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -29,29 +29,29 @@ def _within_file(each: BaselineHeader) -> tuple[str, str | None]:
 
 
 class Sources(Protocol):
-    """What the test files tell of an old test and a new one."""
+    """Compares the source files of an old test and a new one."""
 
     def is_same_file(self, old: BaselineHeader, new: BaselineHeader) -> bool:
-        """Whether the one's file was renamed to the other's."""
+        """Whether the old test's file was renamed to the new test's."""
 
     def is_same_code(self, old: BaselineHeader, new: BaselineHeader) -> bool:
         """Whether two tests of one file differ only in name."""
 
 
 def likeliest(wanted: BaselineHeader, orphans: Iterable[BaselineHeader], sources: Sources) -> list[BaselineHeader]:
-    """Several if it cannot be told. `orphans` are the baselines whose tests are gone."""
+    """The `orphans` (baselines whose tests are gone) that `wanted` most likely was. A tie returns several."""
 
     def is_same_model(each: BaselineHeader) -> bool:
         if (each.graph_sha256, each.inputs) != (wanted.graph_sha256, wanted.inputs):
             return False
-        # All calls that run no op have one graph, so they need their name or their code in common too.
+        # All calls that run no op have one graph, so they must also share their name or their code.
         if wanted.has_ops or _within_file(each) == _within_file(wanted):
             return True
         return (_file(each), each.name) == (_file(wanted), wanted.name) and sources.is_same_code(each, wanted)
 
     candidates = [each for each in orphans if each.project == wanted.project]
-    namesakes = (each for each in candidates if _within_file(each) == _within_file(wanted))
-    found = [each for each in namesakes if sources.is_same_file(each, wanted)]
+    same_name = (each for each in candidates if _within_file(each) == _within_file(wanted))
+    found = [each for each in same_name if sources.is_same_file(each, wanted)]
     found = found or list(filter(is_same_model, candidates))
     if not found:  # Its name and its model may have changed at once.
         neighbours = (each for each in candidates if (_file(each), each.name) == (_file(wanted), wanted.name))
@@ -62,12 +62,12 @@ def likeliest(wanted: BaselineHeader, orphans: Iterable[BaselineHeader], sources
 def only_model(
     wanted: BaselineHeader, olds: Iterable[BaselineHeader], news: Iterable[BaselineHeader]
 ) -> BaselineHeader | None:
-    """The one model that its test had, if that is gone and this has taken its place."""
+    """The baseline of the test's only old model, if that model is gone and `wanted` has replaced it."""
     before, after = ([each for each in side if each.test == wanted.test] for side in (olds, news))
     if len(before) != 1 or any(each.name == before[0].name for each in after):
         return None
-    heirs = _narrowed(after, before[0], lambda each: each.graph_sha256, lambda each: each.inputs)
-    return before[0] if wanted in heirs else None
+    successors = _narrowed(after, before[0], lambda each: each.graph_sha256, lambda each: each.inputs)
+    return before[0] if wanted in successors else None
 
 
 def note(revision: str, title: str) -> str:
@@ -75,17 +75,17 @@ def note(revision: str, title: str) -> str:
 
 
 def _narrowed(
-    found: list[BaselineHeader], like: BaselineHeader, *clues: Callable[[BaselineHeader], object]
+    found: list[BaselineHeader], like: BaselineHeader, *keys: Callable[[BaselineHeader], object]
 ) -> list[BaselineHeader]:
-    for clue in clues:
-        found = [each for each in found if clue(each) == clue(like)] or found
+    for key in keys:
+        found = [each for each in found if key(each) == key(like)] or found
     return found
 
 
 def _are_similar(old: bytes | None, new: bytes | None) -> bool:
     if old is None or new is None:
         return False
-    return difflib.SequenceMatcher(None, old.splitlines(), new.splitlines(), autojunk=False).ratio() >= _SIMILAR
+    return difflib.SequenceMatcher(None, old.splitlines(), new.splitlines(), autojunk=False).ratio() >= _MIN_SIMILARITY
 
 
 @dataclass(frozen=True)
@@ -93,14 +93,14 @@ class _Definition:
     """A test's code, without its name."""
 
     code: str
-    """Without the ids that it gives its parameters."""
+    """The dump of its syntax tree, without the `id` and `ids` arguments of its decorators."""
     ids: list[str]
     parameters: str
-    """The id of this test's."""
+    """The parameter id of this test."""
 
     @classmethod
     def of(cls, test: str, source: bytes | None) -> _Definition | None:
-        """That of an inherited method is its class's."""
+        """Finds the test's definition in `source`. For an inherited method, it takes the class's definition."""
         path, _, parameters = test.partition("::")[2].partition("[")
         names, node = path.split("::"), None
         try:
@@ -136,7 +136,7 @@ def earlier_names(test: str, old_source: bytes | None, new_source: bytes | None)
 def _has_same_code(
     old: BaselineHeader, new: BaselineHeader, source: bytes | None, repository: Repository, path: str, start: str
 ) -> bool:
-    """Its baseline may outlive the old test, so that is taken from the last version up to `start` that had it."""
+    """Whether two tests have the same code. The old one may be long gone, so git is searched back from `start`."""
     if (now := _Definition.of(new.test, source)) is None:
         return False
     for version in repository.read([each.after for each in repository.changes_to(path, start) if each.after]):
@@ -151,7 +151,7 @@ def _has_same_code(
 class TwoCommits:
     repository: Repository
     root: str
-    """The rootdir, from the top of the repository."""
+    """The rootdir, relative to the top of the repository."""
     old: str
     new: str
 
@@ -168,14 +168,14 @@ class TwoCommits:
 
 @dataclass(frozen=True)
 class WorkingTree:
-    """The old test is read from `commit`, or else from the last that had it."""
+    """Reads the new test from the working tree, and the old one from `commit` or else the last commit that had it."""
 
     project: Project
     root: Path
     commit: str | None = None
 
     def is_same_file(self, old: BaselineHeader, new: BaselineHeader) -> bool:
-        """With no git, the two must have one name."""
+        """Whether the old file is gone and the new one is similar. Without git, their file names must be equal."""
         repository, old_path = self.project.repository, self.project.relative(self.root / _file(old))
         if (self.root / _file(old)).exists():
             return False

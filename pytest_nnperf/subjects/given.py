@@ -1,4 +1,4 @@
-"""What the user says of a subject, beside the settings."""
+"""The arguments with which the user describes a subject, other than the settings."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def is_whole(value: object) -> bool:
 
 @dataclass(frozen=True)
 class Lengths:
-    """Of a generation."""
+    """The token counts and the batch size of a generation."""
 
     prompt_tokens: int = 128
     new_tokens: int = 32
@@ -36,7 +36,7 @@ class Lengths:
 
     @property
     def steps(self) -> int:
-        """Of decoding. Prefill gives the first token."""
+        """The number of decoding steps. Prefill produces the first token."""
         return self.new_tokens - 1
 
 
@@ -54,7 +54,7 @@ def label_of(sizes: Mapping[str, int]) -> str:
 
 
 def sizes_in(label: str) -> dict[str, int]:
-    """Empty for the label of a phase."""
+    """Parses a label from `label_of` back into sizes. The label of a phase gives an empty dict."""
     return {axis: int(size) for axis, size in re.findall(r"(.+?)=([0-9]+)(?:, |$)", label)}
 
 
@@ -65,7 +65,7 @@ class SubjectArguments:
     dims: Any = None
     setup: Any = None
     is_old: bool = False
-    """The old side of a pair, which need not have a use for all that was written for the new side."""
+    """Whether this is the old side of a pair, which may ignore inputs and dims that only the new side uses."""
     lengths: Lengths | None = None
     sizes: tuple[dict[str, int], ...] = ()
     """Each combination of a sweep's axes. `dims` then has the axes that stay fixed."""
@@ -88,7 +88,7 @@ class SubjectArguments:
         return cls(source, inputs, {axis: given[axis] for axis in given if axis not in lists}, setup, sizes=sizes)
 
     def at(self, sizes: Mapping[str, int]) -> SubjectArguments:
-        """One size of a sweep, as it would be given by itself. A function of the dims has used them up."""
+        """The arguments for one size of a sweep. If `inputs` is a function, its result replaces it and the dims."""
         dims = {**self.dims, **sizes}
         if callable(self.inputs):
             return replace(self, inputs=_call_with(self.inputs, dims), dims=None, sizes=())
@@ -96,7 +96,7 @@ class SubjectArguments:
 
 
 def _call_with(function: Any, dims: dict[str, int]) -> Any:
-    """By keyword, or as one dict if its only parameter is not named after an axis."""
+    """Calls `function` with the dims as keywords, or as one dict if its only parameter is not named after an axis."""
     try:
         signature = inspect.signature(function)
     except ValueError:

@@ -16,7 +16,7 @@ def _rebased(path: str, source: str, target: str) -> str:
 
 
 class RootMove(NamedTuple):
-    """All paths are from the top of the repository."""
+    """The rootdir's earlier and current paths. All paths are relative to the top of the repository."""
 
     then: str
     now: str
@@ -29,7 +29,7 @@ class RootMove(NamedTuple):
 
 
 def move_since(project: Project, repository: Repository, root: str, commit: str) -> RootMove | None:
-    """If the commit has no `root`: the folder that has lost the most of the files which `root` holds today."""
+    """How `root` moved, if the commit lacks it. The source is the folder that lost the most of `root`'s files."""
     if root == "." or repository.object_at(commit, root):
         return None
     today = {path.removeprefix(f"{root}/") for path in project.files if path.startswith(f"{root}/")}

@@ -1,4 +1,4 @@
-"""Time as it would have passed on a machine with nothing else to do."""
+"""Stopwatches that separate a thread's own time from the time that other programs took from it."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from ...core.clock_ticks import has_fine_cpu_clock
 from ..base import Sample
 
 _NOTABLE_GAP_S = 20e-6
-"""A smaller difference between the wall clock and the thread's is not worth asking the system about."""
+"""The smallest gap between wall time and thread CPU time that is worth a query of the scheduler's statistics."""
 
 
 def _switches_and_blocked_s() -> tuple[int, float] | None:
-    """How often this thread has given up its core, and a clock that runs only while it has. Only Linux tells.
+    """The thread's voluntary context switches, and a clock that runs only while it is blocked. None except on Linux.
 
-    Asking for CPU time can make the kernel take the core away, so the other two figures are read side by side.
+    Reading CPU time can make the kernel preempt the thread, so the run-queue time and the wall clock are read together.
     """
     if sys.platform == "linux":
         import resource
@@ -28,8 +28,8 @@ def _switches_and_blocked_s() -> tuple[int, float] | None:
     return None
 
 
-def _cpu_of_all_s() -> float:
-    """Of every thread, and of the child processes that have ended."""
+def _total_cpu_s() -> float:
+    """The CPU time of all threads, plus that of the child processes that have ended."""
     if sys.platform == "win32":
         return time.process_time()
     import resource
@@ -39,14 +39,14 @@ def _cpu_of_all_s() -> float:
 
 
 class Stopwatch:
-    """It belongs to the thread that made it."""
+    """Measures wall, CPU and blocked time. Only the thread that created it may use it."""
 
     def __init__(self) -> None:
         self._has_fine_cpu_clock, self._system = has_fine_cpu_clock(), _switches_and_blocked_s()
         self._cpu_s, self._wall_s = time.thread_time(), time.perf_counter()
 
     def _blocked_s(self, gap_s: float) -> float:
-        """The part of a gap that the thread chose: sleep, I/O, and waiting for others."""
+        """The part of the gap between wall and CPU time that was spent blocked on sleep, I/O or other threads."""
         if gap_s < _NOTABLE_GAP_S:
             return 0.0
         before, self._system = self._system, _switches_and_blocked_s()
@@ -56,26 +56,26 @@ class Stopwatch:
         return max(min(blocked_s, gap_s), 0.0) if switches else 0.0
 
     def lap(self) -> Sample:
-        """Since the lap before."""
+        """The times since the previous lap."""
         wall_s, cpu_s = time.perf_counter() - self._wall_s, time.thread_time() - self._cpu_s
         sample = Sample(wall_s, cpu_s, self._blocked_s(wall_s - cpu_s))
         self._cpu_s, self._wall_s = time.thread_time(), time.perf_counter()
         return sample
 
     def lap_s(self) -> float:
-        """The time since the lap before, on the best clock that this system has."""
+        """The time since the previous lap, on the best clock that this system has."""
         sample = self.lap()
         return sample.own_s if self._has_fine_cpu_clock else sample.wall_s
 
 
 class ProcessStopwatch(Stopwatch):
-    """It also tells how much other threads and processes computed."""
+    """A stopwatch that also measures the CPU time of other threads and of child processes."""
 
     def __init__(self) -> None:
-        self._others_s = _cpu_of_all_s() - time.thread_time()
+        self._others_s = _total_cpu_s() - time.thread_time()
         super().__init__()
 
     def lap(self) -> Sample:
         sample = super().lap()
-        before, self._others_s = self._others_s, _cpu_of_all_s() - time.thread_time()
+        before, self._others_s = self._others_s, _total_cpu_s() - time.thread_time()
         return sample._replace(helpers_s=max(self._others_s - before, 0.0))

@@ -16,37 +16,37 @@ _INLINE = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _PROBE = "def step(): pass\ndef calls(): [step() for _ in range(100)]\ndef resumptions(): sum(0 for _ in range(200))"
 _PROBE_EVENTS, _PROBE_TRIES = 200, 3
 _MIN_KEPT_SHARE = 0.1
-"""Of a function's time, however much of it seems to be the cost of watching."""
+"""The fraction of a function's traced time that is kept, however large the estimated tracing overhead is."""
 
 
 class FunctionTimes:
-    """Time goes to the innermost function of the project, since that is where a library is asked to do too much.
+    """Charges time to the innermost running function of the project, since that code decides what a library does.
 
-    A library's functions count for themselves only when none of the project's is running. None is the call itself.
+    A library's functions get their own time only while none of the project's is running. The key None is the call.
     """
 
     def __init__(self) -> None:
-        self._watched_s: defaultdict[CodeType | None, float] = defaultdict(float)
+        self._traced_s: defaultdict[CodeType | None, float] = defaultdict(float)
         self.calls: Counter[CodeType | None] = Counter()
         self._switches: Counter[CodeType | None] = Counter()
-        self._passed_over: defaultdict[CodeType | None, int] = defaultdict(int)
+        self._skipped_frames: defaultdict[CodeType | None, int] = defaultdict(int)
         self._running: list[CodeType | None] = [None]
         self._in_project = 0
-        self._watch = Stopwatch()
+        self._stopwatch = Stopwatch()
 
     def spent_s(self) -> dict[CodeType | None, float]:
-        """Without what it cost to be told of each call, which is many times the cost of a small one."""
-        switch_s, passing_s = _costs_of_watching_s()
+        """Each function's time minus the tracing overhead, which can be many times the cost of a small function."""
+        switch_s, skip_s = _costs_of_watching_s()
         return {
             code: max(
-                watched_s - self._switches[code] * switch_s - self._passed_over[code] * passing_s,
-                _MIN_KEPT_SHARE * watched_s,
+                traced_s - self._switches[code] * switch_s - self._skipped_frames[code] * skip_s,
+                _MIN_KEPT_SHARE * traced_s,
             )
-            for code, watched_s in self._watched_s.items()
+            for code, traced_s in self._traced_s.items()
         }
 
     def _charge(self) -> None:
-        self._watched_s[self._running[-1]] += self._watch.lap_s()
+        self._traced_s[self._running[-1]] += self._stopwatch.lap_s()
         self._switches[self._running[-1]] += 1
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
@@ -54,7 +54,7 @@ class FunctionTimes:
         owner = owner_of(code.co_filename)
         is_wanted = owner is Owner.PROJECT or (owner is Owner.LIBRARY and not self._in_project)
         if not is_wanted or code.co_name in _INLINE:
-            self._passed_over[self._running[-1]] += 1
+            self._skipped_frames[self._running[-1]] += 1
             return None
         self._charge()
         self._running.append(code)
@@ -73,7 +73,7 @@ class FunctionTimes:
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         earlier = sys.gettrace()
-        self._watch.lap()
+        self._stopwatch.lap()
         sys.settrace(self._on_call)
         try:
             yield
@@ -82,19 +82,19 @@ class FunctionTimes:
             self._charge()
 
     def pause(self) -> None:
-        """For an op, and the bookkeeping around it."""
+        """Stops tracing while an op runs and is recorded."""
         sys.settrace(None)
         self._charge()
 
     def resume(self) -> None:
-        self._watch.lap()
+        self._stopwatch.lap()
         sys.settrace(self._on_call)
 
 
 def _costs_of_watching_s() -> tuple[float, ...]:
-    """For a switch between two functions that have rows, and for a frame that is passed over.
+    """The tracing overhead of one switch between two timed functions, and that of one skipped frame.
 
-    They are measured beside each run, since a machine's speed changes.
+    They are measured again for each run, since a machine's speed changes.
     """
     probes: dict[str, Any] = {}
     exec(compile(_PROBE, "<probe>", "exec"), probes)
@@ -105,6 +105,6 @@ def _costs_of_watching_s() -> tuple[float, ...]:
         plain_s = watch.lap_s()
         with times.tracing():
             probe()
-        return max(sum(times._watched_s.values()) - plain_s, 0.0) / _PROBE_EVENTS
+        return max(sum(times._traced_s.values()) - plain_s, 0.0) / _PROBE_EVENTS
 
     return tuple(min(cost_s(probes[name]) for _ in range(_PROBE_TRIES)) for name in ("calls", "resumptions"))

@@ -1,4 +1,4 @@
-"""Counting and profiling the graphs that a call runs, as any other graph is."""
+"""Counting and profiling the ONNX graphs that a call runs, in the same way as any other graph."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MIN_RUNS, _MAX_RUNS, _PROFILE_S = 3, 20, 0.3
 
 
 class _LocalHost:
-    """The call has run these graphs here already, so a worker would protect nothing."""
+    """Opens runners in this process. The call has already run these graphs here, so a worker would protect nothing."""
 
     def open(self, recipe: Recipe) -> Runner:
         runner: Any = session.open_runner(**recipe.arguments)
@@ -29,7 +29,7 @@ class _LocalHost:
 
 
 class SessionGraphs:
-    """Each model is read once, and counted once for each distinct set of shapes, or of values where those matter."""
+    """A call's graphs. Each is read once, and counted once for each set of shapes, or of values if those matter."""
 
     def __init__(self, settings: Settings, root: Path) -> None:
         self._settings = Settings(
@@ -41,13 +41,13 @@ class SessionGraphs:
         self._profiles: dict[Hashable, Result | None] = {}
 
     def count(self, run: GraphRun) -> Result | str:
-        """A text says why it cannot be counted."""
-        side = self._side_by(run.key, run)
+        """The counts of one run of a graph, or the reason why it cannot be counted."""
+        side = self._cached_side(run.key, run)
         if isinstance(side, Side) and side.counts.depends_on_values and run.values is not None:
-            side = self._side_by((run.key, run.values), run)
+            side = self._cached_side((run.key, run.values), run)
         return side if isinstance(side, str) else side.counts
 
-    def _side_by(self, key: Hashable, run: GraphRun) -> Side | str:
+    def _cached_side(self, key: Hashable, run: GraphRun) -> Side | str:
         if key not in self._sides:
             try:
                 self._sides[key] = self._side(run)
@@ -68,7 +68,7 @@ class SessionGraphs:
         return Side(subject, case, subject.count(case, lambda program: contextlib.nullcontext(_LocalHost())))
 
     def profile(self, run: GraphRun) -> Result | None:
-        """From a session of our own, since the user's has no profiler. None if one cannot be had."""
+        """Profiles the graph in a new session, since the user's has no profiler. Returns None if that fails."""
         side = self._sides[run.key]
         if run.key not in self._profiles:
             self._profiles[run.key] = None

@@ -1,4 +1,4 @@
-"""Time per op and per Python function. It explains a verdict and never makes one, since watching slows a call."""
+"""Time per op and per Python function. It explains a verdict but never decides one, since tracing slows a call."""
 
 from __future__ import annotations
 
@@ -20,20 +20,20 @@ from .sessions import GraphRun, model_key
 from .watching import Recorder
 
 _MIN_SHARE = 0.001
-"""Of a run. Quicker functions get no row of their own."""
+"""The fraction of a run's time that a function needs to get a row of its own."""
 _REST = "(other Python)"
 
 
 class _Execution(NamedTuple):
     row: str
     start_s: float | None
-    """None for a function, whose time is in pieces."""
+    """When it started. It is None for a function, whose time is not contiguous."""
     spent_s: float
 
 
 @dataclass
 class Trace:
-    """It goes from a runner to its subject, perhaps from a worker. Rows are known by their names."""
+    """The profiled runs of a call, which a runner passes to its subject, perhaps from a worker. Rows go by name."""
 
     rows: dict[str, Op] = field(default_factory=dict)
     runs: list[list[_Execution]] = field(default_factory=list)
@@ -44,8 +44,8 @@ class Trace:
         graph_runs = [event.graph for event in recording.events if event.graph]
         for event, first in zip(recording.events, rows.of_events, strict=True):
             if event.graph and rows.ops[first].op_type != event.op.op_type:
-                profiled = recorder.graphs.profile(_stand_in(event.graph, graph_runs))
-                run += self._spread(event, profiled, rows.ops[first:])
+                profiled = recorder.graphs.profile(_run_to_profile(event.graph, graph_runs))
+                run += self._split_among_nodes(event, profiled, rows.ops[first:])
             else:
                 op = rows.ops[first]
                 self.rows[op.name] = replace(op, kernel=op.op_type)
@@ -56,13 +56,13 @@ class Trace:
             run.append(_Execution(row.name, None, spent_s))
         self.runs.append(run)
 
-    def _spread(self, event: Event, profiled: Result | None, ops: Sequence[Op]) -> Iterator[_Execution]:
-        """A session's time is shared among its nodes as a profile of its graph shares it."""
+    def _split_among_nodes(self, event: Event, profiled: Result | None, ops: Sequence[Op]) -> Iterator[_Execution]:
+        """Divides a session's time among its nodes, in the proportions of its graph's profile."""
         total_s = sum(op.time_s or 0.0 for op in profiled.rows) if profiled else 0.0
         if not (profiled and total_s):
-            whole = Op.extra_row("unattributed", "(unattributed InferenceSession)", "InferenceSession")
-            self.rows[whole.name] = whole
-            yield _Execution(whole.name, *event.moment)
+            row = Op.extra_row("unattributed", "(unattributed InferenceSession)", "InferenceSession")
+            self.rows[row.name] = row
+            yield _Execution(row.name, *event.moment)
             return
         start_s = event.moment.start_s
         for index, op in enumerate(profiled.rows):
@@ -77,8 +77,8 @@ class Trace:
         path.write_bytes(pickle.dumps(self))
 
 
-def _stand_in(run: GraphRun, runs: Sequence[GraphRun]) -> GraphRun:
-    """A loop may have new shapes at each step, so only a model's first and last are profiled."""
+def _run_to_profile(run: GraphRun, runs: Sequence[GraphRun]) -> GraphRun:
+    """The run whose profile represents `run`: its model's first or last, as a loop may change shapes at every step."""
     own = [each for each in runs if model_key(each.session) == model_key(run.session)]
     return run if run.key == own[0].key else own[-1]
 
@@ -93,7 +93,7 @@ def _function_row(code: CodeType | None, calls: int, root: Path) -> Op:
 
 
 def _timed(op: Op, seen: Op, times: Sequence[float], skipped: int, start_s: float | None) -> Op:
-    """A row's time is its lower quartile over the runs, which noise moves far less than the mean."""
+    """The op with its times. `time_s` is the lower quartile over the runs, which noise moves far less than the mean."""
     time_s, on_cpu = quantile(times[skipped:], 0.25), seen.device in (None, "cpu")
     return replace(
         op,
@@ -109,21 +109,21 @@ def _timed(op: Op, seen: Op, times: Sequence[float], skipped: int, start_s: floa
     )
 
 
-def _homes(trace: Trace, counts: Result, times: dict[str, list[float]]) -> dict[str, Op]:
-    """The row that takes the time of each name in the trace."""
+def _target_rows(trace: Trace, counts: Result, times: dict[str, list[float]]) -> dict[str, Op]:
+    """Maps each name in the trace to the row that is charged with its time."""
     counted = {op.name: op for op in counts.ops}
     least_s = _MIN_SHARE * sum(map(statistics.fmean, times.values()))
-    homes = {}
+    targets = {}
     for name, seen in trace.rows.items():
-        if seen.kind == "op":  # One that was not counted came from a rare branch, or from another device's kernels.
-            homes[name] = counted.get(name) or Op.extra_row(
+        if seen.kind == "op":  # An op that was not counted came from a rare branch, or from another device's kernels.
+            targets[name] = counted.get(name) or Op.extra_row(
                 "unattributed", f"(unattributed {seen.op_type})", seen.op_type
             )
         elif seen.kind == "python" and statistics.fmean(times[name]) < least_s:
-            homes[name] = _function_row(None, 1, Path())
+            targets[name] = _function_row(None, 1, Path())
         else:
-            homes[name] = seen
-    return homes
+            targets[name] = seen
+    return targets
 
 
 def _times_by_row(trace: Trace, row_of: Any) -> defaultdict[str, list[float]]:
@@ -137,25 +137,25 @@ def _times_by_row(trace: Trace, row_of: Any) -> defaultdict[str, list[float]]:
 def with_op_times(counts: Result, path: Path) -> Result:
     trace: Trace = pickle.loads(path.read_bytes())
     skipped = min(PROFILER_WARMUP_RUNS, len(trace.runs) - 1)
-    homes = _homes(trace, counts, _times_by_row(trace, str))
-    times = _times_by_row(trace, lambda name: homes[name].name)
-    starts = {homes[each.row].name: each.start_s for each in reversed(trace.runs[-1])}
-    seen = {home.name: trace.rows[name] for name, home in homes.items()}
-    extra = {home.name: replace(home, calls=home.calls or 1) for home in homes.values() if home.kind != "op"}
+    targets = _target_rows(trace, counts, _times_by_row(trace, str))
+    times = _times_by_row(trace, lambda name: targets[name].name)
+    starts = {targets[each.row].name: each.start_s for each in reversed(trace.runs[-1])}
+    seen = {target.name: trace.rows[name] for name, target in targets.items()}
+    extra = {op.name: replace(op, calls=op.calls or 1) for op in targets.values() if op.kind != "op"}
     rows = [
         _timed(op, seen.get(op.name, op), times[op.name], skipped, starts.get(op.name))
         for op in (*counts.ops, *extra.values())
     ]
     positions = {op.name: index for index, op in enumerate(rows)}
-    lost_s = sum(op.time_s or 0.0 for op in rows if op.kind == "unattributed")
+    unattributed_s = sum(op.time_s or 0.0 for op in rows if op.kind == "unattributed")
     profile = Profile(
         run_s=tuple(sum(each.spent_s for each in run) for run in trace.runs[skipped:]),
         kernels=dict(sorted(Counter(op.kernel for op in rows if op.kernel).items())),
         glue=tuple(rows[len(counts.ops) :]),
-        attributed=1 - lost_s / (sum(op.time_s or 0.0 for op in rows) or 1),
+        attributed=1 - unattributed_s / (sum(op.time_s or 0.0 for op in rows) or 1),
         steps=tuple(
             tuple(
-                Span(positions[homes[row].name], start_s, spent_s, spent_s, None, 0)
+                Span(positions[targets[row].name], start_s, spent_s, spent_s, None, 0)
                 for row, start_s, spent_s in run
                 if start_s is not None
             )

@@ -1,4 +1,4 @@
-"""From a recording to counts. An op that one place executes again and again is one row, with its costs summed."""
+"""Turning a recording into counts. All executions of an op at one call site form one row, with their costs summed."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LARGEST = ("workspace_bytes", "live_bytes")
 
 
 def _merged(executions: list[Op]) -> Op:
-    """It shows the shapes of the first."""
+    """One op with the combined costs of all executions, and the shapes of the first that ran."""
     if len(executions) == 1:
         return executions[0]
     figures: dict[str, Any] = {name: max(getattr(op, name) for op in executions) for name in _LARGEST}
@@ -34,20 +34,20 @@ def _merged(executions: list[Op]) -> Op:
 
 
 class Rows:
-    """`graphs` is needed if the call ran a session."""
+    """Builds the rows of a recording. `graphs` is needed if the call ran an onnxruntime session."""
 
     def __init__(self, recording: Recording, graphs: SessionGraphs | None, root: Path) -> None:
         self._recording, self._root = recording, root
         self._first_rows: dict[Hashable, int] = {}
         self._executions: list[list[Op]] = []
-        self._taken: Counter[str] = Counter()
-        self._unowned = dict(recording.weights)
+        self._name_counts: Counter[str] = Counter()
+        self._uncharged = dict(recording.weights)
         self._models: dict[Hashable, Result] = {}
         self.notes: list[str] = []
         self._counted = [graphs.count(event.graph) if graphs and event.graph else None for event in recording.events]
         self._has_several_graphs = len({model_key(each.graph.session) for each in recording.events if each.graph}) > 1
         self.of_events = [self._add(*pair) for pair in zip(recording.events, self._counted, strict=True)]
-        """The row of each event. For a graph, that of its first node."""
+        """The index of each event's row. For a graph, it is the row of its first node."""
         self.ops = [self._finished(executions) for executions in self._executions]
 
     def _stack(self, site: CallSite) -> tuple[Frame, ...]:
@@ -62,8 +62,8 @@ class Rows:
         )
 
     def _unique(self, name: str) -> str:
-        self._taken[name] += 1
-        return name if self._taken[name] == 1 else f"{name}_{self._taken[name] - 1}"
+        self._name_counts[name] += 1
+        return name if self._name_counts[name] == 1 else f"{name}_{self._name_counts[name] - 1}"
 
     def _add(self, event: Event, graph: Result | str | None) -> int:
         if isinstance(graph, Result):
@@ -79,7 +79,7 @@ class Rows:
             name, stack = self._unique(".".join(filter(None, (scope, site.phase, op.op_type)))), self._stack(site)
             self._executions.append([])
             op = replace(op, name=name, scope=scope, source=source_of(stack), stack=stack)
-        if owned := [self._unowned.pop(each) for each in event.reads if each in self._unowned]:
+        if owned := [self._uncharged.pop(each) for each in event.reads if each in self._uncharged]:
             op = replace(op, params=sum(each.params for each in owned), weight_bytes=sum(each.bytes for each in owned))
         self._executions[self._first_rows[key]].append(op)
         return self._first_rows[key]
@@ -102,7 +102,7 @@ class Rows:
         return first
 
     def _placed(self, op: Op, model: str, first_row: int, stack: tuple[Frame, ...]) -> Op:
-        """A node that knows no source line gets the one that ran its session."""
+        """A graph's node as a row of the call. A node without a source line gets the line that ran its session."""
         name, scope = op.name, op.scope
         if self._has_several_graphs:
             name, scope = f"{model}/{name.lstrip('/')}", f"{model}/{scope}".rstrip("/")
@@ -118,7 +118,7 @@ class Rows:
 
     @staticmethod
     def _finished(executions: list[Op]) -> Op:
-        """Only the first execution has the row's place, and each weight is on the one that read it first."""
+        """The row for these executions. It takes its name and location from the first, and sums their weights."""
         first = executions[0]
         if len(executions) == 1:
             return first

@@ -1,4 +1,4 @@
-"""An onnxruntime-genai folder. Its config becomes a committed setting, so the old side runs with the old one."""
+"""Reading an onnxruntime-genai folder. Its config is stored in the baseline, so the old side runs with its own."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 
 def _nested(entries: Mapping[str, Any]) -> dict[str, Any]:
-    """A session's options have dots in their own names."""
+    """Turns dotted keys back into nested tables. The names of session options keep their own dots."""
     config: dict[str, Any] = {}
     for key, value in entries.items():
         *tables, name = key.split(".", _SESSION.count(".") if key.startswith(_SESSION) else -1)
@@ -57,7 +57,7 @@ def _device(entries: Mapping[str, Any]) -> str:
 
 
 def read(folder: Path, settings: Settings) -> tuple[Path, Settings]:
-    """The decoder's file, and the settings with the folder's own."""
+    """The path of the decoder's file, and the settings merged with those in the folder's config."""
     path = folder / CONFIG
     try:
         entries = dict(_flat(parse_json(path.read_bytes())))
@@ -84,10 +84,10 @@ def version() -> str:
     return "absent"
 
 
-def write_folder(folder: Path, model: Path, settings: Settings, today: Mapping[str, Any], name: str) -> None:
-    """A folder that the library can open, with a link to the model's.
+def write_folder(folder: Path, model: Path, settings: Settings, current: Mapping[str, Any], name: str) -> None:
+    """Writes a folder that onnxruntime-genai can open, with a link to the model's folder.
 
-    A baseline may be a stranger's, so entries that name files or providers are always `today`'s.
+    A baseline is untrusted, so entries that name files or providers always come from `current`, the working tree's.
     """
     if importlib.util.find_spec("onnxruntime_genai") is None:
         message = (
@@ -96,13 +96,13 @@ def write_folder(folder: Path, model: Path, settings: Settings, today: Mapping[s
         )
         raise RunnerError(message, Failure.LOAD, name)
 
-    def is_todays(key: str) -> bool:
+    def is_sensitive(key: str) -> bool:
         return key == _PROVIDERS or bool(_NAMES_A_FILE.search(key))
 
-    entries = {key: value for key, value in settings.genai_config.items() if not is_todays(key)}
-    entries |= {key: value for key, value in today.items() if is_todays(key)}
+    entries = {key: value for key, value in settings.genai_config.items() if not is_sensitive(key)}
+    entries |= {key: value for key, value in current.items() if is_sensitive(key)}
     entries |= {_FILENAME: f"{_MODEL_FOLDER}/{model.name}", _THREADS: settings.thread_count}
-    entries |= {_SESSION + "session.force_spinning_stop": "1"}  # It would steal the CPU from the side timed next.
+    entries |= {_SESSION + "session.force_spinning_stop": "1"}  # Spinning threads would slow the other side.
     folder.mkdir()
     link_or_copy(folder / _MODEL_FOLDER, model.parent)
     (folder / CONFIG).write_text(json.dumps(_nested(entries)))

@@ -1,4 +1,4 @@
-"""The `Program` of a generation: the greedy loop, by us or by onnxruntime-genai, and its clock."""
+"""The `Program` of a generation: the greedy decoding loop (ours or onnxruntime-genai's) and its timing."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ class _DecodingLoop(Protocol):
         """Starts afresh, and chooses the first token."""
 
     def step(self) -> None:
-        """Chooses one more."""
+        """Chooses the next token."""
 
     def rewind(self) -> None:
-        """Back to just after prefill."""
+        """Returns to the state just after prefill."""
 
     def logits(self) -> Any:
-        """Those that chose the latest token."""
+        """The logits from which the latest token was chosen."""
 
 
 class _Decoder(NamedTuple):
@@ -51,9 +51,9 @@ class _OwnLoop:
         self._given = self._first.session.values()
 
     def _advance(self, decoder: _Decoder, state: _State) -> _State:
-        ports, held = decoder.ports, state.tokens.shape[1] - 1 if state.cache else 0
+        ports, cached = decoder.ports, state.tokens.shape[1] - 1 if state.cache else 0
         past = {ports.past[key]: value for key, value in state.cache.items()}
-        outputs = decoder.session.step(state.carried | past | ports.of_step(state.tokens, held), ports.logits)
+        outputs = decoder.session.step(state.carried | past | ports.of_step(state.tokens, cached), ports.logits)
         made = (key for key in self._later.ports.past if key in ports.present)
         cache = {key: outputs[ports.present[key]] for key in made if not (state.cache and is_of_the_encoder(key))}
         logits = as_array(outputs[ports.logits])
@@ -100,7 +100,7 @@ class _GenaiLoop:
         self._generator.generate_next_token()
 
     def rewind(self) -> None:
-        with contextlib.suppress(RuntimeError):  # Not with a batch, nor with every kind of cache.
+        with contextlib.suppress(RuntimeError):  # Rewinding fails for a batch and for some kinds of cache.
             self._generator.rewind_to(self._prompt.shape[1] - 1)
             self._generator.append_tokens(self._prompt[:, -1:].copy())
             return self.step()
@@ -112,7 +112,7 @@ class _GenaiLoop:
 
 
 class PhaseRunner:
-    """A call is one prefill or, given `steps`, the next step of decoding. What leads up to a step is not timed."""
+    """Times one prefill per call or, given `steps`, one decoding step. The prefill or rewind before it is not timed."""
 
     def __init__(self, loop: _DecodingLoop, steps: int, runtime: str, opening: tuple[float, float]) -> None:
         self._loop, self._steps, self._calls = loop, steps, 0
@@ -143,7 +143,7 @@ class PhaseRunner:
 
 
 def open_runner(**arguments: Any) -> PhaseRunner | Session:
-    """A profile is taken of plain sessions."""
+    """Opens a `PhaseRunner`, or a plain session if given a `spec`, since profiling uses plain sessions."""
     return session.open_runner(**arguments) if "spec" in arguments else _open_phase(**arguments)
 
 

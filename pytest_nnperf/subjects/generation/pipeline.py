@@ -1,4 +1,4 @@
-"""The graphs of a generation, and what each is fed at each step. Nothing here runs, unless counting a graph must."""
+"""The graphs of a generation, and the inputs of each at each step. A graph runs only if counting it requires that."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ Count = Callable[[OnnxSubject, Feeds], Result]
 
 @dataclass(frozen=True, eq=False)
 class GenerationCase:
-    """The case of a generation."""
+    """The lengths, inputs and dims at which a generation is measured."""
 
     lengths: Lengths
     inputs: Mapping[str, Any] = field(default_factory=dict)
-    """Those that do not follow from the tokens, such as an encoder's audio."""
+    """The inputs that are not derived from the tokens, such as an encoder's audio."""
     dims: Mapping[str, int] = field(default_factory=dict)
 
     @property
@@ -57,11 +57,11 @@ class GraphRoles(NamedTuple):
     encoder: OnnxSubject | None
     first: OnnxSubject
     later: OnnxSubject
-    """The decoder of each step after prefill. It may be the first."""
+    """The decoder for the steps after prefill. It may be the same graph as `first`."""
 
     @classmethod
     def of(cls, graphs: Sequence[OnnxSubject]) -> GraphRoles:
-        """Tells them apart by their inputs and outputs. Raises NnperfError."""
+        """Assigns each graph its role, from its inputs and outputs. Raises NnperfError if they are not one model."""
         encoders = [each for each in graphs if decoder.ports(each.model) is None]
         decoders = sorted((each for each in graphs if each not in encoders), key=lambda each: len(ports_of(each).past))
         names = ", ".join(each.name for each in graphs)
@@ -124,21 +124,20 @@ class Pipeline:
     def _encoded(self) -> dict[str, Shape]:
         if self._encoding is None:
             return {}
-        shape = _known(self._encoding.counts.outputs[0], self._encoding.graph.name)
+        shape = _known_shape(self._encoding.counts.outputs[0], self._encoding.graph.name)
         return {ENCODED: shape, ENCODER_MASK: shape[:2]}
 
-    def _empty(self, graph: OnnxSubject, name: str, axes: list[decoder.Axis]) -> Shape:
-        """A cache tensor before the first token."""
-        attention, grows = decoder.attention_of(graph.model, name), decoder.length_axis(axes)
-        ring = attention.attr("local_window_size") if attention and attention.attr("sliding_window_cache") else 0
+    def _empty_cache_shape(self, graph: OnnxSubject, name: str, axes: list[decoder.Axis]) -> Shape:
+        attention, length_axis = decoder.attention_of(graph.model, name), decoder.length_axis(axes)
+        window = attention.attr("local_window_size") if attention and attention.attr("sliding_window_cache") else 0
         known = self._head_sizes | dict(self._request.dims)
         batch_axis = next((index for index, axis in enumerate(axes) if isinstance(axis, str)), None)
 
         def size(index: int, axis: decoder.Axis) -> int:
             if isinstance(axis, int):
                 return axis
-            if index == grows:
-                return int(ring)
+            if index == length_axis:
+                return int(window)
             if axis not in known and index != batch_axis:
                 raise NnperfError(f"{graph.name} does not say how large {axis!r} is. Give it: dims={{{axis!r}: 64}}.")
             return known.get(axis, self._lengths.batch)
@@ -153,12 +152,12 @@ class Pipeline:
     def prefill(self) -> list[GraphStep]:
         graph, ports = self._graphs.first, ports_of(self._graphs.first)
         axes = decoder.axes_of(graph.model)
-        empty = {name: self._empty(graph, name, axes[name]) for name in ports.past.values()}
+        empty = {name: self._empty_cache_shape(graph, name, axes[name]) for name in ports.past.values()}
         last = self._step(graph, self._encoded | empty | ports.of_step(self.start, 0))
         return [self._encoding, last] if self._encoding else [last]
 
     def cache_after(self, step: GraphStep) -> dict[str, TensorInfo]:
-        """By its keys. What no later step reads is not kept."""
+        """The cache tensors after a step, by key. Outputs that no later step reads are left out."""
         outputs, present = {each.name: each for each in step.counts.outputs}, ports_of(step.graph).present
         is_first = step is self.prefill[-1]
         earlier = {} if is_first else self.cache_after(self.prefill[-1])
@@ -168,11 +167,11 @@ class Pipeline:
         }
 
     def decode(self, step: int, buffer: int | None = None) -> GraphStep:
-        """Counting from 1. The cache may be in a buffer of a fixed length."""
+        """The decoding step with this number, counting from 1. `buffer` is the length of a fixed-size cache, if any."""
         graph, ports = self._graphs.later, ports_of(self._graphs.later)
-        axes, held = decoder.axes_of(graph.model), self.start.shape[1] + step - 1
-        tokens = np.resize(self.start, (self._lengths.batch, held + 1))
-        cache = {key: list(_known(each, graph.name)) for key, each in self.cache_after(self.prefill[-1]).items()}
+        axes, cached = decoder.axes_of(graph.model), self.start.shape[1] + step - 1
+        tokens = np.resize(self.start, (self._lengths.batch, cached + 1))
+        cache = {key: list(_known_shape(each, graph.name)) for key, each in self.cache_after(self.prefill[-1]).items()}
         growing = {key: decoder.length_axis(axes[ports.past[key]]) for key in cache if not is_of_the_encoder(key)}
 
         def run(length_of: Callable[[str, int], int]) -> GraphStep:
@@ -180,18 +179,18 @@ class Pipeline:
                 if axis is not None:
                     cache[key][axis] = length_of(key, axis)
             shapes = {ports.past[key]: tuple(shape) for key, shape in cache.items()}
-            return self._step(graph, self._encoded | shapes | ports.of_step(tokens, held if cache else 0))
+            return self._step(graph, self._encoded | shapes | ports.of_step(tokens, cached if cache else 0))
 
-        was_cut = {key: cache[key][axis] for key, axis in growing.items() if axis is not None}
-        was_cut = {key: length for key, length in was_cut.items() if length != self.start.shape[1]}
-        found = run(lambda key, axis: was_cut.get(key, buffer or held))
-        after = {key: _known(each, graph.name) for key, each in self.cache_after(found).items()}
+        truncated = {key: cache[key][axis] for key, axis in growing.items() if axis is not None}
+        truncated = {key: length for key, length in truncated.items() if length != self.start.shape[1]}
+        found = run(lambda key, axis: truncated.get(key, buffer or cached))
+        after = {key: _known_shape(each, graph.name) for key, each in self.cache_after(found).items()}
         if any(axis is not None and after[key][axis] < cache[key][axis] for key, axis in growing.items()):
             return run(lambda key, axis: min(after[key][axis], cache[key][axis]))  # The graph keeps only a window.
         return found
 
     def counts(self, steps: Sequence[GraphStep], name: str) -> Result:
-        """Of one phase. Its outputs are the logits and the cache."""
+        """The counts of one phase, whose outputs are the logits and the cache."""
         joined = phases.in_turn(
             dict(zip(("encoder", "decoder")[-len(steps) :], (each.counts for each in steps), strict=True))
         )
@@ -203,11 +202,11 @@ class Pipeline:
             model=name,
             inputs=(*self._request.infos, *(each for each in first.feeds.infos if each.name not in own)),
             outputs=(*(each for each in joined.outputs if each.name == logits), *cache),
-            kv_cache_bytes=sum(math.prod(_known(each, name)) * bits_of(each.dtype) for each in cache) // 8,
+            kv_cache_bytes=sum(math.prod(_known_shape(each, name)) * bits_of(each.dtype) for each in cache) // 8,
         )
 
 
-def _known(tensor: TensorInfo, name: str) -> Shape:
+def _known_shape(tensor: TensorInfo, name: str) -> Shape:
     if tensor.shape is None:
         raise NnperfError(
             f"The shape of {tensor.name} in {name} cannot be worked out. Check that the model takes so many tokens, "
