@@ -54,7 +54,7 @@ def bisect(arguments: Namespace) -> tuple[str, int]:
 
 
 def _is_a_model(name: str) -> bool:
-    """onnx can save a model as JSON."""
+    """Whether a .json file is a model, which onnx can save in that form."""
     with contextlib.suppress(OSError), open(name, "rb") as file:
         return bool(re.match(rb'\s*\{\s*"(ir_version|irVersion)"', file.read(64)))
     return False

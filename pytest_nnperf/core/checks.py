@@ -137,7 +137,7 @@ class Comparison:
     notes: tuple[str, ...] = ()
     fail_on: tuple[str, ...] = ()
     parts: tuple[Part, ...] = field(default=(), repr=False)
-    """If it has parts, `checks` has all of theirs too, and `op_diff` is that of the part that did worst."""
+    """Its sizes or phases. `checks` has all of theirs too, and `op_diff` is that of the part that did worst."""
     changed_settings: tuple[str, ...] = ()
     """The names of the settings in which the two sides differ."""
     warnings: tuple[str, ...] = ()

@@ -33,7 +33,7 @@ CACHE = Quantity("activation_bytes", "cache", units.format_bytes)
 BREAKS = Quantity("graph_breaks", "breaks", "{:.0f}".format)
 TIME = Quantity("time_s", "time", units.format_seconds)
 STARTUP = Quantity("resident_bytes", "start-up", units.format_seconds)
-"""No op has a start-up time. What has to be loaded or computed beforehand stands in for it."""
+"""Start-up time. No op has one, so it is explained by the bytes that must be loaded or computed beforehand."""
 
 
 class Rule(Enum):
@@ -63,7 +63,7 @@ class Metric:
     result_field: str = ""
     """The field of `Result` that holds it, where that is not its name."""
     floor: float = 0.0
-    """A change must be larger than this too."""
+    """The smallest absolute change that counts, whatever the tolerance."""
     since_format: int = 1
     """Against an older baseline, or none, it is only a note unless the user names its tolerance."""
 
@@ -104,10 +104,10 @@ METRICS = {
     )
 }
 OF_PHASES = {"prefill": "first_token", "decode": "per_token"}
-"""Each phase of a generation is gated as any subject is, and its `latency` then takes this name."""
+"""The name that `latency` takes in each phase of a generation."""
 LATENCIES = ("latency", *OF_PHASES.values())
 OF_A_PROCESS = ("startup", "peak_rss_bytes")
-"""A generation measures these once, with its last phase."""
+"""The metrics of a process as a whole. A generation measures them once, with its last phase."""
 TOLERANCES = {name: metric.tolerance for name, metric in METRICS.items() if metric.tolerance is not None}
 COUNTS = tuple(METRICS[name] for name in TOLERANCES if METRICS[name].rule is Rule.EXACT)
 """The counts that a baseline stores."""
@@ -152,7 +152,7 @@ class Budget:
     marker: str
     limit: float
     percentile: float | None = None
-    """For latency, in place of the median."""
+    """The percentile that a latency budget limits, in place of the median."""
 
     @property
     def metric(self) -> Metric:

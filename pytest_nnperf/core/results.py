@@ -178,7 +178,7 @@ class Timing:
     transfer_s: float | None = None
     """What copying inputs and outputs adds to a run on an accelerator."""
     p99_s: float | None = None
-    """None below 100 runs."""
+    """The 99th percentile. None below 100 runs."""
     own_samples_s: tuple[float, ...] = field(default=(), repr=False)
     """As `samples_s`, in CPU time, which other programs do not add to. Empty where that clock would miss work."""
 
@@ -256,7 +256,7 @@ class Curve(NamedTuple):
     quantity: str
     """The field of `Op` that is summed."""
     coefficients: tuple[float, ...]
-    """Of a polynomial, from its constant up. The last is not zero, unless it is the only one."""
+    """The coefficients of a polynomial, from its constant up. The last is not zero, unless it is the only one."""
     ops: tuple[str, ...] = ()
     """The costliest of those that have the highest power."""
 
@@ -289,7 +289,7 @@ class Result:
     graph_breaks: int | None = None
     """The lines at which `torch.compile` breaks its graph or compiles again after warm-up. None if it is not used."""
     curves: tuple[Curve, ...] = ()
-    """Only the largest size of a sweep has them."""
+    """How its counts grow with each swept axis. Only the largest size of a sweep has them."""
 
     kv_cache_bytes: int | None = None
     """The keys and values held after the last step. This and those below are for a generation."""
@@ -311,7 +311,7 @@ class Result:
 
     @property
     def trees(self) -> Trees | None:
-        """Of all its tree ensembles together."""
+        """The size of all its tree ensembles together."""
         found = [op.trees for op in self.ops if op.trees]
         if not found:
             return None
@@ -358,7 +358,7 @@ class Result:
 
 
 def describe_runtime(runtime: str) -> str:
-    """A graph's runtime is stored as onnxruntime's bare version."""
+    """The runtime's name and version. A graph's is stored as onnxruntime's bare version."""
     return f"onnxruntime {runtime}" if runtime[:1].isdecimal() else runtime
 
 

@@ -37,7 +37,7 @@ TwinKind = Literal["weightless", "exact"]
 
 
 def _setting(default: Any, parser: Parser, summary: str, *, committed: bool = False) -> Any:
-    """A `committed` setting is part of the subject: a baseline records it, and the old side runs with it."""
+    """The field of one setting. A baseline records a `committed` one, and the old side runs with that."""
     metadata = {"parser": parser, "help": summary, "committed": committed}
     if isinstance(default, dict):
         return field(default_factory=default.copy, metadata=metadata)
@@ -144,7 +144,7 @@ class Settings:
         return self._with(_Layer(values, source)) if values else self
 
     def with_subjects_own(self, own: Mapping[str, Any], origin: str) -> Settings:
-        """A subject's own settings beat all but those of the call that passes it."""
+        """These settings with a subject's own, which beat all but those of the call that passes it."""
         settings = self.merged(own, origin)
         for layer in self.layers if own else ():
             if layer.source is SettingSource.CALL:
@@ -153,14 +153,14 @@ class Settings:
         return settings
 
     def under(self, own: Mapping[str, Any]) -> Settings:
-        """With values that come from the subject's own files, and that all else beats."""
+        """These settings with defaults from the subject's own files, which every other source overrides."""
         settings = Settings()
         for layer in (_Layer(own, SettingSource.REPOSITORY), *self.layers):
             settings = settings._with(layer)
         return settings
 
     def without(self, name: str) -> Settings:
-        """As if that setting had never been given."""
+        """These settings as if that one had never been given."""
         layers = (each._replace(values={k: v for k, v in each.values.items() if k != name}) for each in self.layers)
         return replace(self, layers=tuple(layers), **{name: getattr(Settings(), name)})
 
@@ -175,7 +175,7 @@ class Settings:
     def with_flags(
         self, texts: Mapping[str, Sequence[str]], flag: Callable[[str], str], source: SettingSource = SettingSource.FLAG
     ) -> Settings:
-        """`texts` has each use of each setting's flag, and `flag` gives the flag's name."""
+        """These settings with flags on top. `texts` has each use of each flag, and `flag` gives a flag's name."""
         settings = self
         for name, uses in texts.items():
             with _saying_what_is_expected(name):

@@ -54,7 +54,7 @@ def _uncounted_advice(op_types: Collection[str], result: Result) -> str:
 
 
 def inputs_check(old: Result, new: Result, *, by_name: bool = True) -> Check | None:
-    """A failure if they differ, so that a smaller batch cannot hide a larger model."""
+    """A failure if the two sides' inputs differ, so that a smaller batch cannot hide a larger model."""
     old_inputs = named_like(old.inputs, new.inputs)
     sides = old_inputs, named_like(new.inputs, old_inputs)
     before, after = (describe_tensors(sorted(side, key=lambda each: each.name)) for side in sides)
@@ -70,7 +70,7 @@ def _as_exported(side: Result) -> int:
 
 
 def against_reference(old: Result, new: Result, settings: Settings, ungated: Mapping[str, str]) -> list[Check]:
-    """`ungated` gives the reason for each metric that is only reported."""
+    """The checks of the counts. `ungated` gives the reason for each metric that is only reported."""
     checks = []
     for metric in COUNTS:
         tolerance, baseline, current = settings.tolerance[metric.name], metric.of(old), metric.of(new)
@@ -102,7 +102,7 @@ def not_compared(check: Check, reason: str) -> Check:
 
 
 def budget_check(budget: Budget, current: float, fault: str = "") -> Check:
-    """`fault` is another reason to fail than being over the limit."""
+    """The check of one budget. `fault` is another reason to fail than being over the limit."""
     verdict: Verdict = FAIL if fault or current > budget.limit else PASS
     return Check(budget.metric.name, "budget", verdict, budget.limit, current, ratio(current, budget.limit), note=fault)
 

@@ -27,7 +27,7 @@ class Errors:
 @dataclass(frozen=True)
 class Evidence:
     new: Result
-    """With its times, if it was timed."""
+    """The new side's counts, with its times if it was timed."""
     old: Result | None = None
     replay: Replay | None = None
     undisturbed_s: float | None = None

@@ -14,7 +14,7 @@ from . import counts
 
 METRIC_NAMES = ("startup", "peak_rss_bytes")
 ATTEMPTS = 4
-"""A change is believed if it stays after so many starts of each side, or after two if there is no time for more."""
+"""How many starts of each side a change must last through. Two are enough if there is no time for more."""
 
 
 def best(metric: str, starts: Sequence[Starts]) -> tuple[float, float] | None:
@@ -33,7 +33,7 @@ def _check(metric: Metric, old: float, new: float, tolerance: float, attempts: i
 def paired_checks(
     tolerances: Mapping[str, float], starts: Sequence[Starts], factors: Mapping[str, float]
 ) -> list[Check]:
-    """`factors` turn the old side's figures into those of the model that it stands for."""
+    """The checks of start-up and memory. `factors` turn a twin's figures into those of its model."""
     checks = []
     for name in METRIC_NAMES:
         if name in tolerances and starts and (found := best(name, starts)):
@@ -51,7 +51,7 @@ def as_in_production(check: Check, peak_rss_bytes: int | None) -> Check:
 
 
 def finite_check(recorded: Mapping[str, bool] | None, outputs: Mapping[str, bool]) -> Check:
-    """An output under a new name must be finite if all the old ones were, or if nothing is known of them."""
+    """Fails if a finite output no longer is. A new output must be finite unless some old one was not."""
     was_finite = recorded or {}
     lost = [name for name, finite in outputs.items() if not finite and was_finite.get(name, all(was_finite.values()))]
     before, now = sum(was_finite.values()) if recorded else None, sum(outputs.values())

@@ -68,7 +68,7 @@ def _interval_verdict(low: float, high: float, tolerance: float) -> Verdict:
     return PASS if high <= 1 + tolerance else INCONCLUSIVE
 
 
-def points_to(ratio: float, tolerance: float) -> Verdict:
+def verdict_if_exact(ratio: float, tolerance: float) -> Verdict:
     """The verdict that a ratio would get if it were exact."""
     return _interval_verdict(ratio, ratio, tolerance)
 
@@ -86,14 +86,14 @@ def _is_significant(log_ratios: Sequence[float]) -> bool:
     return bool(sum(math.comb(count, fewer) for fewer in range(minority + 1)) < _SIGN_TEST_P * 2**count)
 
 
-def _is_confirmed(log_ratios: Sequence[float], change: Verdict, tolerance: float, of_rare_calls: bool) -> bool:
+def _is_confirmed(log_ratios: Sequence[float], change: Verdict, tolerance: float, has_rare_calls: bool) -> bool:
     """Whether the earlier rounds show the change, and the last three, which are independent of them, repeat it."""
     earlier, fresh = log_ratios[:-CONFIRMING_ROUNDS], log_ratios[-CONFIRMING_ROUNDS:]
-    if not earlier or not (of_rare_calls or _is_significant(log_ratios)):
+    if not earlier or not (has_rare_calls or _is_significant(log_ratios)):
         return False
-    typical = statistics.fmean if of_rare_calls else statistics.median
+    typical = statistics.fmean if has_rare_calls else statistics.median
     ratios = (math.exp(typical(part)) for part in (earlier, fresh))
-    return all(points_to(ratio, tolerance) == change for ratio in ratios)
+    return all(verdict_if_exact(ratio, tolerance) == change for ratio in ratios)
 
 
 def large_ratio(tolerance: float) -> float:
@@ -120,14 +120,14 @@ def decide_latency(log_ratios: Sequence[float], lowest_log_ratios: Sequence[floa
     return decision
 
 
-def decide(log_ratios: Sequence[float], tolerance: float, *, of_rare_calls: bool = False) -> Decision:
+def decide(log_ratios: Sequence[float], tolerance: float, *, has_rare_calls: bool = False) -> Decision:
     """The verdict so far. The entire interval must be on one side of the tolerance, and a change must be confirmed.
 
-    With `of_rare_calls`, rounds differ in how many rare calls they include. Outliers are then evidence, not trimmed.
+    With `has_rare_calls`, rounds differ in how many rare calls they include. Outliers are then evidence, not trimmed.
     """
-    found = estimate(log_ratios, 0 if of_rare_calls else _TRIM)
+    found = estimate(log_ratios, 0 if has_rare_calls else _TRIM)
     verdict = _interval_verdict(found.low, found.high, tolerance)
-    if verdict in (FAIL, IMPROVED) and not _is_confirmed(log_ratios, verdict, tolerance, of_rare_calls):
+    if verdict in (FAIL, IMPROVED) and not _is_confirmed(log_ratios, verdict, tolerance, has_rare_calls):
         return Decision(PASS if verdict == IMPROVED else INCONCLUSIVE, found, found.rounds >= MAX_ROUNDS)
     if verdict in (FAIL, IMPROVED):
         deviation = statistics.stdev(log_ratios)

@@ -25,7 +25,7 @@ _RUNS_BEYOND_A_PERCENTILE = 5
 
 def _decide_mean(replay: Replay, tolerance: float) -> Decision:
     """Decides `mean_latency`. It is noisier than the median, so it gets more rounds only if it looks too slow."""
-    decision = statistics.decide(replay.mean_log_ratios, tolerance, of_rare_calls=replay.varies)
+    decision = statistics.decide(replay.mean_log_ratios, tolerance, has_rare_calls=replay.varies)
     if decision.verdict == IMPROVED or decision.estimate.ratio > 1 + tolerance:
         return decision
     return Decision(PASS, decision.estimate, decision.estimate.rounds >= statistics.MIN_ROUNDS)

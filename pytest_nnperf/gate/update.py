@@ -155,7 +155,7 @@ def _reasons_to_amend(
     if validation and validation.code and old.code and validation.code.files and not old.code.files:
         reasons.append("a worker can now run it")
     elif validation and validation.content and (not old.twin_sha256 or validation.is_complete):
-        reasons.append("the twin is now proven" if validation.is_complete else "there is now a twin")
+        reasons.append("the twin is now validated" if validation.is_complete else "there is now a twin")
     elif validation and old.twin_sha256 and not validation.content:
         reasons.append("the twin is now refused")
     if not old.twin_sha256 and old.weights_sha256 != new.weights_sha256:
@@ -176,12 +176,12 @@ def _caveats(validation: TwinValidation) -> list[str]:
         caveats.append(f"once its code changes, it cannot be timed: {validation.refusal}")
     elif validation.refusal:
         caveats.append(
-            f"no proven twin: {validation.refusal}. In its place, drift from stored times will be checked; "
+            f"no validated twin: {validation.refusal}. In its place, drift from stored times will be checked; "
             'twin="exact" or reference= gives a paired verdict'
         )
     elif not validation.is_complete:
         caveats.append(
-            "the twin is kept, but the rounds were too few or noisy to prove its speed, so the next update tries again"
+            "the twin is kept, but the rounds were too few or noisy to confirm its speed, so the next update tries again"
         )
     if validation.unrepeatable:
         caveats.append(f"not gated, as the count does not repeat: {', '.join(validation.unrepeatable)}")
@@ -192,7 +192,7 @@ class _Revised(NamedTuple):
     baseline: Baseline
     twin: bytes | None
     told: list[str]
-    """Empty if the baseline on disk still holds."""
+    """The remarks for the update's summary. Empty if the baseline on disk still holds."""
 
 
 def _revised(finding: Finding, new: Baseline, validation: TwinValidation | None) -> _Revised:

@@ -35,13 +35,13 @@ class TwinValidation(NamedTuple):
     """The twin, unless it was refused."""
     refusal: str | None = None
     is_complete: bool = True
-    """False if the rounds could not show that the twin runs as fast as its model, nor that it does not."""
+    """Whether the rounds were enough to show that the twin runs as fast as its model, or that it does not."""
     unrepeatable: tuple[str, ...] = ()
     """The counts that came out differently when counted twice."""
     factors: tuple[tuple[str, float], ...] = ()
     """See `Baseline.twin_factors`."""
     code: Code | None = None
-    """A call has this in place of a twin. Its `refusal` says why no worker could run it."""
+    """The files that a call uses. It has no twin, and `refusal` then says why no worker could run it."""
 
 
 NOT_RUN = TwinValidation(None, "the model did not run where it was recorded")
@@ -127,9 +127,9 @@ def _check_speed(model: Side, drawn: Side, profile: Profile | None, progress: Pr
     if verdict in (FAIL, IMPROVED):  # In much noise, chance gives one such verdict in a thousand.
         replay = replayed()
         found = statistics.estimate(replay.log_ratios)
-        if statistics.points_to(found.ratio, tolerance) == verdict:
+        if statistics.verdict_if_exact(found.ratio, tolerance) == verdict:
             raise NoTwinError(f"with drawn weights, the model's time changes by {format_change(found.ratio)}")
-    mean = statistics.decide(replay.mean_log_ratios, TOLERANCES["mean_latency"], of_rare_calls=True)
+    mean = statistics.decide(replay.mean_log_ratios, TOLERANCES["mean_latency"], has_rare_calls=True)
     if replay.varies and mean.verdict in (FAIL, IMPROVED):
         raise NoTwinError(f"with drawn weights, the model's mean time changes by {format_change(mean.estimate.ratio)}")
     if is_as_fast(found):

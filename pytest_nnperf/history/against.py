@@ -32,7 +32,7 @@ class MergeBaseLookup(NamedTuple):
     base: Base
     """It has no comparison yet."""
     references: Sequence[Reference] = ()
-    """One for each part, or none."""
+    """The reference of each part. Empty if there is nothing to compare with."""
 
 
 def merge_base(revisions: Revisions, revision: str) -> str:
@@ -70,7 +70,7 @@ def _paths_of(slot: BaselineSlot, new: Side, cache: ReferenceCache) -> Iterator[
     committed = baselines_at(revisions, revisions.commit("HEAD", _PURPOSE), slot.folder)
     if all(each.path != slot.path for each in committed):
         orphans = (each for each in committed if slot.is_gone(each.test))
-        found = moves.likeliest(slot.listed(new), orphans, moves.WorkingTree(revisions.project, slot.root))
+        found = moves.likeliest_predecessors(slot.listed(new), orphans, moves.WorkingTree(revisions.project, slot.root))
         yield from [found[0].path] if len(found) == 1 else []
 
 
@@ -94,7 +94,7 @@ def _stored_at(
         candidates = [only]
     else:
         orphans = (each for each in olds if slot.is_gone(each.test))
-        candidates = moves.likeliest(wanted, orphans, moves.WorkingTree(project, slot.root, commit))
+        candidates = moves.likeliest_predecessors(wanted, orphans, moves.WorkingTree(project, slot.root, commit))
     if len(candidates) > 1:
         raise ValueError(f"it may have been any of {some_of([each.test for each in candidates])}")
     return stored.in_commit(repository, commit, project.relative(candidates[0].path) or "") if candidates else None

@@ -40,7 +40,7 @@ class Search:
 
     good: Commit
     compare: Callable[[Commit, Commit], Comparison]
-    """Raises NnperfError for a commit that does not run."""
+    """Compares an old commit with a new one. It raises NnperfError for a commit that does not run."""
     between: Callable[[str, str], list[Commit]]
     """Lists commits along first parents, oldest first, with the end and without the start."""
     parent_of: Callable[[Commit], Commit]
@@ -113,7 +113,9 @@ def _names(workspace: Workspace, slot: BaselineSlot, new: Side, bad: str, good: 
         found = [each for each in listed if each.test == slot.test and slot.name in (None, each.name)][:1]
         if not found:  # It was renamed, and its baseline was not.
             orphans = (each for each in listed if not moves.is_defined(each.test, source(bad, each.test)))
-            found = moves.likeliest(slot.listed(new), orphans, moves.TwoCommits(repository, root, good, bad))
+            found = moves.likeliest_predecessors(
+                slot.listed(new), orphans, moves.TwoCommits(repository, root, good, bad)
+            )
         for baseline in found if len(found) == 1 else ():
             names.append(baseline.test)
             for version in versions(repository, baseline.path.relative_to(repository.top).as_posix(), bad, good, root):

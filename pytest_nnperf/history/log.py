@@ -26,7 +26,7 @@ _MIN_ROUNDS, _MAX_ROUNDS, _NARROW = 6, 30, 1.04
 
 
 def _paths(workspace: Workspace, repository: Repository, head: str) -> list[str]:
-    """A test that is gone can still be asked for by its whole name."""
+    """The paths of the chosen tests' baselines. A test that is gone can still be chosen by its full name."""
     listed = list(stored.listed_in(repository, head, workspace.folder))
     if workspace.test and "::" in workspace.test and not any(workspace.selects(each.test) for each in listed):
         path = f"{workspace.folder}/{naming.relative_path(workspace.test, None)}".removeprefix("./")
@@ -65,7 +65,7 @@ def trends(workspace: Workspace, since: str | None, *, replay: bool, progress: P
 def _replayed(
     found: Sequence[Version], points: Sequence[Point], workspace: Workspace, progress: Progress
 ) -> Iterator[Point]:
-    """Each version is timed in turn with the newest. Versions with one twin are timed once."""
+    """The points with their latency against the newest version. Versions with one twin are timed once."""
     from ..measure import paired
     from .sides import HistoricalSides
 

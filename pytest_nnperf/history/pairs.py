@@ -102,7 +102,7 @@ def of_revisions(workspace: Workspace, old: str, new: str, timed: bool, progress
         renamed = path_before_renames(repository, inside, new_commit, old_commit, root)
         if renamed and (same := orphans.get(repository.top / renamed)):
             return same
-        found = moves.likeliest(wanted, orphans.values(), sources)
+        found = moves.likeliest_predecessors(wanted, orphans.values(), sources)
         return found[0] if len(found) == 1 else None
 
     def read(commit: str, listed: BaselineHeader) -> StoredBaseline:

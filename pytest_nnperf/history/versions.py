@@ -41,7 +41,7 @@ def _moved_from(repository: Repository, added: FileChange, root: str) -> tuple[s
     if wanted is None:
         return None
     sources = moves.TwoCommits(repository, root, commit.parents[0], commit.id)
-    found = moves.likeliest(wanted, filter(None, orphans), sources)
+    found = moves.likeliest_predecessors(wanted, filter(None, orphans), sources)
     if any(each and each.test == wanted.test for each in orphans):
         folder = posixpath.dirname(added.path)
         olds, news = (stored.listed_in(repository, each, folder) for each in (commit.parents[0], commit.id))

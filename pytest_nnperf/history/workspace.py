@@ -36,7 +36,7 @@ class Workspace:
 
     @classmethod
     def around(cls, test: str | None, flags: Mapping[str, Sequence[str]]) -> Workspace:
-        """`test` is as pytest would be given it here. `flags` has the uses of each setting's flag."""
+        """The workspace of a test, given as to pytest. `flags` has the uses of each setting's flag."""
         file, separator, rest = (test or ".").partition("::")
         path = Path(os.path.realpath(file))
         config_file = find_config_file(path if path.is_dir() else path.parent)
@@ -49,7 +49,7 @@ class Workspace:
 
     @property
     def folder(self) -> str:
-        """That of the baselines, from the top of the repository."""
+        """The baseline folder, from the top of the repository."""
         inside = self.revisions.project.relative(self.root / self.settings.baseline_dir)
         if inside is None:
             raise NnperfError(
@@ -58,7 +58,7 @@ class Workspace:
         return inside
 
     def folder_at(self, commit: str) -> str:
-        """As that commit's pyproject.toml has it. It is today's if a flag gives it, or the file does not tell."""
+        """The baseline folder in a commit's pyproject.toml. It is today's if a flag gives it, or the file does not."""
         import tomli
 
         then = partial(self.revisions.path_at, commit)

@@ -27,7 +27,7 @@ from .worker import Worker, start_workers, together
 
 _log = logging.getLogger(__name__)
 _WARM_PROCESS_WARMUP_S = 50e-3
-"""A process that has held the model before has its memory already, so one slow call is warm-up enough."""
+"""The warm-up of a process that has held the model before. It has its memory already, so one slow call does."""
 # Shares of `max_time`.
 _WARMUP_SHARE = 1 / 40
 _SLOW_OPENING_SHARE = 1 / 10

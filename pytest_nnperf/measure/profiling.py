@@ -36,7 +36,7 @@ _MAX_EVENTS = 300_000
 _TIME_SHARE = 1 / 5
 """The share of `max_time` that profiling may take."""
 _TIME_SLICE_S = 4e-3
-"""On a busy machine, an op that takes longer waits for a core in nearly every run, so no quartile is free of that."""
+"""A scheduler's time slice. On a busy machine, a longer op waits for a core in nearly every run."""
 
 
 class _Trace(NamedTuple):

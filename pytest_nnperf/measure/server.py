@@ -36,7 +36,7 @@ def _tune_allocator(option: int, value: int) -> None:
 
 
 class Server:
-    """A request is the name of an action with its arguments. Runners are known by their numbers."""
+    """Answers requests, each the name of a method with its arguments. Runners are known by their numbers."""
 
     def __init__(self, program: Any, requests: Iterable[str] = (), replies: TextIO | None = None) -> None:
         self._program, self._requests, self._replies = program, iter(requests), replies

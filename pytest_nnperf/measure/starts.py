@@ -35,13 +35,13 @@ def _start(side: Side, worker: Worker, clock: Clock, *, needed_only: bool) -> St
 
 
 def start_alone(side: Side) -> Start:
-    """With the allocator as production has it."""
+    """Starts one side in a new process, with the allocator as production has it."""
     with start_worker(side.subject.program) as worker:
         return _start(side, worker, Clock.WALL, needed_only=False)
 
 
 def start_both(old: Side, new: Side, *, new_leads: bool) -> Starts:
-    """For comparing, so without the memory that an allocator only happens to keep.
+    """Starts both sides in new processes whose allocators keep no freed memory, so that they can be compared.
 
     Opening is mostly one thread's work however many the subject has, so that thread's clock serves on any CPU.
     """

@@ -25,7 +25,7 @@ _MIN_PASSES, _STEPS_ENOUGH = 3, 100
 _WARMUP_SHARE = 1 / 8
 """The share of `max_time` that warm-up may take."""
 _QUICK_CALL_S = 1e-3
-"""A quicker call takes more runs to settle, and they cost little."""
+"""A call quicker than this gets more warm-up runs. It takes more to settle, and they cost little."""
 _WARMUP_RUNS, _QUICK_WARMUP_RUNS, _MAX_WARMUP_RUNS = 2, 4, 50
 _SETTLING_RUNS, _STILL_FALLING = 3, 0.9
 """An accelerator is warm when so many runs in a row are not below this share of the best before them."""
@@ -67,7 +67,7 @@ class Samples:
     transfer_s: float | None = None
     peak_rss_bytes: int | None = None
     outputs: list[Output] | None = None
-    """These two are known only for a subject that was timed by itself."""
+    """The outputs. They and the memory are known only for a subject that was timed by itself."""
 
     @classmethod
     def of(cls, side: Side) -> Samples:
@@ -136,7 +136,7 @@ def warm_up(subject: Subject, runner: Runner, samples: Samples, budget_s: float)
 
 
 def time_transfers(subject: Subject, runner: Runner, samples: Samples) -> None:
-    """On an accelerator: how much longer a run takes when its inputs and outputs are copied."""
+    """Measures how much longer a run on an accelerator takes when its inputs and outputs are copied."""
     if subject.device.is_cpu or samples.transfer_s is not None:
         return
     pair_s = 2 * max(samples.runs[-1].wall_s, SHORTEST_S)

@@ -44,7 +44,7 @@ class Gate(Fixture):
         return entry.record.comparison
 
     def _add_properties(self, record: Record) -> None:
-        """They reach JUnit XML, under xdist too. A rerun replaces those of the try before it."""
+        """Adds the figures to JUnit XML, under xdist too. A rerun replaces those of the try before it."""
         result, prefix = record.comparison.result, "nnperf." if record.name is None else f"nnperf.{record.name}."
         values: dict[str, object] = {each.name: each.of(result) for each in COUNTS if each.of(result) is not None}
         if result.uncounted:

@@ -66,7 +66,7 @@ class Mode:
 
     @property
     def asks_to_fail_on_accepted(self) -> bool:
-        """By a flag. In pyproject.toml it may be meant for CI alone."""
+        """Whether a flag asks for that. In pyproject.toml, the setting may be meant for CI alone."""
         return "fail_on" in self._flags and "accepted" in Settings().with_flags(self._flags, _flag).fail_on
 
     @cached_property
@@ -82,7 +82,7 @@ class Mode:
         return cache
 
     def setting_flags(self) -> list[str]:
-        """Those that say how the new side runs."""
+        """The flags of this run that say how the new side runs."""
         return [
             f"{_flag(name)}={text}"
             for name, texts in self._flags.items()
@@ -91,7 +91,7 @@ class Mode:
         ]
 
     def update_command(self, target: str) -> str:
-        """It repeats the flags that decide what is recorded, and where."""
+        """The command that records a test, with the flags of this run that decide what is recorded, and where."""
         words = ["pytest", "--nnperf-update", *self.setting_flags(), target]
         return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
@@ -100,7 +100,7 @@ class Mode:
 
 
 class StartupState:
-    """This process before any conftest.py changed it. A worker starts from there, since it runs its own."""
+    """The environment and the import path before any conftest.py changed them. A worker starts from these."""
 
     def __init__(self) -> None:
         self.environment, self.sys_path = dict(os.environ), list(sys.path)

@@ -76,7 +76,7 @@ class Payload(NamedTuple):
 
 @dataclass
 class Measurement:
-    """One call of the fixture."""
+    """The outcome of one call of the fixture."""
 
     record: Record
     fails: bool

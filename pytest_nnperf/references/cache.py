@@ -27,7 +27,7 @@ from .baseline import store
 from .baseline.document import Baseline, Code
 from .code.revisions import Revisions
 from .same_model import recorded_settings
-from .twin import OfGraphs
+from .twin import GraphSubject
 
 _MIN_LIMIT_BYTES = 4 << 30
 _LIMIT_FACTOR = 8
@@ -82,13 +82,13 @@ class ReferenceCache:
         *,
         external_data: bool | None = None,
         python: str | None = None,
-    ) -> OfGraphs:
+    ) -> GraphSubject:
         """The twin as a subject that can run `beside` another, until the next is opened.
 
         If `external_data` is unknown, it is stored as that one is. Raises ValueError if the twin cannot be used.
         """
         subject = beside.subject
-        if not isinstance(subject, OfGraphs):
+        if not isinstance(subject, GraphSubject):
             raise ValueError("it is a graph, and the test no longer measures one")
         if external_data is None:
             external_data = any(files.external_data for files in subject.graphs)
@@ -117,16 +117,16 @@ class ReferenceCache:
 
 def _limit(beside: Side) -> int:
     """The most that a twin may make us allocate: far more than the model in hand needs."""
-    assert isinstance(beside.subject, OfGraphs)
+    assert isinstance(beside.subject, GraphSubject)
     return max(_MIN_LIMIT_BYTES, _LIMIT_FACTOR * (_stored_bytes(beside.subject.graphs) + beside.counts.memory_bytes))
 
 
-def check_ops(drawn: OfGraphs, baseline: Baseline) -> None:
+def check_ops(drawn: GraphSubject, baseline: Baseline) -> None:
     if drawn.op_types() != [op.op_type for op in baseline.counts.ops]:
         raise ValueError("it does not match the baseline's ops")
 
 
-def check_size(drawn: OfGraphs, beside: Side) -> None:
+def check_size(drawn: GraphSubject, beside: Side) -> None:
     """Raises ValueError unless the twin can take the other side's inputs."""
     if isinstance(drawn, OnnxSubject):
         assert isinstance(beside.case, Feeds)
@@ -135,7 +135,7 @@ def check_size(drawn: OfGraphs, beside: Side) -> None:
     _check_memory(drawn, beside.case, _limit(beside))
 
 
-def _check_memory(drawn: OfGraphs, case: Any, limit: int) -> None:
+def _check_memory(drawn: GraphSubject, case: Any, limit: int) -> None:
     """Raises ValueError if the twin needs more than `limit` bytes. A file of a few bytes can ask for any amount."""
     found = drawn.count_without_running(case)
     largest = max((prod(shape) for op in found.ops for shape in op.output_shapes if shape), default=0)
@@ -152,7 +152,7 @@ def lone_twins(content: bytes, baseline: Baseline, today: Settings, name: str) -
 
     def side(part: Baseline) -> Side:
         shapes, counts = {each.name: each.shape for each in part.counts.inputs}, replace(part.counts, model=name)
-        subject: OfGraphs
+        subject: GraphSubject
         if part.part in (PREFILL, DECODE):
             lengths = phases.lengths_of(counts.inputs)
             subject = Phase(name, part.part, graphs, phases.settings_for(part.part, lengths, settings), Path())

@@ -38,7 +38,9 @@ class Sources(Protocol):
         """Whether two tests of one file differ only in name."""
 
 
-def likeliest(wanted: BaselineHeader, orphans: Iterable[BaselineHeader], sources: Sources) -> list[BaselineHeader]:
+def likeliest_predecessors(
+    wanted: BaselineHeader, orphans: Iterable[BaselineHeader], sources: Sources
+) -> list[BaselineHeader]:
     """The `orphans` (baselines whose tests are gone) that `wanted` most likely was. A tie returns several."""
 
     def is_same_model(each: BaselineHeader) -> bool:

@@ -97,7 +97,7 @@ def before_a_move(slot: BaselineSlot, new: Side, cache: ReferenceCache) -> list[
     if not orphans:
         return []
     sources = moves.WorkingTree(cache.revisions(slot.root).project, slot.root)
-    return [each.path for each in moves.likeliest(slot.listed(new), orphans, sources)]
+    return [each.path for each in moves.likeliest_predecessors(slot.listed(new), orphans, sources)]
 
 
 def from_stored(

@@ -21,7 +21,7 @@ class StoredBaseline(NamedTuple):
     read_twin: Callable[[str, int], bytes]
     """Takes its digest and the most bytes. Raises ValueError with the cause."""
     commit: str | None = None
-    """None for the working tree."""
+    """The commit that it was read from. None for the working tree."""
 
 
 def on_disk(baseline: Baseline, path: Path, folder: Path) -> StoredBaseline:
@@ -31,7 +31,7 @@ def on_disk(baseline: Baseline, path: Path, folder: Path) -> StoredBaseline:
 def in_commit(
     repository: Repository, commit: str, path: str, baseline: Baseline | None = None
 ) -> StoredBaseline | None:
-    """None if the commit has no such file. Raises ValueError if it cannot be used."""
+    """A baseline in a commit. None if there is no such file. Raises ValueError if it cannot be used."""
 
     def read(name: str) -> bytes | None:
         (content,) = repository.read([f"{commit}:{name}"])

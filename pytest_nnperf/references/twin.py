@@ -26,7 +26,7 @@ from ..subjects.onnx.model.skim import DEFERRED
 from ..subjects.onnx.model.weights import attribute_weights, find_weights
 from ..subjects.onnx.subject import OnnxSubject
 
-OfGraphs = OnnxSubject | Phase
+GraphSubject = OnnxSubject | Phase
 NAME = "the baseline's twin"
 MAX_UNPACKED_BYTES: dict[TwinKind, int] = {"weightless": 32 << 20, "exact": 1 << 30}
 _COMPRESSION: dict[TwinKind, int] = {"weightless": 9, "exact": 6}
@@ -72,7 +72,7 @@ def _copy_shape_and_dtype(stored: StoredTensor, target: TensorProto) -> None:
 
 def make(subject: Subject) -> bytes:
     """The content of a twin file. Raises NoTwinError if the subject cannot have the kind that its settings ask for."""
-    if not isinstance(subject, OfGraphs):
+    if not isinstance(subject, GraphSubject):
         raise NoTwinError("it is not a graph")
     return b"".join(_gzip_member(files.model, subject.settings.twin) for files in subject.graphs)
 
@@ -158,7 +158,7 @@ def _weightless(model: Model) -> ModelProto:
 
     def fill(number: int, stored: StoredTensor, target: TensorProto) -> None:
         if needed.is_needed(model, number, weights.get(number), shaping, data):
-            copy_values(needed.without_pattern(model, number, data), target)
+            copy_values(needed.shuffled_if_mask(model, number, data), target)
             return
         _copy_shape_and_dtype(stored, target)
         if stored.dtype == dtypes.STRING:

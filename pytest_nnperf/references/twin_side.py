@@ -18,7 +18,7 @@ _UNCHANGED = "The model, its inputs and its settings are unchanged, so there was
 
 def no_twin(reason: str, *, is_same_model: bool = False) -> OldSide:
     fix = 'For a paired verdict, record it with twin="exact", or pass the old model as reference=.'
-    return OldSide(gap=Gap(f"there is no proven twin ({reason})", fix, True), is_same_model=is_same_model)
+    return OldSide(gap=Gap(f"there is no validated twin ({reason})", fix, True), is_same_model=is_same_model)
 
 
 @dataclass(frozen=True)

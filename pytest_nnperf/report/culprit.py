@@ -41,7 +41,7 @@ class Culprit:
     is_spread: bool = False
     """Whether the commit would not fail by itself."""
     skipped: tuple[Commit, ...] = ()
-    """Those just before it, any of which may be the first."""
+    """The commits just before it that did not run. Any of them may be the first bad one."""
 
     def facts(self) -> dict[str, Any]:
         shown = self.total if self.is_spread else self.own

@@ -38,7 +38,7 @@ class Run:
     """Why the run failed, apart from its tests."""
     new_tests: list[str] = field(default_factory=list)
     removed_tests: list[str] = field(default_factory=list)
-    """These two are since the revision that the run was compared with."""
+    """The tests that went since the revision that the run was compared with. `new_tests` has those that came."""
 
     @property
     def failed(self) -> bool:
@@ -49,7 +49,7 @@ class Run:
         unmeasured = (f"{nodeid} could not be measured: {message}" for nodeid, message in self.errors.items())
         return [Text(line) for line in (*self.problems, *unmeasured)]
 
-    def comings_and_goings(self, limit: int | None = None) -> list[Table]:
+    def added_and_removed(self, limit: int | None = None) -> list[Table]:
         tables = []
         for kind, tests in (("new", self.new_tests), ("removed", self.removed_tests)):
             rows, footnote = first_rows([{"name": test} for test in tests], limit)
@@ -60,11 +60,11 @@ class Run:
     def in_order(self) -> list[Record]:
         """Failures first, then accepted regressions, then whatever else needs a look."""
         return sorted(
-            self.records, key=lambda each: (not each.failed, not each.accepted, not needs_a_look(each), each.title)
+            self.records, key=lambda each: (not each.failed, not each.accepted, not needs_attention(each), each.title)
         )
 
 
-def needs_a_look(record: Record) -> bool:
+def needs_attention(record: Record) -> bool:
     if record.failed or record.accepted or (record.base and record.base.note):
         return True
     return any(check.verdict != PASS for check in record.comparison.checks)
@@ -221,10 +221,10 @@ def run_blocks(run: Run, limit: int | None = None, rows: int | None = 12) -> lis
         blocks += accepted_blocks(record, rows)
     if records:
         blocks.append(overview(records, limit and _LISTED_PER_DETAILED * limit))
-    noted = [each for each in records if needs_a_look(each) and not any(each is other for other in leading)]
+    noted = [each for each in records if needs_attention(each) and not any(each is other for other in leading)]
     for record in noted[:limit]:
         blocks.append(with_lead(f"{record.title}: {record.outcome}", record.comparison))
         blocks += record_blocks(record, rows)
     if limit is not None and len(noted) > limit:
         blocks.append(Text(f"{len(noted) - limit} more to look at are in the test log and in the HTML report."))
-    return [*blocks, *run.comings_and_goings(limit), *stale_blocks(run.stale, limit)]
+    return [*blocks, *run.added_and_removed(limit), *stale_blocks(run.stale, limit)]

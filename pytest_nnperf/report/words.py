@@ -95,10 +95,10 @@ def moved_text(comparison: Comparison, checks: Sequence[Check] | None = None, *,
     """The checks that did not simply pass, and the paired latency change in any case."""
     parts: dict[str, None] = {}
     if checks is None:  # A sweep has a table for its sizes, so each metric is told once, at its worst.
-        gravest = sorted(
+        by_severity = sorted(
             comparison.checks, key=lambda each: (each.verdict == FAIL, each.verdict != PASS, each.ratio or 1)
         )
-        told = {(check.metric, check.kind): check for check in gravest}.values()
+        told = {(check.metric, check.kind): check for check in by_severity}.values()
         checks = [check for check in comparison.checks if check in told or not comparison.is_sweep]
     for check in checks:
         change = format_change(check.ratio) if check.ratio and with_figures else ""

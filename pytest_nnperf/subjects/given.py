@@ -16,7 +16,7 @@ from ..core.errors import NnperfError, brief
 MAX_SIZES = 256
 
 
-def is_whole(value: object) -> bool:
+def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
@@ -30,7 +30,7 @@ class Lengths:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if not is_whole(value) or value < 1:
+            if not is_integer(value) or value < 1:
                 raise NnperfError(f"{name} is {value!r}. Give a whole number, 1 or more.")
             object.__setattr__(self, name, int(value))
 
@@ -42,7 +42,7 @@ class Lengths:
 
 def _sizes(axis: str, given: Iterable[Any]) -> list[int]:
     sizes = list(itertools.islice(given, MAX_SIZES + 1))
-    if not sizes or not all(is_whole(size) and size >= 0 for size in sizes):
+    if not sizes or not all(is_integer(size) and size >= 0 for size in sizes):
         raise NnperfError(f"dims: {axis!r} is {given!r}. Give a list of whole numbers, such as [32, 128, 512].")
     if len(set(sizes)) < len(sizes):
         raise NnperfError(f"dims: {axis!r} has a size twice. Give each once.")

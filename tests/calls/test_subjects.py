@@ -196,7 +196,7 @@ def test_outputs_become_arrays_for_parity(value, shape):
 
 
 def test_the_cost_of_watching_is_taken_off_the_function_that_made_the_calls(monkeypatch):
-    monkeypatch.setattr(functions, "_costs_of_watching_s", lambda: (0, 0.005))
+    monkeypatch.setattr(functions, "_tracing_overheads_s", lambda: (0, 0.005))
     monkeypatch.setattr(clocks.Stopwatch, "lap_s", lambda watch: 1.0)
 
     def busy():

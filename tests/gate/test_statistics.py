@@ -88,7 +88,7 @@ def test_one_slow_call_in_twenty_shows_in_the_mean_of_eight_short_rounds():
 
     def failures(slow_calls_before):
         trials = (rounds(random.Random(seed), slow_calls_before) for seed in range(300))
-        return sum(statistics.decide(each, 0.25, of_rare_calls=True).verdict == "fail" for each in trials)
+        return sum(statistics.decide(each, 0.25, has_rare_calls=True).verdict == "fail" for each in trials)
 
     assert failures(False) >= 225 and failures(True) <= 1
 

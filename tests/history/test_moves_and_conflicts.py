@@ -133,7 +133,7 @@ def test_what_counts_as_the_same_code(repo, source, test, is_followed):
         for each in ("test_a[x]", test)
     )
     for sources in (moves.WorkingTree(project, repo.path), moves.TwoCommits(project.repository, ".", start, end)):
-        assert moves.likeliest(new, [old], sources) == [old] * is_followed
+        assert moves.likeliest_predecessors(new, [old], sources) == [old] * is_followed
 
 
 @pytest.mark.parametrize("flag", ["--nnperf-fail-on=accepted", "--nnperf-fail-on=stale", "--nnperf-baseline=false"])

@@ -1,4 +1,4 @@
-"""Runtime upgrades, and models with no proven twin."""
+"""Runtime upgrades, and models with no validated twin."""
 
 import json
 import re
@@ -73,7 +73,7 @@ def test_an_interpreter_that_is_absent_is_an_error(project):
 @pytest.fixture
 def unproven(project):
     project.save(models.weight_shaped())
-    assert "no proven twin: the model's output shape depends on its weights" in project.record().text
+    assert "no validated twin: the model's output shape depends on its weights" in project.record().text
     assert list(project.files()) == ["test_it/test_model.json"]
     return project
 

@@ -26,12 +26,12 @@ from . import read_only
 
 _STARTS_A_PROCESS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn", "os.fork", "os.exec")
 _AFTER_NATIVE_SESSIONS = "onnxruntime.capi.onnxruntime_inference_collection"
-"""onnxruntime imports this just after its native module."""
+"""The module that onnxruntime imports just after its native one."""
 _LIST_FOR_THEMSELVES = ("importlib", "_pytest")
 
 
 class RevisionGuard:
-    """`copies` has the place of each installed copy of the project's code, and that of its source in a tree."""
+    """An import hook and an audit hook. `copies` maps each installed copy of the project to its source in a tree."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class RevisionGuard:
         self._checked: set[str] = set()
 
     def _in_project(self, path: str) -> str | None:
-        """For a path in a wrong tree, the same from the top of any. None for all other paths."""
+        """The path from the top of the project, if it lies in a wrong tree. None for all other paths."""
         if not os.path.isabs(path):
             return None
         real = Path(os.path.realpath(path))
@@ -132,7 +132,7 @@ class RevisionGuard:
             yield path
 
     def _note_sessions(self) -> None:
-        """onnxruntime opens its model natively, where no audit sees it."""
+        """Notes the model files that onnxruntime opens. It does so natively, where no audit hook sees it."""
         if native := native_module():
             start = native.InferenceSession.__init__
 
@@ -155,7 +155,7 @@ class RevisionGuard:
             )
 
     def _may_be_in_project(self, file: str) -> bool:
-        """It spares thousands of library files a look at the disk."""
+        """A quick test that spares thousands of library files a look at the disk."""
         return owner_of(file) is Owner.PROJECT or file.startswith(tuple(self._copies))
 
     def report(self) -> dict[str, Any]:

@@ -88,15 +88,15 @@ class Baseline:
     external_data: bool | None = field(default=None, metadata=_FROM_FORMAT_2)
     twin: TwinKind = field(default="weightless", metadata=_FROM_FORMAT_2)
     twin_proven: bool = field(default=True, metadata=_FROM_FORMAT_2)
-    """False if there was too little time to show that the twin runs as fast as the model."""
+    """Whether the twin was shown to run as fast as the model. There may have been too little time."""
     twin_factors: dict[str, float] = field(default_factory=dict, metadata=_FROM_FORMAT_2)
     """The model's start-up or memory over its twin's, where they differ. A twin has no metadata to read."""
     finite: dict[str, bool] | None = field(default=None, metadata=_FROM_FORMAT_2)
     """Whether each output was finite. None if the model was not run."""
     code: Code | None = field(default=None, metadata=_FROM_FORMAT_2)
-    """Only the file of a call has this key."""
+    """The files that a call uses. Only the baseline of a call has this key."""
     part: str = field(default="", metadata=_FROM_FORMAT_2)
-    """Of a sweep or a generation, whose file is that of its largest size or its last phase."""
+    """The label of its size or phase. The file is headed by the largest size, or the last phase."""
     parts: tuple[Baseline, ...] = field(default=(), metadata={"stored": False, **_FROM_FORMAT_2})
     """The others. In the file, each has its ops, and those keys in which it differs."""
 
@@ -170,7 +170,7 @@ def dump(baseline: Baseline) -> bytes:
 
 
 def parse(content: bytes, known_ops: dict[str, Op] | None = None) -> Baseline:
-    """Raises ValueError with the cause. Versions of one file that are given one `known_ops` share their equal ops."""
+    """Reads a baseline, or raises ValueError. Versions that are given one `known_ops` share their equal ops."""
     data = parse_json(content)
     version = data.get("schema_version") if isinstance(data, dict) else None
     if isinstance(version, int) and version > SCHEMA_VERSION:

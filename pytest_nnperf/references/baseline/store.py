@@ -54,7 +54,7 @@ def _read(path: Path, folder: Path, limit: int) -> bytes:
 
 
 def read(path: Path, folder: Path) -> Baseline | None:
-    """None if there is no such file. Raises ValueError with the cause if it cannot be used."""
+    """Reads a baseline. None if there is no such file. Raises ValueError with the cause if it cannot be used."""
     return document.parse(_read(path, folder, MAX_JSON_BYTES)) if os.path.lexists(path) else None
 
 
@@ -116,7 +116,7 @@ class BaselineHeader(NamedTuple):
     graph_sha256: str
     weights_sha256: str | None
     inputs: object
-    """As plain data."""
+    """Its inputs, as plain data."""
     has_ops: bool
 
     @property
@@ -125,7 +125,7 @@ class BaselineHeader(NamedTuple):
 
 
 def listed(path: Path, content: bytes) -> BaselineHeader | None:
-    """None for a file that is not ours."""
+    """The header of a baseline. None for a file that is not one."""
     with contextlib.suppress(ValueError):
         data = parse_json(content)
         if isinstance(data, dict) and "graph_sha256" in data and isinstance(data.get("test"), str):

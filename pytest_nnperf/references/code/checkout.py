@@ -42,7 +42,7 @@ def without_lfs(repository: Repository, content: bytes) -> bytes:
 
 
 class Checkout:
-    """Raises GitError if the commit cannot be read."""
+    """A scratch copy of a commit. Making it raises GitError if the commit cannot be read."""
 
     def __init__(
         self, project: Project, repository: Repository, commit: str, folder: Path, move: RootMove | None = None

@@ -16,7 +16,7 @@ from ...core.errors import NnperfError, brief
 from ...core.scratch import full_disk_message
 
 _OF_ANOTHER_COMMAND = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX")
-"""A hook that runs pytest has these set."""
+"""Variables that git sets for a hook. If that runs pytest, they would redirect our own commands."""
 _QUIET = {"GIT_OPTIONAL_LOCKS": "0", "GIT_LITERAL_PATHSPECS": "1", "GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
 _SUBMODULE_MODE = "160000"
 _COMMIT_FORMAT = "%H%n%P%n%cs%n%s"
@@ -103,11 +103,11 @@ class Repository:
         return os.fsdecode(git(self.top, command, "-z", *arguments)).split("\0")[:-1]
 
     def files(self) -> set[str]:
-        """Those that are tracked, here or in a submodule, and those that could be added."""
+        """The files that are tracked, here or in a submodule, and those that could be added."""
         return {*self._list("ls-files", "--recurse-submodules"), *self._list("ls-files", "-o", "--exclude-standard")}
 
     def ignored(self) -> list[str]:
-        """A folder stands for all that is in it."""
+        """The paths that git ignores. A folder stands for all that is in it."""
         return [path.rstrip("/") for path in self._list("ls-files", "-o", "-i", "--exclude-standard", "--directory")]
 
     def entries(self, commit: str) -> list[TreeEntry]:
@@ -118,7 +118,7 @@ class Repository:
         return self._text("remote").split()
 
     def head(self) -> str | None:
-        """None before the first commit."""
+        """The commit of HEAD. None before the first commit."""
         return self._text("rev-list", "--ignore-missing", "-1", "HEAD", "--") or None
 
     def resolve(self, revision: str) -> str | None:
@@ -162,7 +162,7 @@ class Repository:
         return {path: about.split()[2] for about, path in zip(fields[::2], fields[1::2], strict=True)}
 
     def read(self, objects: Sequence[str]) -> list[bytes | None]:
-        """Each is an object's name, or `commit:path`."""
+        """The content of each blob, which is given by its name or as `commit:path`. None for one that is absent."""
         output = io.BytesIO(
             git(self.top, "cat-file", "--batch", given=os.fsencode("".join(f"{each}\n" for each in objects)))
         )
@@ -197,7 +197,7 @@ class Repository:
         return self.own_file("shallow").is_file()
 
     def is_where_history_is_cut(self, commit: str) -> bool:
-        """In a shallow clone, such a commit seems to have added every file."""
+        """Whether a shallow clone lacks the commit's parents. It then seems to have added every file."""
         shallow = self.own_file("shallow")
         return shallow.is_file() and commit in shallow.read_text().split()
 

@@ -50,7 +50,7 @@ def _walk(top: Path) -> set[str]:
 
 
 def digest(path: Path) -> str:
-    """A link is known by where it leads. Line ends are left out, since a checkout may convert them."""
+    """A short digest of a file, or of where a link leads. Line ends are left out, as a checkout may convert them."""
     if path.is_symlink():
         return hashlib.sha256(os.fsencode(os.readlink(path))).hexdigest()[:16]
     found = hashlib.sha256()
@@ -92,13 +92,13 @@ class Project:
 
     @cached_property
     def files(self) -> frozenset[str]:
-        """All that git does not ignore, relative to `top`, but for caches and installed packages."""
+        """The files that git does not ignore, relative to `top`, without caches and installed packages."""
         found = self.repository.files() if isinstance(self.repository, Repository) else _walk(self.top)
         own = (path for path in found if CACHES.isdisjoint(path.split("/")) and "site-packages/" not in path)
         return frozenset(path for path in own if os.path.lexists(self.top / path) and not path.endswith("/"))
 
     def relative(self, path: str | Path) -> str | None:
-        """None for a path outside it."""
+        """The path from `top`. None for a path outside it."""
         real = Path(os.path.realpath(path))
         return real.relative_to(self.top).as_posix() if real.is_relative_to(self.top) else None
 
@@ -139,7 +139,7 @@ def _place_of(name: str) -> str | None:
 
 
 def _is_copy(installed: Path, own: Path) -> bool:
-    """Two empty `__init__.py` are alike by chance, so then the modules beside them must be alike too."""
+    """Whether an installed module is a copy of ours. For an empty `__init__.py`, a module beside it must be too."""
     if not is_same_file(installed, own):
         return False
     beside = (each for each in installed.parent.glob("*.py") if each.stat().st_size)

@@ -57,7 +57,7 @@ class Revisions(ScratchFiles):
         return move.backwards(inside) if inside and move else inside
 
     def checkout(self, commit: str) -> Checkout:
-        """Raises GitError if the commit cannot be read."""
+        """The scratch copy of a commit, which is made once. Raises GitError if the commit cannot be read."""
         if commit not in self._checkouts:
             folder = self.enter_context(scratch.folder())
             repository = self.repository("A checkout")
@@ -65,7 +65,7 @@ class Revisions(ScratchFiles):
         return self._checkouts[commit]
 
     def in_working_tree(self, origin: Origin) -> Origin:
-        """Its workers take the project's code from its source, even where a copy is installed."""
+        """The origin for workers that take the project's code from its source, even where a copy is installed."""
         top, copies = str(self.project.top), self.project.installed_copies
         # Such a copy must not be imported before a worker knows which revision it is to run.
         own = {Path(place).stem for place in copies}

@@ -12,7 +12,7 @@ from ...gate.parts import worst
 from .. import charts, generation, grouping, sweep
 from ..figures import FIGURES
 from ..options import Options
-from ..run import Run, needs_a_look, overview, stale_blocks, tally
+from ..run import Run, needs_attention, overview, stale_blocks, tally
 from ..summary import advice, headline, totals
 from ..tables import Block, Table, Text, printable
 from ..verdict import Status, accepted_line, lead, record_blocks, status
@@ -102,7 +102,7 @@ def _section(record: Record, options: Options, rows: int, is_open: bool) -> dict
     comparison = record.comparison
     checks_decided = comparison.checks and (record.outcome == "passed" or not comparison.passed)
     state = status(comparison).value if checks_decided else record.outcome
-    is_good = record.outcome == "passed" and (state == Status.IMPROVED.value or not needs_a_look(record))
+    is_good = record.outcome == "passed" and (state == Status.IMPROVED.value or not needs_attention(record))
     sentence, limit = lead(comparison), max(rows // 6, _MIN_ROWS)
     blocks = record_blocks(record, limit, in_full=is_open)
     if not sentence:  # The test's own failure becomes the lead sentence, so it is not repeated.
@@ -148,10 +148,10 @@ def _row_limits(records: Sequence[Record], opened: Sequence[bool]) -> list[int]:
 def render(run: Run, options: Options, title: str | None = None) -> str:
     """Renders a run as a page. With a title, the page shows one model and has no overview."""
     records = run.in_order()
-    opened = [len(records) <= _FULL_DETAIL_UP_TO or needs_a_look(record) for record in records]
+    opened = [len(records) <= _FULL_DETAIL_UP_TO or needs_attention(record) for record in records]
     blocks: list[Block] = [*map(Text, run.problems), *(Text(accepted_line(each)) for each in records if each.accepted)]
     blocks += [_overview(records, run)] if (records or run.errors) and title is None else []
-    blocks += [*run.comings_and_goings(), *stale_blocks(run.stale)]
+    blocks += [*run.added_and_removed(), *stale_blocks(run.stale)]
     for rows in _row_limits(records, opened):
         sections = [
             _section(record, options, rows if is_open else _MIN_ROWS, is_open)

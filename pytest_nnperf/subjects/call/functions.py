@@ -36,7 +36,7 @@ class FunctionTimes:
 
     def spent_s(self) -> dict[CodeType | None, float]:
         """Each function's time minus the tracing overhead, which can be many times the cost of a small function."""
-        switch_s, skip_s = _costs_of_watching_s()
+        switch_s, skip_s = _tracing_overheads_s()
         return {
             code: max(
                 traced_s - self._switches[code] * switch_s - self._skipped_frames[code] * skip_s,
@@ -91,7 +91,7 @@ class FunctionTimes:
         sys.settrace(self._on_call)
 
 
-def _costs_of_watching_s() -> tuple[float, ...]:
+def _tracing_overheads_s() -> tuple[float, ...]:
     """The tracing overhead of one switch between two timed functions, and that of one skipped frame.
 
     They are measured again for each run, since a machine's speed changes.

@@ -59,7 +59,7 @@ class Event(NamedTuple):
     reads: tuple[Hashable, ...] = ()
     """Keys of `Recording.weights`, and of whatever else it read that was there before the call."""
     graph: Any = None
-    """For a run of an onnxruntime session, which stands for all the ops of its graph."""
+    """The `GraphRun`, if this is a run of an onnxruntime session. It stands for all the ops of its graph."""
 
 
 @dataclass

@@ -20,7 +20,7 @@ from .walk import result_leaves
 from .watching import Recorder
 
 _MAX_COMPILING_CALLS = 10
-"""torch gives up on a function that it has compiled eight times."""
+"""How many calls may compile during warm-up. torch gives up on a function after eight compilations."""
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from .recording import CallSite, Event, Recording
 _RUNS = ("run", "run_with_ort_values", "run_async", "run_with_iobinding", "run_with_ortvaluevector")
 _CPU_PROVIDERS = ("dnnl", "xnnpack", "acl", "armnn")
 _KEPT_BYTES = 1 << 20
-"""After a session's first run, a larger input is known by its shape alone, or a loop's every cache would be held."""
+"""The largest input that is kept after a session's first run. Otherwise a loop's every cache would be held."""
 _MAX_REPEATED_BYTES = 64 << 20
-"""Of the inputs of runs that repeat a shape. Beyond it, such a run is taken to be like the first."""
+"""The most bytes kept from runs that repeat a shape. Beyond it, such a run is taken to be like the first."""
 
 
 class GraphRun(NamedTuple):
@@ -106,7 +106,7 @@ class _Sessions:
 
     def binding(self, method: Callable[..., Any]) -> Callable[..., Any]:
         def bind(native: Any, name: str, *args: Any) -> Any:
-            """It is given a value, or else a device, a type, a shape and an address."""
+            """Notes a bound input. `args` is a value, or else a device, a type, a shape and an address."""
             self.bound.setdefault(id(native), {})[name] = args[0] if len(args) == 1 else tuple(args[2])
             return method(native, name, *args)
 

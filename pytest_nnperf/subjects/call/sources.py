@@ -20,7 +20,7 @@ class Owner(Enum):
     PROJECT = auto()
     LIBRARY = auto()
     FRAMEWORK = auto()
-    """torch and onnxruntime, whose work is told by op."""
+    """torch and onnxruntime, whose work is reported by op."""
     PYTHON = auto()
     PLUGIN = auto()
 

@@ -26,7 +26,7 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 def _tensors(held: Any, seen: set[int]) -> Iterator[Any]:
-    """A cache's classes change from one release of transformers to the next, so it is searched."""
+    """The tensors in a cache. It is searched, since its classes differ between releases of transformers."""
     if id(held) in seen:
         return
     seen.add(id(held))
@@ -41,7 +41,7 @@ def _tensors(held: Any, seen: set[int]) -> Iterator[Any]:
 
 
 class _Greedy(torch.nn.Module):  # type: ignore[misc]
-    """A call is one prefill or, given `steps`, the next step of decoding."""
+    """A greedy generation loop. One call is a prefill or, given `steps`, the next step of decoding."""
 
     def __init__(self, model: Any, steps: int) -> None:
         super().__init__()

@@ -29,13 +29,13 @@ _DECODERS = (
     ("model.onnx",),
     ("decoder_model.onnx",),
 )
-"""As Optimum names them, and in the order that it prefers."""
+"""The sets of decoder files, as Optimum names them, and in the order that it prefers."""
 _ENCODER, _AUDIO = "encoder_model.onnx", "input_features"
 _SET_BY_THE_CONFIG = ("optimization", "provider_options", "session_options", "custom_op_libraries")
 
 
 def _files_in(folder: Path) -> tuple[list[Path], list[str]]:
-    """With a note, if it holds others."""
+    """The model files to use from a folder, with a note if it holds others."""
     found = sorted(folder.glob("*.onnx")) or sorted(folder.glob("onnx/*.onnx"))
     by_name = {path.name: path for path in found}
     if not found:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..onnx.model.ports import Ports, is_of_the_encoder
+from ..onnx.model.ports import Ports, is_cross_attention
 from ..onnx.runtime import session
 from ..onnx.runtime.session import Session, as_array, is_finite
 
@@ -55,7 +55,7 @@ class _OwnLoop:
         past = {ports.past[key]: value for key, value in state.cache.items()}
         outputs = decoder.session.step(state.carried | past | ports.of_step(state.tokens, cached), ports.logits)
         made = (key for key in self._later.ports.past if key in ports.present)
-        cache = {key: outputs[ports.present[key]] for key in made if not (state.cache and is_of_the_encoder(key))}
+        cache = {key: outputs[ports.present[key]] for key in made if not (state.cache and is_cross_attention(key))}
         logits = as_array(outputs[ports.logits])
         logits = logits[:, -1].copy() if logits.ndim == 3 else logits
         tokens = np.concatenate([state.tokens, logits.argmax(-1)[:, None]], 1)

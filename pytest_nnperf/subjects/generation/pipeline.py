@@ -17,7 +17,7 @@ from ..given import Lengths
 from ..onnx.model import decoder
 from ..onnx.model.graph import declared_dims
 from ..onnx.model.inputs import Feeds
-from ..onnx.model.ports import ROLES, Ports, is_of_the_encoder
+from ..onnx.model.ports import ROLES, Ports, is_cross_attention
 from ..onnx.subject import OnnxSubject
 from . import phases
 
@@ -162,7 +162,7 @@ class Pipeline:
         is_first = step is self.prefill[-1]
         earlier = {} if is_first else self.cache_after(self.prefill[-1])
         return {
-            key: outputs[present[key]] if is_first or (key in present and not is_of_the_encoder(key)) else earlier[key]
+            key: outputs[present[key]] if is_first or (key in present and not is_cross_attention(key)) else earlier[key]
             for key in ports_of(self._graphs.later).past
         }
 
@@ -172,7 +172,7 @@ class Pipeline:
         axes, cached = decoder.axes_of(graph.model), self.start.shape[1] + step - 1
         tokens = np.resize(self.start, (self._lengths.batch, cached + 1))
         cache = {key: list(_known_shape(each, graph.name)) for key, each in self.cache_after(self.prefill[-1]).items()}
-        growing = {key: decoder.length_axis(axes[ports.past[key]]) for key in cache if not is_of_the_encoder(key)}
+        growing = {key: decoder.length_axis(axes[ports.past[key]]) for key in cache if not is_cross_attention(key)}
 
         def run(length_of: Callable[[str, int], int]) -> GraphStep:
             for key, axis in growing.items():

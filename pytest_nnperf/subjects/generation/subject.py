@@ -49,7 +49,7 @@ class Phase(Subject):
     graphs: tuple[Files, ...]
     settings: Settings
     root: Path
-    todays_config: Mapping[str, Any] = field(default_factory=dict)
+    current_config: Mapping[str, Any] = field(default_factory=dict)
     """See `genai.write_folder`."""
     _pipelines: dict[GenerationCase, Pipeline] = field(default_factory=dict, init=False, compare=False, repr=False)
 
@@ -161,7 +161,7 @@ class Phase(Subject):
         files = self._roles.first.files
         folder, model = files.new_path("genai"), files.standalone()
         with files.writing():
-            genai.write_folder(folder, model, self.settings, self.todays_config, self.name)
+            genai.write_folder(folder, model, self.settings, self.current_config, self.name)
         return {"folder": str(folder), "new_tokens": case.lengths.new_tokens}
 
     def _own_loop(self, pipeline: Pipeline) -> dict[str, Any]:

@@ -162,7 +162,7 @@ class OnnxSubject(Subject):
         return replace(super().policy(counts), calls_differ=self.is_random and counts.depends_on_values)
 
     def open(self, case: Feeds, worker: RunnerHost, *, seed: int = 0, profiling: bool = False, **spec: Any) -> Runner:
-        """`spec` has further fields of `session.Spec`."""
+        """Opens a session in a worker. `spec` has further fields of `SessionSpec`."""
         spec["seed"] = _spread(seed)
         if not profiling:
             return self._open(case, worker, Purpose.TIMING, **spec)
@@ -266,7 +266,9 @@ def working_sizes(
     model: Model, inputs: Any, example: Mapping[str, int], free: Mapping[str, int], root: Path
 ) -> dict[str, int] | None:
     """`example`, with the axes in `free` changed if it would not work as it is. None if no such change is found."""
-    found = sizes.that_work(model, lambda tried: resolve(model, inputs, {**example, **tried}, root, is_old=True), free)
+    found = sizes.find_working_sizes(
+        model, lambda tried: resolve(model, inputs, {**example, **tried}, root, is_old=True), free
+    )
     return None if found is None else {**example, **found}
 
 

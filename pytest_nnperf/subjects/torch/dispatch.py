@@ -22,12 +22,12 @@ from .threads import ModesOnThreads
 
 _THREADS = ModesOnThreads()
 _SHOWN_ARGUMENTS = ("approximate", "dilation", "exponent", "groups", "is_causal", "kernel_size", "stride")
-"""Those that change an op's speed. Others, such as a learning rate, may differ from call to call."""
+"""The arguments that change an op's speed. Others, such as a learning rate, may differ from call to call."""
 _UNRECORDED_DOMAINS = ("profiler", "prim")
-_QUESTIONS = frozenset(formulas.movement.QUESTIONS.split())
+_METADATA_OPS = frozenset(formulas.movement.METADATA_OPS.split())
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _MAX_SHAPES = 8
-"""An op may take a list of every parameter."""
+"""The most shapes that are kept of an op's inputs or outputs. It may take a list of every parameter."""
 _FP16_BYTES = 2
 
 
@@ -44,7 +44,7 @@ def _is_composite(op: Any) -> bool:
 
 
 def _has_no_row(op: Any) -> bool:
-    return is_view(op) or op.namespace in _UNRECORDED_DOMAINS or op.__name__.partition(".")[0] in _QUESTIONS
+    return is_view(op) or op.namespace in _UNRECORDED_DOMAINS or op.__name__.partition(".")[0] in _METADATA_OPS
 
 
 def _is_recomputing(place: StackFrame) -> bool:
@@ -142,7 +142,7 @@ class Watcher:
         self.recording.events.append(Event("torch", CallSite((), module), op, Moment(0.0, 0.0)))
 
     def note_parameters(self, args: Sequence[Any]) -> None:
-        """Whatever would be trained is a parameter, unless it is an input or the call made it."""
+        """Notes the parameters among an op's arguments: what would be trained, unless the call got it or made it."""
         for given in tensors_in(args):
             # With gradients off, a slice of a parameter looks like a leaf.
             tensor = given._base if given._is_view() and given._base.requires_grad else given

@@ -38,7 +38,7 @@ class _BatchedScan(IntEnum):
     FIRST_STATE = 1
 
 
-class NodeExecution(Protocol):
+class SubgraphCounter(Protocol):
     def __call__(self, graph: Graph, inputs: Sequence[Value], times: int, varies: bool) -> tuple[list[Value], int]:
         """Counts `times` runs of a subgraph. Returns its outputs and its peak bytes."""
 
@@ -47,7 +47,7 @@ class NodeExecution(Protocol):
 class Flow:
     op: OpCall
     seen: Execution | None
-    visit: NodeExecution
+    visit: SubgraphCounter
     may_repeat: Callable[[Graph], bool]
     """Whether all iterations of a graph that start from the same shapes cost the same."""
     varies: bool = False
@@ -59,11 +59,11 @@ class Flow:
         self.peak_bytes = max(self.peak_bytes, held_bytes + peak)
         return outputs
 
-    def observed_visits(self, key: str) -> int:
+    def observed_subgraph_runs(self, key: str) -> int:
         if self.seen is None:
             raise UnknownError
         self.varies = True
-        return self.seen.visits[key]
+        return self.seen.subgraph_runs[key]
 
     def decided_by(self, value: Value) -> int | None:
         if value.data is None:
@@ -76,7 +76,7 @@ def _if(flow: Flow) -> list[Value]:
     graphs = flow.op.node.graphs
     taken = flow.decided_by(flow.op.input(_If.COND))
     if taken is None:
-        taken = flow.observed_visits("then_branch")
+        taken = flow.observed_subgraph_runs("then_branch")
     return flow.enter(graphs["then_branch" if taken else "else_branch"], [])
 
 
@@ -104,12 +104,12 @@ def _loop(flow: Flow) -> list[Value]:
     limit = flow.decided_by(op.input(_Loop.MAX_TRIP_COUNT)) if op.has(_Loop.MAX_TRIP_COUNT) else None
     condition = op.input(_Loop.COND) if op.has(_Loop.COND) else Value(dtypes.BOOL, (), np.array(True))
     # The trip count comes from known values where possible, so that a fixed count is not marked as varying.
-    seen = None if flow.seen is None else flow.seen.visits["body"]
+    seen = None if flow.seen is None else flow.seen.subgraph_runs["body"]
     trips, scanned = 0, list[Value]()
     while limit is None or trips < limit:
         decision = flow.decided_by(condition)
         if decision is None or (op.has(_Loop.MAX_TRIP_COUNT) and limit is None):
-            decision = trips < flow.observed_visits("body")
+            decision = trips < flow.observed_subgraph_runs("body")
         if not decision or trips == seen:
             break
         if trips >= MAX_DISTINCT_TRIPS and seen is None:
@@ -147,7 +147,7 @@ def _scan(flow: Flow) -> list[Value]:
         length = shape.pop(axis)
         slices.append(Value(op.dtype(slot), tuple(shape)))
     batch = op.shape(first_scanned)[0] if batched else 1
-    trips = flow.observed_visits("body") if batched and op.has(_BatchedScan.SEQUENCE_LENS) else batch * length
+    trips = flow.observed_subgraph_runs("body") if batched and op.has(_BatchedScan.SEQUENCE_LENS) else batch * length
     passes = [trips] if flow.may_repeat(body) or not trips else [1] * trips
     for times in passes:
         results = flow.enter(body, [*state, *slices], times, _bytes(state))
@@ -170,7 +170,7 @@ def _sequence_map(flow: Flow) -> list[Value]:
 def _generation(flow: Flow) -> list[Value]:
     """Counts the observed steps of a search op. Only a run shows what each step is fed and when it stops."""
     for key, graph in flow.op.node.graphs.items():
-        for step in range(flow.observed_visits(key)):
+        for step in range(flow.observed_subgraph_runs(key)):
             assert flow.seen
             inputs = [Value(*flow.seen.arguments[tensor][step]) for tensor in graph.inputs]
             logits = flow.enter(graph, inputs, held_bytes=_bytes(inputs))[0].shape

@@ -104,7 +104,7 @@ def _empty_product_notes(walk: GraphWalk) -> Iterator[str]:
 def _input_error(walk: GraphWalk) -> NnperfError:
     """The error for inputs that do not fit the model. It suggests axis sizes that would fit, if it finds any."""
     model, symbols = walk.model, walk.feeds.symbols
-    found = (sizes.that_work(model, walk.feeds.resized, symbols) if symbols else None) or {}
+    found = (sizes.find_working_sizes(model, walk.feeds.resized, symbols) if symbols else None) or {}
     fixes = []
     for axis, size in found.items():
         if size > (given := symbols[axis]):
@@ -113,7 +113,7 @@ def _input_error(walk: GraphWalk) -> NnperfError:
             most = sizes.largest(model, walk.feeds.resized, found, axis, given)
             fixes.append(f"The axis {axis!r} is too large at {given}. Try {most}.")
     if symbols and not fixes:
-        for axis in sizes.behind_the_problem(model, walk.feeds.resized, symbols):
+        for axis in sizes.axes_affecting_problem(model, walk.feeds.resized, symbols):
             fixes.append(f"That follows from the axis {axis!r}, which is {symbols[axis]}. Give it the size you use.")
     fixes += _control_input_notes(walk)
     fix = " ".join(fixes) or "Check their shapes, and that the model runs in onnxruntime by itself."

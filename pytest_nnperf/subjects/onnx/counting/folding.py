@@ -116,7 +116,7 @@ def fold(op: OpCall) -> Sequence[Value]:
     node, present = op.node, [value for value in op.inputs if value is not None]
     if node.domain != STANDARD or node.op_type in roles.RANDOM:
         return op.outputs
-    measuring = node.op_type in roles.MEASURING
+    measuring = node.op_type in roles.SHAPE_ONLY_OPS
     if not measuring and any(value.data is None for value in present):
         return op.outputs
     fed = not measuring and any(value.fed for value in present)

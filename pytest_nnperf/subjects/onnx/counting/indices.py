@@ -35,7 +35,7 @@ def sources(model: Model) -> set[int]:
             found.add(tensor)
         elif producer and producer not in looping and folding.is_quick(producer.op_type):
             found.add(tensor)
-            pending += () if producer.op_type in roles.MEASURING else producer.inputs
+            pending += () if producer.op_type in roles.SHAPE_ONLY_OPS else producer.inputs
     return found
 
 

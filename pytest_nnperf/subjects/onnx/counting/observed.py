@@ -12,7 +12,7 @@ from ....core.results import Shape
 class Execution:
     outputs: list[tuple[int, Shape]]
     """The type and shape of each output that is present and is a tensor."""
-    visits: Counter[str] = field(default_factory=Counter)
+    subgraph_runs: Counter[str] = field(default_factory=Counter)
     """How often each of the node's subgraphs ran."""
     arguments: dict[int, list[tuple[int, Shape]]] = field(default_factory=dict)
     """The type and shape of each subgraph input in each run of the subgraph, where no rule gives them."""

@@ -55,7 +55,7 @@ def _candidate_changes(sizes: Mapping[str, int], problem: str) -> Iterator[dict[
                 yield from [dict.fromkeys((axis, *equal), size)] if equal and size <= 1024 else []
 
 
-def that_work(model: Model, resolver: Resolver, start: Mapping[str, int]) -> dict[str, int] | None:
+def find_working_sizes(model: Model, resolver: Resolver, start: Mapping[str, int]) -> dict[str, int] | None:
     """Working sizes with few changes from `start`, or None. Sizes that leave no product empty are preferred."""
     accepted = _search(model, partial(_progress, model, resolver), start)
     return accepted and (_search(model, partial(_progress, model, resolver, reject_empty=True), accepted) or accepted)
@@ -91,7 +91,7 @@ def largest(model: Model, resolver: Resolver, working: Mapping[str, int], axis: 
     return low
 
 
-def behind_the_problem(model: Model, resolver: Resolver, sizes: Mapping[str, int]) -> list[str]:
+def axes_affecting_problem(model: Model, resolver: Resolver, sizes: Mapping[str, int]) -> list[str]:
     """The axes whose size affects the first problem. Axes of size 1 are left out, as the batch affects most."""
     reached = _progress(model, resolver, sizes)
     doubled = {axis: {**sizes, axis: 2 * size} for axis, size in sizes.items() if size != 1}

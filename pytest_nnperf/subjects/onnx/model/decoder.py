@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ....core.errors import NnperfError
 from . import dtypes, roles
 from .graph import Model, Node, axis_name, declared_dims
-from .ports import MASK, ROLES, TOKENS, Ports, cache_key, is_of_the_encoder
+from .ports import MASK, ROLES, TOKENS, Ports, cache_key, is_cross_attention
 
 Axis = int | str
 """An axis: its fixed size, or its key in `dims` if it is dynamic."""
@@ -107,7 +107,7 @@ def length_axes(model: Model) -> LengthAxes | None:
     found: dict[str | None, Axis] = {}
     for name, axes in axes_of(model).items():
         key = cache_key(name, "past")
-        if key is not None and not is_of_the_encoder(key) and (index := length_axis(axes)) is not None:
+        if key is not None and not is_cross_attention(key) and (index := length_axis(axes)) is not None:
             attention = None if "cache" in found else attention_of(model, name)
             if attention and attention.attr("sliding_window_cache"):  # Its cache is a ring buffer of any size.
                 return None

@@ -17,7 +17,7 @@ from .roles import RANDOM
 
 NODE_TAG = re.compile(r"<n(\d+)>")
 TENSOR_TAG = re.compile(r"<t(\d+)>")
-VISIT_TAG = re.compile(r"<v(\d+):(\w+)>")
+SUBGRAPH_RUN_TAG = re.compile(r"<v(\d+):(\w+)>")
 ARGUMENT_TAG = re.compile(r"<a(\d+):(\d+)>")
 
 Fill = Callable[[int, StoredTensor, TensorProto], None]

@@ -20,7 +20,17 @@ MAX_GENERATED_BYTES = 16 << 30
 _MAX_INDEX = 100
 _KEEPS_RANGE = roles.REARRANGING | {"Slice", "Split", "Concat", "Tile", "Gather", "Where", "Clip", "Pad"}
 _KEEPS_RANGE |= {"Abs", "Max", "Min", "Relu"}
-_MOVES_AXES = roles.MEASURING | {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Einsum", "LSTM", "GRU", "RNN"}
+_MOVES_AXES = roles.SHAPE_ONLY_OPS | {
+    "Reshape",
+    "Squeeze",
+    "Unsqueeze",
+    "Flatten",
+    "Expand",
+    "Einsum",
+    "LSTM",
+    "GRU",
+    "RNN",
+}
 _CHANGES_RANGE = frozenset({"Add", "Sub", "Mul"})
 _SAMPLE_RATE = re.compile(r"(sr|sampl(e|ing)_?rate)(:0)?")
 _FACTOR = re.compile(r"(^|_)(speed|temperature|penalty|length_scale)(:0)?$")
@@ -133,7 +143,7 @@ def _table_rows(model: Model, node: Node, slot: int) -> int:
         ]
     else:
         table = node.inputs[_GatherInputs.DATA]
-    stored = roles.stored_behind(model, table, {"Cast", "Identity"})
+    stored = roles.stored_source(model, table, {"Cast", "Identity"})
     shape = () if stored is None else model.stored[stored].shape
     axis: int = node.attr("axis", node.attr("gather_axis", 0))
     return shape[axis] if -len(shape) <= axis < len(shape) else 0

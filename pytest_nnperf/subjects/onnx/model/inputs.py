@@ -14,7 +14,7 @@ import numpy as np
 from ....core.errors import NnperfError, brief, nearest, suggest
 from ....core.results import Shape, TensorInfo
 from ....core.units import format_shape
-from ...given import is_whole
+from ...given import is_integer
 from ...paths import read_npy, read_npz
 from . import decoder, dtypes
 from .generate import generate
@@ -62,7 +62,7 @@ class Feeds:
 
 
 def is_shape(value: object) -> bool:
-    return isinstance(value, tuple) and all(is_whole(item) for item in value)
+    return isinstance(value, tuple) and all(is_integer(item) for item in value)
 
 
 def by_name(model: Model, inputs: Any, root: Path) -> dict[str, Any]:
@@ -147,7 +147,7 @@ def _check_shape(name: str, shape: Shape, dims: Dims | None) -> None:
 
 def _may_be_a_shape(value: object, dims: Dims | None) -> bool:
     """Whether a list, which means values, looks like a shape that should have been written as a tuple."""
-    if not (isinstance(value, list) and value and all(is_whole(each) and each > 0 for each in value)):
+    if not (isinstance(value, list) and value and all(is_integer(each) and each > 0 for each in value)):
         return False
     return dims is None or (len(value) == len(dims) and list(dims) != [len(value)])
 
@@ -156,7 +156,7 @@ def _check_dims(dims: Any, symbols: Collection[str]) -> dict[str, int]:
     if not isinstance(dims, Mapping):
         raise NnperfError(f"dims={dims!r} is not a dict. Write dims={{'batch': 2}}.")
     for symbol, size in dims.items():
-        if not is_whole(size) or size < 0:
+        if not is_integer(size) or size < 0:
             fix = " For several sizes, use nnperf.sweep." if isinstance(size, list | tuple | range) else ""
             raise NnperfError(f"dims: {symbol!r} is {size!r}. Give a whole number, 0 or more.{fix}")
     return {symbol: int(size) for symbol, size in dims.items() if symbol in symbols}

@@ -64,7 +64,7 @@ def _is_only_control(model: Model, tensor: int) -> bool:
     def is_control(node: Node, slot: int) -> bool:
         is_index = slot in roles.INDEXING.get(node.op_type, ())
         if is_index or slot in roles.MASKING.get(node.op_type, ()):
-            indexes_codebook = is_index and roles.stored_behind(model, node.inputs[0]) is not None
+            indexes_codebook = is_index and roles.stored_source(model, node.inputs[0]) is not None
             may_be_random = not is_index or node.op_type in ("Gather", "GatherElements", "ArrayFeatureExtractor")
             return not indexes_codebook and (not may_be_random or _is_regular(model.stored[tensor]))
         is_setting = slot in roles.SETTINGS.get(node.op_type, ()) and node.op_type not in _LEARNABLE_SETTING_OPS
@@ -81,14 +81,14 @@ def _decides_a_selection(model: Model, tensor: int, data: Set[int]) -> bool:
         for node, slot in model.consumers.get(pending.pop(), ()):
             if (node.op_type, slot) in _SELECTING:
                 return True
-            if node.op_type not in roles.MEASURING and slot not in roles.SHAPING.get(node.op_type, ()):
+            if node.op_type not in roles.SHAPE_ONLY_OPS and slot not in roles.SHAPING.get(node.op_type, ()):
                 onward = [each for each in node.outputs if each and each not in seen and each not in data]
                 seen.update(onward)
                 pending += onward
     return False
 
 
-def without_pattern(model: Model, tensor: int, data: Set[int]) -> StoredTensor:
+def shuffled_if_mask(model: Model, tensor: int, data: Set[int]) -> StoredTensor:
     """The tensor to keep. An irregular selection mask is shuffled, since only its count of ones decides a shape."""
     stored = model.stored[tensor]
     is_short = stored.size <= (1 if stored.dtype in dtypes.FLOATS else _MAX_AXES)

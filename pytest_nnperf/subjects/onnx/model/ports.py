@@ -29,7 +29,7 @@ def cache_key(name: str, tense: str) -> str | None:
     return found[2] if found and found[1] == tense and name not in ROLES else None
 
 
-def is_of_the_encoder(key: str) -> bool:
+def is_cross_attention(key: str) -> bool:
     """Whether a cache entry is for cross-attention. Those are computed in prefill and never grow."""
     return "encoder" in key or "cross" in key
 

@@ -22,7 +22,7 @@ from ...torch.modules import memory_of
 from . import export_cache, one_path
 from .graph import Parameter
 from .provenance import REWRITE_KEY, SCOPES_KEY, STACK_KEY
-from .untrained import Nudger
+from .untrained import WeightPerturber
 
 _EAGER_HINT = 'Or measure it in torch itself, with runtime="torch".'
 _CAUSE_LINES, _CAUSE_WIDTH = 12, 1500
@@ -79,7 +79,7 @@ def _export_error(name: str, error: BaseException) -> NnperfError:
 def _nudge_untrained(program: Any) -> None:
     from onnxscript import ir
 
-    nudger, parameters = Nudger(), set(program.exported_program.graph_signature.parameters)
+    nudger, parameters = WeightPerturber(), set(program.exported_program.graph_signature.parameters)
     done: dict[object, Any] = {}  # Tied weights stay equal.
     for name, value in program.model.graph.initializers.items():
         weight = getattr(value.const_value, "raw", None)
@@ -87,7 +87,7 @@ def _nudge_untrained(program: Any) -> None:
         if is_learned and isinstance(weight, torch.Tensor) and weight.is_floating_point():
             key = weight.data_ptr(), weight.shape
             if key not in done:
-                done[key] = nudger.nudged(weight.detach().cpu().float().numpy(), torch.finfo(weight.dtype).eps)
+                done[key] = nudger.perturbed(weight.detach().cpu().float().numpy(), torch.finfo(weight.dtype).eps)
             if done[key] is not None:
                 value.const_value = ir.tensor(done[key].astype(value.const_value.dtype.numpy()), name=name)
 

@@ -100,7 +100,7 @@ LOOKING_UP = frozenset({"Gather", "GatherElements", "GatherND", "ArrayFeatureExt
 """Ops that pick entries of their first input."""
 REARRANGING = frozenset({"Identity", "Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand"})
 """Ops that pass on the values of their first input."""
-MEASURING = frozenset({"Shape", "Size"})
+SHAPE_ONLY_OPS = frozenset({"Shape", "Size"})
 """Ops that read the shape of their input and not its values."""
 GENERATING = ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch")
 """Ops that run a subgraph once for each token."""
@@ -135,7 +135,7 @@ def uses(model: Model, tensor: int, through: Set[str] = REARRANGING) -> list[tup
     return found
 
 
-def stored_behind(model: Model, tensor: int, through: Set[str] = REARRANGING) -> int | None:
+def stored_source(model: Model, tensor: int, through: Set[str] = REARRANGING) -> int | None:
     """The stored tensor that this one comes from through the ops in `through` and DequantizeLinear, if any."""
     while (node := model.producers.get(tensor)) and (node.op_type in through or node.op_type == "DequantizeLinear"):
         tensor = node.inputs[0]
@@ -165,7 +165,7 @@ def shaping_tensors(model: Model) -> set[int]:
             producer = model.producers.get(tensor)
             if tensor in sources:
                 pending += sources[tensor]
-            elif producer and producer.op_type not in MEASURING:
+            elif producer and producer.op_type not in SHAPE_ONLY_OPS:
                 pending += producer.inputs
     return found
 
@@ -176,6 +176,6 @@ def input_dependent(model: Model) -> set[int]:
     for node in model.nodes:
         if node.graphs or node.op_type in RANDOM:
             found.update(node.outputs, *(graph.inputs for graph in node.graphs.values()))
-        elif node.op_type not in MEASURING and not found.isdisjoint(node.reads):
+        elif node.op_type not in SHAPE_ONLY_OPS and not found.isdisjoint(node.reads):
             found.update(node.outputs)
     return found

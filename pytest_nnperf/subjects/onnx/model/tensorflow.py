@@ -19,7 +19,7 @@ import onnx
 from ....core.errors import NnperfError, brief, suggest
 from ...paths import read_npz
 from .inputs import is_shape
-from .untrained import Nudger
+from .untrained import WeightPerturber
 
 OPSET = 17
 _NOT_OUTPUTS = frozenset({"Const", "Placeholder", "NoOp", "Assert", "PlaceholderWithDefault", "Assign", "SaveV2"})
@@ -41,13 +41,16 @@ def _quietly() -> Iterator[None]:
 @contextlib.contextmanager
 def _nudging_untrained(source: Any) -> Iterator[None]:
     """Perturbs the model's untrained variables, and restores their values on exit."""
-    nudger, changed = Nudger(), []
+    nudger, changed = WeightPerturber(), []
     try:
         for variable in {id(each): each for each in getattr(source, "variables", ())}.values():
             value = np.array(variable.numpy())
-            if value.dtype.kind == "f" and (nudged := nudger.nudged(value, np.finfo(value.dtype).eps)) is not None:
+            if (
+                value.dtype.kind == "f"
+                and (perturbed := nudger.perturbed(value, np.finfo(value.dtype).eps)) is not None
+            ):
                 changed.append((variable, value))
-                variable.assign(nudged)
+                variable.assign(perturbed)
         yield
     finally:
         for variable, value in changed:

@@ -15,14 +15,14 @@ _MAX_STEPS = 16  # The largest change, in epsilons: it makes weights differ but 
 _MIN_STEP = 1e-6  # Added to each step, since a relative change would leave a zero as it is.
 
 
-class Nudger:
+class WeightPerturber:
     """Perturbs the weights that a converter would merge or drop. Pass it each of a model's weights only once."""
 
     def __init__(self) -> None:
         self._seen: set[object] = set()
         self._random = np.random.default_rng(0)
 
-    def nudged(self, weight: dtypes.Array, epsilon: float) -> dtypes.Array | None:
+    def perturbed(self, weight: dtypes.Array, epsilon: float) -> dtypes.Array | None:
         """The weight plus a few rounding errors, if it is constant or equals an earlier one. Otherwise None."""
         flat = weight.ravel()
         sample = flat[:: flat.size // _SAMPLED_VALUES + 1]

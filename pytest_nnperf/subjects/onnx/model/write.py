@@ -34,7 +34,7 @@ def _is_large(stored: StoredTensor) -> bool:
     return stored.nbytes >= _LARGE_BYTES and stored.dtype != dtypes.STRING
 
 
-def places_of(model: Model) -> dict[int, FileRegion]:
+def weight_regions(model: Model) -> dict[int, FileRegion]:
     """The file region of each large weight that has one. Raises MissingWeightsError if external data is absent."""
     found = {number: stored.source.locate() for number, stored in model.stored.items() if stored.source.locate}
     return {number: place for number, place in found.items() if _is_large(model.stored[number])}

@@ -107,7 +107,7 @@ class Files:
     @cached_property
     def _regions(self) -> dict[int, FileRegion]:
         """The regions of the large weights in the user's files. Raises MissingWeightsError."""
-        return write.places_of(self.model)
+        return write.weight_regions(self.model)
 
     def forms(self, purpose: Purpose) -> list[Form]:
         """The forms to try, best first. A copy opens where the others may not, as with nodes that share a name."""

@@ -7,7 +7,7 @@ from typing import Any
 from ....core.results import Shape
 from ..counting.observed import Execution, Observed
 from ..model import dtypes
-from ..model.emit import ARGUMENT_TAG, NODE_TAG, VISIT_TAG
+from ..model.emit import ARGUMENT_TAG, NODE_TAG, SUBGRAPH_RUN_TAG
 from .trace import TracedRun
 
 _TYPES = {name: code for code, name in dtypes.NAMES.items()} | {"float": dtypes.FLOAT}
@@ -17,8 +17,8 @@ _TYPES["double"] = _TYPES["float64"]
 def observations(run: TracedRun) -> Observed:
     observed: Observed = {}
     for event in run.events:
-        if visit := VISIT_TAG.fullmatch(event.name):
-            observed[int(visit[1])][-1].visits[visit[2]] += 1
+        if visit := SUBGRAPH_RUN_TAG.fullmatch(event.name):
+            observed[int(visit[1])][-1].subgraph_runs[visit[2]] += 1
         elif tag := ARGUMENT_TAG.fullmatch(event.name):
             observed[int(tag[1])][-1].arguments.setdefault(int(tag[2]), []).extend(_outputs(event.args))
         elif tag := NODE_TAG.fullmatch(event.name):

@@ -17,7 +17,7 @@ _NEAREST = " ".join(
     for rank in (1, 2, 3)
     for ending in ("", "_backward")
 )
-QUESTIONS = (
+METADATA_OPS = (
     "sym_size sym_stride sym_numel sym_storage_offset sym_is_contiguous is_contiguous size stride numel dim "
     "is_same_size is_set_to is_pinned is_coalesced sparse_dim dense_dim _nnz _dimI _dimV _has_same_storage_numel "
     "q_scale q_zero_point qscheme q_per_channel_axis _fused_sdp_choice _use_cudnn_ctc_loss _nested_tensor_size "
@@ -27,7 +27,7 @@ QUESTIONS = (
 """Ops that read only metadata. Like views, they get no row in the op table."""
 
 
-@formula(f"{QUESTIONS} {_PADS} {_NEAREST}")
+@formula(f"{METADATA_OPS} {_PADS} {_NEAREST}")
 @formula("empty empty_like empty_strided empty_permuted empty_quantized new_empty new_empty_strided scalar_tensor")
 @formula(
     "zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full eye fill zero _efficientzerotensor"
