@@ -181,7 +181,7 @@ def _caveats(validation: TwinValidation) -> list[str]:
         )
     elif not validation.is_complete:
         caveats.append(
-            "the twin is kept, but the rounds were too few or noisy to confirm its speed, so the next update tries again"
+            "the twin is kept, but the rounds were too few or noisy to show its speed, so the next update tries again"
         )
     if validation.unrepeatable:
         caveats.append(f"not gated, as the count does not repeat: {', '.join(validation.unrepeatable)}")

@@ -71,7 +71,7 @@ def test_a_second_replay_need_only_agree_to_refuse_a_twin(project, give_bias):
 
 def test_one_round_proves_nothing_and_refuses_nothing_and_the_next_update_tries_again(project, clock):
     clock.seconds = lambda spec: 1.09e-3 if is_twin(spec) else 1e-3
-    assert "too few or noisy to confirm its speed" in project.record("--nnperf-max-time=1us").words
+    assert "too few or noisy to show its speed" in project.record("--nnperf-max-time=1us").words
     assert recorded(project)["twin_sha256"] and not recorded(project)["twin_proven"]
     assert "time changes by +9.0%" in project.record().words
     assert list(project.files()) == ["test_it/test_model.json"]

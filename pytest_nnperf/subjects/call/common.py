@@ -35,7 +35,6 @@ class CallDevice:
 
     def hardware(self) -> str | None:
         return next(filter(None, (each.hardware(self.name) for each in frameworks.loaded())), None)
-        from ..torch import state
 
         with contextlib.suppress(RuntimeError):  # It is one of onnxruntime's devices.
             return state.hardware(self.name)
