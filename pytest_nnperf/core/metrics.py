@@ -103,10 +103,10 @@ METRICS = {
         Metric("against", "the merge base", Rule.MATCH),
     )
 }
-OF_PHASES = {"prefill": "first_token", "decode": "per_token"}
+PHASE_METRICS = {"prefill": "first_token", "decode": "per_token"}
 """The name that `latency` takes in each phase of a generation."""
-LATENCIES = ("latency", *OF_PHASES.values())
-OF_A_PROCESS = ("startup", "peak_rss_bytes")
+LATENCIES = ("latency", *PHASE_METRICS.values())
+PROCESS_METRICS = ("startup", "peak_rss_bytes")
 """The metrics of a process as a whole. A generation measures them once, with its last phase."""
 TOLERANCES = {name: metric.tolerance for name, metric in METRICS.items() if metric.tolerance is not None}
 COUNTS = tuple(METRICS[name] for name in TOLERANCES if METRICS[name].rule is Rule.EXACT)

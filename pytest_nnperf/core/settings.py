@@ -202,7 +202,7 @@ class Settings:
         """Whether the user has given this metric's tolerance."""
         return any(metric in layer.values.get("tolerance", ()) for layer in self.layers)
 
-    def running(self) -> dict[str, Any]:
+    def execution_settings(self) -> dict[str, Any]:
         """The settings that say how a model runs."""
         return {name: getattr(self, name) for name in _COMMITTED}
 
@@ -212,7 +212,7 @@ class Settings:
         for layer in self.layers:
             if layer.source is not SettingSource.FLAG:
                 settings = settings._with(layer)
-        return settings.running()
+        return settings.execution_settings()
 
     def as_recorded(self, committed: Mapping[str, Any]) -> Settings:
         """The settings of the old side: those that were committed with it, and then whatever a flag sets today."""
@@ -225,7 +225,7 @@ class Settings:
                     flagged[name] = {key: item for key, item in flagged[name].items() if key not in value}
                 else:
                     flagged.pop(name, None)
-        old = replace(self, **Settings().running() | dict(committed))
+        old = replace(self, **Settings().execution_settings() | dict(committed))
         return old._with(_Layer({name: flagged[name] for name in _COMMITTED if name in flagged}, SettingSource.FLAG))
 
 

@@ -58,7 +58,7 @@ def allow(situation: Situation, checks: Sequence[Check], old: Result, new: Resul
     def allowed(check: Check) -> Check:
         if situation.settings.names_tolerance(check.metric) or check.verdict in (PASS, MISSING) or check.unmeasured:
             return check
-        if METRICS[check.metric].since_format > situation.reference.format:
+        if METRICS[check.metric].since_format > situation.reference.schema_version:
             return _as_a_note(check, situation)
         if check.verdict not in (FAIL, INCONCLUSIVE):
             return check

@@ -82,7 +82,7 @@ def _of_the_baseline(situation: Situation, plan: Plan, evidence: Evidence) -> It
 
 def changed_settings(situation: Situation) -> dict[str, tuple[object, object]]:
     """The old and the new value of each setting in which the two sides differ."""
-    before, after = situation.old_settings.running(), situation.settings.running()
+    before, after = situation.old_settings.execution_settings(), situation.settings.execution_settings()
     for side in (before, after):  # A config has dozens of entries.
         side |= {f"{key} in genai_config.json": value for key, value in side.pop("genai_config").items()}
     return {name: (before.get(name), after.get(name)) for name in before | after if before.get(name) != after.get(name)}

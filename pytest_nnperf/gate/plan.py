@@ -1,4 +1,7 @@
-"""Which checks to make, and against what. Nothing here runs or reads anything."""
+"""Which checks to make, and against what. Nothing here runs or reads anything.
+
+A twin is the stand-in for an old model that a baseline stores: its graph, with weights drawn at random.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from ..core.checks import FAIL, PASS, Check
-from ..core.metrics import METRICS, OF_PHASES, Budget, Rule
+from ..core.metrics import METRICS, PHASE_METRICS, Budget, Rule
 from ..core.results import Result
 from ..core.settings import Settings
 from ..references.baseline.document import Baseline, StoredTime
@@ -27,13 +30,13 @@ class Situation:
     budgets: tuple[Budget, ...] = ()
     timed: bool = True
     machine: str = ""
-    """This and `runtime` are needed only for a baseline."""
+    """This machine's key among a baseline's stored times. Like the runtime's version, it is empty with no baseline."""
     runtime: str = ""
     is_updating: bool = False
     is_reported: bool = False
-    """Whether the result may become a page."""
+    """Whether the result may become an HTML report."""
     needs_full_profile: bool = False
-    """Whether its start-up, its memory and the limits of its device are shown, as they are on a page."""
+    """Whether its start-up, its memory and the limits of its device are shown, as in an HTML report."""
 
     def budget(self, metric: str) -> Budget | None:
         return next((each for each in self.budgets if each.metric.name == metric), None)
@@ -74,13 +77,18 @@ class Latency(Enum):
 
 
 class Drift(Enum):
+    """Whether today's time is compared with the one that this machine has stored in the baseline."""
+
     NOT_WANTED = auto()
+    """The check is off, or a replay makes it needless."""
     COMPARED = auto()
     NO_STORED_TIME = auto()
     """The runtime has changed, and nothing shows how fast the old one was here."""
 
 
 class Parity(Enum):
+    """Whether the old and the new side's output values are compared."""
+
     NOT_WANTED = auto()
     COMPARED = auto()
     SAME_OUTPUTS = auto()
@@ -103,7 +111,7 @@ class Plan:
     profiles_old_side: bool = False
     """Whether it is known already that there is a change to explain."""
     reuses_profiling_session: bool = False
-    """Whether its times are only to be shown, and opening it a second time for them would be slow."""
+    """Whether the profiler's session is timed too. It is for a large model whose times are only displayed."""
     may_go_untimed: bool = False
     """Whether the counts are enough if the subject cannot run here."""
 
@@ -135,7 +143,9 @@ def _comparison(situation: Situation, old_counts: Result) -> Plan:
         return Plan(checks, runs_old_side=bool(old.side), parity=parity)
     paired, latency = _paired(settings) if old.side and not old.unchanged else {}, _latency(situation, stored)
     is_edited = not reference.has_same_graph or any(check.verdict != PASS for check in checks)
-    runs_differently = bool(settings.baseline_python) or situation.old_settings.running() != settings.running()
+    runs_differently = (
+        bool(settings.baseline_python) or situation.old_settings.execution_settings() != settings.execution_settings()
+    )
     gives_recorded_outputs = bool(old.unchanged and baseline and baseline.runtime == situation.runtime)
     return Plan(
         exact_checks=checks,
@@ -156,10 +166,12 @@ def _has_measured_budget(situation: Situation) -> bool:
 
 def _reuses_profiling_session(situation: Situation, planned: Plan) -> bool:
     settings = situation.settings
-    is_judged = planned.latency is not Latency.UNCHANGED or planned.drift is Drift.COMPARED or planned.checks_finite
-    is_asked_for = settings.runs or settings.warmup is not None or settings.delay or _has_measured_budget(situation)
-    is_kept = situation.is_updating or situation.needs_full_profile
-    return situation.counts.weight_bytes > _SLOW_TO_OPEN_BYTES and not (is_judged or is_asked_for or is_kept)
+    affects_verdict = (
+        planned.latency is not Latency.UNCHANGED or planned.drift is Drift.COMPARED or planned.checks_finite
+    )
+    is_requested = settings.runs or settings.warmup is not None or settings.delay or _has_measured_budget(situation)
+    is_saved = situation.is_updating or situation.needs_full_profile
+    return situation.counts.weight_bytes > _SLOW_TO_OPEN_BYTES and not (affects_verdict or is_requested or is_saved)
 
 
 def _may_go_untimed(situation: Situation) -> bool:
@@ -169,12 +181,12 @@ def _may_go_untimed(situation: Situation) -> bool:
 
 
 def _paired(settings: Settings) -> dict[str, float]:
-    """The tolerance of each paired metric that is on. With latency off, other times are off unless they are named."""
+    """The tolerance of each paired metric that is on. With latency off, so are other times with no explicit one."""
     found = {}
     for name, metric in METRICS.items():
         follows_latency = name in ("mean_latency", "startup") and not settings.names_tolerance(name)
         is_off = follows_latency and settings.tolerance["latency"] is None
-        is_off |= name in OF_PHASES.values()
+        is_off |= name in PHASE_METRICS.values()
         if metric.rule is Rule.PAIRED and not is_off and (tolerance := settings.tolerance[name]) is not None:
             found[name] = tolerance
     return found
@@ -219,5 +231,7 @@ def _drift(situation: Situation, baseline: Baseline, stored: StoredTime | None, 
         is_needed = latency is Latency.BY_STORED_TIME or stored.runtime != situation.runtime
         is_needed |= bool(situation.old.not_reproduced) and latency is not Latency.NOT_WANTED
         return Drift.COMPARED if is_needed else Drift.NOT_WANTED
-    replay_sees_it = latency is Latency.REPLAYED and situation.settings.baseline_python
-    return Drift.NO_STORED_TIME if baseline.runtime != situation.runtime and not replay_sees_it else Drift.NOT_WANTED
+    replays_old_runtime = latency is Latency.REPLAYED and situation.settings.baseline_python
+    return (
+        Drift.NO_STORED_TIME if baseline.runtime != situation.runtime and not replays_old_runtime else Drift.NOT_WANTED
+    )

@@ -153,7 +153,9 @@ def find(
             return MergeBaseLookup(replace(base, note=str(error)))
         renamed = moves.note(revision, test)
         base = replace(base, test=test, note=base.note if old or (test, then) == (slot.test, name) else renamed)
-        return MergeBaseLookup(base, Reference.of_sides(olds, new, format=SCHEMA_VERSION, notes=tuple(checkout.notes)))
+        return MergeBaseLookup(
+            base, Reference.of_sides(olds, new, schema_version=SCHEMA_VERSION, notes=tuple(checkout.notes))
+        )
     return lacking
 
 

@@ -50,7 +50,7 @@ def _compare(workspace: Workspace, sides: dict[str, StoredBaseline], timed: bool
         raise NnperfError("The two baselines have no size or phase in common.")
 
     def compared(part: str) -> Comparison:
-        reference = Reference(olds.get(part), format=SCHEMA_VERSION)
+        reference = Reference(olds.get(part), schema_version=SCHEMA_VERSION)
         reference = reference.between_twins(*baselines[part]) if part in baselines else reference
         return check(Situation(news[part], settings, reference, timed=False), None).comparison
 

@@ -93,7 +93,7 @@ def judge(
     """
     references = [
         each.between_twins(*baselines[side.part]) if baselines and each.counts else each
-        for side, each in zip(new.parts, Reference.of_sides(old.parts, new, format=SCHEMA_VERSION), strict=True)
+        for side, each in zip(new.parts, Reference.of_sides(old.parts, new, schema_version=SCHEMA_VERSION), strict=True)
     ]
     if not any(each.counts for each in references):
         raise NnperfError("The two have no size or phase in common.")

@@ -68,7 +68,7 @@ class Pacing:
         call_s = quickest_s if slowest_s < _SIMILAR_RATIO * quickest_s else self.call_s[side]
         dropped = 0 if slowest_s > size.slow_call_s else min(calls_in(size.refill_s, call_s), size.max_dropped)
         calls = min(calls_in(size.timed_s, call_s), size.max_timed)
-        if self.policy.prefers_short_rounds:
+        if self.policy.varies_by_process:
             calls = max(calls, min(calls_in(_SHORT_ROUND_BATCH_S, call_s), _VARYING_BATCH_CALLS))
         elif self.varies[side] and _VARYING_BATCH_CALLS * self.call_s[side] < self.max_time * _VARYING_BATCH_SHARE:
             calls = max(calls, _VARYING_BATCH_CALLS)
@@ -79,7 +79,7 @@ class Pacing:
         if self.steps > 1:
             has_every_step = pairs * self.batch(0).calls % self.steps == 0
             return has_every_step and pairs >= _QUICK_PAIRS and spent_s >= min(self.opening_s, _MIN_STEPPING_S)
-        pair_s, is_short = sum(self.call_s), self.policy.prefers_short_rounds
+        pair_s, is_short = sum(self.call_s), self.policy.varies_by_process
         if pair_s > self.max_time * _ROUND_SHARE:
             return pairs >= 1
         varying_calls = [pairs * self.batch(side).calls for side, varies in enumerate(self.varies) if varies]

@@ -27,19 +27,19 @@ from .worker import Worker, start_workers, together
 
 _log = logging.getLogger(__name__)
 _WARM_PROCESS_WARMUP_S = 50e-3
-"""The warm-up of a process that has held the model before. It has its memory already, so one slow call does."""
+"""The warm-up of a process that has held the model before. For a slow model, one call is then enough."""
 # Shares of `max_time`.
 _WARMUP_SHARE = 1 / 40
 _SLOW_OPENING_SHARE = 1 / 10
 _ROUND_MARGIN = 1.1
-_ROUNDS_OPENED_FREE = 8
+_ROUNDS_WITH_UNCHARGED_OPENING = 8
 """For a subject that is slow to open, the time that so many rounds take to open is left out of `max_time`."""
 
 _CROWDED_WAIT_SHARE = 0.25
 """A round is crowded if its threads wait for a core for this share of it. It then times the scheduler."""
 _CROWDED_ROUNDS = 2
 _CROWDING_FACTOR = 4
-"""In crowded rounds, identical code has differed by a factor of 5, where a large slowdown is one of 2."""
+"""A crowded round's ratio is divided by this. Identical code has given 5 there, which must stay below 2."""
 _ROUNDS_FOR_A_LARGE_SLOWDOWN = 3
 
 
@@ -48,7 +48,7 @@ class Round(NamedTuple):
     """The logarithm of the new side's typical time over the old side's."""
     mean_log_ratio: float = 0.0
     is_crowded: bool = False
-    excess: float = 0.0
+    noise_allowance: float = 0.0
     """How much of `log_ratio` may be due to other programs. Only the wall clock has any."""
 
 
@@ -61,7 +61,7 @@ class Replay:
     rounds: list[Round] = field(default_factory=list)
     clock: Clock = Clock.CPU
     measures_waiting: bool = False
-    """See `MeasurementPolicy`."""
+    """Whether sleep and I/O count as latency."""
     shares_a_process: bool = False
     """Whether a side that needs a new process for each round had to run in this one."""
     varies: bool = False
@@ -76,7 +76,7 @@ class Replay:
     @property
     def lowest_log_ratios(self) -> list[float]:
         """Each round's log-ratio without the part that other programs may have caused."""
-        return [each.log_ratio - each.excess for each in self.rounds]
+        return [each.log_ratio - each.noise_allowance for each in self.rounds]
 
     @property
     def mean_log_ratios(self) -> list[float]:
@@ -87,6 +87,10 @@ def _middle_mean(values: Sequence[float]) -> float:
     """The mean of the middle half. Unlike a median, it is steady when the side that leads a pair is always quicker."""
     cut = len(values) // 4
     return statistics.fmean(sorted(values)[cut : len(values) - cut])
+
+
+def _fastest_s(runs: Sequence[Sample]) -> float:
+    return max(min(run.wall_s for run in runs), SHORTEST_S)
 
 
 class _OpenSide(NamedTuple):
@@ -113,7 +117,7 @@ class _Rounds(contextlib.ExitStack):
             new=Samples.of(new),
             clock=self._clock,
             measures_waiting=policy.measures_waiting,
-            shares_a_process=policy.prefers_short_rounds and any(x.subject.program.in_this_process for x in (old, new)),
+            shares_a_process=any(x.policy.varies_by_process and x.subject.program.in_this_process for x in (old, new)),
             varies=policy.calls_differ,
         )
         self._random = random.Random()
@@ -188,11 +192,11 @@ class _Rounds(contextlib.ExitStack):
         mean_ratio = self._mean_s(all_new) / self._mean_s(all_old)
         batches_s = time.perf_counter() - started
         is_crowded = self._waited_s() - waited_s > _CROWDED_WAIT_SHARE * batches_s
-        typical = math.log(mean_ratio) if self._steps > 1 else _middle_mean(ratios)  # Every step counts.
-        excess = math.log(_CROWDING_FACTOR) if is_crowded else 0.0
+        typical = math.log(mean_ratio) if self._steps > 1 else _middle_mean(ratios)  # Steps differ in cost.
+        noise_allowance = math.log(_CROWDING_FACTOR) if is_crowded else 0.0
         if self._clock is Clock.WALL:  # Waiting only adds time, so each side's fastest call is its least disturbed.
-            excess += max(typical - math.log(self._typical_s([min(all_new)]) / self._typical_s([min(all_old)])), 0.0)
-        self.replay.rounds.append(Round(typical, math.log(mean_ratio), is_crowded, excess))
+            noise_allowance += max(typical - math.log(_fastest_s(all_new) / _fastest_s(all_old)), 0.0)
+        self.replay.rounds.append(Round(typical, math.log(mean_ratio), is_crowded, noise_allowance))
         _log.debug(
             "%s, round %d: old %.4g s, new %.4g s, ratio %.4f, mean ratio %.4f; %d pairs on the %s clock%s",
             self._sides[1].subject.name, len(self.replay.rounds), self._typical_s(all_old), self._typical_s(all_new),
@@ -227,7 +231,8 @@ def replay(
 ) -> Replay:
     """Adds rounds until they settle the question, or another would not fit in `max_time`. One always runs.
 
-    If one round finds the new side over `large_ratio` times as slow, more are taken, whatever time is left.
+    If one round finds the new side over `large_ratio` times as slow, rounds go on past the deadline until a second
+    confirms that, or three have run.
     """
     large = math.log(large_ratio)
     deadline = time.perf_counter() + new.subject.settings.max_time
@@ -247,7 +252,7 @@ def replay(
             while True:
                 progress(f"comparing, round {len(source.replay.rounds) + 1}")
                 next_s = source.add_round()
-                if source.policy.is_slow_to_open and len(source.replay.rounds) <= _ROUNDS_OPENED_FREE:
+                if source.policy.is_slow_to_open and len(source.replay.rounds) <= _ROUNDS_WITH_UNCHARGED_OPENING:
                     deadline += source.opening_s
                 is_out_of_time = time.perf_counter() + _ROUND_MARGIN * next_s > deadline
                 if (is_done(source.replay) or is_out_of_time) and not needs_another_round(source.replay):

@@ -33,7 +33,7 @@ class OldSide:
     """None if nothing can run. `gap` then says why, unless only counts were asked for."""
     gap: Gap | None = None
     not_reproduced: Gap | None = None
-    """How it differs from what was recorded. A change there cannot be seen."""
+    """What was recorded and cannot be had again. A regression in that would go undetected."""
     is_same_model: bool = False
     """Whether it is the very model that the new side is, perhaps with other settings or inputs."""
     unchanged: str = ""
@@ -42,7 +42,7 @@ class OldSide:
     has_same_outputs: bool = False
     """Whether its outputs are known to be the new side's."""
     factors: Mapping[str, float] = field(default_factory=dict)
-    """The start-up and the memory of the model that it stands for, over its own."""
+    """For start-up and for memory, the real model's value divided by the twin's."""
     notes: tuple[str, ...] = ()
 
     def after_failure(self, cause: str) -> OldSide | None:
@@ -69,14 +69,14 @@ class Reference:
     """Whether its baseline or its twin is there and cannot be used."""
     ambiguity: str = ""
     """A clause, if the test may have had any of several baselines under an earlier name."""
-    format: int = 1
+    schema_version: int = 1
     """A check that is newer than this baseline format is only a note."""
     names_inputs_alike: bool = True
-    """False for a graph beside a call, whose inputs are matched by type and shape alone."""
+    """False if a model file is compared with a Python callable. Their inputs are matched by type and shape alone."""
     finite: Mapping[str, bool] | None = None
     """Whether each old output was finite, if that was recorded."""
     new_finite: Mapping[str, bool] | None = None
-    """The same for the new side, if that is a twin too, and so cannot show it."""
+    """The same for the new side, if that is a twin too. A twin's outputs are not the real model's."""
 
     baseline: Baseline | None = None
     """The file that it was read from. The fields below describe that."""
@@ -104,13 +104,13 @@ class Reference:
         return [of(found[each.part], each) if each.part in found else cls() for each in new.parts]
 
     def is_same_as(self, other: Reference) -> bool:
-        """Whether both come from equal baselines that hold their whole old side. That of a call lies in a commit."""
+        """Whether both have the same old side. A call's old code is in git, so equal baselines do not show that."""
         return bool(self.baseline and self.baseline == other.baseline and not self.baseline.code)
 
     def between_twins(self, old: Baseline, new: Baseline) -> Reference:
-        """The same, if both sides stand in for the models of these baselines."""
-        # The factors were measured at different times, so they may excuse a rise, and never make one.
+        """A copy for comparing the twins of two baselines."""
+        # The factors were measured at different times, so they may only loosen a check.
         names = old.twin_factors | new.twin_factors
         factors = {name: max(1, old.twin_factors.get(name, 1) / (new.twin_factors.get(name) or 1)) for name in names}
         version, side = min(old.schema_version, new.schema_version), replace(self.old, factors=factors)
-        return replace(self, old=side, format=version, finite=old.finite, new_finite=new.finite or {})
+        return replace(self, old=side, schema_version=version, finite=old.finite, new_finite=new.finite or {})

@@ -7,7 +7,7 @@ from dataclasses import replace
 from enum import Enum
 
 from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check, Comparison, OpChange, Part, Record
-from ..core.metrics import OF_A_PROCESS, TIME
+from ..core.metrics import PROCESS_METRICS, TIME
 from ..core.units import format_change, plural, some_of
 from ..gate.diff.changes import GLUE, moved_checks, moved_fields, precedence
 from ..gate.growth import power_name
@@ -72,7 +72,7 @@ def _to_explain(comparison: Comparison) -> list[Part]:
     first = worst(comparison.parts)
 
     def is_news(part: Part) -> bool:
-        has_failed = any(each.metric not in OF_A_PROCESS for each in part.comparison.failures)
+        has_failed = any(each.metric not in PROCESS_METRICS for each in part.comparison.failures)
         return has_failed and _main_cause(part.comparison)[1] != _main_cause(first.comparison)[1]
 
     others = [each for each in comparison.parts if each is not first and not each.sizes and is_news(each)]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check, Comparison
-from ..core.metrics import BUDGETS, LATENCIES, OF_A_PROCESS, OF_PHASES
+from ..core.metrics import BUDGETS, LATENCIES, PHASE_METRICS, PROCESS_METRICS
 from ..core.results import Result
 from ..core.units import format_bytes, format_change, format_count, format_seconds
 
@@ -34,7 +34,9 @@ def metric_name(check: Check) -> str:
 def check_name(check: Check) -> str:
     """The check's name with its size, phase or axis, unless its metric says that."""
     name = metric_name(check)
-    if not check.part or (name in (*OF_PHASES.values(), "kv_cache_bytes", *OF_A_PROCESS) and "=" not in check.part):
+    if not check.part or (
+        name in (*PHASE_METRICS.values(), "kv_cache_bytes", *PROCESS_METRICS) and "=" not in check.part
+    ):
         return name
     return f"{name} {'at' if '=' in check.part else 'in'} {check.part}"
 

@@ -31,7 +31,7 @@ class MeasurementPolicy:
     """Whether one call may do other work than the next."""
     counts_may_differ: bool = False
     """Whether counting it twice may give two results."""
-    prefers_short_rounds: bool = False
+    varies_by_process: bool = False
     """Whether its noise lies mostly between processes, so that more rounds help more than longer ones."""
     measures_waiting: bool = False
     """Whether its samples and op times include sleep, I/O and other threads, and leave out waiting for a core."""

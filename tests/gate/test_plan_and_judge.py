@@ -43,7 +43,7 @@ def situation(twin=TWIN, stored=True, runtime="1.0", identity=RETRAINED, new=COU
     chosen = Settings().merged(flags or {}, "flag", SettingSource.FLAG).merged(settings, "call")
     subject = SimpleNamespace(settings=chosen, as_old_side=lambda settings: "itself")
     old = twin_side.old_side(baseline, COUNTS, twin and TWIN, Side(subject, None, new), identity)
-    reference = Reference(COUNTS, old, recorded_settings(baseline, chosen), format=version, baseline=baseline)
+    reference = Reference(COUNTS, old, recorded_settings(baseline, chosen), schema_version=version, baseline=baseline)
     if twin is DAMAGED:
         reference = replace(reference, old=OldSide(gap=Gap("why", "Why.")), is_damaged=True)
     return Situation(new, chosen, reference, (), True, "here", runtime)

@@ -196,7 +196,7 @@ def _baseline(data: Any, known_ops: dict[str, Op] | None) -> Baseline:
     try:
         baseline = from_plain(Baseline, data | {"counts": counts})
         ops = tuple(_op(entry, index, known_ops) for index, entry in enumerate(data["ops"]))
-        committed = baseline.committed and Settings().merged(baseline.committed, "committed").running()
+        committed = baseline.committed and Settings().merged(baseline.committed, "committed").execution_settings()
     except (TypeError, NnperfError) as error:
         raise ValueError(f"it does not match the baseline schema ({error})") from None
     return replace(baseline, counts=replace(baseline.counts, ops=ops), committed=committed)

@@ -35,9 +35,6 @@ class CallDevice:
 
     def hardware(self) -> str | None:
         return next(filter(None, (each.hardware(self.name) for each in frameworks.loaded())), None)
-
-        with contextlib.suppress(RuntimeError):  # It is one of onnxruntime's devices.
-            return state.hardware(self.name)
         return None
 
     def exclusive(self) -> contextlib.AbstractContextManager[None]:
@@ -72,7 +69,7 @@ class Call(Subject):
             super().policy(counts),
             calls_differ=True,  # Any Python may do something now and then, such as clearing a cache.
             counts_may_differ=True,
-            prefers_short_rounds=True,
+            varies_by_process=True,
             measures_waiting=True,
             min_starts=2,  # The first may fill caches on disk, such as a compiler's.
             max_profiles=2,

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...core.checks import Check, Comparison
 from ...core.errors import NnperfError
-from ...core.metrics import OF_PHASES, Budget
+from ...core.metrics import PHASE_METRICS, Budget
 from ...core.results import DECODE, PREFILL, Op, Result, TensorInfo, Timing
 from ...core.settings import Settings
 from ..base import Side, SubjectGroup
@@ -65,7 +65,7 @@ def prompt(lengths: Lengths, vocabulary: int | None, avoided: Sequence[object] =
 
 def settings_for(phase: str, lengths: Lengths, settings: Settings) -> Settings:
     """The settings of one phase. The two sides soon choose other tokens, so only prefill checks `parity`."""
-    tolerance, own = dict(settings.tolerance), OF_PHASES[phase]
+    tolerance, own = dict(settings.tolerance), PHASE_METRICS[phase]
     if settings.names_tolerance(own):
         tolerance["latency"] = tolerance[own]
     if phase != labels(lengths)[-1]:
@@ -212,7 +212,7 @@ class Phases(Grouping):
                 return check
             now = new.per_token_s or check.current
             old = now / check.ratio if isinstance(now, float) and check.ratio else check.baseline
-            return replace(check, metric=OF_PHASES[part], baseline=old, current=now)
+            return replace(check, metric=PHASE_METRICS[part], baseline=old, current=now)
 
         new, old = with_time(comparison.result), comparison.reference and with_time(comparison.reference)
         return replace(comparison, result=new, reference=old, checks=tuple(map(renamed, comparison.checks)))
