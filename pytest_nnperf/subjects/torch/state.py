@@ -20,7 +20,8 @@ from ...core.errors import NnperfError, brief
 def left_as_found(inputs: Sequence[Any]) -> Iterator[None]:
     """Restores every module's mode, every gradient, and the random state. Nothing tells which a call will touch."""
     modules, tensors = [], [each for each in inputs if isinstance(each, torch.Tensor) and each.is_leaf]
-    for each in gc.get_objects():
+    kinds = (torch.nn.Module, torch.Tensor)  # Nearly every object is neither, so that test comes first, and alone.
+    for each in [each for each in gc.get_objects() if issubclass(type(each), kinds)]:
         if issubclass(type(each), torch.nn.Module):
             modules.append(each)
         elif issubclass(type(each), torch.nn.Parameter) or (type(each) is torch.Tensor and _is_trained(each)):
