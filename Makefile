@@ -12,19 +12,33 @@ unexport PYTHONDONTWRITEBYTECODE
 # Installing, linting and the smaller runs each use one core, so they share the machine.
 MAKEFLAGS += --jobs=4 --output-sync=target
 
-.PHONY: demo test lint test-examples test-suite test-webgpu test-openvino test-oldest test-oldest-genai
+.PHONY: demo test lint test-examples test-suite test-frameworks test-webgpu test-openvino test-oldest test-oldest-genai
+.PHONY: test-quick test-quick-suite test-quick-torch
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
 
-test: test-suite lint test-examples test-webgpu test-openvino test-oldest-genai
+test: test-frameworks test-suite lint test-examples test-webgpu test-openvino test-oldest-genai
 
+# The models are unchanged, so their times are only reported, and one run of each is enough.
 test-examples: $(VENV)/ready
-	$(VENV)/bin/pytest examples --nnperf --nnperf-device=cpu --nnperf-fail-on=stale
+	$(VENV)/bin/pytest examples --nnperf --nnperf-device=cpu --nnperf-fail-on=stale --nnperf-runs=1 --nnperf-warmup=1
 	$(VENV)/bin/pytest examples/pipeline --nnperf --nnperf-fail-on=stale
 
 test-suite: $(VENV)/ready
-	$(VENV)/bin/pytest -n 3 --dist=worksteal -rs
+	$(VENV)/bin/pytest -n 2 --dist=worksteal -rs -m "not frameworks"
+
+# Importing torch and TensorFlow takes ten seconds, so one process runs all the tests that need them.
+test-frameworks: $(VENV)/ready
+	$(VENV)/bin/pytest -rs -m frameworks
+
+test-quick: test-quick-suite test-quick-torch
+
+test-quick-suite: $(VENV)/ready
+	$(VENV)/bin/pytest -n 2 --dist=worksteal -rs -m "not frameworks and not slow"
+
+test-quick-torch: $(VENV)/ready
+	$(VENV)/bin/pytest -rs -m "frameworks and not slow" tests/calls
 
 lint: $(VENV)/ready
 	$(VENV)/bin/ruff check .

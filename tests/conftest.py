@@ -1,48 +1,136 @@
-import importlib
+import compileall
+import functools
+import gc
 import json
 import os
+import re
+import sys
+import sysconfig
 import textwrap
 from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime  # noqa: F401  pytester unloads what a run imports, and native modules cannot be loaded twice.
 import pytest
 
-import pytest_nnperf.cli.commands
-import pytest_nnperf.plugin.fixture
+import pytest_nnperf.cli
 from pytest_nnperf.core.results import Roofline
 from pytest_nnperf.measure import processes, worker
+from pytest_nnperf.subjects.call import functions
 from pytest_nnperf.subjects.onnx import subject
 from pytest_nnperf.subjects.onnx.runtime import devices, session
-from tests import models
+from tests import models, needs
 from tests.repos import Repo
 
 ONE_TEST = """
 def test_model(nnperf):
     nnperf("model.onnx")
 """
-ON_FIRST_USE = (
-    "history.against history.conflicts plugin.rerun.origin plugin.summary references.code.old_side report.github "
-    "report.render subjects.call.graphs subjects.call.subject subjects.generation.loading"
+ONLY_OUR_PLUGIN = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": "nnperf"}
+"""Workers and child processes inherit these variables, so they too start without the other installed plugins."""
+UNUSED_BUILTIN_PLUGINS = (
+    "debugging doctest faulthandler legacypath pastebin setuponly setupplan stepwise threadexception unittest "
+    "unraisableexception"
 )
-OTHER_PLUGINS = ("randomly", "benchmark", "xdist", "pytest_cov", "rerunfailures", "anyio")
+"""Registering plugins is much of the time of a small run, and every worker repeats it."""
+NEEDS_A_FRAMEWORK = re.compile(r'^needs\.packages\("(torch|tensorflow)"', re.M)
+SLOW_FIXTURES = {"project", "exporter", "started"}
+"""They run pytest, export from torch, or start workers. A test that uses one is slow, unless it is marked `quick`."""
+LIBRARY_FOLDERS = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    os.path.dirname(pytest_nnperf.__file__),
+)
 
 
-def pytest_configure():
-    """Loads what the plugin imports on first use, for the same reason, and lets WebGPU run without a GPU."""
+class SnapshotThatKeepsLibraries:
+    """Replaces pytester's snapshot of `sys.modules`, which unloads everything that a test or an inner run imported.
+
+    This one unloads only the project's modules. Native modules cannot be loaded twice, and others are slow to.
+    """
+
+    def __init__(self, preserve=None):
+        self._saved = dict(sys.modules)
+
+    def restore(self):
+        added = sys.modules.keys() - self._saved.keys()
+        for name in [name for name in added if not self._is_library(name.partition(".")[0])]:
+            del sys.modules[name]
+        sys.modules.update(self._saved)
+
+    @staticmethod
+    def _is_library(package):
+        attributes = getattr(sys.modules.get(package), "__dict__", {})
+        location = attributes.get("__file__") or next(iter(attributes.get("__path__", ())), None)
+        return location is None or location.startswith(LIBRARY_FOLDERS)
+
+
+def pytest_configure(config):
+    """Makes inner runs quick to start, and lets WebGPU run without a GPU."""
+    # Inner runs write no bytecode, so each new process would compile whatever has none yet.
     import filelock  # noqa: F401
     import jinja2  # noqa: F401
     import jsonschema  # noqa: F401
+    import onnxruntime  # noqa: F401
     import tomli  # noqa: F401
 
-    for name in ON_FIRST_USE.split():
-        importlib.import_module(f"pytest_nnperf.{name}")
+    compileall.compile_dir(os.path.dirname(pytest_nnperf.__file__), quiet=2)
+
+    patch = pytest.MonkeyPatch()
+    patch.setattr("_pytest.pytester.SysModulesSnapshot", SnapshotThatKeepsLibraries)
+    # This only warns about misplaced decorators, and it inspects every attribute of every plugin in every run.
+    patch.setattr("_pytest.fixtures.FixtureManager._check_for_wrapped_fixture", lambda *_: None, raising=False)
+    config.add_cleanup(patch.undo)
 
     software_vulkan = "/usr/lib/chromium/vk_swiftshader_icd.json"
     if os.path.exists(software_vulkan) and not os.path.exists("/dev/dri"):
         os.environ.setdefault("VK_ICD_FILENAMES", software_vulkan)
     os.environ.setdefault("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
+
+
+@functools.cache
+def needs_a_framework(path):
+    return path.match("test_*.py") and bool(NEEDS_A_FRAMEWORK.search(path.read_text("utf-8")))
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Deselecting a module would still import it, and with it torch or TensorFlow."""
+    return (config.getoption("markexpr").startswith("not frameworks") and needs_a_framework(collection_path)) or None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if needs_a_framework(item.path):
+            item.add_marker(pytest.mark.frameworks)
+        if SLOW_FIXTURES.intersection(item.fixturenames) and not item.get_closest_marker("quick"):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Hides all older objects from the garbage collector, and so from `gc.get_objects`.
+
+    The package scans that list for each torch call that it counts, and the frameworks put a million objects in it.
+    """
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def whole_heap():
+    """For a test in which the package must find objects that are older than the test, such as a library's functions."""
+    gc.unfreeze()
+
+
+@pytest.fixture(scope="session")
+def exporter():
+    """torch builds the same table of ONNX ops for each export, which is most of the time that a small one takes."""
+    needs.packages("torch", "onnxscript")
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib)))
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -68,7 +156,8 @@ class FakeClock:
         """The session of each request to run."""
 
     def run(self, real, running, calls, dropped=0, with_copies=False):
-        real(running, 1, 0, with_copies)
+        if running._spec.profile_folder or running not in self.calls:
+            real(running, 1, 0, with_copies)
         self.calls.append(running)
         times = (self.seconds(running._spec) * self.factor for _ in range(calls))
         return [(seconds + self.waiting(running._spec), seconds) for seconds in times]
@@ -149,8 +238,8 @@ def checks(result):
 class Project:
     """A user's repository: model.onnx and a test of it."""
 
-    def __init__(self, pytester):
-        self.pytester, self.path = pytester, pytester.path
+    def __init__(self, pytester, recordings):
+        self.pytester, self.path, self._recordings = pytester, pytester.path, recordings
         self.baseline = self.path / "baselines" / "test_it" / "test_model.json"
         self.save(models.mlp())
         self.test(ONE_TEST)
@@ -168,10 +257,12 @@ class Project:
         (self.path / "pyproject.toml").write_text(text, encoding="utf-8")
 
     def run(self, *arguments, keep=(), in_subprocess=False):
-        """`keep` names other plugins to leave on. `in_subprocess` uses a process of its own, and so the real clock."""
-        off = [f"-pno:{name}" for name in OTHER_PLUGINS if name not in keep]
+        """`keep` names other plugins to load. `in_subprocess` uses a process of its own, and so the real clock."""
+        off = [f"-pno:{name}" for name in UNUSED_BUILTIN_PLUGINS.split() if not (keep or in_subprocess)]
         runner = self.pytester.runpytest_subprocess if in_subprocess else self.pytester.runpytest_inprocess
-        result = runner("-rN", *off, *map(str, arguments))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PYTEST_PLUGINS", ",".join(["nnperf", *keep]))
+            result = runner("-rN", *off, *map(str, arguments))
         result.text = result.stdout.str() + "\n" + result.stderr.str()
         result.words = " ".join(result.text.split())
         assert "INTERNALERROR" not in result.text
@@ -183,6 +274,20 @@ class Project:
         result = self.run("--nnperf-update", *arguments, **options)
         assert result.ret == 0, result.text
         return result
+
+    def record_or_copy(self):
+        """Records, or copies the baselines from an earlier test of this module whose project had the same files.
+
+        Use it only for a first recording that is made before the test sets the clock or patches anything.
+        """
+        paths = (path for path in self.path.rglob("*") if path.is_file() and ".git" not in path.parts)
+        key = frozenset((path.relative_to(self.path), path.read_bytes()) for path in paths)
+        if key not in self._recordings:
+            self.record()
+            self._recordings[key] = self.files()
+        for name, content in self._recordings[key].items():
+            (self.path / "baselines" / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.path / "baselines" / name).write_bytes(content)
 
     def check(self, *arguments, **options):
         """Runs the gate. The result has the report's entries, and the first one's verdicts by metric."""
@@ -206,11 +311,24 @@ class Project:
         return next(self.baseline.parent.glob("test_model.*.twin"))
 
 
+@pytest.fixture(scope="module")
+def recordings():
+    """See `Project.record_or_copy`."""
+    return {}
+
+
+# The profiler of calls measures its own overhead beside each run, which takes far longer than a test's call.
+costs_of_watching_s = functools.cache(functions._costs_of_watching_s)
+
+
 @pytest.fixture
-def project(pytester, clock, monkeypatch):
+def project(pytester, clock, monkeypatch, recordings):
+    monkeypatch.setattr(functions, "_costs_of_watching_s", costs_of_watching_s)
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     monkeypatch.setattr("sys.dont_write_bytecode", True)  # A test file may be rewritten within one tick of the clock.
-    return Project(pytester)
+    for name, value in ONLY_OUR_PLUGIN.items():
+        monkeypatch.setenv(name, value)
+    return Project(pytester, recordings)
 
 
 @pytest.fixture

@@ -8,6 +8,11 @@ from tests import models
 ANSWER = "def answer():\n    return {}\n"
 BY_VALUE = "parity = { atol = 0 }\ntolerance = { latency = 'off', peak_rss_bytes = 'off', finite = 'off' }"
 """Comparing values shows what code each side ran, with two workers and no timing."""
+TWO_ROUNDS = "max_time = 0.1\nruns = 6"
+"""For a slowdown of ten times or more. It fails after two rounds, which are taken however little time is left.
+
+`runs` fixes the length of the profiles, which would otherwise be cut short too.
+"""
 TEST_OF_ANSWER = """
 from lib import answer
 def test_model(nnperf):
@@ -50,6 +55,10 @@ class Repo:
 
     def record(self, *arguments, **options):
         self.project.record(*arguments, **options)
+        return self.commit()
+
+    def record_or_copy(self):
+        self.project.record_or_copy()
         return self.commit()
 
     def check(self, *arguments, **options):

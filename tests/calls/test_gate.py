@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.repos import ANSWER
+from tests.repos import ANSWER, TWO_ROUNDS
 
 pytestmark = pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="these need Linux's clocks")
 PIPELINE = """
@@ -21,7 +21,7 @@ def answer():
     {answer}
     return len(tokenize("a cat"))
 """
-ONLY = "max_time = 5\ntolerance = {{ {} }}"
+ONLY = "tolerance = {{ {} }}"
 
 
 def pipeline(tokenize="", answer="", top=""):
@@ -34,7 +34,7 @@ def pipeline(tokenize="", answer="", top=""):
     ids=["asleep", "in Python"],
 )
 def test_a_slower_function_fails_and_is_named_until_it_is_accepted(repo, edit, clock):
-    repo.project.configure(ONLY.format("peak_rss_bytes = 'off'"))
+    repo.project.configure(f"{TWO_ROUNDS}\n" + ONLY.format("peak_rss_bytes = 'off'"))
     repo.write("lib.py", pipeline())
     repo.record()
     repo.write("lib.py", pipeline(edit, top="# Every line moves.\n"))
@@ -98,7 +98,7 @@ def test_smaller_inputs_cannot_hide_slower_code(repo, before, after):
 
 
 def test_another_callable_as_the_reference(repo, workers):
-    repo.project.configure(ONLY.format("peak_rss_bytes = 'off'"))
+    repo.project.configure(f"{TWO_ROUNDS}\n" + ONLY.format("peak_rss_bytes = 'off'"))
     repo.project.test("""
         import time
         def test_model(nnperf):

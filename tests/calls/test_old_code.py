@@ -32,6 +32,7 @@ def is_missing(result, *words):
     assert [each for each in words if each not in result.words] == []
 
 
+@pytest.mark.quick
 def test_the_old_side_is_the_commit_that_last_changed_the_baseline(repo):
     commit = repo.record()
     repo.write("lib.py", NEW)
@@ -43,7 +44,7 @@ def test_the_old_side_is_the_commit_that_last_changed_the_baseline(repo):
 
 
 def test_the_tree_index_refs_and_stash_are_left_alone(repo, monkeypatch):
-    repo.record()
+    repo.record_or_copy()
     repo.write("stashed.txt", "1")
     repo.git("stash", "--include-untracked")
     repo.write("lib.py", NEW)
@@ -117,8 +118,8 @@ def test_a_project_that_pip_installed(repo, environment, flags, source, layout):
         file.write("build/\n*.egg-info/\n")
 
     def run(*words):
-        only_ours = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": "pytest_nnperf.plugin"}
-        return subprocess.run([environment, "-m", *words], cwd=repo.path, env=only_ours, capture_output=True, text=True)
+        variables = os.environ | ({"PYTHONDONTWRITEBYTECODE": ""} if words[0] == "pip" else {})  # For setuptools.
+        return subprocess.run([environment, "-m", *words], cwd=repo.path, env=variables, capture_output=True, text=True)
 
     def install():
         shutil.rmtree(repo.path / "build", ignore_errors=True)
@@ -131,7 +132,7 @@ def test_a_project_that_pip_installed(repo, environment, flags, source, layout):
     repo.write(f"{source}/inner.py", slow.format(2))
     if not flags:
         install()
-    timed = ["--nnperf-tolerance=latency=5%", "--nnperf-max-time=5"] if flags and not layout else []
+    timed = ["--nnperf-tolerance=latency=5%", "--nnperf-max-time=0.1"] if flags and not layout else []
     done = run("pytest", "--nnperf", "--nnperf-report=report.json", *timed)
     (test,) = json.loads((repo.path / "report.json").read_text())["tests"]
     failed = {check["metric"] for check in test["checks"] if check["verdict"] == "fail"}
@@ -262,7 +263,7 @@ def test_a_shallow_clone_is_missing_and_is_not_told_to_update(repo, tmp_path, mo
     ("lacks", "cause"), [("repository", "not a git repository"), ("program", "git is not installed")]
 )
 def test_with_no_git_changed_code_is_missing(repo, monkeypatch, lacks, cause):
-    repo.record()
+    repo.record_or_copy()
     shutil.rmtree(repo.path / ".git") if lacks == "repository" else monkeypatch.setenv("PATH", "")
     assert repo.check().ret == 0
     repo.write("lib.py", NEW)
@@ -270,7 +271,7 @@ def test_with_no_git_changed_code_is_missing(repo, monkeypatch, lacks, cause):
 
 
 def test_a_baseline_that_is_not_committed_needs_its_code_to_be(repo):
-    repo.project.record()
+    repo.project.record_or_copy()
     repo.write("lib.py", NEW)
     is_missing(repo.check(), "no commit holds the code as it was", "Record it again")
     repo.write("lib.py", OLD)
@@ -292,7 +293,7 @@ def test_a_baseline_that_is_not_committed_needs_its_code_to_be(repo):
     ids=["import", "assertion", "renamed", "skipped", "crash"],
 )
 def test_an_old_test_that_no_longer_runs_is_missing(repo, old_test, cause):
-    repo.project.record()
+    repo.project.record_or_copy()
     repo.project.test(old_test)
     repo.commit()
     repo.project.test(TEST_OF_ANSWER)
@@ -378,7 +379,7 @@ def test_each_side_has_its_own_addopts(repo):
 
 
 def test_a_project_that_has_moved_within_its_repository(repo, monkeypatch):
-    repo.record()
+    repo.record_or_copy()
     for folder, earlier in (("app", "."), ("services/app", "app")):
         (repo.path / folder).mkdir(parents=True)
         for name in ("pyproject.toml", "test_it.py", "lib.py", "baselines"):

@@ -80,6 +80,7 @@ def test_a_call_that_only_loads_something_the_first_time_is_timed():
     assert profile(predict, (types.SimpleNamespace(), np.ones((200, 20))), runs=3).timing
 
 
+@pytest.mark.frameworks
 @pytest.mark.parametrize("keeps_a_tensor", [True, False])
 def test_a_memoised_model_is_counted_by_its_first_call_and_not_timed(keeps_a_tensor):
     needs.packages("torch")

@@ -296,8 +296,7 @@ def test_every_core_op_has_a_cost_or_a_declared_zero():
     assert [op for op in core if not costs.find_rule(op)] == []
 
 
-def test_an_exported_module_has_the_same_macs():
-    needs.packages("onnxscript")
+def test_an_exported_module_has_the_same_macs(exporter):
     parts = [nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.ConvTranspose2d(8, 8, 2, 2, groups=2), nn.Flatten(2)]
     module, x = nn.Sequential(*parts, nn.Linear(36, 64), encoder_layer()), ones(2, 3, 8, 8)
     for setting in ("input", "output"):

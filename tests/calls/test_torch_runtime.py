@@ -5,13 +5,13 @@ import pytest
 
 from pytest_nnperf import NnperfError, analyze, compare, profile
 from tests import models, needs
+from tests.repos import TWO_ROUNDS
 
 needs.packages("torch")
 import torch  # noqa: E402
-import torch._dynamo  # noqa: E402  pytester unloads what a run imports, and torch's modules cannot be loaded twice.
 from torch import nn  # noqa: E402
 
-from pytest_nnperf.subjects.torch import breaks, dispatch, state  # noqa: E402, F401
+from pytest_nnperf.subjects.torch import state  # noqa: E402
 
 X = torch.ones(3, 4)
 
@@ -82,8 +82,8 @@ def test_an_edited_module_fails_against_its_old_code_and_names_the_op_and_line(r
         "import torch\nclass Net(torch.nn.Linear):\n    def forward(self, x):\n        return super().forward({})\n"
     )
     repo.write("lib.py", source.format("x"))
-    repo.project.configure("max_time = 5\nruntime = 'torch'\ntolerance = { peak_rss_bytes = 'off' }")
-    repo.project.test("import torch, lib\ndef test_model(nnperf): nnperf(lib.Net(512, 1), torch.ones(512, 512))")
+    repo.project.configure(TWO_ROUNDS + "\nruntime = 'torch'\ntolerance = { peak_rss_bytes = 'off' }")
+    repo.project.test("import torch, lib\ndef test_model(nnperf): nnperf(lib.Net(768, 1), torch.ones(768, 768))")
     repo.record()
     repo.write("lib.py", source.format("x @ x"))
     result = repo.check()
@@ -100,9 +100,8 @@ class Branching(nn.Module):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("make", [Branching, lambda: torch.jit.script(Branching())])
-def test_a_failed_export_suggests_torch_itself(make):
+def test_a_failed_export_suggests_torch_itself(exporter, make):
     needs.torch_from("2.9", "the exporter takes the branch of the example")
-    needs.packages("onnxscript")
     with pytest.raises(NnperfError, match='runtime="torch"'):
         analyze(make(), X)
     assert analyze(make(), X, runtime="torch").elementwise_flops == 12 + 1 + 12

@@ -32,6 +32,7 @@ def runs(model, feeds):
     return True
 
 
+@pytest.mark.slow
 def test_every_case_that_onnxruntime_runs_is_counted_with_its_true_shapes():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

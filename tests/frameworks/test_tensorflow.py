@@ -8,6 +8,7 @@ needs.packages("tensorflow", "tf2onnx")
 import keras  # noqa: E402
 import tensorflow as tf  # noqa: E402
 
+pytestmark = pytest.mark.slow
 MACS = 2 * (6 * 6 * 27 * 4 + 4 * 5)
 
 

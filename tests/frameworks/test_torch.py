@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from pytest_nnperf.subjects.onnx.model import pytorch  # noqa: E402
 
+pytestmark = pytest.mark.usefixtures("exporter")
 IMAGE = torch.randn(2, 3, 16, 16)
 SCALE = 2
 
@@ -156,9 +157,10 @@ def test_editing_one_layer_fails_with_its_module_and_line(project):
     """
     project.test("import torch, net\ndef test_model(nnperf): nnperf(net.Net(), torch.randn(1, 3, 16, 16))")
     project.test(source.format(3), "net.py")
-    project.record("-Werror", in_subprocess=True)
+    project.record("-Werror")
     project.test(source.format(7), "net.py")
-    result = project.run("--nnperf", in_subprocess=True)
+    # A new process shows what importing torch and its first export warn of and log.
+    result = project.run("--nnperf", "-Werror", in_subprocess=True)
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(["  ~  middle/* net.py:10"])
     assert "Captured log" not in result.text

@@ -166,7 +166,7 @@ def test_a_failure_with_one_kind_of_edit_takes_at_most_25_lines(project):
 
 
 def test_a_busy_machine_is_named_and_tables_keep_the_undisturbed_time(project, clock):
-    project.record()
+    project.record_or_copy()
     project.configure("optimization = 'none'")
     clock.seconds = lambda spec: 2e-3 if spec.optimization == "none" else 1e-3
     clock.waiting = lambda spec: 14e-3
@@ -179,7 +179,7 @@ def test_a_busy_machine_is_named_and_tables_keep_the_undisturbed_time(project, c
 
 @pytest.mark.parametrize(("width", "asks"), [(63, False), (48, True)])
 def test_only_a_real_gain_asks_for_an_update(project, width, asks):
-    project.record()
+    project.record_or_copy()
     project.save(models.mlp((32, width, 16)))
     result = project.check()
     assert (result.verdicts["flops"], "lock it in" in result.words) == ("improved", asks)

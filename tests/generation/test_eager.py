@@ -4,8 +4,11 @@ import pytest
 from pytest_nnperf import NnperfError, analyze, generate
 from tests import decoders, needs
 from tests.decoders import cache_bytes, step_macs
+from tests.repos import TWO_ROUNDS
 
 needs.packages("torch", "transformers")
+
+pytestmark = pytest.mark.slow
 
 
 def without_rotary_angles(result):
@@ -35,14 +38,14 @@ def test_an_encoder_decoder_keeps_both_caches():
     assert not any("encoder" in op.scope for op in result.decode.ops)
 
 
-def test_a_stock_causal_model_exports():
+def test_a_stock_causal_model_exports(exporter):
     import torch
 
     result = analyze(decoders.llama(), torch.ones(1, 9, dtype=torch.long))
     assert without_rotary_angles(result) == step_macs(9, 9, logits=9)
 
 
-def test_a_mixture_of_experts_exports_with_the_macs_that_it_has_in_torch():
+def test_a_mixture_of_experts_exports_with_the_macs_that_it_has_in_torch(exporter):
     import torch
     import transformers
 
@@ -109,11 +112,11 @@ def test_model(nnperf):
 
 
 def test_the_gate_reruns_the_old_code_of_each_phase(project, repo):
-    project.configure("tolerance = { latency = '100%', mean_latency = 'off', peak_rss_bytes = 'off' }")
+    project.configure(TWO_ROUNDS + "\ntolerance = { latency = '100%', mean_latency = 'off', peak_rss_bytes = 'off' }")
     project.test(GENERATOR.format(work=1))
-    repo.record(in_subprocess=True)
-    project.test(GENERATOR.format(work=200_000))
-    result = project.check(in_subprocess=True)
+    repo.record()
+    project.test(GENERATOR.format(work=500_000))
+    result = project.check()
     assert (result.verdicts["per_token"], result.verdicts["flops"]) == ("fail", "pass")
     assert result.verdicts["first_token"] != "fail"
 
@@ -121,6 +124,6 @@ def test_the_gate_reruns_the_old_code_of_each_phase(project, repo):
 def test_a_larger_cache_fails(project, repo):
     project.configure("tolerance = { latency = 'off', peak_rss_bytes = 'off' }")
     project.test(GENERATOR.format(work=1))
-    repo.record(in_subprocess=True)
+    repo.record()
     project.test(GENERATOR.format(work=1).replace("[past_key_values, x]", "[past_key_values, x, x]"))
-    assert project.check(in_subprocess=True).verdicts["kv_cache_bytes"] == "fail"
+    assert project.check().verdicts["kv_cache_bytes"] == "fail"

@@ -57,7 +57,7 @@ def failures(result):
 
 
 def test_unchanged_and_retrained_pass_on_one_baseline_and_one_twin(phases):
-    phases.record()
+    phases.record_or_copy()
     assert len(phases.files()) == 2
     for seed in (0, 1):
         phases.save(decoders.fused(seed))
@@ -65,8 +65,9 @@ def test_unchanged_and_retrained_pass_on_one_baseline_and_one_twin(phases):
         assert (result.ret, result.verdicts["first_token"], result.verdicts["per_token"]) == (0, "pass", "pass")
 
 
+@pytest.mark.quick
 def test_logits_for_every_position_fail_in_prefill_alone(phases):
-    phases.record()
+    phases.record_or_copy()
     phases.save(decoders.fused(every_position=True))
     result = phases.check()
     assert ("flops", "prefill") in failures(result) and ("flops", "decode") not in failures(result)
@@ -75,7 +76,7 @@ def test_logits_for_every_position_fail_in_prefill_alone(phases):
 
 @pytest.mark.parametrize(("phase", "metric"), [("prefill", "first_token"), ("decode", "per_token")])
 def test_a_slower_phase_fails_by_itself(phases, phase, metric):
-    phases.record()
+    phases.record_or_copy()
     phases.configure("optimization = 'none'")
 
     def cost(loop, running):
@@ -106,13 +107,13 @@ def test_the_old_side_runs_with_the_old_genai_config(phases, monkeypatch):
 
 
 def test_a_larger_cache_fails(phases):
-    phases.record()
+    phases.record_or_copy()
     phases.edit_baseline(lambda data: data["counts"].update(kv_cache_bytes=data["counts"]["kv_cache_bytes"] // 2))
     assert failures(phases.check()) == {("kv_cache_bytes", "decode")}
 
 
 def test_other_lengths_are_not_compared_silently(phases):
-    phases.record()
+    phases.record_or_copy()
     phases.test(TEST.format(model="model.onnx", more=", batch=2"))
     result = phases.check()
     assert result.ret == 1 and ("inputs", "prefill") in failures(result)
@@ -120,7 +121,7 @@ def test_other_lengths_are_not_compared_silently(phases):
 
 @pytest.mark.parametrize(("limit", "code"), [("5.1ms", 0), ("4.9ms", 1)])
 def test_a_latency_budget_limits_the_whole_generation(phases, limit, code):
-    phases.record()
+    phases.record_or_copy()
     phases.test(f"@pytest.mark.latency_budget({limit!r})\n" + TEST.format(model="model.onnx", more=""))
     assert phases.check().ret == code
 
@@ -144,7 +145,7 @@ def test_parity_compares_the_first_logits(phases):
 
 
 def test_a_report_opens_again_with_its_phases(phases, cli):
-    phases.record()
+    phases.record_or_copy()
     phases.save(decoders.fused(wide=128))
     phases.check()
     for format in ("text", "markdown", "html"):

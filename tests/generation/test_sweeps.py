@@ -55,7 +55,7 @@ def test_a_window_far_beyond_the_sweep_makes_attention_linear(window, power):
 
 
 def test_one_baseline_and_one_twin_give_a_verdict_for_each_size(swept):
-    swept.record()
+    swept.record_or_copy()
     swept.save(linear(seed=1))
     result = swept.check()
     latencies = {each["part"]: each["verdict"] for each in result.tests[0]["checks"] if each["metric"] == "latency"}
@@ -63,7 +63,7 @@ def test_one_baseline_and_one_twin_give_a_verdict_for_each_size(swept):
 
 
 def test_one_slower_size_fails_alone(swept, clock, monkeypatch):
-    swept.record()
+    swept.record_or_copy()
     swept.configure("optimization = 'none'")
 
     def seconds(spec):
@@ -75,8 +75,9 @@ def test_one_slower_size_fails_alone(swept, clock, monkeypatch):
     assert failed == {"length=16"}
 
 
+@pytest.mark.quick
 def test_turning_quadratic_fails_though_every_size_is_cheaper(swept):
-    swept.record()
+    swept.record_or_copy()
     swept.save(quadratic())
     result = swept.check()
     assert [each["metric"] for each in result.tests[0]["checks"] if each["verdict"] == "fail"] == ["growth"]
@@ -86,14 +87,14 @@ def test_turning_quadratic_fails_though_every_size_is_cheaper(swept):
 
 
 def test_growth_can_be_switched_off(swept):
-    swept.record()
+    swept.record_or_copy()
     swept.save(quadratic())
     assert swept.check("--nnperf-tolerance=growth=off").ret == 0
 
 
 @pytest.mark.parametrize("sizes", [[4, 16], [4, 16, 32, 64]])
 def test_other_sizes_need_an_update(swept, sizes):
-    swept.record()
+    swept.record_or_copy()
     swept.test(TEST.format(sizes=sizes))
     result = swept.check()
     assert result.ret == 1 and f"length={32 if 32 in sizes else 64}" in result.words
@@ -119,9 +120,9 @@ def test_a_call_sweeps_through_its_inputs(project):
     assert project.check().ret == 0
 
 
+@pytest.mark.frameworks
 @pytest.mark.parametrize("runtime", ["onnxruntime", "torch"])
-def test_a_torch_module_sweeps_through_its_inputs(runtime):
-    needs.packages("torch")
+def test_a_torch_module_sweeps_through_its_inputs(exporter, runtime):
     import torch
 
     class Attend(torch.nn.Module):
@@ -158,16 +159,16 @@ def test_the_commands_take_lists(swept, cli):
 
 
 def test_the_page_draws_cost_against_size_old_and_new(swept):
-    swept.record()
+    swept.record_or_copy()
     swept.save(linear(512))
     swept.check("--nnperf-report=page.html")
     page = (swept.path / "page.html").read_text()
     assert all(words in page for words in ("FLOPs against length", "Latency against length", "old, length=16"))
 
 
+@pytest.mark.frameworks
 @pytest.mark.parametrize("runtime", ["onnxruntime", "torch"])
-def test_strides_do_not_raise_the_power(runtime):
-    needs.packages("torch")
+def test_strides_do_not_raise_the_power(exporter, runtime):
     import torch
 
     model = torch.nn.Sequential(*[torch.nn.Conv2d(3, 3, 3, 2, 1) for _ in range(4)], torch.nn.MaxPool2d(2))
@@ -176,6 +177,7 @@ def test_strides_do_not_raise_the_power(runtime):
         assert results.growth["n"] == 2, sizes
 
 
+@pytest.mark.frameworks
 @pytest.mark.parametrize("block", [7, 16, 24, 32])
 @pytest.mark.parametrize("sizes", [[16, 32], [50], [16, 32, 64], [100, 200]])
 def test_padding_and_chunks_are_linear_and_attention_over_them_is_quadratic(block, sizes):
@@ -193,6 +195,7 @@ def test_padding_and_chunks_are_linear_and_attention_over_them_is_quadratic(bloc
     assert power(lambda x: x[::3] @ x[::3].T) == 2
 
 
+@pytest.mark.frameworks
 @pytest.mark.parametrize(
     "forward",
     [
@@ -202,8 +205,7 @@ def test_padding_and_chunks_are_linear_and_attention_over_them_is_quadratic(bloc
     ],
     ids=["products", "elementwise", "loop"],
 )
-def test_one_export_does_not_stand_for_a_size_that_takes_another_path(forward):
-    needs.packages("torch")
+def test_one_export_does_not_stand_for_a_size_that_takes_another_path(exporter, forward):
     import torch
 
     module = type("Paths", (torch.nn.Module,), {"forward": forward})()

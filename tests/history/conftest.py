@@ -12,7 +12,7 @@ def widened(width, seed=0):
 def graph(repo, clock):
     """A repository whose main branch has a recorded model."""
     clock.seconds = lambda spec: 1e-5 * _width(spec.model)
-    repo.of_a_graph().record()
+    repo.of_a_graph().record_or_copy()
     return repo
 
 

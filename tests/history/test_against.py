@@ -8,6 +8,7 @@ import pytest
 from tests.history.conftest import accept, clone_shallowly, move_below_the_top, widened
 from tests.repos import ANSWER, TEST_OF_ANSWER
 
+pytestmark = pytest.mark.quick
 AGAINST = "--nnperf-against=main"
 
 

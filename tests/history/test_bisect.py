@@ -120,6 +120,7 @@ def test_a_parametrised_test_without_its_id_gets_the_ids(graph, cli):
     assert code == 2 and "one of its ids: [a], [b]." in " ".join(errors.split())
 
 
+@pytest.mark.quick
 def test_a_good_revision_on_a_merged_branch(graph, cli):
     graph.git("switch", "--quiet", "--create", "release")
     good = accept(graph, 32)

@@ -8,7 +8,7 @@ from tests.repos import ANSWER
 
 
 def test_a_checkout_of_another_owner_gets_gits_own_fix(repo, cli, monkeypatch):
-    repo.record()
+    repo.record_or_copy()
     repo.write("lib.py", ANSWER.format(2))
     monkeypatch.setenv("GIT_TEST_ASSUME_DIFFERENT_OWNER", "1")
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(repo.path / "absent"))

@@ -9,7 +9,7 @@ import pytest
 
 from tests.gate.test_edits import blocks, dense, forest, relu, silu
 from tests.history.conftest import accept, clone_shallowly, move_below_the_top, widened
-from tests.repos import ANSWER, TEST_OF_ANSWER
+from tests.repos import ANSWER, TEST_OF_ANSWER, TWO_ROUNDS
 
 
 def rows(cli, *arguments):
@@ -18,6 +18,7 @@ def rows(cli, *arguments):
     return json.loads(out)["tables"][0]["rows"]
 
 
+@pytest.mark.quick
 def test_log_follows_a_baseline_through_renames_and_names_the_op(graph, cli, monkeypatch):
     first, wider = graph.git("rev-parse", "HEAD"), accept(graph, 128, "Widen <it>")
     graph.commit(message="Nothing to do with it")
@@ -106,7 +107,7 @@ def test_diff_of_two_revisions(graph, cli):
 
 
 def test_diff_of_two_revisions_of_a_call_runs_both(repo, cli):
-    repo.project.configure("max_time = 3\ntolerance = { peak_rss_bytes = 'off', finite = 'off' }")
+    repo.project.configure(TWO_ROUNDS + "\ntolerance = { peak_rss_bytes = 'off', finite = 'off' }")
     repo.record()
     repo.write("lib.py", "import time\n" + ANSWER.format("time.sleep(0.01) or 1"))
     repo.commit()

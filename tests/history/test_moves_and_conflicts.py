@@ -25,7 +25,7 @@ def test_an_update_says_when_latency_was_not_compared(graph):
 
 
 def test_an_update_of_an_edited_function_says_that_its_code_changed(repo):
-    repo.record()
+    repo.record_or_copy()
     repo.write("lib.py", ANSWER.format(2))
     assert re.search(r"recorded \S+: parity changed.*the code changed", repo.project.record().words)
 
@@ -80,7 +80,7 @@ def test_an_ambiguous_match_is_said_to_be_and_loses_nothing(graph):
 
 @pytest.mark.parametrize("with_its_baseline", [False, True])
 def test_a_moved_call_is_timed_against_the_test_that_it_was(repo, with_its_baseline):
-    repo.record()
+    repo.record_or_copy()
     repo.git("mv", "test_it.py", "test_moved.py")
     if with_its_baseline:
         repo.git("mv", "baselines/test_it", "baselines/test_moved")

@@ -16,7 +16,7 @@ from pytest_nnperf.measure import processes, system, worker
 from pytest_nnperf.subjects.onnx.subject import load_onnx
 from tests import models
 from tests.models import make, node
-from tests.plugin.test_endings import wait_until
+from tests.plugin.test_endings import heed_interrupts, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it looks at processes through /proc")
 
@@ -49,6 +49,7 @@ def very_long():
     return models.looping(10**12)
 
 
+@pytest.mark.quick
 def test_a_model_is_timed_and_profiled_in_workers(started):
     result = profile(models.mlp(), device="cpu", runs=3)
     assert result.timing.count == 3 and result.ops[0].kernel
@@ -137,7 +138,8 @@ def test_no_worker_outlives_pytest(project, name, forks):
     onnx.save(very_long(), "model.onnx")
     if not forks:
         project.test("from pytest_nnperf.measure import processes\nprocesses.can_fork = lambda _: False", "conftest.py")
-    with subprocess.Popen([sys.executable, "-m", "pytest", "--nnperf"], stdout=subprocess.DEVNULL) as run:
+    command = [sys.executable, "-m", "pytest", "--nnperf"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, preexec_fn=heed_interrupts) as run:
 
         def is_worker(pid):
             return is_running(pid) and Path(f"/proc/{pid}/oom_score_adj").read_text() == "1000\n"

@@ -4,6 +4,7 @@ from pytest_nnperf import analyze
 from tests import models
 from tests.conftest import per_session
 
+pytestmark = pytest.mark.quick
 COUNTS = analyze(models.mlp())
 BUDGETED = "@pytest.mark.{}\ndef test_model(nnperf):\n    nnperf('model.onnx', baseline=False)"
 

@@ -32,7 +32,7 @@ HARMFUL = {
 
 @pytest.mark.parametrize("change", HARMLESS)
 def test_a_baseline_saved_another_way_gives_the_same_result(project, change):
-    project.record()
+    project.record_or_copy()
     project.baseline.write_bytes(HARMLESS[change](project.baseline.read_text()))
     project.check().assert_outcomes(passed=1)
     assert "no baseline was changed" in project.record().text
@@ -50,7 +50,7 @@ def assert_refused_then_repaired(project, cause):
 
 @pytest.mark.parametrize("cause", HARMFUL)
 def test_a_damaged_baseline_is_explained_and_repaired(project, cause):
-    project.record()
+    project.record_or_copy()
     project.baseline.write_text(HARMFUL[cause](project.baseline.read_text()))
     assert_refused_then_repaired(project, cause)
 
@@ -60,13 +60,13 @@ def test_a_damaged_baseline_is_explained_and_repaired(project, cause):
     [(None, "it is missing"), (b"other", "does not match"), (b"version https://git-lfs", "Git LFS pointer")],
 )
 def test_a_twin_that_is_missing_or_does_not_match(project, content, cause):
-    project.record()
+    project.record_or_copy()
     project.twin.unlink() if content is None else project.twin.write_bytes(content)
     assert_refused_then_repaired(project, cause)
 
 
 def test_a_link_out_of_the_folder_is_neither_read_nor_written_through(project):
-    project.record()
+    project.record_or_copy()
     outside = project.path / "outside.json"
     project.baseline.rename(outside)
     project.baseline.symlink_to(outside)
@@ -76,7 +76,7 @@ def test_a_link_out_of_the_folder_is_neither_read_nor_written_through(project):
 
 
 def test_a_twin_that_would_allocate_without_bound_is_not_run(project):
-    project.record()
+    project.record_or_copy()
     proto = onnx.load_from_string(gzip.decompress(project.twin.read_bytes()))
     proto.graph.initializer.append(onnx.numpy_helper.from_array(np.array([10**9, 4, 16]), "huge"))
     proto.graph.node[-1].op_type = "Expand"

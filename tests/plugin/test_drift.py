@@ -65,7 +65,7 @@ def test_the_old_side_can_run_in_another_interpreter(project):
 
 
 def test_an_interpreter_that_is_absent_is_an_error(project):
-    project.record()
+    project.record_or_copy()
     result = project.run("--nnperf-baseline-python=/absent/python", in_subprocess=True)
     assert result.ret == 1 and "baseline_python '/absent/python' cannot be used" in result.text
 

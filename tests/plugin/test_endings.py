@@ -5,12 +5,16 @@ import signal
 import subprocess
 import sys
 import time
-from functools import partial
 
 import pytest
 
 FIRST = "def test_a(nnperf): nnperf('model.onnx', baseline=False)\n"
 LAST = "\ndef test_c(nnperf): nnperf('model.onnx', baseline=False)\n"
+
+
+def heed_interrupts():
+    """A shell's background job ignores SIGINT, and its children would inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def wait_until(condition):
@@ -26,9 +30,8 @@ def test_a_signal_leaves_no_copy_of_the_weights(project, tmp_path, name):
     project.test("import onnx\ndef test_model(nnperf): nnperf(onnx.load('model.onnx'), runs=10**8)")
     command = [sys.executable, "-m", "pytest", "--nnperf-update"]
     environment = os.environ | {"TMPDIR": str(tmp_path)}
-    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background job ignores it.
     with subprocess.Popen(
-        command, env=environment, stdout=subprocess.DEVNULL, start_new_session=True, preexec_fn=heed
+        command, env=environment, stdout=subprocess.DEVNULL, start_new_session=True, preexec_fn=heed_interrupts
     ) as run:
         wait_until(lambda: list(tmp_path.rglob("*.onnx")))
         os.killpg(run.pid, getattr(signal, name))

@@ -6,6 +6,7 @@ import pytest
 
 from tests import models
 
+pytestmark = pytest.mark.quick
 WIDER = (32, 4096, 16)
 COUNTS = ("flops", "elementwise_flops", "params", "weight_bytes", "peak_activation_bytes")
 
@@ -41,7 +42,7 @@ def test_a_recorded_model_passes_with_new_weights(project):
 
 
 def test_a_regression_has_a_sentence_then_the_checks_then_the_edits_then_the_command(project):
-    project.record()
+    project.record_or_copy()
     project.save(models.mlp(WIDER, source="net.py"))
     result = project.check()
     result.assert_outcomes(failed=1, errors=0)
@@ -64,7 +65,7 @@ def test_a_regression_has_a_sentence_then_the_checks_then_the_edits_then_the_com
 
 
 def test_the_machine_being_slower_today_is_no_regression(project, clock):
-    project.record()
+    project.record_or_copy()
     project.save(models.mlp(seed=1))
     clock.factor = 3
     project.check().assert_outcomes(passed=1)
@@ -81,7 +82,7 @@ def test_a_slowdown_that_no_count_shows_fails_and_names_its_op(project, clock):
 
 
 def test_a_smaller_batch_cannot_hide_a_larger_model(project):
-    project.record()
+    project.record_or_copy()
     project.save(models.mlp((32, 128, 16), batch=1))
     result = project.check("--nnperf-tolerance=params=off,weight_bytes=off")
     assert (result.ret, result.verdicts["inputs"], result.verdicts["flops"]) == (1, "fail", "improved")
@@ -89,7 +90,7 @@ def test_a_smaller_batch_cannot_hide_a_larger_model(project):
 
 
 def test_an_improvement_passes_unless_fail_on_says_otherwise(project):
-    project.record()
+    project.record_or_copy()
     project.save(models.mlp((32, 32, 16)))
     result = project.check()
     assert (result.ret, result.verdicts["flops"]) == (0, "improved")
@@ -98,7 +99,7 @@ def test_an_improvement_passes_unless_fail_on_says_otherwise(project):
 
 
 def test_an_inconclusive_verdict_warns_and_fails_only_on_request(project):
-    project.record()
+    project.record_or_copy()
     project.save(models.mlp(seed=1))
     result = project.check("--nnperf-max-time=1us", "-Werror")
     result.assert_outcomes(passed=1, warnings=1)
@@ -113,7 +114,7 @@ def test_a_run_that_measured_no_model_warns(project):
 
 
 def test_the_tests_own_failure_is_shown_with_the_gates(project):
-    project.record()
+    project.record_or_copy()
     project.save(models.mlp(WIDER))
     project.test("def test_model(nnperf):\n    assert nnperf('model.onnx').params < 10")
     result = project.run("--nnperf")
@@ -177,7 +178,7 @@ def test_a_corrected_formula_is_not_the_users_regression(project, widths, verdic
 
 
 def test_a_model_is_found_from_the_working_directory_and_then_from_the_root(project, monkeypatch):
-    project.record()
+    project.record_or_copy()
     (project.path / "elsewhere").mkdir()
     monkeypatch.chdir(project.path / "elsewhere")
     project.run("--nnperf", "../test_it.py").assert_outcomes(passed=1)

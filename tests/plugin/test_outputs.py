@@ -7,11 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 
 from pytest_nnperf import compare
 from tests import models
 from tests.models import make, node, rand
 
+pytestmark = pytest.mark.quick
 V1 = Path(__file__).parents[1] / "release" / "v1"
 
 

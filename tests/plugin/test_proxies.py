@@ -11,7 +11,7 @@ from tests.models import make, node, rand
 
 
 def test_a_quantised_model_that_is_no_slower_passes_though_it_has_more_elementwise_work(project):
-    project.record()
+    project.record_or_copy()
     save_quantised(project.path / "model.onnx", static=True)
     result = project.check("--nnperf-tolerance=peak_activation_bytes=off")
     assert result.ret == 0 and checks(result)["elementwise_flops"]["ratio"] > 2
@@ -23,7 +23,7 @@ def test_a_quantised_model_that_is_no_slower_passes_though_it_has_more_elementwi
     [(2, []), (1, ["--nnperf-tolerance=elementwise_flops=1%"]), (1, ["--nnperf-tolerance=latency=off"])],
 )
 def test_elementwise_work_fails_if_it_is_slower_or_named_or_not_timed(project, clock, slowdown, flags):
-    project.record()
+    project.record_or_copy()
     save_quantised(project.path / "model.onnx", static=True)
     clock.seconds = lambda spec: 1e-3 * (slowdown if spec.model == str(project.path / "model.onnx") else 1)
     assert project.check(*flags).verdicts["elementwise_flops"] == "fail"

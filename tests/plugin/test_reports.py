@@ -24,7 +24,7 @@ def regressed(project):
     project.test(SUITE)
     (project.path / "net.py").touch()
     project.save(models.mlp(), "other.onnx")
-    project.record()
+    project.record_or_copy()
     project.save(models.mlp((32, 64, 16, 900), source="net.py"), "other.onnx")
     return project
 

@@ -12,7 +12,7 @@ FIRST = "def test_first(nnperf): nnperf('model.onnx')\n"
 def suite(project):
     project.test(TWO.format(ids=[1, 2]))
     project.test(FIRST, "more/test_more.py")
-    project.record()
+    project.record_or_copy()
     return project
 
 
@@ -113,7 +113,7 @@ def test_a_skipped_subtest_keeps_its_baseline(project):
 
 
 def test_a_baseline_that_was_renamed_belongs_to_the_test_of_its_new_name(project):
-    project.record()
+    project.record_or_copy()
     for path in list(project.baseline.parent.iterdir()):
         for name in ("test_new", "test_nobody"):
             path.with_name(path.name.replace("test_model", name)).write_bytes(path.read_bytes())
@@ -138,7 +138,7 @@ def package(project, monkeypatch):
 
 @pytest.mark.parametrize("file", ["test_it.py", "test_other.py"])
 def test_a_package_prunes_only_its_own_baselines_from_a_shared_folder(project, package, file, monkeypatch):
-    project.record()
+    project.record_or_copy()
     package("a", FIRST, file)
     project.record()
     others = project.files()

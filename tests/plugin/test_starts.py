@@ -59,7 +59,7 @@ def with_slow_first_run(project, clock, first_s):
 
 @pytest.mark.parametrize(("first_s", "verdict"), [(0.02, "pass"), (1.5, "fail")])
 def test_a_slower_start_fails_from_50_ms(project, clock, first_s, verdict):
-    project.record()
+    project.record_or_copy()
     project.save(models.mlp(seed=1))
     with_slow_first_run(project, clock, first_s)
     result = project.check()

@@ -7,6 +7,7 @@ import pytest
 
 from tests import models
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 OFFLINE = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
 

@@ -22,13 +22,20 @@ CI_EXAMPLES = ("github", "github-comment", "gitlab")
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def frameworks_in(source):
+    return [name for name in ("torch", "keras") if f"import {name}" in source]
+
+
 def blocks(language):
     found = [
         (page, block)
         for page in PAGES
         for block in re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
     ]
-    return [pytest.param(block, id=f"{page.stem}-{index}") for index, (page, block) in enumerate(found)]
+    return [
+        pytest.param(block, id=f"{page.stem}-{index}", marks=[pytest.mark.frameworks] if frameworks_in(block) else [])
+        for index, (page, block) in enumerate(found)
+    ]
 
 
 @pytest.fixture
@@ -52,14 +59,15 @@ def files(project, monkeypatch):
 
 
 @pytest.mark.parametrize("source", blocks("python"))
-def test_python_examples(files, source):
-    frameworks = [name for name in ("torch", "keras") if f"import {name}" in source]
-    needs.packages(*frameworks)
+def test_python_examples(files, source, request):
+    needs.packages(*frameworks_in(source))
+    if "torch" in frameworks_in(source):
+        request.getfixturevalue("exporter")
     if "def test_" not in source:
         exec(source, {"__name__": "example"})
         return
     files.test(source)
-    result = files.record(in_subprocess=bool(frameworks))
+    result = files.record()
     assert result.parseoutcomes()["passed"] >= source.count("def test_")
 
 

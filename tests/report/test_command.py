@@ -9,6 +9,8 @@ import pytest
 from examples import networks
 from tests import models
 
+pytestmark = pytest.mark.quick
+
 
 def test_help_loads_neither_onnx_nor_the_runtime():
     done = subprocess.run(

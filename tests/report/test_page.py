@@ -18,6 +18,7 @@ from tests.report.test_views import HOSTILE, hostile_model
 needs.packages("playwright")
 import playwright.sync_api  # noqa: E402
 
+pytestmark = pytest.mark.slow
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
@@ -119,7 +120,7 @@ def test_each_point_of_the_trend_has_its_own_figures_colour_and_a_phone_shows_th
 
 def a_regression(project, clock):
     project.save(models.mlp(source="net.py"))
-    project.record()
+    project.record_or_copy()
     project.save(models.mlp((32, 9000, 16), source="net.py"))
     return "regressed", "mostly from net/layer.0/MatMul"
 
@@ -253,7 +254,7 @@ def test_the_keyboard_copies_the_command_and_reads_each_picture(project, clock, 
 
 
 def test_each_check_has_the_colour_of_its_own_verdict(project, visit):
-    project.record()
+    project.record_or_copy()
     project.save(models.mlp((32, 4, 200, 4, 16)))
     page = page_of(project, visit)
     rows = (page.locator(f"[data-table=checks] [data-state={state}]").first for state in ("fail", "improved", "pass"))
@@ -278,7 +279,7 @@ def test_sorting_and_searching_keep_numbers_paths_and_totals_true(project, clock
 
 
 def test_a_run_of_200_tests_opens_only_what_needs_a_look(project, clock, visit):
-    project.record()
+    project.record_or_copy()
     (passing,) = run.read([page_of(project, lambda path: path.with_name("run.json"))]).records
     a_regression(project, clock)
     (failing,) = run.read([page_of(project, lambda path: path.with_name("run.json"))]).records

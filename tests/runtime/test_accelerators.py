@@ -12,6 +12,7 @@ from pytest_nnperf.subjects.onnx.runtime import devices
 from tests import models, needs
 from tests.models import make, node, rand
 
+pytestmark = pytest.mark.slow
 GIVES_DEVICE_EVENTS = onnxruntime.package_name == "onnxruntime-webgpu"
 
 
@@ -23,16 +24,22 @@ def device(request):
         (needs.lacking if request.param == "webgpu" else pytest.skip)(str(error))
 
 
+def is_hardware(device):
+    return device == "cuda" or bool(devices.choose(device).hardware())
+
+
 def scale(device):
     """A matrix size that keeps the device busy for many times the cost of a call."""
-    return 4096 if device == "cuda" or devices.choose(device).hardware() else 192
+    return 4096 if is_hardware(device) else 192
 
 
 def test_the_whole_gate_with_a_baseline_recorded_on_the_cpu(project, device):
-    side = scale(device)
-    project.configure("tolerance = { latency = '60%' }\nmax_time = 45")
-    project.save(models.mlp((side, side // 2), side))
-    project.record(in_subprocess=True)
+    """A software driver takes a second to compile each session, so it gets a slowdown that two rounds decide."""
+    on_hardware = 4096, (2048,), (16384,), 45
+    side, old_widths, new_widths, max_time = on_hardware if is_hardware(device) else (32, (8,), (640, 640), 1)
+    project.save(models.mlp((side, *old_widths), side))
+    project.record()
+    project.configure(f"tolerance = {{ latency = '60%' }}\nmax_time = {max_time}")
     for flag in ("--nnperf", "--nnperf-update"):
         result = project.check(flag, f"--nnperf-device={device}", in_subprocess=True)
         assert (result.ret, result.verdicts["latency"], result.tests[0]["result"]["timing"]["device"]) == (
@@ -41,7 +48,7 @@ def test_the_whole_gate_with_a_baseline_recorded_on_the_cpu(project, device):
             device,
         )
     assert len(json.loads(project.baseline.read_text())["times"]) == 2
-    project.save(models.mlp((side, side * 4), side))
+    project.save(models.mlp((side, *new_widths), side))
     result = project.check(f"--nnperf-device={device}", in_subprocess=True)
     assert (result.ret, result.verdicts["latency"], result.tests[0]["op_diff"][0]["op_type"]) == (1, "fail", "MatMul")
 
