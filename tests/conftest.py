@@ -1,6 +1,7 @@
 import compileall
 import functools
 import gc
+import importlib.metadata
 import json
 import os
 import re
@@ -16,7 +17,7 @@ import pytest
 import pytest_nnperf.cli
 from pytest_nnperf.core.results import Roofline
 from pytest_nnperf.measure import processes, worker
-from pytest_nnperf.subjects.call import functions
+from pytest_nnperf.subjects.call import functions, keys
 from pytest_nnperf.subjects.onnx import subject
 from pytest_nnperf.subjects.onnx.runtime import devices, session
 from tests import models, needs
@@ -26,6 +27,12 @@ ONE_TEST = """
 def test_model(nnperf):
     nnperf("model.onnx")
 """
+GIVEN_DEVICE_LIMITS = f"""
+import {subject.__name__} as subject
+from {Roofline.__module__} import Roofline
+subject.device_limits = lambda *arguments: Roofline(1e11, 1e10)
+"""
+"""A conftest.py that spares a run in a subprocess from measuring the device's limits, as `no_workers` does here."""
 ONLY_OUR_PLUGIN = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": "nnperf"}
 """Workers and child processes inherit these variables, so they too start without the other installed plugins."""
 UNUSED_BUILTIN_PLUGINS = (
@@ -75,10 +82,15 @@ def pytest_configure(config):
 
     compileall.compile_dir(os.path.dirname(pytest_nnperf.__file__), quiet=2)
 
+    gc.set_threshold(50_000)  # The default is 700, and there is a full collection before each test anyway.
     patch = pytest.MonkeyPatch()
     patch.setattr("_pytest.pytester.SysModulesSnapshot", SnapshotThatKeepsLibraries)
     # This only warns about misplaced decorators, and it inspects every attribute of every plugin in every run.
     patch.setattr("_pytest.fixtures.FixtureManager._check_for_wrapped_fixture", lambda *_: None, raising=False)
+    # It reads every installed package's metadata, and the package calls it each time that it opens a genai model.
+    patch.setattr(
+        importlib.metadata, "packages_distributions", functools.cache(importlib.metadata.packages_distributions)
+    )
     config.add_cleanup(patch.undo)
 
     software_vulkan = "/usr/lib/chromium/vk_swiftshader_icd.json"
@@ -120,6 +132,7 @@ def pytest_runtest_setup():
 def whole_heap():
     """For a test in which the package must find objects that are older than the test, such as a library's functions."""
     gc.unfreeze()
+    keys._names_in_functions.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -6,9 +6,9 @@ import textwrap
 from tests import models
 
 ANSWER = "def answer():\n    return {}\n"
-BY_VALUE = "parity = { atol = 0 }\ntolerance = { latency = 'off', peak_rss_bytes = 'off', finite = 'off' }"
+BY_VALUE = "runs = 2\nparity = { atol = 0 }\ntolerance = { latency = 'off', peak_rss_bytes = 'off', finite = 'off' }"
 """Comparing values shows what code each side ran, with two workers and no timing."""
-TWO_ROUNDS = "max_time = 0.1\nruns = 6"
+TWO_ROUNDS = "max_time = 0.1\nruns = 4"
 """For a slowdown of ten times or more. It fails after two rounds, which are taken however little time is left.
 
 `runs` fixes the length of the profiles, which would otherwise be cut short too.

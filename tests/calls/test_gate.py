@@ -69,7 +69,7 @@ def test_an_occasional_slow_call_fails_on_the_mean_and_is_named(repo):
 
 
 def test_memory_that_the_new_code_holds_fails_and_so_does_a_budget(repo):
-    repo.project.configure(ONLY.format("latency = 'off'"))
+    repo.project.configure("runs = 2\n" + ONLY.format("latency = 'off'"))
     repo.record()
     repo.write("lib.py", "TABLE = b'1' * (200 << 20)\n" + ANSWER.format(1))
     repo.project.test(
@@ -82,7 +82,7 @@ def test_memory_that_the_new_code_holds_fails_and_so_does_a_budget(repo):
 
 
 def test_an_output_that_turns_nan_fails(repo):
-    repo.project.configure(ONLY.format("latency = 'off', peak_rss_bytes = 'off'"))
+    repo.project.configure("runs = 2\n" + ONLY.format("latency = 'off', peak_rss_bytes = 'off'"))
     repo.write("lib.py", ANSWER.format("{'loss': 1.0}"))
     repo.record()
     repo.write("lib.py", ANSWER.format("{'loss': float('nan')}"))

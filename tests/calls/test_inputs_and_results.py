@@ -13,6 +13,7 @@ import pytest
 from pytest_nnperf import NnperfError, analyze, compare
 from pytest_nnperf.subjects.call import values, walk
 
+pytestmark = pytest.mark.usefixtures("whole_heap")
 X = np.ones(2)
 SECRET = bytes.fromhex("686570617469746973").decode()
 """A word that stands in no source file."""
@@ -48,7 +49,7 @@ def test_keys_that_are_code_are_kept_and_those_that_are_data_are_not(mapping, ex
     assert names(result.outputs) == [f"output.{name}" for name in expected]
 
 
-def test_a_key_that_only_a_library_names_is_code(whole_heap):
+def test_a_key_that_only_a_library_names_is_code():
     returned = {key: 1 for key in vars(logging.makeLogRecord({})) if key.startswith("relative")}
     assert names(analyze(lambda: returned).outputs) == [f"output.{key}" for key in returned] != []
 

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -91,10 +92,17 @@ def test_imports_that_lead_to_the_working_tree_are_led_to_the_old_one(repo, monk
 
 @pytest.fixture
 def environment(tmp_path):
-    """An interpreter with our packages, and a site-packages of its own."""
+    """An interpreter with a site-packages of its own. It has our packages too, unless ONLY_PIP is set.
+
+    setuptools would import the build plugins among those, which takes seconds.
+    """
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
     (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
-    (packages / "ours.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
+    ours = Path(sysconfig.get_path("purelib"))
+    (packages / "ours.pth").write_text(f"import os, site; 'ONLY_PIP' in os.environ or site.addsitedir({str(ours)!r})\n")
+    for pattern in ("pip", "setuptools", "setuptools-*", "_distutils_hack"):
+        for path in ours.glob(pattern):
+            (packages / path.name).symlink_to(path)
     return tmp_path / "env" / "bin" / "python"
 
 
@@ -118,7 +126,7 @@ def test_a_project_that_pip_installed(repo, environment, flags, source, layout):
         file.write("build/\n*.egg-info/\n")
 
     def run(*words):
-        variables = os.environ | ({"PYTHONDONTWRITEBYTECODE": ""} if words[0] == "pip" else {})  # For setuptools.
+        variables = os.environ | ({"ONLY_PIP": "1", "PYTHONDONTWRITEBYTECODE": ""} if words[0] == "pip" else {})
         return subprocess.run([environment, "-m", *words], cwd=repo.path, env=variables, capture_output=True, text=True)
 
     def install():

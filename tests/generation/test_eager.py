@@ -122,7 +122,7 @@ def test_the_gate_reruns_the_old_code_of_each_phase(project, repo):
 
 
 def test_a_larger_cache_fails(project, repo):
-    project.configure("tolerance = { latency = 'off', peak_rss_bytes = 'off' }")
+    project.configure("runs = 2\ntolerance = { latency = 'off', peak_rss_bytes = 'off' }")
     project.test(GENERATOR.format(work=1))
     repo.record()
     project.test(GENERATOR.format(work=1).replace("[past_key_values, x]", "[past_key_values, x, x]"))

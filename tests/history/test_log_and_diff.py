@@ -135,7 +135,7 @@ def failures(cli, *revisions):
 
 
 def test_diff_gives_a_call_the_gates_checks_with_its_own_tolerances(repo, cli):
-    repo.project.configure("tolerance = { latency = 'off', peak_rss_bytes = 'off' }")
+    repo.project.configure("runs = 2\ntolerance = { latency = 'off', peak_rss_bytes = 'off' }")
     repo.write("lib.py", ANSWER.format(1.0))
     start = repo.record()
     repo.write("lib.py", ANSWER.format("float('nan')"))

@@ -1,6 +1,7 @@
 """Beside other plugins, and in runs that do not use this one."""
 
 import contextlib
+import os
 import re
 import socket
 import subprocess
@@ -9,6 +10,7 @@ import sys
 import pytest
 
 from tests import models
+from tests.conftest import GIVEN_DEVICE_LIMITS
 
 THREE = """
 @pytest.mark.parametrize("name", ["a", "b", "c"])
@@ -51,7 +53,10 @@ def socket_worker(folder):
         "from execnet.script import socketserver as s; from execnet.gateway_base import get_execmodel;"
         f"s.execmodel = get_execmodel('thread'); s.startserver(s.bind_and_listen('127.0.0.1:{port}', s.execmodel))"
     )
-    with subprocess.Popen([sys.executable, "-u", "-c", serve], cwd=folder, stdout=subprocess.PIPE) as server:
+    environment = os.environ | {"PYTEST_PLUGINS": "nnperf,xdist"}
+    with subprocess.Popen(
+        [sys.executable, "-u", "-c", serve], cwd=folder, env=environment, stdout=subprocess.PIPE
+    ) as server:
         try:
             server.stdout.readline()
             yield ["--dist=load", "--tx", f"socket=127.0.0.1:{port}//chdir={folder}"]
@@ -61,9 +66,9 @@ def socket_worker(folder):
 
 @pytest.mark.parametrize("start", [local_workers, socket_worker])
 def test_xdist_workers_time_and_only_the_controller_writes(project, start):
-    project.configure(ROOMY)
+    project.configure(ROOMY + "\ntwin = 'exact'")
     project.test(THREE)
-    project.test(WATCH_WRITES, "conftest.py")
+    project.test(GIVEN_DEVICE_LIMITS + WATCH_WRITES, "conftest.py")
     for name in "abc":
         project.save(models.power(2), f"{name}.onnx")
     with start(project.path) as workers:

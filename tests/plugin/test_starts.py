@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests import models
+from tests.conftest import GIVEN_DEVICE_LIMITS
 from tests.models import make, node, rand
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="resident memory is measured on Linux")
@@ -20,7 +21,8 @@ def embedding(rows):
 
 @linux
 def test_a_small_weight_expanded_into_a_table_fails_on_what_the_process_takes(project):
-    project.configure("tolerance = { latency = '200%', mean_latency = 'off' }")
+    project.configure("tolerance = { latency = '200%', mean_latency = 'off' }\ntwin = 'exact'")
+    project.test(GIVEN_DEVICE_LIMITS, "conftest.py")
     project.test("@pytest.mark.memory_budget('16 MiB')\ndef test_model(nnperf): nnperf('model.onnx')")
     project.save(embedding(128))
     project.record(in_subprocess=True)
@@ -35,6 +37,7 @@ def test_a_small_weight_expanded_into_a_table_fails_on_what_the_process_takes(pr
 
 @linux
 def test_an_rss_budget(project):
+    project.test(GIVEN_DEVICE_LIMITS, "conftest.py")
     project.save(embedding(1 << 16))
     source = "@pytest.mark.rss_budget('{}')\ndef test_model(nnperf): nnperf('model.onnx', baseline=False)"
     project.test(source.format("48 MiB"))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.conftest import GIVEN_DEVICE_LIMITS
 from tests.models import graph, info, make, node, power, rand
 
 
@@ -17,7 +18,8 @@ def sometimes_slow(share):
 
 
 def test_one_call_in_twenty_that_is_far_slower_fails_on_the_mean(project):
-    project.configure("tolerance = { latency = '200%' }")
+    project.configure("tolerance = { latency = '200%' }\ntwin = 'exact'")
+    project.test(GIVEN_DEVICE_LIMITS, "conftest.py")
     project.save(sometimes_slow(0))
     project.record(in_subprocess=True)
     project.save(sometimes_slow(0.05))

@@ -10,6 +10,7 @@ import pytest
 from pytest_nnperf import NnperfError, compare, profile
 from pytest_nnperf.subjects.onnx.runtime import devices
 from tests import models, needs
+from tests.conftest import GIVEN_DEVICE_LIMITS
 from tests.models import make, node, rand
 
 pytestmark = pytest.mark.slow
@@ -39,6 +40,7 @@ def test_the_whole_gate_with_a_baseline_recorded_on_the_cpu(project, device):
     side, old_widths, new_widths, max_time = on_hardware if is_hardware(device) else (32, (8,), (640, 640), 1)
     project.save(models.mlp((side, *old_widths), side))
     project.record()
+    project.test(GIVEN_DEVICE_LIMITS, "conftest.py")
     project.configure(f"tolerance = {{ latency = '60%' }}\nmax_time = {max_time}")
     for flag in ("--nnperf", "--nnperf-update"):
         result = project.check(flag, f"--nnperf-device={device}", in_subprocess=True)
