@@ -1,7 +1,6 @@
 import compileall
 import functools
 import gc
-import importlib.metadata
 import json
 import os
 import re
@@ -87,10 +86,6 @@ def pytest_configure(config):
     patch.setattr("_pytest.pytester.SysModulesSnapshot", SnapshotThatKeepsLibraries)
     # This only warns about misplaced decorators, and it inspects every attribute of every plugin in every run.
     patch.setattr("_pytest.fixtures.FixtureManager._check_for_wrapped_fixture", lambda *_: None, raising=False)
-    # It reads every installed package's metadata, and the package calls it each time that it opens a genai model.
-    patch.setattr(
-        importlib.metadata, "packages_distributions", functools.cache(importlib.metadata.packages_distributions)
-    )
     config.add_cleanup(patch.undo)
 
     software_vulkan = "/usr/lib/chromium/vk_swiftshader_icd.json"
@@ -331,12 +326,12 @@ def recordings():
 
 
 # The profiler of calls measures its own overhead beside each run, which takes far longer than a test's call.
-costs_of_watching_s = functools.cache(functions._costs_of_watching_s)
+tracing_overheads_s = functools.cache(functions._tracing_overheads_s)
 
 
 @pytest.fixture
 def project(pytester, clock, monkeypatch, recordings):
-    monkeypatch.setattr(functions, "_costs_of_watching_s", costs_of_watching_s)
+    monkeypatch.setattr(functions, "_tracing_overheads_s", tracing_overheads_s)
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     monkeypatch.setattr("sys.dont_write_bytecode", True)  # A test file may be rewritten within one tick of the clock.
     for name, value in ONLY_OUR_PLUGIN.items():

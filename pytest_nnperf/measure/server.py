@@ -110,7 +110,7 @@ def _children(pid: int) -> list[int]:
     return found
 
 
-def kill_with_descendants(worker: int) -> None:
+def kill_with_descendants(worker: int, *, pauses_worker: bool = True) -> None:
     """Kills a worker's process group, and those of its descendants that have left that group, as daemons do."""
 
     def send(pid: int, number: int) -> None:
@@ -120,7 +120,8 @@ def kill_with_descendants(worker: int) -> None:
 
     family = [worker]
     for pid in family:
-        send(pid, signal.SIGSTOP)  # It must start no more.
+        if pauses_worker or pid != worker:
+            send(pid, signal.SIGSTOP)  # It must start no more.
         family += _children(pid)
     for pid in family[1:]:
         send(pid, signal.SIGKILL)
@@ -166,7 +167,7 @@ def _start_watchdog() -> None:
         hang_up = select.poll()
         hang_up.register(0, select.POLLHUP)
         hang_up.poll()
-        kill_with_descendants(worker)
+        kill_with_descendants(worker, pauses_worker=False)  # It may be pausing this process, and one must go on.
     finally:
         os._exit(0)
 

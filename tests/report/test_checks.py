@@ -7,14 +7,13 @@ import pytest
 
 from pytest_nnperf import analyze
 from pytest_nnperf.core.checks import Check, Comparison
-from pytest_nnperf.gate.allowances import ONLY_A_NOTE
 from tests import models
 
 
 @pytest.mark.parametrize(
     ("metric", "ratio", "note", "word"),
     [
-        ("mean_latency", 3.0, ONLY_A_NOTE, "note"),
+        ("mean_latency", 3.0, "That is only a note.", "note"),
         ("elementwise_flops", 3.0, "The runtime fuses them.", "note"),
         ("elementwise_flops", 1.1, "", "ok"),
     ],

@@ -24,6 +24,7 @@ _MAX_LOOKUP_S = 200e-6
 _EMPTY_CALLS, _MIN_LOST_S = 4, 1e-3
 """A run that takes less than so many calls of an empty function does nothing. It is refused if the first took 1 ms."""
 _LATER_RUNS = 5
+_SHARED_INTEGERS = range(-5, 257)
 _MAX_FINGERPRINTED = 10_000
 
 
@@ -69,6 +70,12 @@ def _timed(call: Invocation) -> tuple[float, Any]:
     return watch.lap_s(), result
 
 
+def _is_constant(call: Invocation, result: Any) -> bool:
+    """Whether Python would return that same object each time, with no cache."""
+    constants = getattr(getattr(call.function, "__code__", None), "co_consts", ())
+    return (type(result) is int and result in _SHARED_INTEGERS) or any(result is each for each in constants)
+
+
 def _evidence_without_ops(call: Invocation, first: FirstCall) -> str | None:
     runs = [_timed(call)]
     if runs[0][0] > first.seconds / 2:
@@ -80,6 +87,7 @@ def _evidence_without_ops(call: Invocation, first: FirstCall) -> str | None:
     told = f"the first call took {format_seconds(first.seconds)}, and later ones {format_seconds(later_s)}"
     is_shared = result is None or isinstance(result, bool) or id(result) in call.input_ids
     is_shared |= first.has_imported and is_scalar(result)  # A constant, returned after a slow import.
+    is_shared |= _is_constant(call, result) and first.seconds < _MIN_LOST_S
     if result is results[-2] and not is_shared and later_s < _MAX_LOOKUP_S:
         return f"{told} and return one and the same object"
     if first.changed_inputs and (result is None or result is results[-2] or fingerprint(result) != first.result):

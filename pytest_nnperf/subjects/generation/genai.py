@@ -7,6 +7,7 @@ import importlib.util
 import json
 import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,7 @@ def read(folder: Path, settings: Settings) -> tuple[Path, Settings]:
     return file, settings.with_subjects_own(own, str(path)).under({"genai_config": entries})
 
 
+@cache
 def version() -> str:
     with contextlib.suppress(metadata.PackageNotFoundError):
         return metadata.version(metadata.packages_distributions().get("onnxruntime_genai", ["onnxruntime-genai"])[0])
