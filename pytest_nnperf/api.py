@@ -17,8 +17,9 @@ from .core.settings import Settings, SettingSource
 from .gate.plan import Situation
 from .gate.run import check, check_group
 from .gate.sides import open_group
-from .references.reference import Reference
-from .subjects.base import SubjectGroup
+from .references.reference import OldSide, Reference
+from .references.reproduction import Reproduction
+from .subjects.base import Interpreter, SubjectGroup
 from .subjects.given import Lengths, SubjectArguments
 
 Setup = Callable[[], object] | None
@@ -46,6 +47,9 @@ class Request:
             warnings.warn(note, NnperfWarning, stacklevel=4)
         return found
 
+    def _in_old_python(self, old: OldSide) -> OldSide:
+        return Reproduction(Interpreter(self.settings.baseline_python if self.timed else None)).applied_to(old)
+
     def measure(self) -> Comparison:
         with self._open(self.given.source) as group:
             return self._check(group, None, timed=self.timed)
@@ -57,7 +61,7 @@ class Request:
             group = None if isinstance(new, Result) else stack.enter_context(self._open(new))
             olds = None if isinstance(old, Result) else stack.enter_context(self._open(old, is_old=True))
             if group and olds:
-                return self._check(group, Reference.of_sides(olds.parts, group), timed=self.timed)
+                return self._check(group, Reference.of_sides(olds.parts, group, self._in_old_python), timed=self.timed)
             reference = Reference(olds.main.counts if olds else old)
             if group:
                 return self._check(group, [reference], timed=False)

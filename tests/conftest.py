@@ -21,6 +21,7 @@ from pytest_nnperf.subjects.onnx import subject
 from pytest_nnperf.subjects.onnx.runtime import devices, session
 from tests import models, needs
 from tests.repos import Repo
+from tests.wheels import Packages
 
 ONE_TEST = """
 def test_model(nnperf):
@@ -354,6 +355,21 @@ def cli(capsys):
 @pytest.fixture
 def repo(project):
     return Repo(project)
+
+
+@pytest.fixture
+def packages(tmp_path, monkeypatch):
+    """A fork server would keep a version of a made-up package imported, so each run gets its own."""
+    run = Project.run
+
+    def afresh(*arguments, **options):
+        servers = processes._fork_servers(os.getpid())
+        for key in [key for key in servers if key[0].is_single_use]:
+            servers.pop(key).close()
+        return run(*arguments, **options)
+
+    monkeypatch.setattr(Project, "run", afresh)
+    return Packages(tmp_path, monkeypatch)
 
 
 @pytest.fixture

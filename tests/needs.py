@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shutil
 
 import pytest
 
@@ -23,3 +24,8 @@ def torch_from(version, why):
 
     if torch.__version__ < version:
         pytest.skip(f"before torch {version}, {why}")
+
+
+def program(name):
+    if shutil.which(name) is None:
+        lacking(f"{name} is not on PATH")

@@ -25,7 +25,7 @@ _MODEL_SUFFIXES = (".onnx", ".pt2", ".pb", ".keras", ".ort", ".tflite", ".pt", "
 @contextlib.contextmanager
 def _workspace(arguments: Namespace) -> Iterator[Workspace]:
     workspace = Workspace.around(arguments.test, setting_flags(arguments))
-    with workspace.revisions:
+    with contextlib.closing(workspace.cache):
         try:
             yield workspace
         except GitError as error:
@@ -48,9 +48,8 @@ def bisect(arguments: Namespace) -> tuple[str, int]:
     with _workspace(arguments) as workspace, progress_line() as progress:
         found = bisection.bisect(workspace, arguments.name, arguments.good, arguments.bad, progress)
     chosen = options.parse_options(view_options(arguments))
-    return render.render_blocks(found.blocks(_DIFF_ROWS), format_of(arguments), chosen, found.facts()), int(
-        bool(found.commit)
-    )
+    code = 1 if found.commit else 2 if found.steps[0].unmeasured else 0
+    return render.render_blocks(found.blocks(_DIFF_ROWS), format_of(arguments), chosen, found.facts()), code
 
 
 def _is_a_model(name: str) -> bool:

@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import shutil
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from .errors import NnperfError
+
+CACHES = frozenset(
+    ("__pycache__", ".git", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".tox", ".nox", ".DS_Store", ".benchmarks",
+     ".hypothesis", ".coverage")
+)  # fmt: skip
+ABSENT = "absent"
+_CACHE_MARK = ".nnperf-cache"
+_CHUNK_BYTES, _SLOW_TO_DIGEST_BYTES = 1 << 20, 16 << 20
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -64,7 +74,7 @@ def link_or_copy(link: Path, target: Path) -> None:
 def cache_folder(setting: str | None, purpose: str) -> Path:
     """The cache folder for `purpose`. What it holds is slow to rebuild but safe to delete."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache")
-    return (Path(setting) if setting else home / "pytest-nnperf") / purpose
+    return Path(os.path.abspath(setting or home / "pytest-nnperf"), purpose)
 
 
 def relative_to(path: str | os.PathLike[str], start: str | os.PathLike[str]) -> str:
@@ -73,3 +83,78 @@ def relative_to(path: str | os.PathLike[str], start: str | os.PathLike[str]) -> 
         return Path(os.path.relpath(path, start)).as_posix()
     except ValueError:
         return Path(path).as_posix()
+
+
+@contextlib.contextmanager
+def building(folder: Path, cache: Path) -> Iterator[Path | None]:
+    """Gives an empty folder to fill, which then becomes `folder`, or None if that exists. Other processes wait.
+
+    git is told to ignore `cache`, which may lie in the project. Raises OSError.
+    """
+    if folder.is_dir():
+        yield None
+        return
+    from filelock import FileLock
+
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    (cache / ".gitignore").write_text("*\n")
+    (cache / _CACHE_MARK).touch()
+    with FileLock(f"{folder}.lock"):
+        if folder.is_dir():
+            yield None
+            return
+        partial = Path(f"{folder}.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        try:
+            yield partial
+            partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def is_environment(folder: Path) -> bool:
+    """Whether a folder holds installed packages, or is one of our caches."""
+    return any(os.path.exists(folder / name) for name in ("pyvenv.cfg", "conda-meta", _CACHE_MARK))
+
+
+def walk(top: Path) -> set[str]:
+    """The files under a folder, without caches and environments."""
+    files = set()
+    for folder, inner, names in os.walk(top):
+        inner[:] = [name for name in inner if name not in CACHES and not is_environment(Path(folder, name))]
+        files |= {Path(folder, name).relative_to(top).as_posix() for name in names}
+    return files
+
+
+def short_digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def digest(path: Path) -> str:
+    """A short digest of a file, or ABSENT. That of a large file is cached, by its size and its times."""
+    try:
+        if not path.is_file():
+            return ABSENT
+        if (found := path.stat()).st_size < _SLOW_TO_DIGEST_BYTES:
+            return _digest_of_content(path)
+        state = os.path.realpath(path), found.st_size, found.st_mtime_ns, found.st_ctime_ns
+        cached = cache_folder(None, "digests") / short_digest(repr(state).encode())
+        with contextlib.suppress(OSError):
+            return cached.read_text()
+        result = _digest_of_content(path)
+    except OSError:
+        return ABSENT
+    with contextlib.suppress(NnperfError):
+        write_atomically(cached, result.encode())
+    return result
+
+
+def _digest_of_content(path: Path) -> str:
+    """Line ends are left out of a text, since a checkout may convert them."""
+    found = hashlib.sha256()
+    with path.open("rb") as file:
+        is_text = b"\0" not in file.peek()
+        while chunk := file.read(_CHUNK_BYTES):
+            found.update(chunk.replace(b"\r", b"") if is_text else chunk)
+    return found.hexdigest()[:16]

@@ -61,7 +61,7 @@ class _Layer(NamedTuple):
 class Settings:
     baseline_dir: str = _setting("baselines", TEXT, "folder of the baselines, under the rootdir")
     baseline: bool = _setting(True, BOOLEAN, "false checks budgets only")
-    baseline_python: str | None = _setting(None, TEXT, "interpreter whose onnxruntime runs the baseline's side")
+    baseline_python: str | None = _setting(None, TEXT, "interpreter that has the old packages, to run the old side")
     tolerance: Mapping[str, float | None] = _setting(
         TOLERANCES,
         table_of(units.parse_tolerance, "metric", "{'latency': '10%'}", list(TOLERANCES)),
@@ -99,7 +99,7 @@ class Settings:
         "input", one_of("input", "output"), "count ConvTranspose on its input or output size"
     )
     custom_op_libraries: tuple[str, ...] = _setting((), list_of(TEXT), "shared libraries of custom ops for onnxruntime")
-    cache_dir: str | None = _setting(None, TEXT, "folder for cached torch exports")
+    cache_dir: str | None = _setting(None, TEXT, "folder for cached exports, old packages and prepared files")
     twin: TwinKind = _setting(
         "weightless", one_of("weightless", "exact"), "weightless, or exact to store the model itself in its baseline"
     )
@@ -121,6 +121,8 @@ class Settings:
         "entries that replace those of a folder's genai_config.json, as search.KEY=VALUE",
         committed=True,
     )
+    install_old_packages: bool = _setting(False, BOOLEAN, "install the recorded versions of packages for the old side")
+    prepare: str | None = _setting(None, TEXT, "command that fetches or builds what git ignores, in an old revision")
 
     layers: tuple[_Layer, ...] = field(default=(), compare=False, repr=False)
     """What was given, lowest precedence first."""

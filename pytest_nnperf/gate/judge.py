@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ..core.checks import FAIL, MISSING, PASS, Check, Comparison
-from ..core.metrics import COUNTS, Budget, Rule
+from ..core.metrics import COUNTS, METRICS, Budget, Rule
 from ..core.results import Result
 from ..measure.timing import Samples
 from ..references.baseline.document import StoredTime
@@ -25,6 +25,7 @@ def judge(situation: Situation, plan: Plan, evidence: Evidence) -> Comparison:
         checks = (*_missing_checks(situation, new), *budgets)
         return Comparison(new, None, checks, (), notes(situation, plan, evidence, checks, ()), settings.fail_on)
     checks = (*allow(situation, [*plan.exact_checks, *_measured_checks(situation, plan, evidence)], old, new), *budgets)
+    checks = _without_unfounded_passes(situation, plan, checks)
     if plan.stored and not old.profile:
         old = _with_stored_times(old, plan.stored)
     for check in checks:
@@ -75,6 +76,24 @@ def _measured_checks(situation: Situation, plan: Plan, evidence: Evidence) -> It
         yield Check("parity", "baseline", MISSING, note=note)
     elif evidence.errors:
         yield parity.check(situation.settings.parity, evidence.errors.outputs)
+
+
+def _without_unfounded_passes(situation: Situation, plan: Plan, checks: tuple[Check, ...]) -> tuple[Check, ...]:
+    """If the old side lacks something, only a paired failure stands. The other paired checks saw part of the change."""
+    if not (gap := situation.old.not_reproduced) or not situation.timed:
+        return checks
+    paired = [name for name in ("latency", "peak_rss_bytes") if situation.wants(name)][:1]
+    kept = []
+    for check in checks:
+        is_paired = check.metric == "parity" or (check.metric in METRICS and METRICS[check.metric].rule is Rule.PAIRED)
+        if not is_paired or check.kind == "budget" or check.verdict in (FAIL, MISSING):
+            kept.append(check)
+        elif check.metric in (*paired, "parity"):
+            current = check.current if isinstance(check.current, float | int) else None
+            kept.append(Check.not_compared(check.metric, gap.reason, gap.fix, current))
+    if plan.latency is Latency.NOT_WANTED and paired and all(check.metric not in paired for check in kept):
+        kept.append(Check.not_compared(paired[0], gap.reason, gap.fix))
+    return tuple(kept)
 
 
 def _recorded_finite(situation: Situation, evidence: Evidence) -> Mapping[str, bool] | None:

@@ -56,9 +56,9 @@ def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progre
     evidence = _with_own_times(situation, plan, evidence, new, progress)
     new = new._replace(counts=evidence.new)
     if old and evidence.old and _has_a_change_to_explain(situation, plan, evidence):
-        return _with_both_profiles(
-            situation, plan, evidence, [new.in_subprocess(), old._replace(counts=evidence.old)], progress
-        )
+        sides, modules = (new.in_subprocess(), old._replace(counts=evidence.old)), situation.old.changed_modules
+        traced = [side._replace(subject=side.subject.timing_functions_of(modules)) for side in sides]
+        return _with_both_profiles(situation, plan, evidence, traced, progress)
     return replace(evidence, new=profiling.profile([new], progress)[0])
 
 
@@ -177,7 +177,7 @@ def _undisturbed_s(
 def _has_a_change_to_explain(situation: Situation, plan: Plan, evidence: Evidence) -> bool:
     """Whether to profile the old side. Only stored times show what an op cost on an earlier runtime."""
     drift = times.drift_check(situation, plan, evidence.replay, evidence.undisturbed_s)
-    if plan.stored and drift and drift.verdict != PASS and not situation.settings.baseline_python:
+    if plan.stored and drift and drift.verdict != PASS and not situation.old.has_own_packages:
         return False
     decisions = times.decisions(plan, evidence.replay).values() if evidence.replay else ()
     has_errors = bool(evidence.errors and evidence.errors.by_op)

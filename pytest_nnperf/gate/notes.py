@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ..core.checks import IMPROVED, Check, OpChange
+from ..core.checks import FAIL, IMPROVED, MISSING, Check, OpChange
 from ..core.metrics import METRICS, Rule
 from ..core.results import Result
 from ..core.units import format_bytes, plural, some_of
@@ -27,6 +27,7 @@ def notes(
             for name, (was, now) in changed_settings(situation).items()
         ),
         *_of_the_baseline(situation, plan, evidence),
+        *_not_reproduced(situation, checks),
         *_of_memory(situation, evidence.new, checks),
         *_idle_notes(changes),
     )
@@ -45,6 +46,13 @@ def _unchecked(situation: Situation, plan: Plan, evidence: Evidence) -> Iterator
         yield "Both sides ran in this process, so the rounds are not independent. In a test, each has new processes."
     if evidence.cannot_run:
         yield f"Only counts were taken, as the model does not run here: {evidence.cannot_run}"
+
+
+def _not_reproduced(situation: Situation, checks: Sequence[Check]) -> Iterator[str]:
+    """What the old side lacks, if a check has failed in spite of that, or perhaps because of it."""
+    gap = situation.old.not_reproduced
+    if gap and any(check.verdict in (FAIL, MISSING) for check in checks) and not any(x.unmeasured for x in checks):
+        yield f"The old side could not be reproduced in full: {gap.reason}. {gap.fix}"
 
 
 def _of_memory(situation: Situation, new: Result, checks: Sequence[Check]) -> Iterator[str]:
@@ -71,10 +79,10 @@ def _of_the_baseline(situation: Situation, plan: Plan, evidence: Evidence) -> It
         return
     if plan.latency is Latency.NOT_COMPARABLE:
         yield f"Latency was not compared, because the {plan.exact_checks[0].metric} differ."
-    if plan.stored and plan.stored.runtime != situation.runtime and new.profile:
-        yield from _kernel_changes(plan.stored.kernels, new.profile.kernels)
-    elif situation.settings.baseline_python and old and old.profile and new.profile:
+    if reference.old.has_own_packages and old and old.profile and new.profile:
         yield from _kernel_changes(old.profile.kernels, new.profile.kernels)
+    elif plan.stored and plan.stored.runtime != situation.runtime and new.profile:
+        yield from _kernel_changes(plan.stored.kernels, new.profile.kernels)
     if plan.latency is Latency.BY_STORED_TIME and plan.drift is Drift.COMPARED and (gap := reference.old.gap):
         instead = "From this machine's stored time, drift is checked in its place."
         yield f"Nothing was replayed, as {gap.reason}. {instead} {gap.fix}"
@@ -96,7 +104,7 @@ def _kernel_changes(old: dict[str, int], new: dict[str, int]) -> list[str]:
         "came": [f"{count} {kind}" for kind, count in change.items() if count > 0],
     }
     notes = [f"Kernels that {verb}: {', '.join(kinds)}." for verb, kinds in groups.items() if kinds]
-    return notes or ["Both runtimes ran the same kernels."]
+    return notes or ["Both sides ran the same kernels."] * bool(old)
 
 
 def _idle_notes(changes: Sequence[OpChange]) -> list[str]:

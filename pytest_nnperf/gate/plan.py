@@ -144,9 +144,11 @@ def _comparison(situation: Situation, old_counts: Result) -> Plan:
     paired, latency = _paired(settings) if old.side and not old.unchanged else {}, _latency(situation, stored)
     is_edited = not reference.has_same_graph or any(check.verdict != PASS for check in checks)
     runs_differently = (
-        bool(settings.baseline_python) or situation.old_settings.execution_settings() != settings.execution_settings()
+        old.has_own_packages or situation.old_settings.execution_settings() != settings.execution_settings()
     )
-    gives_recorded_outputs = bool(old.unchanged and baseline and baseline.runtime == situation.runtime)
+    gives_recorded_outputs = bool(
+        old.unchanged and not old.outdated and baseline and baseline.runtime == situation.runtime
+    )
     return Plan(
         exact_checks=checks,
         latency=latency,
@@ -227,11 +229,9 @@ def _latency(situation: Situation, stored: StoredTime | None) -> Latency:
 def _drift(situation: Situation, baseline: Baseline, stored: StoredTime | None, latency: Latency) -> Drift:
     if not situation.wants("drift"):
         return Drift.NOT_WANTED
-    if stored:
-        is_needed = latency is Latency.BY_STORED_TIME or stored.runtime != situation.runtime
-        is_needed |= bool(situation.old.not_reproduced) and latency is not Latency.NOT_WANTED
-        return Drift.COMPARED if is_needed else Drift.NOT_WANTED
-    replays_old_runtime = latency is Latency.REPLAYED and situation.settings.baseline_python
-    return (
-        Drift.NO_STORED_TIME if baseline.runtime != situation.runtime and not replays_old_runtime else Drift.NOT_WANTED
-    )
+    replays_old_runtime = latency is Latency.REPLAYED and situation.old.has_own_packages
+    is_upgraded = (stored or baseline).runtime != situation.runtime and not replays_old_runtime
+    if not stored:
+        return Drift.NO_STORED_TIME if is_upgraded else Drift.NOT_WANTED
+    lacks_something = situation.old.not_reproduced and latency is not Latency.NOT_WANTED
+    return Drift.COMPARED if is_upgraded or lacks_something or latency is Latency.BY_STORED_TIME else Drift.NOT_WANTED

@@ -18,7 +18,7 @@ from ..references.cache import ReferenceCache
 from ..references.recorded import BaselineSlot
 from ..references.reference import Reference
 from ..subjects.base import Failure, RunnerError, Side, SubjectGroup
-from . import parts
+from . import parts, times
 from .evidence import Evidence
 from .judge import judge
 from .measuring import gather, with_limits
@@ -104,6 +104,9 @@ def check(situation: Situation, new: Side | None, progress: Progress = quiet) ->
         if not planned.may_go_untimed or error.failure is Failure.RUN:
             raise
         evidence = Evidence(situation.counts, situation.reference.counts, cannot_run=cause)
+    if times.is_far_above_stored(planned, evidence.undisturbed_s) and (doubted := old.for_a_replay()):
+        _log.info("%s: it is far slower than its stored time, so it is replayed after all.", name)
+        return check(replace(situation, reference=replace(situation.reference, old=doubted)), new, progress)
     comparison = judge(situation, planned, evidence)
     for each in comparison.checks:
         _log.info(

@@ -19,6 +19,7 @@ from .plan import Drift, Latency, Plan, Situation
 from .statistics import Decision
 
 _CALLS_FOR_A_VERDICT = 60
+_FAR_ABOVE, _LEAST_EXCESS_S = 1.5, 100e-6
 _RUNS_BEYOND_A_PERCENTILE = 5
 """How many runs should lie beyond a budget's percentile, on average. One is the least that says anything."""
 
@@ -113,14 +114,13 @@ def _upgrade(situation: Situation) -> str:
 
 def _fix_for_an_upgrade(situation: Situation) -> str:
     assert situation.baseline
-    fix = "Record" if situation.baseline.code else "Use --nnperf-baseline-python, or record"
-    return f"No time is stored for this machine. {fix} on this machine before upgrading."
+    can_install = situation.baseline.environment or not situation.baseline.code
+    fix = f"{'Set install_old_packages = true, use' if can_install else 'Use'} --nnperf-baseline-python"
+    return f"No time is stored for this machine. {fix}, or record on this machine before upgrading."
 
 
 def _unchanged_check(situation: Situation, plan: Plan, current: float | None) -> Check:
     """The latency check of a subject that is the recorded one. It has no ratio, since nothing was compared."""
-    if gap := situation.old.not_reproduced:
-        return Check.not_compared("latency", gap.reason, gap.fix, current)
     if plan.drift is Drift.NO_STORED_TIME:
         return Check.not_compared("latency", _upgrade(situation), _fix_for_an_upgrade(situation), current)
     tolerance = situation.settings.tolerance["latency"]
@@ -156,12 +156,21 @@ def drift_check(situation: Situation, plan: Plan, replay: Replay | None, undistu
         return None
     assert stored and undisturbed_s is not None and tolerance is not None
     old, current = stored.undisturbed_s, undisturbed_s
-    if replay and not situation.settings.baseline_python:  # Without the edit, what is left is the runtime's doing.
+    if replay:  # Without what the replay has shown, the rest is due to what both sides share.
         current /= statistics.estimate(replay.log_ratios).ratio
     is_upgraded = stored.runtime != situation.runtime
     note = f"Recorded on {describe_runtime(stored.runtime)}, now on {situation.runtime}." if is_upgraded else ""
+    if not note and (gap := situation.old.not_reproduced):
+        note = f"This machine's stored time stands in for a replay: {gap.reason}."
     verdict = counts.within(current, old, tolerance)
     return Check("drift", "baseline", verdict, old, current, current / old, tolerance, note=note)
+
+
+def is_far_above_stored(plan: Plan, undisturbed_s: float | None) -> bool:
+    """Whether a subject that was taken as unchanged is so slow that this should be doubted."""
+    if not (plan.latency is Latency.UNCHANGED and plan.stored and undisturbed_s):
+        return False
+    return undisturbed_s > max(_FAR_ABOVE * plan.stored.undisturbed_s, plan.stored.undisturbed_s + _LEAST_EXCESS_S)
 
 
 def _fewest_runs(percentile: float) -> int:

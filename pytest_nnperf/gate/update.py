@@ -89,7 +89,7 @@ def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:
         return [
             "repaired" if reference.is_damaged else f"new, as {reference.ambiguity}" if reference.ambiguity else "new"
         ]
-    old, reasons = reference.baseline, []
+    old, outdated, reasons = reference.baseline, reference.old.outdated, []
     if reference.moved_from or (old.test, old.name) != (new.test, new.name):
         reasons.append(f"moved from {reference.moved_from or old.test}")
     if reference.dropped:
@@ -105,8 +105,10 @@ def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:
         reasons.append("the code changed" if is_edited else f"the same {same} runs differently")
     elif old.twin == "exact" and old.weights_sha256 != new.weights_sha256:
         reasons.append("new weights")
-    elif old.code and (reference.old.not_reproduced or not _is_as_fast_as_recorded(finding)):
+    elif old.code and not outdated and (reference.old.not_reproduced or not _is_as_fast_as_recorded(finding)):
         reasons.append("the code changed")
+    if outdated:
+        reasons.append(some_of(outdated))
     if old.times and not new.times:
         reasons.append("it no longer runs here")
     if reference.is_damaged:
@@ -163,7 +165,7 @@ def _reasons_to_amend(
     stored = old.times.get(situation.machine)
     if new.times and stored is None:
         reasons.append("time stored for this machine")
-    elif stored and stored.runtime != situation.runtime:
+    elif stored and stored.runtime != situation.runtime:  # Another machine's update has recorded the packages.
         reasons.append(f"{describe_runtime(stored.runtime)} to {situation.runtime}")
     return reasons
 
@@ -202,6 +204,7 @@ def _revised(finding: Finding, new: Baseline, validation: TwinValidation | None)
         reasons = _reasons_to_amend(situation, old, new, validation)
     is_needed = reasons or any(check.moved for check in finding.comparison.checks)
     changed_speed = any(check.metric == "latency" and check.moved for check in finding.comparison.checks)
+    changed_speed |= bool(old and old.code and situation.old.outdated)
     if old and new.times and _is_same_model(old, new) and not changed_speed:  # Other machines' times still hold.
         new = replace(new, times=old.times | new.times if is_needed else old.times)
     if validation:
@@ -211,11 +214,13 @@ def _revised(finding: Finding, new: Baseline, validation: TwinValidation | None)
         new = replace(
             new, unrepeatable=validation.unrepeatable, twin_factors=dict(validation.factors), code=validation.code
         )
+        new = replace(new, environment=validation.environment)
     else:
         assert old
         content = situation.reference.twin_content
         new = replace(new, counts=old.counts, twin_sha256=old.twin_sha256, unrepeatable=old.unrepeatable)
         new = replace(new, twin_factors=old.twin_factors, twin_proven=old.twin_proven, code=old.code)
+        new = replace(new, environment=old.environment)
     told = [*what_moved(finding.comparison), *reasons, *(_caveats(validation) if validation else ())]
     return _Revised(new, content, told if is_needed else [])
 

@@ -17,7 +17,7 @@ from ..measure import paired, profiling
 from ..measure.starts import Starts
 from ..measure.worker import start_worker
 from ..references import twin
-from ..references.baseline.document import Code
+from ..references.baseline.document import Code, Environment
 from ..references.cache import ReferenceCache
 from ..references.twin import NoTwinError
 from ..subjects.base import RunnerError, Side
@@ -42,15 +42,19 @@ class TwinValidation(NamedTuple):
     """See `Baseline.twin_factors`."""
     code: Code | None = None
     """The files that a call uses. It has no twin, and `refusal` then says why no worker could run it."""
+    environment: Environment | None = None
 
 
 NOT_RUN = TwinValidation(None, "the model did not run where it was recorded")
 
 
 def validate(new: Side, evidence: Evidence, root: Path, cache: ReferenceCache, progress: Progress) -> TwinValidation:
-    if found := cache.code_of(new, root, progress):
-        return TwinValidation(None, found[1], unrepeatable=_unrepeatable(new), code=found[0])
-    return NOT_RUN if evidence.cannot_run else validate_twin(new, evidence.new.profile, cache, progress)
+    environment, code, problem = cache.survey_of(new, root, progress)
+    if code:
+        return TwinValidation(None, problem, unrepeatable=_unrepeatable(new), code=code, environment=environment)
+    if evidence.cannot_run:
+        return NOT_RUN
+    return validate_twin(new, evidence.new.profile, cache, progress)._replace(environment=environment)
 
 
 def validate_twin(model: Side, profile: Profile | None, cache: ReferenceCache, progress: Progress) -> TwinValidation:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -11,18 +11,17 @@ from typing import NamedTuple
 from ..core.checks import FAIL, MISSING, PASS, Base, Check, Comparison
 from ..core.errors import NnperfError
 from ..core.units import some_of
-from ..references import moves, recorded, stored
+from ..references import at_commit, moves, recorded, stored
 from ..references.baseline.document import SCHEMA_VERSION
 from ..references.baseline.store import BaselineHeader
 from ..references.cache import ReferenceCache
-from ..references.code import capture
-from ..references.code.git import FETCH, SHORT, GitError
+from ..references.code.git import FETCH, GitError
 from ..references.code.revisions import Revisions
 from ..references.recorded import BaselineSlot
 from ..references.reference import Reference
 from ..references.stored import StoredBaseline
 from ..subjects.base import RunnerError, Side, SubjectGroup
-from ..subjects.call.hosted import NO_SUCH_CALL, NO_SUCH_TEST, Origin
+from ..subjects.call.hosted import NO_SUCH_CALL, NO_SUCH_TEST
 from .versions import path_before_renames
 
 _PURPOSE = "against"
@@ -105,7 +104,6 @@ def find(
     slot: BaselineSlot,
     new: SubjectGroup,
     measured: Sequence[str | None],
-    origin: Callable[[], Origin],
     cache: ReferenceCache,
 ) -> MergeBaseLookup:
     """The test at the merge base: its baseline there or, with none or if `parity` needs it, the test run there.
@@ -141,10 +139,10 @@ def find(
     )
     for then in (name, None) if may_be_newly_named else (name,):
         try:
-            checkout, label = revisions.checkout(base.commit), base.commit[:SHORT]
-            there = revisions.in_checkout(origin().of_test(test, then), checkout)
-            captured = capture.take(there, label, settings, revisions)
-            olds = captured.restored(there, label, settings, revisions).parts
+            assert slot.origin
+            origin, baseline = slot.origin().of_test(test, then), old and old.baseline
+            taken = at_commit.take(base.commit, origin, baseline, settings, cache, slot.progress)
+            olds, reproduction = taken.opened(settings, baseline, cache)
         except (RunnerError, GitError) as error:
             if (code := getattr(error, "error_code", "")) == NO_SUCH_TEST:
                 break
@@ -153,9 +151,8 @@ def find(
             return MergeBaseLookup(replace(base, note=str(error)))
         renamed = moves.note(revision, test)
         base = replace(base, test=test, note=base.note if old or (test, then) == (slot.test, name) else renamed)
-        return MergeBaseLookup(
-            base, Reference.of_sides(olds, new, schema_version=SCHEMA_VERSION, notes=tuple(checkout.notes))
-        )
+        references = Reference.of_sides(olds.parts, new, reproduction.applied_to, schema_version=SCHEMA_VERSION)
+        return MergeBaseLookup(base, references)
     return lacking
 
 

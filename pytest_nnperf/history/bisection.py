@@ -7,17 +7,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 
-from ..core.checks import FAIL, INCONCLUSIVE, Comparison
+from ..core.checks import FAIL, INCONCLUSIVE, Check, Comparison
 from ..core.errors import NnperfError
 from ..core.progress import Progress
 from ..references import moves, stored
 from ..references.baseline.document import Baseline
 from ..references.code.git import FETCH, Commit, GitError
 from ..references.recorded import BaselineSlot
+from ..references.reproduction import Reproduction, listed
 from ..report.culprit import BisectStep, Culprit
-from ..subjects.base import RunnerError, Side, SubjectGroup
+from ..subjects.base import RunnerError, Side
 from ..subjects.call.hosted import FIRST_CALL, NO_SUCH_TEST
-from .sides import HistoricalSides, judge
+from .sides import HistoricalSides, PastSubject, judge
 from .versions import versions
 from .workspace import Workspace
 
@@ -50,7 +51,9 @@ class Search:
     def test_commit(self, commit: Commit) -> BisectStep:
         try:
             comparison = self.compare(self.good, commit)
-            step = BisectStep(commit, comparison, _fails(comparison))
+            fails = _fails(comparison)
+            reasons = (check.unmeasured for check in comparison.checks if check.unmeasured and not fails)
+            step = BisectStep(commit, comparison, fails, unmeasured=next(reasons, ""))
         except NnperfError as error:
             step = BisectStep(commit, None, why_skipped=str(error).splitlines()[0])
         self.steps.append(step)
@@ -62,7 +65,7 @@ class Search:
         while True:
             known = {index: self._latest[each] for index, each in enumerate(line) if each in self._latest}
             high = min(index for index, step in known.items() if step.fails)
-            low = max((index for index, step in known.items() if step.comparison and index < high), default=-1)
+            low = max((index for index, step in known.items() if step.is_good and index < high), default=-1)
             untried = [index for index in range(low + 1, high) if index not in known]
             if not untried:
                 return low, high
@@ -98,7 +101,7 @@ class Search:
             return False
         start = self.parent_of(first)
         step = None if start == self.good else self._latest.get(start) or self.test_commit(start)
-        return step is None or bool(step.comparison and not step.fails)
+        return step is None or step.is_good
 
 
 def _names(workspace: Workspace, slot: BaselineSlot, new: Side, bad: str, good: str) -> list[str]:
@@ -109,10 +112,10 @@ def _names(workspace: Workspace, slot: BaselineSlot, new: Side, bad: str, good: 
         return repository.read([f"{commit}:{PurePosixPath(root, test.partition('::')[0])}"])[0]
 
     with contextlib.suppress(NnperfError, GitError):
-        listed = list(stored.listed_in(repository, bad, workspace.folder))
-        found = [each for each in listed if each.test == slot.test and slot.name in (None, each.name)][:1]
+        headers = list(stored.listed_in(repository, bad, workspace.folder))
+        found = [each for each in headers if each.test == slot.test and slot.name in (None, each.name)][:1]
         if not found:  # It was renamed, and its baseline was not.
-            orphans = (each for each in listed if not moves.is_defined(each.test, source(bad, each.test)))
+            orphans = (each for each in headers if not moves.is_defined(each.test, source(bad, each.test)))
             found = moves.likeliest_predecessors(
                 slot.listed(new), orphans, moves.TwoCommits(repository, root, good, bad)
             )
@@ -130,12 +133,26 @@ def _how_to_name(workspace: Workspace, test: str, commit: str) -> str:
     """Advice on naming a test, with the ids that its baselines have if it is parametrised."""
     recorded: list[str] = []
     with contextlib.suppress(NnperfError):
-        listed = stored.listed_in(workspace.revisions.repository(_PURPOSE), commit, workspace.folder_at(commit))
-        recorded = [each.test for each in listed]
+        headers = stored.listed_in(workspace.revisions.repository(_PURPOSE), commit, workspace.folder_at(commit))
+        recorded = [each.test for each in headers]
     function = test.partition("[")[0]
     if ids := dict.fromkeys(each.removeprefix(function) for each in recorded if each.startswith(f"{function}[")):
         return f"End its name with one of its ids: {', '.join(ids)}."
     return "Name it as `pytest --collect-only -q` does, with its [id] if it has parameters."
+
+
+def _with_later_changes(total: Comparison, bad: Reproduction, *, is_head: bool) -> Comparison:
+    """Adds an unmeasured check for what has changed since the bad revision's baseline, as that may be the cause."""
+    unseen = [each for each in bad.changed if each in bad.lacking or (is_head and not each.is_file)]
+    if not unseen or any(check.unmeasured for check in total.checks):
+        return total
+    fix = (
+        bad.fix
+        if bad.lacking
+        else "Each commit ran with the packages of its baseline. `pytest --nnperf` measures this."
+    )
+    check = Check.not_compared("latency", f"since its baseline was recorded, {listed(unseen)}", fix)
+    return replace(total, checks=(*(each for each in total.checks if not each.is_latency), check))
 
 
 def bisect(workspace: Workspace, name: str | None, good: str, bad: str, progress: Progress) -> Culprit:
@@ -149,12 +166,14 @@ def bisect(workspace: Workspace, name: str | None, good: str, bad: str, progress
             FETCH if repository.is_shallow and start != end else "Name an earlier commit of the same branch as --good."
         )
         raise NnperfError(f"{good} does not come before {bad}. {fix}")
-    names, sides, opened = [test], HistoricalSides(workspace), dict[Commit, SubjectGroup]()
+    names, sides, opened = [test], HistoricalSides(workspace, progress), dict[Commit, PastSubject]()
 
-    def side_at(commit: Commit) -> SubjectGroup:
+    def side_at(commit: Commit) -> PastSubject:
         if commit not in opened:
             progress(f"running the test at {commit.short}")
-            opened[commit] = sides.by_running(commit.id, names, FIRST_CALL if name is None else name)
+            opened[commit] = sides.by_running(
+                commit.id, names, FIRST_CALL if name is None else name, is_old=commit == start
+            )
         return opened[commit]
 
     def compare(old: Commit, new: Commit) -> Comparison:
@@ -172,13 +191,15 @@ def bisect(workspace: Workspace, name: str | None, good: str, bad: str, progress
             raise
         raise NnperfError(f"{error} {_how_to_name(workspace, test, end.id)}") from None
     slot = BaselineSlot(workspace.root, workspace.root / workspace.settings.baseline_dir, test, name)
-    names[:] = _names(workspace, slot, side_at(end).main, end.id, start.id)
+    names[:] = _names(workspace, slot, side_at(end).group.main, end.id, start.id)
     side_at(start)
     search = Search(start, compare, between, lambda commit: repository.commits("-1", commit.parents[0])[0])
     step = search.test_commit(end)
     if step.comparison is None:
         raise NnperfError(step.why_skipped)
     if not step.fails:
-        return Culprit(start, search.steps, None, start, step.comparison, step.comparison)
+        total = _with_later_changes(step.comparison, side_at(end).reproduction, is_head=end.id == repository.head())
+        step = step._replace(unmeasured=next((check.unmeasured for check in total.checks if check.unmeasured), ""))
+        return Culprit(start, [step], None, start, total, total)
     descendants = set(repository.commits("--ancestry-path", end.id, f"^{start.id}"))  # Good may be on a merged branch.
     return search.run([each for each in between(start.id, end.id) if each in descendants], start)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -18,7 +19,7 @@ from .versions import Version, change_in, versions
 from .workspace import Workspace
 
 if TYPE_CHECKING:
-    from ..subjects.base import Side
+    from .sides import PastSubject
 
 _PURPOSE = "nnperf log"
 _MIN_ROUNDS, _MAX_ROUNDS, _NARROW = 6, 30, 1.04
@@ -69,14 +70,17 @@ def _replayed(
     from ..measure import paired
     from .sides import HistoricalSides
 
-    sides, repository = HistoricalSides(workspace, workspace.settings), workspace.revisions.repository(_PURPOSE)
+    sides, repository = (
+        HistoricalSides(workspace, progress, workspace.settings),
+        workspace.revisions.repository(_PURPOSE),
+    )
 
-    def side_of(version: Version) -> Side:
+    def subject_of(version: Version) -> PastSubject:
         if isinstance(version.baseline, str):
             raise NnperfError("it cannot be read")
         there = stored.in_commit(repository, version.commit.id, version.path, version.baseline)
         assert there
-        return sides.of_baseline(there, version.commit.short).main
+        return sides.of_baseline(there, version.commit.short, is_old=False)
 
     def is_settled(replay: paired.Replay) -> bool:
         estimate = statistics.estimate(replay.log_ratios)
@@ -86,10 +90,10 @@ def _replayed(
         each = version.baseline
         if isinstance(each, str) or not each.twin_sha256:
             return version.commit.id
-        return each.twin_sha256, each.counts.inputs, repr(each.committed)
+        return each.twin_sha256, each.counts.inputs, repr(each.committed), each.runtime
 
     try:
-        today = side_of(found[0]) if found else None
+        today = subject_of(found[0]) if found else None
     except NnperfError as error:
         yield from (point.with_note(f"not replayed, as the newest cannot be: {error}") for point in points)
         return
@@ -98,16 +102,16 @@ def _replayed(
         try:
             if today and key(version) not in estimates:
                 progress(f"replaying {version.commit.short}")
-                then = side_of(version)
-                try:
-                    estimates[key(version)] = statistics.estimate(
-                        paired.replay(today, then, is_settled, progress).log_ratios
-                    )
-                finally:
-                    then.subject.close()
+                then = subject_of(version)
+                with contextlib.closing(then.group.main.subject):
+                    if gap := then.against(today).gap:
+                        yield point.with_note(f"not compared: {gap.reason}")
+                        continue
+                    replay = paired.replay(today.group.main, then.group.main, is_settled, progress)
+                estimates[key(version)] = statistics.estimate(replay.log_ratios)
         except NnperfError as error:
             yield point.with_note(f"not replayed: {str(error).splitlines()[0]}")
             continue
-        has_other_inputs = today and point.counts and point.counts.inputs != today.counts.inputs
+        has_other_inputs = today and point.counts and point.counts.inputs != today.group.main.counts.inputs
         point = replace(point, latency=estimates[key(version)])
         yield point.with_note("timed on its own inputs") if has_other_inputs else point

@@ -32,13 +32,13 @@ def _compare(workspace: Workspace, sides: dict[str, StoredBaseline], timed: bool
     before, after = ({part.part: part for part in each.baseline.every_part} for each in sides.values())
     baselines = {part: (before[part], after[part]) for part in before.keys() & after.keys()} if timed else {}
     if timed:
-        are_calls = all(each.baseline.code for each in sides.values())
+        are_tests = not any(each.baseline.twin_sha256 for each in sides.values())
         try:
-            opened = HistoricalSides(
-                workspace, None if are_calls else settings
-            )  # The new side comes first, so its settings judge.
-            new_side, old_side = (opened.of_baseline(each, label) for label, each in reversed(sides.items()))
-            return judge(old_side, new_side, progress, None if are_calls else baselines)
+            opened = HistoricalSides(workspace, progress, None if are_tests else settings)
+            (old_label, old), (new_label, new) = sides.items()
+            new_side = opened.of_baseline(new, new_label, is_old=False)  # It comes first, so its settings judge.
+            old_side = opened.of_baseline(old, old_label, is_old=True)
+            return judge(old_side, new_side, progress, None if are_tests else baselines)
         except NnperfError as error:
             reason = str(error).splitlines()[0].rstrip(".")
             gaps.append(Check.not_compared("latency", reason, "Only counts were compared."))

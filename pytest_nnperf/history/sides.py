@@ -2,88 +2,124 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..core.checks import Comparison
 from ..core.errors import NnperfError
 from ..core.progress import Progress
 from ..core.settings import Settings
 from ..gate.run import check_group
-from ..references import twin
+from ..references import at_commit, stored, twin, twin_side
+from ..references.at_commit import CapturedTest
 from ..references.baseline.document import SCHEMA_VERSION, Baseline
 from ..references.cache import lone_twins
-from ..references.code import capture
-from ..references.code.capture import CapturedGroup
 from ..references.code.git import SHORT, GitError
-from ..references.reference import Reference
+from ..references.reference import OldSide, Reference
+from ..references.reproduction import Reproduction
 from ..references.stored import StoredBaseline
 from ..subjects.base import RunnerError, SubjectGroup
-from ..subjects.call.hosted import NO_SUCH_TEST, Origin
+from ..subjects.call.hosted import FIRST_CALL, NO_SUCH_TEST, Origin
 from .workspace import Workspace
+
+
+class PastSubject(NamedTuple):
+    """A test's subject as it was in a commit."""
+
+    group: SubjectGroup
+    reproduction: Reproduction
+
+    @classmethod
+    def of(cls, group: SubjectGroup, reproduction: Reproduction) -> PastSubject:
+        parts = tuple(side.with_interpreter(reproduction.interpreter) for side in group.parts)
+        return cls(replace(group, parts=parts), reproduction)
+
+    def against(self, new: PastSubject) -> Reproduction:
+        return self.reproduction.until(new.reproduction)
 
 
 class HistoricalSides:
     """Opens a test's subject as it was in a commit. Each method raises NnperfError if there is no such side."""
 
-    def __init__(self, workspace: Workspace, settings: Settings | None = None) -> None:
+    def __init__(self, workspace: Workspace, progress: Progress, settings: Settings | None = None) -> None:
         """With no `settings`, all are judged by those of the first test that is run."""
-        self._workspace, self._settings = workspace, settings
+        self._workspace, self._progress, self._settings = workspace, progress, settings
         self._modules: tuple[str, ...] = ()
         self.ran_as: dict[str, str] = {}
         """The name that the test had in each commit where it ran."""
 
-    def _take(self, commit: str, test: str, name: str | None) -> tuple[CapturedGroup, Origin]:
-        revisions, origin = self._workspace.revisions, self._workspace.origin(test, name)
+    def _settings_for(self, baseline: Baseline | None, *, is_old: bool) -> Settings:
+        """`baseline_python` runs the old side, and any other whose recorded packages are not today's."""
+        settings = self._workspace.settings
+        needs_it = is_old or self._workspace.cache.packages.changed_since(baseline, settings)
+        return settings if needs_it else replace(settings, baseline_python=None)
+
+    def _baseline_at(self, commit: str, test: str, name: str | None) -> Baseline | None:
+        repository = self._workspace.revisions.repository("A revision")
+        with contextlib.suppress(NnperfError, ValueError):
+            for each in stored.listed_in(repository, commit, self._workspace.folder_at(commit)):
+                if each.test == test and name in (each.name, FIRST_CALL):
+                    found = stored.in_commit(repository, commit, each.path.relative_to(repository.top).as_posix())
+                    return found and found.baseline
+        return None
+
+    def _take(self, commit: str, test: str, name: str | None, baseline: Baseline | None, is_old: bool) -> CapturedTest:
+        def preloading(origin: Origin) -> Origin:
+            packages = frozenset(module.partition(".")[0] for module in self._modules)
+            return replace(origin, program=replace(origin.program, packages=packages, submodules=self._modules))
+
+        origin, settings = preloading(self._workspace.origin(test, name)), self._settings_for(baseline, is_old=is_old)
         try:
-            checkout = revisions.checkout(commit)
+            taken = at_commit.take(commit, origin, baseline, settings, self._workspace.cache, self._progress)
         except GitError as error:
             raise NnperfError(f"git cannot check out {commit[:SHORT]}: {error}.") from None
+        self._modules = self._modules or taken.captured.modules  # Later workers are forked with these imported.
+        return taken._replace(origin=self._workspace.revisions.without_own_packages(preloading(taken.origin)))
 
-        def there() -> Origin:
-            packages = frozenset(module.partition(".")[0] for module in self._modules)
-            program = replace(origin.program, packages=packages, submodules=self._modules)
-            return revisions.in_checkout(replace(origin, program=program), checkout)
-
-        captured = capture.take(there(), commit[:SHORT], self._workspace.settings, revisions)
-        self._modules = self._modules or captured.modules  # Later workers are forked with these imported.
-        return captured, there()
-
-    def by_running(self, commit: str, tests: Sequence[str], name: str | None) -> SubjectGroup:
+    def by_running(self, commit: str, tests: Sequence[str], name: str | None, *, is_old: bool) -> PastSubject:
         """Runs the test in a scratch copy of a commit. `tests` are the names that it has had."""
         for test in tests:
+            baseline = self._baseline_at(commit, test, name)
             try:
-                captured, origin = self._take(commit, test, name)
+                taken = self._take(commit, test, name, baseline, is_old)
             except RunnerError as error:
                 if error.error_code != NO_SUCH_TEST or test == tests[-1]:
                     raise
             else:
                 self.ran_as[commit] = test
                 break
-        self._settings = self._settings or captured.settings
-        return captured.restored(origin, commit[:SHORT], self._settings, self._workspace.revisions)
+        self._settings = self._settings or taken.captured.settings
+        return PastSubject.of(*taken.opened(self._settings, baseline, self._workspace.cache))
 
-    def of_baseline(self, stored: StoredBaseline, label: str) -> SubjectGroup:
-        """The subject of a baseline: a graph's twin, or a call in a scratch copy of the baseline's commit."""
-        baseline = stored.baseline
-        if baseline.code:
-            if not stored.commit:
-                raise NnperfError("it is a call, whose code only a revision has")
-            return self.by_running(stored.commit, [baseline.test], baseline.name)
-        if not baseline.twin_sha256:
-            raise NnperfError(f"it has no twin: {baseline.no_twin_reason}")
-        try:
-            content = stored.read_twin(baseline.twin_sha256, twin.MAX_UNPACKED_BYTES[baseline.twin])
-            group = lone_twins(content, baseline, self._settings or self._workspace.settings, label)
-        except ValueError as error:
-            raise NnperfError(f"its twin cannot be used: {error}") from None
-        self._workspace.revisions.callback(group.main.subject.close)
-        return group
+    def of_baseline(self, source: StoredBaseline, label: str, *, is_old: bool) -> PastSubject:
+        """The subject of a baseline: a graph's twin, or else its test's in a scratch copy of the baseline's commit."""
+        baseline, workspace = source.baseline, self._workspace
+        if baseline.twin_sha256:
+            try:
+                content = source.read_twin(baseline.twin_sha256, twin.MAX_UNPACKED_BYTES[baseline.twin])
+                group = lone_twins(content, baseline, self._settings or workspace.settings, label)
+            except ValueError as error:
+                raise NnperfError(f"its twin cannot be used: {error}") from None
+            workspace.revisions.callback(group.main.subject.close)
+            settings = self._settings_for(baseline, is_old=is_old)
+            return PastSubject.of(
+                group, workspace.cache.packages.reproduce(baseline, settings, workspace.root, self._progress)
+            )
+        no_twin = f"it has no twin: {baseline.no_twin_reason}"
+        if not source.commit or not (baseline.code or baseline.times):
+            raise NnperfError("it is a call, whose code only a revision has" if baseline.code else no_twin)
+        found = self.by_running(source.commit, [baseline.test], baseline.name, is_old=is_old)
+        main = found.group.main
+        if not (baseline.code or twin_side.has_recorded_model(baseline, main.subject.identify(main.case))):
+            raise NnperfError(f"{no_twin}, and {source.commit[:SHORT]} has another model than was recorded")
+        return found
 
 
 def judge(
-    old: SubjectGroup,
-    new: SubjectGroup,
+    old: PastSubject,
+    new: PastSubject,
     progress: Progress,
     baselines: Mapping[str, tuple[Baseline, Baseline]] | None = None,
 ) -> Comparison:
@@ -91,10 +127,18 @@ def judge(
 
     `baselines` has the old and the new one of each part, if a side is a twin.
     """
+    difference, has_own_packages = old.against(new), old.reproduction.interpreter != new.reproduction.interpreter
+
+    def finish(side: OldSide) -> OldSide:
+        return replace(
+            difference.applied_to(side), has_own_packages=has_own_packages, changed_modules=difference.modules
+        )
+
+    plain = Reference.of_sides(old.group.parts, new.group, finish, schema_version=SCHEMA_VERSION)
     references = [
         each.between_twins(*baselines[side.part]) if baselines and each.counts else each
-        for side, each in zip(new.parts, Reference.of_sides(old.parts, new, schema_version=SCHEMA_VERSION), strict=True)
+        for side, each in zip(new.group.parts, plain, strict=True)
     ]
     if not any(each.counts for each in references):
         raise NnperfError("The two have no size or phase in common.")
-    return check_group(new, references, progress).comparison
+    return check_group(new.group, references, progress).comparison

@@ -17,6 +17,7 @@ from ..core.files import relative_to
 from ..core.pytest_config import addopts, find_config_file
 from ..core.settings import Settings, project_settings
 from ..references.baseline.store import BaselineHeader
+from ..references.cache import ReferenceCache
 from ..references.code.revisions import Revisions
 
 if TYPE_CHECKING:
@@ -32,7 +33,11 @@ class Workspace:
     """The command's settings, as pytest takes them."""
     test: str | None
     """A node id or the start of one, from the rootdir."""
-    revisions: Revisions
+    cache: ReferenceCache
+
+    @property
+    def revisions(self) -> Revisions:
+        return self.cache.revisions(self.root)
 
     @classmethod
     def around(cls, test: str | None, flags: Mapping[str, Sequence[str]]) -> Workspace:
@@ -45,7 +50,7 @@ class Workspace:
         settings = project_settings(root).with_flags(flags, lambda name: "--" + name.replace("_", "-"))
         words = [f"--nnperf-{name.replace('_', '-')}={text}" for name, uses in flags.items() for text in uses]
         chosen = None if test is None or inside == "." else inside + separator + rest
-        return cls(root, config_file, settings, words, chosen, Revisions(root))
+        return cls(root, config_file, settings, words, chosen, ReferenceCache())
 
     @property
     def folder(self) -> str:

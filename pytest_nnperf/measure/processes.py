@@ -47,13 +47,14 @@ def _launch(program: Program, role: str, *, huge_pages: bool, **streams: Any) ->
     spec = importlib.util.find_spec(program.module)
     assert spec and spec.origin
     environment, paths = os.environ | _NO_THREADS, [str(path) for path in sys.path]
-    if program.python not in (None, sys.executable):  # It must not find our packages.
+    python, overlay, hidden = program.interpreter
+    if python not in (None, sys.executable):  # It must not find our packages.
         environment = {name: text for name, text in environment.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
         paths = []
     if huge_pages:
         environment["GLIBC_TUNABLES"] = ":".join(filter(None, (_HUGE_PAGES, environment.get("GLIBC_TUNABLES"))))
-    python = (shutil.which(program.python) or program.python) if program.python else sys.executable
-    command = [python, "-c", _START, server.__file__, role, program.module, spec.origin, json.dumps(paths)]
+    executable, imports = (shutil.which(python) or python) if python else sys.executable, [paths, overlay, hidden]
+    command = [executable, "-c", _START, server.__file__, role, program.module, spec.origin, json.dumps(imports)]
     command += [*sorted(program.packages), *(program.submodules if role == "fork_server" else ())]
     # In a session of its own, it survives a signal to pytest's process group, and can end what the workers started.
     return subprocess.Popen(command, env=environment, start_new_session=True, **streams)

@@ -26,6 +26,7 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGE_BLOCK_BYTES, _LARGEST_KEPT_BLOCK_BYTES, _MAX_KEPT_BYTES = 128 << 10, 32 << 20, (2 << 30) - 1
 _LARGE_WEIGHT_BYTES = 8 << 20
+_OWN_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "__init__.py")
 MESSAGE_BYTES = 256
 
 
@@ -218,13 +219,24 @@ def _serve_forks(program: Any) -> None:
             _end(pid)
 
 
-def _main(role: str, program_name: str, program_file: str, paths: str, *preloads: str) -> None:
+class _OwnPackageFinder:
+    """Finds this very copy of pytest-nnperf, since another interpreter may have another release of it, or none."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
+        return importlib.util.spec_from_file_location(name, _OWN_PACKAGE) if name == "pytest_nnperf" else None
+
+
+def _main(role: str, program_name: str, program_file: str, imports: str, *preloads: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The owner decides what an interrupt ends.
     if role == "worker" and sys.platform == "linux":
         _start_watchdog()
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a library prints must not land among the replies.
-    sys.path[:] = json.loads(paths) or sys.path
+    paths, overlay, hidden = json.loads(imports)
+    sys.path[:] = [*overlay, *(paths or sys.path)]
+    sys.modules.update(dict.fromkeys(hidden))  # None makes an import fail.
+    sys.meta_path.insert(0, _OwnPackageFinder)
     spec = importlib.util.spec_from_file_location(program_name, program_file)
     assert spec and spec.loader
     program = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

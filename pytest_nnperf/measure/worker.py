@@ -136,6 +136,8 @@ class _OtherProcess:
         code = self._end()
         self._log.seek(0)
         last_words = "".join(self._log.read().decode(errors="replace").strip().splitlines()[-1:])
+        if not self._has_started and self._program.interpreter.overlay:
+            return _StoppedError(f"could not be started: {brief(last_words)}.")
         if not self._has_started:
             return _unusable(self._program, last_words or "it stopped without an answer")
         cause = signal.Signals(-code).name if code and code < 0 else f"exit code {code}"
@@ -163,13 +165,13 @@ class _OtherProcess:
 
 
 def _unusable(program: Program, cause: object) -> NnperfError:
-    if program.python is None:
+    if (python := program.interpreter.python) is None:
         return NnperfError(
             f"A worker process could not start: {brief(cause)}. Check that this Python can start itself."
         )
+    needs = "pytest-nnperf and the old packages" if program.is_single_use else "numpy and the old onnxruntime"
     return NnperfError(
-        f"baseline_python {program.python!r} cannot be used: {brief(cause)}. "
-        "Give the python of an environment that has numpy and the old onnxruntime."
+        f"baseline_python {python!r} cannot be used: {brief(cause)}. Name the python of an environment with {needs}."
     )
 
 

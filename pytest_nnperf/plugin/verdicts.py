@@ -23,7 +23,8 @@ from ..references import recorded
 from ..references.baseline.store import Update
 from ..references.recorded import BaselineSlot
 from ..references.reference import Reference
-from ..subjects.base import Side, SubjectGroup
+from ..references.reproduction import Reproduction
+from ..subjects.base import Interpreter, Side, SubjectGroup
 from ..subjects.given import SubjectArguments
 from . import markers
 from .collected import Collected
@@ -45,9 +46,8 @@ class FixtureCall:
         self._mode, self._root = item.config.stash[MODE], item.config.rootpath
         collected = item.config.pluginmanager.get_plugin(COLLECTED)
         assert isinstance(collected, Collected)
-        self._slot = BaselineSlot(
-            self._root, self._root / settings.baseline_dir, identify(item), name, collected.is_gone
-        )
+        folder = self._root / settings.baseline_dir
+        self._slot = BaselineSlot(self._root, folder, identify(item), name, collected.is_gone, self._origin, progress)
 
     def entry(self, given: SubjectArguments, reference: Any) -> Measurement:
         new = self._open(given)
@@ -55,7 +55,8 @@ class FixtureCall:
             return self._entry(self._check(new, None).comparison)
         if reference is not None:
             old = self._open(replace(given, source=reference, is_old=True))
-            found = self._check(new, Reference.of_sides(old.parts, new))
+            in_old_python = Reproduction(Interpreter(self._settings.baseline_python)).applied_to
+            found = self._check(new, Reference.of_sides(old.parts, new, in_old_python))
             return self._with_base(self._entry(found.comparison, old.main.subject.name), found, new)
         if not self._settings.baseline:
             return self._without_a_baseline(new)
@@ -144,7 +145,7 @@ class FixtureCall:
         from ..history import against
 
         measured = [each.record.name for each in self._item.stash[STATE].entries]
-        return against.find(revision, self._slot, new, measured, self._origin, self._mode.cache)
+        return against.find(revision, self._slot, new, measured, self._mode.cache)
 
     def _with_base(self, entry: Measurement, found: GroupFindings, new: SubjectGroup) -> Measurement:
         if not self._settings.against:

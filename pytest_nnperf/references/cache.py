@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.errors import NnperfError
 from ..core.progress import Progress
@@ -24,8 +24,9 @@ from ..subjects.onnx.runtime.files import Files
 from ..subjects.onnx.subject import OnnxSubject
 from . import twin
 from .baseline import store
-from .baseline.document import Baseline, Code
+from .baseline.document import Baseline, Code, Environment
 from .code.revisions import Revisions
+from .packages.cache import PackageCache
 from .same_model import recorded_settings
 from .twin import GraphSubject
 
@@ -43,13 +44,22 @@ def _close(graphs: Sequence[Files]) -> None:
         files.close()
 
 
+class Surveyed(NamedTuple):
+    environment: Environment | None
+    code: Code | None = None
+    """Only a call has it."""
+    problem: str | None = None
+    """Why no worker could run a call."""
+
+
 class ReferenceCache:
-    """What the tests of a run share until it is closed: drawn twins, lists of baselines and old revisions."""
+    """What the tests of a run share until it is closed: drawn twins, baselines, old revisions and packages."""
 
     def __init__(self) -> None:
         self._files: dict[tuple[bytes, bool], list[Files]] = {}
         self._listed: dict[Path, list[store.BaselineHeader]] = {}
         self._revisions: Revisions | None = None
+        self.packages = PackageCache()
 
     def baselines_in(self, folder: Path) -> list[store.BaselineHeader]:
         """The baselines under a folder. They are listed once, since nothing is written before the run ends."""
@@ -61,17 +71,18 @@ class ReferenceCache:
         self._revisions = self._revisions or Revisions(root)
         return self._revisions
 
-    def code_of(self, new: Side, root: Path, progress: Progress) -> tuple[Code, str | None] | None:
-        """The files that a call uses, and why no worker could run it, if none could. None for any other subject."""
+    def survey_of(self, new: Side, root: Path, progress: Progress) -> Surveyed:
+        """What a subject uses. A call's test is run in a worker to find that."""
         if not (counted_on := new.subject.identify(new.case).counted_on):
-            return None
-        from .code import used_files
+            return Surveyed(self.packages.today.environment_of_graph(new.subject.runtime_packages()))
+        from .code.survey import Survey
 
         progress("running the test in a worker")
         try:
-            return replace(used_files.survey(new, self.revisions(root).project), counted_on=counted_on), None
+            survey = Survey.of(new, self.revisions(root).project, for_baseline=True)
         except RunnerError as error:
-            return Code({}, False, counted_on), str(error).splitlines()[0]
+            return Surveyed(None, Code({}, False, counted_on), str(error).splitlines()[0])
+        return Surveyed(survey.environment(self.packages.today), replace(survey.code(), counted_on=counted_on))
 
     def open(
         self,
@@ -81,7 +92,6 @@ class ReferenceCache:
         kind: TwinKind,
         *,
         external_data: bool | None = None,
-        python: str | None = None,
     ) -> GraphSubject:
         """The twin as a subject that can run `beside` another, until the next is opened.
 
@@ -98,7 +108,7 @@ class ReferenceCache:
         ]
         self._make_room(_stored_bytes(graphs))
         self._files[key] = graphs
-        return subject.with_graphs(graphs, settings, python)
+        return subject.with_graphs(graphs, settings)
 
     def _make_room(self, wanted_bytes: int) -> None:
         def is_full() -> bool:

@@ -6,10 +6,11 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..core.errors import NnperfError
 from ..core.key_names import named_like
+from ..core.progress import Progress, quiet
 from ..core.results import Result
 from ..core.serial import to_plain
 from ..core.units import some_of
@@ -25,6 +26,9 @@ from .same_model import recorded_settings
 from .stored import StoredBaseline
 from .twin import MAX_UNPACKED_BYTES
 
+if TYPE_CHECKING:
+    from ..subjects.call.hosted import Origin
+
 _UNREPEATABLE = "This count did not repeat when it was recorded, so it is not gated."
 _KERNEL_DEPENDENT_COUNTS = ("elementwise_flops", "peak_activation_bytes", "graph_breaks")
 """The counts of a call that depend on how torch carries it out."""
@@ -39,6 +43,9 @@ class BaselineSlot(NamedTuple):
     name: str | None
     is_gone: Callable[[str], bool] = lambda test: False
     """Whether the project is known to have no test of that name."""
+    origin: Callable[[], Origin] | None = None
+    """Gives the means to run the test in a worker."""
+    progress: Progress = quiet
 
     def listed(self, new: Side) -> BaselineHeader:
         """The baseline that it would record."""
@@ -141,15 +148,29 @@ def _of_part(source: StoredBaseline, slot: BaselineSlot, new: Side, cache: Refer
     assert found.counts
     if found.is_damaged:
         return found
-    if not (baseline.code and identity.counted_on):
-        return replace(found, old=twin_side.old_side(baseline, found.counts, twin, new, identity))
-    from .code import old_side
-
-    found = replace(found, old=old_side.find(cache.revisions(slot.root), source, found.counts, new))
-    if (then := baseline.code.counted_on) == identity.counted_on:
+    packages = cache.packages.reproduce(baseline, new.subject.settings, slot.root, slot.progress)
+    found = replace(found, old=packages.applied_to(_old_side(source, slot, found.counts, twin, new, cache)))
+    if not (baseline.code and identity.counted_on) or (then := baseline.code.counted_on) == identity.counted_on:
         return found
     reason = f"It was counted on {then}, and now on {identity.counted_on}, where other kernels may run."
     return replace(found, ungated=dict.fromkeys(_KERNEL_DEPENDENT_COUNTS, reason) | dict(found.ungated))
+
+
+def _old_side(
+    source: StoredBaseline, slot: BaselineSlot, counts: Result, twin: Side | None, new: Side, cache: ReferenceCache
+) -> OldSide:
+    baseline, identity = source.baseline, new.subject.identify(new.case)
+    if baseline.code and identity.counted_on:
+        from .code.old_side import OldCall
+
+        return OldCall(cache.revisions(slot.root), source, counts, new, slot.progress).find()
+    found = twin_side.old_side(baseline, counts, twin, new, identity)
+    may_be_in_git = baseline.weights_sha256 and baseline.times and has_same_inputs(counts, new.counts)
+    if found.side or found.is_same_model or not (may_be_in_git and slot.origin):
+        return found
+    from . import model_in_git
+
+    return model_in_git.old_side(found, source, counts, new, slot.origin, cache, slot.progress)
 
 
 def _refuse_another_projects(baseline: Baseline, slot: BaselineSlot) -> None:
@@ -163,11 +184,8 @@ def _refuse_another_projects(baseline: Baseline, slot: BaselineSlot) -> None:
 
 
 def _twin(content: bytes, baseline: Baseline, new: Side, cache: ReferenceCache) -> Side:
-    today = new.subject.settings
-    settings = recorded_settings(baseline, today)
-    subject = cache.open(
-        content, new, settings, baseline.twin, external_data=baseline.external_data, python=today.baseline_python
-    )
+    settings = recorded_settings(baseline, new.subject.settings)
+    subject = cache.open(content, new, settings, baseline.twin, external_data=baseline.external_data)
     check_ops(subject, baseline)
     if has_same_inputs(baseline.counts, new.counts):
         check_size(subject, new)

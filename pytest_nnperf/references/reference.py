@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -44,10 +44,16 @@ class OldSide:
     factors: Mapping[str, float] = field(default_factory=dict)
     """For start-up and for memory, the real model's value divided by the twin's."""
     notes: tuple[str, ...] = ()
-
-    def after_failure(self, cause: str) -> OldSide | None:
-        """What is left if `side` does not run. None if that is an error of the test."""
-        return None
+    has_own_packages: bool = False
+    """Whether another interpreter or old packages run it."""
+    changed_modules: tuple[str, ...] = ()
+    """The top-level modules of the packages in which it differs from the new side."""
+    outdated: tuple[str, ...] = ()
+    """A clause for each package or ignored file that is no longer the recorded one."""
+    after_failure: Callable[[str], OldSide | None] = lambda cause: None
+    """Gives what is left if `side` does not run, or None if that is an error of the test."""
+    for_a_replay: Callable[[], OldSide | None] = lambda: None
+    """If it was taken as `unchanged` although some files differ, this gives the old side that has the old ones."""
 
     def with_details(self, counts: Result) -> Result:
         """The old counts with what only a page needs, and a baseline does not store."""
@@ -93,12 +99,17 @@ class Reference:
     """The sizes or phases that its file has, and the test no longer measures."""
 
     @classmethod
-    def of_sides(cls, olds: Sequence[Side], new: SubjectGroup, **fields: Any) -> list[Reference]:
-        """For each part of `new`, the old side of the same label. A part that has none is compared with nothing."""
+    def of_sides(
+        cls, olds: Sequence[Side], new: SubjectGroup, finish: Callable[[OldSide], OldSide], **fields: Any
+    ) -> list[Reference]:
+        """For each part of `new`, the old side of the same label. A part that has none is compared with nothing.
+
+        `finish` gives each its interpreter, and says what it lacks.
+        """
 
         def of(old: Side, beside: Side) -> Reference:
             alike = isinstance(old.subject, Call) == isinstance(beside.subject, Call)
-            return cls(old.counts, OldSide(old), old.subject.settings, names_inputs_alike=alike, **fields)
+            return cls(old.counts, finish(OldSide(old)), old.subject.settings, names_inputs_alike=alike, **fields)
 
         found = {side.part: side for side in olds}
         return [of(found[each.part], each) if each.part in found else cls() for each in new.parts]

@@ -20,6 +20,6 @@ def old_side(baseline: Baseline, counts: Result, new: Side, unchanged: str) -> O
     then = recorded_settings(baseline, today)
     # A setting may show in the ops, as that of a shared cache does.
     counts = counts if len(counts.ops) == len(new.counts.ops) else new.counts
-    itself = new._replace(subject=new.subject.as_old_side(then), counts=counts)
-    is_unchanged = then.execution_settings() == today.execution_settings() and not today.baseline_python
+    itself = new.with_settings(then)._replace(counts=counts)
+    is_unchanged = then.execution_settings() == today.execution_settings()
     return OldSide(itself, is_same_model=True, unchanged=unchanged if is_unchanged else "")

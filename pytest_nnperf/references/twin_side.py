@@ -23,12 +23,6 @@ def no_twin(reason: str, *, is_same_model: bool = False) -> OldSide:
 
 @dataclass(frozen=True)
 class TwinSide(OldSide):
-    def after_failure(self, cause: str) -> OldSide | None:
-        assert self.side
-        if self.side.subject.settings.baseline_python:  # That interpreter is the likelier cause.
-            return None
-        return no_twin(f"it does not run here: {cause.rstrip('.')}", is_same_model=self.is_same_model)
-
     def with_details(self, counts: Result) -> Result:
         """Adds the bytes that are alive at each op, by counting the twin."""
         if not self.side or counts.depends_on_values or any(op.live_bytes for op in counts.ops):
@@ -41,19 +35,33 @@ class TwinSide(OldSide):
         return counts
 
 
-def old_side(baseline: Baseline, counts: Result, twin: Side | None, new: Side, identity: Identity) -> OldSide:
-    """Chooses what runs beside `new`. Nothing here runs or reads anything."""
-    is_same_model = bool(
+def has_recorded_model(baseline: Baseline, identity: Identity) -> bool:
+    return bool(
         baseline.weights_sha256
         and (baseline.graph_sha256, baseline.weights_sha256) == (identity.graph_sha256, identity.weights_sha256)
         and baseline.external_data in (None, identity.external_data)
     )
-    is_exact = baseline.twin == "exact"
+
+
+def old_side(baseline: Baseline, counts: Result, twin: Side | None, new: Side, identity: Identity) -> OldSide:
+    """Chooses what runs beside `new`. Nothing here runs or reads anything."""
+    is_same_model, is_exact = has_recorded_model(baseline, identity), baseline.twin == "exact"
     if is_same_model and (baseline.committed is not None or new.subject.settings.baseline_python):
         unchanged = _UNCHANGED if baseline.inputs_sha256 == identity.inputs_sha256 else ""
         return replace(same_model.old_side(baseline, counts, new, unchanged), has_real_weights=is_exact)
     if twin is None:
         reason = baseline.no_twin_reason or f"it was recorded {'from a call' if baseline.code else 'without one'}"
         return no_twin(reason, is_same_model=is_same_model)
-    side = twin._replace(counts=counts)
-    return TwinSide(side, is_same_model=is_same_model, has_real_weights=is_exact, factors=baseline.twin_factors)
+
+    def after_failure(cause: str) -> OldSide | None:
+        if new.subject.settings.baseline_python:  # That interpreter is the likelier cause.
+            return None
+        return no_twin(f"it does not run here: {cause.rstrip('.')}", is_same_model=is_same_model)
+
+    return TwinSide(
+        twin._replace(counts=counts),
+        is_same_model=is_same_model,
+        has_real_weights=is_exact,
+        factors=baseline.twin_factors,
+        after_failure=after_failure,
+    )

@@ -20,10 +20,18 @@ class BisectStep(NamedTuple):
     """Against the good revision. None if the commit was skipped."""
     fails: bool = False
     why_skipped: str = ""
+    unmeasured: str = ""
+    """Why a commit that does not fail is not known to be good."""
+
+    @property
+    def is_good(self) -> bool:
+        return self.verdict == "good"
 
     @property
     def verdict(self) -> str:
-        return "skipped" if self.comparison is None else "bad" if self.fails else "good"
+        if self.comparison is None:
+            return "skipped"
+        return "bad" if self.fails else "not compared" if self.unmeasured else "good"
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,7 @@ class Culprit:
     is_spread: bool = False
     """Whether the commit would not fail by itself."""
     skipped: tuple[Commit, ...] = ()
-    """The commits just before it that did not run. Any of them may be the first bad one."""
+    """The commits just before it that did not run, or were not compared. Any of them may be the first bad one."""
 
     def facts(self) -> dict[str, Any]:
         shown = self.total if self.is_spread else self.own
@@ -50,6 +58,7 @@ class Culprit:
             "first_bad": self.commit and self.commit.id,
             "is_spread": self.is_spread,
             "skipped_before": [each.id for each in self.skipped],
+            "unmeasured": self.steps[0].unmeasured,
             **shown.to_dict(),
         }
 
@@ -58,7 +67,7 @@ class Culprit:
             {
                 "name": step.commit.short,
                 "verdict": step.verdict,
-                "change": moved_text(step.comparison) if step.comparison else step.why_skipped,
+                "change": step.unmeasured or (moved_text(step.comparison) if step.comparison else step.why_skipped),
                 "subject": step.commit.subject,
             }
             for step in self.steps
@@ -73,6 +82,8 @@ class Culprit:
         return [steps, *self._findings(), *verdict_blocks(shown, limit)]
 
     def _findings(self) -> list[Text]:
+        if reason := self.steps[0].unmeasured:
+            return [Text(f"{self.steps[0].commit.short} was not compared with {self.good.short}: {reason}", "heading")]
         if self.commit is None:
             return [Text(f"{self.steps[0].commit.short} does not fail against {self.good.short}", "heading")]
         found = [Text(f"The first commit that fails is {self.commit.short}: {self.commit.subject}", "heading")]

@@ -92,17 +92,30 @@ class RunnerError(NnperfError):
         """What went wrong, for callers that react to it. It is the `error_code` of the exception in the worker."""
 
 
+class Interpreter(NamedTuple):
+    """The Python that runs a worker, and the packages that it sees. The default is this process's."""
+
+    python: str | None = None
+    """The setting `baseline_python`, if that is used."""
+    overlay: tuple[str, ...] = ()
+    """Folders of old packages, which come first on its import path."""
+    hidden: tuple[str, ...] = ()
+    """Modules that it must fail to import."""
+
+
+OURS = Interpreter()
+
+
 @dataclass(frozen=True)
 class Program:
     """What a worker process runs.
 
     The module has `open_runner(**arguments)`, which returns an object with the members of `Runner` in plain data, and
-    `preload(*names)`, which imports what it needs. For another `python`, it must import nothing from this package.
+    `preload(*names)`, which imports what it needs.
     """
 
     module: str
-    python: str | None = None
-    """The interpreter that runs it, if that is not ours."""
+    interpreter: Interpreter = OURS
     may_fork: bool = True
     in_this_process: bool = False
     """Whether it runs in this process and not in a worker, since it needs something that only this process has."""
@@ -241,9 +254,19 @@ class Subject:
         """The same subject, run with other settings. It can be used until this one is closed."""
         return replace(self, settings=settings)  # type: ignore[type-var]
 
-    def as_old_side(self, settings: Settings) -> Subject:
-        """As `with_settings`, and in the interpreter `baseline_python` if that is set."""
-        return self.with_settings(settings)
+    def with_interpreter(self, interpreter: Interpreter) -> Subject:
+        """The same subject, run by that interpreter. Raises NnperfError if it cannot be."""
+        if interpreter != OURS:
+            raise NnperfError(f"{self.name} can run only in this interpreter. Leave baseline_python out.")
+        return self
+
+    def runtime_packages(self) -> tuple[str, ...]:
+        """The distributions that run it. A call has none here, since only running its test shows them."""
+        return ()
+
+    def timing_functions_of(self, modules: tuple[str, ...]) -> Subject:
+        """The same subject, whose profile also has a row for each Python function of these top-level modules."""
+        return self
 
     def in_test(self, origin: Callable[[], Any]) -> Subject:
         """The same subject, with the means to get the `Origin` of its test, if workers need that to make it."""
@@ -309,6 +332,9 @@ class Side(NamedTuple):
 
     def with_settings(self, settings: Settings) -> Side:
         return self._replace(subject=self.subject.with_settings(settings))
+
+    def with_interpreter(self, interpreter: Interpreter) -> Side:
+        return self._replace(subject=self.subject.with_interpreter(interpreter))
 
     def in_subprocess(self) -> Side:
         return self._replace(subject=self.subject.in_subprocess())

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .call.invocation import Invocation
 
 _CONVERTED_PACKAGES = frozenset(("tensorflow", "keras", "tf_keras"))
-_OF_GRAPHS = ("optimization", "provider_options", "session_options", "outputs", "twin", "baseline_python")
+_OF_GRAPHS = ("optimization", "provider_options", "session_options", "outputs", "twin")
 
 
 def _torch_classes(kind: type) -> set[str]:
@@ -114,7 +114,7 @@ def _call(given: SubjectArguments, loader: Loader) -> Side:
 def _graph(given: SubjectArguments, loader: Loader) -> Side:
     from .onnx.subject import load_onnx
 
-    subject, (inputs,) = load_onnx(given.source, [given.inputs], loader.settings, loader.root, is_old=given.is_old)
+    subject, (inputs,) = load_onnx(given.source, [given.inputs], loader.settings, loader.root)
     return loader.counted(subject, subject.case(inputs, given.dims, is_old=given.is_old))
 
 
@@ -133,7 +133,7 @@ def _swept_graph(given: SubjectArguments, loader: Loader) -> SubjectGroup:
 
     each = [given.at(sizes) for sizes in given.sizes]
     examples = [one.inputs for one in each]
-    subject, inputs = load_onnx(given.source, examples, loader.settings, loader.root, is_old=given.is_old)
+    subject, inputs = load_onnx(given.source, examples, loader.settings, loader.root)
 
     def side_at(index: int) -> Side:
         return loader.counted(subject, subject.case(inputs[index], each[index].dims, is_old=given.is_old))

@@ -16,6 +16,7 @@ import pytest
 
 from pytest_nnperf.measure import processes
 from pytest_nnperf.plugin.rerun.trees import RevisionGuard
+from tests import needs
 from tests.repos import ANSWER, TEST_OF_ANSWER
 
 OLD, NEW = ANSWER.format(1), ANSWER.format(2)
@@ -188,34 +189,22 @@ def test_a_module_that_was_since_removed_or_added_is_as_it_was(repo):
     ran_both(repo.check())
 
 
-def test_ignored_files_are_lent_and_named_and_the_old_test_cannot_write_to_them(repo):
+def test_ignored_files_that_were_read_are_named_and_the_old_test_cannot_write_to_them(repo):
     repo.write(".git/info/exclude", "weights/\n")
     repo.write("weights/one", "1")
     repo.write("lib.py", "open('weights/by', 'w').write('old')\n" + READS.format("'weights/one'"))
     repo.record()
     repo.write("lib.py", "def answer(): return 2")
     repo.write("weights/by", "user")
-    assert (
-        "Both sides shared what git ignores, so a change in it does not show in their times: weights"
-        in ran_both(repo.check()).words
-    )
+    assert "read the same copy of these files, which git ignores: weights/one." in ran_both(repo.check()).words
     assert (repo.path / "weights/by").read_text() == "user"
 
 
 def test_an_lfs_file_has_its_old_content(repo):
-    """The filter stands in for git-lfs, which keeps the content under its digest."""
+    needs.program("git-lfs")
     store = repo.path / ".git/lfs/objects"
-    repo.write(".git/clean.py", f"""
-        import hashlib, pathlib, sys
-        content = sys.stdin.buffer.read()
-        name = hashlib.sha256(content).hexdigest()
-        path = pathlib.Path({str(store)!r}, name[:2], name[2:4], name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-        print(f"version https://git-lfs.github.com/spec/v1\\noid sha256:{{name}}\\nsize {{len(content)}}")
-    """)  # fmt: skip
-    repo.git("config", "filter.lfs.clean", f"{sys.executable} -S .git/clean.py")
-    repo.write(".gitattributes", "*.bin filter=lfs\n")
+    repo.git("lfs", "install", "--local")
+    repo.git("lfs", "track", "*.bin")
     repo.write("weights.bin", "1")
     repo.write("lib.py", READS.format("'weights.bin'"))
     repo.record()

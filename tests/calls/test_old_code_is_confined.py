@@ -119,9 +119,20 @@ def test_a_folder_with_too_many_entries_is_one_read_only_link(tmp_path, monkeypa
     script = f"""
 from pathlib import Path
 from pytest_nnperf.references.code import landlock
-landlock.forbid_writes([Path({str(working)!r})])
+landlock.restrict([Path({str(working)!r})], [])
 Path({str(own)!r}, "new").write_text("allowed")
 Path({str(own)!r}, "data/runs/first.csv").unlink()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "PermissionError" in done.stderr and (own / "new").exists() and (working / "data/runs/first.csv").exists()
+
+
+@pytest.mark.skipif(not landlock.is_available(), reason="only Landlock can refuse a child process a file")
+def test_a_child_process_cannot_run_the_new_code_for_the_old_side(repo):
+    repo.write("tool.py", "print(1)")
+    command = [sys.executable, "-S", str(repo.path / "tool.py")]
+    repo.write("lib.py", f"import subprocess\ndef answer(): return int(subprocess.check_output({command}))")
+    repo.record()
+    repo.write("tool.py", "print(2)")
+    result = repo.check()
+    assert result.verdicts["parity"] == "missing" and "may not read changed files" in result.words

@@ -1,29 +1,35 @@
-"""If nothing that a test imported or read has changed, no worker starts. If anything has, one does."""
+"""A replay is skipped only if each difference from the old commit is shown to be harmless."""
 
+import contextlib
 import json
 import os
+import time
 
 import pytest
 
+from pytest_nnperf.measure.reads import Reads, watch_reads
+from pytest_nnperf.references.code import survey
 from tests import models
-from tests.repos import ANSWER
+from tests.repos import ANSWER, TWO_ROUNDS
 
 
-def test_changes_elsewhere_start_no_worker(repo, workers):
+def test_comments_and_prose_start_no_worker_and_changes_elsewhere_start_no_replay(repo, workers):
     repo.project.configure("")
     for name in ("README.md", "data/other.json", "other.py"):
         repo.write(name, "1")
     repo.project.test("import other\ndef test_other(): pass", "test_other.py")
     repo.record()
-    for name in ("README.md", "data/other.json", "other.py", "added.py", "added.csv"):
-        repo.write(name, "2")
+    repo.write("README.md", "2")
+    repo.write("lib.py", "# A comment.\n\n\ndef answer( ):\n  return (1)\n")
     workers.clear()
     before, result = repo.project.files(), repo.check()
     assert (result.verdicts["latency"], workers) == ("pass", [])
-    assert "files that the test imports or reads has changed" in result.words
-    assert result.tests[0]["result"]["timing"]["median_s"] > 0
+    assert "so there was no replay" in result.words and result.tests[0]["result"]["timing"]["median_s"] > 0
+    for name in ("data/other.json", "other.py", "added.py", "added.csv"):
+        repo.write(name, "2")
+    assert "so there was no replay" in repo.check().words and len(workers) == 1
     repo.project.record()
-    assert (repo.project.files(), workers) == (before, [])
+    assert repo.project.files() == before
 
 
 PREAMBLE = "import ctypes, itertools, os, subprocess\ncalls = itertools.count()\n"
@@ -39,6 +45,10 @@ USES = {
     "read by a later call": ("len(open('da' + 'ta/a').read()) if next(calls) > 10 else 1", "data/a"),
     "imported late": ("__import__('la' + 'te').__name__", "late.py"),
     "a new conftest.py": ("1", "conftest.py"),
+    "looked for natively": ("ctypes.CDLL(None).access(b'fl' + b'ag', 0)", "flag"),
+    "looked for by a child": ("os.system('test -f fl' + 'ag')", "flag"),
+    "prose that is data": ("open('data/a.md').read()", "data/a.md"),
+    "also written": ("open('data/a', 'r+').write('') + int(open('data/a').read())", "data/a"),
 }
 
 
@@ -48,6 +58,7 @@ def test_a_change_to_what_it_uses_starts_workers(repo, workers, how):
     repo.write("lib.py", f"{PREAMBLE}def answer(): return {expression}")
     repo.write("shards/first/a", "1")
     repo.write("data/a", "1")
+    repo.write("data/a.md", "1")
     repo.write("late.py", "1")
     repo.record()
     workers.clear()
@@ -55,7 +66,6 @@ def test_a_change_to_what_it_uses_starts_workers(repo, workers, how):
     assert not workers
     repo.write(changed, "2")
     assert "The old side is" in repo.check().words
-    assert workers
 
 
 def test_a_model_that_only_onnxruntime_reads_is_compared_and_never_taken_from_the_wrong_tree(repo):
@@ -98,23 +108,51 @@ def test_a_slowdown_that_was_committed_with_the_baseline_is_named_and_held_to_th
 
 def test_an_update_records_code_that_was_committed_with_an_earlier_baseline(repo):
     repo.project.record()
-    repo.write("lib.py", ANSWER.format(1) + "# Added in review.\n")
+    repo.write("lib.py", ANSWER.format(1) + "ADDED_IN_REVIEW = 1\n")
     repo.commit()
     before = repo.project.baseline.read_text()
     repo.project.record()
     assert repo.project.baseline.read_text() != before
 
 
-def test_where_reads_cannot_be_watched_any_data_file_counts(repo, workers):
+def test_where_reads_cannot_be_watched_any_data_file_counts(repo, workers, monkeypatch):
+    monkeypatch.setattr(survey, "watch_reads", lambda folders: contextlib.nullcontext(Reads()))
     repo.write("data.bin", "1")
-    repo.project.record()
-    repo.project.edit_baseline(lambda data: data["code"].update(is_complete=False))
-    repo.commit()
+    repo.record()
     workers.clear()
     assert (repo.check().ret, workers) == (0, [])
     repo.write("data.bin", "2")
+    assert "The old side is" in repo.check().words
+
+
+def test_a_branch_that_only_todays_machine_takes_is_watched(repo, monkeypatch):
+    source = "import os\ndef answer(): return in_ci() if 'OUR_CI' in os.environ else 1\ndef in_ci(): return {}"
+    repo.write("lib.py", source.format(1))
+    repo.record()
+    repo.write("lib.py", source.format(2))
     assert repo.check().ret == 0
-    assert workers
+    monkeypatch.setenv("OUR_CI", "1")
+    assert repo.check().verdicts["parity"] == "fail"
+
+
+def test_a_call_that_is_far_slower_than_its_stored_time_is_replayed_after_all(repo, monkeypatch):
+    monkeypatch.setattr("pytest_nnperf.references.code.skipping.reason_to_replay", lambda *_: "")
+    repo.project.configure(f"{TWO_ROUNDS}\ntolerance = {{ peak_rss_bytes = 'off' }}")
+    repo.record()
+    repo.write("lib.py", "import time\ndef answer():\n    time.sleep(0.02)\n    return 1")
+    result = repo.check()
+    assert result.verdicts["latency"] == "fail" and "far slower than its stored time" in result.words
+
+
+def test_more_reads_than_the_kernel_queues_are_all_seen(tmp_path):
+    for number in range(200):
+        (tmp_path / str(number)).write_text("1")
+    with watch_reads([tmp_path]) as reads:
+        for _ in range(50):
+            for path in tmp_path.iterdir():
+                path.read_text()
+            time.sleep(0.001)
+    assert (len(reads.paths), reads.is_complete) == (200, True)
 
 
 def test_the_baseline_names_no_path_of_this_machine(repo):

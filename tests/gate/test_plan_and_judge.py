@@ -1,8 +1,7 @@
 """A table of situations, with no model and no clock."""
 
 import math
-from dataclasses import replace
-from types import SimpleNamespace
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -21,12 +20,25 @@ from pytest_nnperf.references import twin_side
 from pytest_nnperf.references.baseline import document
 from pytest_nnperf.references.baseline.document import Baseline, CountingSettings, StoredTime
 from pytest_nnperf.references.reference import Gap, OldSide, Reference
+from pytest_nnperf.references.reproduction import Change, Reproduction
 from pytest_nnperf.references.same_model import recorded_settings
-from pytest_nnperf.subjects.base import Identity, Sample, Side
+from pytest_nnperf.subjects.base import Identity, Interpreter, Sample, Side, Subject
 
 X, Y, Z = (TensorInfo(name, "float32", (4,)) for name in "xyz")
 COUNTS = Result("model", 100, 100, 100, 400, 400, ops=(), inputs=(X,), outputs=(Y, Z))
-TWIN, NONE, DAMAGED = Side(None, None, COUNTS), None, "damaged"
+
+
+@dataclass(frozen=True)
+class Named(Subject):
+    name: str
+    settings: Settings = None
+
+    def with_interpreter(self, interpreter):
+        return self
+
+
+TWIN, NONE, DAMAGED = Side(Named("twin"), None, COUNTS), None, "damaged"
+UPGRADE = (Change("somelib", "1", "2"),)
 RECORDED = Identity("a" * 64, "b" * 64, "c" * 64, False)
 RETRAINED = replace(RECORDED, weights_sha256="d" * 64)
 BASELINE = Baseline(
@@ -36,13 +48,15 @@ BASELINE = Baseline(
 )  # fmt: skip
 
 
-def situation(twin=TWIN, stored=True, runtime="1.0", identity=RETRAINED, new=COUNTS, version=2, flags=None, **settings):
+def situation(
+    twin=TWIN, stored=True, runtime="1.0", identity=RETRAINED, new=COUNTS, version=2, flags=None, lacking=(), **settings
+):
     baseline = replace(BASELINE, times={"here": StoredTime("1.0", 1.0, 1.0)} if stored else {})
     if version == 1:
         baseline = replace(baseline, schema_version=1, committed=None, inputs_sha256=None, external_data=None)
     chosen = Settings().merged(flags or {}, "flag", SettingSource.FLAG).merged(settings, "call")
-    subject = SimpleNamespace(settings=chosen, as_old_side=lambda settings: "itself")
-    old = twin_side.old_side(baseline, COUNTS, twin and TWIN, Side(subject, None, new), identity)
+    old = twin_side.old_side(baseline, COUNTS, twin and TWIN, Side(Named("itself", chosen), None, new), identity)
+    old = Reproduction(Interpreter(chosen.baseline_python), lacking, lacking).applied_to(old)
     reference = Reference(COUNTS, old, recorded_settings(baseline, chosen), schema_version=version, baseline=baseline)
     if twin is DAMAGED:
         reference = replace(reference, old=OldSide(gap=Gap("why", "Why.")), is_damaged=True)
@@ -97,6 +111,14 @@ TABLE = {
         situation(stored=False, runtime="2.0", baseline_python="old"),
         {},
         {"latency": "pass"},
+    ),
+    "lacks a package": (situation(lacking=UPGRADE, stored=False), {}, {"latency": "unmeasured"}),
+    "lacks a package, faster": (situation(lacking=UPGRADE, stored=False), {"ratio": 0.5}, {"latency": "unmeasured"}),
+    "lacks a package, slower": (situation(lacking=UPGRADE, stored=False), {"ratio": 2}, {"latency": "fail"}),
+    "lacks a package, stored time": (
+        situation(lacking=UPGRADE, identity=RECORDED),
+        {"today_s": 2},
+        {"latency": "unmeasured", "drift": "fail"},
     ),
     "twin, upgrade, drift off": (situation(runtime="2.0", tolerance=DRIFT_OFF), {"today_s": 2}, {"latency": "pass"}),
     "twin, latency off": (situation(tolerance=OFF), {"ratio": 2}, {}),
@@ -167,7 +189,7 @@ def test_more_elementwise_work_is_as_decided_as_latency_is(ratios, verdict):
 )
 def test_only_a_subject_that_is_the_same_in_every_way_goes_without_a_replay(change, old_side):
     given = situation(**{"identity": RECORDED} | change)
-    assert old_side == ((given.old.side.subject or "twin") if plan(given).runs_old_side else "nothing")
+    assert old_side == (given.old.side.subject.name if plan(given).runs_old_side else "nothing")
 
 
 @pytest.mark.parametrize(

@@ -176,7 +176,7 @@ def test_what_a_test_started_in_a_worker_ends_with_a_cancelled_job(project, fork
 
 def test_ops_that_may_be_written_in_python_stay_in_this_process(monkeypatch):
     settings = Settings(device="cpu", custom_op_libraries=(__file__,))
-    subject, _ = load_onnx(models.mlp(), [None], settings, Path(), is_old=False)
+    subject, _ = load_onnx(models.mlp(), [None], settings, Path())
     assert not subject.program.in_this_process
     monkeypatch.setitem(sys.modules, "onnxruntime_extensions", sys)
     assert subject.program.in_this_process

@@ -8,8 +8,8 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
-import json
 import os
+import pickle
 import random
 import shlex
 import time
@@ -32,7 +32,7 @@ from ...gate.parts import combined
 from ...gate.sides import open_group
 from ...references.code import capture
 from ...subjects import loading
-from ...subjects.base import RunnerError, Sample
+from ...subjects.base import Interpreter, RunnerError, Sample
 from ...subjects.call.frameworks import seed_everything, using_threads
 from ...subjects.call.hosted import FIRST_CALL, NO_SUCH_CALL, NO_SUCH_TEST, TestToRun
 from ...subjects.call.runner import CallRunner, CallSpec
@@ -43,6 +43,7 @@ from ..flags import HOST
 from ..outcome import failure_line, identify
 from ..surface import Fixture
 from .trees import RevisionGuard
+from .usage import UsageWatcher
 
 Serve = Callable[[Any], None]
 _FIXED_OPTIONS = (
@@ -78,13 +79,16 @@ class _CheckedRunner(CallRunner):
         self._trees = trees
 
     def _first(self) -> Sample:
-        sample = super()._first()
-        self._trees.check()
-        return sample
+        try:
+            return super()._first()
+        finally:
+            self._trees.check()
 
     def save_outputs(self, path: str) -> None:
-        super().save_outputs(path)
-        self._trees.check()
+        try:
+            super().save_outputs(path)
+        finally:
+            self._trees.check()
 
 
 class _Host:
@@ -199,7 +203,7 @@ def _capture(
 ) -> None:
     with open_group(given, settings, root) as group:
         trees.check(also=[str(file) for file in group.main.subject.source_files()])
-        capture.save(group, Path(folder), Path(trees.own))
+        capture.save(group, Path(folder), Path(trees.own), trees.files_used())
     serve(SimpleNamespace(runtime="", opening=Sample(0, 0)))
 
 
@@ -207,6 +211,7 @@ def host(
     serve: Serve,
     test: dict[str, Any],
     trees: dict[str, Any],
+    interpreter: dict[str, Any],
     temporary: str,
     spec: dict[str, Any] | None = None,
     report: str | None = None,
@@ -217,7 +222,10 @@ def host(
     The random generators are seeded, so that both sides draw the same weights and inputs.
     """
     wanted, places, heap_padding = TestToRun(**test), RevisionGuard(**trees), _shuffle_heap()
-    places.enter(wanted.sys_path, wanted.environment, wanted.folder)
+    places.enter(wanted, Interpreter(**interpreter))
+    watcher = UsageWatcher()
+    if report:
+        watcher.start()
     seed_everything(0)
     file = places.moved(wanted.file)
     if not os.path.exists(file):
@@ -235,6 +243,7 @@ def host(
         pytest.main([*arguments, *wanted.options, *_FIXED_OPTIONS.split()], [plugin])
     del heap_padding
     if not plugin.has_served:
+        places.check()  # It may have failed on being refused a file of the working tree.
         raise plugin.refusal or RunnerError(f"{plugin.problem.rstrip('.')}.", code=plugin.error_code)
     if report:
-        Path(report).write_text(json.dumps(places.report()))
+        Path(report).write_bytes(pickle.dumps(watcher.result(places.files_used())))

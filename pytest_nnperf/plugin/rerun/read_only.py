@@ -16,8 +16,11 @@ from ...core.files import cache_folder
 from ...references.code import landlock
 
 
-def enforce(paths: Sequence[str], own: str, scratch: str) -> None:
-    """Makes `paths` read-only for this worker. `own` is its copy of the project, which lies in `scratch`."""
+def enforce(paths: Sequence[str], own: str, scratch: str, unreadable: Sequence[str]) -> None:
+    """Makes `paths` read-only for this worker. `own` is its copy of the project, which lies in `scratch`.
+
+    `unreadable` has the new versions of changed files, which a child process or native code could otherwise run.
+    """
     read_only = set(map(Path, paths))
     with contextlib.suppress(OSError):  # Folders above the project will take no new entry, and this may be wanted.
         cache_folder(None, "").parent.mkdir(parents=True, exist_ok=True)
@@ -25,7 +28,7 @@ def enforce(paths: Sequence[str], own: str, scratch: str) -> None:
     if any(path.is_relative_to(temporary) or temporary.is_relative_to(path) for path in read_only):
         os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(dir=os.path.dirname(own))
     try:
-        landlock.forbid_writes(read_only, [Path(os.path.realpath(scratch))])
+        landlock.restrict(read_only, [Path(os.path.realpath(scratch))], set(map(Path, unreadable)))
     except OSError as error:
         raise NnperfError(f"it could not be kept from writing to your files (Landlock: {error.strerror}).") from None
 

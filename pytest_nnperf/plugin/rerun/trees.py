@@ -20,14 +20,14 @@ from typing import Any
 
 from ...core.errors import NnperfError
 from ...core.units import some_of
+from ...subjects.base import Interpreter
+from ...subjects.call.hosted import TestToRun
 from ...subjects.call.sessions import native_module
 from ...subjects.call.sources import Owner, module_files, owner_of
 from . import read_only
 
-_STARTS_A_PROCESS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn", "os.fork", "os.exec")
 _AFTER_NATIVE_SESSIONS = "onnxruntime.capi.onnxruntime_inference_collection"
 """The module that onnxruntime imports just after its native one."""
-_LIST_FOR_THEMSELVES = ("importlib", "_pytest")
 
 
 class RevisionGuard:
@@ -43,13 +43,12 @@ class RevisionGuard:
         scratch: str = "",
     ) -> None:
         self.own, self._copies, self._read_only, self._scratch = own, copies, read_only, scratch
+        self._working = working
         self._sources = {os.path.realpath(place): source for place, source in copies.items()}
         if own != working:
             self._sources[working] = ""
         self._changed = set(json.loads(Path(changed_file).read_text())) if changed_file else set()
         self._opened: set[str] = set()
-        self._listed: set[str] = set()
-        self._has_children = False
         self._checked: set[str] = set()
 
     def _in_project(self, path: str) -> str | None:
@@ -70,8 +69,13 @@ class RevisionGuard:
         inside = self._in_project(path)
         return path if inside is None else os.path.normpath(os.path.join(self.own, inside))
 
-    def enter(self, sys_path: Sequence[str], environment: Mapping[str, str], folder: str) -> None:
-        """PYTHONPATH leads the processes that the test starts to the same tree."""
+    def enter(self, test: TestToRun, interpreter: Interpreter) -> None:
+        """Takes on the test's path, variables and folder. PYTHONPATH leads its child processes to the same code."""
+        sys_path, environment, folder = [*interpreter.overlay, *test.sys_path], test.environment, test.folder
+        if interpreter.python:  # It has a library and packages of its own.
+            sys_path = [*interpreter.overlay, *filter(self._is_in_working_tree, test.sys_path), *sys.path]
+            programs = os.pathsep.join((os.path.dirname(sys.executable), environment.get("PATH", os.defpath)))
+            environment = {**environment, "PATH": programs, "PYTHONPATH": ""}
         sys.path[:] = map(self.moved, sys_path)
         sys.path_importer_cache.clear()
         os.environ.clear()
@@ -79,16 +83,27 @@ class RevisionGuard:
             os.environ[name] = os.pathsep.join(map(self.moved, text.split(os.pathsep)))
         elsewhere = [os.path.dirname(self.moved(place)) for place in (*self._copies, *_editable_packages())]
         own = [each for each in (*sys.path, *elsewhere) if self._sources and Path(each).is_relative_to(self.own)]
-        if own:
+        if own := [*interpreter.overlay, *own]:
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (*own, os.environ.get("PYTHONPATH"))))
         os.makedirs(self.moved(folder), exist_ok=True)
         os.chdir(self.moved(folder))
         sys.dont_write_bytecode = not self._changed  # Only the scratch tree is ours to write to.
         if self._read_only:
-            read_only.enforce(self._read_only, self.own, self._scratch)
+            read_only.enforce(self._read_only, self.own, self._scratch, list(self._new_versions()))
         sys.meta_path.insert(0, self)
         sys.addaudithook(self._audit)
         self._note_sessions()
+
+    def _is_in_working_tree(self, path: str) -> bool:
+        real = Path(os.path.realpath(path))
+        return real.is_relative_to(self._working) and not _is_installed(real, self._working)
+
+    def _new_versions(self) -> Iterator[str]:
+        """The changed files of the working tree, with their bytecode."""
+        for file in (os.path.join(self._working, path) for path in self._changed):
+            for each in (file, importlib.util.cache_from_source(file)) if file.endswith(".py") else (file,):
+                if os.path.isfile(each) and os.path.realpath(each) == each and owner_of(each) is not Owner.PLUGIN:
+                    yield each
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         """Asks the other finders, and answers with the same place in our own tree."""
@@ -114,17 +129,10 @@ class RevisionGuard:
         raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open":
-            if isinstance(arguments[0], str | bytes | os.PathLike) and not arguments[2] & os.O_WRONLY:
-                self._opened.add(os.path.abspath(os.fsdecode(arguments[0])))
-        elif event in ("os.listdir", "os.scandir"):
-            caller = sys._getframe(1).f_code.co_filename
-            if not isinstance(arguments[0], int) and not any(name in caller for name in _LIST_FOR_THEMSELVES):
-                self._listed.add(os.path.abspath(os.fsdecode(arguments[0] or ".")))
-        elif event in _STARTS_A_PROCESS:
-            self._has_children = True
+        if event == "open" and isinstance(arguments[0], str | bytes | os.PathLike) and not arguments[2] & os.O_WRONLY:
+            self._opened.add(os.path.abspath(os.fsdecode(arguments[0])))
 
-    def _files_used(self) -> Iterator[str]:
+    def files_used(self) -> Iterator[str]:
         yield from module_files().values()
         for path in list(self._opened):
             with contextlib.suppress(ValueError):
@@ -145,7 +153,7 @@ class RevisionGuard:
 
     def check(self, also: Iterable[str] = ()) -> None:
         """Raises NnperfError if anything that differs between the trees has come from the wrong one."""
-        unchecked = {*self._files_used(), *also} - self._checked if self._changed else set()
+        unchecked = {*self.files_used(), *also} - self._checked if self._changed else set()
         self._checked |= unchecked
         ours = (file for file in unchecked if owner_of(file) is not Owner.PLUGIN and self._may_be_in_project(file))
         if wrong := sorted(self._changed.intersection(map(self._in_project, ours))):
@@ -157,10 +165,6 @@ class RevisionGuard:
     def _may_be_in_project(self, file: str) -> bool:
         """A quick test that spares thousands of library files a look at the disk."""
         return owner_of(file) is Owner.PROJECT or file.startswith(tuple(self._copies))
-
-    def report(self) -> dict[str, Any]:
-        opened = [file for file in set(self._files_used()) if owner_of(file) is Owner.PROJECT]
-        return {"opened": opened, "listed": list(self._listed), "has_children": self._has_children}
 
 
 def _is_installed(path: Path, tree: str) -> bool:

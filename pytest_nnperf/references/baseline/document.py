@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import textwrap
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...core import schemas
 from ...core.errors import NnperfError
@@ -15,7 +15,7 @@ from ...core.serial import from_plain, parse_json, to_plain
 from ...core.settings import Settings, TwinKind
 from ...core.units import title_of
 
-SCHEMA_VERSION = 2
+SCHEMA_VERSION = 3
 MAX_OPS = 500_000
 _IF_SET = ("code", "part")
 _OP_FIELDS = (
@@ -24,7 +24,7 @@ _OP_FIELDS = (
     "depends_on_values", "uncounted", "trees",
 )  # fmt: skip
 _DEFAULTS = {each.name: each.default for each in fields(Op)} | {"dtype": "float32"}
-_FROM_FORMAT_2 = {"since": 2}
+_FROM_FORMAT_2, _FROM_FORMAT_3 = {"since": 2}, {"since": 3}
 _RESULT_FIELDS = {each.name for each in fields(Result)}
 
 
@@ -48,6 +48,16 @@ class CountingSettings:
     outputs: tuple[str, ...]
 
 
+class Module(NamedTuple):
+    """A Python module as a test used it. Its digests leave out comments and layout."""
+
+    syntax: str
+    executed: str
+    """The digest without the bodies of the functions that did not run."""
+    functions: tuple[str, ...] | None
+    """The qualified names of those that ran. None if any may have."""
+
+
 @dataclass(frozen=True)
 class Code:
     """What a call's test used of its project."""
@@ -58,6 +68,26 @@ class Code:
     """False if native code or a child process may have read others."""
     counted_on: str = ""
     """The runtime and the kind of machine, which decide what kernels torch runs."""
+    modules: dict[str, Module] = field(default_factory=dict, metadata=_FROM_FORMAT_3)
+    """Those of `files` that it imported, and did not read in any other way."""
+    absent: tuple[str, ...] = field(default=(), metadata=_FROM_FORMAT_3)
+    """The paths that it looked for and did not find."""
+    ignored: dict[str, str] = field(default_factory=dict, metadata=_FROM_FORMAT_3)
+    """As `files`, for the paths that git ignores."""
+
+
+@dataclass(frozen=True)
+class Environment:
+    """The packages that ran a subject. Each table has versions by the distributions' normalised names."""
+
+    platform: str
+    packages: dict[str, str]
+    python: str = ""
+    """Its major and minor version. It is empty for a graph, whose speed does not depend on it."""
+    requirements: dict[str, str] = field(default_factory=dict)
+    """What `packages` require and the test did not import. An old package may refuse to run without them."""
+    missing: tuple[str, ...] = ()
+    """The modules that the project tried and failed to import."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +129,8 @@ class Baseline:
     """The label of its size or phase. The file is headed by the largest size, or the last phase."""
     parts: tuple[Baseline, ...] = field(default=(), metadata={"stored": False, **_FROM_FORMAT_2})
     """The others. In the file, each has its ops, and those keys in which it differs."""
+    environment: Environment | None = field(default=None, metadata=_FROM_FORMAT_3)
+    """None if it is unknown."""
 
     @property
     def title(self) -> str:
@@ -120,12 +152,15 @@ def op_entry(op: Op) -> dict[str, Any]:
     return {name: to_plain(value) for name in _OP_FIELDS if (value := getattr(op, name)) != _DEFAULTS[name]}
 
 
+def _in_format(record: Baseline | Code, version: int) -> dict[str, Any]:
+    own = (each.name for each in fields(record) if each.metadata.get("since", 1) <= version)
+    return {name: to_plain(getattr(record, name)) for name in own if name not in ("counts", "parts")}
+
+
 def _document(baseline: Baseline) -> dict[str, Any]:
     counts = baseline.counts
-    own = (each.name for each in fields(Baseline) if each.metadata.get("since", 1) <= baseline.schema_version)
-    data: dict[str, Any] = {
-        name: to_plain(getattr(baseline, name)) for name in own if name not in ("counts", "parts")
-    } | {
+    data: dict[str, Any] = _in_format(baseline, baseline.schema_version) | {
+        "code": baseline.code and _in_format(baseline.code, baseline.schema_version),
         "counts": {metric.name: value for metric in COUNTS if (value := metric.of(counts)) is not None},
         "inputs": to_plain(counts.inputs),
         "outputs": to_plain(counts.outputs),
@@ -149,9 +184,12 @@ def _text(data: dict[str, Any]) -> str:
         if value and key in ("inputs", "outputs", "ops", "curves", "parts"):
             items = map(_text if key == "parts" else _line, value)
             return "[\n" + textwrap.indent(",\n".join(items), "  ") + "\n]"
-        if value and key in ("counts", "times"):
+        if value and key in ("counts", "times", "modules"):
             return "{\n" + ",\n".join(f"  {_line(name)}: {_line(value[name])}" for name in sorted(value)) + "\n}"
-        is_long = key == "code" or (key == "committed" and value and "genai_config" in value)
+        if value and key == "code" and value.get("modules"):
+            return _text(value)
+        is_long = key in ("code", "environment", "files", "ignored")
+        is_long |= key == "committed" and bool(value) and "genai_config" in value
         return json.dumps(value, sort_keys=True, indent=2) if is_long else _line(value)
 
     return (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,6 +35,8 @@ class CapturedGroup:
     grouping: Grouping
     modules: tuple[str, ...]
     """The modules of installed packages that the test imported."""
+    read: tuple[str, ...]
+    """The paths that it read in its scratch copy, from the top of that."""
 
     @property
     def settings(self) -> Settings:
@@ -53,7 +56,7 @@ class CapturedGroup:
         return SubjectGroup(tuple(map(side, self.parts)), self.grouping)
 
 
-def save(group: SubjectGroup, folder: Path, tree: Path) -> None:
+def save(group: SubjectGroup, folder: Path, tree: Path, files_used: Iterable[str]) -> None:
     """Writes a group for `take`. It is called in the worker."""
     folder.mkdir()
     parts = tuple(
@@ -61,7 +64,9 @@ def save(group: SubjectGroup, folder: Path, tree: Path) -> None:
         for subject, case, counts, label, steps in group.parts
     )
     installed = (name for name, file in module_files().items() if owner_of(file) in (Owner.LIBRARY, Owner.FRAMEWORK))
-    captured = CapturedGroup(parts, replace(group.grouping, count_at=None), tuple(installed))
+    used = [*map(Path, files_used), *group.main.subject.source_files()]
+    read = {path.relative_to(tree).as_posix() for path in used if path.is_relative_to(tree)}
+    captured = CapturedGroup(parts, replace(group.grouping, count_at=None), tuple(installed), tuple(read))
     (folder / _FILE).write_bytes(pickle.dumps(captured))
 
 

@@ -7,13 +7,16 @@ import hashlib
 import os
 import re
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
+from ...core.files import CACHES, is_environment, walk
 from ...core.units import some_of
 from .git import SHORT, GitError, Repository, git
 from .mirror import Mirror
 from .moved_root import RootMove
-from .project import CACHES, Project, is_same_file
+from .project import Project, is_same_file
+from .tree import Tree
 
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\r?\noid sha256:([0-9a-f]{64})\r?\nsize (\d+)\s*")
 _LARGEST_POINTER_BYTES = 200
@@ -41,28 +44,51 @@ def without_lfs(repository: Repository, content: bytes) -> bytes:
     return content
 
 
+class Untracked(NamedTuple):
+    """Where a scratch copy gets the files that git does not hold. By default, all come from the working tree."""
+
+    prepared: Path | None = None
+    """A folder with what `prepare` has made for the commit, which comes first."""
+    left_out: frozenset[str] = frozenset()
+    """Paths under which nothing is taken from the working tree."""
+    only_environments: bool = False
+    """Whether nothing but virtual environments is, as `prepare` itself must start with no model in place."""
+
+
 class Checkout:
     """A scratch copy of a commit. Making it raises GitError if the commit cannot be read."""
 
     def __init__(
-        self, project: Project, repository: Repository, commit: str, folder: Path, move: RootMove | None = None
+        self,
+        project: Project,
+        repository: Repository,
+        commit: str,
+        folder: Path,
+        move: RootMove | None,
+        untracked: Untracked,
     ) -> None:
         """With `move`, the rootdir is put where it is today, so that each path means the same in both trees."""
-        self._project, self.commit, self._folder = project, commit, folder
+        self._project, self.commit, self._folder, self._untracked = project, commit, folder, untracked
         self.top = Path(os.path.realpath(folder)) / "old" / project.top.name
         self.files: set[str] = set()
+        self.prepared = walk(untracked.prepared) if untracked.prepared else set()
         self._sources: dict[Path, Path] = {}
-        """For each place that git cannot fill, the user's file or folder that does."""
+        """For each place that git cannot fill, the file or folder that does."""
         self._ignored: list[str] = []
         self._gaps: list[str] = []
         self._export(repository, commit, "", move)
+        self.tree = Tree(self.top, self.files)
         self._mirror = Mirror(project.top, self.top)
         self._mirror.protect(repository.own_file(""))
         for path in self.files:
             self._mirror.guard_link(self.top / path)
+        if untracked.prepared:
+            self._add_prepared(untracked.prepared)
+        for path in self._ignored:
+            self._add_ignored(path)
         self._mirror.add(self._sources)
         self.read_only = self._mirror.read_only
-        git(self.top, "init", "--quiet")  # For code that looks for the top of its repository.
+        repository.share_history(self.top, commit)
 
     def _export(self, repository: Repository, commit: str, prefix: str, move: RootMove | None = None) -> None:
         (self.top / prefix).mkdir(parents=True, exist_ok=True)
@@ -80,8 +106,7 @@ class Checkout:
             else:
                 self.files.add(prefix + path)
                 self._fill_in_lfs(repository, prefix + path)
-        for path in repository.ignored():
-            self._add_ignored(prefix + path)
+        self._ignored += (prefix + path for path in repository.ignored())
 
     def _export_submodule(self, folder: Path, commit: str, path: str) -> None:
         with contextlib.suppress(GitError):
@@ -107,26 +132,40 @@ class Checkout:
         else:
             self._gaps.append(f"the LFS file {path} (run `git lfs fetch origin {self.commit[:SHORT]}`)")
 
+    def _add_prepared(self, folder: Path) -> None:
+        self._mirror.protect(folder)
+        for path in self.prepared:
+            place = self.top / path
+            if Path(os.path.realpath(place.parent)).is_relative_to(self.top):
+                place.parent.mkdir(parents=True, exist_ok=True)
+                place.unlink(missing_ok=True)
+                self._sources[place] = folder / path
+
     def _add_ignored(self, path: str) -> None:
-        source, place = self._project.top / path, self.top / path
+        source, place, left_out = self._project.top / path, self.top / path, self._untracked.left_out
         if not CACHES.isdisjoint(path.split("/")) or path.endswith(".pyc") or self.top.is_relative_to(source):
             return
-        if place.is_dir() and source.is_dir() and not place.is_symlink():  # A part of it was tracked then.
+        if path in left_out or (self._untracked.only_environments and not is_environment(source)):
+            return
+        is_partly_left_out = any(PurePosixPath(each).is_relative_to(path) for each in left_out)
+        if source.is_dir() and (place.is_dir() or is_partly_left_out) and not place.is_symlink():
             for child in source.iterdir():
                 self._add_ignored(f"{path}/{child.name}")
             return
         is_free = not os.path.lexists(place) and self._sources.keys().isdisjoint((place, *place.parents))
         if is_free and Path(os.path.realpath(place.parent)).is_relative_to(self.top):
             self._sources[place] = source
-            self._ignored += [] if path.endswith(".egg-info") else [path]
+
+    def is_shared(self, path: str) -> bool:
+        """Whether a file here is the working tree's, since neither git nor `prepare` has given one."""
+        return path not in self.files and path not in self.prepared and os.path.isfile(self._project.top / path)
 
     @cached_property
     def changed(self) -> frozenset[str]:
         """The files that are not the same in the working tree, or that only one side has."""
         project = self._project
-        return frozenset(
-            path for path in self.files | project.files if not is_same_file(self.top / path, project.top / path)
-        )
+        paths = self.files | project.files | self.prepared
+        return frozenset(path for path in paths if not is_same_file(self.top / path, project.top / path))
 
     @property
     def notes(self) -> list[str]:
@@ -135,10 +174,5 @@ class Checkout:
             notes.append(
                 f"The old side lacks {some_of(left_out)}: there is no room for a copy under TMPDIR, and this system "
                 "cannot keep old code from writing through a link. Give TMPDIR more room, or use Linux 6.2 or later."
-            )
-        if shared := [path for path in self._ignored if self.top / path in self._mirror.filled]:
-            names = some_of(shared)
-            notes.append(
-                f"Both sides shared what git ignores, so a change in it does not show in their times: {names}."
             )
         return notes

@@ -6,8 +6,10 @@ import contextlib
 import io
 import os
 import re
+import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +24,7 @@ _SUBMODULE_MODE = "160000"
 _COMMIT_FORMAT = "%H%n%P%n%cs%n%s"
 _PLAIN_LOG = ("-c", "log.follow=false", "-c", "diff.relative=false")
 _OBJECT = re.compile(r"\b[0-9a-f]{40,64}\b")
+_SHA1_DIGITS = 40
 SHORT = 10
 FETCH_IN_CI = "In CI, set `fetch-depth: 0` on GitHub, or `GIT_DEPTH: 0` on GitLab."
 FETCH = f"Fetch the history with `git fetch --unshallow`. {FETCH_IN_CI}"
@@ -109,6 +112,27 @@ class Repository:
     def ignored(self) -> list[str]:
         """The paths that git ignores. A folder stands for all that is in it."""
         return [path.rstrip("/") for path in self._list("ls-files", "-o", "-i", "--exclude-standard", "--directory")]
+
+    def would_ignore(self, paths: Collection[str]) -> set[str]:
+        """Those of the paths, which need not exist, that git's rules ignore."""
+        given = os.fsencode("".join(f"./{path}\0" for path in paths))
+        with contextlib.suppress(GitError):  # It fails if there are none.
+            options, variables = ("--no-index", "-z", "--stdin"), {"GIT_LITERAL_PATHSPECS": "0"}
+            found = git(self.top, "check-ignore", *options, variables=variables, given=given) if paths else b""
+            return {path.removeprefix("./") for path in os.fsdecode(found).split("\0")[:-1]}
+        return set()
+
+    def changed_since(self, commit: str) -> set[str]:
+        """The paths in which the working tree may differ from a commit, without those that git ignores."""
+        options = ("--name-only", "--no-renames", "--no-relative", "--no-ext-diff", "--ignore-submodules=none")
+        with tempfile.TemporaryDirectory() as folder:  # `git diff` refreshes the index, so it gets a copy.
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copy2(self.top / self._text("rev-parse", "--git-path", "index"), f"{folder}/index")
+            quiet = ("-c", f"core.hooksPath={os.devnull}", "-c", "core.splitIndex=false")
+            variables = {"GIT_INDEX_FILE": f"{folder}/index"}
+            output = git(self.top, *quiet, "diff", "-z", *options, commit, "--", variables=variables)
+        changed = os.fsdecode(output).split("\0")[:-1]
+        return {*changed, *self._list("ls-files", "-o", "--exclude-standard")}
 
     def entries(self, commit: str) -> list[TreeEntry]:
         rows = (line.split("\t", 1) for line in self._list("ls-tree", "-r", commit))
@@ -216,3 +240,22 @@ class Repository:
         configured = [word for option in options for word in ("-c", option)]
         for command in (["read-tree", commit], ["checkout-index", "--all", f"--prefix={folder.as_posix()}/"]):
             git(self.top, *configured, *command, variables={"GIT_INDEX_FILE": str(index)})
+
+    def share_history(self, folder: Path, commit: str) -> None:
+        """Makes `folder` a repository at `commit` that reads this one's objects, so that its code can ask git."""
+        git(
+            folder,
+            "init",
+            "--quiet",
+            "--template=",
+            *(["--object-format=sha256"] if len(commit) > _SHA1_DIGITS else []),
+        )
+        own = folder / ".git"
+        (own / "objects/info/alternates").write_bytes(os.fsencode(self.own_file("objects").resolve()) + b"\n")
+        (own / "packed-refs").write_bytes(
+            git(self.top, "for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
+        )
+        if self.is_shallow:
+            (own / "shallow").write_bytes(self.own_file("shallow").read_bytes())
+        (own / "HEAD").write_text(f"{commit}\n")
+        git(folder, "-c", f"core.hooksPath={os.devnull}", "read-tree", commit)

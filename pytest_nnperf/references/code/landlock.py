@@ -15,7 +15,7 @@ from pathlib import Path
 # From linux/landlock.h and linux/prctl.h.
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_VERSION, _RULE_PATH_BENEATH, _PR_SET_NO_NEW_PRIVS = 1, 1, 38
-_WRITE_FILE, _TRUNCATE = 1 << 1, 1 << 14
+_WRITE_FILE, _READ_FILE, _TRUNCATE = 1 << 1, 1 << 2, 1 << 14
 _CHANGE_FOLDER = sum(1 << bit for bit in range(4, 14))
 """The rights to remove, make, link and rename entries."""
 _MIN_VERSION = 3
@@ -41,26 +41,34 @@ def _all_but(paths: Collection[Path]) -> Iterator[Path]:
     """The fewest files and folders that cover everything outside `paths`: whatever lies beside the way to each."""
     ancestors = {parent for path in paths for parent in path.parents}
     for folder in ancestors:
-        if not any(map(folder.is_relative_to, paths)):
+        if not any(each in paths for each in (folder, *folder.parents)):
             with contextlib.suppress(OSError):
                 yield from (each for each in folder.iterdir() if each not in ancestors and each not in paths)
 
 
-def forbid_writes(paths: Collection[Path], exceptions: Collection[Path] = ()) -> None:
-    """From now on, this thread and its children cannot change anything under `paths`, which must hold no links.
+def _allow(ruleset: int, path: Path, rights: int) -> None:
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # It has gone, or is a socket.
+        descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+        stack.callback(os.close, descriptor)
+        rights &= -1 if stat.S_ISDIR(os.fstat(descriptor).st_mode) else ~_CHANGE_FOLDER
+        _syscall(_ADD_RULE, ruleset, _RULE_PATH_BENEATH, struct.pack("=Qi", rights, descriptor), 0)
 
-    Landlock can only allow, and a right covers a whole subtree. So the folders above `paths` take no new entries.
-    Raises OSError.
+
+def restrict(read_only: Collection[Path], writable: Collection[Path], unreadable: Collection[Path] = ()) -> None:
+    """From now on, this thread and its children can change nothing under `read_only`, except under `writable`.
+
+    Nor can they read the files in `unreadable`. No path may hold a link. Landlock can only allow, and a right covers
+    a whole subtree, so the folders above `read_only` take no new entries. Raises OSError.
     """
-    file_rights = _WRITE_FILE | _TRUNCATE
-    ruleset = _syscall(_CREATE_RULESET, struct.pack("Q", file_rights | _CHANGE_FOLDER), 8, 0)
+    writing = _WRITE_FILE | _TRUNCATE | _CHANGE_FOLDER
+    folders = {parent for path in unreadable for parent in path.parents}
+    reading = _READ_FILE if folders and all(os.access(each, os.R_OK) for each in folders) else 0
+    ruleset = _syscall(_CREATE_RULESET, struct.pack("Q", writing | reading), 8, 0)
     try:
-        for path in (*_all_but(paths), *exceptions):
-            with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # It has gone, or is a socket.
-                descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
-                stack.callback(os.close, descriptor)
-                rights = file_rights | (_CHANGE_FOLDER if stat.S_ISDIR(os.fstat(descriptor).st_mode) else 0)
-                _syscall(_ADD_RULE, ruleset, _RULE_PATH_BENEATH, struct.pack("=Qi", rights, descriptor), 0)
+        for path in (*_all_but(read_only), *writable):
+            _allow(ruleset, path, writing)
+        for path in _all_but(unreadable) if reading else ():
+            _allow(ruleset, path, reading)
         ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
         _syscall(_RESTRICT_SELF, ruleset, 0)
     finally:

@@ -8,9 +8,8 @@ from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
 
-from ...core.files import link_or_copy
+from ...core.files import CACHES, is_environment, link_or_copy
 from . import landlock
-from .project import CACHES, is_environment
 
 _MAX_COPIED_BYTES, _MAX_COPIED_FILES = 256 << 20, 5000
 """Where writes can be forbidden, the smallest files are copied up to these limits, and the rest are linked."""
@@ -31,8 +30,6 @@ class Mirror:
         """What a process that runs in the copy must be kept from writing to: the user's tree, and what it links to."""
         self.left_out: list[Path] = []
         """The places of what could be neither linked nor copied."""
-        self.filled: set[Path] = set()
-        """The places, among those that were asked for, that got a file."""
 
     def protect(self, path: Path) -> None:
         """Adds a file or a folder to `read_only`. A device, such as /dev/null, stays writable."""
@@ -78,14 +75,12 @@ class Mirror:
                 link_or_copy(place, real)
             elif os.path.isfile(real):
                 files.append((real.stat().st_size, real, place))
-                self.filled.add(asked)
             elif os.path.isdir(real) and os.access(real, os.R_OK | os.X_OK):
                 names = [name for name in os.listdir(real) if name not in CACHES]
                 if is_environment(real):
                     self._link(place, real, is_needed=False)
                 elif len(names) > spare_entries or self._own.is_relative_to(real):
                     self._link(place, real)
-                    self.filled.add(asked)
                 else:
                     place.mkdir(exist_ok=True)
                     entered[real], spare_entries = place, spare_entries - len(names)

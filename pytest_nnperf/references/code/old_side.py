@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 from dataclasses import dataclass, replace
 
+from ...core.progress import Progress
 from ...core.results import Result
 from ...core.units import some_of
 from ...subjects.base import Side
 from ...subjects.call.hosted import HostedCall
 from .. import same_model
-from ..baseline.document import Baseline, Code
 from ..reference import Gap, OldSide
 from ..stored import StoredBaseline
-from . import used_files
+from . import old_files, skipping
 from .checkout import Checkout
-from .git import FETCH, SHORT, GitError, Repository
-from .project import Project
+from .git import FETCH, SHORT, GitError
 from .revisions import Revisions
 
-_UNCHANGED = "None of the project's files that the test imports or reads has changed, so there was no replay."
+_log = logging.getLogger(__name__)
+_UNCHANGED = "Nothing of the project that the test uses has changed, so there was no replay."
+_OLDER_FORMAT = (
+    "The baseline is too old to list packages and ignored files, so a change in them would not show. Update it."
+)
 _CANNOT_RUN = "the old code cannot be run"
 _NOT_COMMITTED = Gap(
     _CANNOT_RUN,
@@ -32,87 +37,113 @@ _SHALLOW = Gap(
 )
 
 
-@dataclass(frozen=True)
-class RevisionSide(OldSide):
-    """A call as it was in a commit."""
-
-    def after_failure(self, cause: str) -> OldSide:
-        fix = f"The old code cannot be timed. {cause} If that cannot be mended, record it again."
-        return OldSide(gap=Gap(_CANNOT_RUN, fix), notes=self.notes)
-
-
-def find(revisions: Revisions, stored: StoredBaseline, counts: Result, new: Side) -> OldSide:
-    """The old side of a call, for a baseline in the working tree or in a commit."""
-    baseline, project = stored.baseline, revisions.project
-    same = replace(same_model.old_side(baseline, counts, new, _UNCHANGED), has_same_outputs=True)
+def commit_of(revisions: Revisions, stored: StoredBaseline) -> tuple[str | None, Gap | None]:
+    """The baseline's commit, and why it serves only if it turns out to hold what was recorded. Raises GitError."""
+    repository, path = revisions.project.repository, revisions.project.relative(stored.path)
     if stored.commit:
-        return _in_checkout(revisions, revisions.checkout(stored.commit), baseline, counts, new) or same
-    code = baseline.code
-    assert code
-    is_as_recorded = used_files.matches_recorded_files(code, project.top, project.files)
-    try:
-        if isinstance(project.repository, GitError):
-            raise project.repository
-        commit, gap = _commit_of(project.repository, project.relative(stored.path))
-        if is_as_recorded and (gap or not commit or not _uses_a_new_file(project, project.repository, commit, code)):
-            return same
-        checkout = revisions.checkout(commit) if commit else None
-    except GitError as error:
-        fix = error.fix or "Run in a git clone, or pass the old function as reference=."
-        message = f"The code has changed, and git cannot give the old code to time it against: {error}. {fix}"
-        return same if is_as_recorded else OldSide(gap=Gap(_CANNOT_RUN, message, update_helps=False))
-    if gap and not (checkout and used_files.matches_recorded_files(code, checkout.top, checkout.files)):
-        return OldSide(gap=gap)
-    assert checkout
-    if found := _in_checkout(revisions, checkout, baseline, counts, new):
-        why = "holds the code that was recorded" if gap else "is the last to have changed the baseline"
-        return replace(found, notes=(f"The old side is {checkout.commit[:SHORT]}, which {why}.", *found.notes))
-    if edited := used_files.edited(code, checkout.top, checkout.files):
-        reason = f"{checkout.commit[:SHORT]} holds the baseline with another {some_of(edited)} than was recorded"
-        return replace(same, not_reproduced=Gap(reason, "Record it again."))
-    return same
-
-
-def _commit_of(repository: Repository, path: str | None) -> tuple[str | None, Gap | None]:
-    """The commit to try, and why it serves only if it turns out to hold the recorded code."""
+        return stored.commit, None
+    if isinstance(repository, GitError):
+        raise repository
     last = repository.last_to_change(path) if path else None
     if not (path and last and repository.object_at(*last) == repository.object_of(path)):
         return repository.head(), _NOT_COMMITTED
     return last[0], _SHALLOW if repository.is_where_history_is_cut(last[0]) else None
 
 
-def _in_checkout(
-    revisions: Revisions, checkout: Checkout, baseline: Baseline, counts: Result, new: Side
-) -> OldSide | None:
-    """The call in a scratch copy. None if nothing that it uses differs there."""
-    code, subject = baseline.code, new.subject.in_subprocess()
-    assert code and isinstance(subject, HostedCall)
-    if not _may_differ(revisions.project, checkout, code):
-        return None
-    old = replace(
-        subject,
-        name=f"{subject.name} at {checkout.commit[:SHORT]}",
-        settings=same_model.recorded_settings(baseline, subject.settings),
-        origin=revisions.in_checkout(subject.origin.of_test(baseline.test, baseline.name), checkout),
-    )
-    return RevisionSide(new._replace(subject=old, counts=counts), notes=tuple(checkout.notes))
+@dataclass
+class OldCall:
+    """Finds the old side of a call, for a baseline in the working tree or in a commit."""
 
+    revisions: Revisions
+    stored: StoredBaseline
+    counts: Result
+    new: Side
+    progress: Progress
 
-def _uses_a_new_file(project: Project, repository: Repository, commit: str, code: Code) -> bool:
-    entries = repository.entries(commit)
-    submodules = tuple(f"{each.path}/" for each in entries if each.is_submodule)
-    added = project.files - {each.path for each in entries}
-    return used_files.uses_any_added(code, project, (path for path in added if not path.startswith(submodules)))
+    def __post_init__(self) -> None:
+        assert self.stored.baseline.code
+        self._baseline, self._code, self._project = (
+            self.stored.baseline,
+            self.stored.baseline.code,
+            self.revisions.project,
+        )
+        self._files = old_files.changed_since(self._code, self._project.tree)
 
+    def find(self) -> OldSide:
+        is_unedited = bool(self._code.files) and not self._project.tree.differences(self._code, only_executed=False)
+        try:
+            found = self._from_git(is_unedited)
+        except GitError as error:
+            if self.stored.commit:
+                raise
+            fix = error.fix or "Run in a git clone, or pass the old function as reference=."
+            message = f"The code has changed, and git cannot give the old code to time it against: {error}. {fix}"
+            found = self._same() if is_unedited else OldSide(gap=Gap(_CANNOT_RUN, message, update_helps=False))
+        is_older = self._baseline.environment is None and self._code.files
+        return replace(found, notes=(*found.notes, _OLDER_FORMAT)) if is_older else found
 
-def _may_differ(project: Project, checkout: Checkout, code: Code) -> bool:
-    """The commit may hold later code than was recorded, as after a squash merge, and then uses other files."""
-    changed = {
-        path for path in checkout.changed if not used_files.is_of_a_baseline(project.top / path, checkout.top / path)
-    }
-    added = changed - checkout.files
-    if used_files.uses_any_added(code, project, added):
-        return True
-    if used_files.matches_recorded_files(code, checkout.top, checkout.files):
-        return not used_files.matches_recorded_files(code, project.top, project.files)
-    return used_files.may_use_any(code, project, changed - {path for path in added if not path.endswith(".py")})
+    def _same(self) -> OldSide:
+        found = same_model.old_side(self._baseline, self.counts, self.new, _UNCHANGED)
+        return self._files.applied_to(replace(found, has_same_outputs=True))
+
+    def _from_git(self, is_unedited: bool) -> OldSide:
+        commit, gap = commit_of(self.revisions, self.stored)
+        needs_old_files = self._files.changed and self.new.subject.settings.prepare
+        if commit is None or (gap and is_unedited and not needs_old_files):
+            return self._same() if is_unedited else OldSide(gap=gap)
+        edits = self.revisions.edits_since(commit)
+        if is_unedited and not needs_old_files and not skipping.suspects(edits, self._code):
+            return self._skipped(commit) if edits else self._same()
+        checkout = self.revisions.checkout(commit)
+        differing = checkout.tree.differences(self._code, only_executed=True)
+        if gap and (differing or not self._code.files):
+            return OldSide(gap=gap)
+        why = "an ignored file has changed" if needs_old_files else self._reason_to_replay(checkout, edits)
+        _log.info("%s: against %s, %s.", self.new.subject.name, commit[:SHORT], why or "nothing that it uses differs")
+        if why:
+            role = "holds the code that was recorded" if gap else "is the last to have changed the baseline"
+            return self._at(commit, () if self.stored.commit else (f"The old side is {commit[:SHORT]}, which {role}.",))
+        if self.stored.commit or not (edited := sorted(differing & checkout.files)):
+            return self._skipped(commit)
+        reason = f"{commit[:SHORT]} holds the baseline with another {some_of(edited)} than was recorded"
+        skipped = self._skipped(commit)
+        return replace(skipped, not_reproduced=skipped.not_reproduced or Gap(reason, "Record it again."))
+
+    def _reason_to_replay(self, checkout: Checkout, edits: dict[str, bool]) -> str:
+        return skipping.reason_to_replay(self._project, checkout, edits, self._code, self.new, self.progress)
+
+    def _skipped(self, commit: str) -> OldSide:
+        def for_a_replay() -> OldSide | None:
+            note = (
+                f"The old side is {commit[:SHORT]}. It was replayed since the call is far slower than its stored time."
+            )
+            with contextlib.suppress(GitError):
+                return self._at(commit, (note,)) if self.revisions.edits_since(commit) else None
+            return None
+
+        return replace(self._same(), for_a_replay=for_a_replay)
+
+    def _at(self, commit: str, notes: tuple[str, ...]) -> OldSide:
+        """The call in a scratch copy of a commit."""
+        baseline, subject = self._baseline, self.new.subject.in_subprocess()
+        assert isinstance(subject, HostedCall)
+        checkout, files = old_files.checkout_of(
+            self.revisions, commit, self._code, subject.settings, self.progress, always=baseline.environment is None
+        )
+        old = replace(
+            subject,
+            name=f"{subject.name} at {commit[:SHORT]}",
+            settings=same_model.recorded_settings(baseline, subject.settings),
+            origin=self.revisions.in_checkout(subject.origin.of_test(baseline.test, baseline.name), checkout),
+        )
+        notes += (*checkout.notes, *old_files.shared_note(checkout, self._code.ignored))
+
+        def after_failure(cause: str) -> OldSide:
+            fix = (
+                f"The old code cannot be timed. {cause} It runs in a copy of its commit, and may not read changed "
+                "files in the working tree. If that cannot be mended, record it again."
+            )
+            return OldSide(gap=Gap(_CANNOT_RUN, fix), notes=notes)
+
+        side = self.new._replace(subject=old, counts=self.counts)
+        return files.applied_to(OldSide(side, notes=notes, after_failure=after_failure))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import filecmp
-import hashlib
 import importlib.metadata
 import importlib.util
 import json
@@ -15,53 +14,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
+from ...core.files import CACHES, walk
 from ...subjects.call.sources import Owner, owner_of
 from .git import GitError, Repository
-
-CACHES = frozenset(
-    (
-        "__pycache__",
-        ".git",
-        ".pytest_cache",
-        ".mypy_cache",
-        ".ruff_cache",
-        ".tox",
-        ".nox",
-        ".DS_Store",
-        ".benchmarks",
-        ".hypothesis",
-        ".coverage",
-    )
-)
-ABSENT = "absent"
-_CHUNK_BYTES = 1 << 20
-
-
-def is_environment(folder: Path) -> bool:
-    return (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
-
-
-def _walk(top: Path) -> set[str]:
-    files = set()
-    for folder, inner, names in os.walk(top):
-        inner[:] = [name for name in inner if name not in CACHES and not is_environment(Path(folder, name))]
-        files |= {Path(folder, name).relative_to(top).as_posix() for name in names}
-    return files
-
-
-def digest(path: Path) -> str:
-    """A short digest of a file, or of where a link leads. Line ends are left out, as a checkout may convert them."""
-    if path.is_symlink():
-        return hashlib.sha256(os.fsencode(os.readlink(path))).hexdigest()[:16]
-    found = hashlib.sha256()
-    try:
-        with path.open("rb") as file:
-            is_text = b"\0" not in file.peek()
-            while chunk := file.read(_CHUNK_BYTES):
-                found.update(chunk.replace(b"\r", b"") if is_text else chunk)
-    except OSError:
-        return ABSENT
-    return found.hexdigest()[:16]
+from .tree import Tree
 
 
 def is_same_file(one: Path, other: Path) -> bool:
@@ -69,6 +25,14 @@ def is_same_file(one: Path, other: Path) -> bool:
         return os.readlink(one) == os.readlink(other)
     with contextlib.suppress(OSError):
         return one.samefile(other) or filecmp.cmp(one, other, shallow=False)
+    return False
+
+
+def is_of_a_baseline(*versions: Path) -> bool:
+    """Whether a file is a baseline or a twin, judged by the first of its versions that exists."""
+    for path in filter(os.path.isfile, versions):
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            return path.suffix == ".twin" or (path.suffix == ".json" and b'"graph_sha256"' in file.read(1 << 20))
     return False
 
 
@@ -93,9 +57,13 @@ class Project:
     @cached_property
     def files(self) -> frozenset[str]:
         """The files that git does not ignore, relative to `top`, without caches and installed packages."""
-        found = self.repository.files() if isinstance(self.repository, Repository) else _walk(self.top)
+        found = self.repository.files() if isinstance(self.repository, Repository) else walk(self.top)
         own = (path for path in found if CACHES.isdisjoint(path.split("/")) and "site-packages/" not in path)
         return frozenset(path for path in own if os.path.lexists(self.top / path) and not path.endswith("/"))
+
+    @cached_property
+    def tree(self) -> Tree:
+        return Tree(self.top, self.files)
 
     def relative(self, path: str | Path) -> str | None:
         """The path from `top`. None for a path outside it."""

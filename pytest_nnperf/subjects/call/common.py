@@ -12,7 +12,7 @@ from typing import Any
 from ...core.results import Result
 from ...core.scratch import ScratchFiles
 from ...core.settings import Settings
-from ..base import Identity, Subject
+from ..base import OURS, Identity, Subject
 from ..lock import accelerator_lock
 from ..policy import MeasurementPolicy
 from . import frameworks, profiler
@@ -35,7 +35,6 @@ class CallDevice:
 
     def hardware(self) -> str | None:
         return next(filter(None, (each.hardware(self.name) for each in frameworks.loaded())), None)
-        return None
 
     def exclusive(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self.is_cpu else accelerator_lock(int(self.name.partition(":")[2] or 0))
@@ -80,7 +79,8 @@ class Call(Subject):
         if device != self.facts.device:  # It is a module, which is moved there.
             devices = dict.fromkeys(devices, (device,))
         trace_file = self.files.new_path() if profiling else None
-        return CallSpec(self.runtime, device, self.settings.thread_count, devices, seed, trace_file)
+        runtime = self.runtime if self.program.interpreter == OURS else ""
+        return CallSpec(runtime, device, self.settings.thread_count, devices, seed, trace_file)
 
     @property
     def start_s(self) -> float:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import platform
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -42,8 +41,7 @@ def _facts(counts: Result, recording: Recording) -> CallFacts:
     for framework in frameworks.loaded():
         if events := [event for event in recording.events if event.framework == framework.name]:
             devices[framework.name] = tuple(dict.fromkeys(map(framework.device_of, events)))
-    versions = ", ".join(f"{name} {frameworks.REGISTRY[name].version()}" for name in sorted(devices))
-    return CallFacts(counts, devices, versions or f"Python {'.'.join(platform.python_version_tuple()[:2])}")
+    return CallFacts(counts, devices, frameworks.versions(devices))
 
 
 def _iterator_notes(call: Invocation) -> Iterator[str]:

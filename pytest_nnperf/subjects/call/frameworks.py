@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -24,6 +24,12 @@ def register(framework: Framework) -> None:
 def loaded() -> list[Framework]:
     """The frameworks that the user's code has imported."""
     return [framework for name, framework in REGISTRY.items() if name in sys.modules]
+
+
+def versions(names: Collection[str]) -> str:
+    """The versions of those frameworks, such as "torch 2.8.0". With none of them loaded, it is Python's."""
+    found = sorted(f"{each.name} {each.version()}" for each in loaded() if each.name in names)
+    return ", ".join(found) or f"Python {sys.version_info.major}.{sys.version_info.minor}"
 
 
 def imported_modules() -> set[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
@@ -25,7 +25,9 @@ class FunctionTimes:
     A library's functions get their own time only while none of the project's is running. The key None is the call.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, modules: Sequence[str] = ()) -> None:
+        """The functions of `modules`, which are top-level modules of libraries, count as the project's."""
+        self._modules = frozenset(modules)
         self._traced_s: defaultdict[CodeType | None, float] = defaultdict(float)
         self.calls: Counter[CodeType | None] = Counter()
         self._switches: Counter[CodeType | None] = Counter()
@@ -49,9 +51,15 @@ class FunctionTimes:
         self._traced_s[self._running[-1]] += self._stopwatch.lap_s()
         self._switches[self._running[-1]] += 1
 
+    def _owner(self, frame: FrameType) -> Owner:
+        owner = owner_of(frame.f_code.co_filename)
+        if owner is Owner.LIBRARY and self._modules:
+            module = str(frame.f_globals.get("__name__"))
+            return Owner.PROJECT if module.partition(".")[0] in self._modules else owner
+        return owner
+
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
-        code = frame.f_code
-        owner = owner_of(code.co_filename)
+        code, owner = frame.f_code, self._owner(frame)
         is_wanted = owner is Owner.PROJECT or (owner is Owner.LIBRARY and not self._in_project)
         if not is_wanted or code.co_name in _INLINE:
             self._skipped_frames[self._running[-1]] += 1
@@ -67,7 +75,7 @@ class FunctionTimes:
         if event == "return" and self._running[-1] is frame.f_code:
             self._charge()
             self._running.pop()
-            self._in_project -= owner_of(frame.f_code.co_filename) is Owner.PROJECT
+            self._in_project -= self._owner(frame) is Owner.PROJECT
         return self._on_event
 
     @contextlib.contextmanager

@@ -62,7 +62,7 @@ class SessionGraphs:
         ):
             raise NnperfError("Its inputs were bound before the call, so their shapes are unknown. Bind them in it.")
         if model not in self.subjects:
-            self.subjects[model], _ = load_onnx(run.session, [run.inputs], self._settings, self._root, is_old=False)
+            self.subjects[model], _ = load_onnx(run.session, [run.inputs], self._settings, self._root)
         subject = self.subjects[model]
         case = resolve(subject.model, run.inputs, None, self._root)
         return Side(subject, case, subject.count(case, lambda program: contextlib.nullcontext(_LocalHost())))

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ...core.results import Result, TensorInfo
-from ..base import Failure, Program, Recipe, Restoring, Runner, RunnerHost, StartWorker
+from ..base import Failure, Interpreter, Program, Recipe, Restoring, Runner, RunnerHost, StartWorker
 from ..policy import MeasurementPolicy
 from .common import Call, CallDevice
 from .counting import CallFacts
@@ -57,7 +57,7 @@ class Origin:
     program: Program
     test: TestToRun
     trees: Mapping[str, Any] = field(default_factory=dict)
-    """The arguments of `Trees`."""
+    """The arguments of `RevisionGuard`."""
 
     def of_test(self, test: str, name: str | None) -> Origin:
         """The same origin for a revision in which the test had another name."""
@@ -66,8 +66,12 @@ class Origin:
     def of_part(self, part: str) -> Origin:
         return replace(self, test=replace(self.test, part=part))
 
+    def with_interpreter(self, interpreter: Interpreter) -> Origin:
+        return replace(self, program=replace(self.program, interpreter=interpreter))
+
     def arguments(self, temporary: str) -> dict[str, Any]:
-        return {"test": asdict(self.test), "trees": self.trees, "temporary": temporary}
+        interpreter = self.program.interpreter._asdict()
+        return {"test": asdict(self.test), "trees": self.trees, "interpreter": interpreter, "temporary": temporary}
 
 
 @dataclass(frozen=True)
@@ -80,11 +84,19 @@ class HostedCall(Call):
     inputs_file: str | None = None
     """See `Spec.inputs_file`."""
     report_file: str | None = None
-    """Where a worker is to list the files that it has used."""
+    """Where a worker is to write what it has used."""
+    timed_modules: tuple[str, ...] = ()
+    """See `CallSpec.timed_modules`."""
 
     @property
     def facts(self) -> CallFacts:
         return self.found
+
+    def with_interpreter(self, interpreter: Interpreter) -> HostedCall:
+        return replace(self, origin=self.origin.with_interpreter(interpreter))
+
+    def timing_functions_of(self, modules: tuple[str, ...]) -> HostedCall:
+        return replace(self, timed_modules=modules)
 
     def policy(self, counts: Result) -> MeasurementPolicy:
         return replace(
@@ -99,7 +111,7 @@ class HostedCall(Call):
         return replace(self.origin.program, may_fork=self.device.is_cpu)
 
     def open(self, case: Any, worker: RunnerHost, *, seed: int = 0, profiling: bool = False) -> Runner:
-        spec = replace(self.spec(seed, profiling), inputs_file=self.inputs_file)
+        spec = replace(self.spec(seed, profiling), inputs_file=self.inputs_file, timed_modules=self.timed_modules)
         arguments = self.origin.arguments(self.files.new_path()) | {"spec": asdict(spec), "report": self.report_file}
         return worker.open(Recipe(self, arguments, self._explain, self.start_s))
 

@@ -14,6 +14,7 @@ import numpy as np
 from ..base import Output, Sample
 from . import frameworks, repeatability, values
 from .clocks import ProcessStopwatch
+from .functions import FunctionTimes
 from .invocation import Invocation, wait_for
 from .profiler import Trace
 from .walk import result_leaves
@@ -28,6 +29,7 @@ class CallSpec:
     """How to run a call."""
 
     runtime: str
+    """Empty in another interpreter, which finds its own."""
     device: str
     threads: int
     devices: Mapping[str, Sequence[str]]
@@ -37,6 +39,8 @@ class CallSpec:
     """Where to write the profile. None if the call is only timed."""
     inputs_file: str | None = None
     """Arguments that both sides share when their outputs are compared."""
+    timed_modules: Sequence[str] = ()
+    """Top-level modules of libraries whose functions are profiled as the project's are."""
 
 
 def _compilations() -> int:
@@ -46,7 +50,7 @@ def _compilations() -> int:
 class CallRunner:
     def __init__(self, call: Invocation, recorder: Recorder, spec: CallSpec, opening: Sample) -> None:
         self._call, self._recorder, self._spec = call.on_device(spec.device), recorder, spec
-        self.runtime, self.opening = spec.runtime, opening
+        self.runtime, self.opening = spec.runtime or frameworks.versions(spec.devices), opening
         self._running = partial(self._call.running, spec.threads, recorder.root)
         self._trace, self._has_run = Trace(), False
         used = (each for each in frameworks.loaded() if each.name in spec.devices)
@@ -76,7 +80,8 @@ class CallRunner:
 
     def _profiled(self) -> Sample:
         watch = ProcessStopwatch()
-        self._trace.add(self._recorder.record(self._call, timed=True), self._recorder)
+        recording = self._recorder.record(self._call, FunctionTimes(self._spec.timed_modules))
+        self._trace.add(recording, self._recorder)
         return watch.lap()
 
     def run(self, calls: int, dropped: int = 0, with_copies: bool = False) -> list[Sample]:

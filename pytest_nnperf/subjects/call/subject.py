@@ -13,7 +13,7 @@ from ...core.errors import NnperfError
 from ...core.results import Result, Roofline
 from ...core.scratch import ScratchFiles
 from ...core.settings import Settings
-from ..base import Program, Recipe, Restore, Runner, RunnerHost, StartWorker
+from ..base import OURS, Interpreter, Program, Recipe, Restore, Runner, RunnerHost, StartWorker
 from . import counting, repeatability, runner, values
 from .common import Call, CallDevice
 from .counting import CallFacts
@@ -73,6 +73,16 @@ class CallSubject(Call):
             return self
         inputs_file = self.files.inputs_file if self.settings.parity else None
         return HostedCall(self.name, self.settings, self.files, self.facts, self.device, self.origin, inputs_file)
+
+    def with_interpreter(self, interpreter: Interpreter) -> CallSubject | HostedCall:
+        if interpreter == OURS:
+            return self
+        if self.origin is None:
+            raise NnperfError(
+                f"baseline_python cannot run {self.name}: another interpreter gets a call only by running its test. "
+                "Pass it to the nnperf fixture as reference=, or leave baseline_python out."
+            )
+        return self.in_subprocess().with_interpreter(interpreter)
 
     def count(self, case: Invocation, start_worker: StartWorker) -> Result:
         recorder = self.files.recorder
@@ -146,5 +156,5 @@ def invocation(source: Any, inputs: Any, setup: Any, root: Path, *, is_module: b
 def load_call(call: Invocation, settings: Settings, root: Path) -> CallSubject:
     """The call as a subject. Its start-up is all that its test does before it, so that is compared only on request."""
     off = {} if settings.names_tolerance("startup") else {"startup": None}
-    settings = replace(settings, tolerance={**settings.tolerance, **off}, baseline_python=None, outputs=())
+    settings = replace(settings, tolerance={**settings.tolerance, **off}, outputs=())
     return CallSubject(call.name, settings, CallResources(call, settings, root))

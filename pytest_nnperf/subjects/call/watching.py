@@ -35,9 +35,11 @@ class Recorder:
 
         return SessionGraphs(self._settings, self.root)
 
-    def record(self, call: Invocation, *, timed: bool = False, on_result: Callable[[Any], object] = id) -> Recording:
+    def record(
+        self, call: Invocation, functions: FunctionTimes | None = None, *, on_result: Callable[[Any], object] = id
+    ) -> Recording:
         """Runs the call once. The garbage collector is paused, so that tensors are always freed at one point."""
-        recording = Recording(self._settings.conv_transpose, FunctionTimes() if timed else None)
+        recording = Recording(self._settings.conv_transpose, functions)
         call.prepare(is_recorded=True)
         imported, inputs = frameworks.imported_modules(), [value for _, value in call.inputs]
         with collector_paused():

@@ -83,8 +83,8 @@ def _request(given: SubjectArguments, graphs: list[OnnxSubject], root: Path) -> 
 
 def _refuse_misplaced(settings: Settings, is_genai: bool) -> None:
     own = settings.given_in_call()
-    if misplaced := [name for name in own if name in ("outputs", "baseline_python")]:
-        raise NnperfError(f"{misplaced[0]} does not apply to a generation. Leave it out.")
+    if "outputs" in own:
+        raise NnperfError("outputs does not apply to a generation. Leave it out.")
     if is_genai and (misplaced := [name for name in _SET_BY_THE_CONFIG if name in own]):
         raise NnperfError(f"{misplaced[0]} does not reach onnxruntime-genai. Set it in {genai.CONFIG}.")
     if not is_genai and "genai_config" in own:
@@ -105,11 +105,9 @@ def load(given: SubjectArguments, loader: Loader) -> SubjectGroup:
         sources, notes = _files_in(path)
     if not sources:
         raise NnperfError("The list of a generation's files is empty. Pass its decoder, and any encoder.")
-    if settings.baseline_python:
-        notes.append("baseline_python does not apply to a generation, so both sides run on this onnxruntime.")
-    settings = replace(settings, outputs=(), baseline_python=None)
+    settings = replace(settings, outputs=())
     settings = settings if is_genai else settings.without("genai_config")
-    graphs = [load_onnx(each, [None], settings, loader.root, is_old=False)[0] for each in sources]
+    graphs = [load_onnx(each, [None], settings, loader.root)[0] for each in sources]
     name = path.resolve().name if path and path.is_dir() else " and ".join(graph.name for graph in graphs)
     settings, request = graphs[0].settings, _request(given, graphs, loader.root)
     files, lengths, sides = tuple(graph.files for graph in graphs), request.lengths, []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import time
 from typing import Any, NamedTuple, Protocol
 
@@ -150,4 +151,8 @@ def open_runner(**arguments: Any) -> PhaseRunner | Session:
 def _open_phase(tokens: list[list[int]], steps: int, runtime: str, **loop: Any) -> PhaseRunner:
     wall_start, cpu_start = time.perf_counter(), time.thread_time()
     opened = (_GenaiLoop if "folder" in loop else _OwnLoop)(np.array(tokens), **loop)
-    return PhaseRunner(opened, steps, runtime, (time.perf_counter() - wall_start, time.thread_time() - cpu_start))
+    opening = time.perf_counter() - wall_start, time.thread_time() - cpu_start
+    if not runtime:  # Another interpreter has its own.
+        modules = ("onnxruntime", "onnxruntime_genai") if "folder" in loop else ("onnxruntime",)
+        runtime = " under genai ".join(sys.modules[name].__version__ for name in modules)
+    return PhaseRunner(opened, steps, runtime, opening)

@@ -15,8 +15,10 @@ from ...core.errors import NnperfError
 from ...core.results import COPIED_CACHE, DECODE, SHARED_CACHE, Op, Profile, Result, Roofline
 from ...core.settings import Settings
 from ..base import (
+    OURS,
     Failure,
     Identity,
+    Interpreter,
     Output,
     Program,
     Recipe,
@@ -51,11 +53,12 @@ class Phase(Subject):
     root: Path
     current_config: Mapping[str, Any] = field(default_factory=dict)
     """See `genai.write_folder`."""
+    interpreter: Interpreter = OURS
     _pipelines: dict[GenerationCase, Pipeline] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
     def _roles(self) -> GraphRoles:
-        return GraphRoles.of([OnnxSubject(files, self.settings, self.root) for files in self.graphs])
+        return GraphRoles.of([OnnxSubject(files, self.settings, self.root, self.interpreter) for files in self.graphs])
 
     @property
     def _running(self) -> list[OnnxSubject]:
@@ -74,7 +77,13 @@ class Phase(Subject):
         paths = [saved_graph(files, folder, tree) for files in self.graphs]
         return partial(_restore, paths, self.phase, case, self.settings.custom_op_libraries)
 
-    def with_graphs(self, graphs: Sequence[Files], settings: Settings, python: str | None) -> Phase:
+    def with_interpreter(self, interpreter: Interpreter) -> Phase:
+        return replace(self, interpreter=interpreter)
+
+    def runtime_packages(self) -> tuple[str, ...]:
+        return ("onnxruntime", "onnxruntime-genai") if self.settings.genai_config else ("onnxruntime",)
+
+    def with_graphs(self, graphs: Sequence[Files], settings: Settings) -> Phase:
         """The same phase with a twin's graphs. Raises ValueError if they cannot stand in for its own."""
         other = replace(self, name=graphs[0].model.name, graphs=tuple(graphs), settings=settings)
         try:
@@ -144,7 +153,8 @@ class Phase(Subject):
             return self._open_for_profiling(case, worker)
         pipeline, roles = self.pipeline(case), self._roles
         steps = case.lengths.steps if self.phase == DECODE else 0
-        arguments = {"tokens": pipeline.start.tolist(), "steps": steps, "runtime": self.runtime}
+        arguments = {"tokens": pipeline.start.tolist(), "steps": steps}
+        arguments["runtime"] = self.runtime if self.interpreter == OURS else ""
         try:
             arguments |= self._genai_loop(case) if self.settings.genai_config else self._own_loop(pipeline)
         except MissingWeightsError as error:

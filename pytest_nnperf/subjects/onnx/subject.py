@@ -15,8 +15,10 @@ from ...core.errors import NnperfError
 from ...core.results import Result, Roofline
 from ...core.settings import Settings
 from ..base import (
+    OURS,
     Failure,
     Identity,
+    Interpreter,
     Program,
     Recipe,
     Restore,
@@ -57,8 +59,7 @@ class OnnxSubject(Subject):
     files: Files
     settings: Settings
     root: Path
-    python: str | None = None
-    """The interpreter that runs it, if that is not ours."""
+    interpreter: Interpreter = OURS
 
     @property
     def model(self) -> Model:
@@ -68,8 +69,11 @@ class OnnxSubject(Subject):
     def name(self) -> str:
         return self.model.name
 
-    def as_old_side(self, settings: Settings) -> OnnxSubject:
-        return replace(self, settings=settings, python=settings.baseline_python)
+    def with_interpreter(self, interpreter: Interpreter) -> OnnxSubject:
+        return replace(self, interpreter=interpreter)
+
+    def runtime_packages(self) -> tuple[str, ...]:
+        return ("onnxruntime",)
 
     def source_files(self) -> list[Path]:
         return [self.model.file] if self.model.file else []
@@ -82,11 +86,11 @@ class OnnxSubject(Subject):
     def graphs(self) -> tuple[Files, ...]:
         return (self.files,)
 
-    def with_graphs(self, graphs: Sequence[Files], settings: Settings, python: str | None) -> OnnxSubject:
+    def with_graphs(self, graphs: Sequence[Files], settings: Settings) -> OnnxSubject:
         """The same subject with a twin's graphs. Raises ValueError if they cannot stand in for its own."""
         if len(graphs) > 1:
             raise ValueError("it is a generation, and the test no longer measures one")
-        return replace(self, files=graphs[0], settings=settings, python=python)
+        return replace(self, files=graphs[0], settings=settings)
 
     def op_types(self) -> list[str]:
         return [node.op_type for node in self.model.nodes]
@@ -151,8 +155,8 @@ class OnnxSubject(Subject):
         device = self.device
         # A plugin that the user's code registered exists only in this process, and so do ops written in Python.
         may_have_python_ops = bool(self.settings.custom_op_libraries) and "onnxruntime_extensions" in sys.modules
-        is_registered_here = self.python is None and (device.plugin_library == "" or may_have_python_ops)
-        return Program(session.__name__, self.python, may_fork=device.is_cpu, in_this_process=is_registered_here)
+        is_registered_here = self.interpreter == OURS and (device.plugin_library == "" or may_have_python_ops)
+        return Program(session.__name__, self.interpreter, may_fork=device.is_cpu, in_this_process=is_registered_here)
 
     @property
     def is_random(self) -> bool:
@@ -195,7 +199,7 @@ class OnnxSubject(Subject):
 
     def arguments(self, file: ModelFile, case: Feeds, **spec: Any) -> dict[str, Any]:
         """The arguments of `session.open_runner`."""
-        spec["is_another_python"] = self.python is not None
+        spec["is_another_python"] = self.interpreter.python is not None
         spec["weights_folder"] = file.weights_folder and str(file.weights_folder)
         return {
             "spec": asdict(self.device.spec(file.path, self.files.folder / "engines", self.settings, **spec)),
@@ -205,7 +209,7 @@ class OnnxSubject(Subject):
 
     def explain(self, failure: Failure, text: str, advice: str = messages.CHECK_THE_INPUTS) -> str:
         """The runtime's error in the user's terms. `advice` is for a failure at run time."""
-        return messages.explain(self.model, self.device, self.settings, self.python, failure, text, advice)
+        return messages.explain(self.model, self.device, self.settings, self.interpreter, failure, text, advice)
 
     def start_s(self) -> float:
         if self.device.compiles:
@@ -292,9 +296,7 @@ def device_limits(device: str, threads: int, start_worker: StartWorker) -> Roofl
     return probes.roofline(best_s, on_cpu=devices.choose(device).is_cpu)
 
 
-def load_onnx(
-    source: Any, examples: Sequence[Any], settings: Settings, root: Path, *, is_old: bool
-) -> tuple[OnnxSubject, list[Any]]:
+def load_onnx(source: Any, examples: Sequence[Any], settings: Settings, root: Path) -> tuple[OnnxSubject, list[Any]]:
     """The subject, and `examples`, which are the inputs of each size, in the form that the graph takes."""
     if own_session.is_session(source):
         source, own = own_session.model_and_settings(source)
@@ -303,4 +305,4 @@ def load_onnx(
     libraries = tuple(str(find_file(path, root, "custom-op library")) for path in settings.custom_op_libraries)
     settings = replace(settings, custom_op_libraries=libraries)
     model, inputs = open_model(source, examples, settings, root)
-    return OnnxSubject(Files(model), settings, root, settings.baseline_python if is_old else None), inputs
+    return OnnxSubject(Files(model), settings, root), inputs

@@ -6,7 +6,7 @@ import re
 
 from ....core.errors import brief
 from ....core.settings import Settings
-from ...base import Failure
+from ...base import OURS, Failure, Interpreter
 from ..model import emit
 from ..model.graph import Model
 from .devices import OnnxDevice
@@ -25,15 +25,23 @@ _NO_MEMORY = re.compile("bad_alloc|bad allocation|Failed to allocate memory|out 
 
 
 def explain(
-    model: Model, device: OnnxDevice, settings: Settings, python: str | None, failure: Failure, text: str, advice: str
+    model: Model,
+    device: OnnxDevice,
+    settings: Settings,
+    interpreter: Interpreter,
+    failure: Failure,
+    text: str,
+    advice: str,
 ) -> str:
-    """The runtime's error with its fix. `python` is the interpreter that ran the model, if that was not ours."""
+    """The runtime's error with its fix."""
     cause = brief(emit.untag(model, _NOISE.sub("", text)))
     if _NO_MEMORY.search(text):
         return f"{model.name} ran out of memory: {cause}\nUse smaller inputs, or a machine with more memory."
     if failure is Failure.RUN:
         return f"{model.name} failed at run time: {cause}\n{advice}"
-    runtime = "baseline_python's onnxruntime" if python else f"onnxruntime {import_onnxruntime().__version__}"
+    runtime = f"onnxruntime {import_onnxruntime().__version__}"
+    if interpreter != OURS:
+        runtime = "baseline_python's onnxruntime" if interpreter.python else "The recorded onnxruntime"
     if _TOO_NEW.search(text):
         return (
             f"{model.name} (opset {model.opsets.get('', '?')}, IR version {model.ir_version}) is newer than "

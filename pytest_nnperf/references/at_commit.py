@@ -1,0 +1,75 @@
+"""A test's subject, of any kind, as it was in a commit, with that commit's packages and ignored files."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ..core.progress import Progress
+from ..core.settings import Settings
+from ..subjects.base import RunnerError, SubjectGroup
+from ..subjects.call.hosted import Origin
+from .baseline.document import Baseline
+from .cache import ReferenceCache
+from .code import capture, ignored, old_files
+from .code.capture import CapturedGroup
+from .code.git import SHORT
+from .reproduction import Change, Reproduction
+
+
+class CapturedTest(NamedTuple):
+    captured: CapturedGroup
+    origin: Origin
+    commit: str
+    files: Reproduction
+    packages: Reproduction
+    shared: tuple[str, ...]
+    """The ignored files that it took from the working tree."""
+
+    def opened(
+        self, settings: Settings, baseline: Baseline | None, cache: ReferenceCache
+    ) -> tuple[SubjectGroup, Reproduction]:
+        """The subject, as yet with this interpreter, and what it should run with."""
+        revisions = cache.revisions(Path(self.origin.test.root))
+        group, files = self.captured.restored(self.origin, self.commit[:SHORT], settings, revisions), self.files
+        subject, recorded = group.main.subject, baseline and baseline.weights_sha256
+        models = [path for path in self.shared if any(x.as_posix().endswith(path) for x in subject.source_files())]
+        if models and recorded and recorded != (found := subject.identify(group.main.case).weights_sha256):
+            lacking = (Change(models[0], recorded, found or "", True),)
+            files = files.with_files(Reproduction(changed=lacking, lacking=lacking, fix=old_files.SET_PREPARE))
+        return group, self.packages.with_files(files)
+
+
+def take(
+    commit: str,
+    origin: Origin,
+    baseline: Baseline | None,
+    settings: Settings,
+    cache: ReferenceCache,
+    progress: Progress,
+) -> CapturedTest:
+    """Runs the test in a scratch copy. `baseline` is the commit's own. Raises RunnerError or GitError."""
+    root, code = Path(origin.test.root), baseline.code if baseline else None
+    revisions = cache.revisions(root)
+    checkout, files = old_files.checkout_of(revisions, commit, code, settings, progress, always=True)
+    there, packages = (
+        revisions.in_checkout(origin, checkout),
+        cache.packages.reproduce(baseline, settings, root, progress),
+    )
+
+    def taken(found: Reproduction) -> CapturedGroup:
+        """A graph is loaded and counted by this interpreter, and only run by another."""
+        return capture.take(
+            there.with_interpreter(found.interpreter) if code else there, commit[:SHORT], settings, revisions
+        )
+
+    try:
+        captured = taken(packages)
+    except RunnerError as error:
+        if error.error_code or not (code and (plainer := packages.without_old_packages(str(error).splitlines()[0]))):
+            raise
+        captured = taken(packages := plainer)
+    shared = tuple(x for x in sorted(captured.read) if checkout.is_shared(x) and ignored.is_data(checkout.top, x))
+    files = replace(files, notes=(*checkout.notes, *files.notes, *old_files.shared_note(checkout, shared)))
+    return CapturedTest(captured, there, commit, files, packages, shared)

@@ -1,0 +1,1 @@
+"""The packages that ran a recorded subject, and how to have them again."""

@@ -1,0 +1,85 @@
+"""Installing one old version of a package into a folder of the cache, with pip or uv.
+
+A baseline may come from a stranger. So only a valid name and version are accepted, only a wheel is installed, and it
+comes from whatever index the user has configured. No environment is changed.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from ...core.errors import brief
+from ...core.files import building
+from .installed import Installed
+
+_INDEX_VARIABLES = re.compile(r"(PIP|UV)_.*(INDEX|INDEX_URL|FIND_LINKS)")
+_CREDENTIALS = re.compile(r"//[^/@\s]*@")
+_WITHOUT_CONSTRAINTS = {"PIP_CONSTRAINT": os.devnull, "UV_CONSTRAINT": os.devnull, "UV_OVERRIDE": os.devnull}
+"""A team's constraints pin today's versions."""
+_SLOWEST_INSTALL_S = 1800
+
+
+class InstallError(Exception):
+    """The message is a clause that says why a package cannot be had."""
+
+
+def _installer(target: Installed) -> list[str]:
+    config = Path(target.executable).parent.parent / "pyvenv.cfg"
+    is_made_by_uv = config.is_file() and "\nuv = " in config.read_text("utf-8", "replace")
+    uv, has_pip = shutil.which("uv"), target.version("pip")
+    if uv and (is_made_by_uv or not has_pip):
+        return [uv, "pip", "install", "--python", target.executable, "--link-mode=copy"]
+    if not has_pip:
+        raise InstallError("this environment has no pip, and uv is not on PATH")
+    return [target.executable, "-m", "pip", "install", "--no-input", "--no-user", "--no-compile", "--retries=2"]
+
+
+def _cause(output: str) -> str:
+    lines = [line for line in _CREDENTIALS.sub("//", output).splitlines() if line.strip() and "[notice]" not in line]
+    if any(re.search("Retrying|Failed to fetch|error sending request", line) for line in lines):
+        return "the package index cannot be reached"
+    errors = [line for line in lines if line.startswith("ERROR: ")]
+    return brief((errors[-1] if errors else " ".join(lines)).removeprefix("ERROR: ")).rstrip(".")
+
+
+def install(target: Installed, name: str, version: str, cache: Path, root: Path) -> str:
+    """The folder that holds that version for `target`, which is installed only once. Raises InstallError.
+
+    The installer runs in `root`, where uv finds the project's own index settings.
+    """
+    try:
+        name, version = canonicalize_name(name, validate=True), str(Version(version))
+    except ValueError:
+        raise InstallError("that is not a package's name and version") from None
+    indexes = sorted(f"{key}={text}" for key, text in os.environ.items() if _INDEX_VARIABLES.fullmatch(key))
+    source = hashlib.sha256(_CREDENTIALS.sub("//", repr(indexes)).encode()).hexdigest()[:8]
+    folder = cache / f"{target.python}-{target.platform}-{source}" / f"{name}-{version}"
+    try:
+        with building(folder, cache) as partial:
+            if partial:
+                options = ["--quiet", "--no-deps", "--only-binary=:all:", f"--target={partial / 'site-packages'}"]
+                done = subprocess.run(
+                    [*_installer(target), *options, "--", f"{name}=={version}"],
+                    cwd=root,
+                    env=os.environ | _WITHOUT_CONSTRAINTS,
+                    stdin=subprocess.DEVNULL,
+                    capture_output=True,
+                    text=True,
+                    errors="replace",
+                    timeout=_SLOWEST_INSTALL_S,
+                )
+                if done.returncode:
+                    raise InstallError(_cause(done.stderr))
+    except subprocess.TimeoutExpired:
+        raise InstallError(f"installing it took over {_SLOWEST_INSTALL_S // 60} minutes") from None
+    except OSError as error:
+        raise InstallError(f"{error.filename or cache} cannot be used ({error.strerror})") from None
+    return str(folder / "site-packages")

@@ -1,0 +1,115 @@
+"""How far the packages and the ignored files of an old side could be had again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ..core.units import some_of
+from ..subjects.base import OURS, Interpreter
+from .reference import Gap, OldSide
+
+OR_UPDATE = "To accept the change without measuring it, record the baseline again."
+NAME_A_PYTHON = "Name an interpreter that has the old versions with --nnperf-baseline-python."
+_MAX_NAMED = 8
+
+
+class Change(NamedTuple):
+    """A package with its two versions, or a file that git ignores with its two digests.
+
+    With no name, it stands for whatever files a failed `prepare` would have made.
+    """
+
+    name: str
+    then: str
+    now: str
+    is_file: bool = False
+
+    def __str__(self) -> str:
+        if not self.name:
+            return "prepare failed"
+        return f"the ignored file {self.name} has changed" if self.is_file else f"{self.name} {self.then} -> {self.now}"
+
+
+def listed(changes: Sequence[Change]) -> str:
+    return some_of([*map(str, changes)], _MAX_NAMED)
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    interpreter: Interpreter = OURS
+    changed: tuple[Change, ...] = ()
+    """How today's packages or files differ from the recorded ones."""
+    lacking: tuple[Change, ...] = ()
+    """Those of the changes that the old side has too, so that a replay cannot show them."""
+    fix: str = ""
+    modules: tuple[str, ...] = ()
+    """The top-level modules of the packages in which the two sides differ."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def gap(self) -> Gap | None:
+        return Gap(listed(self.lacking), f"{self.fix} {OR_UPDATE}") if self.lacking else None
+
+    def with_files(self, files: Reproduction) -> Reproduction:
+        fixes = " ".join(each.fix for each in (self, files) if each.lacking)
+        changed, lacking = self.changed + files.changed, self.lacking + files.lacking
+        return replace(self, changed=changed, lacking=lacking, fix=fixes, notes=self.notes + files.notes)
+
+    def until(self, later: Reproduction) -> Reproduction:
+        """The changes from this revision to a later one. Whatever both lack alike is no difference between them."""
+        thens, nows = ({each.name: each.then for each in side.changed} for side in (self, later))
+        every = {each.name: each for each in (*later.changed, *later.lacking, *self.changed, *self.lacking)}
+        spans = (x._replace(then=thens.get(name, x.now), now=nows.get(name, x.now)) for name, x in every.items())
+        changed = tuple(each for each in spans if each.then != each.now)
+        names = {each.name for each in (*self.lacking, *later.lacking)}
+        return Reproduction(
+            changed=changed,
+            lacking=tuple(each for each in changed if each.name in names),
+            fix=self.fix if self.lacking else later.fix,
+            modules=tuple({*self.modules, *later.modules}),
+            notes=self.notes,
+        )
+
+    def _comparison_notes(self) -> Iterator[str]:
+        compared = [each for each in self.changed if each not in self.lacking]
+        if packages := [each for each in compared if not each.is_file]:
+            yield f"Packages changed, and each side ran with its own: {listed(packages)}."
+        if files := [each.name for each in compared if each.is_file]:
+            yield f"Ignored files changed, and prepare gave the old side its own: {some_of(files)}."
+
+    def without_old_packages(self, cause: str) -> Reproduction | None:
+        """What to try if the old side does not run. None if nothing was installed for it."""
+        if (plain := Interpreter(self.interpreter.python)) == self.interpreter:
+            return None
+        lacking = tuple(each for each in self.changed if not each.is_file or each in self.lacking)
+        fix = f"The old side does not run with the recorded versions. {cause} {NAME_A_PYTHON}"
+        return Reproduction(plain, self.changed, lacking, fix)
+
+    def applied_to(self, old: OldSide) -> OldSide:
+        """The old side with this interpreter, and with what it lacks."""
+
+        def after_failure(cause: str) -> OldSide | None:
+            if plainer := self.without_old_packages(cause):
+                return plainer.applied_to(old)
+            return (remaining := old.after_failure(cause)) and replace(self, notes=()).applied_to(remaining)
+
+        def for_a_replay() -> OldSide | None:
+            return (other := old.for_a_replay()) and self.applied_to(other)
+
+        gaps = [each for each in (old.not_reproduced, self.gap) if each]
+        found = replace(
+            old,
+            not_reproduced=Gap(", ".join(x.reason for x in gaps), " ".join(x.fix for x in gaps)) if gaps else None,
+            outdated=(*old.outdated, *map(str, self.changed)),
+            notes=(*old.notes, *(self._comparison_notes() if old.side else ()), *self.notes),
+            after_failure=after_failure,
+            for_a_replay=for_a_replay,
+        )
+        if old.side is None or self.interpreter == OURS:
+            return found
+        side = old.side.with_interpreter(self.interpreter)
+        return replace(
+            found, side=side, unchanged="", has_same_outputs=False, has_own_packages=True, changed_modules=self.modules
+        )
