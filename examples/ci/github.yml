@@ -18,10 +18,16 @@ jobs:
           fetch-depth: 0 # For the merge base, and for a call's old code.
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.12"
+          python-version: "3.12" # The version that recorded the baselines.
       - run: pip install -r requirements.txt
+      - uses: actions/cache@v5 # Old packages, and whatever `prepare` has fetched.
+        with:
+          path: ~/.cache/pytest-nnperf
+          key: nnperf-${{ runner.os }}-${{ hashFiles('baselines/**') }}
+          restore-keys: nnperf-${{ runner.os }}-
       - run: >-
           pytest --nnperf --nnperf-against="origin/$GITHUB_BASE_REF" --nnperf-fail-on=unmeasured
+          --nnperf-install-old-packages=true
           --nnperf-report=nnperf.md --nnperf-report=nnperf.html
       - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}

@@ -19,11 +19,16 @@ nnperf:
   parallel:
     matrix:
       - SHARD: [vision, text]
+  cache: # Old packages, and whatever `prepare` has fetched.
+    key: nnperf-$SHARD
+    paths: [.nnperf-cache]
+    when: always
   script:
     - git fetch origin "+$CI_MERGE_REQUEST_TARGET_BRANCH_NAME:refs/remotes/origin/$CI_MERGE_REQUEST_TARGET_BRANCH_NAME"
     - >-
       pytest "tests/$SHARD" --nnperf --nnperf-against="origin/$CI_MERGE_REQUEST_TARGET_BRANCH_NAME"
-      --nnperf-fail-on=unmeasured --nnperf-report="nnperf-$SHARD.json" --junitxml="junit-$SHARD.xml"
+      --nnperf-fail-on=unmeasured --nnperf-install-old-packages=true --nnperf-cache-dir=.nnperf-cache
+      --nnperf-report="nnperf-$SHARD.json" --junitxml="junit-$SHARD.xml"
   artifacts:
     when: always
     paths: [nnperf-*.json]

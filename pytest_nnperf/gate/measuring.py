@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from ..core.checks import FAIL, PASS
-from ..core.metrics import Rule
+from ..core.metrics import METRICS, Rule
 from ..core.progress import Progress
 from ..core.results import Result
 from ..measure import closeness, paired, profiling, timing
@@ -22,7 +22,7 @@ from . import parity, starts, statistics, times
 from .diff.changes import blames_unedited
 from .evidence import Errors, Evidence
 from .judge import measured_budgets
-from .plan import Parity, Plan, Situation
+from .plan import Drift, Latency, Parity, Plan, Situation
 
 _MIN_RUNS = 10
 _ATTEMPTS = 3
@@ -112,11 +112,13 @@ def _with_own_times(situation: Situation, plan: Plan, evidence: Evidence, new: S
     elif replay and settings.runs is None and not settings.delay and not reads_outputs:
         samples = replay.new
     else:
-        samples = timing.time_alone(new, _MIN_RUNS, progress, reads_outputs=reads_outputs)
+        is_brief = plan.latency is Latency.UNCHANGED and plan.drift is not Drift.COMPARED and not situation.is_updating
+        samples = timing.time_alone(new, _MIN_RUNS, progress, reads_outputs=reads_outputs, is_brief=is_brief)
     outputs = evidence.starts[0].new.outputs if evidence.starts else samples.outputs
     rss = samples.peak_rss_bytes
-    if rss is None and "peak_rss_bytes" in plan.paired and starts.best("peak_rss_bytes", evidence.starts):
-        rss = start_alone(new.in_subprocess()).peak_rss_bytes
+    if rss is None and "peak_rss_bytes" in plan.paired and (needed := starts.best("peak_rss_bytes", evidence.starts)):
+        is_small = needed[1] < METRICS["peak_rss_bytes"].floor  # What an allocator adds is then not worth a start.
+        rss = int(needed[1]) if is_small else start_alone(new.in_subprocess()).peak_rss_bytes
     elif rss is None and _wants_a_worker_for_memory(situation, new):
         try:
             rss = start_alone(new.in_subprocess()).peak_rss_bytes

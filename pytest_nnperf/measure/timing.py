@@ -16,7 +16,7 @@ from ..subjects.base import Output, Runner, Sample, Side, Subject
 from ..subjects.policy import MeasurementPolicy
 from .worker import start_worker
 
-_TARGET_S = 0.25
+_TARGET_S, _BRIEF_S = 0.25, 0.1
 _BATCH_S = 10e-3
 """Calls are asked for in batches, since a worker that waits between calls starts each of them cold."""
 _MAX_RUNS = 2000
@@ -145,8 +145,14 @@ def time_transfers(subject: Subject, runner: Runner, samples: Samples) -> None:
     samples.transfer_s = max(statistics.median(extra), 0.0)
 
 
-def time_alone(side: Side, fewest_runs: int, progress: Progress, *, reads_outputs: bool = False) -> Samples:
-    """Warm-up, then `runs` runs, or else as many as a quarter of a second holds and at least `fewest_runs`."""
+def time_alone(
+    side: Side, fewest_runs: int, progress: Progress, *, reads_outputs: bool = False, is_brief: bool = False
+) -> Samples:
+    """Warm-up, then `runs` runs, or else as many as a quarter of a second holds and at least `fewest_runs`.
+
+    With `is_brief`, for a time that is neither stored nor compared, a tenth of a second is enough.
+    """
+    target_s = _BRIEF_S if is_brief else _TARGET_S
     subject, settings = side.subject, side.subject.settings
     samples, deadline = Samples.of(side), time.perf_counter() + settings.max_time
     fewest_runs = max(fewest_runs, min(_MIN_PASSES * side.steps, _STEPS_ENOUGH)) if side.steps > 1 else fewest_runs
@@ -164,7 +170,7 @@ def time_alone(side: Side, fewest_runs: int, progress: Progress, *, reads_output
                 return -count % side.steps
             if count and now + samples.runs[-1].wall_s + settings.delay > deadline:
                 return 0
-            return (fewest_runs if now - started > _TARGET_S else max(_MAX_RUNS, fewest_runs)) - count
+            return (fewest_runs if now - started > target_s else max(_MAX_RUNS, fewest_runs)) - count
 
         while (left := runs_left()) > 0:
             progress(f"timing, run {len(samples.runs) + 1}")

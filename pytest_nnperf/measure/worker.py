@@ -46,6 +46,8 @@ class _Channel(Protocol):
 
     def ask(self, request: dict[str, Any], limit_s: float) -> dict[str, Any]: ...
 
+    def start_leaving(self) -> None: ...
+
     def close(self) -> None: ...
 
 
@@ -57,6 +59,9 @@ class _ThisProcess:
 
     def ask(self, request: dict[str, Any], limit_s: float) -> dict[str, Any]:
         return self._server.answer(request)
+
+    def start_leaving(self) -> None:
+        pass
 
     def close(self) -> None:
         self._server.close()
@@ -72,7 +77,7 @@ class _OtherProcess:
             self._log.close()
             raise _unusable(program, error.strerror) from None
         self.pid: int = self._process.pid
-        self._has_started = self._is_busy = False
+        self._has_started = self._is_busy = self._is_leaving = False
         self._stopped: _StoppedError | NnperfError | None = None
         self._ending = threading.Lock()
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -152,11 +157,17 @@ class _OtherProcess:
         is_first = self._ending.acquire(blocking=False)
         return self._process.end() if is_first else None
 
+    def start_leaving(self) -> None:
+        if self._program.is_single_use and not (self._is_busy or self._is_leaving or self._stopped):
+            self._is_leaving = True
+            self._send({"action": "leave"})
+
     def close(self) -> None:
         try:
-            if self._program.is_single_use and not self._is_busy:
+            self.start_leaving()
+            if self._is_leaving:
                 with contextlib.suppress(_StoppedError, NnperfError):
-                    self.ask({"action": "leave"}, _LEAVING_S)
+                    self._reply(_LEAVING_S)
         finally:
             self._end()
         with contextlib.suppress(OSError):
@@ -260,6 +271,10 @@ class Worker:
         with contextlib.suppress(_StoppedError):  # Opening a runner will say so.
             self._channel.ask({"action": "keep_freed_memory", "arguments": []}, MIN_TIMEOUT_S)
 
+    def start_leaving(self) -> None:
+        """Lets it tidy up while another worker does. It takes no more requests."""
+        self._channel.start_leaving()
+
     def confine(self, core: int) -> None:
         """Keeps it on one core, where the system allows that."""
         if self._channel.pid and hasattr(os, "sched_setaffinity"):
@@ -294,6 +309,7 @@ def start_workers(
     for program, worker in zip(programs, workers, strict=True):
         if program.is_single_use:
             worker.keep_freed_memory()
+            stack.callback(worker.start_leaving)
     return workers
 
 

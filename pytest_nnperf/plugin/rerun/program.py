@@ -12,6 +12,7 @@ import os
 import pickle
 import random
 import shlex
+import sys
 import time
 from collections.abc import Callable, Generator
 from dataclasses import replace
@@ -51,15 +52,25 @@ _FIXED_OPTIONS = (
     "-o required_plugins= -o strict=false -o strict_config=false -o strict_markers=false "
     "-W ignore::pytest.PytestConfigWarning -W ignore::pytest.PytestUnknownMarkWarning"
 )
+_UNUSED_PLUGINS = ("pastebin", "stepwise", "setuponly", "setupplan", "threadexception", "unraisableexception")
+_NEEDED_BY_EVERY_WORKER = (
+    *(f"_pytest.{name}" for name in ("_argcomplete", "helpconfig", "junitxml", "skipping", "unittest", "warnings")),
+    *("pdb", "tomli", "numpy.random", "encodings.utf_8_sig", "encodings.unicode_escape"),
+    *(f"pytest_nnperf.subjects.{name}" for name in ("call.subject", "paths")),
+)
+"""Each would otherwise import these for itself, which is much of the time that a small test takes to start."""
 _NO_SUCH_TEST = "it has no such test"
 _NOT_STARTED = "pytest did not start there; check its configuration"
 _SHUFFLED_BLOCKS, _LARGEST_SHUFFLED_POWER = 2000, 17
 
 
 def preload(*names: str) -> None:
-    for name in names:
+    for name in (*_NEEDED_BY_EVERY_WORKER, *names):
         with contextlib.suppress(Exception, SystemExit):  # The test will import it, and say what is wrong.
             importlib.import_module(name)
+    # This only warns of misplaced decorators, and takes an eighth of the time in which a small test starts.
+    fixtures = sys.modules["_pytest.fixtures"]
+    fixtures.FixtureManager._check_for_wrapped_fixture = lambda *_: None
     gc.freeze()
 
 
@@ -240,7 +251,10 @@ def host(
         started = Sample(time.perf_counter(), time.thread_time())
         plugin = _Host(wanted, partial(_serve_call, serve, places, CallSpec(**spec), wanted.part, started))
     with using_threads(spec["threads"]) if spec else contextlib.nullcontext():
-        pytest.main([*arguments, *wanted.options, *_FIXED_OPTIONS.split()], [plugin])
+        pytest.main(
+            [*arguments, *wanted.options, *_FIXED_OPTIONS.split(), *(f"-pno:{name}" for name in _UNUSED_PLUGINS)],
+            [plugin],
+        )
     del heap_padding
     if not plugin.has_served:
         places.check()  # It may have failed on being refused a file of the working tree.

@@ -77,7 +77,8 @@ class RevisionGuard:
             programs = os.pathsep.join((os.path.dirname(sys.executable), environment.get("PATH", os.defpath)))
             environment = {**environment, "PATH": programs, "PYTHONPATH": ""}
         sys.path[:] = map(self.moved, sys_path)
-        sys.path_importer_cache.clear()
+        for place in [each for each in sys.path_importer_cache if owner_of(f"{each}{os.sep}") is Owner.PROJECT]:
+            del sys.path_importer_cache[place]  # Its list of files may be older than this run.
         os.environ.clear()
         for name, text in environment.items():
             os.environ[name] = os.pathsep.join(map(self.moved, text.split(os.pathsep)))

@@ -49,9 +49,8 @@ class UsageWatcher:
 
     def __init__(self) -> None:
         self._usage = Usage()
-        self._ran: dict[int, CodeType] = {}
-        self._foreign: dict[int, object] = {}
-        """The namespaces of modules outside the project, by their ids."""
+        self._ran: set[tuple[str, int]] = set()
+        self._is_tracing = False
 
     def start(self) -> None:
         sys.addaudithook(self._audit)
@@ -63,16 +62,20 @@ class UsageWatcher:
                 supported.update([noting] if real in supported else [])
         if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10 has bound the real one.
             accessor.stat = staticmethod(os.stat)
+
+    def _start_tracing(self) -> None:
+        """Tracing slows pytest's start, so it begins only when the project's first module is about to run."""
+        self._is_tracing = True
         threading.settrace(self._on_call)
         sys.settrace(self._on_call)
 
+    def _note_code(self, code: CodeType) -> None:
+        self._ran.add((code.co_filename, code.co_firstlineno))
+
     def _on_call(self, frame: FrameType, event: str, argument: object) -> None:
-        if id(frame.f_globals) not in self._foreign:  # Reading `f_code` is slow, since it raises an audit event.
-            code = frame.f_code
-            if owner_of(code.co_filename) is Owner.PROJECT:
-                self._ran[id(code)] = code
-            else:
-                self._foreign[id(frame.f_globals)] = frame.f_globals
+        file = frame.f_globals.get("__file__")  # Reading `f_code` is slow, since it raises an audit event.
+        if type(file) is not str or owner_of(file) is Owner.PROJECT:
+            self._note_code(frame.f_code)
 
     def _noting_lookups(self, real: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(real)
@@ -103,8 +106,10 @@ class UsageWatcher:
                 usage.listed.add(folder)
         elif event == "object.__getattr__":  # A compiler reads a function's code, and does not run it.
             if arguments[1] == "__code__" and not _is_runner(_caller()):
-                code = _code_of(arguments[0])
-                self._ran[id(code)] = code
+                self._note_code(_code_of(arguments[0]))
+        elif event == "exec":
+            if not self._is_tracing and _is_of_a_file_of_the_project(arguments[0]):
+                self._start_tracing()
         elif event in _STARTS_A_PROCESS:
             usage.has_children = True
         elif event == "ctypes.dlsym":
@@ -135,9 +140,13 @@ class UsageWatcher:
         )
         usage.failed_imports -= modules.keys()  # A finder that was added after ours found it.
         if was_traced and not usage.has_children:
-            ran = list(self._ran.values())
-            usage.ran = {(x.co_filename, x.co_firstlineno) for x in ran if owner_of(x.co_filename) is Owner.PROJECT}
+            usage.ran = {(file, line) for file, line in list(self._ran) if owner_of(file) is Owner.PROJECT}
         return usage
+
+
+def _is_of_a_file_of_the_project(code: Any) -> bool:
+    file = getattr(code, "co_filename", "<unknown>")
+    return not file.startswith("<") and owner_of(file) is Owner.PROJECT
 
 
 def _code_of(function: Any) -> CodeType:

@@ -22,9 +22,14 @@ _MIN_VERSION = 3
 """That of Linux 6.2. Earlier ones cannot forbid `truncate`."""
 
 
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
+
+
 def _syscall(number: int, *arguments: int | bytes | None) -> int:
     typed = (ctypes.c_long(each) if isinstance(each, int) else each for each in (number, *arguments))
-    result: int = ctypes.CDLL(None, use_errno=True).syscall(*typed)
+    result: int = _libc().syscall(*typed)
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
@@ -37,21 +42,24 @@ def is_available() -> bool:
     return False
 
 
-def _all_but(paths: Collection[Path]) -> Iterator[Path]:
+def _all_but(paths: Collection[Path]) -> Iterator[str]:
     """The fewest files and folders that cover everything outside `paths`: whatever lies beside the way to each."""
     ancestors = {parent for path in paths for parent in path.parents}
+    excluded = {*map(str, ancestors), *map(str, paths)}
     for folder in ancestors:
         if not any(each in paths for each in (folder, *folder.parents)):
-            with contextlib.suppress(OSError):
-                yield from (each for each in folder.iterdir() if each not in ancestors and each not in paths)
+            with contextlib.suppress(OSError), os.scandir(folder) as entries:
+                yield from (each.path for each in entries if each.path not in excluded)
 
 
-def _allow(ruleset: int, path: Path, rights: int) -> None:
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # It has gone, or is a socket.
+def _allow(ruleset: int, path: str, rights: int) -> None:
+    with contextlib.suppress(OSError):  # It has gone, or is a socket.
         descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
-        stack.callback(os.close, descriptor)
-        rights &= -1 if stat.S_ISDIR(os.fstat(descriptor).st_mode) else ~_CHANGE_FOLDER
-        _syscall(_ADD_RULE, ruleset, _RULE_PATH_BENEATH, struct.pack("=Qi", rights, descriptor), 0)
+        try:
+            rights &= -1 if stat.S_ISDIR(os.fstat(descriptor).st_mode) else ~_CHANGE_FOLDER
+            _syscall(_ADD_RULE, ruleset, _RULE_PATH_BENEATH, struct.pack("=Qi", rights, descriptor), 0)
+        finally:
+            os.close(descriptor)
 
 
 def restrict(read_only: Collection[Path], writable: Collection[Path], unreadable: Collection[Path] = ()) -> None:
@@ -65,11 +73,11 @@ def restrict(read_only: Collection[Path], writable: Collection[Path], unreadable
     reading = _READ_FILE if folders and all(os.access(each, os.R_OK) for each in folders) else 0
     ruleset = _syscall(_CREATE_RULESET, struct.pack("Q", writing | reading), 8, 0)
     try:
-        for path in (*_all_but(read_only), *writable):
+        for path in (*_all_but(read_only), *map(str, writable)):
             _allow(ruleset, path, writing)
         for path in _all_but(unreadable) if reading else ():
             _allow(ruleset, path, reading)
-        ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+        _libc().prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
         _syscall(_RESTRICT_SELF, ruleset, 0)
     finally:
         os.close(ruleset)

@@ -14,7 +14,7 @@ import urllib.parse
 import urllib.request
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from importlib import metadata
 from pathlib import Path
 
@@ -40,6 +40,7 @@ def _key(name: str) -> str:
     return family if family.startswith("onnxruntime") and build in _BUILDS else normal
 
 
+@lru_cache(1024)
 def _name(distribution: metadata.Distribution) -> str:
     return distribution.metadata["Name"] or ""
 
