@@ -96,7 +96,8 @@ def run_case(folder, name, source, subject, *pins):
         (test,) = json.loads((folder / "r.json").read_text())["tests"]
         check = next(each for each in test["checks"] if each["metric"] == "latency")
         ratio = f" {check['ratio']:.2f}" if check["ratio"] else ""
-        return f"{'not compared' if check['unmeasured'] else check['verdict']}{ratio}, in {time.perf_counter() - started:.0f} s"
+        verdict = "not compared" if check["unmeasured"] else check["verdict"]
+        return f"{verdict}{ratio}, in {time.perf_counter() - started:.0f} s"
 
     run(old, *project.PYTEST[1:], "--nnperf-update")
     olds, news = zip(*([float(run(each, "-c", TRUTH)) for each in (old, new)] for _ in range(TURNS)), strict=True)

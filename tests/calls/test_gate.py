@@ -169,3 +169,15 @@ def test_a_worker_imports_no_onnx_for_a_call_that_has_none(repo):
             nnperf(int)
     """)
     assert "cannot be timed" not in repo.project.record().words
+
+
+def test_startup_sees_a_new_import_of_an_installed_package(repo, packages):
+    repo.project.configure(
+        "runs = 2\ntolerance = { startup = '50%', latency = 'off', peak_rss_bytes = 'off' }\nmax_time = 1"
+    )
+    repo.record()
+    repo.write("lib.py", "import heavy\ndef answer(): return 1")
+    packages.install(
+        "heavy", "1.0", "import time\nend = time.thread_time() + 0.7\nwhile time.thread_time() < end: pass"
+    )
+    assert repo.check().verdicts["startup"] == "fail"

@@ -125,3 +125,18 @@ def test_with_no_twin_an_update_accepts_new_weights_for_other_machines_too(proje
     assert "new weights" in project.record().text
     assert project.check("--nnperf-machine=other").verdicts["latency"] == "pass"
     assert "no baseline was changed" in project.record().text
+
+
+def test_a_graph_whose_recorded_runtime_is_another_package_gets_it_or_is_not_compared(project, monkeypatch):
+    project.record_or_copy()
+    project.edit_baseline(lambda data: data["environment"]["packages"].update(onnxruntime="1.0.0"))
+    result = project.check("--nnperf-fail-on=unmeasured")
+    assert (result.ret, result.verdicts["drift"]) == (1, "pass")
+    assert checks(result)["latency"]["unmeasured"].startswith("onnxruntime 1.0.0 -> ")
+    asked = []
+    monkeypatch.setattr(
+        "pytest_nnperf.references.packages.cache.install", lambda *given: asked.append(given[1:3]) or "/"
+    )
+    result = project.check("--nnperf-fail-on=unmeasured", "--nnperf-install-old-packages=true")
+    assert (result.ret, asked, "drift" in result.verdicts) == (0, [("onnxruntime", "1.0.0")], False)
+    assert checks(result)["latency"]["interval"]
