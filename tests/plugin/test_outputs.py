@@ -68,7 +68,7 @@ def test_against_a_format_1_baseline_a_new_check_is_a_note_until_it_is_named_or_
     assert not re.search(r"Passed: [^.]*finite", result.words)
     assert project.check("--nnperf-tolerance=finite=0").verdicts["finite"] == "fail"
     project.save(models.mlp())
-    assert "now in format 2" in project.record().text
+    assert "now in format 3" in project.record().text
     assert any(key.startswith("fixture") for key in json.loads(project.baseline.read_text())["times"])
     project.save(nan_mlp())
     assert project.check().ret == 1
