@@ -16,7 +16,7 @@ import pytest
 import pytest_nnperf.cli
 from pytest_nnperf.core.results import Roofline
 from pytest_nnperf.measure import processes, worker
-from pytest_nnperf.subjects.call import functions, keys
+from pytest_nnperf.subjects.call import keys
 from pytest_nnperf.subjects.onnx import subject
 from pytest_nnperf.subjects.onnx.runtime import devices, session
 from tests import models, needs
@@ -326,13 +326,8 @@ def recordings():
     return {}
 
 
-# The profiler of calls measures its own overhead beside each run, which takes far longer than a test's call.
-tracing_overheads_s = functools.cache(functions._tracing_overheads_s)
-
-
 @pytest.fixture
 def project(pytester, clock, monkeypatch, recordings):
-    monkeypatch.setattr(functions, "_tracing_overheads_s", tracing_overheads_s)
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     monkeypatch.setattr("sys.dont_write_bytecode", True)  # A test file may be rewritten within one tick of the clock.
     for name, value in ONLY_OUR_PLUGIN.items():

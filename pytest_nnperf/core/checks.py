@@ -65,7 +65,7 @@ class Check:
     def op_field(self) -> str | None:
         """The field of `Op` that explains a change in this metric, if one does."""
         metric = METRICS.get(self.metric)
-        return metric.quantity.op_field if metric and metric.quantity else None
+        return (metric.quantity.op_field or None) if metric and metric.quantity else None
 
 
 @dataclass(frozen=True)

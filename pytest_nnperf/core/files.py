@@ -158,3 +158,16 @@ def _digest_of_content(path: Path) -> str:
         while chunk := file.read(_CHUNK_BYTES):
             found.update(chunk.replace(b"\r", b"") if is_text else chunk)
     return found.hexdigest()[:16]
+
+
+@contextlib.contextmanager
+def standard_error_to(path: str | Path) -> Iterator[None]:
+    """Redirects the process's standard error, which native libraries write to as well."""
+    before = os.dup(2)
+    try:
+        with open(path, "wb") as file:
+            os.dup2(file.fileno(), 2)
+        yield
+    finally:
+        os.dup2(before, 2)
+        os.close(before)

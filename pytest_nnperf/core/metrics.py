@@ -31,9 +31,13 @@ MEMORY = Quantity("memory_bytes", "memory", units.format_bytes)
 RESIDENT = Quantity("resident_bytes", "resident", units.format_bytes)
 CACHE = Quantity("activation_bytes", "cache", units.format_bytes)
 BREAKS = Quantity("graph_breaks", "breaks", "{:.0f}".format)
+SYNCS = Quantity("host_syncs", "syncs", "{:.0f}".format)
 TIME = Quantity("time_s", "time", units.format_seconds)
 STARTUP = Quantity("resident_bytes", "start-up", units.format_seconds)
 """Start-up time. No op has one, so it is explained by the bytes that must be loaded or computed beforehand."""
+MEASURED_BYTES = Quantity("", "memory", units.format_bytes)
+MEASURED_TIME = Quantity("", "time", units.format_seconds)
+"""These two are for metrics that no field of `Op` explains."""
 
 
 class Rule(Enum):
@@ -86,6 +90,7 @@ METRICS = {
         Metric("peak_activation_bytes", "peak activations", Rule.EXACT, ACTIVATIONS, 0.01),
         Metric("graph_breaks", "graph breaks", Rule.EXACT, BREAKS, 0.0),
         Metric("kv_cache_bytes", "KV cache", Rule.EXACT, CACHE, 0.01),
+        Metric("host_syncs", "host syncs", Rule.EXACT, SYNCS, 0.0, since_format=3),
         Metric("growth", "growth", Rule.MATCH, tolerance=0.0),
         Metric("memory", "weights and peak activations", Rule.EXACT, MEMORY, result_field="memory_bytes"),
         Metric("latency", "latency", Rule.PAIRED, TIME, 0.05),
@@ -95,6 +100,13 @@ METRICS = {
         Metric("mean_latency", "mean latency", Rule.PAIRED, TIME, 0.25, since_format=2),
         Metric("startup", "start-up", Rule.PAIRED, STARTUP, 0.50, floor=0.05, since_format=2),
         Metric("peak_rss_bytes", "peak resident memory", Rule.PAIRED, RESIDENT, 0.10, floor=8 << 20, since_format=2),
+        Metric(
+            "peak_device_bytes", "peak device memory", Rule.PAIRED, MEASURED_BYTES, 0.05, floor=16 << 20, since_format=3
+        ),
+        Metric(
+            "leak_bytes", "memory kept by each call", Rule.PAIRED, MEASURED_BYTES, 0.05, floor=4 << 10, since_format=3
+        ),
+        Metric("compile_time", "compile time", Rule.PAIRED, MEASURED_TIME, 0.50, floor=1.0, since_format=3),
         Metric("finite", "finite outputs", Rule.MATCH, tolerance=0.0, since_format=2),
         Metric("parity", "parity", Rule.CLOSENESS),
         Metric("inputs", "inputs", Rule.MATCH),
@@ -106,7 +118,7 @@ METRICS = {
 PHASE_METRICS = {"prefill": "first_token", "decode": "per_token"}
 """The name that `latency` takes in each phase of a generation."""
 LATENCIES = ("latency", *PHASE_METRICS.values())
-PROCESS_METRICS = ("startup", "peak_rss_bytes")
+PROCESS_METRICS = ("startup", "peak_rss_bytes", "peak_device_bytes", "leak_bytes", "compile_time")
 """The metrics of a process as a whole. A generation measures them once, with its last phase."""
 TOLERANCES = {name: metric.tolerance for name, metric in METRICS.items() if metric.tolerance is not None}
 COUNTS = tuple(METRICS[name] for name in TOLERANCES if METRICS[name].rule is Rule.EXACT)
@@ -141,6 +153,12 @@ BUDGETS = {
     ),
     "rss_budget": BudgetMarker(
         METRICS["peak_rss_bytes"], units.parse_bytes, "most resident memory added, such as '400 MiB'", ("resident",)
+    ),
+    "device_memory_budget": BudgetMarker(
+        METRICS["peak_device_bytes"],
+        units.parse_bytes,
+        "most memory on the accelerator, such as '20 GiB'",
+        ("resident",),
     ),
 }
 

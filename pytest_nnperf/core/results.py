@@ -14,9 +14,9 @@ from .serial import to_plain
 from .units import bits_of, plural
 
 Shape = tuple[int, ...]
-RowKind = Literal["op", "runtime", "unattributed", "unused", "python"]
-"""One of the user's ops; a kernel that the runtime added; one that was not traced to an op; unread weights; or the time
-that a call spends in a function, outside any op."""
+RowKind = Literal["op", "runtime", "unattributed", "unused", "python", "kernel"]
+"""One of the user's ops; a kernel that the runtime added; one that was not traced to an op; unread weights; the time
+that a call spends at a line, outside any op; or a device's kernel that no op launched."""
 GRAPH_BREAK, RECOMPILE = "GraphBreak", "Recompile"
 """The types of the ops that stand for those events in a compiled call."""
 PREFILL, DECODE = "prefill", "decode"
@@ -102,6 +102,8 @@ class Op:
     fused_into: str | None = None
     kind: RowKind = "op"
     trees: Trees | None = None
+    host_syncs: int = 0
+    """How often it would make the host wait for an accelerator."""
     time_spread_s: float = field(default=0.0, metadata={"stored": False})
     """Where it was profiled several times: how much longer it took in the worst than `time_s`, which is the best."""
 
@@ -181,6 +183,8 @@ class Timing:
     """The 99th percentile. None below 100 runs."""
     own_samples_s: tuple[float, ...] = field(default=(), repr=False)
     """As `samples_s`, in CPU time, which other programs do not add to. Empty where that clock would miss work."""
+    device_s: float | None = None
+    """For how long an accelerator was busy in one call. The rest of the call is the host's share."""
 
     @property
     def steady_samples_s(self) -> tuple[float, ...]:
@@ -225,6 +229,8 @@ class Span(NamedTuple):
     """The duration without nested kernels and without waiting for a device."""
     accelerator_s: float | None
     thread: int
+    stream: int | None = None
+    """Set if the span is the kernel itself, on that stream of the device."""
 
 
 class Roofline(NamedTuple):
@@ -290,6 +296,12 @@ class Result:
     """The lines at which `torch.compile` breaks its graph or compiles again after warm-up. None if it is not used."""
     curves: tuple[Curve, ...] = ()
     """How its counts grow with each swept axis. Only the largest size of a sweep has them."""
+    host_syncs: int | None = None
+    """How often a torch call makes the host wait for a tensor's values. None if it runs no torch op."""
+    peak_device_bytes: int | None = None
+    """The most memory that a new process held on its accelerator, for the model and two calls."""
+    device_tensors: tuple[LiveTensor, ...] = ()
+    """The largest tensors that stay on the accelerator between calls."""
 
     kv_cache_bytes: int | None = None
     """The keys and values held after the last step. This and those below are for a generation."""

@@ -123,6 +123,7 @@ class Settings:
     )
     install_old_packages: bool = _setting(False, BOOLEAN, "install the recorded versions of packages for the old side")
     prepare: str | None = _setting(None, TEXT, "command that fetches or builds what git ignores, in an old revision")
+    target: str | None = _setting(None, one_of("cuda"), "cuda if production runs on a GPU, which enforces host_syncs")
 
     layers: tuple[_Layer, ...] = field(default=(), compare=False, repr=False)
     """What was given, lowest precedence first."""

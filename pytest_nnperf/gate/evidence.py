@@ -10,7 +10,7 @@ from ..measure.closeness import OutputPair
 from ..measure.paired import Replay
 from ..measure.starts import Starts
 from ..measure.timing import Samples
-from ..subjects.base import Output
+from ..subjects.base import Leak, Output
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,10 @@ class Evidence:
     attempts: Sequence[Samples] = ()
     """Each time that the new side was timed by itself for its budgets."""
     starts: Sequence[Starts] = ()
+    leaks: Sequence[Leak | None] = ()
+    """The old and the new side's, if a short look at the new side found that it keeps memory."""
+    compile_times: Sequence[Sequence[float]] = ()
+    """The old and the new side's, for each try."""
     outputs: Sequence[Output] | None = None
     errors: Errors | None = None
     no_worker: str | None = None

@@ -21,6 +21,8 @@ from .plan import Latency, Parity, Plan, Situation
 def judge(situation: Situation, plan: Plan, evidence: Evidence) -> Comparison:
     new, old, settings = evidence.new, evidence.old, situation.settings
     budgets = counts.against_budgets(new, situation.budgets, settings) + measured_budgets(situation, evidence.attempts)
+    if situation.timed and not evidence.cannot_run and (budget := situation.budget("peak_device_bytes")):
+        budgets.append(starts.memory_budget_check(budget, [new.peak_device_bytes]))
     if old is None:
         checks = (*_missing_checks(situation, new), *budgets)
         return Comparison(new, None, checks, (), notes(situation, plan, evidence, checks, ()), settings.fail_on)
@@ -44,9 +46,9 @@ def measured_budgets(situation: Situation, attempts: Sequence[Samples]) -> list[
     def check(budget: Budget) -> Check:
         if budget.metric.name == "latency":
             return times.latency_budget_check(budget, attempts, situation.settings.runs)
-        return starts.rss_budget_check(budget, attempts)
+        return starts.memory_budget_check(budget, [each.peak_rss_bytes for each in attempts])
 
-    return [check(budget) for budget in situation.budgets if attempts and budget.metric.rule is not Rule.EXACT]
+    return [check(budget) for budget in situation.timed_budgets if attempts]
 
 
 def _measured_checks(situation: Situation, plan: Plan, evidence: Evidence) -> Iterator[Check]:
@@ -61,6 +63,10 @@ def _measured_checks(situation: Situation, plan: Plan, evidence: Evidence) -> It
         yield drift
     for check in starts.paired_checks(plan.paired, evidence.starts, situation.old.factors):
         yield starts.as_in_production(check, evidence.new.peak_rss_bytes) if check.metric == "peak_rss_bytes" else check
+    if evidence.starts and (first_look := evidence.starts[0].new.leak):
+        yield starts.leak_check(plan.paired["leak_bytes"], first_look, evidence.leaks)
+    if evidence.compile_times:
+        yield starts.compile_check(plan.paired["compile_time"], evidence.compile_times)
     if plan.checks_finite and evidence.outputs is not None:
         finite = {each.name: each.finite for each in evidence.outputs}
         yield starts.finite_check(_recorded_finite(situation, evidence), finite)

@@ -9,12 +9,12 @@ from dataclasses import replace
 from functools import partial
 
 from ..core.checks import FAIL, PASS
-from ..core.metrics import METRICS, Rule
+from ..core.metrics import METRICS, PROCESS_METRICS
 from ..core.progress import Progress
 from ..core.results import Result
 from ..measure import closeness, paired, profiling, timing
 from ..measure.paired import Replay
-from ..measure.starts import Starts, start_alone, start_both
+from ..measure.starts import Start, Starts, compile_both, leaks_of_both, start_alone, start_both
 from ..measure.timing import Samples
 from ..measure.worker import start_worker
 from ..subjects.base import RunnerError, Side
@@ -27,6 +27,7 @@ from .plan import Drift, Latency, Parity, Plan, Situation
 _MIN_RUNS = 10
 _ATTEMPTS = 3
 """How often a time that would fail is measured, since noise only ever adds time."""
+_COMPILE_ATTEMPTS = 2
 _PAUSE_S = 0.1
 
 
@@ -43,16 +44,15 @@ def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progre
         return evidence
     if plan.reuses_profiling_session:
         return replace(evidence, new=profiling.profile_and_time(new, progress))
-    if old and (plan.checks_finite or set(plan.paired) & set(starts.METRIC_NAMES)):
-
-        def is_clear(found: list[Starts]) -> bool:
-            return all(each.verdict == PASS for each in starts.paired_checks(plan.paired, found, situation.old.factors))
-
-        evidence = replace(evidence, starts=start_until(old, new.in_subprocess(), is_clear, progress))
-    if old and set(plan.paired) - set(starts.METRIC_NAMES):
+    if old and (plan.checks_finite or set(plan.paired) & set(PROCESS_METRICS)):
+        evidence = _with_new_processes(situation, plan, evidence, old, new.in_subprocess(), progress)
+    if old and set(plan.paired) - set(PROCESS_METRICS):
         large = statistics.large_ratio(plan.paired.get("latency", math.inf))
         replay = paired.replay(old, new.in_subprocess(), partial(times.is_settled, plan), progress, large)
         evidence = replace(evidence, replay=replay, old=replace(old.counts, timing=replay.old.timing()))
+    if evidence.old and evidence.starts:
+        evidence = replace(evidence, old=_with_device_memory(evidence.old, evidence.starts[0].old))
+    new = new._replace(subject=new.subject.by_itself())
     evidence = _with_own_times(situation, plan, evidence, new, progress)
     new = new._replace(counts=evidence.new)
     if old and evidence.old and _has_a_change_to_explain(situation, plan, evidence):
@@ -60,6 +60,33 @@ def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progre
         traced = [side._replace(subject=side.subject.timing_functions_of(modules)) for side in sides]
         return _with_both_profiles(situation, plan, evidence, traced, progress)
     return replace(evidence, new=profiling.profile([new], progress)[0])
+
+
+def _with_new_processes(
+    situation: Situation, plan: Plan, evidence: Evidence, old: Side, new: Side, progress: Progress
+) -> Evidence:
+    """Adds what only a new process shows: start-up, memory, leaks and compile time."""
+
+    def is_clear(found: list[Starts]) -> bool:
+        return all(each.verdict == PASS for each in starts.paired_checks(plan.paired, found, situation.old.factors))
+
+    found = start_until(old, new, is_clear, progress, looks_for_leak="leak_bytes" in plan.paired)
+    evidence = replace(evidence, starts=found)
+    if (leak := found[0].new.leak) and leak.bytes_per_call >= METRICS["leak_bytes"].floor:
+        progress("looking for a leak")
+        evidence = replace(evidence, leaks=leaks_of_both(old, new))
+    tries = list[list[float]]()
+    while "compile_time" in plan.paired and new.policy.compiles and len(tries) < _COMPILE_ATTEMPTS:
+        progress("compiling with empty caches")
+        tries.append(compile_both(old, new, new_leads=len(tries) % 2 == 1))
+        if starts.compile_check(plan.paired["compile_time"], tries).verdict == PASS:
+            break
+    return replace(evidence, compile_times=tries)
+
+
+def _with_device_memory(counts: Result, start: Start) -> Result:
+    tensors = start.device_memory.tensors if start.device_memory else ()
+    return replace(counts, peak_device_bytes=start.peak_device_bytes, device_tensors=tensors)
 
 
 def _with_both_profiles(
@@ -77,14 +104,16 @@ def _with_both_profiles(
     return replace(evidence, new=new, old=old)
 
 
-def start_until(old: Side, new: Side, is_clear: Callable[[list[Starts]], bool], progress: Progress) -> list[Starts]:
+def start_until(
+    old: Side, new: Side, is_clear: Callable[[list[Starts]], bool], progress: Progress, *, looks_for_leak: bool = False
+) -> list[Starts]:
     """Starts both sides once, and again while a difference remains and there is time."""
     deadline, found = time.perf_counter() + new.subject.settings.max_time, list[Starts]()
     while not found or (len(found) < starts.ATTEMPTS and not is_clear(found)):
         if len(found) >= new.policy.min_starts and time.perf_counter() > deadline:
             break
         progress(f"starting afresh, try {len(found) + 1}")
-        found.append(start_both(old, new, new_leads=len(found) % 2 == 1))
+        found.append(start_both(old, new, new_leads=len(found) % 2 == 1, looks_for_leak=looks_for_leak and not found))
     return found
 
 
@@ -125,7 +154,11 @@ def _with_own_times(situation: Situation, plan: Plan, evidence: Evidence, new: S
         except RunnerError as error:
             evidence = replace(evidence, no_worker=str(error))
     counts = replace(new.counts, timing=samples.timing(), peak_rss_bytes=rss)
-    if rss is not None and not new.subject.device.is_cpu:
+    if evidence.starts:
+        counts = _with_device_memory(counts, evidence.starts[0].new)
+    elif not new.subject.device.is_cpu and (situation.budget("peak_device_bytes") or not situation.old.is_same_model):
+        counts = _with_device_memory(counts, start_alone(new.in_subprocess()))
+    if rss is not None and not new.subject.device.is_cpu and counts.peak_device_bytes is None:
         note = f"Resident memory is the host's. The device memory of {samples.device} is not in it."
         counts = replace(counts, notes=(*counts.notes, note))
     return replace(
@@ -144,7 +177,7 @@ def _wants_a_worker_for_memory(situation: Situation, new: Side) -> bool:
 
 
 def _against_budgets(situation: Situation, new: Side, reads_outputs: bool, progress: Progress) -> list[Samples]:
-    budgets = [budget for budget in situation.budgets if budget.metric.rule is not Rule.EXACT]
+    budgets = situation.timed_budgets
     deadline, attempts = time.perf_counter() + situation.settings.max_time, list[Samples]()
     for attempt in range(_ATTEMPTS if budgets else 0):
         time.sleep(_PAUSE_S * attempt)

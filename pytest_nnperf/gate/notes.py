@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ..core.checks import FAIL, IMPROVED, MISSING, Check, OpChange
+from ..core.checks import FAIL, MISSING, Check, OpChange
 from ..core.metrics import METRICS, Rule
 from ..core.results import Result
-from ..core.units import format_bytes, plural, some_of
+from ..core.units import format_bytes, format_seconds, plural, some_of
 from .evidence import Evidence
 from .plan import Drift, Latency, Parity, Plan, Situation
 
 _FAR_ABOVE, _RUNTIMES_OWN_BYTES = 1.5, 32 << 20
 """Measured memory is far above the counted figure if it is this many times that, beyond what any session takes."""
+_NO_SMALLER = 0.9
 _NARROWER = 0.8
 """Weights have a narrower type if their bytes per parameter have fallen below this share."""
 
@@ -27,6 +28,7 @@ def notes(
             for name, (was, now) in changed_settings(situation).items()
         ),
         *_of_the_baseline(situation, plan, evidence),
+        *_of_the_device(evidence, checks),
         *_not_reproduced(situation, checks),
         *_of_memory(situation, evidence.new, checks),
         *_idle_notes(changes),
@@ -55,6 +57,17 @@ def _not_reproduced(situation: Situation, checks: Sequence[Check]) -> Iterator[s
         yield f"The old side could not be reproduced in full: {gap.reason}. {gap.fix}"
 
 
+def _of_the_device(evidence: Evidence, checks: Sequence[Check]) -> Iterator[str]:
+    """Whether a slowdown on an accelerator lies in its kernels, or in the host that feeds it."""
+    old, new = evidence.old and evidence.old.timing, evidence.new.timing
+    if old and new and old.device_s and new.device_s and any(x.is_latency and x.verdict == FAIL for x in checks):
+        was, now = (max(1 - (each.device_s or 0) / each.undisturbed_s, 0) for each in (old, new))
+        yield (
+            f"The device is busy for {format_seconds(new.device_s)} of a call, and was for "
+            f"{format_seconds(old.device_s)}. It is idle {now:.0%} of the time, and was {was:.0%}."
+        )
+
+
 def _of_memory(situation: Situation, new: Result, checks: Sequence[Check]) -> Iterator[str]:
     measured = new.peak_rss_bytes
     if measured is None:
@@ -68,7 +81,8 @@ def _of_memory(situation: Situation, new: Result, checks: Sequence[Check]) -> It
     old = situation.reference.counts or new
     is_narrower = new.weight_bytes * old.params < _NARROWER * old.weight_bytes * new.params
     should_show = old.weight_bytes - new.weight_bytes > max(METRICS["peak_rss_bytes"].floor, measured / 4)
-    if is_narrower and should_show and any(check.kind == "baseline" and check.verdict != IMPROVED for check in rss):
+    is_no_smaller = any(check.kind == "baseline" and (check.ratio or 0) > _NO_SMALLER for check in rss)
+    if is_narrower and should_show and is_no_smaller:
         yield "The weights are smaller, but the process takes no less memory: the runtime may be widening them."
 
 

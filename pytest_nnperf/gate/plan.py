@@ -18,6 +18,10 @@ from ..references.reference import OldSide, Reference
 from . import counts, starts
 
 _SLOW_TO_OPEN_BYTES = 32 << 20
+_LEADERS = {
+    **dict.fromkeys(("mean_latency", "startup", "compile_time"), "latency"),
+    **dict.fromkeys(("peak_device_bytes", "leak_bytes"), "peak_rss_bytes"),
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Situation:
     machine: str = ""
     """This machine's key among a baseline's stored times. Like the runtime's version, it is empty with no baseline."""
     runtime: str = ""
+    on_accelerator: bool = False
     is_updating: bool = False
     is_reported: bool = False
     """Whether the result may become an HTML report."""
@@ -40,6 +45,11 @@ class Situation:
 
     def budget(self, metric: str) -> Budget | None:
         return next((each for each in self.budgets if each.metric.name == metric), None)
+
+    @property
+    def timed_budgets(self) -> list[Budget]:
+        """The budgets that are checked by timing the subject by itself."""
+        return [each for each in self.budgets if each.metric.name in ("latency", "peak_rss_bytes")]
 
     def wants(self, metric: str) -> bool:
         """Whether the metric's check is on."""
@@ -129,6 +139,8 @@ def _comparison(situation: Situation, old_counts: Result) -> Plan:
     inputs = counts.inputs_check(old_counts, situation.counts, by_name=reference.names_inputs_alike)
     mismatches = [check for check in (inputs, baseline and _outputs_check(situation, baseline)) if check]
     checks = (*mismatches, *counts.against_reference(old_counts, situation.counts, settings, reference.ungated))
+    if not (situation.on_accelerator or settings.target or settings.names_tolerance("host_syncs")):
+        checks = tuple(check for check in checks if check.metric != "host_syncs")
     if reference.not_comparable:
         checks = tuple(counts.not_compared(check, reference.not_comparable) for check in checks)
     if reference.finite and reference.new_finite and situation.wants("finite") and not mismatches:
@@ -183,11 +195,10 @@ def _may_go_untimed(situation: Situation) -> bool:
 
 
 def _paired(settings: Settings) -> dict[str, float]:
-    """The tolerance of each paired metric that is on. With latency off, so are other times with no explicit one."""
+    """The tolerance of each paired metric that is on. One with no explicit tolerance is off if its leader is."""
     found = {}
     for name, metric in METRICS.items():
-        follows_latency = name in ("mean_latency", "startup") and not settings.names_tolerance(name)
-        is_off = follows_latency and settings.tolerance["latency"] is None
+        is_off = name in _LEADERS and not settings.names_tolerance(name) and settings.tolerance[_LEADERS[name]] is None
         is_off |= name in PHASE_METRICS.values()
         if metric.rule is Rule.PAIRED and not is_off and (tolerance := settings.tolerance[name]) is not None:
             found[name] = tolerance

@@ -43,6 +43,8 @@ class GroupFindings(NamedTuple):
 def _situation(new: Side, reference: Reference, budgets: tuple[Budget, ...], **flags: bool) -> Situation:
     subject = new.subject
     situation = Situation(new.counts, subject.settings, reference, budgets, **flags)  # type: ignore[arg-type]
+    if situation.timed and reference.counts and new.counts.host_syncs is not None:
+        situation = replace(situation, on_accelerator=not subject.device.is_cpu)
     if not (reference.baseline or reference.missing):
         return situation
     return replace(situation, machine=machine_key(subject.device, subject.settings), runtime=subject.runtime)

@@ -1,4 +1,4 @@
-"""The checks of what a new process shows: start-up, resident memory, and whether the outputs are finite."""
+"""The checks of what a new process shows: start-up, compile time, memory, leaks and finite outputs."""
 
 from __future__ import annotations
 
@@ -9,10 +9,18 @@ from ..core.checks import FAIL, INCONCLUSIVE, PASS, Check
 from ..core.metrics import METRICS, Budget, Metric
 from ..core.units import some_of
 from ..measure.starts import Starts
-from ..measure.timing import Samples
+from ..subjects.base import Leak
 from . import counts
 
-METRIC_NAMES = ("startup", "peak_rss_bytes")
+METRIC_NAMES = ("startup", "peak_rss_bytes", "peak_device_bytes")
+"""The metrics that each start gives."""
+_WHY_UNKNOWN = {
+    "rss_budget": ("resident memory can be measured only on Linux, and in a worker process", "Run the test on Linux."),
+    "device_memory_budget": (
+        "it ran on no accelerator whose memory can be read",
+        "Run the test on a GPU. On any machine, memory_budget limits the counted memory.",
+    ),
+}
 ATTEMPTS = 4
 """How many starts of each side a change must last through. Two are enough if there is no time for more."""
 
@@ -43,6 +51,28 @@ def paired_checks(
     return checks
 
 
+def compile_check(tolerance: float, tries: Sequence[Sequence[float]]) -> Check:
+    old, new = map(min, zip(*tries, strict=True))
+    return _check(METRICS["compile_time"], old, new, tolerance, len(tries))
+
+
+def leak_check(tolerance: float, first_look: Leak, leaks: Sequence[Leak | None]) -> Check:
+    """`leaks` is empty if the first look found none. The old side then has no figure, since it was not measured."""
+    if not leaks or (new := leaks[1]) is None:
+        return Check("leak_bytes", "baseline", PASS, None, first_look.bytes_per_call, tolerance=tolerance)
+    metric = METRICS["leak_bytes"]
+    old_bytes = leaks[0].bytes_per_call if leaks[0] and leaks[0].bytes_per_call >= metric.floor / 2 else 0
+    check = _check(metric, old_bytes, new.bytes_per_call, tolerance, ATTEMPTS)
+    if check.verdict != FAIL:
+        return check
+    where = f" It is allocated at {new.source}" if new.source else ""
+    note = (
+        f"Each call keeps {metric.format(new.bytes_per_call)} more on the {'device' if new.is_on_device else 'host'}, "
+        f"and that had not stopped after {new.calls:,} calls. If a cache fills later, raise max_time.{where}"
+    )
+    return replace(check, note=note)
+
+
 def as_in_production(check: Check, peak_rss_bytes: int | None) -> Check:
     """The sides are compared without what the allocator happens to keep, and the row shows the process with it."""
     if peak_rss_bytes is None or not check.ratio:
@@ -59,10 +89,9 @@ def finite_check(recorded: Mapping[str, bool] | None, outputs: Mapping[str, bool
     return Check("finite", "baseline", FAIL if lost else PASS, before, now, note=note)
 
 
-def rss_budget_check(budget: Budget, attempts: Sequence[Samples]) -> Check:
-    figures = [each.peak_rss_bytes for each in attempts if each.peak_rss_bytes is not None]
-    if figures:
-        return counts.budget_check(budget, min(figures))
-    reason = "resident memory can be measured only on Linux, and in a worker process"
-    check = Check.not_compared(budget.marker, reason, "Run the test on Linux.")
+def memory_budget_check(budget: Budget, figures: Sequence[int | None]) -> Check:
+    """The check of a budget on measured memory, by the least of its figures."""
+    if known := [each for each in figures if each is not None]:
+        return counts.budget_check(budget, min(known))
+    check = Check.not_compared(budget.marker, *_WHY_UNKNOWN[budget.marker])
     return replace(check, metric=budget.metric.name, kind="budget", baseline=budget.limit)

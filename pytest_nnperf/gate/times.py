@@ -56,6 +56,8 @@ def replayed_checks(situation: Situation, plan: Plan, replay: Replay) -> list[Ch
         advice = _advice(found.rounds, situation.settings.max_time, replay.new.median_s)
         notes = [advice] if verdict == INCONCLUSIVE else []
         tolerance = plan.paired[metric]
+        if replay.disturbance:
+            verdict, notes = INCONCLUSIVE, [f"The times cannot be trusted: {replay.disturbance}. Run it again."]
         if metric == "latency" and verdict == FAIL and found.low <= 1 + tolerance:
             notes.append(
                 f"The new side took over {statistics.large_ratio(tolerance):g} times as long in "
@@ -97,6 +99,12 @@ def _remarks(replay: Replay) -> list[str]:
         remarks.append(
             f"The machine was too busy to time {replay.new.threads} threads, so both sides were compared on one. "
             "A change in how well the model uses its threads would not show."
+        )
+    if replay.in_turn:
+        remarks.append("The two sides do not fit on the device together, so each round ran one after the other.")
+    if replay.throttled_rounds and not replay.disturbance:
+        remarks.append(
+            f"The device lowered its clock in {plural(replay.throttled_rounds, 'round')}, which do not count."
         )
     if replay.measures_waiting:
         remarks.append(_which_clock(replay))

@@ -87,7 +87,7 @@ def _unrepeatable(model: Side) -> tuple[str, ...]:
 
 def _factors(found: list[Starts]) -> tuple[tuple[str, float], ...]:
     factors = []
-    for name in starts.METRIC_NAMES:
+    for name in ("startup", "peak_rss_bytes"):
         twins, real = starts.best(name, found) or (1, 1)
         if min(twins, real) > 0 and abs(real - twins) > _NOTABLE_SHARE * max(
             TOLERANCES[name] * twins, METRICS[name].floor

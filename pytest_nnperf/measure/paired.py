@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from ..core.cores import usable_cores
 from ..core.progress import Progress
-from ..subjects.base import Runner, Sample, Side
+from ..subjects.base import OUT_OF_MEMORY, Runner, RunnerError, Sample, Side
 from . import timing
 from .pacing import Batch, Pacing
 from .timing import SHORTEST_S, Clock, Samples
@@ -30,7 +30,6 @@ _WARM_PROCESS_WARMUP_S = 50e-3
 """The warm-up of a process that has held the model before. For a slow model, one call is then enough."""
 # Shares of `max_time`.
 _WARMUP_SHARE = 1 / 40
-_SLOW_OPENING_SHARE = 1 / 10
 _ROUND_MARGIN = 1.1
 _ROUNDS_WITH_UNCHARGED_OPENING = 8
 """For a subject that is slow to open, the time that so many rounds take to open is left out of `max_time`."""
@@ -41,6 +40,7 @@ _CROWDED_ROUNDS = 2
 _CROWDING_FACTOR = 4
 """A crowded round's ratio is divided by this. Identical code has given 5 there, which must stay below 2."""
 _ROUNDS_FOR_A_LARGE_SLOWDOWN = 3
+_MAX_THROTTLED_ROUNDS = 8
 
 
 class Round(NamedTuple):
@@ -68,6 +68,12 @@ class Replay:
     """Whether the calls of either side differ in their work."""
     on_one_thread: bool = False
     """Whether the machine was too busy for the threads asked for, so that the rounds used one."""
+    in_turn: bool = False
+    """Whether the sides did not fit on the device together, so that each round ran one after the other."""
+    throttled_rounds: int = 0
+    """How many rounds were left out, since the device had lowered its clock."""
+    disturbance: str = ""
+    """A clause, if the device was in no state for a fair comparison."""
 
     @property
     def log_ratios(self) -> list[float]:
@@ -91,6 +97,16 @@ def _middle_mean(values: Sequence[float]) -> float:
 
 def _fastest_s(runs: Sequence[Sample]) -> float:
     return max(min(run.wall_s for run in runs), SHORTEST_S)
+
+
+class _Batches(NamedTuple):
+    """What one round ran."""
+
+    pairs: list[tuple[list[Sample], list[Sample]]]
+    """The old side's batches, each with the new side's."""
+    spent_s: float
+    is_crowded: bool
+    is_throttled: bool
 
 
 class _OpenSide(NamedTuple):
@@ -162,36 +178,63 @@ class _Rounds(contextlib.ExitStack):
                 worker.confine(core)
         self.opening_s = time.perf_counter() - started
 
-    def _pacing(self) -> Pacing:
-        call_s, varies = tuple(each.call_s for each in self._open), tuple(x.policy.calls_differ for x in self._sides)
+    def _pacing(self, call_s: tuple[float, ...]) -> Pacing:
+        varies = tuple(side.policy.calls_differ for side in self._sides)
         return Pacing(self.policy, call_s, varies, self.opening_s, self._max_time, self._steps)
 
-    def _keeps_runners(self) -> bool:
-        """Whether one pair of sessions serves every round, as on an accelerator if they are slow to open."""
-        return not self.policy.on_cpu and self.opening_s > self._max_time * _SLOW_OPENING_SHARE
-
-    def add_round(self) -> float:
-        """Runs one round. Returns how long the next is likely to take."""
-        if not self._keeps_runners():
-            self._open_sides()
-        (old, new), pace = self._open, self._pacing()
-        started, waited_s = time.perf_counter(), self._waited_s()
-        ratios: list[float] = []
+    def _side_by_side(self) -> _Batches:
+        self._open_sides()
+        (old, new), pace = self._open, self._pacing(tuple(each.call_s for each in self._open))
+        started, waited_s, pairs = time.perf_counter(), self._waited_s(), list[tuple[list[Sample], list[Sample]]]()
         old_leads = len(self.replay.rounds) % 4 in (0, 3)  # Each order of batches meets each order of opening.
-        all_old: list[Sample] = []
-        all_new: list[Sample] = []
-        while not pace.has_enough(len(ratios), time.perf_counter() - started):
+        while not pace.has_enough(len(pairs), time.perf_counter() - started):
             if old_leads:
                 old_runs, new_runs = old.batch(pace.batch(0)), new.batch(pace.batch(1))
             else:
                 new_runs, old_runs = new.batch(pace.batch(1)), old.batch(pace.batch(0))
-            ratios.append(math.log(self._typical_s(new_runs) / self._typical_s(old_runs)))
-            all_old += old_runs
-            all_new += new_runs
+            pairs.append((old_runs, new_runs))
             old_leads = not old_leads
+        spent_s, is_throttled = time.perf_counter() - started, self._sides[1].subject.device.is_throttled()
+        is_crowded = self._waited_s() - waited_s > _CROWDED_WAIT_SHARE * spent_s
+        timing.time_transfers(self._sides[1].subject, new.runner, new.samples)
+        return _Batches(pairs, spent_s, is_crowded, is_throttled)
+
+    def _in_turn(self) -> _Batches:
+        """Each side has the device to itself, in a process that ends before the other's starts."""
+        self._processes.close()
+        started, spent_s, is_throttled, found = time.perf_counter(), 0.0, False, dict[int, list[list[Sample]]]()
+        for at in (1, 0) if len(self.replay.rounds) % 2 else (0, 1):
+            side, samples = self._sides[at], (self.replay.old, self.replay.new)[at]
+            with contextlib.ExitStack() as stack:
+                (worker,) = start_workers([side.subject.program], stack)
+                opened = self._open_side(side, worker, samples, len(self.replay.rounds))
+                pace, began, found[at] = self._pacing((opened.call_s,) * 2), time.perf_counter(), []
+                while not pace.has_enough(len(found[at]), 2 * (time.perf_counter() - began)):
+                    found[at].append(opened.batch(pace.batch(at)))
+                spent_s += time.perf_counter() - began
+                is_throttled |= side.subject.device.is_throttled()
+        self.opening_s = time.perf_counter() - started - spent_s
+        return _Batches(list(zip(found[0], found[1], strict=False)), spent_s, False, is_throttled)
+
+    def _batches(self) -> _Batches:
+        try:
+            return self._in_turn() if self.replay.in_turn else self._side_by_side()
+        except RunnerError as error:
+            if error.error_code != OUT_OF_MEMORY or self.policy.on_cpu or self.replay.in_turn:
+                raise
+        self.replay.in_turn = True
+        return self._in_turn()
+
+    def add_round(self) -> float:
+        """Runs one round, and again if the device was throttled. Returns how long the next is likely to take."""
+        while (batches := self._batches()).is_throttled and not self.replay.disturbance:
+            self.replay.throttled_rounds += 1
+            if self.replay.throttled_rounds >= _MAX_THROTTLED_ROUNDS:
+                self.replay.disturbance = "the device kept lowering its clock, as it does when it is too hot"
+        pairs, batches_s, is_crowded, _ = batches
+        ratios = [math.log(self._typical_s(new_runs) / self._typical_s(old_runs)) for old_runs, new_runs in pairs]
+        all_old, all_new = ([run for runs in side for run in runs] for side in zip(*pairs, strict=True))
         mean_ratio = self._mean_s(all_new) / self._mean_s(all_old)
-        batches_s = time.perf_counter() - started
-        is_crowded = self._waited_s() - waited_s > _CROWDED_WAIT_SHARE * batches_s
         typical = math.log(mean_ratio) if self._steps > 1 else _middle_mean(ratios)  # Steps differ in cost.
         noise_allowance = math.log(_CROWDING_FACTOR) if is_crowded else 0.0
         if self._clock is Clock.WALL:  # Waiting only adds time, so each side's fastest call is its least disturbed.
@@ -202,8 +245,7 @@ class _Rounds(contextlib.ExitStack):
             self._sides[1].subject.name, len(self.replay.rounds), self._typical_s(all_old), self._typical_s(all_new),
             math.exp(typical), mean_ratio, len(ratios), self._clock.name, ", crowded" * is_crowded,
         )  # fmt: skip
-        timing.time_transfers(self._sides[1].subject, new.runner, new.samples)
-        return batches_s if self._keeps_runners() else batches_s + self.opening_s
+        return batches_s + self.opening_s
 
     def _typical_s(self, runs: Sequence[Sample]) -> float:
         return max(statistics.median(map(self._clock.read, runs)), SHORTEST_S)
@@ -261,7 +303,10 @@ def replay(
                     )
                     return source.replay
 
+    was_shared = new.subject.device.is_used_by_others()
     found = run((old, new), lambda found: is_too_crowded(found) or is_settled(found))
+    if was_shared or new.subject.device.is_used_by_others():
+        found.disturbance = "another process was using the device"
     if is_too_crowded(found):
         _log.info("Threads waited for cores, so both sides are compared again on one thread.")
         single = run((_on_one_thread(old), _on_one_thread(new)), is_settled)

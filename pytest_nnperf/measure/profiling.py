@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ..core.cores import usable_cores
 from ..core.progress import Progress
 from ..core.results import Op, Result, quantile
-from ..subjects.base import PROFILER_WARMUP_RUNS, Runner, Sample, Side
+from ..subjects.base import OUT_OF_MEMORY, PROFILER_WARMUP_RUNS, Runner, RunnerError, Sample, Side
 from .timing import NOTABLE_SHARE, Clock, Samples, calls_in, clock_for, time_transfers
 from .worker import Worker, start_worker, start_workers, together
 
@@ -54,6 +54,15 @@ def _most_runs(sides: Sequence[Side], effort: _Effort) -> int:
 
 def profile(sides: Sequence[Side], progress: Progress) -> list[Result]:
     """Each side's counts, with times on its ops. Several sides are run in turn, so that noise hits them alike."""
+    try:
+        return _profile_together(sides, progress)
+    except RunnerError as error:
+        if error.error_code != OUT_OF_MEMORY or len(sides) == 1:
+            raise
+    return [result for side in sides for result in _profile_together([side], progress)]
+
+
+def _profile_together(sides: Sequence[Side], progress: Progress) -> list[Result]:
     with contextlib.ExitStack() as stack:
         workers = start_workers([side.subject.program for side in sides], stack)
         jobs = [

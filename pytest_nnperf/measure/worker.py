@@ -8,6 +8,7 @@ import importlib
 import json
 import os
 import queue
+import re
 import signal
 import tempfile
 import threading
@@ -21,7 +22,7 @@ from ..core.cores import usable_core_count
 from ..core.errors import NnperfError, brief
 from ..core.scratch import full_disk_message
 from ..core.units import format_seconds
-from ..subjects.base import Failure, Output, Program, Recipe, Runner, RunnerError, Sample
+from ..subjects.base import OUT_OF_MEMORY, Failure, Output, Program, Recipe, Runner, RunnerError, Sample
 from . import processes, system
 from .server import Server
 
@@ -34,6 +35,8 @@ _WRITING_S = 120.0
 _STARTING_S = 60.0
 _LEAVING_S = 30.0
 _WATCH_EVERY_S = 0.05
+_NO_MEMORY = re.compile("out of memory|OutOfMemory|Failed to allocate memory|RESOURCE_EXHAUSTED|STATUS_ALLOC_FAILED")
+"""How torch, CuPy, onnxruntime, JAX and NVIDIA's libraries say that a device is full."""
 
 
 class _StoppedError(Exception):
@@ -207,29 +210,30 @@ class _HostedRunner:
         if os.strerror(errno.ENOSPC) in reply.get("error", ""):
             raise NnperfError(full_disk_message())
         if "error" in reply:
-            raise RunnerError(self._recipe.explain(failure, reply["error"]), failure, subject.name, reply["code"])
+            code = OUT_OF_MEMORY if _NO_MEMORY.search(reply["error"]) else reply["code"]
+            raise RunnerError(self._recipe.explain(failure, reply["error"]), failure, subject.name, code)
         return reply["result"]
 
-    def _call(self, method: str, *arguments: object, extra_s: float = 0.0) -> Any:
+    def ask(self, method: str, *arguments: object, extra_s: float = 0.0) -> Any:
         result = self._ask(Failure.RUN, "call", self._number, method, arguments, extra_s=extra_s)
         self._has_run = True
         return result
 
     def run(self, calls: int, dropped: int = 0, *, with_copies: bool = False) -> list[Sample]:
-        return [Sample(*each) for each in self._call("run", calls, dropped, with_copies)]
+        return [Sample(*each) for each in self.ask("run", calls, dropped, with_copies)]
 
     def outputs(self) -> list[Output]:
-        described = self._call("outputs")
+        described = self.ask("outputs")
         return [Output(name, None if shape is None else tuple(shape), finite) for name, shape, finite in described]
 
     def save_outputs(self, path: Path) -> None:
-        self._call("save_outputs", str(path), extra_s=_WRITING_S)
+        self.ask("save_outputs", str(path), extra_s=_WRITING_S)
 
     def profile(self) -> Path:
-        return Path(self._call("profile", extra_s=_WRITING_S))
+        return Path(self.ask("profile", extra_s=_WRITING_S))
 
     def close(self) -> None:
-        self._call("close")
+        self.ask("close")
 
 
 class Worker:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from ..subjects.call.hosted import Origin
 
 _UNREPEATABLE = "This count did not repeat when it was recorded, so it is not gated."
-_KERNEL_DEPENDENT_COUNTS = ("elementwise_flops", "peak_activation_bytes", "graph_breaks")
+_KERNEL_DEPENDENT_COUNTS = ("elementwise_flops", "peak_activation_bytes", "graph_breaks", "host_syncs")
 """The counts of a call that depend on how torch carries it out."""
 
 

@@ -78,6 +78,33 @@ def _peak_table(result: Result, limit: int | None) -> Table:
     return Table("peak", title, columns, shown, None, footnote)
 
 
+def device_memory_table(comparison: Comparison, limit: int | None) -> Iterator[Table]:
+    """The tensors that explain a rise in device memory, or a breach of its budget."""
+    if not any((check.metric, check.verdict) == ("peak_device_bytes", FAIL) for check in comparison.checks):
+        return
+
+    def sizes(result: Result | None) -> dict[str, int]:
+        held = {each.name: each.bytes for each in result.device_tensors} if result else {}
+        return held | {"(activations at their peak)": result.peak_activation_bytes if result else 0}
+
+    new, is_budget = comparison.result, not any(x.metric == "peak_device_bytes" and x.moved for x in comparison.checks)
+    before, shapes = sizes(None if is_budget else comparison.reference), {x.name: x.shape for x in new.device_tensors}
+    rows: list[Row] = [
+        {
+            "name": name,
+            "bytes": size - before.get(name, 0),
+            "shape": format_shape(shapes[name]) if name in shapes else "",
+        }
+        for name, size in sorted(sizes(new).items(), key=lambda item: before.get(item[0], 0) - item[1])
+        if size > before.get(name, 0)
+    ]
+    columns = [Column("name", "held by"), Column("bytes", "size" if is_budget else "added", format_bytes, True)]
+    if rows:
+        shown, footnote = first_rows(rows, limit and min(limit, _MAX_CAUSES))
+        title = "Largest cause first (memory on the device)"
+        yield Table("device_memory", title, [*columns, Column("shape", "shape")], shown, None, footnote)
+
+
 def causes_of_failures(comparison: Comparison, limit: int | None) -> Iterator[Table]:
     result, failed = comparison.result, [check for check in comparison.checks if check.verdict == FAIL]
     for check in failed:

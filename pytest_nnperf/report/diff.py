@@ -21,7 +21,7 @@ from .words import shown_figures
 
 _MARKS = {"added": "+", "removed": "-", "changed": "~"}
 _LEGEND = "+ added, - removed, ~ changed"
-_DELTAS = (metrics.FLOPS, metrics.ELEMENTWISE, metrics.MEMORY, metrics.RESIDENT, metrics.TIME)
+_DELTAS = (metrics.SYNCS, metrics.FLOPS, metrics.ELEMENTWISE, metrics.MEMORY, metrics.RESIDENT, metrics.TIME)
 _FEW_EDITS, _MAX_EDITS = 2, 5
 _NOTABLE_SHARE = 0.15
 """An edit is listed if it changes a failed quantity by this fraction of what the largest edit does."""
@@ -31,7 +31,7 @@ _ALL_RANGE = (0.995, 1.05)
 """The range of fractions of a change that are reported as "all" of it. The times of ops never add up exactly."""
 _NOUNS = {
     "time_s": "time", "mean_time_s": "mean time", "flops": "FLOPs", "elementwise_flops": "elementwise FLOPs",
-    "params": "params", "weight_bytes": "weights",
+    "params": "params", "host_syncs": "host syncs", "weight_bytes": "weights",
 }  # fmt: skip
 """The display name of each field of `Op` whose total is a sum over the ops."""
 
@@ -39,6 +39,8 @@ _NOUNS = {
 def _difference(change: OpChange) -> str:
     """What is different about an op: its shapes, and anything else that changed."""
     old, new = change.old, change.new
+    if change.op.kind == "python":
+        return change.op.stack[0].text if change.op.stack else ""
     if old is None or new is None:
         return shapes_text(change.op) if change.op.output_shapes else ""
     parts: list[str] = []
@@ -83,6 +85,8 @@ def _delta_columns(comparison: Comparison) -> list[Column]:
     columns = []
     for quantity in _DELTAS:
         column = Column(quantity.op_field, quantity.title, signed(quantity.format), numeric=True)
+        if quantity is metrics.SYNCS and quantity.op_field not in moved:
+            continue
         if quantity is metrics.TIME and not has_times(comparison.result, comparison.reference):
             continue
         if quantity is metrics.TIME and (field := time_field(comparison.checks)) != quantity.op_field:
@@ -172,11 +176,9 @@ def _explained(comparison: Comparison, shown: Sequence[OpChange]) -> str:
         return ""
     share = delta / (new - old)
     amount = "all" if share >= _ALL_RANGE[0] else f"{share:.0%}" if share >= 0.005 else "none"
-    is_traced = check.op_field == metrics.TIME.op_field and any(change.op.kind == "python" for change in shown)
-    caveat = " Python functions are timed while watched, so their rows run high." if is_traced else ""
     if share > _ALL_RANGE[1]:
-        return f"That is {share:.0%} of the change in {_NOUNS[field]}.{caveat}"
-    return f"That explains {amount} of the change in {_NOUNS[field]}.{caveat}"
+        return f"That is more than the whole change in {_NOUNS[field]}, since other rows moved the other way."
+    return f"That explains {amount} of the change in {_NOUNS[field]}."
 
 
 def edit_blocks(comparison: Comparison, limit: int | None, hint: str = "") -> list[Block]:
@@ -194,7 +196,7 @@ def edit_blocks(comparison: Comparison, limit: int | None, hint: str = "") -> li
             "name": title,
             **{column.key: _delta(changes, column.key) for column in columns},
             "shapes": _resizing(first) if " -> " in title else _difference(first),
-            "source": first.op.source or "",
+            "source": "" if first.op.kind == "python" else first.op.source or "",  # A line's name has it.
         })  # fmt: skip
     moved = moved_fields(comparison.checks)[0]
     columns = [each for each in columns if each.key in moved or any(row[each.key] != 0 for row in rows)]

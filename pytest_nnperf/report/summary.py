@@ -19,11 +19,11 @@ from .tables import Block, Column, Row, Table, Text
 from .views import View, caveats, has_times
 from .words import clock_note
 
-_STATISTICS = ("min_s", "median_s", "mean_s", "p95_s", "max_s", "stdev_s")
+_STATISTICS = ("min_s", "median_s", "mean_s", "p95_s", "p99_s", "max_s", "stdev_s")
 _LAYOUT_OPS = ("Transpose", "Cast", "Concat", "Split", "Slice", "Pad", "Reshape", "Expand", "Tile")
 # An op type gets advice if it takes at least 20% of the time, and its share of the FLOPs is under a quarter of that.
 _NOTABLE_SHARE, _WORK_PER_TIME = 0.2, 0.25
-_NOTABLE_LAYOUT_SHARE = 0.15
+_NOTABLE_LAYOUT_SHARE, _NOTABLE_IDLE_SHARE = 0.15, 0.3
 _INPUTS_IN_HEADLINE = 4
 _TOP_OPS, _TOP_TYPES = 10, 4
 
@@ -37,6 +37,8 @@ def _facts(result: Result) -> Iterator[tuple[str, float, Callable[[Any], str]]]:
         yield "runtime's arena peak", result.profile.arena_peak_bytes, format_bytes
     if result.peak_rss_bytes is not None:
         yield METRICS["peak_rss_bytes"].label, result.peak_rss_bytes, format_bytes
+    if result.peak_device_bytes is not None:
+        yield METRICS["peak_device_bytes"].label, result.peak_device_bytes, format_bytes
     if trees := result.trees:
         for name, value in zip(("trees", "nodes of trees", "depth of trees"), trees, strict=True):
             yield name, value, "{:,}".format
@@ -47,6 +49,8 @@ def _facts(result: Result) -> Iterator[tuple[str, float, Callable[[Any], str]]]:
         yield "session start", timing.session_start_s, format_seconds
         yield "first run", timing.first_run_s, format_seconds
         yield "warm-up runs", timing.warmup_runs, str
+        if timing.device_s is not None:
+            yield "device busy", timing.device_s, format_seconds
         if timing.transfer_s is not None:
             yield "input and output transfers", timing.transfer_s, format_seconds
         yield "achieved FLOP/s", result.flops / (timing.undisturbed_s or 1), format_count
@@ -84,6 +88,7 @@ def _latency(result: Result, old: Result | None) -> Table:
     columns = [
         Column(key, key.removesuffix("_s"), format_seconds, True, "drop" if key == "mean_s" else "keep")
         for key in _STATISTICS
+        if any(row[key] is not None for row in rows)
     ]
     return Table(
         "latency",
@@ -93,6 +98,12 @@ def _latency(result: Result, old: Result | None) -> Table:
         None,
         footnote,
     )
+
+
+def host_share(result: Result) -> float:
+    """The share of a call in which its accelerator is idle. It is 0 if that is unknown."""
+    timing = result.timing
+    return max(1 - timing.device_s / timing.undisturbed_s, 0.0) if timing and timing.device_s is not None else 0.0
 
 
 def advice(result: Result) -> list[str]:
@@ -127,6 +138,11 @@ def advice(result: Result) -> list[str]:
         share = sum(op.time_s or 0.0 for op in on_cpu) / total_s
         lines.append(
             f"{plural(len(on_cpu), 'op')} left on the CPU ({kinds}): {share:.0%} of the time, plus their copies."
+        )
+    if (idle := host_share(result)) >= _NOTABLE_IDLE_SHARE:
+        lines.append(
+            f"The device is idle {idle:.0%} of the time, while it waits for the host. Faster kernels will not help: "
+            "try a larger batch, fewer host syncs, torch.compile or CUDA graphs."
         )
     if statistics.median(result.profile.run_s) > 2 * result.timing.median_s:
         lines.append(

@@ -7,13 +7,13 @@ from dataclasses import replace
 from enum import Enum
 
 from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check, Comparison, OpChange, Part, Record
-from ..core.metrics import PROCESS_METRICS, TIME
+from ..core.metrics import METRICS, PROCESS_METRICS, TIME
 from ..core.units import format_change, plural, some_of
 from ..gate.diff.changes import GLUE, moved_checks, moved_fields, precedence
 from ..gate.growth import power_name
 from ..gate.parts import worst
 from . import origins, sweep
-from .causes import causes_of_failures, error_table
+from .causes import causes_of_failures, device_memory_table, error_table
 from .checks import checks_blocks
 from .diff import edit_blocks, edits_of, op_tables
 from .tables import Block, Table, Text
@@ -21,7 +21,7 @@ from .views import caveats
 from .words import change_text, check_name
 
 _WORTHWHILE_GAIN = 0.05
-_PASSING_GAINS = ("startup", "mean_latency", "drift", "elementwise_flops", "peak_activation_bytes")
+_PASSING_GAINS = ("startup", "compile_time", "mean_latency", "drift", "elementwise_flops", "peak_activation_bytes")
 
 
 class Status(Enum):
@@ -82,6 +82,7 @@ def _to_explain(comparison: Comparison) -> list[Part]:
 
 def _explanation(comparison: Comparison, limit: int | None, hint: str, in_full: bool) -> Iterator[Block]:
     yield from error_table(comparison, limit, hint)
+    yield from device_memory_table(comparison, limit)
     yield from edit_blocks(comparison, limit, hint)
     yield from op_tables(comparison, limit, hint) if in_full else ()
     yield from causes_of_failures(comparison, limit)
@@ -120,6 +121,8 @@ def _told(check: Check) -> str:
         return f"{name} is now {power_name(int(check.current or 0))}"
     if check.kind == "budget":
         return f"{by.lstrip('+')} over the {name}" if by else f"the {name}"
+    if not by and isinstance(check.current, int | float) and check.baseline == 0 and check.metric in METRICS:
+        return f"{name} from 0 to {METRICS[check.metric].format(check.current)}"
     return f"{name} {by}" if by else f"{name} {'changed' if check.metric in ('inputs', 'outputs') else 'failed'}"
 
 

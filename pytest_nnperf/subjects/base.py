@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ..core.errors import NnperfError
-from ..core.results import Result, Roofline, Shape, TensorInfo
+from ..core.results import LiveTensor, Result, Roofline, Shape, TensorInfo
 from ..core.scratch import ScratchFiles
 from ..core.settings import Settings
 from .grouping import Grouping
@@ -70,7 +71,14 @@ class Runner(Protocol):
     def profile(self) -> Path:
         """Ends profiling, and returns the trace for `Subject.with_op_times`."""
 
+    def ask(self, method: str, *arguments: object, extra_s: float = 0.0) -> Any:
+        """Calls a method that only this kind of runner has. It may take `extra_s` longer than a run."""
+
     def close(self) -> None: ...
+
+
+OUT_OF_MEMORY = "out of memory"
+"""A value of `RunnerError.error_code`."""
 
 
 class Failure(Enum):
@@ -157,22 +165,56 @@ class RunnerHost(Protocol):
 StartWorker = Callable[[Program], AbstractContextManager[RunnerHost]]
 
 
-class Device(Protocol):
-    @property
-    def name(self) -> str: ...
+class Device:
+    """Where a subject runs. The defaults suit a CPU, and a subclass gives `name` and `is_cpu`."""
 
-    @property
-    def is_cpu(self) -> bool: ...
+    caveat = ""
+    """Why it was chosen in place of a device that the user may have expected. Usually empty."""
 
-    @property
-    def caveat(self) -> str:
-        """Why it was chosen in place of a device that the user may have expected. Usually empty."""
+    if TYPE_CHECKING:
+
+        @property
+        def name(self) -> str: ...
+
+        @property
+        def is_cpu(self) -> bool: ...
 
     def hardware(self) -> str | None:
         """What identifies the accelerator, if there is a real one."""
+        return None
 
     def exclusive(self) -> AbstractContextManager[None]:
         """Keeps other processes from timing on the same accelerator."""
+        return contextlib.nullcontext()
+
+    def used_bytes(self) -> int | None:
+        """How much of an accelerator's memory all processes hold now, if that is known."""
+        return None
+
+    def is_throttled(self) -> bool:
+        """Whether its clock is lowered now, as by heat."""
+        return False
+
+    def is_used_by_others(self) -> bool:
+        """Whether another program keeps it busy. Ask while none of our workers has it."""
+        return False
+
+
+class DeviceMemory(NamedTuple):
+    peak_bytes: int
+    tensors: tuple[LiveTensor, ...] = ()
+    """The largest of those that stay on the device between calls."""
+
+
+class Leak(NamedTuple):
+    """What each further call keeps."""
+
+    bytes_per_call: int
+    calls: int
+    """How many calls were made."""
+    is_on_device: bool = False
+    source: str = ""
+    """The line that allocates it, with its text, if that was found."""
 
 
 @dataclass(frozen=True)
@@ -276,6 +318,10 @@ class Subject:
         """The same subject, run in workers if it can be. A call otherwise runs in this process."""
         return self
 
+    def by_itself(self) -> Subject:
+        """The same subject, where it is best timed when there is no other side."""
+        return self
+
     def check_repeatable(self) -> None:
         """Raises NnperfError if it does its work only once, so that timing it again and again would measure nothing."""
 
@@ -286,6 +332,18 @@ class Subject:
     def with_op_times(self, counts: Result, trace: Path) -> Result:
         """The counts with a time on each op, from the trace of a profiling runner."""
         return counts
+
+    def device_memory(self, runner: Runner) -> DeviceMemory | None:
+        """What a new runner has held on its accelerator, if its framework knows that."""
+        return None
+
+    def leak(self, runner: Runner, steps: int, limit_s: float, *, finds_line: bool = False) -> Leak | None:
+        """Calls it until its memory stops growing, or for `limit_s`. None if it cannot leak, or that is unknown."""
+        return None
+
+    def compile_s(self, case: Any, worker: RunnerHost) -> float:
+        """Compiles it with empty caches. It needs `MeasurementPolicy.compiles`."""
+        raise NotImplementedError
 
     def weights_by_op(self) -> list[str] | None:
         """For each op, a digest of the stored values that it reads. None if its ops cannot be observed."""

@@ -13,12 +13,9 @@ from ..core.errors import NnperfError
 
 
 @contextlib.contextmanager
-def accelerator_lock(index: int) -> Iterator[None]:
-    """Keeps other processes on this host, such as xdist workers, from timing on the same accelerator.
-
-    It is keyed by index alone: cuda:0 and tensorrt:0 are one GPU.
-    """
-    path = Path(tempfile.gettempdir()) / f"nnperf-accelerator-{index}.lock"
+def accelerator_lock(identity: str) -> Iterator[None]:
+    """Keeps other processes on this host, such as xdist workers, from timing on the same accelerator."""
+    path = Path(tempfile.gettempdir()) / f"nnperf-accelerator-{identity}.lock"
     if sys.platform == "win32":
         import filelock
 
@@ -27,8 +24,8 @@ def accelerator_lock(index: int) -> Iterator[None]:
         return
     import fcntl
 
-    with contextlib.suppress(FileExistsError):
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL))
+    with contextlib.suppress(OSError):  # It exists, or else opening it will say what is wrong.
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o666))
         os.chmod(path, 0o666)
     try:  # The file may be another user's. Reading is enough to lock it, where filelock would need to write.
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)

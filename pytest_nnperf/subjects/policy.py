@@ -35,6 +35,8 @@ class MeasurementPolicy:
     """Whether its noise lies mostly between processes, so that more rounds help more than longer ones."""
     measures_waiting: bool = False
     """Whether its samples and op times include sleep, I/O and other threads, and leave out waiting for a core."""
+    compiles: bool = False
+    """Whether it has a compile time that can be measured."""
     min_starts: int = 1
     """How many fresh starts it gets even after `max_time`, if they differ from the other side's."""
     max_profiles: int = 4
@@ -54,7 +56,7 @@ class MeasurementPolicy:
             new_process_per_round=is_memory_bound or (is_large and intensity < _COMPUTE_BOUND_FROM),
             wants_huge_pages=is_memory_bound or is_large,
             has_heavy_weights=is_heavy,
-            is_slow_to_open=is_heavy,
+            is_slow_to_open=is_heavy or not on_cpu,
             is_memory_bound=is_memory_bound,
             counts_may_differ=counts.depends_on_values,
         )

@@ -12,7 +12,7 @@ import pytest
 
 from pytest_nnperf import NnperfError, analyze, compare, profile
 from pytest_nnperf.subjects.base import Sample
-from pytest_nnperf.subjects.call import clocks, functions, values
+from pytest_nnperf.subjects.call import clocks, values
 from tests import models
 
 
@@ -193,19 +193,6 @@ def test_only_a_thread_that_gave_up_its_core_was_blocked(monkeypatch, switches, 
 )
 def test_outputs_become_arrays_for_parity(value, shape):
     assert getattr(values.as_array(value), "shape", None) == shape
-
-
-def test_the_cost_of_watching_is_taken_off_the_function_that_made_the_calls(monkeypatch):
-    monkeypatch.setattr(functions, "_tracing_overheads_s", lambda: (0, 0.005))
-    monkeypatch.setattr(clocks.Stopwatch, "lap_s", lambda watch: 1.0)
-
-    def busy():
-        return sum(0 for _ in range(99))
-
-    times = functions.FunctionTimes()
-    with times.tracing():
-        busy()
-    assert times.spent_s()[busy.__code__] == pytest.approx(1 - 100 * 0.005)
 
 
 def test_an_error_in_setup_is_not_blamed_on_the_call():

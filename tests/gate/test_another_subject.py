@@ -18,12 +18,12 @@ def preload(): pass
 def open_runner(steps): return Runner(steps)
 """
 SUBJECT = """
-import contextlib, dataclasses, hashlib
+import dataclasses, hashlib
 from pytest_nnperf.core.results import Op, Result
-from pytest_nnperf.subjects.base import Identity, Program, Recipe, Subject, SubjectGroup
+from pytest_nnperf.subjects.base import Device, Identity, Program, Recipe, Subject, SubjectGroup
 
-class Cpu:
-    name, is_cpu, caveat, exclusive = "cpu", True, "", contextlib.nullcontext
+class Cpu(Device):
+    name, is_cpu = "cpu", True
 
 @dataclasses.dataclass(frozen=True)
 class Steps(Subject):

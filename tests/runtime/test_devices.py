@@ -12,8 +12,9 @@ import pytest
 from pytest_nnperf import NnperfError, NnperfWarning, compare, profile
 from pytest_nnperf.core.settings import Settings
 from pytest_nnperf.measure.machine import machine_key
+from pytest_nnperf.subjects import cuda
 from pytest_nnperf.subjects.lock import accelerator_lock
-from pytest_nnperf.subjects.onnx.runtime import devices, nvidia, providers, session
+from pytest_nnperf.subjects.onnx.runtime import devices, providers, session
 from tests import models
 from tests.runtime import stand_in
 
@@ -168,7 +169,7 @@ def test_directml_binds_to_its_one_number_and_keeps_its_fusion(gpu, monkeypatch)
 
 
 def test_the_machine_key_names_the_gpu(gpu, monkeypatch):
-    monkeypatch.setattr(nvidia, "gpu_name", lambda index: f"Card {index}")
+    monkeypatch.setattr(cuda, "gpu_name", lambda index: f"Card {index}")
     assert "cuda:1 Card 1" in machine_key(devices.choose("cuda:1"), Settings())
 
 
@@ -194,11 +195,11 @@ def test_the_lock_needs_only_to_read_another_users_file_and_excludes(tmp_path, m
         return real(path, flags, *more)
 
     def second():
-        with accelerator_lock(0):
+        with accelerator_lock("0"):
             order.append("second")
 
     monkeypatch.setattr(os, "open", as_another_user)
-    with accelerator_lock(0):
+    with accelerator_lock("0"):
         (waiting := threading.Thread(target=second)).start()
         waiting.join(0.2)
         order.append("first")

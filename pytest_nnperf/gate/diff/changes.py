@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+import difflib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ...core.checks import FAIL, IMPROVED, INCONCLUSIVE, Check, OpChange
-from ...core.metrics import BREAKS, TIME
+from ...core.metrics import BREAKS, SYNCS, TIME
 from ...core.results import Op, Result
 from . import edits
 from .align import Pair, align
 from .edits import Edit
 from .likeness import signature
 
-_COUNT_FIELDS = ("graph_breaks", "flops", "weight_bytes", "params", "activation_bytes", "elementwise_flops")
+_COUNT_FIELDS = (
+    "graph_breaks",
+    "host_syncs",
+    "flops",
+    "weight_bytes",
+    "params",
+    "activation_bytes",
+    "elementwise_flops",
+)
 _SECONDARY_TOTALS = ("elementwise_flops", "params", "weight_bytes")
 _TIERS: dict[str | None, int] = {
     BREAKS.op_field: 0,
+    SYNCS.op_field: 0,
     None: 1,
     TIME.op_field: 1,
     "flops": 2,
@@ -27,8 +37,9 @@ _TIERS: dict[str | None, int] = {
 }
 """The rank of a check, most important first, by the field of `Op` that explains it. Any other field ranks last."""
 _TIME_NOISE = 0.1
-_FUNCTION_NOISE = 0.03
-"""The relative noise in a function's time. It is low, since a function that is the entire call moves only as much."""
+_LINE_NOISE = 0.03
+"""The relative noise in a line's time. It is low, since a line that is the entire call moves only as much."""
+_LIKE_TEXT = 0.6
 _PROFILER_NOISE_S = 2e-6
 # Fractions of the change in the model's total time.
 _EXPLAINED_SHARE = 0.5
@@ -38,25 +49,44 @@ GLUE = ("runtime", "unattributed")
 Group = list[Edit]
 
 
-def _by_name(rows: Sequence[Op]) -> dict[tuple[str, int], Op]:
-    """Keys rows by name and occurrence. A function's line number is dropped, since any edit above it shifts that."""
-    named: dict[tuple[str, int], Op] = {}
-    taken: Counter[str] = Counter()
-    for op in rows:
-        name = op.name.rpartition(":")[0] if op.kind == "python" and op.source else op.name
+def _function_of(op: Op) -> tuple[str, str] | None:
+    """The file and the function of a line's row."""
+    return (op.stack[0].file, op.stack[0].function) if op.kind == "python" and op.stack else None
+
+
+def _by_name(rows: Sequence[Op]) -> dict[tuple[object, int], Op]:
+    """Keys rows by name and occurrence. A line goes by its text, since any edit above it shifts its number."""
+    named: dict[tuple[object, int], Op] = {}
+    taken: Counter[object] = Counter()
+    for op in sorted(rows, key=lambda op: op.stack[0].line if _function_of(op) else 0):
+        name = (_function_of(op), op.stack[0].text) if _function_of(op) else op.name
         named[name, taken[name]] = op
         taken[name] += 1
     return named
 
 
+def _with_edited_lines_paired(pairs: list[Pair]) -> list[Pair]:
+    """Pairs a line that is gone with a new one of the same function that reads much like it."""
+    gone = [old for old, new in pairs if old and not new and _function_of(old)]
+    found: list[Pair] = []
+    for old, new in [pair for pair in pairs if pair[1] or not (pair[0] and _function_of(pair[0]))]:
+        if new and not old and (function := _function_of(new)):
+            texts = {each.stack[0].text: each for each in gone if _function_of(each) == function}
+            for text in difflib.get_close_matches(new.stack[0].text, texts, 1, _LIKE_TEXT):
+                gone.remove(old := texts[text])
+        found.append((old, new))
+    return found + [(old, None) for old in gone]
+
+
 def pair_rows(old: Result, new: Result) -> list[Pair]:
     """Pairs the rows of two results: ops by their order, then the other rows by name."""
     old_rest, new_rest = (_by_name(side.rows[len(side.ops) :]) for side in (old, new))
-    return align(old.ops, new.ops) + [(old_rest.get(name), new_rest.get(name)) for name in new_rest | old_rest]
+    rest = [(old_rest.get(name), new_rest.get(name)) for name in new_rest | old_rest]
+    return align(old.ops, new.ops) + _with_edited_lines_paired(rest)
 
 
 def is_edited(change: OpChange) -> bool:
-    """Whether the op itself changed. Always False for a Python function's row, which holds only a time."""
+    """Whether the op itself changed. Always False for a line's row, which holds only a time."""
     old, new = change.old, change.new
     if change.op.kind == "python":
         return False
@@ -68,7 +98,7 @@ def _exceeds_noise(change: OpChange, field: str, direction: int) -> bool:
     delta, quicker = direction * (change.delta(field) or 0.0), change.old if direction > 0 else change.new
     if quicker is None:
         return delta > 0
-    share = _FUNCTION_NOISE if change.op.kind == "python" else _TIME_NOISE
+    share = _LINE_NOISE if change.op.kind == "python" else _TIME_NOISE
     return delta > share * (getattr(quicker, field) or 0.0) + quicker.time_spread_s + _PROFILER_NOISE_S
 
 
@@ -142,7 +172,7 @@ def _unedited_time_changes(changes: Iterable[OpChange], field: str, change_s: fl
     direction, by_type = 1 if change_s > 0 else -1, defaultdict[object, list[OpChange]](list)
     for change in changes:
         if _exceeds_noise(change, field, direction):
-            by_type[change.op_type if change.op.kind == "op" else change.name].append(change)
+            by_type[change.op_type if change.op.kind == "op" else _function_of(change.op) or change.name].append(change)
     groups = []
     for found in by_type.values():
         largest = max(found, key=lambda each: abs(each.delta(field) or 0))

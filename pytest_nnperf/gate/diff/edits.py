@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ...core.checks import OpChange
 from ...core.results import Op
-from ...core.units import some_of
+from ...core.units import plural, some_of
 from .likeness import attribute_changes, is_alike, is_bookkeeping
 
 _MAX_TYPES, _MAX_NUMBERS, _MAX_KINDS_OF_A_TYPE = 4, 3, 4
@@ -55,6 +55,8 @@ def is_minor(change: OpChange) -> bool:
     """Whether the change is only another way to write the same model, or no change at all."""
     sides = [op for op in (change.old, change.new) if op]
     if len(sides) == 2 and sides[0].kernel and sides[1].kernel and sides[0].device != sides[1].device:
+        return False
+    if change.delta("host_syncs"):
         return False
     return all(map(is_bookkeeping, sides)) or (len(sides) == 2 and is_alike(*sides))
 
@@ -215,6 +217,8 @@ def _scope(edit: Edit) -> str:
 def title(group: Sequence[Edit], leader: OpChange) -> str:
     """The title of a group, such as `22x Relu -> Sigmoid, Mul in */activation`. A single op goes by its name."""
     changes, what = [change for edit in group for change in edit.changes], group[0].title
+    if leader.op.kind == "python" and len(changes) > 1:
+        return f"{leader.op.label} and {plural(len(changes) - 1, 'more line')}"
     if len(changes) == 1 and "->" not in what:
         label, kind = leader.op.label, leader.op_type
         return label if kind in label or leader.op.kind != "op" else f"{label} ({kind})"

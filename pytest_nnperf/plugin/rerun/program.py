@@ -144,7 +144,7 @@ class _Host:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
         self.problem, self.error_code = "the test ended without that call", NO_SUCH_CALL
-        seed_everything(0)
+        seed_everything(0, is_worker=True)
 
     def pytest_collectreport(self, report: pytest.CollectReport | pytest.TestReport) -> None:
         if not report.passed:
@@ -237,7 +237,7 @@ def host(
     watcher = UsageWatcher()
     if report:
         watcher.start()
-    seed_everything(0)
+    seed_everything(0, is_worker=True)
     file = places.moved(wanted.file)
     if not os.path.exists(file):
         raise RunnerError(f"{_NO_SUCH_TEST}.", code=NO_SUCH_TEST)

@@ -45,17 +45,20 @@ class _Timeline:
             op = result.rows[span.op]
             started = started or options.starts_at(op.label)
             start = span.start_s * _US_PER_S
-            if op.output_shapes:
+            if op.output_shapes and span.stream is None:
                 where = {"pid": self._lane("memory", None)["pid"], "ts": start}
                 self.events.append({"ph": "C", "name": "live activations", **where, "args": {"bytes": op.live_bytes}})
             deep = options.depth is not None and len(scope_path(op)) > options.depth
             if not started or deep or not options.accounts_for(op) or not options.shows(op.label, [op]):
                 continue
-            lane = self._lane(op.device or "stored order (not timed)", span.thread)
+            track = span.thread if span.stream is None else f"stream {span.stream}"
+            lane = self._lane(op.device or "stored order (not timed)", track)
             self._draw(span.op, lane, start, span.duration_s * _US_PER_S)
             if span.accelerator_s:  # The device has a separate clock, so its kernels are drawn back to back.
                 device_free = max(device_free, start)
-                self._draw(span.op, self._lane(op.device or "", "device"), device_free, span.accelerator_s * _US_PER_S)
+                self._draw(
+                    span.op, self._lane(op.device or "", "device queue"), device_free, span.accelerator_s * _US_PER_S
+                )
                 device_free += span.accelerator_s * _US_PER_S
         self._keep_longest()
         self._connect()
@@ -69,9 +72,8 @@ class _Timeline:
             )
         lane = {"pid": self.processes[device], "tid": self.threads.get((device, thread), len(self.threads) + 1)}
         if thread is not None and (device, thread) not in self.threads:
-            name = (
-                "device queue" if thread == "device" else f"host thread {sum(key[0] == device for key in self.threads)}"
-            )
+            hosts = sum(key[0] == device and not isinstance(key[1], str) for key in self.threads)
+            name = thread if isinstance(thread, str) else f"host thread {hosts}"
             self.threads[device, thread] = lane["tid"]
             self.events.append({"ph": "M", "name": "thread_name", **lane, "args": {"name": name}})
         return lane

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...core.results import Result
+from ...core.results import LiveTensor, Result
 from ...core.scratch import ScratchFiles
 from ...core.settings import Settings
-from ..base import OURS, Identity, Subject
-from ..lock import accelerator_lock
+from ..accelerator import Accelerator
+from ..base import OURS, DeviceMemory, Identity, Leak, Runner, Subject
 from ..policy import MeasurementPolicy
 from . import frameworks, profiler
 from .counting import CallFacts
@@ -25,19 +25,28 @@ _SLOWEST_COMPILATION_S = 3600.0
 
 
 @dataclass(frozen=True)
-class CallDevice:
+class CallDevice(Accelerator):
     name: str
-    caveat = ""
 
     @property
     def is_cpu(self) -> bool:
         return self.name == "cpu"
 
+    @property
+    def index(self) -> int:
+        return int(self.name.partition(":")[2] or 0)
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.name.startswith(("cuda", "tensorrt"))
+
     def hardware(self) -> str | None:
         return next(filter(None, (each.hardware(self.name) for each in frameworks.loaded())), None)
 
     def exclusive(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self.is_cpu else accelerator_lock(int(self.name.partition(":")[2] or 0))
+        for framework in () if self.is_cpu else frameworks.loaded():  # The workers will need that memory.
+            framework.release_memory()
+        return super().exclusive()
 
 
 @dataclass(frozen=True)
@@ -85,6 +94,16 @@ class Call(Subject):
     @property
     def start_s(self) -> float:
         return _SLOWEST_COMPILATION_S if self.facts.counts.graph_breaks is not None else SLOWEST_START_S
+
+    def device_memory(self, runner: Runner) -> DeviceMemory | None:
+        if not (found := runner.ask("device_memory")):
+            return None
+        peak_bytes, tensors = found
+        return DeviceMemory(peak_bytes, tuple(LiveTensor(x[0], x[1], tuple(x[2]), x[3]) for x in tensors))
+
+    def leak(self, runner: Runner, steps: int, limit_s: float, *, finds_line: bool = False) -> Leak | None:
+        found = runner.ask("leak", steps, limit_s, finds_line, extra_s=limit_s + SLOWEST_START_S)
+        return found and Leak(*found)
 
     def with_op_times(self, counts: Result, trace: Path) -> Result:
         return profiler.with_op_times(counts, trace)

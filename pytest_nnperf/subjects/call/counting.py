@@ -10,6 +10,7 @@ from ...core.errors import NnperfError
 from ...core.results import Result, TensorInfo
 from ...core.units import format_count
 from . import frameworks, values
+from .activity import Activity
 from .invocation import Invocation
 from .recording import Recording
 from .repeatability import FirstCall, fingerprint, skips_its_ops
@@ -17,7 +18,7 @@ from .walk import result_leaves
 from .watching import Recorder
 
 _ONLY_OPS = "Only torch ops and onnxruntime runs are counted. The arithmetic of numpy and of plain Python is not."
-_COMPILED = "The counts and the times per op are those of the uncompiled computation. Latency is the compiled one's."
+_COMPILED = "The counts are those of the uncompiled computation. The times are the compiled one's."
 _END = object()
 _TRAINS = "A call is run many times, so a training step does train its model."
 
@@ -36,12 +37,30 @@ class CallFacts(NamedTuple):
         return next((name for names in self.devices.values() for name in names if name != "cpu"), "cpu")
 
 
-def _facts(counts: Result, recording: Recording) -> CallFacts:
+def _devices_without_ops(call: Invocation) -> dict[str, tuple[str, ...]]:
+    """The started accelerators that a call with no op on them may use all the same, as a captured graph does.
+
+    Another test may have started one, so a profiler is asked if there is one that sees every kernel.
+    """
+    started = {each.name: tuple(devices) for each in frameworks.loaded() if (devices := each.started_devices())}
+    for framework, device in ((x, name) for x in frameworks.loaded() for names in started.values() for name in names):
+        if framework.can_profile(device):
+            call.prepare()
+            with framework.timing_ops((), device, activity := Activity()):
+                call()
+            return started if activity.kernels else {}
+    return started
+
+
+def _facts(counts: Result, recording: Recording, call: Invocation) -> CallFacts:
     devices = {}
     for framework in frameworks.loaded():
         if events := [event for event in recording.events if event.framework == framework.name]:
             devices[framework.name] = tuple(dict.fromkeys(map(framework.device_of, events)))
-    return CallFacts(counts, devices, frameworks.versions(devices))
+    runtime = frameworks.versions(devices)
+    if all(names == ("cpu",) for names in devices.values()):
+        devices |= _devices_without_ops(call)
+    return CallFacts(counts, devices, runtime)
 
 
 def _iterator_notes(call: Invocation) -> Iterator[str]:
@@ -100,4 +119,4 @@ def count(call: Invocation, recorder: Recorder) -> tuple[CallFacts, FirstCall]:
         if (breaks := framework.graph_breaks(recording, call.with_setup, recorder.root)) is not None:
             counts = replace(counts, ops=(*counts.ops, *breaks), graph_breaks=len(breaks))
             notes.append(_COMPILED)
-    return _facts(replace(counts, notes=(*counts.notes, *notes)), recording), first
+    return _facts(replace(counts, notes=(*counts.notes, *notes)), recording, call), first

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from ...core.results import Op, Shape
+from ..base import DeviceMemory
+from .activity import Activity, OpSpan
 from .recording import Event, Recording
 
 Wait = Callable[[Any], object]
@@ -27,12 +29,52 @@ class Framework:
     lazy_modules: tuple[str, ...] = ()
     """Other modules that change how it is watched. If a call imports one, the call is recorded again."""
 
+    times_ops = True
+    """Whether `timing_ops` gives the time of its ops."""
+
+    def is_loaded(self) -> bool:
+        return self.name in sys.modules
+
     def version(self) -> str:
         return str(sys.modules[self.name].__version__).partition("+")[0]
 
     def watching(self, recording: Recording, function: Any, inputs: Sequence[Any]) -> AbstractContextManager[object]:
         """Adds each op that runs inside the block to the recording."""
         raise NotImplementedError
+
+    @contextlib.contextmanager
+    def timing_ops(self, op_types: Collection[str], device: str, activity: Activity) -> Iterator[None]:
+        """Adds the time of each op of those types in the block to `activity`, and slows them as little as it can."""
+        with self.watching(recording := Recording("input"), None, ()):
+            yield
+        activity.ops += (OpSpan(event.op.op_type, *event.period_ns) for event in recording.events)
+
+    def can_profile(self, device: str) -> bool:
+        """Whether `timing_ops` sees every kernel on that device, whoever launched it."""
+        return False
+
+    def started_devices(self) -> Sequence[str]:
+        """The accelerators that it has begun to use. A call may launch work on them without any op."""
+        return ()
+
+    def device_memory(self, device: str) -> DeviceMemory | None:
+        """The most memory that it has held on an accelerator, if it knows that."""
+        return None
+
+    def allocated_bytes(self, device: str) -> int:
+        """The memory that its tensors take on an accelerator now."""
+        return 0
+
+    def release_memory(self) -> None:
+        """Returns to the devices what its allocator has cached."""
+
+    def compile_s(self) -> float:
+        """How long it has spent compiling so far."""
+        return 0.0
+
+    def empty_caches(self, folder: str) -> Mapping[str, str]:
+        """The variables that make a new process keep its compiler's caches in that folder."""
+        return {}
 
     def device_of(self, event: Event) -> str:
         """The name of the device that one of its ops ran on."""
@@ -47,7 +89,11 @@ class Framework:
         return None
 
     def seed(self, seed: int) -> None:
-        """Seeds its global random generators."""
+        """Seeds its global random generators, and those of the devices that it has started."""
+
+    def seed_new_process(self, seed: int) -> None:
+        """As `seed`, and for the devices that it starts later too. That cannot be undone."""
+        self.seed(seed)
 
     def restoring_state(self, inputs: Sequence[Any]) -> AbstractContextManager[object]:
         """Afterwards, puts back the state that calls inside the block have changed."""

@@ -10,10 +10,11 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from ..torch.framework import Torch
+from .cuda_driver import CudaDriver
 from .framework import Framework
 from .sessions import OnnxRuntime
 
-REGISTRY: dict[str, Framework] = {each.name: each for each in (Torch(), OnnxRuntime())}
+REGISTRY: dict[str, Framework] = {each.name: each for each in (Torch(), OnnxRuntime(), CudaDriver())}
 
 
 def register(framework: Framework) -> None:
@@ -23,12 +24,12 @@ def register(framework: Framework) -> None:
 
 def loaded() -> list[Framework]:
     """The frameworks that the user's code has imported."""
-    return [framework for name, framework in REGISTRY.items() if name in sys.modules]
+    return [framework for framework in REGISTRY.values() if framework.is_loaded()]
 
 
 def versions(names: Collection[str]) -> str:
     """The versions of those frameworks, such as "torch 2.8.0". With none of them loaded, it is Python's."""
-    found = sorted(f"{each.name} {each.version()}" for each in loaded() if each.name in names)
+    found = sorted(f"{each.name} {each.version()}" for each in loaded() if each.name in names and each.version())
     return ", ".join(found) or f"Python {sys.version_info.major}.{sys.version_info.minor}"
 
 
@@ -46,8 +47,8 @@ def using_threads(count: int) -> Iterator[None]:
         yield
 
 
-def seed_everything(seed: int) -> None:
+def seed_everything(seed: int, *, is_worker: bool = False) -> None:
     random.seed(seed)
     np.random.seed(seed)
     for framework in loaded():
-        framework.seed(seed)
+        (framework.seed_new_process if is_worker else framework.seed)(seed)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ...core.results import Result, TensorInfo
 from ..base import Failure, Interpreter, Program, Recipe, Restoring, Runner, RunnerHost, StartWorker
 from ..policy import MeasurementPolicy
+from . import frameworks
 from .common import Call, CallDevice
 from .counting import CallFacts
 
@@ -99,16 +100,25 @@ class HostedCall(Call):
         return replace(self, timed_modules=modules)
 
     def policy(self, counts: Result) -> MeasurementPolicy:
-        return replace(
-            super().policy(counts), new_process_per_round=True, is_slow_to_open=True, keeps_freed_memory=True
-        )
+        policy = replace(super().policy(counts), compiles=counts.graph_breaks is not None)
+        return replace(policy, new_process_per_round=True, is_slow_to_open=True, keeps_freed_memory=True)
+
+    def compile_s(self, case: Any, worker: RunnerHost) -> float:
+        """It includes whatever the test compiles before its call."""
+        folder, test = self.files.new_path(), self.origin.test
+        variables = {
+            name: text for each in frameworks.REGISTRY.values() for name, text in each.empty_caches(folder).items()
+        }
+        origin = replace(self.origin, test=replace(test, environment=test.environment | variables))
+        return float(replace(self, origin=origin).open(case, worker).ask("compile_s"))
 
     def count(self, case: Any, start_worker: StartWorker) -> Result:
         return self.found.counts
 
     @property
     def program(self) -> Program:
-        return replace(self.origin.program, may_fork=self.device.is_cpu)
+        """A fork server has imported the frameworks and started no device, so its workers can start one."""
+        return self.origin.program
 
     def open(self, case: Any, worker: RunnerHost, *, seed: int = 0, profiling: bool = False) -> Runner:
         spec = replace(self.spec(seed, profiling), inputs_file=self.inputs_file, timed_modules=self.timed_modules)

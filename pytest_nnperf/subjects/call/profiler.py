@@ -1,165 +1,164 @@
-"""Time per op and per Python function. It explains a verdict but never decides one, since tracing slows a call."""
+"""From a call's trace to a time for each op, kernel and line. It explains a verdict, and never decides one."""
 
 from __future__ import annotations
 
-import linecache
 import pickle
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from types import CodeType
-from typing import Any, NamedTuple
 
-from ...core.results import Frame, Op, Profile, Result, Span, quantile
+from ...core.results import Op, Profile, Result, Span
 from ..base import PROFILER_WARMUP_RUNS
-from ..paths import portable_path
-from .recording import Event, Recording
-from .sessions import GraphRun, model_key
-from .watching import Recorder
+from .attribution import Placed, Run, without_overhead
+from .tracing import OTHER_PYTHON, WAITING_ROW, Trace
 
-_MIN_SHARE = 0.001
-"""The fraction of a run's time that a function needs to get a row of its own."""
-_REST = "(other Python)"
-
-
-class _Execution(NamedTuple):
-    row: str
-    start_s: float | None
-    """When it started. It is None for a function, whose time is not contiguous."""
-    spent_s: float
+_MIN_SHARE = 0.005
+"""The fraction of a call's time that a line needs to get a row of its own."""
+_TYPICAL = 1.1
+"""A run is typical if it took at most this many times the median."""
+_EVENTS_AROUND_AN_OP = 2
+"""The profiler also records the views and the composite ops that lead to an op, and their cost falls on its line."""
+_NO_OP_TIMES = "The time of each {} op is unknown, since its framework does not report it."
 
 
-@dataclass
-class Trace:
-    """The profiled runs of a call, which a runner passes to its subject, perhaps from a worker. Rows go by name."""
-
-    rows: dict[str, Op] = field(default_factory=dict)
-    runs: list[list[_Execution]] = field(default_factory=list)
-
-    def add(self, recording: Recording, recorder: Recorder) -> None:
-        assert recording.functions
-        rows, run = recorder.rows(recording), list[_Execution]()
-        graph_runs = [event.graph for event in recording.events if event.graph]
-        for event, first in zip(recording.events, rows.of_events, strict=True):
-            if event.graph and rows.ops[first].op_type != event.op.op_type:
-                profiled = recorder.graphs.profile(_run_to_profile(event.graph, graph_runs))
-                run += self._split_among_nodes(event, profiled, rows.ops[first:])
-            else:
-                op = rows.ops[first]
-                self.rows[op.name] = replace(op, kernel=op.op_type)
-                run.append(_Execution(op.name, *event.moment))
-        for code, spent_s in recording.functions.spent_s().items():
-            row = _function_row(code, recording.functions.calls[code], recorder.root)
-            self.rows[row.name] = row
-            run.append(_Execution(row.name, None, spent_s))
-        self.runs.append(run)
-
-    def _split_among_nodes(self, event: Event, profiled: Result | None, ops: Sequence[Op]) -> Iterator[_Execution]:
-        """Divides a session's time among its nodes, in the proportions of its graph's profile."""
-        total_s = sum(op.time_s or 0.0 for op in profiled.rows) if profiled else 0.0
-        if not (profiled and total_s):
-            row = Op.extra_row("unattributed", "(unattributed InferenceSession)", "InferenceSession")
-            self.rows[row.name] = row
-            yield _Execution(row.name, *event.moment)
-            return
-        start_s = event.moment.start_s
-        for index, op in enumerate(profiled.rows):
-            name = ops[index].name if op.kind == "op" else op.name
-            if op.kind != "unused":
-                self.rows[name] = replace(op, name=name)
-            if spent_s := (op.time_s or 0.0) / total_s * event.moment.spent_s:
-                yield _Execution(name, start_s, spent_s)
-                start_s += spent_s
-
-    def save(self, path: Path) -> None:
-        path.write_bytes(pickle.dumps(self))
+def _target(name: str, trace: Trace, counted: Mapping[str, Op]) -> Op:
+    """The row for a name in the trace. An op that was not counted came from a rare branch, or from another device."""
+    seen = trace.rows[name]
+    if seen.kind != "op":
+        return seen
+    return counted.get(name) or Op.extra_row("unattributed", f"(unattributed {seen.op_type})", seen.op_type)
 
 
-def _run_to_profile(run: GraphRun, runs: Sequence[GraphRun]) -> GraphRun:
-    """The run whose profile represents `run`: its model's first or last, as a loop may change shapes at every step."""
-    own = [each for each in runs if model_key(each.session) == model_key(run.session)]
-    return run if run.key == own[0].key else own[-1]
-
-
-def _function_row(code: CodeType | None, calls: int, root: Path) -> Op:
-    if code is None:
-        return replace(Op.extra_row("python", _REST, "Python"), calls=1)
-    file, line = portable_path(code.co_filename, root), code.co_firstlineno
-    source, frame = f"{file}:{line}", Frame(file, line, code.co_name, linecache.getline(code.co_filename, line).strip())
-    name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
-    return replace(Op.extra_row("python", f"{name} ({source})", "Python", source=source, stack=(frame,)), calls=calls)
-
-
-def _timed(op: Op, seen: Op, times: Sequence[float], skipped: int, start_s: float | None) -> Op:
-    """The op with its times. `time_s` is the lower quartile over the runs, which noise moves far less than the mean."""
-    time_s, on_cpu = quantile(times[skipped:], 0.25), seen.device in (None, "cpu")
-    return replace(
-        op,
-        time_s=time_s,
-        cpu_time_s=time_s if on_cpu else 0.0,
-        accelerator_time_s=0.0 if on_cpu else time_s,
-        mean_time_s=statistics.fmean(times[skipped:]),
-        first_time_s=times[0],
-        start_s=start_s,
-        device=seen.device,
-        kernel=seen.kernel,
-        fused_into=seen.fused_into,
+def _host_times(trace: Trace, runs: Sequence[Run]) -> dict[str, float]:
+    """The mean time of each op, session and line over these runs."""
+    times, ticks = defaultdict[str, float](float), defaultdict[str, float](float)
+    for run in runs:
+        for name, spent_s in run.host_s.items():
+            times[name] += spent_s / len(runs)
+        for line, count in run.ticks.items():
+            ticks[trace.line_rows[line]] += count
+    python_s, total = statistics.fmean(run.python_s for run in runs), sum(ticks.values())
+    return dict(times) | (
+        {name: python_s * count / total for name, count in ticks.items()} if total else {OTHER_PYTHON: python_s}
     )
 
 
-def _target_rows(trace: Trace, counts: Result, times: dict[str, list[float]]) -> dict[str, Op]:
-    """Maps each name in the trace to the row that is charged with its time."""
-    counted = {op.name: op for op in counts.ops}
-    least_s = _MIN_SHARE * sum(map(statistics.fmean, times.values()))
-    targets = {}
-    for name, seen in trace.rows.items():
-        if seen.kind == "op":  # An op that was not counted came from a rare branch, or from another device's kernels.
-            targets[name] = counted.get(name) or Op.extra_row(
-                "unattributed", f"(unattributed {seen.op_type})", seen.op_type
-            )
-        elif seen.kind == "python" and statistics.fmean(times[name]) < least_s:
-            targets[name] = _function_row(None, 1, Path())
-        else:
-            targets[name] = seen
-    return targets
+class _Rows:
+    """The rows of a profile: the counted ops, and then whatever else took time."""
+
+    def __init__(self, trace: Trace, counts: Result, runs: Sequence[Run]) -> None:
+        self._trace, self._counted = trace, {op.name: op for op in counts.ops}
+        self.ops, self._seen = dict(self._counted), dict[str, Op]()
+        times = _host_times(trace, runs)
+        least_s = _MIN_SHARE * sum(times.values())
+        lines = (name for name, op in trace.rows.items() if op.kind == "python")
+        self._minor = {name for name in lines if times.get(name, 0.0) < least_s}
+
+    def parts(self, name: str) -> Iterator[tuple[str, float]]:
+        """The rows that a name in the trace stands for, with their shares."""
+        for part, share in self._trace.shares.get(name, [(name, 1.0)]):
+            row = _target(OTHER_PYTHON if part in self._minor else part, self._trace, self._counted)
+            self.ops.setdefault(row.name, replace(row, calls=row.calls or 1))
+            self._seen[row.name] = self._trace.rows[part]
+            yield row.name, share
+
+    def of_kernel(self, op: str, kernel: str) -> str:
+        if op:
+            return next(self.parts(op))[0]
+        return self.ops.setdefault(kernel, replace(Op.extra_row("kernel", kernel, "Kernel"), calls=1)).name
+
+    def spread(self, times: Mapping[str, float]) -> defaultdict[str, float]:
+        found = defaultdict[str, float](float)
+        for name, time_s in times.items():
+            for row, share in self.parts(name):
+                found[row] += share * time_s
+        return found
+
+    def seen(self, name: str) -> Op | None:
+        """The op as the profiled process ran it. None if it took no time there."""
+        return self._seen.get(name)
+
+    def spans(self, placed: Sequence[Placed]) -> Iterator[tuple[str, Placed]]:
+        for each in placed:
+            if each.stream is not None:
+                yield self.of_kernel(each.row if each.row in self._trace.rows else "", each.row), each
+                continue
+            start_s = each.start_s
+            for row, share in self.parts(each.row):
+                yield row, each._replace(start_s=start_s, duration_s=share * each.duration_s)
+                start_s += share * each.duration_s
 
 
-def _times_by_row(trace: Trace, row_of: Any) -> defaultdict[str, list[float]]:
-    times: defaultdict[str, list[float]] = defaultdict(lambda: [0.0] * len(trace.runs))
-    for index, run in enumerate(trace.runs):
-        for execution in run:
-            times[row_of(execution.row)][index] += execution.spent_s
-    return times
+def _kernel_times(rows: _Rows, runs: Sequence[Run]) -> dict[str, dict[str, float]]:
+    found = defaultdict[str, defaultdict[str, float]](lambda: defaultdict(float))
+    for run in runs:
+        for (op, kernel), spent_s in run.kernel_s.items():
+            found[rows.of_kernel(op, kernel)][kernel] += spent_s / len(runs)
+    return {name: dict(times) for name, times in found.items()}
 
 
 def with_op_times(counts: Result, path: Path) -> Result:
+    """On a CPU, the rows add up to the call's time with no profiler. On a device, host and kernels overlap."""
     trace: Trace = pickle.loads(path.read_bytes())
-    skipped = min(PROFILER_WARMUP_RUNS, len(trace.runs) - 1)
-    targets = _target_rows(trace, counts, _times_by_row(trace, str))
-    times = _times_by_row(trace, lambda name: targets[name].name)
-    starts = {targets[each.row].name: each.start_s for each in reversed(trace.runs[-1])}
-    seen = {target.name: trace.rows[name] for name, target in targets.items()}
-    extra = {op.name: replace(op, calls=op.calls or 1) for op in targets.values() if op.kind != "op"}
-    rows = [
-        _timed(op, seen.get(op.name, op), times[op.name], skipped, starts.get(op.name))
-        for op in (*counts.ops, *extra.values())
-    ]
-    positions = {op.name: index for index, op in enumerate(rows)}
-    unattributed_s = sum(op.time_s or 0.0 for op in rows if op.kind == "unattributed")
+    batches = trace.batches[min(PROFILER_WARMUP_RUNS, len(trace.batches) - 1) :]
+    runs = [run for batch in batches for run in batch]
+    longest_s = _TYPICAL * statistics.median(run.total_s for run in runs)
+    typical, rows, timing = [run for run in runs if run.total_s <= longest_s], _Rows(trace, counts, runs), counts.timing
+    device_times = [run.device_s for run in runs if run.device_s is not None]
+    events = {**{name: _EVENTS_AROUND_AN_OP * count for name, count in trace.ops_by_line.items()}, **runs[-1].events}
+
+    def host_times(chosen: Sequence[Run], plain_s: float | None) -> defaultdict[str, float]:
+        times = _host_times(trace, chosen)
+        if device_times:
+            times.pop(WAITING_ROW, None)  # The kernels account for it.
+        return rows.spread(without_overhead(times, events, plain_s) if plain_s and not device_times else times)
+
+    usual = host_times(typical, timing.undisturbed_s if timing else None)
+    mean = host_times(runs, statistics.fmean(timing.steady_samples_s) if timing else None)
+    first, kernels = host_times(trace.batches[0][:1], None), _kernel_times(rows, typical)
+    steps = [list(rows.spans(batch[-1].placed)) for batch in batches]
+    starts = {row: each.start_s for row, each in reversed(steps[-1])}
+
+    def timed(op: Op) -> Op:
+        seen, own = rows.seen(op.name), kernels.get(op.name, {})
+        host_s, device_s = usual[op.name], sum(own.values())
+        if op.name in trace.untimed:
+            return op
+        if seen and seen.accelerator_time_s:  # A node of a session on a device.
+            host_s, device_s = 0.0, host_s
+        # A session's node has the kernel of its own profile. Any other op that ran is its own kernel.
+        kernel = (op.op_type if seen.kind == "op" and seen.time_s is None else seen.kernel) if seen else None
+        return replace(
+            op,
+            time_s=host_s + device_s,
+            cpu_time_s=host_s,
+            accelerator_time_s=device_s,
+            mean_time_s=mean[op.name] + sum(own.values()),
+            first_time_s=first[op.name],
+            start_s=starts.get(op.name),
+            device=seen.device if seen else timing.device if timing and own else None,
+            kernel=max(own, key=own.__getitem__) if own else kernel,
+            fused_into=trace.rows[op.name].fused_into if op.name in trace.rows else None,
+        )
+
+    ops, positions = list(map(timed, rows.ops.values())), {name: index for index, name in enumerate(rows.ops)}
+    unattributed_s = sum(op.time_s or 0.0 for op in ops if op.kind == "unattributed")
     profile = Profile(
-        run_s=tuple(sum(each.spent_s for each in run) for run in trace.runs[skipped:]),
-        kernels=dict(sorted(Counter(op.kernel for op in rows if op.kernel).items())),
-        glue=tuple(rows[len(counts.ops) :]),
-        attributed=1 - unattributed_s / (sum(op.time_s or 0.0 for op in rows) or 1),
+        run_s=tuple(batch[-1].total_s for batch in batches),
+        kernels=dict(sorted(Counter(op.kernel for op in ops if op.kernel).items())),
+        glue=tuple(ops[len(counts.ops) :]),
+        attributed=1 - unattributed_s / (sum(op.time_s or 0.0 for op in ops) or 1),
         steps=tuple(
             tuple(
-                Span(positions[targets[row].name], start_s, spent_s, spent_s, None, 0)
-                for row, start_s, spent_s in run
-                if start_s is not None
+                Span(positions[row], x.start_s, x.duration_s, x.duration_s, None, x.thread, x.stream) for row, x in step
             )
-            for run in trace.runs[skipped:]
+            for step in steps
         ),
     )
-    return replace(counts, ops=tuple(rows[: len(counts.ops)]), profile=profile)
+    if timing and device_times:
+        timing = replace(timing, device_s=statistics.median(device_times))
+    notes = [_NO_OP_TIMES.format(name) for name in sorted({trace.rows[each].domain for each in trace.untimed})]
+    notes = list(dict.fromkeys([*counts.notes, *notes]))
+    return replace(counts, ops=tuple(ops[: len(counts.ops)]), profile=profile, timing=timing, notes=tuple(notes))

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from ...core.results import Op, Shape
-from .clocks import Stopwatch
-from .functions import FunctionTimes
 from .sources import Owner, owner_of
 
 T = TypeVar("T")
@@ -43,11 +39,6 @@ class WeightSize(NamedTuple):
     bytes: int
 
 
-class Moment(NamedTuple):
-    start_s: float
-    spent_s: float
-
-
 class Event(NamedTuple):
     """One execution of one op."""
 
@@ -55,11 +46,12 @@ class Event(NamedTuple):
     site: CallSite
     op: Op
     """Its name, scope and stack are filled in later, from its site."""
-    moment: Moment
     reads: tuple[Hashable, ...] = ()
     """Keys of `Recording.weights`, and of whatever else it read that was there before the call."""
     graph: Any = None
     """The `GraphRun`, if this is a run of an onnxruntime session. It stands for all the ops of its graph."""
+    period_ns: tuple[int, int] = (0, 0)
+    """When it started and ended. Only `run_op` notes that."""
 
 
 @dataclass
@@ -76,8 +68,6 @@ class Buffer:
 @dataclass
 class Recording:
     conv_transpose: str
-    functions: FunctionTimes | None = None
-    """The time in each Python function. None unless the call is being profiled."""
     events: list[Event] = field(default_factory=list)
     buffers: list[Buffer] = field(default_factory=list)
     live_bytes: int = 0
@@ -89,10 +79,10 @@ class Recording:
     seconds: float = 0.0
     """How long it took, with the cost of recording."""
     has_imported: bool = False
+    counts_syncs: bool = False
+    """Whether a framework that tells its host syncs ran an op."""
     finalizers: list[Callable[[], None]] = field(default_factory=list)
     """They are called once the call's result has been freed."""
-    _thread: int = field(default_factory=threading.get_ident)
-    _started_s: float = field(default_factory=time.perf_counter)
 
     def places(self) -> tuple[StackFrame, ...]:
         """The stack, from the call down."""
@@ -104,36 +94,12 @@ class Recording:
             frame = frame.f_back
         return tuple(reversed(found))
 
-    def pause_functions(self) -> Callable[[], None]:
-        """Keeps what follows from being charged to a function, until the result is called."""
-        if self.functions is None or threading.get_ident() != self._thread or sys.gettrace() is None:
-            return _nothing
-        self.functions.pause()
-        return self.functions.resume
-
-    def timed(self, work: Callable[[], T]) -> tuple[T, Moment]:
-        start_s = time.perf_counter() - self._started_s
-        if self.functions is None:
-            return work(), Moment(start_s, 0.0)
-        watch = Stopwatch()
-        result = work()
-        return result, Moment(start_s, watch.lap_s())
-
     def run_op(self, framework: str, op: Op, work: Callable[[], T]) -> T:
         """Does the work of an op whose cost is known beforehand, and records it at the current line."""
-        resume = self.pause_functions()
-        try:
-            site, (result, moment) = CallSite(self.places()), self.timed(work)
-            self.events.append(Event(framework, site, op, moment))
-            return result
-        finally:
-            resume()
-
-    @contextlib.contextmanager
-    def timing_functions(self) -> Iterator[None]:
-        self._started_s = time.perf_counter()
-        with self.functions.tracing() if self.functions else contextlib.nullcontext():
-            yield
+        site, start_ns = CallSite(self.places()), time.time_ns()
+        result = work()
+        self.events.append(Event(framework, site, op, period_ns=(start_ns, time.time_ns())))
+        return result
 
     def allocate(self, shape: Shape, size: int) -> Buffer:
         self.buffers.append(Buffer(shape, size, len(self.events)))
@@ -143,10 +109,6 @@ class Recording:
     def free(self, buffer: Buffer) -> None:
         buffer.died = len(self.events)
         self.live_bytes -= buffer.bytes
-
-
-def _nothing() -> None:
-    pass
 
 
 def enter(work: Callable[[], T]) -> T:

@@ -17,7 +17,7 @@ from .sessions import model_key
 if TYPE_CHECKING:
     from .graphs import SessionGraphs
 
-_SUMMED = ("macs", "elementwise_flops", "output_bytes", "calls")
+_SUMMED = ("macs", "elementwise_flops", "output_bytes", "calls", "host_syncs")
 _LARGEST = ("workspace_bytes", "live_bytes")
 
 
@@ -150,6 +150,7 @@ class Rows:
             params=sum(each.params for each in weights) + sum(each.params for each in models),
             weight_bytes=sum(each.bytes for each in weights) + sum(each.weight_bytes for each in models),
             peak_activation_bytes=max(peaks, default=0),
+            host_syncs=sum(op.host_syncs for op in self.ops) if self._recording.counts_syncs else None,
             ops=tuple(replace(op, device=None) for op in self.ops),
             peak_tensors=tuple(sorted(alive, key=lambda tensor: -tensor.bytes)),
             notes=tuple(dict.fromkeys(self.notes)),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from ..base import Output, Sample
-from . import frameworks, repeatability, values
+from ...core.metrics import METRICS
+from ..base import DeviceMemory, Leak, Output, Sample
+from . import frameworks, leaks, repeatability, values
 from .clocks import ProcessStopwatch
-from .functions import FunctionTimes
 from .invocation import Invocation, wait_for
-from .profiler import Trace
+from .tracing import Tracer
 from .walk import result_leaves
 from .watching import Recorder
 
@@ -52,11 +52,19 @@ class CallRunner:
         self._call, self._recorder, self._spec = call.on_device(spec.device), recorder, spec
         self.runtime, self.opening = spec.runtime or frameworks.versions(spec.devices), opening
         self._running = partial(self._call.running, spec.threads, recorder.root)
-        self._trace, self._has_run = Trace(), False
-        used = (each for each in frameworks.loaded() if each.name in spec.devices)
-        self._wait = partial(wait_for, [wait for each in used if (wait := each.waiter(spec.devices[each.name]))])
+        self._tracer: Tracer | None = None
+        self._has_run, self._wait = False, self._waiter()
         self._call.read_inputs(recorder.root)
         frameworks.seed_everything(spec.seed)
+
+    def _waiter(self) -> Callable[[Any], None]:
+        """Waits for every device that has been started, since a captured graph or a Triton kernel runs no op."""
+        waiters = (
+            each.waiter([*self._spec.devices.get(each.name, ()), *each.started_devices()])
+            for each in frameworks.loaded()
+            if each.name in self._spec.devices or each.started_devices()
+        )
+        return partial(wait_for, list(filter(None, waiters)))
 
     def _once(self) -> Sample:
         """Times one call, which includes freeing its result."""
@@ -70,6 +78,7 @@ class CallRunner:
         """Times the first call, and then calls again, untimed, until a call has compiled nothing."""
         self._has_run, compiled = True, _compilations()
         sample = self._once()
+        self._wait = self._waiter()
         for _ in range(_MAX_COMPILING_CALLS):
             if compiled != (compiled := _compilations()):
                 self._once()
@@ -80,8 +89,10 @@ class CallRunner:
 
     def _profiled(self) -> Sample:
         watch = ProcessStopwatch()
-        recording = self._recorder.record(self._call, FunctionTimes(self._spec.timed_modules))
-        self._trace.add(recording, self._recorder)
+        if self._tracer is None:
+            self._first()
+            self._tracer = Tracer(self._call, self._recorder, self._spec.device, self._spec.timed_modules)
+        self._tracer.add_batch(self._wait)
         return watch.lap()
 
     def run(self, calls: int, dropped: int = 0, with_copies: bool = False) -> list[Sample]:
@@ -115,13 +126,34 @@ class CallRunner:
 
     def profile(self) -> str:
         path = self._spec.trace_file
-        assert path
-        self._trace.save(Path(path))
+        assert path and self._tracer
+        Path(path).write_bytes(pickle.dumps(self._tracer.trace))
         self._spec = replace(self._spec, trace_file=None)
         return path
 
+    def compile_s(self) -> float:
+        with self._running():
+            self._first()
+        return sum(framework.compile_s() for framework in frameworks.loaded())
+
+    def device_memory(self) -> DeviceMemory | None:
+        found = (each.device_memory(self._spec.device) for each in frameworks.loaded() if self._spec.device != "cpu")
+        return max(filter(None, found), default=None)
+
+    def leak(self, steps: int, limit_s: float, finds_line: bool) -> Leak | None:
+        def device_bytes() -> int:
+            return sum(each.allocated_bytes(self._spec.device) for each in frameworks.loaded())
+
+        with self._running():
+            found = leaks.measure(self._next, device_bytes, steps, limit_s)
+            if not (found and finds_line and found.bytes_per_call >= METRICS["leak_bytes"].floor):
+                return found
+            record = partial(self._recorder.record, self._call)
+            return found._replace(source=leaks.allocating_line(found, self._next, record, self._recorder.root))
+
     def close(self) -> None:
-        pass
+        for framework in () if self._spec.device == "cpu" else frameworks.loaded():
+            framework.release_memory()
 
 
 def open_runner(call: Invocation, recorder: Recorder, spec: CallSpec) -> CallRunner:

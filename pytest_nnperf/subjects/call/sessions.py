@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 from unittest import mock
 
 from ...core.results import Op
+from .activity import Activity, OpSpan
 from .framework import Framework
 from .recording import CallSite, Event, Recording
 
 _RUNS = ("run", "run_with_ort_values", "run_async", "run_with_iobinding", "run_with_ortvaluevector")
+_OP_TYPE = "InferenceSession"
 _CPU_PROVIDERS = ("dnnl", "xnnpack", "acl", "armnn")
 _KEPT_BYTES = 1 << 20
 """The largest input that is kept after a session's first run. Otherwise a loop's every cache would be held."""
@@ -90,17 +93,13 @@ class _Sessions:
 
     def watched(self, method: Callable[..., Any]) -> Callable[..., Any]:
         def run(native: Any, *args: Any) -> Any:
-            resume, recording = self._recording.pause_functions(), self._recording
-            try:
-                session = _session_of(native)
-                given = args[1] if isinstance(args[1], Mapping) else self.bound.get(id(args[0]))
-                graph, site = self._described(session, given), CallSite(recording.places())
-                result, moment = recording.timed(lambda: method(native, *args))
-                op = Op("", "InferenceSession", "onnxruntime", live_bytes=recording.live_bytes)
-                recording.events.append(Event(OnnxRuntime.name, site, op, moment, graph=graph))
-                return result
-            finally:
-                resume()
+            session, recording = _session_of(native), self._recording
+            given = args[1] if isinstance(args[1], Mapping) else self.bound.get(id(args[0]))
+            graph, site = self._described(session, given), CallSite(recording.places())
+            result = method(native, *args)
+            op = Op("", _OP_TYPE, "onnxruntime", live_bytes=recording.live_bytes)
+            recording.events.append(Event(OnnxRuntime.name, site, op, graph=graph))
+            return result
 
         return run
 
@@ -131,6 +130,21 @@ class OnnxRuntime(Framework):
         with contextlib.ExitStack() as stack:
             for owner, name, wrap in wrappers:
                 stack.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))
+            yield
+
+    @contextlib.contextmanager
+    def timing_ops(self, op_types: Collection[str], device: str, activity: Activity) -> Iterator[None]:
+        def timed(method: Callable[..., Any]) -> Callable[..., Any]:
+            def run(*args: Any) -> Any:
+                start_ns, result = time.time_ns(), method(*args)
+                activity.ops.append(OpSpan(_OP_TYPE, start_ns, time.time_ns(), events=0))
+                return result
+
+            return run
+
+        owner = native_module().InferenceSession
+        methods: dict[str, Any] = {name: timed(getattr(owner, name)) for name in _RUNS}
+        with mock.patch.multiple(owner, **methods):
             yield
 
     def device_of(self, event: Event) -> str:

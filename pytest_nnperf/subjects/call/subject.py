@@ -84,6 +84,10 @@ class CallSubject(Call):
             )
         return self.in_subprocess().with_interpreter(interpreter)
 
+    def by_itself(self) -> CallSubject | HostedCall:
+        """A module that must be copied to an accelerator runs in a worker, so that this process holds none of that."""
+        return self if self.device.name == self.facts.device else self.in_subprocess()
+
     def count(self, case: Invocation, start_worker: StartWorker) -> Result:
         recorder = self.files.recorder
         with case.running(self.settings.thread_count, recorder.root):
@@ -111,9 +115,9 @@ class CallSubject(Call):
     def device(self) -> CallDevice:
         call = self.files.call
         if call.is_module:
-            from ..torch import state
+            from ..torch import devices
 
-            return CallDevice(state.choose_device(self.settings.device, call.function))
+            return CallDevice(devices.choose(self.settings.device, call.function))
         if self.facts.device == "meta":
             raise NnperfError(f"{self.name} runs on torch's meta device, so it can be counted and not timed.")
         return CallDevice(self.facts.device)
@@ -124,9 +128,14 @@ class CallSubject(Call):
         return worker.open(Recipe(self, arguments, lambda failure, message: message, self.start_s))
 
     def limits(self, start_worker: StartWorker) -> Roofline | None:
-        """The CPU's limits, which do not depend on the framework. They are unknown for an accelerator."""
-        if not (self.device.is_cpu and self.facts.counts.macs):
+        """The CPU's limits do not depend on the framework. torch measures an accelerator's, in the call's main type."""
+        if not (counts := self.facts.counts).macs:
             return None
+        if not self.device.is_cpu:
+            from ..torch import limits
+
+            dtype = max(counts.ops, key=lambda op: op.macs or 0).dtype
+            return limits.measure(self.device.name, dtype, start_worker) if "torch" in self.facts.devices else None
         from ..onnx.subject import device_limits
 
         return device_limits("cpu", self.settings.thread_count, start_worker)

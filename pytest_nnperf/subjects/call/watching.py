@@ -13,7 +13,6 @@ from ...core.garbage import collector_paused
 from ...core.settings import Settings
 from . import frameworks
 from .clocks import Stopwatch
-from .functions import FunctionTimes
 from .invocation import Invocation
 from .recording import Recording, enter
 from .rows import Rows
@@ -35,11 +34,9 @@ class Recorder:
 
         return SessionGraphs(self._settings, self.root)
 
-    def record(
-        self, call: Invocation, functions: FunctionTimes | None = None, *, on_result: Callable[[Any], object] = id
-    ) -> Recording:
+    def record(self, call: Invocation, *, on_result: Callable[[Any], object] = id) -> Recording:
         """Runs the call once. The garbage collector is paused, so that tensors are always freed at one point."""
-        recording = Recording(self._settings.conv_transpose, functions)
+        recording = Recording(self._settings.conv_transpose)
         call.prepare(is_recorded=True)
         imported, inputs = frameworks.imported_modules(), [value for _, value in call.inputs]
         with collector_paused():
@@ -47,8 +44,7 @@ class Recorder:
                 for framework in frameworks.loaded():
                     stack.enter_context(framework.watching(recording, call.function, inputs))
                 modules, watch = len(sys.modules), Stopwatch()
-                with recording.timing_functions():
-                    result = enter(call)
+                result = enter(call)
                 recording.seconds, recording.has_imported = watch.lap_s(), len(sys.modules) > modules
             on_result(result)
             del result

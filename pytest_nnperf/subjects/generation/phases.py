@@ -10,7 +10,7 @@ from typing import Any
 
 from ...core.checks import Check, Comparison
 from ...core.errors import NnperfError
-from ...core.metrics import PHASE_METRICS, Budget
+from ...core.metrics import PHASE_METRICS, PROCESS_METRICS, Budget
 from ...core.results import DECODE, PREFILL, Op, Result, TensorInfo, Timing
 from ...core.settings import Settings
 from ..base import Side, SubjectGroup
@@ -23,7 +23,7 @@ ONLY_THE_REST = (
     "A generation makes its own prompt: set its length with prompt_tokens. "
     "inputs and dims are dicts, of only what does not follow from the tokens."
 )
-_ONLY_OF_THE_LAST = ("kv_cache_bytes", "startup", "peak_rss_bytes")
+_ONLY_OF_THE_LAST = ("kv_cache_bytes", *PROCESS_METRICS)
 """Metrics that only the last phase checks. Decoding starts with a prefill, so they would be measured twice."""
 _LOWEST_TOKEN, _MAX_TOKENS = 3, 100
 """The range of a prompt's token ids. The first few are usually special, and small ones suit any vocabulary."""
@@ -188,14 +188,14 @@ class Phases(Grouping):
         return settings_for(part, self.lengths, settings)
 
     def budgets_for(self, part: str, budgets: tuple[Budget, ...]) -> tuple[Budget, ...]:
-        """Budgets limit the total, except that resident memory peaks in the last phase."""
+        """Budgets limit the total, except that measured memory peaks in the last phase."""
         if any(budget.percentile for budget in budgets):
             raise NnperfError(
                 "A generation's latency_budget limits its whole time, and takes no percentile. "
                 "For the slowest steps, assert on result.decode.timing."
             )
         return tuple(
-            each for each in budgets if each.metric.name == "peak_rss_bytes" and part == labels(self.lengths)[-1]
+            each for each in budgets if each.metric.name in PROCESS_METRICS and part == labels(self.lengths)[-1]
         )
 
     def finish_part(self, part: str, comparison: Comparison) -> Comparison:

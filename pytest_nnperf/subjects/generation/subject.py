@@ -266,6 +266,9 @@ class _InTurn:
         path.write_text(json.dumps([str(runner.profile()) for runner in self._runners]))
         return path
 
+    def ask(self, method: str, *arguments: object, extra_s: float = 0.0) -> Any:
+        return self._runners[-1].ask(method, *arguments, extra_s=extra_s)
+
     def close(self) -> None:
         for runner in self._runners:
             runner.close()

@@ -163,7 +163,14 @@ class OnnxSubject(Subject):
         return any(node.op_type in roles.RANDOM for node in self.model.nodes)
 
     def policy(self, counts: Result) -> MeasurementPolicy:
-        return replace(super().policy(counts), calls_differ=self.is_random and counts.depends_on_values)
+        calls_differ = self.is_random and counts.depends_on_values
+        return replace(super().policy(counts), calls_differ=calls_differ, compiles=self.device.compiles)
+
+    def compile_s(self, case: Feeds, worker: RunnerHost) -> float:
+        """Some providers compile when the session opens, and others in its first run."""
+        runner = self.open(case, worker, engines=self.files.new_path("engines"))
+        first, second = runner.run(2, with_copies=True)
+        return max(runner.opening.wall_s + first.wall_s - second.wall_s, 0.0)
 
     def open(self, case: Feeds, worker: RunnerHost, *, seed: int = 0, profiling: bool = False, **spec: Any) -> Runner:
         """Opens a session in a worker. `spec` has further fields of `SessionSpec`."""
@@ -201,8 +208,9 @@ class OnnxSubject(Subject):
         """The arguments of `session.open_runner`."""
         spec["is_another_python"] = self.interpreter.python is not None
         spec["weights_folder"] = file.weights_folder and str(file.weights_folder)
+        engines = spec.pop("engines", self.files.folder / "engines")
         return {
-            "spec": asdict(self.device.spec(file.path, self.files.folder / "engines", self.settings, **spec)),
+            "spec": asdict(self.device.spec(file.path, engines, self.settings, **spec)),
             "inputs_file": str(self.files.inputs(case)),
             "types": {name: dtype for name, (dtype, _) in case.types.items()},
         }
@@ -222,7 +230,11 @@ class OnnxSubject(Subject):
         if self.device.is_cpu and self.settings.provider_options:
             note = "provider_options had no effect: the CPU's provider takes none. A session's go in session_options."
             counts = replace(counts, notes=(*counts.notes, note))
-        return profiler.with_op_times(self.model, self.device, counts, trace)
+        timed = profiler.with_op_times(self.model, self.device, counts, trace)
+        kernels = [op.accelerator_time_s for op in timed.rows if op.kernel and op.device != "cpu"]
+        if timed.timing and kernels and None not in kernels:
+            return replace(timed, timing=replace(timed.timing, device_s=sum(filter(None, kernels))))
+        return timed
 
     def observe_ops(self, case: Feeds, worker: RunnerHost, ops: Sequence[int]) -> Runner:
         part = self.files.part([self.model.nodes[number].outputs[0] for number in ops])

@@ -18,6 +18,8 @@ _RECOMPILES_LOG = "torch._dynamo.guards.__recompiles"
 _BREAK = re.compile(r"in user code at (.+):(\d+)\nGraph Break Reason: (.*)", re.S)
 _PREAMBLE = re.compile(r"^(Encountered graph break|Failed to handle graph break|\*\*\*|Skipping).*", re.M)
 _RECOMPILE = re.compile(r"Recompiling function \S+ in (.+):(\d+)\n.*\n\s*(?:- [\d/]+: )?(.*)")
+_LIMIT_LOG = "torch._dynamo.convert_frame"
+_LIMIT = re.compile(r"function: '.*' \((.+):(\d+)\)\n\s*last reason: (?:[\d/]+: )?(.*)")
 _WARMUP_CALLS, _WATCHED_CALLS = 3, 4
 """Calls before and while recompiles count. Call 2 may recompile for state set by call 1, call 3 for a dynamic size."""
 
@@ -39,10 +41,10 @@ class _Messages(logging.Handler):
 
 
 @contextlib.contextmanager
-def _capture_log(name: str) -> Iterator[list[str]]:
+def _capture_log(name: str, least: int = logging.DEBUG) -> Iterator[list[str]]:
     log, messages = logging.getLogger(name), _Messages()
     level, handlers, propagates = log.level, log.handlers, log.propagate
-    log.setLevel(logging.DEBUG)
+    log.setLevel(least)
     log.handlers, log.propagate = [messages], False
     try:
         yield messages.texts
@@ -56,12 +58,16 @@ def _uncompiled(graph: Any, inputs: Any) -> Any:
 
 
 def find(call: Callable[[], object]) -> list[Break]:
-    """Graph breaks and recompiles, one per source line. It generates no code, and clears the compiler's cache."""
+    """Graph breaks, late recompiles and reached recompile limits, one per line. It clears the compiler's cache."""
     state = torch._logging._internal.log_state
     was_on = state.is_artifact_enabled("recompiles")
     torch.compiler.reset()
     try:
-        with torch.compiler.set_stance("default", force_backend=_uncompiled), _capture_log(_BREAKS_LOG) as breaks:
+        with (
+            torch.compiler.set_stance("default", force_backend=_uncompiled),
+            _capture_log(_BREAKS_LOG) as breaks,
+            _capture_log(_LIMIT_LOG, logging.WARNING) as limits,
+        ):
             for _ in range(_WARMUP_CALLS):
                 call()
             state.enable_artifact("recompiles")
@@ -73,8 +79,9 @@ def find(call: Callable[[], object]) -> list[Break]:
             state.artifact_names.discard("recompiles")
         torch.compiler.reset()
     found: dict[tuple[str, str, bool], Break] = {}
-    for pattern, texts in ((_BREAK, breaks), (_RECOMPILE, recompiles)):
+    for pattern, texts in ((_BREAK, breaks), (_LIMIT, limits), (_RECOMPILE, recompiles)):
         for file, line, text in (match.groups() for match in map(pattern.search, texts) if match):
-            is_recompile, reason = pattern is _RECOMPILE, brief(_PREAMBLE.sub("", text), lines=1, width=80)
+            is_recompile, reason = pattern is not _BREAK, brief(_PREAMBLE.sub("", text), lines=1, width=80)
+            reason = f"it reached the limit, and now runs uncompiled ({reason})" if pattern is _LIMIT else reason
             found.setdefault((file, line, is_recompile), Break(file, int(line), reason, is_recompile))
     return list(found.values())

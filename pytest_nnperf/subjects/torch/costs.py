@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ...core.errors import NnperfError
 from ...core.results import Shape
 from ..arithmetic import Cost
 from .tensors import Packed, dtype_name, shape_of, tensors_in
@@ -21,7 +22,7 @@ class TorchCall:
     """One call of an op, as a formula sees it. `call["weight"]` is an argument, by its name in the op's schema."""
 
     def __init__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any, packed: Packed) -> None:
-        self.op, self.args, self._kwargs, self.result, self._packed = op, args, kwargs, result, packed
+        self.op, self.args, self.kwargs, self.result, self._packed = op, args, kwargs, result, packed
         self.conv_transpose = "input"
         self.domain: str = op.namespace
         self.name: str = op.__name__.partition(".")[0]
@@ -30,14 +31,14 @@ class TorchCall:
     def arguments(self) -> dict[str, Any]:
         """The arguments by name. Those that were left at their default are absent."""
         declared = self.op._schema.arguments if hasattr(self.op, "_schema") else ()
-        return dict(zip((each.name for each in declared), self.args, strict=False)) | self._kwargs
+        return dict(zip((each.name for each in declared), self.args, strict=False)) | self.kwargs
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments.get(name)
 
     @cached_property
     def inputs(self) -> list[Any]:
-        return list(tensors_in((*self.args, *self._kwargs.values())))
+        return list(tensors_in((*self.args, *self.kwargs.values())))
 
     @cached_property
     def outputs(self) -> list[Any]:
@@ -115,10 +116,21 @@ def _users_cost(call: TorchCall) -> Cost | None:
     return cost
 
 
+def _torchs_cost(call: TorchCall) -> Cost | None:
+    """The cost by a formula from `torch.utils.flop_counter.register_flop_formula`, which gives FLOPs."""
+    registry = getattr(sys.modules.get("torch.utils.flop_counter"), "flop_registry", {})
+    if (count := registry.get(getattr(call.op, "overloadpacket", call.op))) is None:
+        return None
+    try:
+        return Cost(int(count(*call.args, **call.kwargs, out_val=call.result)) // 2)
+    except Exception as error:
+        raise NnperfError(f"The FLOP formula that torch has for {call.op} raised {error!r}. Correct it.") from None
+
+
 def cost_of(call: TorchCall, rule: Rule | None) -> Cost | None:
     """The cost of a call. None if there is no formula, or it does not fit this form of the op."""
     if rule is None:
-        return _users_cost(call)
+        return _users_cost(call) or _torchs_cost(call)
     try:
         cost = rule(call)
     except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import threading
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -13,8 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...core.errors import InternalError, NnperfError
 from ...core.results import NO_FORMULA, Op
-from ..call.recording import Buffer, CallSite, Event, Moment, Phase, Recording, StackFrame, WeightSize
-from . import formulas
+from ..call.recording import Buffer, CallSite, Event, Phase, Recording, StackFrame, WeightSize
+from . import formulas, syncs
 from .costs import Rule, TorchCall, cost_of, find_rule, is_view
 from .modules import Modules, storage_keys
 from .tensors import Packed, bytes_of, dtype_name, shape_of, storages_of, tensors_in
@@ -52,6 +55,11 @@ def _is_recomputing(place: StackFrame) -> bool:
     return place.code.co_filename.endswith("checkpoint.py") and place.code.co_name in ("recompute_fn", "backward")
 
 
+def _is_in_an_optimiser(site: CallSite) -> bool:
+    """torch's optimisers read their step counts, which they keep on the host."""
+    return bool(site.places) and f"torch{os.sep}optim{os.sep}" in site.places[-1].code.co_filename
+
+
 def _attributes(call: TorchCall) -> str:
     shown = {name: call[name] for name in _SHOWN_ARGUMENTS if isinstance(call[name], int | float | str | list)}
     texts = (",".join(map(str, value)) if isinstance(value, list) else value for value in shown.values())
@@ -74,13 +82,6 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if not self._watcher.is_watching:
             return op(*args, **kwargs)
-        resume = self._watcher.recording.pause_functions()
-        try:
-            return self._handle(op, types, args, kwargs)
-        finally:
-            resume()
-
-    def _handle(self, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self._watcher.note_parameters(args)
         if any(kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl for kind in types):
             return NotImplemented  # The subclass goes first, and we see the plain ops that it turns into.
@@ -115,12 +116,20 @@ class Watcher:
         self._loose: dict[int, Any] = {}
         self._forward_sites: dict[int, CallSite] = {}
         self._alive: dict[int, weakref.finalize[Any, Any]] = {}
+        self._on_host: set[int] = set()
+        """The storages that would be on the host even if the call ran on an accelerator, since it moved them there."""
+        self._handling = threading.local()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         self.is_watching = True
         try:
-            with self._modules.watching(), _THREADS.watching(partial(_Mode, self)) as watched, _Mode(self):
+            with (
+                self._modules.watching(),
+                syncs.watching_moves(self._note_move),
+                _THREADS.watching(partial(_Mode, self)) as watched,
+                _Mode(self),
+            ):
                 yield
             if watched.is_incomplete or self._modules.threads - watched.threads:
                 self._add_uncounted(None, "OtherThread", "its ops ran on a thread that cannot be watched")
@@ -128,6 +137,7 @@ class Watcher:
             self.is_watching = False
             for module, name in self._modules.unseen_ops():
                 self._add_uncounted(module, name, "torch does not show its shapes")
+            self._settle_syncs()
             self.recording.scopes |= self._modules.scopes()
             self.recording.weights |= self._modules.weights(self._loose.values())
 
@@ -137,9 +147,30 @@ class Watcher:
         for finalizer in list(self._alive.values()):
             finalizer.detach()
 
+    def _note_move(self, method: str, tensor: Any, is_to_host: bool) -> None:
+        keys = set(storage_keys(tensor))
+        if not is_to_host:
+            self._on_host -= keys
+        elif not (keys <= self._on_host or getattr(self._handling, "op", None)):
+            op = Op("", method, "Tensor", dtype=dtype_name(tensor), input_shapes=(shape_of(tensor),), device="cpu")
+            site = CallSite(self.recording.places(), self._modules.innermost(()))
+            self.recording.events.append(
+                Event("torch", site, replace(op, host_syncs=1, live_bytes=self.recording.live_bytes))
+            )
+            self._on_host |= keys if method in ("cpu", "to") else set()
+
+    def _settle_syncs(self) -> None:
+        """If the call does use an accelerator, its CPU tensors are really on the host, and nothing waits for them."""
+        events = self.recording.events
+        own = [(at, each) for at, each in enumerate(events) if each.framework == "torch"]
+        self.recording.counts_syncs |= bool(own)
+        if any(each.op.device not in (None, "cpu", "meta") for _, each in own):
+            for at, each in ((at, each) for at, each in own if each.op.host_syncs and each.op.device == "cpu"):
+                events[at] = each._replace(op=replace(each.op, host_syncs=0))
+
     def _add_uncounted(self, module: int | None, op_type: str, reason: str) -> None:
         op = Op("", op_type, "prim", macs=None, elementwise_flops=None, uncounted=reason)
-        self.recording.events.append(Event("torch", CallSite((), module), op, Moment(0.0, 0.0)))
+        self.recording.events.append(Event("torch", CallSite((), module), op))
 
     def note_parameters(self, args: Sequence[Any]) -> None:
         """Notes the parameters among an op's arguments: what would be trained, unless the call got it or made it."""
@@ -166,23 +197,21 @@ class Watcher:
         given = {key for each in tensors_in((*args, *kwargs.values())) for key in storage_keys(each)}
         reads: list[Hashable] = [key for key in given if key not in self._alive]
         site = self._site(reads)
-        result, moment = self.recording.timed(partial(self._execute, op, args, kwargs))
+        result, self._handling.op = op(*args, **kwargs), op
         try:
             call = TorchCall(op, args, kwargs, result, self._packed)
             call.conv_transpose = self.recording.conv_transpose
             self._note_allocations(call.outputs, given)
-            self._add(site, call, moment, (*reads, *self._packed_weights(call)))
+            is_on_host = bool(given) and given <= self._on_host
+            made = {key for each in call.outputs for key in storage_keys(each)} - given
+            self._on_host = self._on_host | made if is_on_host else self._on_host - made
+            self._add(site, call, (*reads, *self._packed_weights(call)), is_on_host or _is_in_an_optimiser(site))
         except NnperfError:
             raise
         except Exception as error:  # It would reach the user as an error of their op.
             raise InternalError.of(error) from error
-        return result
-
-    def _execute(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        result = op(*args, **kwargs)
-        if self.recording.functions and torch.accelerator.is_available():
-            for device in {each.device for each in tensors_in([result]) if each.device.type not in ("cpu", "meta")}:
-                torch.accelerator.synchronize(device)
+        finally:
+            self._handling.op = None
         return result
 
     def _note_allocations(self, outputs: Sequence[Any], given: set[int]) -> None:
@@ -206,7 +235,7 @@ class Watcher:
             self.recording.weights[key] = WeightSize(sum(each.numel() for each in tensors), sum(sizes))
             yield key
 
-    def _add(self, site: CallSite, call: TorchCall, moment: Moment, reads: tuple[Hashable, ...]) -> None:
+    def _add(self, site: CallSite, call: TorchCall, reads: tuple[Hashable, ...], is_on_host: bool) -> None:
         cost, shown = cost_of(call, _rule(call.op)), call.outputs or call.inputs
         devices = [each.device for each in (*call.outputs, *call.inputs) if each.device.type != "cpu"]
         op = Op(
@@ -222,6 +251,7 @@ class Watcher:
             output_bytes=sum(map(bytes_of, call.outputs)),
             live_bytes=self.recording.live_bytes,
             uncounted=None if cost else NO_FORMULA,
+            host_syncs=int(syncs.is_sync(call) and bool(devices or not is_on_host)),
             device=str(devices[0]).removesuffix(":0") if devices else "cpu",
         )
-        self.recording.events.append(Event("torch", site, op, moment, reads))
+        self.recording.events.append(Event("torch", site, op, reads))

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import linecache
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ...core.results import GRAPH_BREAK, RECOMPILE, Frame, Op, Shape
+from ..base import DeviceMemory
+from ..call.activity import Activity
 from ..call.framework import Framework, Wait
 from ..call.recording import Recording
 from ..paths import portable_path
@@ -45,16 +48,66 @@ class Torch(Framework):
         with state.uncompiled(), watcher.watching():
             yield
 
+    @contextlib.contextmanager
+    def timing_ops(self, op_types: Collection[str], device: str, activity: Activity) -> Iterator[None]:
+        from .profiling import profiled
+
+        with profiled(op_types, device if self.can_profile(device) else "cpu", activity):
+            yield
+
+    def can_profile(self, device: str) -> bool:
+        kind = device.partition(":")[0].upper()
+        return kind != "CPU" and any(each.name == kind for each in self._torch.autograd._supported_activities())
+
+    def started_devices(self) -> list[str]:
+        from . import devices
+
+        return devices.started()
+
+    def device_memory(self, device: str) -> DeviceMemory | None:
+        from . import devices
+
+        if device not in devices.started():
+            return None
+        return DeviceMemory(devices.backend().max_memory_allocated(device), devices.resident_tensors(device))
+
+    def allocated_bytes(self, device: str) -> int:
+        from . import devices
+
+        return int(devices.backend().memory_allocated(device)) if device in devices.started() else 0
+
+    def release_memory(self) -> None:
+        from . import devices
+
+        if backend := devices.backend():
+            gc.collect()
+            backend.empty_cache()
+
+    def compile_s(self) -> float:
+        spent = self._torch._dynamo.utils.calculate_time_spent() if "torch._dynamo" in sys.modules else {}
+        return float(spent.get("total_wall_time", 0.0))
+
+    def empty_caches(self, folder: str) -> dict[str, str]:
+        return {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TRITON_CACHE_DIR": f"{folder}/triton"}
+
     def hardware(self, device: str) -> str | None:
         backend = getattr(self._torch, device.partition(":")[0], None)
         return str(backend.get_device_name(device)) if hasattr(backend, "get_device_name") and backend else None
 
     def waiter(self, devices: Sequence[str]) -> Wait | None:
-        accelerators = [self._torch.device(each) for each in devices if each != "cpu"]
+        accelerators = [self._torch.device(each) for each in dict.fromkeys(devices) if each != "cpu"]
         return (lambda result: [*map(self._torch.accelerator.synchronize, accelerators)]) if accelerators else None
 
     def seed(self, seed: int) -> None:
+        from . import devices
+
         self._torch.default_generator.manual_seed(seed)
+        if backend := devices.backend():
+            backend.manual_seed_all(seed)
+
+    def seed_new_process(self, seed: int) -> None:
+        has_accelerator = self._torch.accelerator.current_accelerator() is not None
+        (self._torch.manual_seed if has_accelerator else self.seed)(seed)
 
     @contextlib.contextmanager
     def restoring_state(self, inputs: Sequence[Any]) -> Iterator[None]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from ...core.errors import NnperfError, brief
+from . import devices
 
 
 @contextlib.contextmanager
@@ -30,7 +30,9 @@ def left_as_found(inputs: Sequence[Any]) -> Iterator[None]:
     gradients = [(each, each.grad) for each in tensors]
     saved = [(gradient, gradient.data, gradient.detach().clone()) for _, gradient in gradients if gradient is not None]
     try:
-        with torch.random.fork_rng(devices=[]):
+        started = [torch.device(each) for each in devices.started()]
+        kind = started[0].type if started else "cuda"
+        with torch.random.fork_rng([each.index or 0 for each in started], device_type=kind):
             yield
     finally:
         for module, training in modes:
@@ -82,29 +84,9 @@ def without_compile_traces() -> Iterator[None]:
         log.handlers = handlers
 
 
-def _own_device(module: Any) -> str | None:
-    return next((str(each.device) for each in (*module.parameters(), *module.buffers())), None)
-
-
-def choose_device(wanted: str, module: Any) -> str:
-    """The device for a module. With "auto", one on an accelerator stays there, and any other gets CUDA if present."""
-    name = wanted.strip().lower()
-    if name == "auto":
-        own = _own_device(module) or "cpu"
-        name = "cuda" if own == "cpu" and torch.cuda.is_available() else own
-    try:
-        torch.ones(1, device=name).item()
-    except Exception as error:  # Each backend has its own kind.
-        raise NnperfError(
-            f"torch cannot run on the device {name!r}: {brief(error, lines=1, width=160).rstrip('.')}. "
-            "Name one that this build of torch has, such as device='cpu'."
-        ) from None
-    return name.removesuffix(":0")
-
-
 def on_device(module: Any, arguments: Any, device: str) -> tuple[Any, Any]:
     """The module and its arguments on a device. If the module has to move, a copy does."""
-    if (_own_device(module) or device).removesuffix(":0") != device:
+    if (devices.own_device(module) or device).removesuffix(":0") != device:
         module = copy.deepcopy(module).to(device)
 
     def moved(value: Any) -> Any:

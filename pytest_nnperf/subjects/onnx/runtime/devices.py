@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import tempfile
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -17,10 +15,12 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from ....core.errors import NnperfError, brief, suggest
+from ....core.files import standard_error_to
 from ....core.settings import Settings
-from ...lock import accelerator_lock
+from ... import cuda
+from ...accelerator import Accelerator
 from ..model import dtypes
-from . import nvidia, providers
+from . import providers
 from .providers import CPU, ENGINE_CACHE, PROVIDERS, Provider
 from .session import Session, SessionSpec, plugin_devices
 
@@ -35,7 +35,7 @@ _TOOK_THE_CPU = 'device="auto" took the CPU'
 
 
 @dataclass(frozen=True)
-class OnnxDevice:
+class OnnxDevice(Accelerator):
     provider: Provider
     index: int = 0
     plugin_library: str | None = None
@@ -80,26 +80,23 @@ class OnnxDevice:
             "optimization": settings.optimization,
             "memory_pattern": provider.memory_pattern,
             "libraries": list(settings.custom_op_libraries),
-            "preloads_cuda": self._is_nvidia,
+            "preloads_cuda": self.is_nvidia,
         }
         return SessionSpec(str(model), **fields | extra)
 
     @property
-    def _is_nvidia(self) -> bool:
+    def is_nvidia(self) -> bool:
         return any(word in self.provider.full_name.lower() for word in ("cuda", "tensorrt"))
 
     def hardware(self) -> str | None:
         """The accelerator's name, or its "vendor:device" ids. None if no real one is behind the provider."""
-        if self._is_nvidia and (name := nvidia.gpu_name(self.index)):  # onnxruntime does not list these.
+        if self.is_nvidia and (name := cuda.gpu_name(self.index)):  # onnxruntime does not list these.
             return name
         if not hasattr(providers.import_onnxruntime(), "get_ep_devices"):
             return None
         found = [each.device for each in plugin_devices(self.provider.full_name, self.plugin_library or "")]
         real = [each for each in found if each.type.name != "CPU" and each.vendor_id not in _SOFTWARE_VENDORS]
         return f"{real[self.index].vendor_id:04x}:{real[self.index].device_id:04x}" if self.index < len(real) else None
-
-    def exclusive(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self.is_cpu else accelerator_lock(self.index)
 
 
 def _known_providers() -> list[Provider]:
@@ -135,7 +132,8 @@ def problem(device: OnnxDevice) -> str | None:
         try:
             inputs = {"x": (np.ones(_PROBE_SHAPE, "f4"), dtypes.FLOAT)}
             spec = device.spec(path, path.parent / "engines", Settings())
-            with _standard_error_to(log), contextlib.closing(Session(spec, inputs)) as session:
+            # Only on standard error does the runtime say why a provider's library failed.
+            with standard_error_to(log), contextlib.closing(Session(spec, inputs)) as session:
                 session.run(1)
         except Exception as error:
             logged = _LOG_PREFIXES.sub("", log.read_text(errors="replace").replace("\0", "")) if log.exists() else ""
@@ -156,19 +154,6 @@ def _probe() -> bytes:
         nodes, "probe", ends[:1], ends[1:], [numpy_helper.from_array(np.ones((4, 4, 3, 3), "f4"), "w")]
     )
     return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]).SerializeToString()
-
-
-@contextlib.contextmanager
-def _standard_error_to(path: Path) -> Iterator[None]:
-    """Redirects standard error to a file. Only there does the runtime report why a provider's library failed."""
-    before = os.dup(2)
-    try:
-        with path.open("wb") as file:
-            os.dup2(file.fileno(), 2)
-        yield
-    finally:
-        os.dup2(before, 2)
-        os.close(before)
 
 
 def _skipped_by_auto(device: OnnxDevice) -> str | None:

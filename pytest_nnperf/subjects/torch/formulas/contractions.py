@@ -42,6 +42,12 @@ def product_and_sum(call: TorchCall) -> Cost:
     return Cost(_product_macs(*call.inputs[1:3]), per_output * call.output_size)
 
 
+@formula("_cslt_sparse_mm")
+def two_in_four_product(call: TorchCall) -> Cost:
+    """MACs: half those of the dense product, since two of every four weights are stored."""
+    return Cost(call.output_size * call["dense_B"].shape[0] // 2, call.output_size * (call["bias"] is not None))
+
+
 @formula("addr")
 def outer_product(call: TorchCall) -> Cost:
     return Cost(call.output_size, call.output_size)

@@ -65,13 +65,22 @@ def attention_backward(call: TorchCall) -> Cost:
 def packed_attention(call: TorchCall) -> Cost:
     """Attention with the sequence axis before the heads, where several sequences may be concatenated."""
     query, key, value = call["query"], call["key"], call["value"]
-    ends = [call[f"cum_seq_{side}"] if "flash" in call.name else call[f"cu_seqlens_{side}"] for side in "qk"]
+    ends = [call[f"cu_seqlens_{side}" if "efficient" in call.name else f"cum_seq_{side}"] for side in "qk"]
     if ends[0] is None:
         pairs = prod(query.shape[:2]) * key.shape[1]
     else:
         queries, keys = ([end - start for start, end in pairwise(each.tolist())] for each in ends)
         pairs = sum(map(prod, zip(queries, keys, strict=True)))
     cost = arithmetic.attention(pairs * query.shape[-2], query.shape[-1], value.shape[-1])
+    return _backward(cost) if call.name.endswith("backward") else cost
+
+
+@formula("_cudnn_attention_forward _cudnn_attention_backward")
+def cudnn_attention(call: TorchCall) -> Cost:
+    """Heads come before the sequence axis, unless several sequences are concatenated."""
+    if call["query"].dim() == 3:
+        return packed_attention(call)
+    cost = _attention(call["query"], call["key"], call["value"])
     return _backward(cost) if call.name.endswith("backward") else cost
 
 

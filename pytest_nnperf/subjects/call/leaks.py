@@ -1,0 +1,169 @@
+"""Finding memory that every call keeps, and the line that allocates it."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import itertools
+import linecache
+import sys
+import time
+import tracemalloc
+from collections import Counter
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+
+from ...core.metrics import METRICS
+from ..base import Leak
+from ..paths import portable_path
+from .recording import Recording
+from .sampler import LineChooser
+
+_FLAT_BYTES = METRICS["leak_bytes"].floor / 2
+"""Memory has stopped growing once it rises by less than this for each call."""
+_FIRST_CALLS, _FIRST_WINDOW_S, _MIN_CALLS = 40, 0.05, 2
+_MAX_CALLS, _MAX_GROWTH_BYTES = 50_000, 1 << 30
+_SMALL_OBJECT_BYTES = 48
+"""The typical size of an object in Python's own allocator, which tells only their number."""
+_PAGE_BYTES, _NOTABLE_PAGES_BYTES = 4096, 4 << 20
+"""Resident memory moves in steps, so only a larger rise counts. It covers allocators that bypass malloc."""
+_TRACED_FRAMES = 40
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_size_t) for name in ("a", "b", "c", "d", "mapped", "e", "f", "in_use", "g", "h"))
+
+
+@cache
+def _mallinfo() -> Callable[[], _Mallinfo] | None:
+    """Only glibc 2.33 and later have it."""
+    function = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
+    if function:
+        function.restype = _Mallinfo
+    return function
+
+
+def _heap_bytes() -> int:
+    info = (_mallinfo() or _Mallinfo)()
+    return int(info.in_use + info.mapped) + _SMALL_OBJECT_BYTES * sys.getallocatedblocks()
+
+
+def _private_bytes() -> int:
+    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    return (resident - shared) * _PAGE_BYTES
+
+
+class _Held(NamedTuple):
+    heap: int
+    private: int
+    device: int
+
+
+def measure(call: Callable[[], object], device_bytes: Callable[[], int], steps: int, limit_s: float) -> Leak | None:
+    """Calls in windows that double in length, until one adds nothing. A cache that has filled by then is no leak.
+
+    A window is a multiple of `steps` calls. None where memory cannot be read.
+    """
+    if sys.platform != "linux":
+        return None
+
+    def held() -> _Held:
+        gc.collect()
+        return _Held(_heap_bytes(), _private_bytes(), device_bytes())
+
+    started, calls = time.perf_counter(), 0
+    while calls % steps or calls < _MIN_CALLS:
+        call()
+        calls += 1
+    call_s, first = (time.perf_counter() - started) / calls, held()
+    window, before, found = (
+        max(min(int(_FIRST_WINDOW_S / max(call_s, 1e-9)), _FIRST_CALLS), _MIN_CALLS),
+        first,
+        list[Leak](),
+    )
+    while True:
+        window += -window % steps
+        for _ in range(window):
+            call()
+        now, calls = held(), calls + window
+        heap, private, device = (after - earlier for after, earlier in zip(now, before, strict=True))
+        host = max(heap, private if private > _NOTABLE_PAGES_BYTES else 0, 0)
+        found.append(Leak(max(host, device) // window, calls, device > host))
+        is_out_of_time = time.perf_counter() - started + 2 * window * call_s > limit_s and len(found) > 1
+        is_too_large = max(after - earlier for after, earlier in zip(now, first, strict=True)) > _MAX_GROWTH_BYTES / 2
+        if found[-1].bytes_per_call < _FLAT_BYTES or is_out_of_time or is_too_large or calls > _MAX_CALLS / 2:
+            return min(found[-2:])._replace(calls=calls)
+        before, window = now, 2 * window
+
+
+def _by_tracemalloc(call: Callable[[], object], chooser: LineChooser) -> Counter[tuple[str, int]]:
+    """Python's objects and numpy's arrays."""
+    if tracemalloc.is_tracing():
+        return Counter()
+    tracemalloc.start(_TRACED_FRAMES)
+    try:
+        snapshots = []
+        for _ in range(2):  # What the first replaces was allocated before tracing began.
+            call()
+            gc.collect()
+            snapshots.append(tracemalloc.take_snapshot())
+    finally:
+        tracemalloc.stop()
+    found = Counter[tuple[str, int]]()
+    for each in snapshots[1].compare_to(snapshots[0], "traceback"):
+        frames = list(itertools.takewhile(lambda frame: frame.filename != __file__, reversed(each.traceback)))
+        if (frame := max(frames, key=lambda x: chooser.rank(x.filename), default=None)) and chooser.rank(
+            frame.filename
+        ):
+            found[frame.filename, frame.lineno] += each.size_diff
+    return found
+
+
+def _by_ops(recording: Recording, chooser: LineChooser) -> Counter[tuple[str, int]]:
+    """The tensors that a call has made, and that are still alive."""
+    found = Counter[tuple[str, int]]()
+    for buffer in (each for each in recording.buffers if each.died is None):
+        places = reversed(recording.events[buffer.born].site.places)
+        if place := max(places, key=lambda each: chooser.rank(each.code.co_filename), default=None):
+            found[place.code.co_filename, place.line] += buffer.bytes
+    return found
+
+
+def _by_tracing_lines(call: Callable[[], object], chooser: LineChooser) -> Counter[tuple[str, int]]:
+    """Native memory: how much each line of the project adds to the process, whether or not another frees it later."""
+    found, earlier = Counter[tuple[str, int]](), sys.gettrace()
+    line, before = None, 0
+
+    def trace(frame: FrameType, event: str, argument: object) -> Any:
+        nonlocal line, before
+        if chooser.rank(frame.f_code.co_filename) < 2:
+            return None
+        now = _heap_bytes()
+        if line:
+            found[line] += now - before
+        current = frame.f_back if event == "return" else frame
+        line, before = current and (current.f_code.co_filename, current.f_lineno), now
+        return trace
+
+    sys.settrace(trace)
+    try:
+        call()
+    finally:
+        sys.settrace(earlier)
+    return Counter({line: size for line, size in found.items() if chooser.rank(line[0])})
+
+
+def allocating_line(leak: Leak, call: Callable[[], object], record: Callable[[], Recording], root: Path) -> str:
+    """The line that allocates the most of what is kept, with its text. Empty if none is found."""
+    chooser, wanted = LineChooser(()), leak.bytes_per_call
+    kept = _by_tracemalloc(call, chooser) + _by_ops(record(), chooser)
+    if sum(kept.values()) > wanted / 2:
+        ((file, number), _), *_ = kept.most_common()
+    elif near := {line: size for line, size in _by_tracing_lines(call, chooser).items() if size > wanted / 4}:
+        file, number = min(near, key=lambda line: abs(near[line] - wanted))
+    else:
+        return ""
+    return f"{portable_path(file, root)}:{number}: {linecache.getline(file, number).strip()}"

@@ -1,0 +1,209 @@
+"""The gate on a made-up asynchronous device, and on stand-ins for CUDA's driver and NVML."""
+
+import os
+import time
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from pytest_nnperf import NnperfError, profile
+from pytest_nnperf.subjects import accelerator, cuda
+from pytest_nnperf.subjects.call import frameworks
+from pytest_nnperf.subjects.call.common import CallDevice
+from tests import models
+from tests.conftest import checks
+from tests.repos import TWO_ROUNDS
+
+LIBRARY = """
+'''Launches return at once, and run no op. Its memory is shared by all processes, through files in TOY_MEMORY.'''
+import os, pathlib, time
+__version__, queued_s, held = "1", 0.0, {}
+
+def launch(seconds):
+    global queued_s
+    queued_s += seconds
+
+def synchronize():
+    global queued_s
+    time.sleep(queued_s)
+    queued_s = 0.0
+
+def allocate(name, mebibytes):
+    held[name] = mebibytes << 20
+    folder = pathlib.Path(os.environ["TOY_MEMORY"])
+    if os.getpid() != int(os.environ["TOY_OWNER"]):
+        (folder / str(os.getpid())).write_text(str(mebibytes))
+        if sum(int(each.read_text() or 0) for each in folder.iterdir() if os.path.exists(f"/proc/{each.name}")) > 1000:
+            raise MemoryError("the toy device is out of memory")
+"""
+CONFTEST = """
+import contextlib, sys
+from pytest_nnperf.core.results import LiveTensor
+from pytest_nnperf.subjects.base import DeviceMemory
+from pytest_nnperf.subjects.call import frameworks
+from pytest_nnperf.subjects.call.framework import Framework
+
+class Toy(Framework):
+    name = "toy"
+    def watching(self, recording, function, inputs):
+        return contextlib.nullcontext()
+    def started_devices(self):
+        return ["toy"]
+    def waiter(self, devices):
+        return lambda result: sys.modules["toy"].synchronize()
+    def device_memory(self, device):
+        held = sys.modules["toy"].held
+        return DeviceMemory(sum(held.values()), [LiveTensor(name, name, (size,), size) for name, size in held.items()])
+
+frameworks.register(Toy())
+"""
+MODEL = "import toy\ntoy.allocate('cache', {})\ndef answer(): toy.launch({})\n"
+
+
+@pytest.fixture
+def toy(repo, monkeypatch, tmp_path):
+    monkeypatch.setattr(frameworks, "REGISTRY", dict(frameworks.REGISTRY))
+    monkeypatch.setenv("TOY_MEMORY", str(tmp_path))
+    monkeypatch.setenv("TOY_OWNER", str(os.getpid()))
+    repo.write("toy.py", LIBRARY)
+    repo.write("conftest.py", CONFTEST)
+    repo.project.configure(f"{TWO_ROUNDS}\nwarmup = 1")
+    return repo
+
+
+def test_work_that_no_op_launches_is_waited_for_and_sides_that_do_not_fit_together_run_in_turn(toy):
+    toy.write("lib.py", MODEL.format(600, 0.001))
+    toy.record()
+    toy.write("lib.py", MODEL.format(600, 0.03))
+    result = toy.check()
+    assert (result.verdicts["latency"], result.verdicts["peak_device_bytes"]) == ("fail", "pass"), result.text
+    timing = result.tests[0]["result"]["timing"]
+    assert timing["device"] == "toy" and timing["min_s"] >= 0.03
+    assert "do not fit on the device together" in result.words
+
+
+def test_more_device_memory_fails_with_the_tensor_and_so_does_a_budget(toy):
+    toy.project.configure("runs = 2\ntolerance = { latency = 'off' }")
+    toy.write("lib.py", MODEL.format(100, 0))
+    toy.record()
+    toy.write("lib.py", MODEL.format(300, 0))
+    result = toy.check()
+    assert (result.verdicts["peak_device_bytes"], checks(result)["peak_device_bytes"]["ratio"]) == ("fail", 3)
+    assert "cache 200 MiB" in result.words
+    for limit, verdict in (("300 MiB", "pass"), ("299 MiB", "fail")):
+        marker = f"@pytest.mark.device_memory_budget('{limit}')"
+        toy.project.test(f"import lib\n{marker}\ndef test_model(nnperf): nnperf(lib.answer, baseline=False)")
+        assert toy.check().verdicts["peak_device_bytes"] == verdict
+
+
+def test_a_device_memory_budget_on_a_cpu_is_not_compared(project):
+    project.test(
+        "@pytest.mark.device_memory_budget('1 B')\ndef test_model(nnperf): nnperf('model.onnx', baseline=False)"
+    )
+    assert "no accelerator" in checks(project.check())["peak_device_bytes"]["unmeasured"]
+
+
+@pytest.mark.parametrize(
+    ("state", "answers", "verdict", "words"),
+    [
+        ("is_throttled", [True, True], "pass", "lowered its clock in 2 rounds"),
+        ("is_throttled", [True] * 99, "inconclusive", "kept lowering its clock"),
+        ("is_used_by_others", [False, True], "inconclusive", "another process was using the device"),
+    ],
+)
+def test_throttled_rounds_are_left_out_and_a_shared_device_gives_no_verdict(
+    project, monkeypatch, state, answers, verdict, words
+):
+    project.record_or_copy()
+    project.save(models.mlp(seed=1))
+    pending = iter(answers)
+    monkeypatch.setattr(accelerator.Accelerator, state, lambda self: next(pending, False))
+    result = project.check()
+    assert result.verdicts["latency"] == verdict and words in result.words
+    assert not checks(result)["latency"]["unmeasured"]
+
+
+class Driver:
+    """Two GPUs, of which the second has been started."""
+
+    def __init__(self):
+        self.queued_s, self.error, self.stack = 0.0, 0, []
+
+    def __getattr__(self, name):
+        return lambda *arguments: 0
+
+    def cuDeviceGetCount(self, count):
+        count._obj.value = 2
+
+    def cuDevicePrimaryCtxGetState(self, index, flags, is_active):
+        is_active._obj.value = index == 1
+
+    def cuDeviceGet(self, device, index):
+        device._obj.value = index
+
+    def cuDeviceGetUuid(self, found, device):
+        found.raw = bytes([device.value]) * 16
+
+    def cuCtxSynchronize(self):
+        time.sleep(self.queued_s)
+        self.queued_s = 0.0
+        return self.error
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    found = Driver()
+    monkeypatch.setattr(cuda, "_driver", lambda: found)
+    monkeypatch.setattr(cuda, "is_loaded", lambda: True)
+    monkeypatch.setattr(accelerator, "_nvml", lambda gpu: None)
+    return found
+
+
+def test_a_kernel_of_any_cuda_library_is_waited_for_and_its_failure_is_the_calls(driver):
+    def launch():
+        driver.queued_s += 0.01
+
+    timing = profile(launch, runs=2).timing
+    assert timing.device == "cuda:1" and timing.min_s >= 0.01
+    driver.error = 700
+    with pytest.raises(NnperfError, match="launch raised RuntimeError: a kernel failed with CUDA error 700"):
+        profile(launch, runs=2)
+
+
+def test_the_lock_goes_by_the_devices_identity(monkeypatch, request):
+    def identity(name, visible):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        return CallDevice(name).identity()
+
+    assert identity("xpu", "1") == identity("xpu:1", "0, 1") != identity("xpu", "0")
+    request.getfixturevalue("driver")
+    assert identity("cuda:1", "") == identity("tensorrt:1", "") == "GPU-01010101-0101-0101-0101-010101010101"
+
+
+@pytest.mark.parametrize(
+    ("reasons", "clock", "processes", "load", "expected"),
+    [
+        (0, 1980, 1, 99, (False, False)),
+        (0x1, 300, 1, 0, (False, False)),
+        (0x4, 1700, 2, 0, (False, False)),
+        (0x4, 1000, 2, 80, (True, True)),
+        (0x20, 1980, 1, 0, (True, False)),
+    ],
+    ids=["ours alone", "idle", "the usual power cap, and an idle neighbour", "capped and shared", "hot"],
+)
+def test_what_nvml_shows(driver, monkeypatch, reasons, clock, processes, load, expected):
+    answers = {
+        "CurrentClocksThrottleReasons": reasons,
+        "ClockInfo": clock,
+        "DefaultApplicationsClock": 1980,
+        "ComputeRunningProcesses": [0] * processes,
+        "UtilizationRates": SimpleNamespace(gpu=load),
+        "MemoryInfo": SimpleNamespace(used=5),
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", lambda *_, answer=answer: answer)
+    monkeypatch.setattr(accelerator, "_nvml", lambda gpu: (pynvml, gpu))
+    monkeypatch.setattr(accelerator, "_UTILISATION_LAG_S", 0)
+    device = CallDevice("cuda:1")
+    assert (device.is_throttled(), device.is_used_by_others(), device.used_bytes()) == (*expected, 5)
