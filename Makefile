@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # The torch release that the tests are known to pass on. Users may have any that the extra allows.
 TORCH ?= torch==2.13.0
-EXTRAS = dev,torch,tensorflow,genai,webgpu
+EXTRAS = dev,torch,jax,tensorflow,genai,webgpu
 SOFTWARE_VULKAN ?= $(wildcard /usr/lib/chromium/vk_swiftshader_icd.json)
 export ORT_DISABLE_TELEMETRY = 1
 # Packages are installed without bytecode, so what is used is compiled once, and not in each of hundreds of processes.

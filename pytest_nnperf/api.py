@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .core.checks import Comparison, Sweep
-from .core.errors import NnperfWarning
+from .core.errors import NnperfError, NnperfWarning
 from .core.progress import Progress, quiet
 from .core.results import Result
 from .core.settings import Settings, SettingSource
@@ -50,8 +50,10 @@ class Request:
     def _in_old_python(self, old: OldSide) -> OldSide:
         return Reproduction(Interpreter(self.settings.baseline_python if self.timed else None)).applied_to(old)
 
-    def measure(self) -> Comparison:
+    def measure(self, *, must_be_timed: bool = False) -> Comparison:
         with self._open(self.given.source) as group:
+            if must_be_timed and (why := group.main.subject.untimeable):
+                raise NnperfError(f"{group.main.subject.name} can be counted and not timed: {why.reason}. Use analyze.")
             return self._check(group, None, timed=self.timed)
 
     def compare(self, old: Any) -> Comparison:
@@ -95,7 +97,8 @@ def profile(
     model: Any, inputs: Any = None, *, dims: dict[str, int] | None = None, setup: Setup = None, **settings: Any
 ) -> Result:
     """Counts a model, times it, and then times each op."""
-    return _request(SubjectArguments(model, inputs, dims, setup), settings, "profile", timed=True).measure().result
+    request = _request(SubjectArguments(model, inputs, dims, setup), settings, "profile", timed=True)
+    return request.measure(must_be_timed=True).result
 
 
 def compare(

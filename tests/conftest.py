@@ -40,7 +40,7 @@ UNUSED_BUILTIN_PLUGINS = (
     "unraisableexception"
 )
 """Registering plugins is much of the time of a small run, and every worker repeats it."""
-NEEDS_A_FRAMEWORK = re.compile(r'^needs\.packages\("(torch|tensorflow)"', re.M)
+NEEDS_A_FRAMEWORK = re.compile(r'^needs\.packages\("(torch|tensorflow|jax)"', re.M)
 SLOW_FIXTURES = {"project", "exporter", "started"}
 """They run pytest, export from torch, or start workers. A test that uses one is slow, unless it is marked `quick`."""
 LIBRARY_FOLDERS = (

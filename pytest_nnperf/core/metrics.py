@@ -32,6 +32,7 @@ RESIDENT = Quantity("resident_bytes", "resident", units.format_bytes)
 CACHE = Quantity("activation_bytes", "cache", units.format_bytes)
 BREAKS = Quantity("graph_breaks", "breaks", "{:.0f}".format)
 SYNCS = Quantity("host_syncs", "syncs", "{:.0f}".format)
+COLLECTIVES = Quantity("collective_bytes", "sent", units.format_bytes)
 TIME = Quantity("time_s", "time", units.format_seconds)
 STARTUP = Quantity("resident_bytes", "start-up", units.format_seconds)
 """Start-up time. No op has one, so it is explained by the bytes that must be loaded or computed beforehand."""
@@ -91,8 +92,10 @@ METRICS = {
         Metric("graph_breaks", "graph breaks", Rule.EXACT, BREAKS, 0.0),
         Metric("kv_cache_bytes", "KV cache", Rule.EXACT, CACHE, 0.01),
         Metric("host_syncs", "host syncs", Rule.EXACT, SYNCS, 0.0, since_format=3),
+        Metric("state_bytes", "state", Rule.EXACT, MEASURED_BYTES, 0.01, since_format=3),
+        Metric("collective_bytes", "bytes to collectives", Rule.EXACT, COLLECTIVES, 0.01, since_format=3),
         Metric("growth", "growth", Rule.MATCH, tolerance=0.0),
-        Metric("memory", "weights and peak activations", Rule.EXACT, MEMORY, result_field="memory_bytes"),
+        Metric("memory", "weights, state and peak activations", Rule.EXACT, MEMORY, result_field="memory_bytes"),
         Metric("latency", "latency", Rule.PAIRED, TIME, 0.05),
         Metric("first_token", "first token", Rule.PAIRED, TIME, 0.05),
         Metric("per_token", "per token", Rule.PAIRED, TIME, 0.05),
@@ -144,7 +147,7 @@ BUDGETS = {
     "memory_budget": BudgetMarker(
         METRICS["memory"],
         units.parse_bytes,
-        "most weights plus peak activations, such as '64 MiB'",
+        "most weights, state and peak activations, such as '64 MiB'",
         ("weight_bytes", "bytes"),
         needs_all_ops=True,
     ),

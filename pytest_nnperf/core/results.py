@@ -24,6 +24,7 @@ SHARED_CACHE, COPIED_CACHE = "cache=shared", "cache=copied"
 """Among the attributes of an attention op that onnxruntime-genai runs."""
 NO_FORMULA = "no formula"
 """One of the reasons in `Op.uncounted`."""
+_FRAMEWORKS = ("torch/", "onnxruntime/", "onnxscript/", "onnx_ir/", "jax/", "jaxlib/", "flax/", "pytest_nnperf/", "<")
 _KEPT_SAMPLES = 200
 _BUSY_FACTOR = 1.3
 
@@ -37,7 +38,7 @@ class Frame(NamedTuple):
     @property
     def in_framework(self) -> bool:
         """Whether this is torch's or the exporter's own code, as opposed to the model's."""
-        return self.file.startswith(("torch/", "onnxruntime/", "onnxscript/", "onnx_ir/", "pytest_nnperf/", "<"))
+        return self.file.startswith(_FRAMEWORKS)
 
 
 class TensorInfo(NamedTuple):
@@ -104,6 +105,8 @@ class Op:
     trees: Trees | None = None
     host_syncs: int = 0
     """How often it would make the host wait for an accelerator."""
+    collective_bytes: int = 0
+    """The size of the tensors that this rank gives to it, if it is a collective."""
     time_spread_s: float = field(default=0.0, metadata={"stored": False})
     """Where it was profiled several times: how much longer it took in the worst than `time_s`, which is the best."""
 
@@ -298,6 +301,15 @@ class Result:
     """How its counts grow with each swept axis. Only the largest size of a sweep has them."""
     host_syncs: int | None = None
     """How often a torch call makes the host wait for a tensor's values. None if it runs no torch op."""
+    state_bytes: int | None = None
+    """The tensors that a call makes once and keeps, such as an optimiser's state. Gradients are not among them."""
+    gradient_bytes: int | None = None
+    """The gradients of a training step."""
+    kept_gradient_bytes: int = 0
+    """Those of the gradients that stay from call to call. The others are among the activations."""
+    trainable_params: int | None = None
+    collective_bytes: int | None = None
+    """The bytes that this rank gives to collectives in one call. None if it runs no torch op."""
     peak_device_bytes: int | None = None
     """The most memory that a new process held on its accelerator, for the model and two calls."""
     device_tensors: tuple[LiveTensor, ...] = ()
@@ -319,7 +331,7 @@ class Result:
 
     @property
     def memory_bytes(self) -> int:
-        return self.weight_bytes + self.peak_activation_bytes
+        return self.weight_bytes + (self.state_bytes or 0) + self.kept_gradient_bytes + self.peak_activation_bytes
 
     @property
     def trees(self) -> Trees | None:

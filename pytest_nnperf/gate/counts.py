@@ -94,6 +94,19 @@ def against_reference(old: Result, new: Result, settings: Settings, ungated: Map
     return checks
 
 
+def allowing_for_draws(check: Check, new: Result, draws: Sequence[Result]) -> Check:
+    """Widens the tolerance of a count by how much that varies between a random model's draws."""
+    metric = METRICS[check.metric]
+    if metric not in COUNTS or check.tolerance is None or not isinstance(check.baseline, int):
+        return check
+    values = [metric.of(each) or 0 for each in (new, *draws)]
+    if not (spread := round((max(values) - min(values)) / (min(values) or 1), 3)):
+        return check
+    tolerance = round(check.tolerance + spread, 6)
+    note = f"{check.metric} varies by {spread:.1%} between {len(values)} random draws, which is added to its tolerance."
+    return replace(check, verdict=within(values[0], check.baseline, tolerance), tolerance=tolerance, note=note)
+
+
 def not_compared(check: Check, reason: str) -> Check:
     """For counts that were taken by different rules. One that agrees with its baseline still passes."""
     if check.verdict == PASS or METRICS[check.metric].rule is not Rule.EXACT:

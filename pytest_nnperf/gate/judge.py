@@ -23,6 +23,7 @@ def judge(situation: Situation, plan: Plan, evidence: Evidence) -> Comparison:
     budgets = counts.against_budgets(new, situation.budgets, settings) + measured_budgets(situation, evidence.attempts)
     if situation.timed and not evidence.cannot_run and (budget := situation.budget("peak_device_bytes")):
         budgets.append(starts.memory_budget_check(budget, [new.peak_device_bytes]))
+    budgets += _not_timed(situation)
     if old is None:
         checks = (*_missing_checks(situation, new), *budgets)
         return Comparison(new, None, checks, (), notes(situation, plan, evidence, checks, ()), settings.fail_on)
@@ -40,6 +41,18 @@ def judge(situation: Situation, plan: Plan, evidence: Evidence) -> Comparison:
     return Comparison(
         new, old, checks, changes, remarks, settings.fail_on, changed_settings=(*changed_settings(situation),)
     )
+
+
+def _not_timed(situation: Situation) -> Iterator[Check]:
+    """The measurements that were expected of a subject which can only be counted."""
+    if not (why := situation.untimeable):
+        return
+    for budget in (each for each in situation.budgets if each.metric.rule is not Rule.EXACT):
+        check = Check.not_compared(budget.marker, why.reason, "Remove that marker.")
+        yield replace(check, metric=budget.metric.name, kind="budget", baseline=budget.limit)
+    was_timed = situation.baseline and situation.baseline.times
+    if situation.wants("latency") and situation.reference.counts and (was_timed or not why.is_intended):
+        yield Check.not_compared("latency", why.reason, 'To gate its counts alone, set tolerance={"latency": "off"}.')
 
 
 def measured_budgets(situation: Situation, attempts: Sequence[Samples]) -> list[Check]:
@@ -112,7 +125,7 @@ def _missing_checks(situation: Situation, new: Result) -> list[Check]:
     if not (note := situation.reference.missing):
         return []
     current: dict[str, float | None] = {each.name: each.of(new) for each in COUNTS if each.of(new) is not None}
-    current["latency"] = new.timing.median_s if new.timing else None
+    current |= {} if situation.untimeable else {"latency": new.timing.median_s if new.timing else None}
     return [Check(name, "baseline", MISSING, None, value, note=note) for name, value in current.items()]
 
 

@@ -36,7 +36,7 @@ def notes(
 
 
 def _unchecked(situation: Situation, plan: Plan, evidence: Evidence) -> Iterator[str]:
-    for budget in () if situation.timed else situation.budgets:
+    for budget in () if situation.timed or situation.untimeable else situation.budgets:
         if budget.metric.rule is not Rule.EXACT:
             yield f"The {budget.marker.replace('_', ' ')} was not checked: it needs --nnperf."
     if situation.settings.parity and plan.parity is Parity.NOT_WANTED:
@@ -46,7 +46,9 @@ def _unchecked(situation: Situation, plan: Plan, evidence: Evidence) -> Iterator
         yield f"Resident memory was not measured. {evidence.no_worker}"
     if evidence.replay and evidence.replay.shares_a_process:
         yield "Both sides ran in this process, so the rounds are not independent. In a test, each has new processes."
-    if evidence.cannot_run:
+    if situation.untimeable:
+        yield f"Only counts were taken, as {situation.untimeable.reason}."
+    elif evidence.cannot_run:
         yield f"Only counts were taken, as the model does not run here: {evidence.cannot_run}"
 
 
@@ -75,7 +77,7 @@ def _of_memory(situation: Situation, new: Result, checks: Sequence[Check]) -> It
     rss = [check for check in checks if check.metric == "peak_rss_bytes"]
     if situation.budget("memory") and measured > _FAR_ABOVE * new.memory_bytes + _RUNTIMES_OWN_BYTES:
         yield (
-            f"memory_budget limits weights plus activations, {format_bytes(new.memory_bytes)}, but the process took "
+            f"memory_budget limits the counted memory, {format_bytes(new.memory_bytes)}, but the process took "
             f"{format_bytes(measured)}. To size a container, use rss_budget."
         )
     old = situation.reference.counts or new

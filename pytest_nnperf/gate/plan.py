@@ -15,6 +15,7 @@ from ..core.results import Result
 from ..core.settings import Settings
 from ..references.baseline.document import Baseline, StoredTime
 from ..references.reference import OldSide, Reference
+from ..subjects.base import Untimeable
 from . import counts, starts
 
 _SLOW_TO_OPEN_BYTES = 32 << 20
@@ -37,6 +38,10 @@ class Situation:
     """This machine's key among a baseline's stored times. Like the runtime's version, it is empty with no baseline."""
     runtime: str = ""
     on_accelerator: bool = False
+    untimeable: Untimeable | None = None
+    """Set if timing was asked for and is impossible. `timed` is then False."""
+    draws: tuple[Result, ...] = ()
+    """The counts under other seeds, for a random model whose counts differ from the reference's."""
     is_updating: bool = False
     is_reported: bool = False
     """Whether the result may become an HTML report."""
@@ -141,6 +146,10 @@ def _comparison(situation: Situation, old_counts: Result) -> Plan:
     checks = (*mismatches, *counts.against_reference(old_counts, situation.counts, settings, reference.ungated))
     if not (situation.on_accelerator or settings.target or settings.names_tolerance("host_syncs")):
         checks = tuple(check for check in checks if check.metric != "host_syncs")
+    if situation.draws:
+        checks = tuple(
+            counts.allowing_for_draws(x, situation.counts, situation.draws) if x.moved else x for x in checks
+        )
     if reference.not_comparable:
         checks = tuple(counts.not_compared(check, reference.not_comparable) for check in checks)
     if reference.finite and reference.new_finite and situation.wants("finite") and not mismatches:

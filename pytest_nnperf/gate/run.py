@@ -9,10 +9,11 @@ from functools import partial
 from typing import NamedTuple
 
 from ..core.checks import Comparison
-from ..core.metrics import Budget
+from ..core.metrics import COUNTS, Budget
 from ..core.progress import Progress, quiet
 from ..measure import processes
 from ..measure.machine import machine_key
+from ..measure.worker import start_worker
 from ..references import recorded
 from ..references.cache import ReferenceCache
 from ..references.recorded import BaselineSlot
@@ -43,6 +44,14 @@ class GroupFindings(NamedTuple):
 def _situation(new: Side, reference: Reference, budgets: tuple[Budget, ...], **flags: bool) -> Situation:
     subject = new.subject
     situation = Situation(new.counts, subject.settings, reference, budgets, **flags)  # type: ignore[arg-type]
+    if situation.timed and subject.untimeable:
+        return replace(situation, timed=False, untimeable=subject.untimeable, runtime=subject.runtime)
+    if (
+        (old := reference.counts)
+        and new.counts.depends_on_values
+        and any(x.of(old) != x.of(new.counts) for x in COUNTS)
+    ):
+        situation = replace(situation, draws=tuple(subject.other_draws(new.case, start_worker)))
     if situation.timed and reference.counts and new.counts.host_syncs is not None:
         situation = replace(situation, on_accelerator=not subject.device.is_cpu)
     if not (reference.baseline or reference.missing):
@@ -79,8 +88,9 @@ def baseline_of(new: SubjectGroup, slot: BaselineSlot, cache: ReferenceCache) ->
 
 
 def _measure(situation: Situation, planned: Plan, new: Side | None, progress: Progress) -> Evidence:
-    if new is None or not (situation.timed or planned.parity is Parity.COMPARED):
-        return Evidence(situation.counts, situation.reference.counts)
+    if new is None or situation.untimeable or not (situation.timed or planned.parity is Parity.COMPARED):
+        reason = situation.untimeable.reason if situation.untimeable else None
+        return Evidence(situation.counts, situation.reference.counts, cannot_run=reason)
     with new.subject.device.exclusive():
         evidence = gather(situation, planned, new, situation.old.side if planned.runs_old_side else None, progress)
         if situation.is_reported and evidence.old and not situation.reference.has_same_graph:

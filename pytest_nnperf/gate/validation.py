@@ -49,6 +49,8 @@ NOT_RUN = TwinValidation(None, "the model did not run where it was recorded")
 
 
 def validate(new: Side, evidence: Evidence, root: Path, cache: ReferenceCache, progress: Progress) -> TwinValidation:
+    if new.subject.untimeable:
+        return NOT_RUN
     environment, code, problem = cache.survey_of(new, root, progress)
     if code:
         return TwinValidation(None, problem, unrepeatable=_unrepeatable(new), code=code, environment=environment)

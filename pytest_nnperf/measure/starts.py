@@ -95,7 +95,7 @@ def compile_both(old: Side, new: Side, *, new_leads: bool) -> list[float]:
     def compile_s(side: Side, worker: Worker) -> float:
         return side.subject.compile_s(side.case, worker) if side.policy.compiles else 0.0
 
-    return _on_both(old, new, compile_s, new_leads)
+    return _on_both(old, new, compile_s, new_leads, times_imports=True)  # A library reads its variables at import.
 
 
 def leaks_of_both(old: Side, new: Side) -> list[Leak | None]:

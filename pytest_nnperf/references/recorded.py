@@ -146,7 +146,7 @@ def _of_part(source: StoredBaseline, slot: BaselineSlot, new: Side, cache: Refer
             found = replace(found, old=OldSide(gap=gap), is_damaged=True)
     found = _by_todays_rules(found, twin, new)
     assert found.counts
-    if found.is_damaged:
+    if found.is_damaged or new.subject.untimeable:
         return found
     packages = cache.packages.reproduce(baseline, new.subject.settings, slot.root, slot.progress)
     found = replace(found, old=packages.applied_to(_old_side(source, slot, found.counts, twin, new, cache)))

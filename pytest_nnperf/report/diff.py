@@ -21,7 +21,15 @@ from .words import shown_figures
 
 _MARKS = {"added": "+", "removed": "-", "changed": "~"}
 _LEGEND = "+ added, - removed, ~ changed"
-_DELTAS = (metrics.SYNCS, metrics.FLOPS, metrics.ELEMENTWISE, metrics.MEMORY, metrics.RESIDENT, metrics.TIME)
+_DELTAS = (
+    metrics.SYNCS,
+    metrics.COLLECTIVES,
+    metrics.FLOPS,
+    metrics.ELEMENTWISE,
+    metrics.MEMORY,
+    metrics.RESIDENT,
+    metrics.TIME,
+)
 _FEW_EDITS, _MAX_EDITS = 2, 5
 _NOTABLE_SHARE = 0.15
 """An edit is listed if it changes a failed quantity by this fraction of what the largest edit does."""
@@ -85,7 +93,7 @@ def _delta_columns(comparison: Comparison) -> list[Column]:
     columns = []
     for quantity in _DELTAS:
         column = Column(quantity.op_field, quantity.title, signed(quantity.format), numeric=True)
-        if quantity is metrics.SYNCS and quantity.op_field not in moved:
+        if quantity in (metrics.SYNCS, metrics.COLLECTIVES) and quantity.op_field not in moved:
             continue
         if quantity is metrics.TIME and not has_times(comparison.result, comparison.reference):
             continue

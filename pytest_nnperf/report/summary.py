@@ -31,8 +31,17 @@ _TOP_OPS, _TOP_TYPES = 10, 4
 def _facts(result: Result) -> Iterator[tuple[str, float, Callable[[Any], str]]]:
     yield "MACs", result.macs, format_count
     for metric in COUNTS:
-        if (value := metric.of(result)) is not None:
+        if (value := metric.of(result)) is not None and (value or metric.since_format < 3):
             yield metric.label, value, metric.format
+    if result.gradient_bytes:
+        yield "trainable parameters", result.trainable_params or 0, format_count
+        yield (
+            "gradients" if result.kept_gradient_bytes else "gradients (among activations)",
+            result.gradient_bytes,
+            format_bytes,
+        )
+    if result.gradient_bytes or result.state_bytes:
+        yield "memory in all", result.memory_bytes, format_bytes
     if result.profile and result.profile.arena_peak_bytes is not None:
         yield "runtime's arena peak", result.profile.arena_peak_bytes, format_bytes
     if result.peak_rss_bytes is not None:

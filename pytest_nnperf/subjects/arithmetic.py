@@ -15,6 +15,8 @@ STANDARDISE = 5
 ROOT_MEAN_SQUARE = 3
 """FLOPs per element to normalise by the root mean square: square, sum, divide."""
 SCALE_AND_SHIFT = 2
+_DECOMPOSITION_THIRDS = {"lu": 2, "qr": 4, "eigh": 27, "svd": 63, "eig": 75}
+"""In thirds of n^3 for a square matrix, from Golub and Van Loan's Matrix Computations. The last three iterate."""
 CELLS = {"RNN": (1, 2), "GRU": (3, 11), "LSTM": (4, 13)}
 """Each cell's number of gates, and its FLOPs per hidden unit and step: gate sums, activations and state update."""
 
@@ -44,6 +46,11 @@ def recurrence(cell: str, steps: int, features: int, hidden: int, *, has_bias: b
     if has_bias:
         per_unit += gates
     return Cost(steps * hidden * gates * (features + hidden), steps * hidden * per_unit)
+
+
+def decomposition_flops(kind: str, shape: Sequence[int]) -> int:
+    """The leading term for a batch of matrices, as a multiple of their elements x their shorter side."""
+    return _DECOMPOSITION_THIRDS[kind] * prod(shape) * min(shape[-2:]) // 3
 
 
 def fourier_flops(transforms: int, length: int) -> int:

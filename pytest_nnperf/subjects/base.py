@@ -206,6 +206,15 @@ class DeviceMemory(NamedTuple):
     """The largest of those that stay on the device between calls."""
 
 
+class Untimeable(NamedTuple):
+    """Why a subject can only be counted."""
+
+    reason: str
+    """A clause."""
+    is_intended: bool = True
+    """False if the user may have expected a verdict on its time."""
+
+
 class Leak(NamedTuple):
     """What each further call keeps."""
 
@@ -288,6 +297,14 @@ class Subject:
     def is_random(self) -> bool:
         """Whether one call may give other outputs than the next, on the same inputs."""
         return False
+
+    @property
+    def untimeable(self) -> Untimeable | None:
+        return None
+
+    def other_draws(self, case: Any, start_worker: StartWorker) -> list[Result]:
+        """Its counts under other random seeds, if its work depends on what it draws."""
+        return []
 
     def policy(self, counts: Result) -> MeasurementPolicy:
         return MeasurementPolicy.of(counts, self.settings, on_cpu=self.device.is_cpu)

@@ -29,7 +29,7 @@ from pytest_nnperf.subjects.call.framework import Framework
 class Lazy(Framework):
     name = "lazy"
 
-    def watching(self, recording, function, inputs):
+    def watching(self, recording, call):
         launch = sys.modules["lazy"].launch
         def watched(rows):
             return recording.run_op("lazy", Op("", "launch", macs=100 * rows), lambda: launch(rows))

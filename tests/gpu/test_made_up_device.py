@@ -46,7 +46,7 @@ from pytest_nnperf.subjects.call.framework import Framework
 
 class Toy(Framework):
     name = "toy"
-    def watching(self, recording, function, inputs):
+    def watching(self, recording, call):
         return contextlib.nullcontext()
     def started_devices(self):
         return ["toy"]

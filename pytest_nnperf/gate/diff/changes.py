@@ -19,6 +19,7 @@ from .likeness import signature
 _COUNT_FIELDS = (
     "graph_breaks",
     "host_syncs",
+    "collective_bytes",
     "flops",
     "weight_bytes",
     "params",
@@ -32,6 +33,7 @@ _TIERS: dict[str | None, int] = {
     None: 1,
     TIME.op_field: 1,
     "flops": 2,
+    "collective_bytes": 2,
     **dict.fromkeys(_SECONDARY_TOTALS, 3),
     "activation_bytes": 4,
 }

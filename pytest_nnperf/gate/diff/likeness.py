@@ -37,7 +37,7 @@ def signature(op: Op) -> Hashable:
 def cost(op: Op) -> Hashable:
     return (
         op.op_type, op.domain, op.dtype, op.output_shapes, op.macs, op.elementwise_flops, op.weight_bytes,
-        op.output_bytes, op.calls,
+        op.output_bytes, op.calls, op.collective_bytes,
     )  # fmt: skip
 
 
@@ -60,7 +60,15 @@ def is_alike(old: Op, new: Op) -> bool:
 
 def is_bookkeeping(op: Op) -> bool:
     """Whether the op is a constant, or only does arithmetic on shapes and scalars."""
-    if op.kind != "op" or op.macs or op.weight_bytes or op.uncounted or op.graph_breaks or not op.calls:
+    if (
+        op.kind != "op"
+        or op.macs
+        or op.weight_bytes
+        or op.uncounted
+        or op.graph_breaks
+        or op.collective_bytes
+        or not op.calls
+    ):
         return False
     if op.op_type in ("If", "Loop", "Scan"):
         return False

@@ -34,7 +34,7 @@ from ...gate.sides import open_group
 from ...references.code import capture
 from ...subjects import loading
 from ...subjects.base import Interpreter, RunnerError, Sample
-from ...subjects.call.frameworks import seed_everything, using_threads
+from ...subjects.call.frameworks import REGISTRY, seed_everything, using_threads
 from ...subjects.call.hosted import FIRST_CALL, NO_SUCH_CALL, NO_SUCH_TEST, TestToRun
 from ...subjects.call.runner import CallRunner, CallSpec
 from ...subjects.call.watching import Recorder
@@ -234,6 +234,8 @@ def host(
     """
     wanted, places, heap_padding = TestToRun(**test), RevisionGuard(**trees), _shuffle_heap()
     places.enter(wanted, Interpreter(**interpreter))
+    for framework in REGISTRY.values() if spec else ():
+        os.environ.update(framework.set_up_worker((spec or {})["threads"]))
     watcher = UsageWatcher()
     if report:
         watcher.start()

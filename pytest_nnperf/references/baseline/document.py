@@ -21,7 +21,7 @@ _IF_SET = ("code", "part")
 _OP_FIELDS = (
     "name", "op_type", "domain", "scope", "source", "attributes", "dtype", "input_shapes", "output_shapes", "macs",
     "elementwise_flops", "params", "weight_bytes", "output_bytes", "workspace_bytes", "calls", "parent",
-    "depends_on_values", "uncounted", "trees", "host_syncs",
+    "depends_on_values", "uncounted", "trees", "host_syncs", "collective_bytes",
 )  # fmt: skip
 _DEFAULTS = {each.name: each.default for each in fields(Op)} | {"dtype": "float32"}
 _FROM_FORMAT_2, _FROM_FORMAT_3 = {"since": 2}, {"since": 3}

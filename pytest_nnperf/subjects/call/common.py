@@ -13,7 +13,7 @@ from ...core.results import LiveTensor, Result
 from ...core.scratch import ScratchFiles
 from ...core.settings import Settings
 from ..accelerator import Accelerator
-from ..base import OURS, DeviceMemory, Identity, Leak, Runner, Subject
+from ..base import OURS, DeviceMemory, Identity, Leak, Runner, Subject, Untimeable
 from ..policy import MeasurementPolicy
 from . import frameworks, profiler
 from .counting import CallFacts
@@ -65,6 +65,10 @@ class Call(Subject):
     @property
     def runtime(self) -> str:
         return self.facts.runtime
+
+    @property
+    def untimeable(self) -> Untimeable | None:
+        return self.facts.untimeable
 
     def identify(self, case: Any) -> Identity:
         work = [(op.name, op.input_shapes, op.attributes, op.calls) for op in self.facts.counts.ops]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...core.errors import NnperfError
 from ...core.results import Result, TensorInfo
 from ...core.units import format_count
+from ..base import Untimeable
 from . import frameworks, values
 from .activity import Activity
 from .invocation import Invocation
@@ -17,9 +18,20 @@ from .repeatability import FirstCall, fingerprint, skips_its_ops
 from .walk import result_leaves
 from .watching import Recorder
 
-_ONLY_OPS = "Only torch ops and onnxruntime runs are counted. The arithmetic of numpy and of plain Python is not."
+_ONLY_OPS = (
+    "Only the ops of torch, JAX and onnxruntime are counted. The arithmetic of numpy and of plain Python is not."
+)
 _COMPILED = "The counts are those of the uncompiled computation. The times are the compiled one's."
 _END = object()
+_MAX_LOOKS, _LOOKING_S = 16, 0.5
+_LAZY = {
+    **dict.fromkeys(("dask", "dask_expr"), "result.compute()"),
+    **dict.fromkeys(("polars.LazyFrame", "pyspark"), "result.collect()"),
+    **dict.fromkeys(("mlx", "mxnet"), "numpy.array(result)"),
+    **dict.fromkeys(("torch on xla", "torch on lazy"), "result.cpu()"),
+    "tinygrad": "result.numpy()",
+}
+"""How to finish the work of libraries, and of torch devices, that we cannot wait for."""
 _TRAINS = "A call is run many times, so a training step does train its model."
 
 
@@ -30,6 +42,7 @@ class CallFacts(NamedTuple):
     devices: dict[str, tuple[str, ...]]
     """For each framework that ran an op, the devices that it used."""
     runtime: str
+    untimeable: Untimeable | None = None
 
     @property
     def device(self) -> str:
@@ -58,9 +71,9 @@ def _facts(counts: Result, recording: Recording, call: Invocation) -> CallFacts:
         if events := [event for event in recording.events if event.framework == framework.name]:
             devices[framework.name] = tuple(dict.fromkeys(map(framework.device_of, events)))
     runtime = frameworks.versions(devices)
-    if all(names == ("cpu",) for names in devices.values()):
+    if all(names == ("cpu",) for names in devices.values()) and not recording.cannot_be_timed:
         devices |= _devices_without_ops(call)
-    return CallFacts(counts, devices, runtime)
+    return CallFacts(counts, devices, runtime, recording.cannot_be_timed)
 
 
 def _iterator_notes(call: Invocation) -> Iterator[str]:
@@ -76,6 +89,30 @@ def _iterator_notes(call: Invocation) -> Iterator[str]:
         yield f"{name} is an iterator, which each call finds as the last left it. If it can end, renew it in setup=."
 
 
+def _periodic_work(counted: Result, call_s: float, count_next: Callable[[], Result]) -> Iterator[str]:
+    """A note if a later training step does other work, as every nth does under gradient accumulation."""
+    for number in range(2, min(int(_LOOKING_S / call_s), _MAX_LOOKS) + 2):
+        later = count_next()
+        if {op.name for op in later.ops} != {op.name for op in counted.ops}:
+            yield (
+                f"Not every call does the same work: call {number} ran {len(later.ops):,} ops, and the counted one "
+                f"{len(counted.ops):,}. If the work repeats every few calls, as with gradient accumulation, put one "
+                "whole cycle in the call."
+            )
+            return
+
+
+def _refuse_lazy(call: Invocation, leaves: Sequence[tuple[str, Any]]) -> None:
+    for name, value in leaves:
+        package, kind = type(value).__module__.partition(".")[0], type(value).__name__
+        device = f"torch on {value.device.type}" if package == "torch" and kind == "Tensor" else ""
+        if fix := _LAZY.get(package) or _LAZY.get(f"{package}.{kind}") or _LAZY.get(device):
+            raise NnperfError(
+                f"{call.name} returns a {package} {kind} in {name}, whose work may not have run yet. Only its "
+                f"dispatch would be timed. Return {fix} instead."
+            )
+
+
 def count(call: Invocation, recorder: Recorder) -> tuple[CallFacts, FirstCall]:
     """Runs a call and counts it.
 
@@ -89,7 +126,8 @@ def count(call: Invocation, recorder: Recorder) -> tuple[CallFacts, FirstCall]:
 
         def describe(result: Any) -> None:
             nonlocal returned
-            outputs.extend(values.describe(*leaf, is_input=False) for leaf in result_leaves(result))
+            _refuse_lazy(call, leaves := result_leaves(result))
+            outputs.extend(values.describe(*leaf, is_input=False) for leaf in leaves)
             returned = None if result is None else fingerprint(result)
 
         frameworks.seed_everything(0)
@@ -114,7 +152,7 @@ def count(call: Invocation, recorder: Recorder) -> tuple[CallFacts, FirstCall]:
                 )
     notes += _iterator_notes(call)
     if any(event.site.phase for event in recording.events):
-        notes.append(_TRAINS)
+        notes += [_TRAINS, *_periodic_work(counts, recording.seconds, lambda: run()[1])]
     for framework in frameworks.loaded():
         if (breaks := framework.graph_breaks(recording, call.with_setup, recorder.root)) is not None:
             counts = replace(counts, ops=(*counts.ops, *breaks), graph_breaks=len(breaks))

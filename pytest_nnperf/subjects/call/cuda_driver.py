@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 from .. import cuda
-from .framework import Framework, Wait
+from .framework import Framework, Wait, Watched
 from .recording import Recording
 
 
@@ -21,7 +20,7 @@ class CudaDriver(Framework):
     def version(self) -> str:
         return ""
 
-    def watching(self, recording: Recording, function: Any, inputs: Sequence[Any]) -> AbstractContextManager[object]:
+    def watching(self, recording: Recording, call: Watched) -> AbstractContextManager[object]:
         return contextlib.nullcontext()
 
     def hardware(self, device: str) -> str | None:

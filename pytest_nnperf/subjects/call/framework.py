@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...core.results import Op, Shape
 from ..base import DeviceMemory
@@ -16,6 +16,16 @@ from .recording import Event, Recording
 
 Wait = Callable[[Any], object]
 """Blocks until a framework's queued work is done. It is given the call's result, or None before the call."""
+
+
+class Watched(NamedTuple):
+    """What is known of a call that is about to be recorded."""
+
+    function: Any = None
+    inputs: Sequence[Any] = ()
+    """The leaves of its arguments."""
+    arguments: Mapping[str, Any] = {}
+    """The arguments themselves, by their parameters' names."""
 
 
 class Framework:
@@ -38,14 +48,14 @@ class Framework:
     def version(self) -> str:
         return str(sys.modules[self.name].__version__).partition("+")[0]
 
-    def watching(self, recording: Recording, function: Any, inputs: Sequence[Any]) -> AbstractContextManager[object]:
+    def watching(self, recording: Recording, call: Watched) -> AbstractContextManager[object]:
         """Adds each op that runs inside the block to the recording."""
         raise NotImplementedError
 
     @contextlib.contextmanager
     def timing_ops(self, op_types: Collection[str], device: str, activity: Activity) -> Iterator[None]:
         """Adds the time of each op of those types in the block to `activity`, and slows them as little as it can."""
-        with self.watching(recording := Recording("input"), None, ()):
+        with self.watching(recording := Recording("input"), Watched()):
             yield
         activity.ops += (OpSpan(event.op.op_type, *event.period_ns) for event in recording.events)
 
@@ -94,6 +104,21 @@ class Framework:
     def seed_new_process(self, seed: int) -> None:
         """As `seed`, and for the devices that it starts later too. That cannot be undone."""
         self.seed(seed)
+
+    def set_up_worker(self, threads: int) -> Mapping[str, str]:
+        """Prepares a new worker, in which the library may not be imported yet. Returns variables to set there."""
+        return {}
+
+    def running(self, call: Watched) -> AbstractContextManager[object]:
+        """The state that such a call needs in order to run."""
+        return contextlib.nullcontext()
+
+    def copied(self, value: Any) -> Any:
+        """A copy of an argument that a call could consume, as JAX does a donated one. Any other stays as it is."""
+        return value
+
+    def was_consumed(self, value: Any) -> bool:
+        return False
 
     def restoring_state(self, inputs: Sequence[Any]) -> AbstractContextManager[object]:
         """Afterwards, puts back the state that calls inside the block have changed."""

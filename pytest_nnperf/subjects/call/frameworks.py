@@ -9,12 +9,13 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from ..jax.framework import Jax
 from ..torch.framework import Torch
 from .cuda_driver import CudaDriver
 from .framework import Framework
 from .sessions import OnnxRuntime
 
-REGISTRY: dict[str, Framework] = {each.name: each for each in (Torch(), OnnxRuntime(), CudaDriver())}
+REGISTRY: dict[str, Framework] = {each.name: each for each in (Torch(), OnnxRuntime(), Jax(), CudaDriver())}
 
 
 def register(framework: Framework) -> None:

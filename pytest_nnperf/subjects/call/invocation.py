@@ -29,11 +29,29 @@ from ...core.results import Result, TensorInfo
 from ..paths import portable_path
 from . import frameworks, keys, values
 from .completion import completed
-from .framework import Wait
+from .framework import Wait, Watched
 from .sources import Owner, owner_of
 from .walk import ContainerWalk
 
 _MUTABLE_CONTAINERS = (MutableSequence, MutableMapping, MutableSet)
+
+
+class _Copies:
+    """Copies of the arguments for a call that consumes them. The first call gets some, to find out if it does."""
+
+    def __init__(self) -> None:
+        self.arguments: tuple[tuple[Any, ...], Mapping[str, Any]] | None = None
+        self._are_needed = True
+
+    def renew(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        if not self._are_needed:
+            return
+        loaded, given = frameworks.loaded(), (args, kwargs)
+        if self.arguments is None or any(each.was_consumed(self.arguments) for each in loaded):
+            self.arguments = functools.reduce(lambda value, each: each.copied(value), loaded, given)
+            self._are_needed = self.arguments is not given
+        else:
+            self.arguments, self._are_needed = None, False
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +109,10 @@ class Invocation:
         """Runs the setup before a call. `is_recorded` says that the call will be counted or profiled."""
         if self.setup:
             self.setup()
+        self._copies.renew(self.args, self.kwargs)
+
+    def close(self) -> None:
+        """Ends whatever its calls have left running."""
 
     def completed(self, counts: Result) -> Result:
         """The counts of the call just made, with what only it can know."""
@@ -103,7 +125,20 @@ class Invocation:
 
     def __call__(self) -> Any:
         """Makes the call. A coroutine or a lazy iterator has done nothing yet, so it is run to its end."""
-        return completed(self.function(*self.args, **self.kwargs), self.input_ids)
+        args, kwargs = self._copies.arguments or (self.args, self.kwargs)
+        return completed(self.function(*args, **kwargs), self.input_ids)
+
+    @functools.cached_property
+    def _copies(self) -> _Copies:
+        return _Copies()
+
+    def watched(self) -> Watched:
+        """The call as its next run will be."""
+        args, kwargs = self._copies.arguments or (self.args, self.kwargs)
+        names = [*_parameters(self.function), *(f"arg{index}" for index in range(len(args)))] if args else []
+        return Watched(
+            self.function, [value for _, value in self.inputs], dict(zip(names, args, strict=False)) | dict(kwargs)
+        )
 
     def with_setup(self) -> Any:
         """Runs the setup, and then makes the call."""
@@ -115,6 +150,8 @@ class Invocation:
         """The state to make calls in. Whatever they raise becomes a message with the user's own lines."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(frameworks.using_threads(threads))
+            for framework in frameworks.loaded():
+                stack.enter_context(framework.running(Watched(self.function, [value for _, value in self.inputs])))
             if self.is_module:
                 stack.enter_context(sys.modules["torch"].no_grad())
             stack.enter_context(self._explaining_errors(root))

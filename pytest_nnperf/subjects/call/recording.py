@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from ...core.results import Op, Shape
+from ..base import Untimeable
 from .sources import Owner, owner_of
 
 T = TypeVar("T")
@@ -79,8 +80,15 @@ class Recording:
     seconds: float = 0.0
     """How long it took, with the cost of recording."""
     has_imported: bool = False
-    counts_syncs: bool = False
-    """Whether a framework that tells its host syncs ran an op."""
+    ran_torch: bool = False
+    """Whether torch ran an op. Only it tells host syncs, collectives and what is trained."""
+    trainable: WeightSize = WeightSize(0, 0)  # noqa: RUF009
+    kept_gradient_bytes: int = 0
+    state_bytes: int = 0
+    kept: list[tuple[Callable[[], object], int]] = field(default_factory=list)
+    """A weak reference to each other tensor that outlived the call, with its size."""
+    notes: list[str] = field(default_factory=list)
+    cannot_be_timed: Untimeable | None = None
     finalizers: list[Callable[[], None]] = field(default_factory=list)
     """They are called once the call's result has been freed."""
 

@@ -17,7 +17,7 @@ from .sessions import model_key
 if TYPE_CHECKING:
     from .graphs import SessionGraphs
 
-_SUMMED = ("macs", "elementwise_flops", "output_bytes", "calls", "host_syncs")
+_SUMMED = ("macs", "elementwise_flops", "output_bytes", "calls", "host_syncs", "collective_bytes")
 _LARGEST = ("workspace_bytes", "live_bytes")
 
 
@@ -136,6 +136,19 @@ class Rows:
         if isinstance(graph := self._counted[position], Result):
             yield from graph.peak_tensors
 
+    def _of_torch(self) -> dict[str, Any]:
+        recording = self._recording
+        if not recording.ran_torch:
+            return {}
+        trains = any(event.site.phase for event in recording.events)
+        return {
+            "host_syncs": sum(op.host_syncs for op in self.ops),
+            "collective_bytes": sum(op.collective_bytes for op in self.ops),
+            "trainable_params": recording.trainable.params,
+            "gradient_bytes": recording.trainable.bytes if trains else None,
+            "kept_gradient_bytes": recording.kept_gradient_bytes if trains else 0,
+        }
+
     def result(self, name: str) -> Result:
         peaks = [
             event.op.live_bytes + (graph.peak_activation_bytes if isinstance(graph, Result) else 0)
@@ -150,8 +163,9 @@ class Rows:
             params=sum(each.params for each in weights) + sum(each.params for each in models),
             weight_bytes=sum(each.bytes for each in weights) + sum(each.weight_bytes for each in models),
             peak_activation_bytes=max(peaks, default=0),
-            host_syncs=sum(op.host_syncs for op in self.ops) if self._recording.counts_syncs else None,
+            **self._of_torch(),
+            state_bytes=self._recording.state_bytes if self.ops else None,
             ops=tuple(replace(op, device=None) for op in self.ops),
             peak_tensors=tuple(sorted(alive, key=lambda tensor: -tensor.bytes)),
-            notes=tuple(dict.fromkeys(self.notes)),
+            notes=tuple(dict.fromkeys((*self.notes, *self._recording.notes))),
         )

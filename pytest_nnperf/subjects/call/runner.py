@@ -152,6 +152,7 @@ class CallRunner:
             return found._replace(source=leaks.allocating_line(found, self._next, record, self._recorder.root))
 
     def close(self) -> None:
+        self._call.close()
         for framework in () if self._spec.device == "cpu" else frameworks.loaded():
             framework.release_memory()
 

@@ -55,11 +55,17 @@ class LineChooser:
             return 2 if any(part in file for part in self._parts) else 1
         return 2 if owner is Owner.PROJECT and not file.startswith("<") else 0
 
-    def in_stack(self, frame: FrameType | None, base: FrameType | None = None) -> Line | None:
+    def in_stack(
+        self, frame: FrameType | None, base: FrameType | None = None, *, stops_at_ours: bool = False
+    ) -> Line | None:
+        """Frames from `base` up are left out, and with `stops_at_ours`, those from the first of this package."""
         best, best_rank = None, 0
         while frame and frame is not base and best_rank < 2:
             file = frame.f_globals.get("__file__")  # Reading `f_code` is slow, since it raises an audit event.
-            if (rank := self.rank(file if type(file) is str else frame.f_code.co_filename)) > best_rank:
+            file = file if type(file) is str else frame.f_code.co_filename
+            if stops_at_ours and owner_of(file) is Owner.PLUGIN:
+                break
+            if (rank := self.rank(file)) > best_rank:
                 best, best_rank = frame, rank
             frame = frame.f_back
         if best is None:

@@ -13,7 +13,7 @@ from unittest import mock
 
 from ...core.results import Op
 from .activity import Activity, OpSpan
-from .framework import Framework
+from .framework import Framework, Watched
 from .recording import CallSite, Event, Recording
 
 _RUNS = ("run", "run_with_ort_values", "run_async", "run_with_iobinding", "run_with_ortvaluevector")
@@ -56,13 +56,33 @@ def _flag(value: Any) -> Hashable:
     return bool(value) if getattr(value, "dtype", None) == "bool" and value.size == 1 else None
 
 
+def _local(is_wanted: Callable[[Any], bool], name: str) -> Any:
+    """The variable of that name in a frame of onnxruntime's Python wrappers, which lie above ours."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (frame.f_code.co_filename == __file__ or "onnxruntime" in frame.f_code.co_filename):
+        if is_wanted(found := frame.f_locals.get(name)):
+            return found
+        frame = frame.f_back
+    return None
+
+
+def _inputs_by_outputs(session: Any, binding: Any) -> dict[str, tuple[int, ...]] | None:
+    """The inputs' shapes, if the outputs of a finished run give a size to each of their open axes."""
+    outputs = binding.get_outputs() if hasattr(binding, "get_outputs") else ()
+    declared = [each.shape for each in session.get_outputs()]
+    if not session.get_inputs() or len(outputs) != len(declared):
+        return None
+    sizes = {x: y for at, axes in enumerate(declared) for x, y in zip(axes, outputs[at].shape(), strict=False) if x}
+    shapes = {
+        each.name: tuple(x if type(x) is int else sizes.get(x, -1) for x in each.shape) for each in session.get_inputs()
+    }
+    return None if any(-1 in shape for shape in shapes.values()) else shapes
+
+
 def _session_of(native: Any) -> Any:
     """The `InferenceSession` around a native one. It alone knows its model."""
-    frame: FrameType | None = sys._getframe(2)
-    while frame and "onnxruntime" in frame.f_code.co_filename:
-        if getattr(frame.f_locals.get("self"), "_sess", None) is native:
-            return frame.f_locals["self"]
-        frame = frame.f_back
+    if found := _local(lambda each: getattr(each, "_sess", None) is native, "self"):
+        return found
     return next(each for each in gc.get_objects() if type(each).__name__ == "InferenceSession" and each._sess is native)
 
 
@@ -91,12 +111,23 @@ class _Sessions:
             return GraphRun(session, kept, key, hash(values))
         return self._runs[key]
 
+    def _inputs(self, session: Any, args: Sequence[Any]) -> Mapping[str, Any] | None:
+        """The inputs of any of the native `run` methods. None if some were bound before the call, and not by numpy."""
+        if found := next((each for each in args[:2] if isinstance(each, Mapping)), None):
+            return found
+        if type(args[1]) is list and len(args) > 2:  # Names, and then a vector of values.
+            return {name: args[2][index] for index, name in enumerate(args[1])}
+        wrapper = _local(lambda each: getattr(each, "_iobinding", None) is args[0], "iobinding")
+        bound = {**getattr(wrapper, "_numpy_obj_references", {}), **self.bound.get(id(args[0]), {})}
+        return bound if all(each.name in bound for each in session.get_inputs()) else None
+
     def watched(self, method: Callable[..., Any]) -> Callable[..., Any]:
         def run(native: Any, *args: Any) -> Any:
             session, recording = _session_of(native), self._recording
-            given = args[1] if isinstance(args[1], Mapping) else self.bound.get(id(args[0]))
-            graph, site = self._described(session, given), CallSite(recording.places())
+            given = self._inputs(session, args)
+            graph, site = given and self._described(session, given), CallSite(recording.places())
             result = method(native, *args)
+            graph = graph or self._described(session, _inputs_by_outputs(session, args[0]))
             op = Op("", _OP_TYPE, "onnxruntime", live_bytes=recording.live_bytes)
             recording.events.append(Event(OnnxRuntime.name, site, op, graph=graph))
             return result
@@ -122,7 +153,7 @@ class OnnxRuntime(Framework):
     name = "onnxruntime"
 
     @contextlib.contextmanager
-    def watching(self, recording: Recording, function: Any, inputs: Sequence[Any]) -> Iterator[None]:
+    def watching(self, recording: Recording, call: Watched) -> Iterator[None]:
         """Wraps the native class, which a method that was bound before the call goes through too."""
         native, sessions = native_module(), _Sessions(recording)
         wrappers = [(native.InferenceSession, name, sessions.watched) for name in _RUNS]

@@ -13,14 +13,16 @@ from pathlib import Path
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = tuple(f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist"))
-_FRAMEWORKS = tuple(f"{folder}{name}{os.sep}" for folder in _INSTALLED for name in ("torch", "onnxruntime"))
+_FRAMEWORKS = tuple(
+    f"{folder}{name}{os.sep}" for folder in _INSTALLED for name in ("torch", "onnxruntime", "jax", "jaxlib", "flax")
+)
 
 
 class Owner(Enum):
     PROJECT = auto()
     LIBRARY = auto()
     FRAMEWORK = auto()
-    """torch and onnxruntime, whose work is reported by op."""
+    """torch, onnxruntime, JAX and Flax, whose work is reported by op."""
     PYTHON = auto()
     PLUGIN = auto()
 

@@ -22,7 +22,7 @@ from .invocation import Invocation
 from .repeatability import FirstCall
 from .watching import Recorder
 
-METHOD_REVISION = 1
+METHOD_REVISION = 2
 """Raised when a change in torch's formulas, or in what is recorded, alters counts."""
 
 
@@ -37,6 +37,7 @@ class CallResources(ScratchFiles):
         call.read_inputs(root)
         self.enter_context(call.restoring_state(settings.thread_count))
         self.callback(self.recorder.close)
+        self.callback(call.close)
 
     @cached_property
     def inputs_file(self) -> str | None:
@@ -94,7 +95,7 @@ class CallSubject(Call):
             found, first_call = counting.count(case, recorder)
         self.files.facts, self.files.first_call = found, self.files.first_call or first_call
         counts, wanted = case.completed(found.counts), self.settings.device.lower().removesuffix(":0")
-        if case.is_module or wanted in ("auto", found.device):
+        if case.is_module or found.untimeable or wanted in ("auto", found.device):
             return counts
         note = f"A call chooses its own device. {self.name} runs on {found.device}, although device is {wanted!r}."
         return replace(counts, notes=(*counts.notes, note))
@@ -114,12 +115,10 @@ class CallSubject(Call):
     @property
     def device(self) -> CallDevice:
         call = self.files.call
-        if call.is_module:
+        if call.is_module and not self.untimeable:
             from ..torch import devices
 
             return CallDevice(devices.choose(self.settings.device, call.function))
-        if self.facts.device == "meta":
-            raise NnperfError(f"{self.name} runs on torch's meta device, so it can be counted and not timed.")
         return CallDevice(self.facts.device)
 
     def open(self, case: Invocation, worker: RunnerHost, *, seed: int = 0, profiling: bool = False) -> Runner:

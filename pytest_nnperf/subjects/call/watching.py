@@ -26,6 +26,7 @@ class Recorder:
 
     def __init__(self, settings: Settings, root: Path) -> None:
         self._settings, self.root = settings, root
+        self._first_kept: list[tuple[Callable[[], object], int]] | None = None
 
     @cached_property
     def graphs(self) -> SessionGraphs:
@@ -38,11 +39,11 @@ class Recorder:
         """Runs the call once. The garbage collector is paused, so that tensors are always freed at one point."""
         recording = Recording(self._settings.conv_transpose)
         call.prepare(is_recorded=True)
-        imported, inputs = frameworks.imported_modules(), [value for _, value in call.inputs]
+        imported, watched = frameworks.imported_modules(), call.watched()
         with collector_paused():
             with contextlib.ExitStack() as stack:
                 for framework in frameworks.loaded():
-                    stack.enter_context(framework.watching(recording, call.function, inputs))
+                    stack.enter_context(framework.watching(recording, watched))
                 modules, watch = len(sys.modules), Stopwatch()
                 result = enter(call)
                 recording.seconds, recording.has_imported = watch.lap_s(), len(sys.modules) > modules
@@ -51,6 +52,10 @@ class Recorder:
             while recording.finalizers:
                 recording.finalizers.pop()()
         recording.made_lasting_state |= imported != frameworks.imported_modules()
+        self._first_kept = recording.kept if self._first_kept is None else self._first_kept
+        if recording.kept is not self._first_kept:  # What every call adds is a leak, and not state.
+            first, later = (sum(size for alive, size in kept if alive()) for kept in (self._first_kept, recording.kept))
+            recording.state_bytes += max(first - later, 0)
         return recording
 
     def rows(self, recording: Recording) -> Rows:

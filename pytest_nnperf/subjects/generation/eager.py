@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -19,79 +17,48 @@ from ..call.invocation import Invocation
 from ..call.subject import load_call
 from ..given import Lengths, SubjectArguments
 from ..loader import Loader
-from . import phases
+from . import phases, stepping
+from .stepping import Generation
 
-_CACHE_RANK = 3
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-
-
-def _tensors(held: Any, seen: set[int]) -> Iterator[Any]:
-    """The tensors in a cache. It is searched, since its classes differ between releases of transformers."""
-    if id(held) in seen:
-        return
-    seen.add(id(held))
-    if isinstance(held, torch.Tensor):
-        yield from [held] if held.ndim >= _CACHE_RANK else []
-    elif isinstance(held, list | tuple | dict) or "cache" in type(held).__module__:
-        inner = (
-            held.values() if isinstance(held, dict) else held if isinstance(held, list | tuple) else vars(held).values()
-        )
-        for each in inner:
-            yield from _tensors(each, seen)
+_OF_THE_PROMPT = ("input_ids", "decoder_input_ids", "attention_mask")
+_SPECIAL_TOKENS = ("pad_token_id", "image_token_id", "video_token_id", "audio_token_id")
 
 
-class _Greedy(torch.nn.Module):  # type: ignore[misc]
-    """A greedy generation loop. One call is a prefill or, given `steps`, the next step of decoding."""
+class _Stepper(torch.nn.Module):  # type: ignore[misc]
+    """The model's own generation. One call is a prefill or, with `decodes`, the next step of decoding."""
 
-    def __init__(self, model: Any, steps: int) -> None:
+    def __init__(self, model: Any, lengths: Lengths, *, decodes: bool) -> None:
         super().__init__()
-        self.model, self.steps, self.recorded_step = model, steps, steps
-        self.state: dict[str, Any] = {}
-        self._prefilled: dict[str, Any] = {}
-        self._done = 0
-        parameters = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters
-        self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), "past_key_values")
-        self._options: dict[str, Any] = {
-            "use_cache": getattr(getattr(model, "generation_config", None), "use_cache", None) is not False
-        }
-        self._options |= {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
+        self.model, self.recorded_step = model, lengths.steps
+        self._lengths, self._decodes = lengths, decodes
+        self.generation: Generation | None = None
 
-    def _advance(self) -> Any:
-        state, tokens = self.state, self.state["tokens"]
-        new = tokens if state["cache"] is None else tokens[:, -1:]
-        if "encoded" in state:
-            inputs = {"decoder_input_ids": new, "encoder_outputs": state["encoded"]}
-        else:
-            inputs = {"input_ids": new, "attention_mask": torch.ones_like(tokens)}
-        outputs = self.model(**inputs, **{self._cache_name: state["cache"]}, **self._options)
-        logits = outputs.logits[:, -1]
-        state["cache"] = next((outputs[name] for name in _CACHE_NAMES if name in outputs), None)
-        state["tokens"], state["logits"] = torch.cat([tokens, logits.argmax(-1, True)], 1), outputs.logits.shape
-        return logits
+    def close(self) -> None:
+        if self.generation:
+            self.generation.close()
+        self.generation = None
 
-    def _prefill(self, prompt: Any, features: Any = None) -> Any:
-        self.state = {"tokens": prompt, "cache": None}
-        if self.model.config.is_encoder_decoder:
-            self.state["encoded"] = self.model.get_encoder()(prompt if features is None else features)
-            self.state["tokens"] = prompt[:, :1] if features is None else prompt
-        return self._advance()
+    def prepare(self, inputs: Mapping[str, Any], *, is_recorded: bool) -> None:
+        """Brings decoding to the next step, or to the one that is counted."""
+        last = self.recorded_step if is_recorded else self._lengths.steps
+        if not (self._decodes and self.generation and self.generation.tokens <= last):
+            self.close()
+            self.generation = Generation(self.model, inputs, self._lengths.new_tokens)
+        while self._decodes and self.generation.tokens < (last if is_recorded else 1):
+            self.generation.advance()
 
-    def prepare(self, arguments: tuple[Any, ...], *, is_recorded: bool) -> None:
-        """Brings decoding to the next step, or to the one that is counted and profiled."""
-        if not self.steps:
-            self.state = {}
-            return
-        if not self._prefilled:
-            self._prefill(*arguments)
-            self._prefilled, self._done = self.state, self.steps
-        if self._done >= (self.recorded_step if is_recorded else self.steps):
-            self.state, self._done = copy.deepcopy(self._prefilled), 0
-        while is_recorded and self._done < self.recorded_step - 1:
-            self()
+    def forward(self, **inputs: Any) -> Any:
+        assert self.generation
+        return self.generation.advance()
 
-    def forward(self, *arguments: Any) -> Any:
-        self._done += 1
-        return self._advance() if self.steps else self._prefill(*arguments)
+
+def _notes(model: Any) -> Iterator[str]:
+    config = getattr(model, "generation_config", None)
+    for name in stepping.overrides(model):
+        asked = f"{config.num_beams} beams" if config and name == "num_beams" else f"{name}={getattr(config, name)!r}"
+        yield f"The model's config asks for {asked}, and this is greedy. To measure that, gate its generate as a call."
+    if hasattr(model, "_orig_mod"):
+        yield "generate bypasses a compiled wrapper. To compile it, set model.forward = torch.compile(model.forward)."
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,65 +73,95 @@ class _Phase(Invocation):
     def name(self) -> str:
         return type(self.loop.model).__name__
 
+    def close(self) -> None:
+        self.loop.close()
+
     @cached_property
     def infos(self) -> tuple[TensorInfo, ...]:
-        features = (values.describe(self.loop.model.main_input_name, each, is_input=True) for each in self.args[1:])
-        return (*phases.infos(self.lengths), *features)
+        others = {name: each for name, each in self.kwargs.items() if name not in _OF_THE_PROMPT}
+        return (*phases.infos(self.lengths), *(values.describe(*each, is_input=True) for each in others.items()))
 
     def prepare(self, *, is_recorded: bool = False) -> None:
-        self.loop.prepare(self.args, is_recorded=is_recorded)
+        self.loop.prepare(self.kwargs, is_recorded=is_recorded)
 
     def completed(self, counts: Result) -> Result:
-        state = self.loop.state
-        cache = list(_tensors(state["cache"], set()))
-        logits = counts.outputs[0]._replace(name="logits", shape=tuple(state["logits"]))
+        generation = self.loop.generation
+        cache, logits = generation.cache(), counts.outputs[0]._replace(name="logits")
+        logits = logits if generation.logits is None else logits._replace(shape=tuple(generation.logits.shape))
         infos = (values.describe(f"cache.{index}", each, is_input=False) for index, each in enumerate(cache))
         counts = replace(counts, outputs=(logits, *infos), kv_cache_bytes=sum(each.nbytes for each in cache))
-        beams = getattr(getattr(self.loop.model, "generation_config", None), "num_beams", None) or 1
-        note = f"The model's config asks for {beams} beams, and this is greedy. To measure them, gate its generate."
-        return replace(counts, notes=(*counts.notes, note)) if beams > 1 else counts
+        return replace(counts, state_bytes=None, notes=(*counts.notes, *_notes(self.loop.model)))
 
     def advice(self, error: BaseException, *, is_in_own_code: bool) -> str:
         config, needed = self.loop.model.config, self.lengths.prompt_tokens + self.lengths.steps
         most = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
         if most and needed > most:
             return f"It has {most} positions, and prompt_tokens and new_tokens need {needed}. Lower them."
+        if "input_ids" in self.kwargs and set(self.kwargs) - set(_OF_THE_PROMPT):
+            return (
+                "An image or a sound needs its placeholders in the prompt. Pass all that the processor gives as inputs."
+            )
         return "Check that the model's own generate runs."
 
 
-def _features(model: Any, given: SubjectArguments, batch: int) -> list[Any]:
+def _features(model: Any, batch: int) -> Any:
     """What an encoder reads in place of the prompt."""
-    name, config, inputs = model.main_input_name, model.config, dict(given.inputs or {})
-    features = inputs.pop(name, None) if name != "input_ids" else None
-    if inputs:
-        raise NnperfError(f"{next(iter(inputs))} is no input that a generation can be given. Leave it out.")
-    if name == "input_ids":
-        return []
-    if features is None and not hasattr(config, "num_mel_bins"):
+    name, config = model.main_input_name, model.config
+    if not hasattr(config, "num_mel_bins"):
         raise NnperfError(f"{type(model).__name__} reads {name}. Pass inputs={{{name!r}: tensor}}.")
-    if features is None:
-        shape = (batch, config.num_mel_bins, 2 * config.max_source_positions)
-        features = torch.rand(shape, generator=torch.Generator().manual_seed(0))
-    return [torch.as_tensor(features).to(model.device, model.dtype)]
+    shape = (batch, config.num_mel_bins, 2 * config.max_source_positions)
+    return torch.rand(shape, generator=torch.Generator().manual_seed(0))
+
+
+def _inputs(model: Any, given: Mapping[str, Any], lengths: Lengths) -> dict[str, Any]:
+    """The arguments of `generate`: the user's, with a made-up prompt unless they hold one."""
+    inputs, main, config = dict(given), model.main_input_name, model.config
+    if main != "input_ids" and main not in inputs:
+        inputs[main] = _features(model, lengths.batch)
+    prompt = "decoder_input_ids" if main != "input_ids" and config.is_encoder_decoder else "input_ids"
+    text = config.get_text_config() if hasattr(config, "get_text_config") else config
+    special = [getattr(each, name, None) for each in (config, text) for name in _SPECIAL_TOKENS]
+    inputs.setdefault(prompt, phases.prompt(lengths, getattr(text, "vocab_size", None), special))
+
+    def placed(value: Any) -> Any:
+        if not (hasattr(value, "shape") or value is inputs[prompt]):
+            return value
+        tensor = torch.as_tensor(value)
+        return tensor.to(model.device, model.dtype if tensor.is_floating_point() else tensor.dtype)
+
+    found = {name: placed(value) for name, value in inputs.items()}
+    return found if prompt != "input_ids" else {"attention_mask": torch.ones_like(found[prompt])} | found
+
+
+def _lengths(given: SubjectArguments) -> Lengths:
+    """A prompt among the inputs gives its own length and batch."""
+    assert given.lengths
+    if not (isinstance(given.inputs, Mapping) and "input_ids" in given.inputs):
+        return given.lengths
+    shape = torch.as_tensor(given.inputs["input_ids"]).shape
+    found = replace(given.lengths, batch=shape[0], prompt_tokens=shape[-1])
+    for name in ("batch", "prompt_tokens"):
+        if len(shape) != 2 or getattr(given.lengths, name) not in (getattr(Lengths, name), getattr(found, name)):
+            raise NnperfError(
+                f"input_ids has the shape {list(shape)}, and so sets batch and prompt_tokens. Leave those out."
+            )
+    return found
 
 
 def invocation(given: SubjectArguments, phase: str) -> _Phase:
-    model, lengths = given.source, given.lengths
-    assert lengths
+    model, lengths = given.source, _lengths(given)
     if phase not in phases.labels(lengths):
         raise NnperfError("it measures no such phase there.")
     if given.setup is not None:
         raise NnperfError("A generation takes no setup. Leave it out.")
     if not isinstance(given.inputs, Mapping | None):
         raise NnperfError(phases.ONLY_THE_REST)
-    prompt = torch.tensor(phases.prompt(lengths, getattr(model.config, "vocab_size", None)), device=model.device)
-    loop = _Greedy(model, lengths.steps if phase == DECODE else 0)
-    return _Phase(loop, (prompt, *_features(model, given, lengths.batch)), {}, is_module=True, lengths=lengths)
+    loop, inputs = _Stepper(model, lengths, decodes=phase == DECODE), _inputs(model, given.inputs or {}, lengths)
+    return _Phase(loop, (), inputs, is_module=True, lengths=lengths)
 
 
 def load(given: SubjectArguments, loader: Loader) -> SubjectGroup:
-    lengths, sides = given.lengths, list[Side]()
-    assert lengths
+    lengths, sides = _lengths(given), list[Side]()
     for label in phases.labels(lengths):
         call = invocation(given, label)
         subject = load_call(call, phases.settings_for(label, lengths, loader.settings), loader.root)

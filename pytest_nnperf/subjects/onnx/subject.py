@@ -51,7 +51,7 @@ _SLOWEST_LOADING_BYTES_PER_S = 10e6
 _SLOWEST_LOADING_NODES_PER_S = 200
 _SLOWEST_ACCELERATOR_START_S = 120.0
 _SLOWEST_COMPILATION_S = 3600.0
-_PROBE_RUNS = 8
+_PROBE_RUNS = _DRAWS = 8
 
 
 @dataclass(frozen=True)
@@ -107,11 +107,14 @@ class OnnxSubject(Subject):
         """The counts from shapes alone. An op whose shapes only a run could show is left uncounted."""
         return count(self.model, case, self.settings.conv_transpose, self.root)
 
-    def count(self, case: Feeds, start_worker: StartWorker) -> Result:
-        observe = partial(self._observe, case=case, start_worker=start_worker)
+    def other_draws(self, case: Feeds, start_worker: StartWorker) -> list[Result]:
+        return [self.count(case, start_worker, _spread(seed)) for seed in range(_DRAWS)] if self.is_random else []
+
+    def count(self, case: Feeds, start_worker: StartWorker, seed: int = 0) -> Result:
+        observe = partial(self._observe, case=case, start_worker=start_worker, seed=seed)
         return count(self.model, case, self.settings.conv_transpose, self.root, observe)
 
-    def _observe(self, model: Model, case: Feeds, start_worker: StartWorker) -> Observed | str:
+    def _observe(self, model: Model, case: Feeds, start_worker: StartWorker, seed: int) -> Observed | str:
         """Runs a model, or a part of it, once. Always on the CPU, so that counts do not depend on the device."""
         plain = Settings(
             device="cpu",
@@ -124,7 +127,7 @@ class OnnxSubject(Subject):
                 contextlib.closing(OnnxSubject(Files(model), plain, self.root)) as subject,
                 start_worker(subject.program) as worker,
             ):
-                runner = subject._open(case, worker, Purpose.OBSERVING, memory_pattern=False)
+                runner = subject._open(case, worker, Purpose.OBSERVING, memory_pattern=False, seed=seed)
                 runner.run(1)
                 runs = trace.read(runner.profile())
         except RunnerError as error:

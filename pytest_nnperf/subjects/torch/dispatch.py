@@ -12,23 +12,30 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...core.errors import InternalError, NnperfError
 from ...core.results import NO_FORMULA, Op
+from ..arithmetic import Cost
+from ..base import Untimeable
 from ..call.recording import Buffer, CallSite, Event, Phase, Recording, StackFrame, WeightSize
-from . import formulas, syncs
+from . import formulas, shapes_only, syncs
+from .control_flow import CONTROL_FLOW
 from .costs import Rule, TorchCall, cost_of, find_rule, is_view
-from .modules import Modules, storage_keys
-from .tensors import Packed, bytes_of, dtype_name, shape_of, storages_of, tensors_in
+from .formulas import collectives
+from .modules import Modules, memory_of, storage_keys
+from .tensors import Packed, bytes_of, dtype_name, on_this_rank, shape_of, storages_of, tensors_in
 from .threads import ModesOnThreads
 
 _THREADS = ModesOnThreads()
 _SHOWN_ARGUMENTS = ("approximate", "dilation", "exponent", "groups", "is_causal", "kernel_size", "stride")
 """The arguments that change an op's speed. Others, such as a learning rate, may differ from call to call."""
 _UNRECORDED_DOMAINS = ("profiler", "prim")
-_METADATA_OPS = frozenset(formulas.movement.METADATA_OPS.split())
+_METADATA_OPS = frozenset((*formulas.movement.METADATA_OPS.split(), *collectives.WITHOUT_A_ROW))
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_PLAIN_DISPATCH = torch._C._disabled_torch_dispatch_impl
 _MAX_SHAPES = 8
 """The most shapes that are kept of an op's inputs or outputs. It may take a list of every parameter."""
 _FP16_BYTES = 2
@@ -83,11 +90,13 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
         if not self._watcher.is_watching:
             return op(*args, **kwargs)
         self._watcher.note_parameters(args)
-        if any(kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl for kind in types):
+        if FakeTensor in types:
+            shapes_only.fake_mode_of(tensors_in(args))
+        if any(kind is not FakeTensor and kind.__torch_dispatch__ is not _PLAIN_DISPATCH for kind in types):
             return NotImplemented  # The subclass goes first, and we see the plain ops that it turns into.
-        if op.namespace == "higher_order" and op.__name__ in ("cond", "while_loop"):
+        if op.namespace == "higher_order" and op.__name__ in CONTROL_FLOW:
             with self:
-                return _control_flow(op.__name__, *args)
+                return CONTROL_FLOW[op.__name__](*args)
         if _is_composite(op) and not any(each.is_nested or each.is_quantized for each in tensors_in(args)):
             with self:
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
@@ -96,14 +105,18 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
         return self._watcher.run(op, args, kwargs)
 
 
-def _control_flow(name: str, *args: Any) -> Any:
-    if name == "cond":
-        condition, if_true, if_false, operands = args
-        return (if_true if condition else if_false)(*operands)
-    goes_on, body, carried, fixed = args
-    while goes_on(*carried, *fixed):
-        carried = body(*carried, *fixed)
-    return carried
+def _only_finds_shapes(site: CallSite) -> bool:
+    """DTensor runs an op on fake tensors of the global shapes to learn those of its result."""
+    return any(place.code.co_filename.endswith("_sharding_prop.py") for place in site.places)
+
+
+def _untimeable(has_no_values: bool, has_collectives: bool) -> Untimeable | None:
+    if has_no_values:
+        return Untimeable("its tensors are fake or on the meta device")
+    if has_collectives and torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+        reason = "it is one rank of a job of several processes, and timing those is not supported"
+        return Untimeable(reason, is_intended=torch.distributed.get_backend() == "fake")
+    return None
 
 
 class Watcher:
@@ -119,6 +132,9 @@ class Watcher:
         self._on_host: set[int] = set()
         """The storages that would be on the host even if the call ran on an accelerator, since it moved them there."""
         self._handling = threading.local()
+        self._optimisers: dict[int, Any] = {}
+        self._parameters: list[Any] = []
+        self._lacks_values = self._has_collectives = False
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -127,6 +143,8 @@ class Watcher:
             with (
                 self._modules.watching(),
                 syncs.watching_moves(self._note_move),
+                shapes_only.fused_attention(),
+                register_optimizer_step_post_hook(lambda each, *_: self._optimisers.update({id(each): each})),
                 _THREADS.watching(partial(_Mode, self)) as watched,
                 _Mode(self),
             ):
@@ -139,13 +157,32 @@ class Watcher:
                 self._add_uncounted(module, name, "torch does not show its shapes")
             self._settle_syncs()
             self.recording.scopes |= self._modules.scopes()
-            self.recording.weights |= self._modules.weights(self._loose.values())
+            self._parameters = self._modules.parameters(self._loose.values())
+            self.recording.weights |= self._modules.weights(self._parameters)
+            self.recording.cannot_be_timed = _untimeable(self._lacks_values, self._has_collectives)
 
     def finish(self) -> None:
-        """Call it once the call's result has been let go."""
-        self.recording.made_lasting_state |= bool(self._alive)
-        for finalizer in list(self._alive.values()):
-            finalizer.detach()
+        """Notes what has outlived the call. Call it once the call's result has been let go."""
+        recording, trained = self.recording, [each for each in self._parameters if each.requires_grad]
+        recording.made_lasting_state |= bool(self._alive)
+        sizes = {memory_of(each): WeightSize(each.numel(), bytes_of(each)) for each in map(on_this_rank, trained)}
+        recording.trainable = WeightSize(*(sum(size[at] for size in sizes.values()) for at in (0, 1)))
+        states = (
+            list(each.values()) for x in self._optimisers.values() for each in x.state.values() if type(each) is dict
+        )
+        state = {key: each for each in map(on_this_rank, tensors_in(states)) for key in storage_keys(each)}
+        recording.state_bytes += sum(bytes_of(each) for each in state.values() if each.dim())
+        gradients = {key: x.grad for x in trained if x.is_leaf and x.grad is not None for key in storage_keys(x.grad)}
+        recording.kept_gradient_bytes = sum(bytes_of(each) for key, each in gradients.items() if key not in self._alive)
+        for key, finalizer in list(self._alive.items()):
+            if (
+                (found := finalizer.detach())
+                and key not in state
+                and key not in gradients
+                and key not in recording.weights
+            ):
+                recording.kept.append((weakref.ref(found[0]), found[0].nbytes()))
+        self._parameters = []
 
     def _note_move(self, method: str, tensor: Any, is_to_host: bool) -> None:
         keys = set(storage_keys(tensor))
@@ -163,7 +200,7 @@ class Watcher:
         """If the call does use an accelerator, its CPU tensors are really on the host, and nothing waits for them."""
         events = self.recording.events
         own = [(at, each) for at, each in enumerate(events) if each.framework == "torch"]
-        self.recording.counts_syncs |= bool(own)
+        self.recording.ran_torch |= bool(own)
         if any(each.op.device not in (None, "cpu", "meta") for _, each in own):
             for at, each in ((at, each) for at, each in own if each.op.host_syncs and each.op.device == "cpu"):
                 events[at] = each._replace(op=replace(each.op, host_syncs=0))
@@ -197,7 +234,13 @@ class Watcher:
         given = {key for each in tensors_in((*args, *kwargs.values())) for key in storage_keys(each)}
         reads: list[Hashable] = [key for key in given if key not in self._alive]
         site = self._site(reads)
-        result, self._handling.op = op(*args, **kwargs), op
+        if _only_finds_shapes(site):
+            return op(*args, **kwargs)
+        if (result := shapes_only.guess(op, args)) is None:
+            result = op(*args, **kwargs)
+        else:
+            self.recording.notes.append(shapes_only.GUESSED)
+        self._handling.op = op
         try:
             call = TorchCall(op, args, kwargs, result, self._packed)
             call.conv_transpose = self.recording.conv_transpose
@@ -236,7 +279,13 @@ class Watcher:
             yield key
 
     def _add(self, site: CallSite, call: TorchCall, reads: tuple[Hashable, ...], is_on_host: bool) -> None:
-        cost, shown = cost_of(call, _rule(call.op)), call.outputs or call.inputs
+        is_collective, shown = call.domain in collectives.DOMAINS, call.outputs or call.inputs
+        cost = Cost() if is_collective else cost_of(call, _rule(call.op))
+        self._has_collectives |= is_collective
+        # Forward-mode differentiation finds the shapes of its zero tensors on the meta device.
+        self._lacks_values |= any(map(shapes_only.has_no_values, shown)) and not call.name.startswith(
+            ("empty", "_efficient")
+        )
         devices = [each.device for each in (*call.outputs, *call.inputs) if each.device.type != "cpu"]
         op = Op(
             name="",
@@ -252,6 +301,7 @@ class Watcher:
             live_bytes=self.recording.live_bytes,
             uncounted=None if cost else NO_FORMULA,
             host_syncs=int(syncs.is_sync(call) and bool(devices or not is_on_host)),
+            collective_bytes=collectives.given_bytes(call),
             device=str(devices[0]).removesuffix(":0") if devices else "cpu",
         )
         self.recording.events.append(Event("torch", site, op, reads))

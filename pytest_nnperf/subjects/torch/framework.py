@@ -8,13 +8,14 @@ import linecache
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from ...core.results import GRAPH_BREAK, RECOMPILE, Frame, Op, Shape
 from ..base import DeviceMemory
 from ..call.activity import Activity
-from ..call.framework import Framework, Wait
+from ..call.framework import Framework, Wait, Watched
 from ..call.recording import Recording
 from ..paths import portable_path
 
@@ -40,10 +41,10 @@ class Torch(Framework):
         return sys.modules[self.name]
 
     @contextlib.contextmanager
-    def watching(self, recording: Recording, function: Any, inputs: Sequence[Any]) -> Iterator[None]:
+    def watching(self, recording: Recording, call: Watched) -> Iterator[None]:
         from . import dispatch, state
 
-        watcher = dispatch.Watcher(recording, getattr(function, "__self__", function), inputs)
+        watcher = dispatch.Watcher(recording, getattr(call.function, "__self__", call.function), call.inputs)
         recording.finalizers.append(watcher.finish)
         with state.uncompiled(), watcher.watching():
             yield
@@ -109,6 +110,11 @@ class Torch(Framework):
         has_accelerator = self._torch.accelerator.current_accelerator() is not None
         (self._torch.manual_seed if has_accelerator else self.seed)(seed)
 
+    def running(self, call: Watched) -> AbstractContextManager[object]:
+        from . import shapes_only
+
+        return shapes_only.mode_of(getattr(call.function, "__self__", call.function), call.inputs)
+
     @contextlib.contextmanager
     def restoring_state(self, inputs: Sequence[Any]) -> Iterator[None]:
         from . import state
@@ -152,9 +158,11 @@ class Torch(Framework):
         return dtype_name(value), shape_of(value)
 
     def to_numpy(self, tensor: Any) -> Any:
-        if tensor.is_meta:
+        from .shapes_only import has_no_values
+
+        if has_no_values(tensor):
             return None
-        value = tensor.detach()
+        value = getattr(tensor, "_local_tensor", tensor).detach()
         value = value.dequantize() if value.is_quantized else value.to_padded_tensor(0) if value.is_nested else value
         value = value.to_dense().cpu()
         return (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy(force=True)

@@ -14,7 +14,7 @@ import torch
 from torch.nn.modules import module as hooks
 
 from ..call.recording import WeightSize
-from .tensors import bytes_of, storages_of
+from .tensors import bytes_of, on_this_rank, storages_of
 
 _COMPILED = "_orig_mod"
 _NOT_WEIGHTS = (torch.bool, torch.int64, torch.int32)
@@ -33,6 +33,8 @@ class Modules:
         """The ids of the threads on which a module ran."""
         self._running = _Running()
         self._outermost: dict[int, Any] = {id(subject): subject} if isinstance(subject, torch.nn.Module) else {}
+        self._as_run: dict[int, list[Any]] = {}
+        """The parameters of each outermost module as it ran, which under `functional_call` are not its own."""
         self._scripts: dict[int, Any] = {}
         self._script_owners: dict[int, int] = {}
 
@@ -52,6 +54,8 @@ class Modules:
         running = self._running.modules
         if not running or module not in running[-1]._modules.values():
             self._outermost.setdefault(id(module), module)
+            if id(module) not in self._as_run:
+                self._as_run[id(module)] = list(module.parameters())
         if isinstance(module, torch.jit.ScriptModule):
             self._scripts[id(module)] = module
             for part in module.modules():
@@ -95,20 +99,37 @@ class Modules:
                 names.setdefault(id(part), ".".join(step for step in name.split(".") if step != _COMPILED))
         return names
 
-    def weights(self, loose: Iterable[Any]) -> dict[Hashable, WeightSize]:
-        """Weight sizes by storage. `loose` are parameters that ops received, whether or not a module owns them."""
+    def parameters(self, loose: Iterable[Any]) -> list[Any]:
+        """Each parameter as this rank holds it. `loose` are those that ops received, in a module or not."""
+        roots, found = self._roots(), list[Any]()
+        for root in roots:
+            as_run = self._as_run.get(id(root))
+            found += root.parameters() if as_run is None or any(map(torch.nn.parameter.is_lazy, as_run)) else as_run
+        shards = {id(whole): shard for root in roots for whole, shard in _fsdp_parameters(root)}
+        return [shards.get(id(each), each) for each in (*found, *loose) if not torch.nn.parameter.is_lazy(each)]
+
+    def weights(self, parameters: Iterable[Any]) -> dict[Hashable, WeightSize]:
+        """The sizes of these parameters and of the modules' buffers, by storage."""
         roots = self._roots()
-        parameters = [*(each for root in roots for each in root.parameters()), *loose]
         buffers = [each for root in roots for each in root.buffers()]
         found: dict[Hashable, dict[Hashable, WeightSize]] = {}
         for tensor, is_learned in (*((each, True) for each in parameters), *((each, False) for each in buffers)):
             if torch.nn.parameter.is_lazy(tensor) or not (is_learned or _is_weight(tensor)):
                 continue
-            key, region = memory_of(tensor)
+            key, region = memory_of(tensor := on_this_rank(tensor))
             found.setdefault(key, {}).setdefault(
                 region, WeightSize(tensor.numel() if is_learned else 0, bytes_of(tensor))
             )
         return {key: WeightSize(*map(sum, zip(*regions.values(), strict=True))) for key, regions in found.items()}
+
+
+def _fsdp_parameters(root: Any) -> Iterator[tuple[Any, Any]]:
+    """Each whole parameter that FSDP2 gathers for a forward, with the shard that this rank keeps."""
+    for state in (each._get_fsdp_state() for each in root.modules() if hasattr(each, "_get_fsdp_state")):
+        for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
+            yield from (
+                (x._unsharded_param, x.sharded_param) for x in group.fsdp_params if hasattr(x, "_unsharded_param")
+            )
 
 
 def _is_weight(buffer: Any) -> bool:

@@ -67,7 +67,7 @@ def uncompiled() -> Iterator[None]:
     """Runs TorchScript and compiled code eagerly, since fused kernels would hide their ops."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.jit.optimized_execution(False))
-        if "torch._dynamo" in sys.modules:
+        if "torch._dynamo" in sys.modules or "torch.nn.attention.flex_attention" in sys.modules:  # That one compiles.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
 

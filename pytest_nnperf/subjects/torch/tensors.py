@@ -34,7 +34,8 @@ def parts_of(tensor: Any) -> Iterator[Any]:
     """The plain tensors that hold its values."""
     if hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
-            yield from parts_of(getattr(tensor, name))
+            if isinstance(part := getattr(tensor, name), torch.Tensor):
+                yield from parts_of(part)
     elif tensor.layout == torch.sparse_coo:
         yield from (tensor._indices(), tensor._values())
     elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
@@ -43,6 +44,13 @@ def parts_of(tensor: Any) -> Iterator[Any]:
         yield from (tensor.ccol_indices(), tensor.row_indices(), tensor.values())
     else:
         yield tensor
+
+
+def on_this_rank(tensor: Any) -> Any:
+    """The tensor that holds the values here: a DTensor's shard, or what `torch.func` has wrapped."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def bytes_of(tensor: Any) -> int:

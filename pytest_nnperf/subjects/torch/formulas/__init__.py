@@ -1,5 +1,5 @@
 """One module per family of torch's ops. Importing this package registers them all."""
 
-from . import contractions, elementwise, fused, movement
+from . import collectives, contractions, elementwise, fused, movement
 
-__all__ = ["contractions", "elementwise", "fused", "movement"]
+__all__ = ["collectives", "contractions", "elementwise", "fused", "movement"]

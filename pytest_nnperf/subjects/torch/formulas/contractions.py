@@ -9,6 +9,7 @@ import torch
 
 from ...arithmetic import Cost, convolution_macs
 from ..costs import TorchCall, formula
+from ..shapes_only import has_no_values
 from ..tensors import parts_of
 
 _QUANTISED_CONVOLUTIONS = " ".join(
@@ -66,9 +67,12 @@ def broadcast_product(call: TorchCall) -> Cost:
 def grouped_product(call: TorchCall) -> Cost:
     """MACs: those of one product, since the groups split whichever operand has no group axis between them."""
     left, right = call.inputs[:2]
-    if left.dim() > right.dim():
-        return Cost(left.shape[-2] * right.numel())
-    return Cost(left.numel() * right.shape[-1])
+    macs = left.shape[-2] * right.numel() if left.dim() > right.dim() else left.numel() * right.shape[-1]
+    ends = call["offs"]
+    if ends is None or not ends.numel() or has_no_values(ends):
+        return Cost(macs)
+    split = right.shape[-1] if left.dim() > right.dim() else left.shape[0 if left.dim() < right.dim() else 1]
+    return Cost(macs * int(ends[-1]) // max(split, 1))  # Whatever lies beyond the last group is not computed.
 
 
 def _epilogue_flops(call: TorchCall, bias: Any) -> int:

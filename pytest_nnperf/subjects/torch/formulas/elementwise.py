@@ -14,6 +14,7 @@ from ...arithmetic import (
     SCALE_AND_SHIFT,
     STANDARDISE,
     Cost,
+    decomposition_flops,
     fourier_flops,
     resampling_flops,
 )
@@ -240,7 +241,27 @@ def fourier(call: TorchCall) -> Cost:
 @formula("_linalg_det _linalg_slogdet linalg_lu_factor_ex linalg_lu linalg_cholesky_ex cholesky")
 def factorisation(call: TorchCall) -> Cost:
     """2 n^3 / 3 for each n x n matrix."""
-    return _flops(2 * call.size * min(call.inputs[0].shape[-2:]) // 3)
+    return _flops(decomposition_flops("lu", call.inputs[0].shape))
+
+
+@formula("linalg_qr geqrf linalg_householder_product _linalg_eigh linalg_eig _linalg_eigvals linalg_eigvals")
+@formula("_linalg_svd linalg_pinv linalg_lstsq")
+def decomposition(call: TorchCall) -> Cost:
+    kinds = {"eigh": "eigh", "eig": "eig", "svd": "svd", "pinv": "svd"}
+    kind = next((kind for part, kind in kinds.items() if part in call.name), "qr")
+    return _flops(decomposition_flops(kind, call.inputs[0].shape))
+
+
+@formula("linalg_lu_solve cholesky_solve _cholesky_solve_helper triangular_solve")
+def substitutions(call: TorchCall) -> Cost:
+    """n^2 for each right-hand side and triangle."""
+    triangles = 1 if call.name == "triangular_solve" else 2
+    return _flops(triangles * call.output_size * call.outputs[0].shape[-2])
+
+
+@formula("lu_unpack")
+def unpacking(call: TorchCall) -> Cost:
+    return Cost()
 
 
 @formula("linalg_inv_ex cholesky_inverse")

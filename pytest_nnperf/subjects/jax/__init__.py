@@ -1,0 +1,1 @@
+"""JAX's primitives, for a call that runs them."""

@@ -1,0 +1,304 @@
+"""Recording every primitive that JAX runs. A jitted function runs compiled, and is counted from its jaxpr."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import jax
+from jax._src import core, source_info_util
+from jax._src.interpreters import partial_eval
+
+from ...core.errors import InternalError, NnperfError
+from ...core.results import NO_FORMULA, Op, Shape
+from ..call.recording import CallSite, Event, Phase, Recording, StackFrame
+from ..call.sources import Owner, owner_of
+from .formulas import VIEWS, Primitive, cost_of
+from .weights import Weights
+
+_BODIES = ("jaxpr", "call_jaxpr", "fun_jaxpr")
+_CALLS = frozenset(
+    ("jit", "pjit", "closed_call", "call", "core_call", "eval_jaxpr", "remat2", "checkpoint", "composite",
+     "custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", "custom_vmap_call", "custom_linear_solve")
+)  # fmt: skip
+_BRANCHING = ("while", "cond")
+_START_OF_TRACING = ("trace_to_jaxpr", "trace_to_jaxpr_dynamic")
+_SHOWN_PARAMS = ("window_strides", "feature_group_count", "precision", "y")
+
+
+class Held:
+    """One array. The memory of one that the call made is freed with this object."""
+
+    def __init__(self, producer: str = "", weight: Hashable = None) -> None:
+        self.producer, self.weight = producer, weight
+
+
+class Value(NamedTuple):
+    held: Held
+    array: Any = None
+    """None where only shapes are followed."""
+
+
+class Place(NamedTuple):
+    """Where an equation stands: under which frames and names, and how many times it runs."""
+
+    frames: tuple[StackFrame, ...]
+    names: tuple[Any, ...]
+    calls: int = 1
+
+    def inside(self, source: Any) -> Place:
+        frames = []
+        for code, instruction in zip(*source.traceback.raw_frames(), strict=True) if source.traceback else ():
+            if code.co_name in _START_OF_TRACING:  # The frames above are those of whichever call traced it first.
+                break
+            if owner_of(code.co_filename) in (Owner.PROJECT, Owner.LIBRARY):
+                frames.append(StackFrame(code, instruction, source.traceback.code_addr2line(code, instruction)))
+        return Place((*self.frames, *reversed(frames)), (*self.names, *source.name_stack.stack), self.calls)
+
+    @property
+    def scope(self) -> str:
+        return "/".join(x.name for x in self.names if type(x).__name__ == "Scope" and not _is_of_remat(x.name))
+
+    @property
+    def phase(self) -> Phase:
+        names = {each.name for each in self.names}
+        return "recompute" if "rematted_computation" in names else "backward" if "transpose" in names else ""
+
+
+def _is_of_remat(name: str) -> bool:
+    return name in ("checkpoint", "rematted_computation")
+
+
+def _shape(aval: Any) -> Shape:
+    return tuple(map(int, getattr(aval, "shape", ())))
+
+
+def _bytes(aval: Any) -> int:
+    return prod(_shape(aval)) * int(getattr(getattr(aval, "dtype", None), "itemsize", 0))
+
+
+def _body(name: str, params: Mapping[str, Any]) -> Any:
+    if name == "custom_linear_solve":
+        return params["jaxprs"].solve
+    return params["call"] if "call" in params else next(params[key] for key in _BODIES if key in params)
+
+
+def _depends_on_values(jaxpr: Any) -> bool:
+    return any(each.primitive.name in _BRANCHING for each in jaxpr.eqns) or any(
+        map(_depends_on_values, core.subjaxprs(jaxpr))
+    )
+
+
+class Interpreter:
+    """Follows shapes through a jaxpr. If a loop or a branch depends on values, it also computes those, op by op."""
+
+    def __init__(self, recording: Recording, weights: Weights) -> None:
+        self._recording, self._weights, self.device = recording, weights, "cpu"
+
+    def _jaxpr(self, closed: Any, given: Sequence[Value], place: Place, is_concrete: bool) -> list[Value]:
+        jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        jaxpr, _ = partial_eval.dce_jaxpr(partial_eval.convert_constvars_jaxpr(jaxpr), True, instantiate=True)
+        constants = [Value(Held(weight=self._weights.note(each)), each) for each in consts]
+        values = dict(zip(jaxpr.invars, (*constants, *given), strict=True))
+        last_use = {var: each for each in jaxpr.eqns for var in each.invars if not isinstance(var, core.Literal)}
+        kept = {var for var in jaxpr.outvars if not isinstance(var, core.Literal)}
+
+        def read(var: Any) -> Value:
+            return Value(Held(), var.val) if isinstance(var, core.Literal) else values[var]
+
+        for each in jaxpr.eqns:
+            avals = [var.aval for var in each.invars], [var.aval for var in each.outvars]
+            made = self.apply(
+                each.primitive,
+                each.params,
+                list(map(read, each.invars)),
+                avals,
+                place.inside(each.source_info),
+                is_concrete,
+            )
+            values |= {
+                var: value for var, value in zip(each.outvars, made, strict=True) if var in last_use or var in kept
+            }
+            del made
+            for var in (
+                x for x in each.invars if not isinstance(x, core.Literal) and last_use[x] is each and x not in kept
+            ):
+                values.pop(var, None)
+        return list(map(read, jaxpr.outvars))
+
+    def apply(
+        self,
+        primitive: Any,
+        params: Mapping[str, Any],
+        given: list[Value],
+        avals: tuple[list[Any], list[Any]],
+        place: Place,
+        is_concrete: bool,
+    ) -> list[Value]:
+        """Records one primitive, and whatever runs inside it. `avals` describes its inputs and its outputs."""
+        name = primitive.name
+        if name == "cond":
+            return self._jaxpr(params["branches"][int(given[0].array)], given[1:], place, True)
+        if name == "while":
+            return self._while(params, given, place)
+        if name == "custom_linear_solve":
+            lengths = params["const_lengths"]
+            start = lengths.matvec + lengths.vecmat
+            given = given[start : start + lengths.solve] + given[sum(lengths) :]
+        if name in _CALLS:
+            return self._jaxpr(_body(name, params), given, place, is_concrete)
+        if name == "scan" and is_concrete and _depends_on_values(params["jaxpr"].jaxpr):
+            return self._scan_by_steps(params, given, avals[1], place)
+        if name == "scan":
+            helds = self._scan(params, given, avals[1], place)
+        elif name in VIEWS:
+            helds = [given[min(index, len(given) - 1)].held if given else Held() for index in range(len(avals[1]))]
+        else:
+            helds = self._record(name, params, given, avals, place)
+        arrays: Any = [None] * len(helds)
+        if is_concrete:
+            arrays = primitive.bind(*(each.array for each in given), **params)
+            arrays = arrays if primitive.multiple_results else [arrays]
+        return list(map(Value, helds, arrays))
+
+    def _while(self, params: Mapping[str, Any], given: list[Value], place: Place) -> list[Value]:
+        of_condition, of_body = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        state = given[of_body:]
+        while self._jaxpr(params["cond_jaxpr"], given[:of_condition] + state, place, True)[0].array.any():
+            state = self._jaxpr(params["body_jaxpr"], given[of_condition:of_body] + state, place, True)
+        return state
+
+    def _scan(self, params: Mapping[str, Any], given: list[Value], outputs: list[Any], place: Place) -> list[Held]:
+        """Every step does the same work, so one is counted, as many times as there are."""
+        stacked = self._allocated("scan", outputs[params["num_carry"] :])
+        last = self._jaxpr(params["jaxpr"], given, place._replace(calls=place.calls * params["length"]), False)
+        return [*(each.held for each in last[: params["num_carry"]]), *stacked]
+
+    def _scan_by_steps(
+        self, params: Mapping[str, Any], given: list[Value], outputs: list[Any], place: Place
+    ) -> list[Value]:
+        fixed, carried = params["num_consts"], params["num_consts"] + params["num_carry"]
+        state, rows, helds = given[fixed:carried], [], self._allocated("scan", outputs[params["num_carry"] :])
+        order = slice(None, None, -1 if params["reverse"] else 1)
+        for step in range(params["length"])[order]:
+            sliced = [Value(each.held, each.array[step]) for each in given[carried:]]
+            made = self._jaxpr(params["jaxpr"], given[:fixed] + state + sliced, place, True)
+            state = made[: params["num_carry"]]
+            rows.append([each.array for each in made[params["num_carry"] :]])
+        return [*state, *map(Value, helds, map(jax.numpy.stack, zip(*rows[order], strict=True)))]
+
+    def _allocated(self, producer: str, avals: Sequence[Any]) -> list[Held]:
+        helds = [Held(producer) for _ in avals]
+        for held, aval in zip(helds, avals, strict=True):
+            weakref.finalize(held, self._recording.free, self._recording.allocate(_shape(aval), _bytes(aval)))
+        return helds
+
+    def _record(
+        self, name: str, params: Mapping[str, Any], given: list[Value], avals: tuple[list[Any], list[Any]], place: Place
+    ) -> list[Held]:
+        inputs, outputs = (tuple(map(_shape, side)) for side in avals)
+        cost = cost_of(
+            Primitive(name, params, inputs, outputs, place.phase == "backward", [x.held.producer for x in given])
+        )
+        is_broadcast = name == "broadcast_in_dim"  # XLA fuses it into whatever reads it.
+        helds = [Held(name)] if is_broadcast else self._allocated(name, avals[1])
+        shown = (f"{key}={params[key]}".replace(" ", "") for key in _SHOWN_PARAMS if params.get(key) is not None)
+        op = Op(
+            name="",
+            op_type=name,
+            domain="jax",
+            attributes=" ".join(shown),
+            dtype=str(getattr((*avals[1], *avals[0], None)[0], "dtype", "")),
+            input_shapes=inputs,
+            output_shapes=outputs,
+            macs=cost.macs * place.calls if cost else None,
+            elementwise_flops=cost.elementwise_flops * place.calls if cost else None,
+            output_bytes=0 if is_broadcast else sum(map(_bytes, avals[1])) * place.calls,
+            live_bytes=self._recording.live_bytes,
+            calls=place.calls,
+            uncounted=None if cost else NO_FORMULA,
+            device=self.device,
+        )
+        self._recording.scopes[hash(place.scope)] = place.scope
+        site, reads = CallSite(place.frames, hash(place.scope), place.phase), (each.held.weight for each in given)
+        self._recording.events.append(Event("jax", site, op, tuple(filter(None, reads))))
+        return helds
+
+
+def device_name(device: Any) -> str:
+    """As torch names it, so that one GPU has one lock."""
+    kind = "cuda" if "cuda" in str(device).lower() else device.platform
+    return "cpu" if kind == "cpu" else f"{kind}:{device.local_hardware_id or 0}".removesuffix(":0")
+
+
+class _Trace(core.EvalTrace):  # type: ignore[misc]
+    """Under any trace but JAX's own, a jitted function goes through Python, and arrives here as one primitive."""
+
+    def __init__(self, recording: Recording, weights: Weights) -> None:
+        super().__init__()
+        self._recording, self._weights, self._interpreter = recording, weights, Interpreter(recording, weights)
+        self._made: dict[int, Held] = {}
+
+    def _value(self, array: Any) -> Value:
+        return Value(self._made.get(id(array)) or Held(weight=self._weights.note(array)), array)
+
+    def process_primitive(self, primitive: Any, args: Sequence[Any], params: Mapping[str, Any], /) -> Any:
+        donated = params.get("donated_invars") or [False] * len(args)
+        kept = [
+            each.copy() if gives and isinstance(each, jax.Array) else each
+            for each, gives in zip(args, donated, strict=True)
+        ]
+        result = super().process_primitive(primitive, args, params)
+        arrays = result if primitive.multiple_results else [result]
+        try:
+            self._note(
+                primitive,
+                params,
+                [self._value(x)._replace(array=copy) for x, copy in zip(args, kept, strict=True)],
+                arrays,
+            )
+        except NnperfError:
+            raise
+        except Exception as error:  # It would reach the user as an error of their function.
+            raise InternalError.of(error) from error
+        return result
+
+    def _note(self, primitive: Any, params: Mapping[str, Any], given: list[Value], arrays: Sequence[Any]) -> None:
+        on_devices = [each for each in arrays if isinstance(each, jax.Array)]
+        self._interpreter.device = device_name(min(on_devices[0].devices(), key=str)) if on_devices else "cpu"
+        avals = [jax.typeof(each.array) for each in given], list(map(jax.typeof, arrays))
+        is_concrete = primitive.name in _BRANCHING or any(map(_depends_on_values, core.jaxprs_in_params(params)))
+        place = Place(self._recording.places(), source_info_util.current_name_stack().stack)
+        with core.set_current_trace(core.eval_trace):
+            made = self._interpreter.apply(primitive, params, given, avals, place, is_concrete)
+        for array, (held, _) in zip(arrays, made, strict=True):
+            if isinstance(array, jax.Array) and all(array is not each.array for each in given):
+                self._made[id(array)] = held
+                weakref.finalize(array, self._made.pop, id(array), None)
+
+    def _inside(self, function: Callable[..., Any], *args: Any) -> Any:
+        with core.set_current_trace(self):
+            return function(*args)
+
+    def process_call(self, primitive: Any, function: Any, args: Any, params: Any, /) -> Any:
+        return self._inside(function.call_wrapped, *args)
+
+    def process_custom_jvp_call(self, primitive: Any, function: Any, jvp: Any, args: Any, /, **_: Any) -> Any:
+        return self._inside(function.call_wrapped, *args)
+
+    def process_custom_vjp_call(
+        self, primitive: Any, function: Any, forward: Any, backward: Any, args: Any, /, **_: Any
+    ) -> Any:
+        return self._inside(function.call_wrapped, *args)
+
+
+@contextlib.contextmanager
+def watching(recording: Recording, function: Any, arguments: Mapping[str, Any]) -> Iterator[None]:
+    weights = Weights(function, arguments)
+    with core.set_current_trace(_Trace(recording, weights)):
+        yield
+    recording.weights |= weights.sizes
+    recording.state_bytes += weights.state_bytes

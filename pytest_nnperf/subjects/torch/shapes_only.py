@@ -1,0 +1,71 @@
+"""Running a call on tensors that have shapes and no values: fake tensors, and those on the meta device."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from .tensors import parts_of
+
+_READ_VALUES = ("_local_scalar_dense", "equal", "allclose")
+GUESSED = "Its tensors have no values, so each value that it read was taken as 0 or False."
+
+
+def has_no_values(tensor: Any) -> bool:
+    return any(isinstance(part, FakeTensor) or part.is_meta for part in parts_of(tensor))
+
+
+def fake_mode_of(tensors: Iterable[Any]) -> Any:
+    """The mode that made the first fake tensor, which from now on takes real tensors too. None if there is none."""
+    parts = (part for each in tensors if isinstance(each, torch.Tensor) for part in parts_of(each))
+    mode = next((part.fake_mode for part in parts if isinstance(part, FakeTensor)), None)
+    if mode:
+        mode.allow_non_fake_inputs = True
+    return mode
+
+
+def mode_of(subject: Any, inputs: Sequence[Any]) -> AbstractContextManager[object]:
+    """The fake mode of a call's inputs or module, under which the tensors that it makes take no memory either."""
+    own = itertools.islice(subject.parameters(), 1) if isinstance(subject, torch.nn.Module) else ()
+    return fake_mode_of([*inputs, *own]) or contextlib.nullcontext()
+
+
+def guess(op: Any, args: Sequence[Any]) -> Any:
+    """What stands for the result of an op that reads a value which is not there. None for any other op."""
+    if op.__name__.partition(".")[0] not in _READ_VALUES or not any(map(has_no_values, args[: 1 + (len(args) > 1)])):
+        return None
+    if len(args) == 1 and getattr(args[0], "constant", None) is not None:
+        return None  # A fake tensor remembers a small constant, such as an optimiser's step.
+    dtype = args[0].dtype
+    return False if len(args) > 1 or dtype == torch.bool else 0.0 if dtype.is_floating_point else 0
+
+
+@contextlib.contextmanager
+def fused_attention() -> Iterator[None]:
+    """On the meta device, attention would take its unfused form, and its scores would swell the memory count."""
+    real = torch.nn.functional.scaled_dot_product_attention
+
+    def attention(
+        query: Any,
+        key: Any,
+        value: Any,
+        attn_mask: Any = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **options: Any,
+    ) -> Any:
+        if not (query.is_meta and query.dim() == 4 and query.shape[-1] == value.shape[-1]):
+            return real(query, key, value, attn_mask, dropout_p, is_causal, **options)
+        mask = None if attn_mask is None else attn_mask.to(query.dtype)
+        fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        return fused(query, key, value, 0.0, is_causal, attn_mask=mask, scale=options.get("scale"))[0]
+
+    with mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", attention):
+        yield

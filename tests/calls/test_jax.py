@@ -1,0 +1,183 @@
+"""JAX calls: counted through every transformation, waited for, and gated."""
+
+from functools import partial
+
+import pytest
+
+from pytest_nnperf import analyze, profile
+from tests import needs
+from tests.repos import TWO_ROUNDS
+
+needs.packages("jax", "flax", "torch")
+import jax  # noqa: E402
+import jax.numpy as jnp  # noqa: E402
+import torch  # noqa: E402
+
+X, W = jnp.ones((4, 8)), jnp.full((8, 8), 0.125)
+MACS = 4 * 8 * 8
+
+
+def layer(x, w):
+    return jnp.tanh(x @ w)
+
+
+@jax.custom_vjp
+def custom(x, w):
+    return x @ w
+
+
+custom.defvjp(lambda x, w: (x @ w, w), lambda w, g: (g @ w @ w @ w, None))
+
+
+def looped(x, w):
+    return jax.lax.while_loop(lambda state: state[0] < x[0, 0] + 4, lambda state: (state[0] + 1, state[1] @ w), (0, x))
+
+
+def scanned(x, w, step=layer):
+    return jax.lax.scan(lambda state, _: (step(state, w), None), x, None, length=3)[0]
+
+
+def gradient(function, of=(0, 1)):
+    return jax.grad(lambda x, w: function(x, w).sum(), of)
+
+
+PRODUCTS = {
+    "plain": (layer, 1),
+    "in a Python loop": (lambda x, w: [jax.jit(layer)(x, w) for _ in range(3)], 3),
+    "scan": (scanned, 3),
+    "fori_loop": (lambda x, w: jax.lax.fori_loop(0, 6, lambda _, state: state @ w, x), 6),
+    "while": (looped, 5),
+    "cond": (lambda x, w: jax.lax.cond(x[0, 0] > 0, lambda: x @ w @ w, lambda: x @ w), 2),
+    "cond in a scan": (
+        partial(scanned, step=lambda x, w: jax.lax.cond(x[0, 0] > 1.5, lambda: x @ w, lambda: x + 1)),
+        2,
+    ),
+    "vmap": (lambda x, w: jax.vmap(layer, (0, None))(jnp.stack([x] * 5), w), 5),
+    "grad": (gradient(layer), 3),
+    "grad of a scan": (gradient(scanned), 9),
+    "remat": (gradient(lambda x, w: layer(jax.checkpoint(layer)(x, w), w)), 7),
+    "custom_jvp": (lambda x, w: jax.nn.relu(x @ w), 1),
+    "custom_vjp": (gradient(lambda x, w: jnp.tanh(custom(x, w)), 0), 4),
+}
+
+
+@pytest.mark.parametrize("is_jitted", [False, True], ids=["eager", "jitted"])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_each_transformation(name, is_jitted):
+    function, products = PRODUCTS[name]
+    result = analyze(jax.jit(function) if is_jitted else function, (X, W))
+    assert (result.macs, result.uncounted) == (products * MACS, ())
+
+
+def test_ops_have_their_scope_line_and_phase_and_an_unknown_one_is_listed():
+    def loss(w, x):
+        with jax.named_scope("encoder"):
+            return jax.checkpoint(lambda w: layer(x, w))(w).sum()
+
+    ops = analyze(jax.jit(jax.value_and_grad(loss)), (W, X)).ops
+    products = {op.name: op for op in ops if op.macs}
+    assert set(products) == {"encoder.dot_general", "encoder.recompute.dot_general", "encoder.backward.dot_general"}
+    assert {op.stack[-1].text for op in products.values()} == {"return jnp.tanh(x @ w)"}
+    assert analyze(jax.jit(lambda x: jax.pure_callback(abs, x, x)), X).uncounted == ("pure_callback",)
+    assert analyze(jax.jit(lambda w: jnp.linalg.solve(w + jnp.eye(8), w)), W).uncounted == ()
+
+
+def test_activations_are_freed_after_their_last_use():
+    assert analyze(jax.jit(lambda x: jnp.sin(jnp.cos(jnp.exp(jnp.tanh(x))))), X).peak_activation_bytes == 2 * X.nbytes
+
+
+def test_the_parameters_of_flax_models_and_an_optimisers_state():
+    import optax
+    from flax import linen, nnx
+
+    model = linen.Sequential([linen.Dense(16), linen.BatchNorm(use_running_average=True)])
+    variables = model.init(jax.random.key(0), X)
+    for call, inputs in ((jax.jit(model.apply), (variables, X)), (jax.jit(lambda x: model.apply(variables, x)), X)):
+        result = analyze(call, inputs)
+        assert result.weight_bytes == 4 * (9 * 16 + 4 * 16) and any("layers_0" in op.scope for op in result.ops)
+    assert analyze(jax.jit(model.apply), (variables, X)).params == 9 * 16 + 2 * 16
+    module = nnx.Linear(8, 16, rngs=nnx.Rngs(0))
+    assert analyze(module, X).params == analyze(nnx.jit(lambda model, x: model(x)), (module, X)).params == 9 * 16
+    adam, params = optax.adam(0.1), {"w": W}
+    step = jax.jit(lambda params, opt_state: adam.update(jax.grad(lambda p: layer(X, p["w"]).sum())(params), opt_state))
+    assert analyze(step, (params, adam.init(params))).state_bytes == 2 * W.nbytes + 4
+
+
+def test_donated_arguments_are_renewed_and_the_users_are_kept():
+    x = jnp.ones((4, 8))
+    assert profile(jax.jit(layer, donate_argnums=0), (x, W), runs=3).macs == MACS and not x.is_deleted()
+
+
+def test_compiling_again_in_every_call_is_a_break():
+    assert analyze(jax.jit(layer), (X, W)).graph_breaks == 0
+    result = analyze(lambda: jax.jit(lambda x: layer(x, W))(X))
+    assert result.graph_breaks == 1 and "jax.jit(lambda x" in result.ops[-1].stack[0].text
+
+
+@pytest.mark.parametrize("returns", [lambda y: {"a": [y]}, lambda y: None], ids=["a pytree", "nothing"])
+def test_results_are_waited_for(returns):
+    x, square, kept = jnp.ones((500, 500)), jax.jit(lambda x: x @ x @ x), []
+
+    def call():
+        return returns(kept.append(square(x)) or kept[-1])
+
+    result = profile(call, runs=3)
+    assert result.timing.min_s > result.flops / 2e12 and "time of each jax op is unknown" in " ".join(result.notes)
+
+
+def attention(x, q, k, v, up, down, xp):
+    heads = [(x @ each).reshape(2, 6, 2, 4).swapaxes(1, 2) for each in (q, k, v)]
+    scores = xp.exp(heads[0] @ heads[1].swapaxes(2, 3))
+    mixed = (scores / scores.sum(-1)[..., None] @ heads[2]).swapaxes(1, 2).reshape(2, 6, 8)
+    return xp.tanh((x + mixed) @ up) @ down
+
+
+def convolutions(x, first, grouped, strided, xp):
+    def conv(x, w, stride=1, groups=1):
+        if xp is torch:
+            return torch.conv2d(x, w, None, stride, 0, 1, groups)
+        return jax.lax.conv_general_dilated(x, w, (stride, stride), "VALID", feature_group_count=groups)
+
+    return conv(conv(xp.tanh(conv(x, first)), grouped, groups=2), strided, stride=2)
+
+
+NETWORKS = {
+    "mlp": (lambda x, a, b, xp: xp.tanh(x @ a) @ b, [(4, 8), (8, 16), (16, 2)]),
+    "cnn": (convolutions, [(2, 3, 12, 12), (4, 3, 3, 3), (6, 2, 3, 3), (5, 6, 3, 3)]),
+    "transformer": (attention, [(2, 6, 8), (8, 8), (8, 8), (8, 8), (8, 32), (32, 8)]),
+}
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_the_same_network_has_the_same_macs_in_jax_torch_and_onnx(name, exporter):
+    network, (shape, *shapes) = NETWORKS[name]
+
+    class InTorch(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = torch.nn.ParameterList(map(torch.rand, shapes))
+
+        def forward(self, x):
+            return network(x, *self.weights, torch)
+
+    module, x, inputs = InTorch(), torch.ones(shape), (list(map(jnp.ones, shapes)), jnp.ones(shape))
+    forward = analyze(jax.jit(lambda params, x: network(x, *params, jnp)), inputs)
+    assert forward.macs == analyze(module, x, runtime="torch").macs == analyze(module, x).macs
+    assert forward.params == sum(each.numel() for each in module.parameters())
+    both = analyze(jax.jit(jax.value_and_grad(lambda params, x: network(x, *params, jnp).sum())), inputs)
+    assert both.macs == analyze(lambda: module(x).sum().backward()).macs
+
+
+def test_the_gate_fails_a_deeper_function_and_names_its_line(repo):
+    source = "import jax\nx = jax.numpy.ones((128, 128))\n@jax.jit\ndef deep(x):\n    for _ in range({}):\n"
+    source += "        x = jax.numpy.tanh(x @ x)\n    return x\ndef answer(): return deep(x)"
+    repo.project.configure(f"{TWO_ROUNDS}\ntolerance = {{ peak_rss_bytes = 'off', compile_time = 'off' }}")
+    repo.write("lib.py", source.format(1))
+    repo.record()
+    repo.write("lib.py", source.format(40))
+    result = repo.check()
+    assert (result.verdicts["latency"], result.verdicts["flops"]) == ("fail", "fail")
+    assert (result.tests[0]["op_diff"][0]["op_type"], result.tests[0]["op_diff"][0]["source"]) == (
+        "dot_general",
+        "lib.py:6",
+    )
