@@ -36,7 +36,7 @@ def test_a_functional_call_has_the_params_that_it_is_given(device):
 def test_forward_mode_differentiation_is_counted_and_timed():
     model = mlp()
     result = profile(lambda: torch.func.jvp(model, (X,), (X,)), runs=1)
-    assert (result.uncounted, result.macs) == ((), 2 * 4 * MACS)
+    assert (result.uncounted, result.macs) == ((), 3 * 4 * MACS)  # torch does multiply by the weights' zero tangents.
 
 
 def test_scan_and_map():

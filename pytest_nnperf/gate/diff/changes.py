@@ -200,7 +200,10 @@ def op_diff(old: Result, new: Result, checks: Sequence[Check]) -> tuple[OpChange
     glue = [each for each in changes if each.op.kind in GLUE and is_edited(each)]
     reported = {id(change) for change in (*glue, *(each for group in groups for each in _changes_of(group)))}
     change_s = _time_change_s(old, checks, bool(groups))
-    if change_s and _total((each for each in changes if id(each) in reported), time) / change_s < _EXPLAINED_SHARE:
+    edited = [each for each in changes if id(each) in reported]
+    # An op whose time is unknown, as in JAX, would leave the blame to the line that called it.
+    has_untimed_work = any(each.delta(time) is None and (each.delta("flops") or 0) * change_s > 0 for each in edited)
+    if change_s and not has_untimed_work and _total(edited, time) / change_s < _EXPLAINED_SHARE:
         groups += _unedited_time_changes((each for each in changes if id(each) not in reported), time, change_s)
     # Rows that the runtime adds are consequences of an edit, so they are never listed first.
     leading = ranked(group for group in groups if group[0].changes[0].op.kind not in GLUE)[:1]

@@ -141,6 +141,8 @@ def count(call: Invocation, recorder: Recorder) -> tuple[CallFacts, FirstCall]:
     notes = [] if call.is_module else [_ONLY_OPS]
     if recording.made_lasting_state:
         second, later = run()
+        if later.collective_bytes != counts.collective_bytes:  # DDP rebuilds its buckets once, in its second step.
+            second, later = run()
         if skips_its_ops(counts, later):
             notes.append("These are the counts of the first call. Later calls run none of its ops.")
         else:

@@ -87,6 +87,10 @@ class Generation:
             return _plain_loop(self._model, logits_processor=[self._pause], **self._inputs, **options)
         import transformers
 
+        config = self._model.generation_config
+        if self._model.config.is_encoder_decoder and config.decoder_start_token_id is config.bos_token_id is None:
+            options["decoder_start_token_id"] = 0
+
         self._model.generate(
             **self._inputs, **options, logits_processor=transformers.LogitsProcessorList([self._pause])
         )

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 from jax._src import core, source_info_util
@@ -56,7 +57,11 @@ class Place(NamedTuple):
                 break
             if owner_of(code.co_filename) in (Owner.PROJECT, Owner.LIBRARY):
                 frames.append(StackFrame(code, instruction, source.traceback.code_addr2line(code, instruction)))
-        return Place((*self.frames, *reversed(frames)), (*self.names, *source.name_stack.stack), self.calls)
+        stack = source.name_stack.stack
+        names = [each.name for each in stack]
+        if "transpose" in names and "jvp" in names[(after := names.index("transpose") + 2) :]:
+            stack = stack[: names.index("jvp", after)]  # The backward of a checkpoint repeats its scopes.
+        return Place((*self.frames, *reversed(frames)), (*self.names, *stack), self.calls)
 
     @property
     def scope(self) -> str:
@@ -298,7 +303,16 @@ class _Trace(core.EvalTrace):  # type: ignore[misc]
 @contextlib.contextmanager
 def watching(recording: Recording, function: Any, arguments: Mapping[str, Any]) -> Iterator[None]:
     weights = Weights(function, arguments)
-    with core.set_current_trace(_Trace(recording, weights)):
+
+    def as_if_unwatched(state: Any, trace: Any) -> None:
+        """Flax refuses to change a variable under any other trace than the one that made it."""
+        state._trace_ref = core.eval_trace._weakref if isinstance(trace(), _Trace) else trace
+
+    with (
+        mock.patch.object(core.OpaqueTraceState, "__init__", as_if_unwatched),
+        core.set_current_trace(_Trace(recording, weights)),
+    ):
         yield
-    recording.weights |= weights.sizes
-    recording.state_bytes += weights.state_bytes
+    if any(event.framework == "jax" for event in recording.events):
+        recording.weights |= weights.sizes
+        recording.state_bytes += weights.state_bytes

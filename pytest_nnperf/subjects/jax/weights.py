@@ -8,6 +8,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from ..call.recording import WeightSize
 
@@ -42,7 +43,7 @@ class Weights:
         for name, value in {"model": owner, **arguments}.items():
             kinds = _kinds_of_nnx_variables(value)
             for path, leaf in jax.tree_util.tree_leaves_with_path(value):
-                if hasattr(leaf, "dtype") and id(leaf) not in self._known:
+                if isinstance(leaf, jax.Array | np.ndarray) and id(leaf) not in self._known:
                     self._classify(leaf, kinds.get(id(leaf)) or f"{name}{jax.tree_util.keystr(path)}".lower())
 
     def _classify(self, array: Any, path: str) -> None:

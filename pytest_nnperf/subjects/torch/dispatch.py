@@ -87,7 +87,7 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self._watcher.is_watching:
+        if not self._watcher.is_watching or shapes_only.only_finds_shapes(op, args, kwargs):
             return op(*args, **kwargs)
         self._watcher.note_parameters(args)
         if FakeTensor in types:
@@ -237,7 +237,7 @@ class Watcher:
         if _only_finds_shapes(site):
             return op(*args, **kwargs)
         if (result := shapes_only.guess(op, args)) is None:
-            result = op(*args, **kwargs)
+            result = collectives.completed(op, op(*args, **kwargs))
         else:
             self.recording.notes.append(shapes_only.GUESSED)
         self._handling.op = op
@@ -282,10 +282,7 @@ class Watcher:
         is_collective, shown = call.domain in collectives.DOMAINS, call.outputs or call.inputs
         cost = Cost() if is_collective else cost_of(call, _rule(call.op))
         self._has_collectives |= is_collective
-        # Forward-mode differentiation finds the shapes of its zero tensors on the meta device.
-        self._lacks_values |= any(map(shapes_only.has_no_values, shown)) and not call.name.startswith(
-            ("empty", "_efficient")
-        )
+        self._lacks_values |= any(map(shapes_only.has_no_values, call.inputs))
         devices = [each.device for each in (*call.outputs, *call.inputs) if each.device.type != "cpu"]
         op = Op(
             name="",

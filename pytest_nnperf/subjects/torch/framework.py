@@ -113,7 +113,7 @@ class Torch(Framework):
     def running(self, call: Watched) -> AbstractContextManager[object]:
         from . import shapes_only
 
-        return shapes_only.mode_of(getattr(call.function, "__self__", call.function), call.inputs)
+        return shapes_only.running(getattr(call.function, "__self__", call.function), call.inputs)
 
     @contextlib.contextmanager
     def restoring_state(self, inputs: Sequence[Any]) -> Iterator[None]:

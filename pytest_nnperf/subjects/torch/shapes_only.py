@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from .tensors import parts_of
 
@@ -31,10 +31,30 @@ def fake_mode_of(tensors: Iterable[Any]) -> Any:
     return mode
 
 
-def mode_of(subject: Any, inputs: Sequence[Any]) -> AbstractContextManager[object]:
-    """The fake mode of a call's inputs or module, under which the tensors that it makes take no memory either."""
+class _Guessing(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return op(*args, **kwargs or {}) if (result := guess(op, args)) is None else result
+
+
+@contextlib.contextmanager
+def running(subject: Any, inputs: Sequence[Any]) -> Iterator[None]:
+    """If the inputs or the module have no values, the tensors that the call makes take no memory either."""
     own = itertools.islice(subject.parameters(), 1) if isinstance(subject, torch.nn.Module) else ()
-    return fake_mode_of([*inputs, *own]) or contextlib.nullcontext()
+    tensors = [each for each in (*inputs, *own) if isinstance(each, torch.Tensor)]
+    if not any(map(has_no_values, tensors)):
+        yield
+        return
+    with fake_mode_of(tensors) or contextlib.nullcontext(), _Guessing(), fused_attention():
+        yield
+
+
+def only_finds_shapes(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Forward-mode differentiation adds its zero tensors on the meta device, to learn the shape of the sum."""
+    if op is torch.ops.aten.to.dtype_layout:
+        return str(kwargs.get("device")) == "meta"
+    return op.namespace == "prims" and any(getattr(each, "is_meta", False) for each in args)
 
 
 def guess(op: Any, args: Sequence[Any]) -> Any:

@@ -50,6 +50,8 @@ METADATA_OPS = (
 @formula("_jagged_to_padded_dense_forward _padded_dense_to_jagged_forward _cudnn_rnn_flatten_weight")
 @formula("int_repr _make_per_tensor_quantized_tensor _make_per_channel_quantized_tensor q_per_channel_scales")
 @formula("q_per_channel_zero_points _convert_weight_to_int4pack _convert_weight_to_int4pack_for_cpu")
+@formula("split_with_sizes_copy split_copy unbind_copy")
+@formula("all_gather_copy_in split_with_sizes_copy chunk_cat copy", "fsdp")
 @formula("_assert_async _linalg_check_errors _amp_update_scale _print")
 @formula("cat cat_relu dropout linear_prepack linear_unpack conv2d_prepack conv2d_unpack", "quantized")
 def nothing(call: TorchCall) -> Cost:
