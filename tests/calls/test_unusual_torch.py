@@ -39,6 +39,10 @@ def test_forward_mode_differentiation_is_counted_and_timed():
     assert (result.uncounted, result.macs) == ((), 3 * 4 * MACS)  # torch does multiply by the weights' zero tangents.
 
 
+def test_a_tensor_may_be_moved_under_vmap():
+    assert analyze(torch.vmap(lambda row: row.to("cpu") @ X.T), X).macs == 4 * 16 * 4
+
+
 def test_scan_and_map():
     from torch._higher_order_ops.map import map as mapped
     from torch._higher_order_ops.scan import scan

@@ -185,6 +185,8 @@ class Watcher:
         self._parameters = []
 
     def _note_move(self, method: str, tensor: Any, is_to_host: bool) -> None:
+        while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # As under `vmap`.
+            tensor = torch._C._functorch.get_unwrapped(tensor)
         keys = set(storage_keys(tensor))
         if not is_to_host:
             self._on_host -= keys
