@@ -57,6 +57,11 @@ class Check:
         return self.kind == "baseline" and self.metric in LATENCIES
 
     @property
+    def is_unchanged(self) -> bool:
+        """Whether latency passed with no replay, since both sides were shown to be the same."""
+        return self.is_latency and self.verdict == PASS and self.tolerance is not None and self.ratio is None
+
+    @property
     def moved(self) -> bool:
         """Whether the metric was seen to differ from its baseline by more than its tolerance."""
         return self.kind == "baseline" and self.verdict in (FAIL, IMPROVED)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 from typing import Any, Literal, NamedTuple
@@ -20,6 +20,7 @@ that a call spends at a line, outside any op; or a device's kernel that no op la
 GRAPH_BREAK, RECOMPILE = "GraphBreak", "Recompile"
 """The types of the ops that stand for those events in a compiled call."""
 PREFILL, DECODE = "prefill", "decode"
+TRAINING_PHASES = RECOMPUTE, BACKWARD, OPTIMISER = "recompute", "backward", "optimiser_step"
 SHARED_CACHE, COPIED_CACHE = "cache=shared", "cache=copied"
 """Among the attributes of an attention op that onnxruntime-genai runs."""
 NO_FORMULA = "no formula"
@@ -145,6 +146,11 @@ class Op:
         return int(self.op_type in (GRAPH_BREAK, RECOMPILE))
 
     @property
+    def phase(self) -> str:
+        """One of `TRAINING_PHASES`, which the name of a training step's op shows. Empty for any other op."""
+        return next((each for each in TRAINING_PHASES if f".{each}.{self.op_type}" in f".{self.name}"), "")
+
+    @property
     def label(self) -> str:
         """The name, with its scope in front where the name does not show it."""
         return self.name if self.scope in self.name else f"{self.scope}/{self.name}"
@@ -197,6 +203,11 @@ class Timing:
     def undisturbed_s(self) -> float:
         """The time that tables and charts show. As an op's, it is a lower quartile, since noise only ever adds time."""
         return quantile(self.steady_samples_s, 0.25)
+
+    def scaled(self, factor: float) -> Timing:
+        """The same timing, with its samples multiplied by `factor`."""
+        samples, own = (tuple(factor * each for each in kind) for kind in (self.samples_s, self.own_samples_s))
+        return replace(self, samples_s=samples, own_samples_s=own)
 
     @property
     def was_busy(self) -> bool:
@@ -332,6 +343,14 @@ class Result:
     @property
     def memory_bytes(self) -> int:
         return self.weight_bytes + (self.state_bytes or 0) + self.kept_gradient_bytes + self.peak_activation_bytes
+
+    @property
+    def shown_s(self) -> float | None:
+        """The time that tables and charts show. It is a mean for decoding, whose steps differ in cost."""
+        if self.timing is None:
+            return None
+        is_decoding = self.per_token_s and not self.first_token_s
+        return statistics.fmean(self.timing.steady_samples_s) if is_decoding else self.timing.undisturbed_s
 
     @property
     def trees(self) -> Trees | None:

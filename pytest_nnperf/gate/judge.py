@@ -9,7 +9,6 @@ from ..core.checks import FAIL, MISSING, PASS, Check, Comparison
 from ..core.metrics import COUNTS, METRICS, Budget, Rule
 from ..core.results import Result
 from ..measure.timing import Samples
-from ..references.baseline.document import StoredTime
 from . import counts, parity, starts, times
 from .allowances import allow
 from .diff.changes import op_diff
@@ -30,7 +29,7 @@ def judge(situation: Situation, plan: Plan, evidence: Evidence) -> Comparison:
     checks = (*allow(situation, [*plan.exact_checks, *_measured_checks(situation, plan, evidence)], old, new), *budgets)
     checks = _without_unfounded_passes(situation, plan, checks)
     if plan.stored and not old.profile:
-        old = _with_stored_times(old, plan.stored)
+        old = plan.stored.applied_to(old)
     for check in checks:
         if (check.metric, check.kind) == ("peak_rss_bytes", "baseline") and isinstance(check.baseline, int):
             old = replace(old, peak_rss_bytes=check.baseline)
@@ -127,10 +126,3 @@ def _missing_checks(situation: Situation, new: Result) -> list[Check]:
     current: dict[str, float | None] = {each.name: each.of(new) for each in COUNTS if each.of(new) is not None}
     current |= {} if situation.untimeable else {"latency": new.timing.median_s if new.timing else None}
     return [Check(name, "baseline", MISSING, None, value, note=note) for name, value in current.items()]
-
-
-def _with_stored_times(old: Result, stored: StoredTime) -> Result:
-    if len(stored.op_times_us) != len(old.ops):
-        return old
-    times = (None if time is None else time / 1e6 for time in stored.op_times_us)
-    return replace(old, ops=tuple(replace(op, time_s=time) for op, time in zip(old.ops, times, strict=True)))

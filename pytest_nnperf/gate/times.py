@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
+from ..core import remarks
 from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check
 from ..core.metrics import Budget
 from ..core.results import describe_runtime
@@ -82,35 +83,31 @@ def _advice(rounds: int, max_time: float, call_s: float) -> str:
 
 def _which_clock(replay: Replay) -> str:
     if replay.clock is Clock.WALL:
-        return "Wall time decided."
+        return remarks.WALL_CLOCK
     runs = (replay.old.runs, replay.new.runs)
     old_s, new_s = (fmean(run.own_s - run.cpu_s for run in side) for side in runs)
     if max(old_s, new_s) <= NOTABLE_SHARE * fmean(run.cpu_s for run in replay.new.runs):
-        return "CPU time decided."
+        return remarks.CPU_CLOCK
     return (
         f"Wall time decided, less any wait for a core: the call spends {format_seconds(max(new_s, 0))} asleep, "
         f"in I/O or on other threads, and it spent {format_seconds(max(old_s, 0))}."
     )
 
 
-def _remarks(replay: Replay) -> list[str]:
-    remarks = []
+def _remarks(replay: Replay) -> Iterator[str]:
     if replay.on_one_thread:
-        remarks.append(
+        yield (
             f"The machine was too busy to time {replay.new.threads} threads, so both sides were compared on one. "
             "A change in how well the model uses its threads would not show."
         )
     if replay.in_turn:
-        remarks.append("The two sides do not fit on the device together, so each round ran one after the other.")
+        yield "The two sides do not fit on the device together, so each round ran one after the other."
     if replay.throttled_rounds and not replay.disturbance:
-        remarks.append(
-            f"The device lowered its clock in {plural(replay.throttled_rounds, 'round')}, which do not count."
-        )
+        yield f"The device lowered its clock in {plural(replay.throttled_rounds, 'round')}, which do not count."
     if replay.measures_waiting:
-        remarks.append(_which_clock(replay))
+        yield _which_clock(replay)
     if replay.old.runtime != replay.new.runtime:
-        remarks.append(f"{describe_runtime(replay.old.runtime)} ran the old side, and {replay.new.runtime} the new.")
-    return remarks
+        yield f"{describe_runtime(replay.old.runtime)} ran the old side, and {replay.new.runtime} the new."
 
 
 def _upgrade(situation: Situation) -> str:

@@ -13,7 +13,7 @@ from ..core.metrics import COUNTS
 from ..core.results import describe_runtime
 from ..core.units import format_change, plural, some_of
 from ..references.baseline import document
-from ..references.baseline.document import Baseline, CountingSettings, StoredTime
+from ..references.baseline.document import Baseline, CountingSettings, RelativeLatency, StoredTime
 from ..references.baseline.store import Update
 from ..references.recorded import BaselineSlot
 from ..subjects.base import Side
@@ -140,8 +140,7 @@ def what_moved(comparison: Comparison) -> list[str]:
         if check.moved or is_recounted or (check.is_latency and check.interval):
             told.append(f"{check.metric} {format_change(check.ratio, check.interval) if check.ratio else 'changed'}")
     latency = next((each for each in comparison.checks if (each.metric, each.kind) == ("latency", "baseline")), None)
-    is_unchanged = latency and latency.verdict == PASS and latency.tolerance is not None and not latency.ratio
-    if comparison.reference and not (is_unchanged or (latency and (latency.interval or latency.moved))):
+    if comparison.reference and not (latency and (latency.is_unchanged or latency.interval or latency.moved)):
         told.append(
             f"latency {format_change(latency.ratio)}, from one round"
             if latency and latency.ratio
@@ -190,6 +189,17 @@ def _caveats(validation: TwinValidation) -> list[str]:
     return caveats
 
 
+def _relative_latency(finding: Finding, old: Baseline) -> RelativeLatency | None:
+    """The old baseline's figure, with the change that this update accepts."""
+    before = old.relative_latency or RelativeLatency()
+    check = next((each for each in finding.comparison.checks if each.is_latency), None)
+    if check and check.is_unchanged:
+        return old.relative_latency
+    if check and check.ratio and (check.interval or check.moved):
+        return replace(before, ratio=float(f"{before.ratio * check.ratio:.5g}"))
+    return RelativeLatency(series=before.series + 1)
+
+
 class _Revised(NamedTuple):
     baseline: Baseline
     twin: bytes | None
@@ -200,6 +210,8 @@ class _Revised(NamedTuple):
 def _revised(finding: Finding, new: Baseline, validation: TwinValidation | None) -> _Revised:
     situation, old = finding.situation, finding.situation.baseline
     reasons = _reasons_to_replace(finding, new)
+    if old:
+        new = replace(new, relative_latency=_relative_latency(finding, old) if reasons else old.relative_latency)
     if old and not reasons:
         reasons = _reasons_to_amend(situation, old, new, validation)
     is_needed = reasons or any(check.moved for check in finding.comparison.checks)

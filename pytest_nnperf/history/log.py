@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..core.errors import NnperfError
 from ..core.progress import Progress
+from ..core.settings import Settings
 from ..gate import statistics
 from ..references import stored
 from ..references.baseline import naming
 from ..references.baseline.document import Baseline
 from ..references.code.git import FETCH, Repository
 from ..report.trend import Point, Trend
-from .versions import Version, change_in, versions
+from .versions import Version, accepted_latency, change_in, versions
 from .workspace import Workspace
 
 if TYPE_CHECKING:
@@ -44,7 +47,21 @@ def _point(version: Version, workspace: Workspace) -> Point:
     note = "" if before else "first recorded"
     if before and (before.test, before.name) != (baseline.test, baseline.name):
         note = f"was {before.title}"
-    return replace(point, counts=baseline.counts, change=change_in(version, workspace.settings), note=note)
+    change = change_in(version, workspace.settings, accepted_latency(version))
+    return replace(point, counts=baseline.counts, change=change, note=note)
+
+
+def _with_replayed_changes(found: Sequence[Version], points: Sequence[Point], settings: Settings) -> Iterator[Point]:
+    """Judges each replayed version against the one before it. Each has its ratio to the newest."""
+    for version, point, earlier in itertools.zip_longest(found, points, points[1:]):
+        now, before = point.latency, earlier and earlier.latency
+        if not (now and before) or now is before:
+            yield point
+            continue
+        ratio, rounds = now.ratio / before.ratio, max(now.rounds, before.rounds)
+        width = math.exp(math.hypot(*(math.log(each.high / each.ratio) for each in (now, before))))
+        change = change_in(version, settings, statistics.Estimate(ratio, ratio / width, ratio * width, rounds))
+        yield replace(point, change=change)
 
 
 def trends(workspace: Workspace, since: str | None, *, replay: bool, progress: Progress) -> Iterator[Trend]:
@@ -56,6 +73,7 @@ def trends(workspace: Workspace, since: str | None, *, replay: bool, progress: P
         points = [_point(version, workspace) for version in found]
         if replay:
             points = list(_replayed(found, points, workspace, progress))
+            points = list(_with_replayed_changes(found, points, workspace.settings))
         newest = next((each.baseline for each in found if isinstance(each.baseline, Baseline)), None)
         title = path if newest is None else newest.title
         is_cut = bool(found) and repository.is_where_history_is_cut(found[-1].commit.id)

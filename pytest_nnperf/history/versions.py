@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ..core.checks import Comparison
+from ..core.checks import INCONCLUSIVE, PASS, Check, Comparison
+from ..core.metrics import PHASE_METRICS, TOLERANCES
 from ..core.results import Op, Result
 from ..core.settings import Settings
 from ..gate import counts
 from ..gate.diff.changes import op_diff
+from ..gate.statistics import Estimate, verdict_if_exact
 from ..references import moves, stored
 from ..references.baseline import document, store
-from ..references.baseline.document import Baseline
+from ..references.baseline.document import Baseline, RelativeLatency
 from ..references.code.checkout import without_lfs
 from ..references.code.git import Commit, FileChange, Repository
 
@@ -90,13 +93,37 @@ def versions(repository: Repository, path: str, start: str, since: str | None, r
     return found[::-1]
 
 
-def change_in(version: Version, settings: Settings) -> Comparison | None:
-    """Compares a version's counts and ops with those before it. Returns None if there is nothing to compare."""
+def accepted_latency(version: Version) -> Estimate | None:
+    """The latency ratio to the version before, as the updates between them measured it. None if they did not."""
     if isinstance(version.baseline, str) or version.before is None:
         return None
-    old, new = version.before.counts, version.baseline.counts
+    old, new = (each.relative_latency or RelativeLatency() for each in (version.before, version.baseline))
+    ratio = new.ratio / old.ratio
+    return Estimate(ratio, ratio, ratio, 0) if old.series == new.series and old != new else None
+
+
+def change_in(version: Version, settings: Settings, latency: Estimate | None = None) -> Comparison | None:
+    """Compares a version with the one before it. `latency` is their ratio, if that is known."""
+    before, after = version.before, version.baseline
+    if isinstance(after, str) or before is None:
+        return None
+    old, new = before.counts, after.counts
     checks = (*filter(None, [counts.inputs_check(old, new)]), *counts.against_reference(old, new, settings, {}))
+    if latency:
+        checks = (_latency_check(after, latency, settings), *checks)
+        if checks[0].moved and (machine := next((each for each in after.times if each in before.times), None)):
+            old, new = before.times[machine].applied_to(old), after.times[machine].applied_to(new)
     return Comparison(new, old, checks, op_diff(*_without_common_ends(old, new), checks))
+
+
+def _latency_check(baseline: Baseline, latency: Estimate, settings: Settings) -> Check:
+    name, ratio = PHASE_METRICS.get(baseline.part, "latency"), latency.ratio
+    tolerance = settings.tolerance[name] or TOLERANCES[name]
+    verdict = verdict_if_exact(ratio, tolerance)
+    verdict = INCONCLUSIVE if verdict != PASS and latency.low <= 1 <= latency.high else verdict
+    now = next((each.undisturbed_s for each in baseline.times.values()), None)
+    interval = (latency.low, latency.high) if latency.rounds and math.isfinite(latency.high) else None
+    return Check(name, "baseline", verdict, now and now / ratio, now, ratio, tolerance, interval)
 
 
 def _without_common_ends(old: Result, new: Result) -> tuple[Result, Result]:

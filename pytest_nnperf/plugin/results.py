@@ -250,9 +250,10 @@ class RunLog:
         terminalreporter.write_sep("=", "nnperf")
         for line in accepted_lines(self._records, None if self._config.get_verbosity() >= 2 else ROWS):
             write(line, yellow=True)
+        flags = {"updating": self._mode.update, "verbose": self._config.get_verbosity() >= 1}
         for record in self._records:
-            write(model_line(record, updating=self._mode.update), red=record.failed)
-        for line in (*note_lines(self._records, updating=self._mode.update), *self._lines):
+            write(model_line(record, **flags), red=record.failed)
+        for line in (*note_lines(self._records, **flags), *self._lines):
             write(line)
         for kind, titles in (("new", self._new), ("removed", self._removed)):
             for title in titles:

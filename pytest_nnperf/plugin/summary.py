@@ -4,41 +4,62 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ..core.checks import INCONCLUSIVE, MISSING, PASS, Record
+from ..core.checks import INCONCLUSIVE, MISSING, PASS, Comparison, Record
 from ..core.units import plural
+from ..gate.diff.changes import precedence
 from ..report.formats import text
 from ..report.verdict import accepted_blocks, is_worth_locking_in
-from ..report.words import change_text, check_name, figures_line, moved_text
+from ..report.words import change_text, check_name, figures_line, moved_text, needless_remarks, notes_of
+
+_MAX_CHANGES = 2
 
 
-def model_line(record: Record, *, updating: bool) -> str:
+def _changes(comparison: Comparison, verbose: bool) -> str:
+    """The checks that did not simply pass. Unless `verbose`, only the most important, and how many more there are."""
+    moved = [each for each in comparison.checks if each.verdict != PASS or (each.is_latency and each.interval)]
+    if verbose or len(moved) <= _MAX_CHANGES or not comparison.has_reference:
+        return moved_text(comparison) or "unchanged" * any(each.is_unchanged for each in comparison.checks)
+    moved.sort(key=lambda x: (x not in comparison.failures, x.verdict == PASS, precedence(x), -(x.ratio or 1)))
+    first = [*{each.metric: each for each in reversed(moved)}.values()]
+    first = sorted(first, key=moved.index)[:_MAX_CHANGES]
+    more = sum(each.verdict != PASS and each not in first for each in moved)
+    return moved_text(comparison, first) + (f", and {more} more" if more else "")
+
+
+def model_line(record: Record, *, updating: bool, verbose: bool) -> str:
     comparison = record.comparison
-    moved = moved_text(comparison)
+    moved = _changes(comparison, verbose)
     if updating and record.outcome == "passed":
         replayed = (check for check in comparison.checks if check.is_latency and check.interval)
         moved = ", ".join(f"{check_name(check)} {change_text(check)}" for check in replayed)
+        moved = "" if comparison.is_sweep and not verbose else moved  # The line about the update has each size.
     if record.accept and not record.failed and is_worth_locking_in(comparison):
         moved += "; improved: update to lock it in"
     sizes = f"{plural(len(comparison.parts), 'size')}, the largest " if comparison.is_sweep else ""
-    line = f"{record.outcome} {record.title}: {sizes}{figures_line(comparison.result)}"
+    line = f"{record.outcome} {record.title}: {sizes}{figures_line(comparison.result, in_full=verbose)}"
     return f"{line} ({moved})" if moved else line
 
 
-def _notes(record: Record, *, updating: bool) -> Iterator[str]:
+def _notes(record: Record, *, updating: bool, verbose: bool) -> Iterator[str]:
     comparison = record.comparison
-    for check in comparison.checks:
-        if check.verdict == PASS or not (updating or check.verdict in (MISSING, INCONCLUSIVE)):  # That is a warning.
-            yield check.note
+    needless = needless_remarks(comparison)
+    if record.failed:  # Its failure has shown the others.
+        yield from (note for note in comparison.result.notes if verbose and note in needless)
+        return
+    warned_of = (MISSING, INCONCLUSIVE)
+    checks = (x for x in comparison.checks if x.verdict == PASS or not (updating or x.verdict in warned_of))
+    yield from notes_of(checks, with_standing=verbose)
     if record.base and (record.base.comparison or updating) and not record.accepted:  # That has shown it.
         yield record.base.note
-    yield from (note for note in (*comparison.notes, *comparison.result.notes) if note not in comparison.warnings)
+    left_out = {*comparison.warnings, *(() if verbose else needless)}
+    yield from (note for note in (*comparison.notes, *comparison.result.notes) if note not in left_out)
 
 
-def note_lines(records: Sequence[Record], *, updating: bool) -> Iterator[str]:
-    """A line for each distinct note, except those of failed tests, which have shown theirs."""
+def note_lines(records: Sequence[Record], *, updating: bool, verbose: bool) -> Iterator[str]:
+    """A line for each distinct note that has not been shown yet."""
     titles: dict[str, list[str]] = {}
     for record in records:
-        for note in () if record.failed else dict.fromkeys(filter(None, _notes(record, updating=updating))):
+        for note in dict.fromkeys(filter(None, _notes(record, updating=updating, verbose=verbose))):
             titles.setdefault(note, []).append(record.title)
     for note, (first, *others) in titles.items():
         yield f"note on {first} and {len(others)} more: {note}" if others else f"note on {first}: {note}"

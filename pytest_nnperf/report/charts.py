@@ -13,7 +13,7 @@ from ..core.results import Op, Result, quantile
 from ..core.units import bits_of, format_bytes, format_change, format_count, format_seconds
 from ..gate.diff.align import Pair
 from . import grouping
-from .figures import FIGURES
+from .figures import FIGURES, shapes_text
 from .grouping import Group
 from .tables import percent, printable
 from .views import has_times
@@ -25,7 +25,7 @@ _BINS = 32
 
 class Mark(NamedTuple):
     kind: str
-    """One of "area", "line" and "dot"."""
+    """One of "area", "line" and "dot". The page shows the tip of the dot that is nearest to the pointer."""
     style: str
     points: Sequence[tuple[float, float]]
     tip: str = ""
@@ -81,6 +81,11 @@ class Chart:
         self.add("area", style, [(edges[0], 0), *corners, (edges[-1], 0)])
 
 
+def described(op: Op) -> str:
+    """An op's name and type. With no scope, its name says little, and its shapes are given too."""
+    return f"{op.label} ({op.op_type}{'' if op.scope or not op.output_shapes else ' ' + shapes_text(op)})"
+
+
 def latency(comparison: Comparison) -> Chart | None:
     """A histogram of each side's run times, on the clock that the verdict used and with its values in the legend."""
     result, old = comparison.result, comparison.reference
@@ -88,7 +93,7 @@ def latency(comparison: Comparison) -> Chart | None:
     sides = {name: timing.steady_samples_s for name, timing in timings.items()}
     if not result.timing:
         return None
-    typical = {name: timing.undisturbed_s for name, timing in timings.items()}
+    typical = {name: side.shown_s or 0.0 for name, side in (("old", old), ("new", result)) if side}
     for check in comparison.checks:
         if check.is_latency and check.ratio:
             typical = dict(zip(("old", "new"), map(float, filter(None, shown_figures(check, result))), strict=False))
@@ -124,9 +129,10 @@ def memory(result: Result, old: Result | None, max_points: int) -> Chart | None:
         chart.add_steps(name, edges, [op.live_bytes for op in highest.values()])
         side = f"{name}: " if len(sides) > 1 else ""
         for span, op in highest.items():
-            tip = f"{side}{op.label} ({op.op_type}): {format_bytes(op.live_bytes)} alive"
+            tip = f"{side}{described(op)}: {format_bytes(op.live_bytes)} alive"
             chart.add("dot", f"{name} faint", [(sum(span) / 2, op.live_bytes)], tip)
-        chart.legend[name] = f"{side}peak {format_bytes(peaks[name])}"
+        at_peak = max(ops, key=lambda op: op.live_bytes)
+        chart.legend[name] = printable(f"{side}peak {format_bytes(peaks[name])}, at {described(at_peak)}")
     return chart
 
 
@@ -159,7 +165,7 @@ def roofline(result: Result, changed: set[str], max_points: int) -> Chart | None
     chart.add("line", "roof", [(x.low, x.low * bandwidth), (ridge, peak), (x.high, peak)])
     for op, intensity, rate in sorted(points, key=lambda point: point[0].name in changed):
         rates_text = f"{format_count(rate)}FLOP/s, {intensity:.3g} FLOPs per byte"
-        tip = f"{op.label} ({op.op_type}): {format_seconds(op.time_s or 0)}, {rates_text}"
+        tip = f"{described(op)}: {format_seconds(op.time_s or 0)}, {rates_text}"
         chart.add("dot", "worse" if op.name in changed else "new", [(intensity, rate)], tip)
     return chart
 

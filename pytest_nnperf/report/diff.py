@@ -173,16 +173,18 @@ def _notable(comparison: Comparison, edits: dict[str, list[OpChange]]) -> list[s
     return list(dict.fromkeys([first, *([origin] if origin in edits else []), *filter(notable.__contains__, edits)]))
 
 
+def share_of_change(comparison: Comparison, field: str, changes: Sequence[OpChange]) -> float | None:
+    """The share of a moved check's change that these rows account for. None if its total is no sum, or unknown."""
+    old, new = shown_figures(moved_checks(comparison.checks)[field], comparison.result)
+    if field not in _NOUNS or not (isinstance(old, int | float) and isinstance(new, int | float)) or old == new:
+        return None
+    return None if (delta := _delta(changes, field)) is None else delta / (new - old)
+
+
 def _explained(comparison: Comparison, shown: Sequence[OpChange]) -> str:
-    moved = moved_checks(comparison.checks)
-    field = next((each for each in moved if each in _NOUNS), None)
-    if not field:
+    field = next((each for each in moved_checks(comparison.checks) if each in _NOUNS), None)
+    if not field or (share := share_of_change(comparison, field, shown)) is None:
         return ""
-    check = moved[field]
-    (old, new), delta = shown_figures(check, comparison.result), _delta(shown, field)
-    if not (isinstance(old, int | float) and isinstance(new, int | float)) or old == new or delta is None:
-        return ""
-    share = delta / (new - old)
     amount = "all" if share >= _ALL_RANGE[0] else f"{share:.0%}" if share >= 0.005 else "none"
     if share > _ALL_RANGE[1]:
         return f"That is more than the whole change in {_NOUNS[field]}, since other rows moved the other way."

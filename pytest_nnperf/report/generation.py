@@ -50,11 +50,7 @@ def phases_table(comparison: Comparison) -> Table:
         yield "weights", result.weight_bytes, format_bytes
         yield "peak activations", result.peak_activation_bytes, format_bytes
         yield "KV cache, afterwards", result.kv_cache_bytes, format_bytes
-        yield (
-            "wall time",
-            result.first_token_s or result.per_token_s or median_s,
-            format_seconds,
-        )
+        yield "wall time", result.first_token_s or result.per_token_s or median_s, format_seconds
         yield "tokens per second", result.tokens_per_s, "{:,.1f}".format
         yield "peak resident memory", result.peak_rss_bytes, format_bytes
 
@@ -66,7 +62,7 @@ def phases_table(comparison: Comparison) -> Table:
         for name, value, formatter in facts(result):
             if value is not None:
                 rows[name][key], rows[name]["raw"][key] = formatter(value), value
-    titles = {"decode": "decode, a step"}
+    titles = {"prefill": "prefill (first token)", "decode": "decode (per token)"}
     columns = [Column("name", ""), *(Column(key, titles.get(key, key), numeric=True) for key in results)]
     shown: list[Row] = [row for row in rows.values() if row["raw"]]
     return Table("phases", "", columns, shown)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePath
 
-from ..core.units import format_bytes, format_count, format_shape
+from ..core.units import format_bytes, format_count, format_shape, some_of
 from ..subjects.onnx.model.graph import Model
 from ..subjects.onnx.model.outline import DeclaredTensor, Outline, outline
 from ..subjects.onnx.subject import working_sizes
@@ -69,13 +69,18 @@ def inspect(model: Model, path: str, dims: Mapping[str, int], arguments: Mapping
     free = {axis: size for axis, size in described.example_dims.items() if axis not in dims}
     working = working_sizes(model, None, described.example_dims, free, Path.cwd())
     described = replace(described, example_dims=working or described.example_dims)
-    no_size_works = working is None and free and not arguments.get("inputs")
+    guessed = () if arguments.get("inputs") else [*free, *(x.name for x in described.inputs if x.axes is None)]
+    warning = (
+        "No sizes were found at which it works, so put in those that you use."
+        if working is None and free
+        else f"The sizes of {some_of(guessed)} below are guesses, which may cost far more or less than your real calls."
+    )
     return [
         Text(described.name, "heading"),
         _tensors("input", described.inputs),
         _tensors("output", described.outputs),
         _facts(described),
         _op_counts(described),
-        *([Text("No sizes were found at which it works, so put in those that you use.")] if no_size_works else []),
+        *([Text(warning)] if guessed else []),
         _test(described, path, arguments),
     ]

@@ -156,6 +156,11 @@ def _standing(record: Record) -> str:
     return next((verdict for verdict in (INCONCLUSIVE, IMPROVED) if verdict in verdicts), "passed")
 
 
+def standing_word(record: Record) -> str:
+    """pytest's outcome or, for a test that passed, whether it was accepted, not compared, inconclusive or improved."""
+    return record.outcome if record.outcome != "passed" else "accepted" if record.accepted else _standing(record)
+
+
 def tally(run: Run) -> str:
     """The headline of a run. Each test counts once on each device, by its most severe outcome."""
     tests: dict[object, list[str]] = {(nodeid, None): ["could not be measured"] for nodeid in run.errors}
@@ -181,10 +186,10 @@ def overview(records: Sequence[Record], limit: int | None = None, errors: Mappin
         remarks = ", ".join(filter(None, (moved_text(record.comparison), accepted, uncounted, record.own_failure)))
         row: dict[str, Any] = {
             "name": record.title,
-            "outcome": record.outcome,
+            "outcome": standing_word(record),
             "flops": work(result),
             "params": result.params,
-            "raw": {"flops": result.flops},
+            "raw": {"flops": result.flops, "outcome": record.outcome},
         }
         row |= {"memory": result.memory_bytes, "checks": remarks, "link": f"#model-{number}"}
         if timing := result.timing:

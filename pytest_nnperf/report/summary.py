@@ -13,7 +13,7 @@ from ..core.results import Result, describe_runtime, describe_tensors, summarize
 from ..core.units import format_bytes, format_change, format_count, format_seconds, plural, some_of
 from ..gate.counts import ratio
 from ..gate.diff.align import Pair
-from . import generation, grouping, sweep
+from . import generation, grouping, sweep, training
 from .options import Options
 from .tables import Block, Column, Row, Table, Text
 from .views import View, caveats, has_times
@@ -94,8 +94,10 @@ def _latency(result: Result, old: Result | None) -> Table:
                 {key: figures[key] for key in ("count", *_STATISTICS)} | {"name": f"{prefix}, profiler on".lstrip(", ")}
             )
     footnote = f"{format_seconds(result.timing.undisturbed_s)} a run. {clock_note(result)}" if result.timing else ""
+    if result.timing and result.timing.p99_s is None:
+        footnote += " For p99, set runs to 100 or more."
     columns = [
-        Column(key, key.removesuffix("_s"), format_seconds, True, "drop" if key == "mean_s" else "keep")
+        Column(key, key.removesuffix("_s"), format_seconds, True, "drop" if key in ("mean_s", "stdev_s") else "keep")
         for key in _STATISTICS
         if any(row[key] is not None for row in rows)
     ]
@@ -129,7 +131,14 @@ def advice(result: Result) -> list[str]:
     for kind, group in groups.items():
         share = sum(op.time_s or 0.0 for op in group.new) / total_s
         work = sum(op.flops or 0 for op in group.new) / (result.flops or 1)
-        if share >= _NOTABLE_SHARE and result.flops and work < share * _WORK_PER_TIME and kind not in _LAYOUT_OPS:
+        is_counted = not any(op.uncounted for op in group.new)
+        if (
+            share >= _NOTABLE_SHARE
+            and is_counted
+            and result.flops
+            and work < share * _WORK_PER_TIME
+            and kind not in _LAYOUT_OPS
+        ):
             lines.append(
                 f"{kind} takes {share:.0%} of the time for {work:.0%} of the FLOPs. Fewer FLOPs elsewhere will not "
                 "help it: try a smaller input to it, a form that the runtime fuses, or another op."
@@ -153,7 +162,8 @@ def advice(result: Result) -> list[str]:
             f"The device is idle {idle:.0%} of the time, while it waits for the host. Faster kernels will not help: "
             "try a larger batch, fewer host syncs, torch.compile or CUDA graphs."
         )
-    if statistics.median(result.profile.run_s) > 2 * result.timing.median_s:
+    # The profiler's cost has been taken off the rows of a call, which then add up to less than a profiled run.
+    if min(statistics.median(result.profile.run_s), 2 * total_s) > 2 * result.timing.median_s:
         lines.append(
             "The profiler more than doubles this model's time, so the times of its small ops are mostly overhead."
         )
@@ -188,6 +198,7 @@ def summary(result: Result, old: Result | None, options: Options) -> list[Block]
     if result.timing:
         blocks.append(_latency(result, old))
     blocks += [
+        *training.totals(result, old),
         _top_ops(result, old, options, pairs, key, title),
         _top_ops(result, old, options, pairs, "bytes", "Top ops by memory"),
         View("op", result, old, options, pairs).table(),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +17,7 @@ from ..gate.counts import ratio
 from ..gate.statistics import Estimate
 from ..references.code.git import SHORT
 from .charts import Axis, Chart
+from .headline import lead
 from .tables import Block, Column, Row, Table, Text
 from .verdict import verdict_blocks
 from .words import work, work_text
@@ -54,6 +56,11 @@ class Point:
         return ", ".join(f"{each.metric} {format_change(each.ratio) if each.ratio else 'changed'}" for each in changed)
 
     @property
+    def latency_ratio(self) -> float | None:
+        """The ratio of its time to that of the version before."""
+        return next((check.ratio for check in self.change.checks if check.is_latency), None) if self.change else None
+
+    @property
     def style(self) -> str:
         verdicts = {check.verdict for check in self.change.checks} if self.change else set()
         return "worse" if FAIL in verdicts else "better" if IMPROVED in verdicts else "new"
@@ -87,6 +94,7 @@ def _row(trend: Trend, point: Point) -> Row:
         cause = point.change.op_diff[0]
         row |= {"cause": f"{cause.op.label} ({cause.op_type})", "source": cause.op.source or ""}
         row["edit"] = row["cause"] if cause.edit == cause.op.label else cause.edit
+    row["latency_change"] = point.latency_ratio and point.latency_ratio - 1
     if estimate := point.latency:
         low, high = (estimate.low, estimate.high) if math.isfinite(estimate.high) else (None, None)
         row |= {"latency": _latency_text(estimate), "latency_low": low, "latency_high": high}
@@ -114,6 +122,7 @@ def as_one_table(trends: Sequence[Trend]) -> list[Block]:
     keys = ["test", *("cause" if each.key == "edit" else each.key for each in _columns(trends))]
     keys += ["source", *(f"{key}_change" for key in _FIGURES)]
     keys += ["latency_low", "latency_high", "edit"] if "latency" in keys else ["edit"]
+    keys.append("latency_change")
     rows = [{**_row(trend, point), "commit": point.commit} for trend in trends for point in trend.points]
     columns = [Column("commit" if key == "name" else key, key) for key in keys]
     return [Table("log", "", columns, rows), *(Text(trend.note) for trend in trends if trend.note)]
@@ -131,11 +140,11 @@ def as_blocks(trends: Sequence[Trend]) -> list[Block]:
     return blocks
 
 
-def _styles(ranges: dict[int, tuple[float, float]]) -> dict[int, str]:
-    """Styles each point as worse or better if its interval in `ranges` does not overlap that of the entry before it."""
-    styles = dict.fromkeys(ranges, "new")
-    for (index, (low, high)), (_, (was_low, was_high)) in itertools.pairwise(ranges.items()):
-        styles[index] = "worse" if low > was_high else "better" if high < was_low else "new"
+def _styles(values: dict[int, float]) -> dict[int, str]:
+    """Styles each point as worse or better than the one before it, which follows it in `values`."""
+    styles = dict.fromkeys(values, "new")
+    for (index, value), (_, was) in itertools.pairwise(values.items()):
+        styles[index] = "worse" if value > was else "better" if value < was else "new"
     return styles
 
 
@@ -155,14 +164,28 @@ def _chart(
     return chart
 
 
+def _latencies(points: Sequence[Point]) -> dict[int, Estimate]:
+    """Each version's time over the newest's: as replayed, or else as far back as updates have measured it."""
+    if replayed := {index: point.latency for index, point in enumerate(points) if point.latency}:
+        return replayed
+    steps = itertools.takewhile(bool, (point.latency_ratio or 0.0 for point in points))
+    ratios = list(itertools.accumulate(steps, operator.truediv, initial=1.0))[: len(points)]
+    return {index: Estimate(each, each, each, 0) for index, each in enumerate(ratios)} if ratios[1:] else {}
+
+
+def _latency_style(point: Point) -> str:
+    verdicts = {check.verdict for check in point.change.checks if check.is_latency} if point.change else set()
+    return "worse" if FAIL in verdicts else "better" if IMPROVED in verdicts else "new"
+
+
 def _charts(trend: Trend, links: Sequence[str]) -> Iterator[Chart]:
-    timed = {index: point.latency for index, point in enumerate(trend.points) if point.latency}
+    timed = _latencies(trend.points)
     if timed:
         bounded = {index: each for index, each in timed.items() if math.isfinite(each.high)}
         ends = [*(each.ratio for each in timed.values()), *(end for each in bounded.values() for end in each[1:3])]
         y = Axis("", min(ends) - 0.01, max(ends) + 0.01, format_change)
         ratios = {index: each.ratio for index, each in timed.items()}
-        styles = _styles({index: (each.low, each.high) for index, each in timed.items()})
+        styles = {index: _latency_style(trend.points[index]) for index in timed}
         chart = _chart("Latency, against today's", ratios, styles, y, trend, links)
         for index, each in bounded.items():
             at = len(trend.points) - 1 - index
@@ -174,7 +197,7 @@ def _charts(trend: Trend, links: Sequence[str]) -> Iterator[Chart]:
             low, high = min(values.values()), max(values.values())
             margin = 0.1 * (high - low) or 0.05 * high
             y = Axis("", max(low - margin, 0), high + margin, quantity.format)
-            styles = _styles({index: (value, value) for index, value in values.items()})
+            styles = _styles(values)
             yield _chart(quantity.title[0].upper() + quantity.title[1:], values, styles, y, trend, links)
 
 
@@ -194,6 +217,7 @@ def as_page_parts(trends: Sequence[Trend]) -> tuple[list[Any], list[dict[str, An
                 {
                     "title": point.title,
                     "style": {"worse": "fail", "better": "pass"}.get(point.style, "plain"),
+                    "lead": point.change and lead(point.change) and f"{lead(point.change)}.",
                     "headline": ", ".join(filter(None, (trend.title, point.date, point.note))),
                     "blocks": blocks,
                 }

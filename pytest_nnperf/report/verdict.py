@@ -6,19 +6,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from enum import Enum
 
-from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check, Comparison, OpChange, Part, Record
-from ..core.metrics import METRICS, PROCESS_METRICS, TIME
-from ..core.units import format_change, plural, some_of
-from ..gate.diff.changes import GLUE, moved_checks, moved_fields, precedence
-from ..gate.growth import power_name
+from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check, Comparison, Part, Record
+from ..core.metrics import PROCESS_METRICS
 from ..gate.parts import worst
-from . import origins, sweep
+from . import sweep, training
 from .causes import causes_of_failures, device_memory_table, error_table
 from .checks import checks_blocks
-from .diff import edit_blocks, edits_of, op_tables
+from .diff import edit_blocks, op_tables
+from .headline import gains, lead, main_cause
 from .tables import Block, Table, Text
 from .views import caveats
-from .words import change_text, check_name
+from .words import change_text, check_name, needless_remarks, notes_of
 
 _WORTHWHILE_GAIN = 0.05
 _PASSING_GAINS = ("startup", "compile_time", "mean_latency", "drift", "elementwise_flops", "peak_activation_bytes")
@@ -73,7 +71,7 @@ def _to_explain(comparison: Comparison) -> list[Part]:
 
     def is_news(part: Part) -> bool:
         has_failed = any(each.metric not in PROCESS_METRICS for each in part.comparison.failures)
-        return has_failed and _main_cause(part.comparison)[1] != _main_cause(first.comparison)[1]
+        return has_failed and main_cause(part.comparison)[1] != main_cause(first.comparison)[1]
 
     others = [each for each in comparison.parts if each is not first and not each.sizes and is_news(each)]
     over_budget = tuple(check for check in comparison.failures if check.kind == "budget" and not check.part)
@@ -84,76 +82,10 @@ def _explanation(comparison: Comparison, limit: int | None, hint: str, in_full: 
     yield from error_table(comparison, limit, hint)
     yield from device_memory_table(comparison, limit)
     yield from edit_blocks(comparison, limit, hint)
+    if any(check.moved and check.op_field in ("time_s", "flops") for check in comparison.checks):
+        yield from training.totals(comparison.result, comparison.reference)
     yield from op_tables(comparison, limit, hint) if in_full else ()
     yield from causes_of_failures(comparison, limit)
-
-
-def _main_cause(comparison: Comparison) -> tuple[Check | None, str]:
-    """The most important check that an edit explains, and words for the edit that moved it most."""
-    if comparison.op_diff and comparison.op_diff[0].error_added is not None:
-        parity = next((check for check in comparison.checks if check.metric == "parity"), None)
-        return parity, comparison.op_diff[0].op.label
-    edits, direction = edits_of(comparison), moved_fields(comparison.checks)[1]
-    titles = [title for title, changes in edits.items() if changes[0].op.kind not in GLUE] or list(edits)
-    for field, check in moved_checks(comparison.checks).items():
-        sizes = {title: direction * sum(change.delta(field) or 0 for change in edits[title]) for title in titles}
-        if sizes and max(sizes.values()) > 0:
-            return check, _cause_text(comparison, edits, max(sizes, key=sizes.__getitem__), direction)
-    return None, ""
-
-
-def _cause_text(comparison: Comparison, edits: dict[str, list[OpChange]], title: str, direction: int) -> str:
-    def told(title: str) -> str:
-        kinds = {change.change for change in edits[title]}
-        verb = "adding " if kinds == {"added"} else "removing " if kinds == {"removed"} else ""
-        return title if edits[title][0].op.kind != "op" else verb + title
-
-    if (origin := origins.reshaping_edit(comparison, edits[title])) in edits and origin != title:
-        return f"{told(origin)}, and so other shapes for {title}"
-    if parent := origins.runner(comparison, edits[title]):
-        return f"{parent.label} running {title} {'more' if direction > 0 else 'less'} often"
-    return told(title)
-
-
-def _told(check: Check) -> str:
-    name, by = check_name(check), format_change(check.ratio) if check.ratio else ""
-    if check.metric == "growth":
-        return f"{name} is now {power_name(int(check.current or 0))}"
-    if check.kind == "budget":
-        return f"{by.lstrip('+')} over the {name}" if by else f"the {name}"
-    if not by and isinstance(check.current, int | float) and check.baseline == 0 and check.metric in METRICS:
-        return f"{name} from 0 to {METRICS[check.metric].format(check.current)}"
-    return f"{name} {by}" if by else f"{name} {'changed' if check.metric in ('inputs', 'outputs') else 'failed'}"
-
-
-def lead(comparison: Comparison) -> str:
-    """What got worse or better, by how much, and why: the end of a sentence. Empty if nothing moved."""
-    verdict = FAIL if any(check.verdict == FAIL for check in comparison.checks) else IMPROVED
-    worst_part = worst(comparison.parts) if comparison.parts else Part("", comparison)
-
-    def order(check: Check) -> tuple[object, ...]:
-        is_count = check.op_field not in (TIME.op_field, None)
-        return is_count, check.part != worst_part.label, check.kind == "budget", precedence(check)
-
-    moved = sorted((check for check in comparison.checks if check.verdict == verdict), key=order)
-    if not moved:
-        return ""
-    first, *others = moved
-    text = _told(first) + (f" and {plural(len(others), 'more check')}" if others else "")
-    if first.op_field is None and first.metric != "parity":
-        return text
-    if settings := comparison.changed_settings:
-        return f"{text}, after a change of {some_of(settings, 2)}"
-    if first.kind == "budget" and not any(check.moved for check in moved):
-        field, ops = first.op_field or "", comparison.result_for(first).ops
-        top = max(ops, key=lambda op: getattr(op, field) or 0, default=None)
-        return f"{text}; the costliest op is {top.label}" if top and getattr(top, field) else text
-    explained, cause = _main_cause(worst_part.comparison)
-    if explained and explained.op_field == first.op_field and first.part in ("", explained.part):
-        return f"{text}, mostly from {cause}"
-    if explained:
-        return f"{text}; the change in {check_name(explained)} is mostly from {cause}"
-    return f"{text}, with no one op to blame" if first.op_field == TIME.op_field else text
 
 
 def with_lead(words: str, comparison: Comparison) -> Text:
@@ -170,7 +102,7 @@ def verdict_blocks(
     checks, in_full = comparison.checks, in_full or limit is None
     blocks: list[Block] = [sweep.sizes_table(comparison)] if comparison.is_sweep else []
     blocks += checks_blocks(comparison, _in_the_table(comparison), in_full=in_full)
-    notes = dict.fromkeys([*(check.note for check in checks if check.note), *comparison.notes])
+    notes = dict.fromkeys([*notes_of(checks, with_standing=in_full), *comparison.notes])
     blocks += map(Text, notes)
     for part in _to_explain(comparison):
         for block in _explanation(part.comparison, limit, hint, in_full):
@@ -178,7 +110,8 @@ def verdict_blocks(
                 where = f"{'At' if part.sizes else 'In'} {part.label}"
                 block = replace(block, title=f"{where}: {block.title[:1].lower()}{block.title[1:]}")
             blocks.append(block)
-    blocks += [each for each in caveats(comparison.result) if isinstance(each, Text) and each.text not in notes]
+    left_out = {*notes, *(() if in_full else needless_remarks(comparison))}
+    blocks += [each for each in caveats(comparison.result) if isinstance(each, Text) and each.text not in left_out]
     verdicts = {check.verdict for check in checks if check.kind == "baseline" and not _needs_a_reference(check)}
     leads = {
         "Intended? Accept it with:": FAIL in verdicts,
@@ -199,8 +132,9 @@ def is_worth_locking_in(comparison: Comparison) -> bool:
 
 def accepted_line(record: Record) -> str:
     assert record.base
+    in_return = gains(record.base.comparison) if record.base.comparison else ""
     changes = (" ".join(filter(None, (check_name(check), change_text(check)))) for check in record.accepted)
-    return f"{record.title} has accepted a regression since {record.base.revision}: {', '.join(changes)}"
+    return f"{record.title} has accepted a regression since {record.base.revision}: {', '.join(changes)}{in_return}"
 
 
 def accepted_blocks(record: Record, limit: int | None, hint: str = "") -> list[Block]:
@@ -231,6 +165,7 @@ def record_blocks(record: Record, limit: int | None, hint: str = "", *, in_full:
     if not (accepted := accepted_blocks(record, limit, hint)):
         is_told = any(check.metric == "against" for check in record.comparison.checks)
         return [*own, Text(record.base.note)] if record.base and record.base.note and not is_told else own
+    own = [each for each in own if not (isinstance(each, Text) and each in accepted)]
     return (
         [*accepted, Text("Against its own baseline", "heading"), *own]
         if record.comparison.passed

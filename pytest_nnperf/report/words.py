@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
+from ..core import remarks
 from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check, Comparison
-from ..core.metrics import BUDGETS, LATENCIES, PHASE_METRICS, PROCESS_METRICS
+from ..core.metrics import BUDGETS, LATENCIES, METRICS, PHASE_METRICS, PROCESS_METRICS, Rule
 from ..core.results import Result
 from ..core.units import format_bytes, format_change, format_count, format_seconds
 
 _WORDS = {PASS: "ok", FAIL: "FAIL", IMPROVED: "improved", INCONCLUSIVE: "inconclusive", MISSING: "MISSING"}
 _BUDGET_NAMES = {marker.metric.name: name.replace("_", " ") for name, marker in BUDGETS.items()}
-
-
+_MAX_OWNERS = 3
 NOT_COMPARED = "not compared"
 
 
@@ -41,6 +41,26 @@ def check_name(check: Check) -> str:
     return f"{name} {'at' if '=' in check.part else 'in'} {check.part}"
 
 
+def notes_of(checks: Iterable[Check], *, with_standing: bool) -> Iterator[str]:
+    """Each distinct note once, after the name of its check unless it has that already."""
+    owners: dict[str, dict[str, None]] = {}
+    for check in checks:
+        if check.note and (with_standing or not (check.note in remarks.STANDING or check.is_unchanged)):
+            owners.setdefault(check.note, {})[metric_name(check)] = None
+    for note, names in owners.items():
+        is_of_all = len(names) > _MAX_OWNERS  # As when there is no baseline.
+        yield note if is_of_all or all(name in note for name in names) else f"{', '.join(names)}: {note}"
+
+
+def needless_remarks(comparison: Comparison) -> frozenset[str]:
+    """The standing remarks that do not bear on this verdict."""
+    has_count_budget = any(x.kind == "budget" and METRICS[x.metric].rule is Rule.EXACT for x in comparison.checks)
+    failed = {check.op_field for check in comparison.failures}
+    needed = {remarks.ONLY_OPS} if has_count_budget else set()
+    needed |= {remarks.unknown_op_times("jax")} if "time_s" in failed else set()
+    return remarks.STANDING - needed
+
+
 def shown_figures(check: Check, result: Result) -> tuple[float | str | None, float | str | None]:
     """Its old and new value. A paired time is given on the undisturbed clock, as the ops' times are."""
     is_paired = check.kind == "baseline" and check.metric in (*LATENCIES, "mean_latency")
@@ -55,7 +75,7 @@ def clock_note(result: Result) -> str:
     timing = result.timing
     if timing is None:
         return ""
-    measure = "mean" if result.per_token_s else "lower quartile"
+    measure = "lower quartile" if result.shown_s == timing.undisturbed_s else "mean"
     note = f"Times are undisturbed: the {measure} of {'CPU' if timing.own_samples_s else 'wall'} time."
     busy = f" The machine was busy: the median wall time was {format_seconds(timing.median_s)}."
     return note + busy if timing.was_busy else note
@@ -72,22 +92,21 @@ def work_text(amount: int | str) -> str:
     return amount if isinstance(amount, str) else format_count(amount)
 
 
-def figures_line(result: Result) -> str:
-    parts = [
-        f"{format_count(result.flops)}FLOPs" if result.flops >= 1000 else f"{result.flops} FLOPs",
-        f"{format_count(result.params)} params",
-        format_bytes(result.memory_bytes),
-    ]
+def figures_line(result: Result, *, in_full: bool = True) -> str:
+    """Its counts and its time. Unless `in_full`, a timed subject has only its work and its time."""
+    parts = [f"{format_count(result.flops)}FLOPs" if result.flops >= 1000 else f"{result.flops} FLOPs"]
     if result.trees:
         parts[0 : not result.flops] = [str(result.trees)]
-    if result.kv_cache_bytes is not None:
-        parts.append(f"{format_bytes(result.kv_cache_bytes)} of cache")
+    if in_full or not result.timing:
+        parts += [f"{format_count(result.params)} params", format_bytes(result.memory_bytes)]
+        parts += [] if result.kv_cache_bytes is None else [f"{format_bytes(result.kv_cache_bytes)} of cache"]
     if result.timing and result.first_token_s:
         rate = f", {result.tokens_per_s:,.1f} tokens/s" if result.tokens_per_s else ""
         parts.append(f"first token {format_seconds(result.first_token_s)}{rate} on {result.timing.device}")
     elif result.timing:
-        busy = f" ({format_seconds(result.timing.median_s)} of wall time, as it was busy)" * result.timing.was_busy
-        parts.append(f"{format_seconds(result.timing.undisturbed_s)} on {result.timing.device}{busy}")
+        busy = f" ({format_seconds(result.timing.median_s)} of wall time, as it was busy)"
+        time = f"{format_seconds(result.timing.undisturbed_s)} on {result.timing.device}"
+        parts.append(time + busy if in_full and result.timing.was_busy else time)
     if result.uncounted:
         parts.append(f"uncounted: {' '.join(result.uncounted)}")
     return ", ".join(parts)

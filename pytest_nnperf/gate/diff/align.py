@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 
 from ...core.garbage import collector_paused
-from ...core.results import Op
+from ...core.results import RECOMPUTE, Op
 from .likeness import cost, family, signature
 from .myers import Match, common_subsequence
 
@@ -36,6 +36,11 @@ def _label(op: Op) -> tuple[str, str]:
     return op.label, family(op.op_type)
 
 
+def _is_path(op: Op) -> bool:
+    """Whether its name is its place in the model, and not a number that an exporter gave it."""
+    return bool(op.scope) and not op.name.startswith("node_")
+
+
 def _keys(ops: Sequence[Op], numbers: dict[Hashable, int]) -> dict[str, list[int]]:
     def numbered(keys: Sequence[Hashable]) -> list[int]:
         return [numbers.setdefault(key, len(numbers)) for key in keys]
@@ -54,6 +59,9 @@ def _keys(ops: Sequence[Op], numbers: dict[Hashable, int]) -> dict[str, list[int
     return {
         "name+work": numbered(list(zip(name, work, strict=True))),
         "role+work": numbered(list(zip(role, work, strict=True))),
+        "path+work": numbered(
+            [(own, key) if _is_path(op) else object() for op, own, key in zip(ops, stable, work, strict=True)]
+        ),
         "label": numbered(stable),
         "name": name,
         "role": role,
@@ -74,12 +82,22 @@ _STRATEGIES = (
 )
 _MAX_ROW_RATIO = 0.8
 """A later strategy must cut the rows below this ratio. Shifting identical blocks saves a few, but ignores names."""
-_KEYS_FOR_MOVED_OPS = ("role+work", "work", "cost", "product", "label")
+_KEYS_FOR_MOVED_OPS = ("name+work", "role+work", "work", "cost", "product", "label")
 
 
 @collector_paused()
 def align(old: Sequence[Op], new: Sequence[Op]) -> list[Pair]:
-    """Every op of both models once, in the new model's order. None stands for an op that one side lacks."""
+    """Every op of both models once, in the new model's order. None stands for an op that one side lacks.
+
+    Recomputed ops repeat the forward's, and must not be paired with those or with the backward's.
+    """
+    again = [[op for op in ops if op.phase == RECOMPUTE] for ops in (old, new)]
+    if not any(again):
+        return _align(old, new)
+    return _align(*([op for op in ops if op.phase != RECOMPUTE] for ops in (old, new))) + _align(*again)
+
+
+def _align(old: Sequence[Op], new: Sequence[Op]) -> list[Pair]:
     numbers: dict[Hashable, int] = {}
     old_keys, new_keys = _keys(old, numbers), _keys(new, numbers)
     old_work, new_work = old_keys["work"], new_keys["work"]
@@ -115,13 +133,21 @@ def _with_moved_ops(
 ) -> dict[int, int]:
     """Adds pairs for ops that only moved, as when an exporter sorts independent branches differently.
 
-    An op whose shapes changed when it moved is matched by its label. Pairing by order may have joined two unrelated
-    ops, so a pair that differs in both cost and role is undone if either op has a better match.
+    An op that kept its path and its work is paired in any case. One whose shapes changed when it moved is matched by
+    its label. Pairing by order may have joined two unrelated ops, so a pair that differs in cost is undone if either
+    op has a better match, provided that they differ in role too, or that the new op's name and work were there before.
     """
-    old_cost, new_cost = old_keys["cost"], new_keys["cost"]
-    differing = {y: x for y, x in partner.items() if old_cost[x] != new_cost[y]}
-    doubtful = {y: x for y, x in differing.items() if old_keys["role"][x] != new_keys["role"][y]}
-    found = {y: x for y, x in partner.items() if y not in doubtful}
+    old_cost, new_cost, were_there = old_keys["cost"], new_keys["cost"], set(old_keys["name+work"])
+    doubtful = {
+        y: x
+        for y, x in partner.items()
+        if old_cost[x] != new_cost[y]
+        and (old_keys["role"][x] != new_keys["role"][y] or new_keys["name+work"][y] in were_there)
+    }
+    olds, news = (_unique_positions(keys["path+work"]) for keys in (old_keys, new_keys))
+    kept = {y: olds[key] for key, y in news.items() if key in olds}
+    taken = set(kept.values())
+    found = {y: x for y, x in partner.items() if y not in doubtful and x not in taken} | kept
     for kind in _KEYS_FOR_MOVED_OPS:
         free: dict[int, deque[int]] = {}
         for x in sorted(set(range(len(old_cost))) - set(found.values())):
@@ -131,6 +157,11 @@ def _with_moved_ops(
                 found[y] = free[key].popleft()
     taken = set(found.values())
     return found | {y: x for y, x in doubtful.items() if y not in found and x not in taken}
+
+
+def _unique_positions(keys: Sequence[int]) -> dict[int, int]:
+    counts = Counter(keys)
+    return {key: position for position, key in enumerate(keys) if counts[key] == 1}
 
 
 def _overlap(old: Sequence[int], new: Sequence[int]) -> int:

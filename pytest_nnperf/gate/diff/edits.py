@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...core.checks import OpChange
-from ...core.results import Op
+from ...core.results import RECOMPUTE, Op
 from ...core.units import plural, some_of
 from .likeness import attribute_changes, is_alike, is_bookkeeping
 
 _MAX_TYPES, _MAX_NUMBERS, _MAX_KINDS_OF_A_TYPE = 4, 3, 4
+_CHECKPOINTING = "recompute (activation checkpointing)"
 _SCALING = ("Cast", "Mul")
 _SHARED_TYPES = 0.7
 """Two replacements are alike if their sets of op types have at least this Jaccard similarity."""
@@ -146,6 +147,10 @@ def _split(run: list[OpChange]) -> Iterator[Edit]:
 
 def find(changes: Sequence[OpChange], new_ops: Sequence[Op]) -> list[Edit]:
     """The edits among `changes`, which must hold every op of both models, in order."""
+    again = [each for each in changes if each.op.phase == RECOMPUTE and each.change != "changed"]
+    if again:
+        others = [each for each in changes if each.op.phase != RECOMPUTE or each.change == "changed"]
+        return [*find(others, new_ops), Edit(again, RECOMPUTE, _CHECKPOINTING)]
     edited = {position for position, change in enumerate(changes) if not is_minor(change)}
     in_place = {at: _in_place(changes[at]) for at in sorted(edited) if changes[at].change == "changed"}
     helpers = _quantisation_ops(changes, [at for at in in_place if _conversion_title(changes[at])], new_ops)
@@ -217,6 +222,8 @@ def _scope(edit: Edit) -> str:
 def title(group: Sequence[Edit], leader: OpChange) -> str:
     """The title of a group, such as `22x Relu -> Sigmoid, Mul in */activation`. A single op goes by its name."""
     changes, what = [change for edit in group for change in edit.changes], group[0].title
+    if what == _CHECKPOINTING:
+        return what
     if leader.op.kind == "python" and len(changes) > 1:
         return f"{leader.op.label} and {plural(len(changes) - 1, 'more line')}"
     if len(changes) == 1 and "->" not in what:

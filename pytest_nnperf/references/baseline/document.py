@@ -17,7 +17,7 @@ from ...core.units import title_of
 
 SCHEMA_VERSION = 3
 MAX_OPS = 500_000
-_IF_SET = ("code", "part")
+_IF_SET = ("code", "part", "relative_latency")
 _OP_FIELDS = (
     "name", "op_type", "domain", "scope", "source", "attributes", "dtype", "input_shapes", "output_shapes", "macs",
     "elementwise_flops", "params", "weight_bytes", "output_bytes", "workspace_bytes", "calls", "parent",
@@ -38,6 +38,13 @@ class StoredTime:
     """The lower quartile, on the CPU clock where that applies. `drift` compares this."""
     kernels: dict[str, int] = field(default_factory=dict)
     op_times_us: tuple[float | None, ...] = ()
+
+    def applied_to(self, counts: Result) -> Result:
+        """The counts with these times on their ops."""
+        if len(self.op_times_us) != len(counts.ops):
+            return counts
+        times = (None if time is None else time / 1e6 for time in self.op_times_us)
+        return replace(counts, ops=tuple(replace(op, time_s=x) for op, x in zip(counts.ops, times, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -91,6 +98,15 @@ class Environment:
 
 
 @dataclass(frozen=True)
+class RelativeLatency:
+    """The product of the paired latency ratios that updates have accepted. Two versions divide to give their ratio."""
+
+    ratio: float = 1.0
+    series: int = 0
+    """It is raised by an update that could not compare latency. Only versions of one series can be divided."""
+
+
+@dataclass(frozen=True)
 class Baseline:
     """The file has a key for each field, except that `counts` is spread over counts, inputs, outputs and ops."""
 
@@ -131,6 +147,8 @@ class Baseline:
     """The others. In the file, each has its ops, and those keys in which it differs."""
     environment: Environment | None = field(default=None, metadata=_FROM_FORMAT_3)
     """None if it is unknown."""
+    relative_latency: RelativeLatency | None = field(default=None, metadata=_FROM_FORMAT_3)
+    """None until an update changes it."""
 
     @property
     def title(self) -> str:
@@ -199,9 +217,9 @@ def _text(data: dict[str, Any]) -> str:
 
 def dump(baseline: Baseline) -> bytes:
     """Sorted keys and one op per line, for reading in review."""
-    data = _document(baseline)
+    data, unset = _document(baseline), {"relative_latency": None}
     others = [
-        {key: value for key, value in _document(part).items() if key == "ops" or value != data[key]}
+        {key: value for key, value in (unset | _document(part)).items() if key == "ops" or value != data.get(key)}
         for part in baseline.parts
     ]
     return (_text(data | ({"parts": others} if others else {})) + "\n").encode()

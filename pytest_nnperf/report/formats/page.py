@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from ...core.checks import Comparison, Part, Record
+from ...core.results import Op
 from ...gate.parts import worst
-from .. import charts, generation, grouping, sweep
+from .. import charts, generation, grouping, sweep, training
 from ..figures import FIGURES
+from ..headline import lead
 from ..options import Options
 from ..run import Run, needs_attention, overview, stale_blocks, tally
 from ..summary import advice, headline, totals
 from ..tables import Block, Table, Text, printable
-from ..verdict import Status, accepted_line, lead, record_blocks, status
+from ..verdict import Status, accepted_line, record_blocks, status
 from ..views import View, has_times
 
 _FULL_DETAIL_UP_TO = 20
@@ -55,8 +57,37 @@ def _cut(table: Table, limit: int) -> Table:
     return replace(table, rows=[table.rows[index] for index in kept], footnote=footnote)
 
 
+def _in_step_with_its_check(comparison: Comparison) -> Comparison:
+    """Scales the old ops' times, so that their total changes as the latency check found. A profile is less exact."""
+    new, old = comparison.result, comparison.reference
+    ratio = next((check.ratio for check in comparison.checks if check.is_latency), None)
+    if not (old and ratio and has_times(new, old)):
+        return comparison
+    now, before = (FIGURES["time"].of(side.rows) for side in (new, old))
+    if not (now and before):
+        return comparison
+
+    def scaled(ops: Sequence[Op]) -> tuple[Op, ...]:
+        return tuple(replace(op, time_s=op.time_s * now / ratio / before) if op.time_s else op for op in ops)
+
+    profile = old.profile and replace(old.profile, glue=scaled(old.profile.glue))
+    timing = new.timing and old.timing and old.timing.scaled((new.shown_s or 0) / ratio / (old.shown_s or 1))
+    return replace(comparison, reference=replace(old, ops=scaled(old.ops), profile=profile, timing=timing))
+
+
+def _top_tables(view: Table, key: str) -> Iterator[Table]:
+    """The costliest ops, and apart from them the costliest lines of Python. Shapes tell ops with no scope apart."""
+    ordered = sorted(view.rows, key=lambda row: -(row[key] or 0))
+    for name, what, is_python in (("top", "ops", False), ("top_lines", "lines of Python", True)):
+        if rows := [row for row in ordered if (row["type"] == "Python") == is_python][:_TOP_OPS]:
+            columns = [x for x in view.columns if x.key != "cumulative" and any(r.get(x.key, "") != "" for r in rows)]
+            columns = [x for x in columns if not (is_python and x.key in ("type", "shapes", "source"))]
+            yield Table(name, f"Top {what} by {FIGURES[key].title}", columns, rows)
+
+
 def _detail(label: str, comparison: Comparison, options: Options, rows: int) -> dict[str, Any]:
     """The charts and tables of one model, size or phase. `rows` limits the longest table, and the rest scale to it."""
+    comparison = _in_step_with_its_check(comparison)
     result, old = comparison.result, comparison.reference
     pairs, points = grouping.accounted_pairs(result, old, options), min(rows, _MAX_POINTS)
     changed = {change.name for change in comparison.op_diff if not change.is_minor}
@@ -66,12 +97,11 @@ def _detail(label: str, comparison: Comparison, options: Options, rows: int) -> 
     compared = old if comparison.op_diff else None
     own = pairs if compared else [(None, op) for _, op in pairs if op]
     key = "time" if has_times(result, compared) else "flops"
-    top = View("graph", result, compared, replace(options, select=("type", key, "source"), order_by=key), own).table()
-    top_rows = sorted(top.rows, key=lambda row: -(row[key] or 0))[:_TOP_OPS]
-    columns = [each for each in top.columns if any(row.get(each.key, "") != "" for row in top_rows)]
+    of_top = replace(options, select=("type", key, "shapes", "source"), order_by=key)
     tables = [
-        Table("top", f"Top ops by {FIGURES[key].title}", columns, top_rows),
+        *_top_tables(View("graph", result, compared, of_top, own).table(), key),
         replace(totals(result, old), title="Totals"),
+        *(replace(each, title="The training step") for each in training.totals(result, compared)),
         View("op", result, compared, options, own).table(),
     ]
     if rows > _MIN_ROWS:
@@ -98,12 +128,18 @@ def _parts(comparison: Comparison) -> Sequence[Part]:
     return [worst(comparison.parts)] if comparison.is_sweep else comparison.parts or [Part("", comparison)]
 
 
+def _told(record: Record) -> Comparison:
+    """The comparison that a card explains. For an accepted regression, that is the one with the merge base."""
+    has_accepted = record.accepted and record.comparison.passed and record.base
+    return (record.base.comparison if has_accepted and record.base else None) or record.comparison
+
+
 def _section(record: Record, options: Options, rows: int, is_open: bool) -> dict[str, Any]:
     comparison = record.comparison
     checks_decided = comparison.checks and (record.outcome == "passed" or not comparison.passed)
     state = status(comparison).value if checks_decided else record.outcome
     is_good = record.outcome == "passed" and (state == Status.IMPROVED.value or not needs_attention(record))
-    sentence, limit = lead(comparison), max(rows // 6, _MIN_ROWS)
+    sentence, limit = lead(told := _told(record)), max(rows // 6, _MIN_ROWS)
     blocks = record_blocks(record, limit, in_full=is_open)
     if not sentence:  # The test's own failure becomes the lead sentence, so it is not repeated.
         blocks = [each for each in blocks if each != Text(record.own_failure)]
@@ -117,14 +153,14 @@ def _section(record: Record, options: Options, rows: int, is_open: bool) -> dict
         "lead": f"{sentence}." if sentence else record.own_failure,
         "headline": headline(comparison.result),
         "blocks": [*commands, *(each for each in blocks if each not in commands), *_overall(comparison)],
-        "details": [_detail(part.label, part.comparison, options, rows) for part in _parts(comparison)],
+        "details": [_detail(part.label, part.comparison, options, rows) for part in _parts(told)],
     }
 
 
 def _overview(records: Sequence[Record], run: Run) -> Table:
     """The overview table, in which a failure's row shows its lead sentence in place of a list of every check."""
     table = overview(records, errors=run.errors)
-    leads = {f"#model-{number}": lead(record.comparison) for number, record in enumerate(records, 1)}
+    leads = {f"#model-{number}": lead(_told(record)) for number, record in enumerate(records, 1)}
     return replace(
         table, rows=[{**row, "checks": leads.get(row.get("link", "")) or row["checks"]} for row in table.rows]
     )

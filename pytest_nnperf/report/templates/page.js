@@ -1,6 +1,7 @@
 "use strict";
 const collator = new Intl.Collator(undefined, { numeric: true });
-const POINT = ".flame div, circle[tabindex]";
+const POINT = ".flame div, svg [tabindex]";
+const COPIED_MS = 2000;
 
 // Once a table is sorted or filtered, a tree's rows show their full path, and the cumulative share is hidden.
 function rearranged(holder) {
@@ -63,8 +64,26 @@ function zoom(bar) {
 function read(point) {
   const picture = point.closest(".points");
   picture.querySelector("[tabindex='0']").tabIndex = -1;
+  picture.querySelector(".shown")?.classList.remove("shown");
   point.tabIndex = 0;
-  picture.querySelector(".readout").textContent = point.title || point.textContent;
+  point.classList.add("shown");
+  picture.querySelector(".readout").textContent = point.title || point.textContent.trim();
+}
+
+// A chart answers anywhere, with the point that is nearest to the pointer. Distance across counts for more.
+function readNearest({ target, clientX, clientY }) {
+  let nearest, least = Infinity;
+  for (const point of target.closest("svg")?.querySelectorAll(POINT) ?? []) {
+    const box = point.getBoundingClientRect();
+    const distance = Math.hypot(4 * (box.x + box.width / 2 - clientX), box.y + box.height / 2 - clientY);
+    if (distance < least) [nearest, least] = [point, distance];
+  }
+  if (nearest) read(nearest);
+}
+
+function openLinked(hash) {
+  const section = document.getElementById(hash.slice(1));
+  if (section) section.open = true;
 }
 
 function move(point, step) {
@@ -78,6 +97,7 @@ async function copy(button) {
   getSelection().selectAllChildren(command);
   const isCopied = await navigator.clipboard?.writeText(command.textContent).then(() => true, () => false);
   button.textContent = isCopied || document.execCommand("copy") ? "Copied" : "Selected";
+  setTimeout(() => (button.textContent = "Copy"), COPIED_MS);
 }
 
 function activate(target) {
@@ -89,12 +109,16 @@ function activate(target) {
 document.addEventListener("click", ({ target }) => {
   activate(target);
   if (target.matches(".command button")) copy(target);
-  else if (target.closest("a")) document.querySelector(target.closest("a").getAttribute("href")).open = true;
+  else if (target.closest("a")) openLinked(target.closest("a").getAttribute("href"));
 });
+document.addEventListener("pointermove", readNearest);
+document.addEventListener("pointerdown", readNearest);
+addEventListener("hashchange", () => openLinked(location.hash));
+openLinked(location.hash);
 document.addEventListener("keydown", (event) => {
   const { key, target } = event, step = { ArrowRight: 1, ArrowDown: 1, ArrowLeft: -1, ArrowUp: -1 }[key];
   if (step && target.matches(POINT)) move(target, step);
-  else if ((key === "Enter" || key === " ") && target.matches(`th, ${POINT}`)) activate(target);
+  else if ((key === "Enter" || key === " ") && target.matches(`th, :is(${POINT}):not(a)`)) activate(target);
   else return;
   event.preventDefault();
 });

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ...core import remarks
 from ...core.errors import NnperfError
 from ...core.results import Result, TensorInfo
 from ...core.units import format_count
@@ -18,10 +19,6 @@ from .repeatability import FirstCall, fingerprint, skips_its_ops
 from .walk import result_leaves
 from .watching import Recorder
 
-_ONLY_OPS = (
-    "Only the ops of torch, JAX and onnxruntime are counted. The arithmetic of numpy and of plain Python is not."
-)
-_COMPILED = "The counts are those of the uncompiled computation. The times are the compiled one's."
 _END = object()
 _MAX_LOOKS, _LOOKING_S = 16, 0.5
 _LAZY = {
@@ -32,7 +29,6 @@ _LAZY = {
     "tinygrad": "result.numpy()",
 }
 """How to finish the work of libraries, and of torch devices, that we cannot wait for."""
-_TRAINS = "A call is run many times, so a training step does train its model."
 
 
 class CallFacts(NamedTuple):
@@ -138,7 +134,7 @@ def count(call: Invocation, recorder: Recorder) -> tuple[CallFacts, FirstCall]:
     recording, counts = run()
     changed_inputs = fingerprint((call.args, call.kwargs)) != before
     first = FirstCall(recording.seconds, counts, changed_inputs, returned, recording.has_imported)
-    notes = [] if call.is_module else [_ONLY_OPS]
+    notes = [] if call.is_module else [remarks.ONLY_OPS]
     if recording.made_lasting_state:
         second, later = run()
         if later.collective_bytes != counts.collective_bytes:  # DDP rebuilds its buckets once, in its second step.
@@ -154,9 +150,9 @@ def count(call: Invocation, recorder: Recorder) -> tuple[CallFacts, FirstCall]:
                 )
     notes += _iterator_notes(call)
     if any(event.site.phase for event in recording.events):
-        notes += [_TRAINS, *_periodic_work(counts, recording.seconds, lambda: run()[1])]
+        notes += [remarks.TRAINS, *_periodic_work(counts, recording.seconds, lambda: run()[1])]
     for framework in frameworks.loaded():
         if (breaks := framework.graph_breaks(recording, call.with_setup, recorder.root)) is not None:
             counts = replace(counts, ops=(*counts.ops, *breaks), graph_breaks=len(breaks))
-            notes.append(_COMPILED)
+            notes.append(remarks.COMPILED)
     return _facts(replace(counts, notes=(*counts.notes, *notes)), recording, call), first

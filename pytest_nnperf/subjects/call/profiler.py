@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ...core import remarks
 from ...core.results import Op, Profile, Result, Span
 from ..base import PROFILER_WARMUP_RUNS
 from .attribution import Placed, Run, without_overhead
@@ -20,7 +21,6 @@ _TYPICAL = 1.1
 """A run is typical if it took at most this many times the median."""
 _EVENTS_AROUND_AN_OP = 2
 """The profiler also records the views and the composite ops that lead to an op, and their cost falls on its line."""
-_NO_OP_TIMES = "The time of each {} op is unknown, since its framework does not report it."
 
 
 def _target(name: str, trace: Trace, counted: Mapping[str, Op]) -> Op:
@@ -159,6 +159,6 @@ def with_op_times(counts: Result, path: Path) -> Result:
     )
     if timing and device_times:
         timing = replace(timing, device_s=statistics.median(device_times))
-    notes = [_NO_OP_TIMES.format(name) for name in sorted({trace.rows[each].domain for each in trace.untimed})]
+    notes = [remarks.unknown_op_times(trace.rows[each].domain) for each in sorted(trace.untimed)]
     notes = list(dict.fromkeys([*counts.notes, *notes]))
     return replace(counts, ops=tuple(ops[: len(counts.ops)]), profile=profile, timing=timing, notes=tuple(notes))

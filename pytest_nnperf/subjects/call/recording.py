@@ -14,7 +14,7 @@ from ..base import Untimeable
 from .sources import Owner, owner_of
 
 T = TypeVar("T")
-Phase = Literal["", "backward", "recompute"]
+Phase = Literal["", "backward", "recompute", "optimiser_step"]
 
 
 class StackFrame(NamedTuple):

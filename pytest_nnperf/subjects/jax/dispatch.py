@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from math import prod
@@ -25,6 +26,7 @@ _CALLS = frozenset(
     ("jit", "pjit", "closed_call", "call", "core_call", "eval_jaxpr", "remat2", "checkpoint", "composite",
      "custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", "custom_vmap_call", "custom_linear_solve")
 )  # fmt: skip
+_OPTIMISERS = re.compile(r"optax[/\\](transforms|_src)[/\\]")
 _BRANCHING = ("while", "cond")
 _START_OF_TRACING = ("trace_to_jaxpr", "trace_to_jaxpr_dynamic")
 _SHOWN_PARAMS = ("window_strides", "feature_group_count", "precision", "y")
@@ -70,6 +72,8 @@ class Place(NamedTuple):
     @property
     def phase(self) -> Phase:
         names = {each.name for each in self.names}
+        if not names & {"jvp"} and any(_OPTIMISERS.search(frame.code.co_filename) for frame in self.frames):
+            return "optimiser_step"
         return "recompute" if "rematted_computation" in names else "backward" if "transpose" in names else ""
 
 

@@ -62,7 +62,12 @@ def _is_recomputing(place: StackFrame) -> bool:
     return place.code.co_filename.endswith("checkpoint.py") and place.code.co_name in ("recompute_fn", "backward")
 
 
-def _is_in_an_optimiser(site: CallSite) -> bool:
+def _is_an_optimisers(place: StackFrame) -> bool:
+    """Whether it is the frame that torch puts around the step of every optimiser, or that of `zero_grad`."""
+    return place.code.co_filename.endswith(f"torch{os.sep}optim{os.sep}optimizer.py")
+
+
+def _reads_a_step_count(site: CallSite) -> bool:
     """torch's optimisers read their step counts, which they keep on the host."""
     return bool(site.places) and f"torch{os.sep}optim{os.sep}" in site.places[-1].code.co_filename
 
@@ -228,6 +233,8 @@ class Watcher:
             if not (torch.is_grad_enabled() and any(map(_is_recomputing, places))):
                 return self._forward_sites.get(node._sequence_nr(), CallSite(places))._replace(phase="backward")
             phase = "recompute"
+        elif not torch.is_grad_enabled() and any(map(_is_an_optimisers, places)):  # A closure has gradients on.
+            phase = "optimiser_step"
         site = CallSite(places, self._modules.innermost(reads), phase)
         self._forward_sites.setdefault(torch._C._autograd._get_sequence_nr() - 1, site)
         return site
@@ -250,7 +257,7 @@ class Watcher:
             is_on_host = bool(given) and given <= self._on_host
             made = {key for each in call.outputs for key in storage_keys(each)} - given
             self._on_host = self._on_host | made if is_on_host else self._on_host - made
-            self._add(site, call, (*reads, *self._packed_weights(call)), is_on_host or _is_in_an_optimiser(site))
+            self._add(site, call, (*reads, *self._packed_weights(call)), is_on_host or _reads_a_step_count(site))
         except NnperfError:
             raise
         except Exception as error:  # It would reach the user as an error of their op.

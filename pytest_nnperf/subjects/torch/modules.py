@@ -24,7 +24,9 @@ _UNDISPATCHED_OP = re.compile(r"= prim::(mkldnn\w+)", re.I)
 
 class _Running(threading.local):
     def __init__(self) -> None:
+        self.called: list[Any] = []
         self.modules: list[Any] = []
+        """For each of `called`, the module that its ops are named after."""
 
 
 class Modules:
@@ -33,6 +35,7 @@ class Modules:
         """The ids of the threads on which a module ran."""
         self._running = _Running()
         self._outermost: dict[int, Any] = {id(subject): subject} if isinstance(subject, torch.nn.Module) else {}
+        self._parts: set[int] = {id(part) for each in self._outermost.values() for part in each.modules()}
         self._as_run: dict[int, list[Any]] = {}
         """The parameters of each outermost module as it ran, which under `functional_call` are not its own."""
         self._scripts: dict[int, Any] = {}
@@ -52,9 +55,14 @@ class Modules:
     def _enter(self, module: Any, arguments: Any) -> None:
         self.threads.add(threading.get_ident())
         running = self._running.modules
+        self._running.called.append(module)
         if not running or module not in running[-1]._modules.values():
+            if running and id(module) not in self._parts and _is_a_plain_function(module):
+                running.append(running[-1])
+                return
             self._outermost.setdefault(id(module), module)
             if id(module) not in self._as_run:
+                self._parts.update(map(id, module.modules()))
                 self._as_run[id(module)] = list(module.parameters())
         if isinstance(module, torch.jit.ScriptModule):
             self._scripts[id(module)] = module
@@ -64,7 +72,8 @@ class Modules:
         running.append(module)
 
     def _leave(self, module: Any, arguments: Any, result: Any) -> None:
-        if self._running.modules and self._running.modules[-1] is module:
+        if self._running.called and self._running.called[-1] is module:
+            self._running.called.pop()
             self._running.modules.pop()
 
     def innermost(self, reads: Iterable[Hashable]) -> int | None:
@@ -121,6 +130,11 @@ class Modules:
                 region, WeightSize(tensor.numel() if is_learned else 0, bytes_of(tensor))
             )
         return {key: WeightSize(*map(sum, zip(*regions.values(), strict=True))) for key, regions in found.items()}
+
+
+def _is_a_plain_function(module: Any) -> bool:
+    """Whether it has no parts or weights. If no model owns it either, its ops belong to the module that calls it."""
+    return not (module._modules or module._parameters or module._buffers or hasattr(module, "_packed_params"))
 
 
 def _fsdp_parameters(root: Any) -> Iterator[tuple[Any, Any]]:
