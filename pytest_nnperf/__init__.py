@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from .core import views
 
 if TYPE_CHECKING:
-    from .api import analyze, compare, generate, profile, sweep
+    from .api import analyze, compare, generate, profile, serve, sweep
     from .core.checks import Check, Comparison, OpChange, Sweep
     from .core.errors import NnperfError, NnperfWarning
     from .core.results import Op, Result, Timing
@@ -37,6 +37,7 @@ __all__ = [
     "generate",
     "profile",
     "register_formula",
+    "serve",
     "sweep",
 ]
 _HOMES = (

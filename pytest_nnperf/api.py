@@ -1,10 +1,10 @@
-"""The library: `analyze`, `profile`, `compare`, `sweep` and `generate`."""
+"""The library: `analyze`, `profile`, `compare`, `sweep`, `generate` and `serve`."""
 
 from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from .gate.sides import open_group
 from .references.reference import OldSide, Reference
 from .references.reproduction import Reproduction
 from .subjects.base import Interpreter, SubjectGroup
-from .subjects.given import Lengths, SubjectArguments
+from .subjects.given import Lengths, Load, SubjectArguments
 
 Setup = Callable[[], object] | None
 _OF_BASELINES = ("baseline_dir", "machine", "twin", "against")
@@ -144,3 +144,18 @@ def generate(
     """Counts and times greedy generation. `inputs` and `dims` are only for what does not follow from the tokens."""
     given = SubjectArguments(model, inputs, dims, lengths=Lengths(prompt_tokens, new_tokens, batch))
     return _request(given, settings, "generate", timed=timing).measure().result
+
+
+def serve(
+    model: Any, requests: Iterable[Any], *, clients: int = 4, rate: float | str | None = None, **settings: Any
+) -> Result:
+    """Measures a model or a function while several clients send it `requests`. With `rate`, so many arrive in a second.
+
+    Each request is an `inputs` or, for a graph, a `dims`.
+
+    Example: `print(serve("model.onnx", [{"sequence": 16}, {"sequence": 128}], clients=4).view())`
+    """
+    request = _request(SubjectArguments(model, load=Load.of(requests, clients, rate)), settings, "serve", timed=True)
+    comparison = request.measure(must_be_timed=True)
+    findings = (check.note for check in comparison.checks if check.note)
+    return replace(comparison.result, notes=(*comparison.result.notes, *findings))

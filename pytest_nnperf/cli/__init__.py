@@ -25,6 +25,10 @@ def _command(arguments: Namespace) -> Callable[[Namespace], tuple[str, int]]:
 
     if arguments.command in ("log", "bisect") or (arguments.command == "diff" and history.is_of_history(arguments)):
         return getattr(history, arguments.command)  # type: ignore[no-any-return]
+    if arguments.command == "tune":
+        from .tune import tune
+
+        return tune
     from . import commands
 
     return getattr(commands, arguments.command)  # type: ignore[no-any-return]

@@ -24,13 +24,13 @@ from .arguments import flag
 from .given import format_of, progress_line, setting_flags, view_options
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     print(f"nnperf: warning: {printable(message)}", file=sys.stderr)
 
 
-def _settings(arguments: Namespace) -> Settings:
+def settings_of(arguments: Namespace) -> Settings:
     for message in unread_settings(Path.cwd()):
-        _warn(message)
+        warn(message)
     settings = project_settings(Path.cwd()).with_flags(setting_flags(arguments), flag, SettingSource.CALL)
     return settings.merged({"outputs": arguments.output_name or None}, "--output-name")
 
@@ -42,18 +42,18 @@ def _pairs(texts: list[str], option: str, pattern: str, example: str) -> dict[st
         if not name or not re.fullmatch(pattern, value.strip()):
             raise NnperfError(f"{option} {text!r} is not of the form {example}.")
         if name.strip() in pairs:
-            _warn(f"{option} gives {name.strip()} more than once. The last counts. It takes the form {example}.")
+            warn(f"{option} gives {name.strip()} more than once. The last counts. It takes the form {example}.")
         pairs[name.strip()] = [int(number) for number in re.findall("[0-9]+", value)]
     return pairs
 
 
-def _dims(arguments: Namespace) -> dict[str, Any]:
+def dims_of(arguments: Namespace) -> dict[str, Any]:
     pairs = _pairs(arguments.dim, "--dim", "[0-9]{1,18}( *, *[0-9]{1,18})*", "batch=2, or sequence=32,128 for a sweep")
     return {name: sizes if len(sizes) > 1 else sizes[0] for name, sizes in pairs.items()}
 
 
 def _subject_arguments(model: str, arguments: Namespace) -> SubjectArguments:
-    inputs, dims = _inputs(arguments), _dims(arguments)
+    inputs, dims = inputs_of(arguments), dims_of(arguments)
     lengths = {name: size for name in vars(Lengths()) if (size := getattr(arguments, name)) is not None}
     is_sweep = any(isinstance(size, list) for size in dims.values())
     if is_sweep and lengths:
@@ -74,22 +74,22 @@ def _shapes(arguments: Namespace) -> dict[str, Any]:
     }
 
 
-def _inputs(arguments: Namespace) -> Any:
+def inputs_of(arguments: Namespace) -> Any:
     shapes = _shapes(arguments)
     if arguments.inputs and shapes:
         return read_npz(arguments.inputs, Path.cwd()) | shapes
     return arguments.inputs or shapes or None
 
 
-def _rendered(blocks: list[Block], arguments: Namespace) -> tuple[str, int]:
+def rendered(blocks: list[Block], arguments: Namespace) -> tuple[str, int]:
     return render.render_blocks(blocks, format_of(arguments), options.parse_options(view_options(arguments))), 0
 
 
 def _request(model: str, arguments: Namespace, progress: ProgressLine) -> Request:
     options.parse_options(view_options(arguments))  # A misspelt option should not cost a whole measurement.
-    given, settings = _subject_arguments(model, arguments), _settings(arguments)
+    given, settings = _subject_arguments(model, arguments), settings_of(arguments)
     for reason in ignored_settings(settings, compares=arguments.command == "diff"):
-        _warn(f"{arguments.command} ignores {reason}")
+        warn(f"{arguments.command} ignores {reason}")
     return Request(given, settings, not arguments.no_timing, progress, is_reported=format_of(arguments) == "html")
 
 
@@ -107,12 +107,12 @@ def diff(arguments: Namespace) -> tuple[str, int]:
 
 
 def inspect(arguments: Namespace) -> tuple[str, int]:
-    settings = _settings(arguments)
-    model, (inputs,) = open_model(arguments.model, [_inputs(arguments)], settings, Path.cwd())
+    settings = settings_of(arguments)
+    model, (inputs,) = open_model(arguments.model, [inputs_of(arguments)], settings, Path.cwd())
     by_name(model, inputs, Path.cwd())  # Raises now for inputs that would fail the suggested test.
     keywords = {"inputs": arguments.inputs or _shapes(arguments), "outputs": list(settings.outputs)}
     given = {name: value for name, value in keywords.items() if value}
-    return _rendered(inspection.inspect(model, arguments.model, _dims(arguments), given), arguments)
+    return rendered(inspection.inspect(model, arguments.model, dims_of(arguments), given), arguments)
 
 
 def report(arguments: Namespace) -> tuple[str, int]:
@@ -136,6 +136,6 @@ def devices(arguments: Namespace) -> tuple[str, int]:
         automatic = chosen.caveat or f'device="auto" takes {chosen.name}.'
     except NnperfError as error:
         automatic = f'device="auto" fails: {" ".join(str(error).split())}'
-    return _rendered(
+    return rendered(
         [Table("devices", "", columns, sorted(rows, key=lambda row: row["works"] == "no")), Text(automatic)], arguments
     )

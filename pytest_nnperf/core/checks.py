@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Final, Literal
 
 from . import views
-from .metrics import LATENCIES, METRICS
+from .metrics import LATENCIES, METRICS, SERVICE_METRICS
 from .results import Op, Result
 from .serial import from_plain, to_plain
 from .units import title_of
@@ -57,9 +57,15 @@ class Check:
         return self.kind == "baseline" and self.metric in LATENCIES
 
     @property
+    def is_speed(self) -> bool:
+        """Whether it compares latency or, for a service, throughput."""
+        return self.is_latency or (self.kind, self.metric) == ("baseline", "throughput")
+
+    @property
     def is_unchanged(self) -> bool:
-        """Whether latency passed with no replay, since both sides were shown to be the same."""
-        return self.is_latency and self.verdict == PASS and self.tolerance is not None and self.ratio is None
+        """Whether a time passed with no replay, since both sides were shown to be the same."""
+        is_time = self.is_latency or (self.kind == "baseline" and self.metric in SERVICE_METRICS)
+        return is_time and self.verdict == PASS and self.tolerance is not None and self.ratio is None
 
     @property
     def moved(self) -> bool:

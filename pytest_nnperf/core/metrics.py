@@ -34,6 +34,7 @@ BREAKS = Quantity("graph_breaks", "breaks", "{:.0f}".format)
 SYNCS = Quantity("host_syncs", "syncs", "{:.0f}".format)
 COLLECTIVES = Quantity("collective_bytes", "sent", units.format_bytes)
 TIME = Quantity("time_s", "time", units.format_seconds)
+RATE = Quantity("time_s", "time", units.format_rate)
 STARTUP = Quantity("resident_bytes", "start-up", units.format_seconds)
 """Start-up time. No op has one, so it is explained by the bytes that must be loaded or computed beforehand."""
 MEASURED_BYTES = Quantity("", "memory", units.format_bytes)
@@ -72,6 +73,8 @@ class Metric:
     since_format: int = 1
     """Against an older baseline, or none, it is only a note unless the user names its tolerance."""
 
+    higher_is_better: bool = False
+
     def of(self, result: Result) -> int | None:
         """The count. None if the result lacks it, as a baseline from before this metric does."""
         value: int | None = getattr(result, self.result_field or self.name)
@@ -99,6 +102,9 @@ METRICS = {
         Metric("latency", "latency", Rule.PAIRED, TIME, 0.05),
         Metric("first_token", "first token", Rule.PAIRED, TIME, 0.05),
         Metric("per_token", "per token", Rule.PAIRED, TIME, 0.05),
+        Metric("throughput", "throughput", Rule.PAIRED, RATE, 0.05, higher_is_better=True),
+        Metric("tail_latency", "99th percentile of latency", Rule.PAIRED, TIME, 0.25),
+        Metric("cpu_per_request", "CPU time per request", Rule.PAIRED, TIME, 0.25, floor=50e-6),
         Metric("drift", "drift", Rule.STORED, TIME, 0.50),
         Metric("mean_latency", "mean latency", Rule.PAIRED, TIME, 0.25, since_format=2),
         Metric("startup", "start-up", Rule.PAIRED, STARTUP, 0.50, floor=0.05, since_format=2),
@@ -121,6 +127,7 @@ METRICS = {
 PHASE_METRICS = {"prefill": "first_token", "decode": "per_token"}
 """The name that `latency` takes in each phase of a generation."""
 LATENCIES = ("latency", *PHASE_METRICS.values())
+SERVICE_METRICS = ("throughput", "tail_latency", "cpu_per_request")
 PROCESS_METRICS = ("startup", "peak_rss_bytes", "peak_device_bytes", "leak_bytes", "compile_time")
 """The metrics of a process as a whole. A generation measures them once, with its last phase."""
 TOLERANCES = {name: metric.tolerance for name, metric in METRICS.items() if metric.tolerance is not None}
@@ -153,6 +160,9 @@ BUDGETS = {
     ),
     "latency_budget": BudgetMarker(
         METRICS["latency"], units.parse_latency, "most median wall time, such as '5 ms'", ("time", "flops")
+    ),
+    "throughput_budget": BudgetMarker(
+        METRICS["throughput"], units.parse_rate, "fewest requests per second, such as '200/s'", ("time", "flops")
     ),
     "rss_budget": BudgetMarker(
         METRICS["peak_rss_bytes"], units.parse_bytes, "most resident memory added, such as '400 MiB'", ("resident",)

@@ -17,6 +17,8 @@ Shape = tuple[int, ...]
 RowKind = Literal["op", "runtime", "unattributed", "unused", "python", "kernel"]
 """One of the user's ops; a kernel that the runtime added; one that was not traced to an op; unread weights; the time
 that a call spends at a line, outside any op; or a device's kernel that no op launched."""
+WAITING, THREAD_POOL = "Waiting", "ThreadPool"
+"""The types of a service's rows for the time that requests are blocked at a line, and for native threads' CPU time."""
 GRAPH_BREAK, RECOMPILE = "GraphBreak", "Recompile"
 """The types of the ops that stand for those events in a compiled call."""
 PREFILL, DECODE = "prefill", "decode"
@@ -269,6 +271,26 @@ class Profile:
     steps: tuple[tuple[Span, ...], ...] = field(default=(), repr=False, metadata={"stored": False})
 
 
+@dataclass(frozen=True)
+class Service:
+    """The load that a subject is put under, and what that showed beyond its `Timing`."""
+
+    clients: int
+    rate: float | None
+    """Arrivals per second. With None, each client sends its next request when the last is answered."""
+    requests: int
+    sizes: tuple[int, ...] = field(default=(), repr=False, metadata={"stored": False})
+    """For each request, the elements and characters of its inputs."""
+    cores: int | None = None
+    """How many the machine lets it use."""
+    resident_bytes: int | None = None
+    """What the whole process held under load."""
+    shortage: str = ""
+    """A clause, if too few cores were free."""
+    is_overloaded: bool = False
+    """Whether it could not keep up with `rate`."""
+
+
 class Curve(NamedTuple):
     """How a total grows with one axis of a sweep, at large sizes."""
 
@@ -325,6 +347,11 @@ class Result:
     """The most memory that a new process held on its accelerator, for the model and two calls."""
     device_tensors: tuple[LiveTensor, ...] = ()
     """The largest tensors that stay on the accelerator between calls."""
+
+    service: Service | None = None
+    """This and the next two are for `serve`. The counts are then the mean request's, and `timing` is under load."""
+    requests_per_s: float | None = None
+    cpu_s_per_request: float | None = None
 
     kv_cache_bytes: int | None = None
     """The keys and values held after the last step. This and those below are for a generation."""

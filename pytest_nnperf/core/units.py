@@ -39,6 +39,9 @@ _SECONDS = {
     }.items()
     for name in names
 }
+_PER = {"/s": Decimal(1), "/sec": Decimal(1), "/second": Decimal(1), "persecond": Decimal(1), "/min": 1 / Decimal(60)}
+_RATES = {noun + per: scale for noun in ("", "req", "requests") for per, scale in _PER.items()}
+_RATES |= {"": Decimal(1), "rps": Decimal(1), "qps": Decimal(1), "k/s": Decimal(1000)}
 _SHARES = {"": Decimal(1), "%": Decimal("0.01"), "percent": Decimal("0.01")}
 
 
@@ -94,6 +97,13 @@ def parse_latency(value: object, what: str) -> float:
     return float(amount)
 
 
+def parse_rate(value: object, what: str) -> float:
+    """Parses requests per second."""
+    if not (rate := float(_parse(value, _RATES, what, "200 or '200/s'")[0])):
+        raise NnperfError(f"{what}: {value!r} is zero. Write it like 200 or '200/s'.")
+    return rate
+
+
 def parse_tolerance(value: object, what: str) -> float | None:
     """Parses a tolerance to a fraction, or to None for "off"."""
     if isinstance(value, str) and value.strip().lower() == "off":
@@ -123,6 +133,10 @@ def format_bytes(value: float) -> str:
 
 def format_seconds(value: float) -> str:
     return _scaled(round(value * 1e6, 2), 1000, ("us", "ms", "s"))
+
+
+def format_rate(value: float) -> str:
+    return f"{value:,.0f}/s" if value >= 99.95 else f"{value:.3g}/s"
 
 
 def format_change(ratio: float, interval: Sequence[float] | None = None) -> str:

@@ -9,7 +9,7 @@ from ..core.checks import FAIL, MISSING, PASS, Check, Comparison
 from ..core.metrics import COUNTS, METRICS, Budget, Rule
 from ..core.results import Result
 from ..measure.timing import Samples
-from . import counts, parity, starts, times
+from . import counts, parity, service, starts, times
 from .allowances import allow
 from .diff.changes import op_diff
 from .evidence import Evidence
@@ -22,7 +22,7 @@ def judge(situation: Situation, plan: Plan, evidence: Evidence) -> Comparison:
     budgets = counts.against_budgets(new, situation.budgets, settings) + measured_budgets(situation, evidence.attempts)
     if situation.timed and not evidence.cannot_run and (budget := situation.budget("peak_device_bytes")):
         budgets.append(starts.memory_budget_check(budget, [new.peak_device_bytes]))
-    budgets += _not_timed(situation)
+    budgets += (*_not_timed(situation), *service.rate_check(new))
     if old is None:
         checks = (*_missing_checks(situation, new), *budgets)
         return Comparison(new, None, checks, (), notes(situation, plan, evidence, checks, ()), settings.fail_on)
@@ -58,6 +58,8 @@ def measured_budgets(situation: Situation, attempts: Sequence[Samples]) -> list[
     def check(budget: Budget) -> Check:
         if budget.metric.name == "latency":
             return times.latency_budget_check(budget, attempts, situation.settings.runs)
+        if budget.metric.name == "throughput":
+            return service.budget_check(budget, attempts)
         return starts.memory_budget_check(budget, [each.peak_rss_bytes for each in attempts])
 
     return [check(budget) for budget in situation.timed_budgets if attempts]

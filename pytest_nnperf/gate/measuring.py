@@ -12,7 +12,7 @@ from ..core.checks import FAIL, PASS
 from ..core.metrics import METRICS, PROCESS_METRICS
 from ..core.progress import Progress
 from ..core.results import Result
-from ..measure import closeness, paired, profiling, timing
+from ..measure import closeness, load, paired, profiling, timing
 from ..measure.paired import Replay
 from ..measure.starts import Start, Starts, compile_both, leaks_of_both, start_alone, start_both
 from ..measure.timing import Samples
@@ -48,8 +48,11 @@ def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progre
         evidence = _with_new_processes(situation, plan, evidence, old, new.in_subprocess(), progress)
     if old and set(plan.paired) - set(PROCESS_METRICS):
         large = statistics.large_ratio(plan.paired.get("latency", math.inf))
-        replay = paired.replay(old, new.in_subprocess(), partial(times.is_settled, plan), progress, large)
-        evidence = replace(evidence, replay=replay, old=replace(old.counts, timing=replay.old.timing()))
+        run = load.replay if plan.is_under_load else paired.replay
+        replay = run(old, new.in_subprocess(), partial(times.is_settled, plan), progress, large)
+        evidence = replace(
+            evidence, replay=replay, old=replay.old.applied_to(replace(old.counts, service=new.counts.service))
+        )
     if evidence.old and evidence.starts:
         evidence = replace(evidence, old=_with_device_memory(evidence.old, evidence.starts[0].old))
     new = new._replace(subject=new.subject.by_itself())
@@ -59,7 +62,20 @@ def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progre
         sides, modules = (new.in_subprocess(), old._replace(counts=evidence.old)), situation.old.changed_modules
         traced = [side._replace(subject=side.subject.timing_functions_of(modules)) for side in sides]
         return _with_both_profiles(situation, plan, evidence, traced, progress)
-    return replace(evidence, new=profiling.profile([new], progress)[0])
+    return replace(evidence, new=_profile([new], progress)[0])
+
+
+def _time_alone(side: Side, fewest_runs: int, progress: Progress, **flags: bool) -> Samples:
+    return (load.time_alone if side.counts.service else timing.time_alone)(side, fewest_runs, progress, **flags)
+
+
+def _profile(sides: list[Side], progress: Progress) -> list[Result]:
+    """A service's ops are timed on its median request, one call at a time. Both sides' lines are sampled under load."""
+    if not sides[0].counts.service:
+        return profiling.profile(sides, progress)
+    results = profiling.profile([x._replace(counts=replace(x.counts, timing=None)) for x in sides], progress)
+    results = [replace(result, timing=side.counts.timing) for result, side in zip(results, sides, strict=True)]
+    return load.with_profiles(sides, results, progress) if len(sides) > 1 else results
 
 
 def _with_new_processes(
@@ -95,8 +111,8 @@ def _with_both_profiles(
     """Profiles both sides, and again in new sessions while an op that no edit touched would be blamed."""
     checks = times.replayed_checks(situation, plan, evidence.replay) if evidence.replay else []
     deadline, profiles = time.perf_counter() + situation.settings.max_time, []
-    for attempt in range(sides[0].policy.max_profiles):
-        profiles.append(profiling.profile(sides, progress))
+    for attempt in range(1 if plan.is_under_load else sides[0].policy.max_profiles):
+        profiles.append(_profile(sides, progress))
         new, old = map(profiling.best_of, zip(*profiles, strict=True))
         is_timely = not attempt or time.perf_counter() < deadline
         if all(check.verdict == PASS for check in checks) or not is_timely or not blames_unedited(old, new, checks):
@@ -138,11 +154,11 @@ def _with_own_times(situation: Situation, plan: Plan, evidence: Evidence, new: S
     attempts = _against_budgets(situation, new, reads_outputs, progress)
     if attempts:
         samples = min(attempts, key=lambda each: each.median_s)
-    elif replay and settings.runs is None and not settings.delay and not reads_outputs:
+    elif replay and (plan.is_under_load or (settings.runs is None and not settings.delay)) and not reads_outputs:
         samples = replay.new
     else:
         is_brief = plan.latency is Latency.UNCHANGED and plan.drift is not Drift.COMPARED and not situation.is_updating
-        samples = timing.time_alone(new, _MIN_RUNS, progress, reads_outputs=reads_outputs, is_brief=is_brief)
+        samples = _time_alone(new, _MIN_RUNS, progress, reads_outputs=reads_outputs, is_brief=is_brief)
     outputs = evidence.starts[0].new.outputs if evidence.starts else samples.outputs
     rss = samples.peak_rss_bytes
     if rss is None and "peak_rss_bytes" in plan.paired and (needed := starts.best("peak_rss_bytes", evidence.starts)):
@@ -153,7 +169,7 @@ def _with_own_times(situation: Situation, plan: Plan, evidence: Evidence, new: S
             rss = start_alone(new.in_subprocess()).peak_rss_bytes
         except RunnerError as error:
             evidence = replace(evidence, no_worker=str(error))
-    counts = replace(new.counts, timing=samples.timing(), peak_rss_bytes=rss)
+    counts = replace(samples.applied_to(new.counts), peak_rss_bytes=rss)
     if evidence.starts:
         counts = _with_device_memory(counts, evidence.starts[0].new)
     elif not new.subject.device.is_cpu and (situation.budget("peak_device_bytes") or not situation.old.is_same_model):
@@ -183,7 +199,7 @@ def _against_budgets(situation: Situation, new: Side, reads_outputs: bool, progr
         time.sleep(_PAUSE_S * attempt)
         fewest = max(map(times.runs_wanted, budgets))
         attempts.append(
-            timing.time_alone(
+            _time_alone(
                 new.in_subprocess() if situation.budget("peak_rss_bytes") else new,
                 fewest,
                 progress,
@@ -205,7 +221,7 @@ def _undisturbed_s(
     for _ in range(_ATTEMPTS - 1):
         drift = times.drift_check(situation, plan, replay, best_s)
         if drift and drift.verdict == FAIL:
-            best_s = min(best_s, timing.time_alone(new, _MIN_RUNS, progress).undisturbed_s)
+            best_s = min(best_s, _time_alone(new, _MIN_RUNS, progress).undisturbed_s)
     return best_s
 
 

@@ -8,6 +8,7 @@ from ..core.checks import FAIL, MISSING, Check, OpChange
 from ..core.metrics import METRICS, Rule
 from ..core.results import Result
 from ..core.units import format_bytes, format_seconds, plural, some_of
+from . import service
 from .evidence import Evidence
 from .plan import Drift, Latency, Parity, Plan, Situation
 
@@ -22,6 +23,7 @@ def notes(
     situation: Situation, plan: Plan, evidence: Evidence, checks: Sequence[Check], changes: Sequence[OpChange]
 ) -> tuple[str, ...]:
     return (
+        *service.notes(evidence.new, evidence.old, evidence.replay, checks),
         *_unchecked(situation, plan, evidence),
         *(
             f"A setting changed: {name} was {was!r}, and is now {now!r}. Each side has its own."

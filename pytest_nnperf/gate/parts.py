@@ -12,7 +12,7 @@ from ..core.settings import Settings
 from ..core.units import some_of
 from ..subjects.given import label_of, sizes_in
 from ..subjects.grouping import Grouping
-from . import counts
+from . import counts, service
 
 _MAX_DOUBLINGS = 16
 
@@ -88,7 +88,7 @@ def combined(
 ) -> Comparison:
     """One comparison from those of the parts, by label. `dropped` has the parts that only the baseline has."""
     if "" in comparisons:
-        return comparisons[""]
+        return service.as_reported(comparisons[""], settings.tolerance)
     own, parts = list[Check](), list[Part]()
     for label, comparison in comparisons.items():
         own += [check for check in comparison.checks if check.metric == "growth"]

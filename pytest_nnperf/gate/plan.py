@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from ..core.checks import FAIL, PASS, Check
-from ..core.metrics import METRICS, PHASE_METRICS, Budget, Rule
+from ..core.metrics import METRICS, PHASE_METRICS, SERVICE_METRICS, Budget, Rule
 from ..core.results import Result
 from ..core.settings import Settings
 from ..references.baseline.document import Baseline, StoredTime
@@ -54,7 +54,7 @@ class Situation:
     @property
     def timed_budgets(self) -> list[Budget]:
         """The budgets that are checked by timing the subject by itself."""
-        return [each for each in self.budgets if each.metric.name in ("latency", "peak_rss_bytes")]
+        return [each for each in self.budgets if each.metric.name in ("latency", "throughput", "peak_rss_bytes")]
 
     def wants(self, metric: str) -> bool:
         """Whether the metric's check is on."""
@@ -115,6 +115,7 @@ class Plan:
     exact_checks: tuple[Check, ...] = ()
     """The checks against the reference that need no measuring."""
     latency: Latency = Latency.NOT_WANTED
+    is_under_load: bool = False
     runs_old_side: bool = False
     paired: Mapping[str, float] = field(default_factory=dict)
     """The tolerance of each metric that is measured on both sides."""
@@ -133,6 +134,7 @@ class Plan:
 
 def plan(situation: Situation) -> Plan:
     planned = _comparison(situation, old_counts) if (old_counts := situation.reference.counts) else Plan()
+    planned = replace(planned, is_under_load=bool(situation.counts.service))
     if old_counts and not situation.baseline:  # Two subjects were given, and both must run.
         return planned
     reuses_session, may_go_untimed = _reuses_profiling_session(situation, planned), _may_go_untimed(situation)
@@ -162,7 +164,7 @@ def _comparison(situation: Situation, old_counts: Result) -> Plan:
     parity = _parity(old) if settings.parity and not mismatches else Parity.NOT_WANTED
     if not (situation.timed and (old.side or old.gap)):
         return Plan(checks, runs_old_side=bool(old.side), parity=parity)
-    paired, latency = _paired(settings) if old.side and not old.unchanged else {}, _latency(situation, stored)
+    paired, latency = _paired(situation) if old.side and not old.unchanged else {}, _latency(situation, stored)
     is_edited = not reference.has_same_graph or any(check.verdict != PASS for check in checks)
     runs_differently = (
         old.has_own_packages or situation.old_settings.execution_settings() != settings.execution_settings()
@@ -193,7 +195,7 @@ def _reuses_profiling_session(situation: Situation, planned: Plan) -> bool:
         planned.latency is not Latency.UNCHANGED or planned.drift is Drift.COMPARED or planned.checks_finite
     )
     is_requested = settings.runs or settings.warmup is not None or settings.delay or _has_measured_budget(situation)
-    is_saved = situation.is_updating or situation.needs_full_profile
+    is_saved = situation.is_updating or situation.needs_full_profile or planned.is_under_load
     return situation.counts.weight_bytes > _SLOW_TO_OPEN_BYTES and not (affects_verdict or is_requested or is_saved)
 
 
@@ -203,12 +205,13 @@ def _may_go_untimed(situation: Situation) -> bool:
     return not wants_time and (situation.is_updating or not (situation.baseline and situation.baseline.times))
 
 
-def _paired(settings: Settings) -> dict[str, float]:
+def _paired(situation: Situation) -> dict[str, float]:
     """The tolerance of each paired metric that is on. One with no explicit tolerance is off if its leader is."""
-    found = {}
+    found, settings = {}, situation.settings
     for name, metric in METRICS.items():
         is_off = name in _LEADERS and not settings.names_tolerance(name) and settings.tolerance[_LEADERS[name]] is None
-        is_off |= name in PHASE_METRICS.values()
+        is_off |= name in (*PHASE_METRICS.values(), "throughput")  # These are decided as `latency`.
+        is_off |= name in SERVICE_METRICS and not situation.counts.service
         if metric.rule is Rule.PAIRED and not is_off and (tolerance := settings.tolerance[name]) is not None:
             found[name] = tolerance
     return found

@@ -14,7 +14,7 @@ from ..core.results import describe_runtime
 from ..core.units import format_seconds, plural
 from ..measure.paired import Replay
 from ..measure.timing import NOTABLE_SHARE, Clock, Samples
-from . import counts, statistics
+from . import counts, service, statistics
 from .evidence import Evidence
 from .plan import Drift, Latency, Plan, Situation
 from .statistics import Decision
@@ -34,6 +34,8 @@ def _decide_mean(replay: Replay, tolerance: float) -> Decision:
 
 
 def decisions(plan: Plan, replay: Replay) -> dict[str, Decision]:
+    if plan.is_under_load:
+        return service.decisions(plan.paired, replay)
     found = {}
     if "latency" in plan.paired:
         found["latency"] = statistics.decide_latency(
@@ -51,6 +53,9 @@ def is_settled(plan: Plan, replay: Replay) -> bool:
 
 
 def replayed_checks(situation: Situation, plan: Plan, replay: Replay) -> list[Check]:
+    if plan.is_under_load:
+        advice = _advice(len(replay.rounds), situation.settings.max_time, 0.0)
+        return list(service.replayed_checks(plan.paired, replay, advice))
     checks: list[Check] = []
     for metric, (verdict, found, _) in decisions(plan, replay).items():
         current = replay.new.median_s if metric == "latency" else fmean(run.wall_s for run in replay.new.runs)
@@ -100,6 +105,10 @@ def _remarks(replay: Replay) -> Iterator[str]:
             f"The machine was too busy to time {replay.new.threads} threads, so both sides were compared on one. "
             "A change in how well the model uses its threads would not show."
         )
+    elif any(each.is_crowded for each in replay.rounds) and replay.new.threads > 1:
+        yield f"Its {replay.new.threads} threads often waited for a core, so production may differ."
+    if replay.stops_spinning:
+        yield "Idle threads did not spin, as they do in production. nnperf.serve includes that cost."
     if replay.in_turn:
         yield "The two sides do not fit on the device together, so each round ran one after the other."
     if replay.throttled_rounds and not replay.disturbance:

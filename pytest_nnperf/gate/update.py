@@ -17,6 +17,7 @@ from ..references.baseline.document import Baseline, CountingSettings, RelativeL
 from ..references.baseline.store import Update
 from ..references.recorded import BaselineSlot
 from ..subjects.base import Side
+from . import service
 from .plan import Situation
 from .run import Finding
 from .validation import NOT_RUN, TwinValidation
@@ -137,12 +138,13 @@ def what_moved(comparison: Comparison) -> list[str]:
     for check in (each for each in comparison.checks if each.kind == "baseline"):
         is_recounted = check.metric in count_names and check.verdict != MISSING and check.ratio != 1
         is_recounted &= not check.unmeasured
-        if check.moved or is_recounted or (check.is_latency and check.interval):
+        if check.moved or is_recounted or (check.is_speed and check.interval):
             told.append(f"{check.metric} {format_change(check.ratio, check.interval) if check.ratio else 'changed'}")
-    latency = next((each for each in comparison.checks if (each.metric, each.kind) == ("latency", "baseline")), None)
+    speeds = (each for each in comparison.checks if each.is_speed and each.metric in ("latency", "throughput"))
+    latency = next(speeds, None)
     if comparison.reference and not (latency and (latency.is_unchanged or latency.interval or latency.moved)):
         told.append(
-            f"latency {format_change(latency.ratio)}, from one round"
+            f"{latency.metric} {format_change(latency.ratio)}, from one round"
             if latency and latency.ratio
             else "latency not compared"
         )
@@ -233,7 +235,11 @@ def _revised(finding: Finding, new: Baseline, validation: TwinValidation | None)
         new = replace(new, counts=old.counts, twin_sha256=old.twin_sha256, unrepeatable=old.unrepeatable)
         new = replace(new, twin_factors=old.twin_factors, twin_proven=old.twin_proven, code=old.code)
         new = replace(new, environment=old.environment)
-    told = [*what_moved(finding.comparison), *reasons, *(_caveats(validation) if validation else ())]
+    told = [
+        *what_moved(service.as_reported(finding.comparison, situation.settings.tolerance)),
+        *reasons,
+        *(_caveats(validation) if validation else ()),
+    ]
     return _Revised(new, content, told if is_needed else [])
 
 

@@ -22,6 +22,7 @@ from ..references.reproduction import Reproduction
 from ..references.stored import StoredBaseline
 from ..subjects.base import RunnerError, SubjectGroup
 from ..subjects.call.hosted import FIRST_CALL, NO_SUCH_TEST, Origin
+from ..subjects.serving.mix import LOAD
 from .workspace import Workspace
 
 
@@ -96,7 +97,9 @@ class HistoricalSides:
     def of_baseline(self, source: StoredBaseline, label: str, *, is_old: bool) -> PastSubject:
         """The subject of a baseline: a graph's twin, or else its test's in a scratch copy of the baseline's commit."""
         baseline, workspace = source.baseline, self._workspace
-        if baseline.twin_sha256:
+        if baseline.twin_sha256 and all(
+            each.name != LOAD for each in baseline.counts.inputs
+        ):  # Only a test has requests.
             try:
                 content = source.read_twin(baseline.twin_sha256, twin.MAX_UNPACKED_BYTES[baseline.twin])
                 group = lone_twins(content, baseline, self._settings or workspace.settings, label)

@@ -50,6 +50,9 @@ class Round(NamedTuple):
     is_crowded: bool = False
     noise_allowance: float = 0.0
     """How much of `log_ratio` may be due to other programs. Only the wall clock has any."""
+    tail_log_ratio: float = 0.0
+    cpu_log_ratio: float = 0.0
+    """These two are for a service, whose `log_ratio` is that of its time per request at the load that it is under."""
 
 
 @dataclass
@@ -68,6 +71,8 @@ class Replay:
     """Whether the calls of either side differ in their work."""
     on_one_thread: bool = False
     """Whether the machine was too busy for the threads asked for, so that the rounds used one."""
+    stops_spinning: bool = False
+    """See `MeasurementPolicy.stops_spinning`."""
     in_turn: bool = False
     """Whether the sides did not fit on the device together, so that each round ran one after the other."""
     throttled_rounds: int = 0
@@ -135,6 +140,7 @@ class _Rounds(contextlib.ExitStack):
             measures_waiting=policy.measures_waiting,
             shares_a_process=any(x.policy.varies_by_process and x.subject.program.in_this_process for x in (old, new)),
             varies=policy.calls_differ,
+            stops_spinning=policy.stops_spinning,
         )
         self._random = random.Random()
         self._processes = self.enter_context(contextlib.ExitStack())

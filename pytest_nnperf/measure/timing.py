@@ -6,12 +6,12 @@ import math
 import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from ..core.clock_ticks import has_fine_cpu_clock
 from ..core.progress import Progress
-from ..core.results import Timing, quantile, summarize
+from ..core.results import Result, Timing, quantile, summarize
 from ..subjects.base import Output, Runner, Sample, Side, Subject
 from ..subjects.policy import MeasurementPolicy
 from .worker import start_worker
@@ -85,6 +85,13 @@ class Samples:
     @property
     def median_s(self) -> float:
         return _median_wall_s(self.runs)
+
+    @property
+    def requests_per_s(self) -> float:
+        return 1 / max(statistics.fmean(run.wall_s for run in self.runs), SHORTEST_S)
+
+    def applied_to(self, counts: Result) -> Result:
+        return replace(counts, timing=self.timing())
 
     def timing(self) -> Timing:
         return Timing(

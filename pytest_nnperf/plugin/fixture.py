@@ -16,7 +16,7 @@ from .outcome import STATE
 from .surface import Fixture
 from .verdicts import FixtureCall
 
-_OF_GENERATIONS = ("first_token_s", "per_token_s", "tokens_per_s")
+_IF_KNOWN = ("first_token_s", "per_token_s", "tokens_per_s", "requests_per_s", "cpu_s_per_request")
 
 
 def _is_paired(check: Check) -> bool:
@@ -53,7 +53,7 @@ class Gate(Fixture):
             values["peak_rss_bytes"] = result.peak_rss_bytes
         if result.timing:
             values |= {"median_s": result.timing.median_s, "device": result.timing.device}
-        values |= {name: value for name in _OF_GENERATIONS if (value := getattr(result, name)) is not None}
+        values |= {name: value for name in _IF_KNOWN if (value := getattr(result, name)) is not None}
         for check in filter(_is_paired, record.comparison.checks):
             values[f"{check.part}.{check.metric}_ratio" if record.comparison.is_sweep else f"{check.metric}_ratio"] = (
                 check.ratio

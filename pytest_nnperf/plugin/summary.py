@@ -16,7 +16,7 @@ _MAX_CHANGES = 2
 
 def _changes(comparison: Comparison, verbose: bool) -> str:
     """The checks that did not simply pass. Unless `verbose`, only the most important, and how many more there are."""
-    moved = [each for each in comparison.checks if each.verdict != PASS or (each.is_latency and each.interval)]
+    moved = [each for each in comparison.checks if each.verdict != PASS or (each.is_speed and each.interval)]
     if verbose or len(moved) <= _MAX_CHANGES or not comparison.has_reference:
         return moved_text(comparison) or "unchanged" * any(each.is_unchanged for each in comparison.checks)
     moved.sort(key=lambda x: (x not in comparison.failures, x.verdict == PASS, precedence(x), -(x.ratio or 1)))
@@ -30,7 +30,7 @@ def model_line(record: Record, *, updating: bool, verbose: bool) -> str:
     comparison = record.comparison
     moved = _changes(comparison, verbose)
     if updating and record.outcome == "passed":
-        replayed = (check for check in comparison.checks if check.is_latency and check.interval)
+        replayed = (check for check in comparison.checks if check.is_speed and check.interval)
         moved = ", ".join(f"{check_name(check)} {change_text(check)}" for check in replayed)
         moved = "" if comparison.is_sweep and not verbose else moved  # The line about the update has each size.
     if record.accept and not record.failed and is_worth_locking_in(comparison):

@@ -1,13 +1,13 @@
-"""The fixture's three entry points. pytest's own process and a call's worker each implement `_measure`."""
+"""The fixture's entry points. pytest's own process and a call's worker each implement `_measure`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ..core.checks import Comparison, Sweep
 from ..core.results import Result
-from ..subjects.given import Lengths, SubjectArguments
+from ..subjects.given import Lengths, Load, SubjectArguments
 
 
 class Fixture:
@@ -64,4 +64,23 @@ class Fixture:
         """Measures greedy generation. `inputs` and `dims` are only for inputs that are not derived from the tokens."""
         __tracebackhide__ = True
         given = SubjectArguments(model, inputs, dims, lengths=Lengths(prompt_tokens, new_tokens, batch))
+        return self._measure(given, name, reference, settings).result
+
+    def serve(
+        self,
+        model: Any,
+        requests: Iterable[Any],
+        *,
+        clients: int = 4,
+        rate: float | str | None = None,
+        name: str | None = None,
+        reference: Any = None,
+        **settings: Any,
+    ) -> Result:
+        """Gates throughput, p99 latency and CPU time per request, with several clients sending `requests` at once.
+
+        Example: `nnperf.serve(embed, [(text,) for text in texts], clients=4)`
+        """
+        __tracebackhide__ = True
+        given = SubjectArguments(model, load=Load.of(requests, clients, rate))
         return self._measure(given, name, reference, settings).result

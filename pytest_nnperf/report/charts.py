@@ -98,17 +98,22 @@ def latency(comparison: Comparison) -> Chart | None:
         if check.is_latency and check.ratio:
             typical = dict(zip(("old", "new"), map(float, filter(None, shown_figures(check, result))), strict=False))
     low = 0.98 * min(map(min, sides.values()))
-    high = 1.02 * max(quantile(samples, 0.97) for samples in sides.values())
+    shown = 0.995 if result.service else 0.97
+    high = 1.02 * max(quantile(samples, shown) for samples in sides.values())
     clock = "CPU" if result.timing.own_samples_s else "wall"
     x, shares = Axis(f"{clock} time of one run", low, high, format_seconds), {}
     for name, samples in sides.items():
         bins = [min(int(x.share(sample) * _BINS), _BINS - 1) for sample in samples]
         shares[name] = [bins.count(index) / len(bins) for index in range(_BINS)]
     y = Axis("share of runs", 0, max(map(max, shares.values())), "{:.0%}".format)
-    chart = Chart("Latency", x, y, f"{clock_note(result)} The slowest 3% of runs are in the last bin.")
+    chart = Chart("Latency", x, y, f"{clock_note(result)} The slowest {100 * (1 - shown):.2g}% are in the last bin.")
     for name, timing in timings.items():
         chart.add_steps(name, [low + (high - low) * index / _BINS for index in range(_BINS + 1)], shares[name])
         figure = format_seconds(typical.get(name, 0))
+        if result.service:
+            figure = (
+                f"p50 {format_seconds(timing.median_s)}, p99 {format_seconds(timing.p99_s) if timing.p99_s else '?'}"
+            )
         chart.legend[name] = f"{name + ': ' if len(sides) > 1 else ''}{figure}, {timing.count} runs"
     return chart
 

@@ -28,7 +28,7 @@ def _allowed(check: Check) -> str:
     metric = METRICS.get(check.metric)
     if metric and isinstance(check.baseline, int | float) and metric.floor > abs(check.baseline) * check.tolerance:
         return f"+{metric.format(metric.floor)}"
-    return f"+{check.tolerance * 100:g}%"
+    return f"{'-' if metric and metric.higher_is_better else '+'}{check.tolerance * 100:.4g}%"
 
 
 def _is_only_a_note(check: Check) -> bool:
@@ -46,7 +46,7 @@ def _passed_line(checks: Sequence[Check]) -> str:
         check for check in checks if check.verdict == PASS and (check.metric not in others or check.kind == "budget")
     ]
     names = (
-        f"{check_name(each)} {change_text(each).partition(' ')[0]}".strip() if each.is_latency else metric_name(each)
+        f"{check_name(each)} {change_text(each).partition(' ')[0]}".strip() if each.is_speed else metric_name(each)
         for each in passed
     )
     return f"Passed: {', '.join(dict.fromkeys(names))}." if passed else ""
@@ -55,7 +55,8 @@ def _passed_line(checks: Sequence[Check]) -> str:
 def checks_blocks(comparison: Comparison, checks: Sequence[Check], *, in_full: bool) -> list[Block]:
     """The table of checks. Those that passed share one line, unless `in_full`."""
     listed = checks if in_full else [check for check in checks if check.verdict != PASS]
-    timed = next((each for each in listed if each.op_field == metrics.TIME.op_field and each.kind == "baseline"), None)
+    single = () if comparison.result.service else listed
+    timed = next((each for each in single if each.op_field == metrics.TIME.op_field and each.kind == "baseline"), None)
     lines = ("" if in_full else _passed_line(checks), clock_note(comparison.result_for(timed)) if timed else "")
     if not listed:
         return [Text(line) for line in lines if line]

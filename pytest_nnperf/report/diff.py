@@ -11,7 +11,7 @@ from ..core import metrics
 from ..core.checks import FAIL, PASS, Comparison, OpChange
 from ..core.metrics import METRICS, Rule
 from ..core.units import format_shape, plural
-from ..gate.diff.changes import is_edited, moved_checks, moved_fields, time_field
+from ..gate.diff.changes import change_under_load_s, is_edited, moved_checks, moved_fields, time_field
 from ..gate.diff.likeness import attribute_changes
 from .figures import shapes_text
 from .origins import reshaping_edit
@@ -176,6 +176,8 @@ def _notable(comparison: Comparison, edits: dict[str, list[OpChange]]) -> list[s
 def share_of_change(comparison: Comparison, field: str, changes: Sequence[OpChange]) -> float | None:
     """The share of a moved check's change that these rows account for. None if its total is no sum, or unknown."""
     old, new = shown_figures(moved_checks(comparison.checks)[field], comparison.result)
+    if field == metrics.TIME.op_field and comparison.result.service and comparison.reference:
+        old, new = 0.0, change_under_load_s(comparison.reference, comparison.result)
     if field not in _NOUNS or not (isinstance(old, int | float) and isinstance(new, int | float)) or old == new:
         return None
     return None if (delta := _delta(changes, field)) is None else delta / (new - old)

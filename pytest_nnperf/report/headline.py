@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..core.checks import FAIL, IMPROVED, Check, Comparison, OpChange, Part
 from ..core.metrics import METRICS, TIME
-from ..core.units import format_change, plural, some_of
+from ..core.units import format_change, format_rate, plural, some_of
 from ..gate.diff.changes import GLUE, moved_checks, moved_fields, precedence
 from ..gate.growth import power_name
 from ..gate.parts import worst
@@ -63,6 +63,8 @@ def _told(check: Check) -> str:
     name, by = check_name(check), format_change(check.ratio) if check.ratio else ""
     if check.metric == "growth":
         return f"{name} is now {power_name(int(check.current or 0))}"
+    if check.kind == "budget" and check.metric == "throughput" and isinstance(check.baseline, float):
+        return f"throughput is {by.lstrip('-')} short of {format_rate(check.baseline)}"
     if check.kind == "budget":
         return f"{by.lstrip('+')} over the {name}" if by else f"the {name}"
     if not by and isinstance(check.current, int | float) and check.baseline == 0 and check.metric in METRICS:
@@ -75,7 +77,7 @@ def gains(comparison: Comparison) -> str:
     improved = sorted((check for check in comparison.checks if check.verdict == IMPROVED), key=precedence)
     if not any(check.verdict == FAIL for check in comparison.checks) or not improved:
         return ""
-    times, others = ([each for each in improved if each.is_latency == wanted] for wanted in (True, False))
+    times, others = ([each for each in improved if each.is_speed == wanted] for wanted in (True, False))
     return f"; in return, {' and '.join(map(_told, times[:1] + others[:1]))}"
 
 

@@ -13,7 +13,7 @@ from ..core.results import Result, describe_runtime, describe_tensors, summarize
 from ..core.units import format_bytes, format_change, format_count, format_seconds, plural, some_of
 from ..gate.counts import ratio
 from ..gate.diff.align import Pair
-from . import generation, grouping, sweep, training
+from . import generation, grouping, service, sweep, training
 from .options import Options
 from .tables import Block, Column, Row, Table, Text
 from .views import View, caveats, has_times
@@ -62,7 +62,7 @@ def _facts(result: Result) -> Iterator[tuple[str, float, Callable[[Any], str]]]:
             yield "device busy", timing.device_s, format_seconds
         if timing.transfer_s is not None:
             yield "input and output transfers", timing.transfer_s, format_seconds
-        yield "achieved FLOP/s", result.flops / (timing.undisturbed_s or 1), format_count
+        yield "achieved FLOP/s", result.flops * (result.requests_per_s or 1 / (timing.undisturbed_s or 1)), format_count
 
 
 def totals(result: Result, old: Result | None) -> Table:
@@ -194,8 +194,8 @@ def _top(options: Options) -> int:
 def summary(result: Result, old: Result | None, options: Options) -> list[Block]:
     pairs = grouping.accounted_pairs(result, old, options)
     key, title = ("time", "Top ops by time") if has_times(result, old) else ("flops", "Top ops by FLOPs")
-    blocks: list[Block] = [Text(headline(result), "heading"), totals(result, old)]
-    if result.timing:
+    blocks: list[Block] = [Text(headline(result), "heading"), *service.cost(result, old), totals(result, old)]
+    if result.timing and not result.service:
         blocks.append(_latency(result, old))
     blocks += [
         *training.totals(result, old),

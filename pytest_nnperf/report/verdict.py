@@ -127,7 +127,7 @@ def is_worth_locking_in(comparison: Comparison) -> bool:
     gains = [check for check in comparison.checks if check.verdict == IMPROVED]
     if IMPROVED in comparison.fail_on:
         return bool(gains)
-    return any(each.metric not in _PASSING_GAINS and (each.ratio or 0) <= 1 - _WORTHWHILE_GAIN for each in gains)
+    return any(each.metric not in _PASSING_GAINS and abs((each.ratio or 0) - 1) >= _WORTHWHILE_GAIN for each in gains)
 
 
 def accepted_line(record: Record) -> str:

@@ -9,7 +9,7 @@ from ..core import remarks
 from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check, Comparison
 from ..core.metrics import BUDGETS, LATENCIES, METRICS, PHASE_METRICS, PROCESS_METRICS, Rule
 from ..core.results import Result
-from ..core.units import format_bytes, format_change, format_count, format_seconds
+from ..core.units import format_bytes, format_change, format_count, format_rate, format_seconds
 
 _WORDS = {PASS: "ok", FAIL: "FAIL", IMPROVED: "improved", INCONCLUSIVE: "inconclusive", MISSING: "MISSING"}
 _BUDGET_NAMES = {marker.metric.name: name.replace("_", " ") for name, marker in BUDGETS.items()}
@@ -75,6 +75,8 @@ def clock_note(result: Result) -> str:
     timing = result.timing
     if timing is None:
         return ""
+    if result.service:
+        return "Latency is wall time under load, from when a request was due."
     measure = "lower quartile" if result.shown_s == timing.undisturbed_s else "mean"
     note = f"Times are undisturbed: the {measure} of {'CPU' if timing.own_samples_s else 'wall'} time."
     busy = f" The machine was busy: the median wall time was {format_seconds(timing.median_s)}."
@@ -100,7 +102,10 @@ def figures_line(result: Result, *, in_full: bool = True) -> str:
     if in_full or not result.timing:
         parts += [f"{format_count(result.params)} params", format_bytes(result.memory_bytes)]
         parts += [] if result.kv_cache_bytes is None else [f"{format_bytes(result.kv_cache_bytes)} of cache"]
-    if result.timing and result.first_token_s:
+    if result.timing and result.requests_per_s:
+        tail = "" if result.timing.p99_s is None else f", p99 {format_seconds(result.timing.p99_s)}"
+        parts.append(f"{format_rate(result.requests_per_s)}{tail} on {result.timing.device}")
+    elif result.timing and result.first_token_s:
         rate = f", {result.tokens_per_s:,.1f} tokens/s" if result.tokens_per_s else ""
         parts.append(f"first token {format_seconds(result.first_token_s)}{rate} on {result.timing.device}")
     elif result.timing:
@@ -129,6 +134,6 @@ def moved_text(comparison: Comparison, checks: Sequence[Check] | None = None, *,
         elif check.verdict != PASS:
             word = "" if check.verdict == FAIL and (change or not with_figures) else verdict_word(check).lower()
             parts[" ".join(filter(None, (name, change, word)))] = None
-        elif check.interval and check.is_latency:
+        elif check.interval and check.is_speed:
             parts[f"{name} {change}"] = None
     return ", ".join(parts)

@@ -293,6 +293,10 @@ class Subject:
     def open(self, case: Any, worker: RunnerHost, *, seed: int = 0, profiling: bool = False) -> Runner:
         raise NotImplementedError
 
+    def open_for_load(self, case: Any, worker: RunnerHost, *, seed: int = 0) -> Runner:
+        """A runner that is set up as in production, and has a method `serve`. It needs `Result.service`."""
+        return self.open(case, worker, seed=seed)
+
     @property
     def is_random(self) -> bool:
         """Whether one call may give other outputs than the next, on the same inputs."""

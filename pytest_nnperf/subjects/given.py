@@ -12,8 +12,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.errors import NnperfError, brief
+from ..core.units import parse_rate
 
-MAX_SIZES = 256
+MAX_SIZES, MAX_REQUESTS, MAX_CLIENTS = 256, 100_000, 1024
 
 
 def is_integer(value: object) -> bool:
@@ -38,6 +39,28 @@ class Lengths:
     def steps(self) -> int:
         """The number of decoding steps. Prefill produces the first token."""
         return self.new_tokens - 1
+
+
+@dataclass(frozen=True)
+class Load:
+    """The requests of `serve`, and how they are sent."""
+
+    requests: tuple[Any, ...]
+    clients: int
+    rate: float | None
+
+    @classmethod
+    def of(cls, requests: Any, clients: Any, rate: Any) -> Load:
+        if isinstance(requests, Mapping | str | bytes) or not isinstance(requests, Iterable):
+            raise NnperfError(
+                f"requests is a {type(requests).__name__}. Give a list with the inputs of each request, such as "
+                "[(text,) for text in texts], or for a graph [{'sequence': 16}, {'sequence': 128}]."
+            )
+        if not 0 < len(listed := tuple(itertools.islice(requests, MAX_REQUESTS + 1))) <= MAX_REQUESTS:
+            raise NnperfError(f"requests is {'too long' if listed else 'empty'}. Give from 1 to {MAX_REQUESTS:,}.")
+        if not is_integer(clients) or not 1 <= clients <= MAX_CLIENTS:
+            raise NnperfError(f"clients is {clients!r}. Give a whole number from 1 to {MAX_CLIENTS:,}.")
+        return cls(listed, int(clients), None if rate is None else parse_rate(rate, "rate"))
 
 
 def _sizes(axis: str, given: Iterable[Any]) -> list[int]:
@@ -67,6 +90,7 @@ class SubjectArguments:
     is_old: bool = False
     """Whether this is the old side of a pair, which may ignore inputs and dims that only the new side uses."""
     lengths: Lengths | None = None
+    load: Load | None = None
     sizes: tuple[dict[str, int], ...] = ()
     """Each combination of a sweep's axes. `dims` then has the axes that stay fixed."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -63,7 +64,12 @@ def _as_invocation(given: SubjectArguments, root: Path) -> Invocation:
         from .torch.arguments import load_program
 
         source = load_program(find_file(source, root, "model"))
-    return invocation(source, given.inputs, given.setup, root, is_module=_is_module(source))
+    of_inputs = partial(invocation, source, setup=given.setup, root=root, is_module=_is_module(source))
+    if given.load:
+        from .serving.calls import ServedCall
+
+        return ServedCall.of(given.load, of_inputs)
+    return of_inputs(given.inputs)
 
 
 def _refuse_misplaced(given: SubjectArguments, settings: Settings) -> None:
@@ -96,6 +102,8 @@ def load(given: SubjectArguments, loader: Loader) -> SubjectGroup:
     if given.lengths:
         return _generation(given, loader)
     is_python = is_call(given, loader.settings)
+    if given.load:
+        return _service(given, loader, is_python)
     if not given.sizes:
         return SubjectGroup(((_call if is_python else _graph)(given, loader),))
     if not callable(given.inputs) and (is_python or _is_module(given.source)):
@@ -116,6 +124,20 @@ def _graph(given: SubjectArguments, loader: Loader) -> Side:
 
     subject, (inputs,) = load_onnx(given.source, [given.inputs], loader.settings, loader.root)
     return loader.counted(subject, subject.case(inputs, given.dims, is_old=given.is_old))
+
+
+def _service(given: SubjectArguments, loader: Loader, is_python: bool) -> SubjectGroup:
+    from .serving.mix import ServiceGrouping
+
+    if unused := [name for name in ("runs", "warmup", "delay") if name in loader.settings.given_in_call()]:
+        raise NnperfError(f"{unused[0]} applies to single calls. Under load, set max_time, clients or rate instead.")
+    grouping = ServiceGrouping()
+    loader.settings = grouping.settings_for("", loader.settings)
+    if is_python:
+        return SubjectGroup((_call(given, loader),), grouping)
+    from .serving import graphs
+
+    return SubjectGroup((graphs.load(given, loader),), grouping)
 
 
 def _swept_call(given: SubjectArguments, loader: Loader) -> SubjectGroup:

@@ -35,6 +35,8 @@ class MeasurementPolicy:
     """Whether its noise lies mostly between processes, so that more rounds help more than longer ones."""
     measures_waiting: bool = False
     """Whether its samples and op times include sleep, I/O and other threads, and leave out waiting for a core."""
+    stops_spinning: bool = False
+    """Whether its idle threads would spin in production, and are kept from that between single calls."""
     compiles: bool = False
     """Whether it has a compile time that can be measured."""
     min_starts: int = 1

@@ -51,9 +51,9 @@ GLUE = ("runtime", "unattributed")
 Group = list[Edit]
 
 
-def _function_of(op: Op) -> tuple[str, str] | None:
-    """The file and the function of a line's row."""
-    return (op.stack[0].file, op.stack[0].function) if op.kind == "python" and op.stack else None
+def _function_of(op: Op) -> tuple[str, str, str] | None:
+    """The file and the function of a line's row, and whether it runs or waits there."""
+    return (op.stack[0].file, op.stack[0].function, op.op_type) if op.kind == "python" and op.stack else None
 
 
 def _by_name(rows: Sequence[Op]) -> dict[tuple[object, int], Op]:
@@ -159,13 +159,20 @@ def _changes_of(group: Group) -> list[OpChange]:
     return [change for edit in group for change in edit.changes]
 
 
-def _time_change_s(old: Result, checks: Sequence[Check], has_edits: bool) -> float:
+def change_under_load_s(old: Result, new: Result) -> float:
+    """The change in a service's rows. They are per request, where its checks are of rates and percentiles."""
+    return sum(op.time_s or 0.0 for op in new.rows) - sum(op.time_s or 0.0 for op in old.rows)
+
+
+def _time_change_s(old: Result, new: Result, checks: Sequence[Check], has_edits: bool) -> float:
     """The change in total time that the ops have to account for, or 0 if no time check moved."""
     verdicts = (FAIL, IMPROVED) if has_edits else (FAIL, IMPROVED, INCONCLUSIVE)
     timed = [each for each in checks if each.kind == "baseline" and each.op_field == TIME.op_field and each.ratio]
     check = next((each for verdict in verdicts for each in timed if each.verdict == verdict), None)
     if not (check and check.ratio and isinstance(check.baseline, float)):
         return 0.0
+    if new.service:
+        return change_under_load_s(old, new) if check.moved and old.profile and new.profile else 0.0
     return min(sum(getattr(op, time_field(checks)) or 0.0 for op in old.rows), check.baseline) * (check.ratio - 1)
 
 
@@ -199,7 +206,7 @@ def op_diff(old: Result, new: Result, checks: Sequence[Check]) -> tuple[OpChange
     groups = edits.repeats(edits.find(own, new.ops))
     glue = [each for each in changes if each.op.kind in GLUE and is_edited(each)]
     reported = {id(change) for change in (*glue, *(each for group in groups for each in _changes_of(group)))}
-    change_s = _time_change_s(old, checks, bool(groups))
+    change_s = _time_change_s(old, new, checks, bool(groups))
     edited = [each for each in changes if id(each) in reported]
     # An op whose time is unknown, as in JAX, would leave the blame to the line that called it.
     has_untimed_work = any(each.delta(time) is None and (each.delta("flops") or 0) * change_s > 0 for each in edited)

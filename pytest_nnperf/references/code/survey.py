@@ -28,6 +28,7 @@ from .usage import Usage
 
 _MAX_CALLS, _TIME_SHARE = 100, 1 / 20
 """A call may read other files each time, as one that walks through shards does."""
+_SERVING_S = 3600.0
 _FOUND_BY_PYTEST = ("conftest.py", "__init__.py")
 
 
@@ -47,6 +48,10 @@ def _run(side: Side, folders: Iterable[Path]) -> tuple[Usage, Reads]:
         runner = subject.open(side.case, worker)
         call_s = runner.run(2)[-1].wall_s
         runner.run(min(calls_in(subject.settings.max_time * _TIME_SHARE, call_s), _MAX_CALLS))
+        if service := side.counts.service:  # Each request may use other code.
+            runner.ask(
+                "serve", service.clients, False, [*range(service.requests)], None, _SERVING_S, extra_s=_SERVING_S
+            )
     if not report.exists():
         raise RunnerError(f"The test of {subject.name} did not end in a worker. Check its fixtures' teardown.")
     return pickle.loads(report.read_bytes()), reads

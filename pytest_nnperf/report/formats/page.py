@@ -10,7 +10,7 @@ from typing import Any
 from ...core.checks import Comparison, Part, Record
 from ...core.results import Op
 from ...gate.parts import worst
-from .. import charts, generation, grouping, sweep, training
+from .. import charts, generation, grouping, service, sweep, training
 from ..figures import FIGURES
 from ..headline import lead
 from ..options import Options
@@ -121,7 +121,8 @@ def _overall(comparison: Comparison) -> list[Any]:
     if comparison.parts:
         rates = map(Text, generation.rates(comparison))
         return [generation.phases_table(comparison), *rates, *generation.advice(comparison)]
-    return [Text(f"Advice: {line}") for line in advice(comparison.result)]
+    cost = service.cost(comparison.result, comparison.reference)
+    return [*cost, *(Text(f"Advice: {line}") for line in advice(comparison.result))]
 
 
 def _parts(comparison: Comparison) -> Sequence[Part]:

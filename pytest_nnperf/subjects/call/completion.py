@@ -60,7 +60,7 @@ def _finished(pending: Any) -> Any:
 
 
 @cache
-def _event_loop(pid: int) -> Any:
+def event_loop(pid: int) -> Any:
     """One for all calls in a process, since a semaphore, a queue or a client belongs to the loop that first used it."""
     import asyncio
 
@@ -69,13 +69,15 @@ def _event_loop(pid: int) -> Any:
     return loop
 
 
+async def finished(pending: Any) -> Any:
+    """The result of an awaitable, or the items of an asynchronous iterator."""
+    return await pending if inspect.isawaitable(pending) else [item async for item in pending]
+
+
 def _awaited(pending: Any) -> Any:
     import asyncio
-
-    async def whole() -> Any:
-        return await pending if inspect.isawaitable(pending) else [item async for item in pending]
 
     if asyncio._get_running_loop():
         getattr(pending, "close", bool)()
         raise NnperfError("A coroutine cannot be run inside a running event loop. Measure it from a plain `def` test.")
-    return _event_loop(os.getpid()).run_until_complete(whole())
+    return event_loop(os.getpid()).run_until_complete(finished(pending))

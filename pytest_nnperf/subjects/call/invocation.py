@@ -20,7 +20,7 @@ from collections.abc import (
 )
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -32,6 +32,9 @@ from .completion import completed
 from .framework import Wait, Watched
 from .sources import Owner, owner_of
 from .walk import ContainerWalk
+
+if TYPE_CHECKING:
+    from ..serving.clients import Clients
 
 _MUTABLE_CONTAINERS = (MutableSequence, MutableMapping, MutableSet)
 
@@ -114,9 +117,17 @@ class Invocation:
     def close(self) -> None:
         """Ends whatever its calls have left running."""
 
-    def completed(self, counts: Result) -> Result:
-        """The counts of the call just made, with what only it can know."""
+    def completed(self, counts: Result, count: Callable[[Invocation], Result]) -> Result:
+        """The counts of the call just made, with what only it can know. `count` runs and counts another."""
         return counts
+
+    def clients(self, count: int, wait: Wait) -> Clients:
+        """The clients that send its requests. Only a service has any."""
+        raise NnperfError(f"{self.name} is not served there.")
+
+    def failure(self, error: BaseException, root: Path) -> NnperfError:
+        """The error that the user is shown for an exception of the call."""
+        return _failure(self, error, root)
 
     def advice(self, error: BaseException, *, is_in_own_code: bool) -> str:
         if isinstance(error, TypeError) and not is_in_own_code:
@@ -164,7 +175,7 @@ class Invocation:
         except NnperfError:
             raise
         except (Exception, SystemExit) as error:
-            raise _failure(self, error, root) from error
+            raise self.failure(error, root) from error
 
     @contextlib.contextmanager
     def restoring_state(self, threads: int) -> Iterator[None]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from ...core.metrics import METRICS
 from ..base import DeviceMemory, Leak, Output, Sample
+from ..paths import portable_path
 from . import frameworks, leaks, repeatability, values
 from .clocks import ProcessStopwatch
 from .invocation import Invocation, wait_for
@@ -53,6 +54,7 @@ class CallRunner:
         self.runtime, self.opening = spec.runtime or frameworks.versions(spec.devices), opening
         self._running = partial(self._call.running, spec.threads, recorder.root)
         self._tracer: Tracer | None = None
+        self._clients: Any = None
         self._has_run, self._wait = False, self._waiter()
         self._call.read_inputs(recorder.root)
         frameworks.seed_everything(spec.seed)
@@ -106,6 +108,19 @@ class CallRunner:
                 raise repeatability.refusal(self._call, f"it has emptied its input {was_empty}")
             return samples[dropped:]
 
+    def serve(self, count: int, is_profiled: bool, *window: Any) -> Any:
+        """Puts the call under the load of `count` clients. See `Clients.window`."""
+        from ..serving import sampler
+
+        with self._running():
+            if self._clients is None:
+                self._next()
+                self._clients = self._call.clients(count, self._wait)
+            locate = partial(portable_path, root=self._recorder.root)
+            return (
+                sampler.profile(self._clients, *window, locate=locate) if is_profiled else self._clients.window(*window)
+            )
+
     def _leaves(self, call: Invocation) -> list[tuple[str, Any]]:
         with self._running():
             return result_leaves(call.with_setup())
@@ -153,6 +168,8 @@ class CallRunner:
 
     def close(self) -> None:
         self._call.close()
+        if self._clients:
+            self._clients.close()
         for framework in () if self._spec.device == "cpu" else frameworks.loaded():
             framework.release_memory()
 

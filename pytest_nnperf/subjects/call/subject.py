@@ -94,7 +94,12 @@ class CallSubject(Call):
         with case.running(self.settings.thread_count, recorder.root):
             found, first_call = counting.count(case, recorder)
         self.files.facts, self.files.first_call = found, self.files.first_call or first_call
-        counts, wanted = case.completed(found.counts), self.settings.device.lower().removesuffix(":0")
+
+        def count_another(call: Invocation) -> Result:
+            with call.running(self.settings.thread_count, recorder.root):
+                return recorder.rows(recorder.record(call)).result(case.name)
+
+        counts, wanted = case.completed(found.counts, count_another), self.settings.device.lower().removesuffix(":0")
         if case.is_module or found.untimeable or wanted in ("auto", found.device):
             return counts
         note = f"A call chooses its own device. {self.name} runs on {found.device}, although device is {wanted!r}."

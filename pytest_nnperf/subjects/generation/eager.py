@@ -84,7 +84,7 @@ class _Phase(Invocation):
     def prepare(self, *, is_recorded: bool = False) -> None:
         self.loop.prepare(self.kwargs, is_recorded=is_recorded)
 
-    def completed(self, counts: Result) -> Result:
+    def completed(self, counts: Result, count: object) -> Result:
         generation = self.loop.generation
         cache, logits = generation.cache(), counts.outputs[0]._replace(name="logits")
         logits = logits if generation.logits is None else logits._replace(shape=tuple(generation.logits.shape))

@@ -108,9 +108,10 @@ class OnnxSubject(Subject):
         return count(self.model, case, self.settings.conv_transpose, self.root)
 
     def other_draws(self, case: Feeds, start_worker: StartWorker) -> list[Result]:
-        return [self.count(case, start_worker, _spread(seed)) for seed in range(_DRAWS)] if self.is_random else []
+        seeds = map(_spread, range(_DRAWS)) if self.is_random else ()
+        return [self.count(case, start_worker, seed) for seed in seeds]
 
-    def count(self, case: Feeds, start_worker: StartWorker, seed: int = 0) -> Result:
+    def count(self, case: Feeds, start_worker: StartWorker, seed: int = 1) -> Result:
         observe = partial(self._observe, case=case, start_worker=start_worker, seed=seed)
         return count(self.model, case, self.settings.conv_transpose, self.root, observe)
 
@@ -124,10 +125,12 @@ class OnnxSubject(Subject):
         )
         try:
             with (
-                contextlib.closing(OnnxSubject(Files(model), plain, self.root)) as subject,
+                contextlib.closing(
+                    OnnxSubject(Files(replace(model, counting_seed=float(seed))), plain, self.root)
+                ) as subject,
                 start_worker(subject.program) as worker,
             ):
-                runner = subject._open(case, worker, Purpose.OBSERVING, memory_pattern=False, seed=seed)
+                runner = subject._open(case, worker, Purpose.OBSERVING, memory_pattern=False)
                 runner.run(1)
                 runs = trace.read(runner.profile())
         except RunnerError as error:
@@ -167,7 +170,9 @@ class OnnxSubject(Subject):
 
     def policy(self, counts: Result) -> MeasurementPolicy:
         calls_differ = self.is_random and counts.depends_on_values
-        return replace(super().policy(counts), calls_differ=calls_differ, compiles=self.device.compiles)
+        policy = replace(super().policy(counts), calls_differ=calls_differ, compiles=self.device.compiles)
+        spinning = self.settings.session_options.get("session.intra_op.allow_spinning")
+        return replace(policy, stops_spinning=policy.on_cpu and self.settings.thread_count > 1 and spinning != "0")
 
     def compile_s(self, case: Feeds, worker: RunnerHost) -> float:
         """Some providers compile when the session opens, and others in its first run."""

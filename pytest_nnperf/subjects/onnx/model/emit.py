@@ -72,7 +72,7 @@ def emit(model: Model, fill: Fill, *, seeded: bool = False, observing: bool = Fa
             fill(node.outputs[0], model.stored[node.outputs[0]], value)
             value.ClearField("name")
         if seeded and node.op_type in RANDOM and node.domain == STANDARD and "seed" not in node.attributes:
-            target.attribute.append(helper.make_attribute("seed", 1.0))
+            target.attribute.append(helper.make_attribute("seed", model.counting_seed))
         for key, graph in node.graphs.items():
             inner = target.attribute.add(name=key, type="GRAPH").g
             write_graph(graph, inner)

@@ -152,6 +152,8 @@ class Model:
     """The file that holds just this model, if there is one."""
     own_params: tuple[Parameter, ...] | None = None
     """The parameters, in order, of the torch module that this model was exported from."""
+    counting_seed: float = 1.0
+    """The seed that random ops get when a run is needed to count them."""
     is_part: bool = False
 
     @cached_property

@@ -59,6 +59,8 @@ class SessionSpec:
     profile_folder: str | None = None
     saves_optimized: bool = False
     """Whether the graph that runs is saved in the profile's folder."""
+    lets_threads_spin: bool = False
+    """Whether idle threads spin as they do in production. They would slow a session that runs in turn with this one."""
     in_place: dict[str, str] = field(default_factory=dict)
     """Outputs that are written into the buffer of an input, as onnxruntime-genai does with a cache."""
 
@@ -95,7 +97,7 @@ def _options(ort: Any, spec: SessionSpec) -> Any:
     options.log_severity_level = 4  # Failures arrive as exceptions.
     options.intra_op_num_threads = spec.threads
     enums = {"execution_mode": ort.ExecutionMode, "execution_order": ort.ExecutionOrder}
-    for name, value in {**_NO_IDLE_SPINNING, **spec.session_options}.items():
+    for name, value in {**({} if spec.lets_threads_spin else _NO_IDLE_SPINNING), **spec.session_options}.items():
         if "." in name:
             options.add_session_config_entry(name, value)
         else:
@@ -183,7 +185,9 @@ class Session:
         self._ort, self._spec, self._inputs = ort, spec, inputs
         self._run_options = ort.RunOptions()
         self._run_options.log_severity_level = 4
-        self._with_copies = self._host_call()
+        self._with_copies = self._host_call(inputs)
+        self._requests: list[Callable[[], Any]] = []
+        self._clients: dict[int, Any] = {}
         self._call = self._with_copies
         # Only tensors of numbers can be bound. A run that returns anything else waits for the device by itself.
         kinds = [output.type for output in self._session.get_outputs()]
@@ -213,27 +217,27 @@ class Session:
         binding.synchronize_outputs()
         return dict(zip(names, binding.get_outputs()))  # noqa: B905
 
-    def values(self) -> dict[str, Any]:
+    def values(self, inputs: Mapping[str, tuple[Any, int]] | None = None) -> dict[str, Any]:
         wrap = self._ort.OrtValue
         return {
             name: wrap.ortvalue_from_numpy(array)
             if kind < _FIRST_NON_NUMPY_TYPE
             else wrap.ortvalue_from_numpy_with_onnx_type(array.view(f"u{array.itemsize}"), kind)
-            for name, (array, kind) in self._inputs.items()
+            for name, (array, kind) in (inputs or self._inputs).items()
         }
 
-    def _host_call(self) -> Callable[[], Any]:
+    def _host_call(self, inputs: Mapping[str, tuple[Any, int]]) -> Callable[[], Any]:
         session, options = self._session, self._run_options
         outputs = session.get_outputs()
         names = [output.name for output in outputs]
         if self._spec.in_place:
             buffers = self.values()
             return lambda: list(self.step(buffers).values())
-        has_non_numpy_input = any(kind >= _FIRST_NON_NUMPY_TYPE for _, kind in self._inputs.values())
+        has_non_numpy_input = any(kind >= _FIRST_NON_NUMPY_TYPE for _, kind in inputs.values())
         if has_non_numpy_input or any(name in output.type for output in outputs for name in _NON_NUMPY_NAMES):
-            values = self.values()
+            values = self.values(inputs)
             return lambda: session.run_with_ort_values(names, values, options)
-        arrays = {name: array for name, (array, _) in self._inputs.items()}
+        arrays = {name: array for name, (array, _) in inputs.items()}
         return lambda: session.run(names, arrays, options)
 
     def _device_call(self) -> Callable[[], Any]:
@@ -273,6 +277,20 @@ class Session:
             samples.append((wall_end - wall_start, cpu_end - cpu_start))
         return samples
 
+    def take_requests(self, files: list[str]) -> None:
+        """Reads the inputs of each request. They have the names and the types of this session's own."""
+        types = {name: kind for name, (_, kind) in self._inputs.items()}
+        calls = {file: self._host_call(_read_inputs(file, types)) for file in set(files)}
+        self._requests = [calls[file] for file in files]
+
+    def serve(self, count: int, is_profiled: bool, *window: Any) -> Any:
+        """Puts the session under the load of `count` clients. See `Clients.window`."""
+        from pytest_nnperf.subjects.serving import clients, sampler
+
+        if count not in self._clients:
+            self._clients[count] = clients.Clients(lambda number: self._requests[number](), count)
+        return sampler.profile(self._clients[count], *window) if is_profiled else self._clients[count].window(*window)
+
     def outputs(self) -> list[tuple[str, list[int] | None, bool]]:
         """Runs once. Returns each output's name and shape, and whether its values are finite."""
         described = []
@@ -294,7 +312,9 @@ class Session:
 
     def close(self) -> None:
         self._call = self._with_copies = list  # Freeing device buffers after their session crashes WebGPU.
-        self._session = None
+        self._session, self._requests = None, []
+        for each in self._clients.values():
+            each.close()
 
 
 def preload() -> None:
@@ -302,14 +322,17 @@ def preload() -> None:
     import onnxruntime  # noqa: F401
 
 
-def open_runner(spec: dict[str, Any], inputs_file: str, types: dict[str, int]) -> Session:
-    """Opens a session in a worker. `inputs_file` holds the input arrays in the order of `types`."""
+def _read_inputs(path: str, types: Mapping[str, int]) -> dict[str, tuple[Any, int]]:
     import numpy as np
 
-    with np.load(inputs_file) as file:
+    with np.load(path) as file:
         arrays = [file[f"arr_{index}"] for index in range(len(types))]
-    inputs = {
+    return {
         name: (array.astype(object) if kind == _STRING else array, kind)
         for (name, kind), array in zip(types.items(), arrays)  # noqa: B905  Another interpreter may be Python 3.9.
     }
-    return Session(SessionSpec(**spec), inputs)
+
+
+def open_runner(spec: dict[str, Any], inputs_file: str, types: dict[str, int]) -> Session:
+    """Opens a session in a worker. `inputs_file` holds the input arrays in the order of `types`."""
+    return Session(SessionSpec(**spec), _read_inputs(inputs_file, types))

@@ -1,0 +1,112 @@
+"""Finding the settings with the most items per second within a limit on p99 latency."""
+
+from __future__ import annotations
+
+import math
+import random
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from ..core.progress import Progress
+from ..measure.load import LoadSamples, OpenService, Traffic
+from ..measure.worker import start_worker
+from ..subjects.base import RunnerError, Side
+from . import statistics
+from .statistics import Estimate
+
+_WINDOW_S = 0.25
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 20
+_HOPELESS = 2.0
+"""A candidate whose best round is this many times worse than the leader's worst is dropped at once."""
+_CLEARLY_OVER, _PRECISE = 1.25, 1.04
+
+
+@dataclass
+class Candidate:
+    label: Mapping[str, object]
+    """The model, and each setting or size that was listed."""
+    side: Side
+    items: int
+    """In one request."""
+    left_out: str = ""
+    """Why it was not measured, or could not be."""
+    was_dropped: bool = False
+    rounds: list[LoadSamples] = field(default_factory=list)
+
+    @property
+    def samples(self) -> LoadSamples:
+        pooled = replace(self.rounds[0], runs=[], windows=[])
+        for window in (window for each in self.rounds for window in each.windows):
+            pooled.add(window)
+        return pooled
+
+    @property
+    def rates(self) -> list[float]:
+        return [self.items * each.requests_per_s for each in self.rounds]
+
+    @property
+    def items_per_s(self) -> Estimate:
+        return statistics.estimate(list(map(math.log, self.rates)))
+
+    def meets(self, p99_s: float | None) -> bool:
+        return bool(self.rounds) and not self.left_out and (p99_s is None or self.samples.tail_s <= p99_s)
+
+
+def ranked(candidates: Sequence[Candidate], p99_s: float | None) -> list[Candidate]:
+    """Those within the limit first. Among them, one that was measured to the end is above one that was dropped."""
+    return sorted(
+        candidates, key=lambda x: (not x.meets(p99_s), x.was_dropped, -x.items_per_s.ratio if x.rounds else 0.0)
+    )
+
+
+def _measure(candidate: Candidate) -> None:
+    """One window, in a new process."""
+    side = candidate.side
+    traffic, samples = Traffic(side), LoadSamples.of(side)
+    try:
+        with side.subject.device.exclusive(), start_worker(side.subject.program) as worker:
+            opened = OpenService(side, worker, traffic, samples, len(candidate.rounds))
+            count = max(math.ceil(_WINDOW_S / opened.request_s), 4 * traffic.service.clients)
+            samples.add(opened.window(traffic.window(count, opened.request_s)))
+    except RunnerError as error:
+        candidate.left_out = str(error).splitlines()[0]
+    else:
+        candidate.rounds.append(samples)
+
+
+def _is_clear_loser(candidate: Candidate, leader: Candidate | None, p99_s: float | None) -> bool:
+    count = len(candidate.rounds)
+    if p99_s is not None:
+        is_far_over = min(each.median_s for each in candidate.rounds) > _HOPELESS * p99_s
+        if is_far_over or (count >= _MIN_ROUNDS and min(x.tail_s for x in candidate.rounds) > _CLEARLY_OVER * p99_s):
+            return True
+    if leader is None or leader is candidate:
+        return False
+    if _HOPELESS * max(candidate.rates) < min(leader.rates):
+        return True
+    behind = statistics.estimate(
+        [math.log(own / best) for own, best in zip(candidate.rates, leader.rates, strict=True)]
+    )
+    return count >= _MIN_ROUNDS and behind.high < 1
+
+
+def race(candidates: Sequence[Candidate], p99_s: float | None, max_time: float, progress: Progress) -> None:
+    """Measures the candidates in turn, round after round, and drops the clear losers after each."""
+    deadline, order = time.perf_counter() + max_time, random.Random(0)
+    running = [each for each in candidates if not each.left_out]
+    for number in range(1, _MAX_ROUNDS + 1):
+        for at, candidate in enumerate(order.sample(running, len(running)), 1):
+            progress(f"round {number}, candidate {at} of {len(running)}")
+            _measure(candidate)
+        running = [each for each in running if not each.left_out]
+        # The leader must be well within the limit, or those behind it may yet be needed.
+        safe = (each for each in running if each.meets(p99_s and p99_s / _CLEARLY_OVER))
+        leader = max(safe, key=lambda each: each.items_per_s.ratio, default=None)
+        for candidate in running:
+            candidate.was_dropped = _is_clear_loser(candidate, leader, p99_s)
+        running = [each for each in running if not each.was_dropped]
+        is_precise = all(each.items_per_s.high < _PRECISE * each.items_per_s.low for each in running)
+        is_decided = number >= statistics.MIN_ROUNDS and (len(running) < 2 or is_precise)
+        if not running or is_decided or (number >= _MIN_ROUNDS and time.perf_counter() > deadline):
+            return

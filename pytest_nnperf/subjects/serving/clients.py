@@ -1,0 +1,149 @@
+"""The load generator. A graph's worker may run it in another interpreter, so it imports only the standard library."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+_QUIET_S, _MAX_SPINNING_S = 4e-3, 0.5
+
+
+class Answer(NamedTuple):
+    """One request. Its times are in seconds from the start of the window."""
+
+    number: int
+    due_s: float
+    start_s: float
+    end_s: float
+
+
+class Window(NamedTuple):
+    """What one stretch of load showed."""
+
+    answers: Sequence[Answer]
+    elapsed_s: float
+    cpu_s: float
+    """Of all the process's threads."""
+    waited_s: float
+    """How long they were ready to run and had no core."""
+    resident_bytes: int | None
+
+
+class RequestError(Exception):
+    """A request raised. The cause is the original exception."""
+
+    def __init__(self, number: int, error: BaseException) -> None:
+        super().__init__(f"requests[{number}] failed: {error}")
+        self.number = number
+
+
+def scheduled_s(thread: int | str) -> tuple[float, float] | None:
+    """For how long a thread of this process has run, and has waited for a core. Only Linux tells."""
+    with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/schedstat", "rb", buffering=0) as file:
+        running_ns, waiting_ns, _ = file.read().split()
+        return int(running_ns) / 1e9, int(waiting_ns) / 1e9
+    return None
+
+
+def scheduled_by_thread() -> dict[int, tuple[float, float]]:
+    threads = os.listdir("/proc/self/task") if os.path.isdir("/proc/self/task") else ()
+    return {int(each): times for each in threads if (times := scheduled_s(each))}
+
+
+def _resident_bytes() -> int | None:
+    with contextlib.suppress(OSError), open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return None
+
+
+def _cpu_s() -> float:
+    """It includes the child processes that have ended."""
+    return time.process_time() + sum(os.times()[2:4])
+
+
+def _wait_until_idle() -> None:
+    """Threads that still spin would slow the other side's window."""
+    deadline, before = time.perf_counter() + _MAX_SPINNING_S, -1.0
+    while (now := time.process_time()) - before > _QUIET_S / 10 and time.perf_counter() < deadline:
+        before = now
+        time.sleep(_QUIET_S)
+
+
+class _Queue:
+    """The requests of one window, which the clients take in order."""
+
+    def __init__(self, numbers: Sequence[int], due_s: Sequence[float] | None, limit_s: float) -> None:
+        self.answers: list[Answer] = []
+        self.failure: tuple[int, BaseException] | None = None
+        self._numbers, self._due_s, self._limit_s, self._next = numbers, due_s, limit_s, itertools.count()
+        self._origin = time.perf_counter()
+
+    def now_s(self) -> float:
+        return time.perf_counter() - self._origin
+
+    def take(self) -> tuple[int, float] | None:
+        """The next request's number, and when it is due. None if there is none, or it is too late to send more."""
+        at, now_s = next(self._next), self.now_s()
+        if at >= len(self._numbers) or self.failure or (at and now_s > self._limit_s):
+            return None
+        return self._numbers[at], self._due_s[at] if self._due_s else now_s
+
+    def send_all(self, send: Callable[[int], object]) -> None:
+        while request := self.take():
+            number, due_s = request
+            if (early_s := due_s - self.now_s()) > 0:
+                time.sleep(early_s)
+            start_s = self.now_s()
+            try:
+                send(number)
+            except BaseException as error:
+                self.failure = self.failure or (number, error)
+            self.answers.append(Answer(number, due_s, start_s, self.now_s()))
+
+    async def await_all(self, send: Callable[[int], Awaitable[object]]) -> None:
+        while request := self.take():
+            number, due_s = request
+            await asyncio.sleep(max(due_s - self.now_s(), 0))  # Even at 0, the other clients get their turn.
+            start_s = self.now_s()
+            try:
+                await send(number)
+            except Exception as error:
+                self.failure = self.failure or (number, error)
+            self.answers.append(Answer(number, due_s, start_s, self.now_s()))
+
+
+class Clients:
+    """Threads that call `send` with the numbers of requests or, given an event loop, tasks that await it."""
+
+    def __init__(self, send: Callable[[int], Any], count: int, loop: asyncio.AbstractEventLoop | None = None) -> None:
+        self._send, self._count, self._loop = send, count, loop
+        self._threads = ThreadPoolExecutor(count, "nnperf-client")
+        self.tasks: list[asyncio.Task[None]] = []
+
+    async def _await_all(self, queue: _Queue) -> None:
+        self.tasks = [asyncio.ensure_future(queue.await_all(self._send)) for _ in range(self._count)]
+        await asyncio.gather(*self.tasks)
+
+    def window(self, numbers: Sequence[int], due_s: Sequence[float] | None, limit_s: float) -> Window:
+        """Sends each request when it is due, or with no `due_s` when a client is free. None starts after `limit_s`."""
+        before, cpu_s = scheduled_by_thread(), _cpu_s()
+        queue = _Queue(numbers, due_s, limit_s)
+        if self._loop:
+            self._loop.run_until_complete(self._await_all(queue))
+        else:
+            list(self._threads.map(queue.send_all, [self._send] * self._count))
+        elapsed_s, cpu_s = queue.now_s(), _cpu_s() - cpu_s
+        waited_s = sum(now[1] - before.get(each, (0, 0))[1] for each, now in scheduled_by_thread().items())
+        if queue.failure:
+            raise RequestError(*queue.failure) from queue.failure[1]
+        _wait_until_idle()
+        return Window(queue.answers, elapsed_s, cpu_s, max(waited_s, 0.0), _resident_bytes())
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False)

@@ -1,0 +1,140 @@
+"""Where requests spend their time under load: the lines that run, the lines that wait, and native threads."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import os
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from ..call.sources import Owner, owner_of
+from .clients import Clients, Window, scheduled_by_thread, scheduled_s
+
+_PERIOD_S = 2e-3
+_Line = tuple[str, int, str]
+
+
+class LineTime(NamedTuple):
+    """The seconds per request at one line of the project. Neither includes waiting for a core."""
+
+    file: str
+    number: int
+    function: str
+    text: str
+    running_s: float
+    blocked_s: float
+
+
+class LoadProfile(NamedTuple):
+    lines: list[LineTime]
+    pool_cpu_s: float
+    """The CPU time per request of the threads that Python did not start, such as a runtime's pool."""
+
+
+def _project_line(frames: list[FrameType]) -> tuple[_Line | None, bool]:
+    """The innermost line of the project, and whether it only waits for a library to hand over to another thread."""
+    owners: list[Owner] = []
+    for frame in frames:
+        code = frame.f_code
+        if (owner := owner_of(code.co_filename)) is Owner.PLUGIN:
+            break
+        if owner is Owner.PROJECT and not code.co_filename.startswith("<"):
+            is_handed_over = owners[:1] == [Owner.PYTHON] and Owner.LIBRARY in owners
+            return (code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name), is_handed_over
+        owners.append(owner)
+    return None, False
+
+
+def _stack(frame: FrameType | None) -> list[FrameType]:
+    frames = []
+    while frame:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def _suspended_stack(coroutine: Any) -> list[FrameType]:
+    frames = []
+    while (frame := getattr(coroutine, "cr_frame", None)) and not coroutine.cr_running:
+        frames.append(frame)
+        coroutine = coroutine.cr_await
+    return frames[::-1]
+
+
+class _Sampler(threading.Thread):
+    def __init__(self, clients: Clients) -> None:
+        super().__init__(name="nnperf-sampler", daemon=True)
+        self.times = defaultdict[_Line, list[float]](lambda: [0.0, 0.0])
+        self.python_threads: set[int | None] = set()
+        self.is_done = threading.Event()
+        self._clients, self._before = clients, scheduled_by_thread()
+
+    def _spent(self, thread: int, period_s: float) -> tuple[float, float]:
+        """For how long the thread ran and was blocked since the last sample."""
+        if not (now := scheduled_s(thread)):
+            return period_s, 0.0
+        before, self._before[thread] = self._before.get(thread, now), now
+        running_s, queued_s = now[0] - before[0], now[1] - before[1]
+        return running_s, period_s - running_s - queued_s
+
+    def _sample(self, period_s: float) -> None:
+        frames, found = sys._current_frames(), []
+        for thread in threading.enumerate():
+            self.python_threads.add(thread.native_id)
+            if thread is not self and thread.native_id:
+                line, is_handed_over = _project_line(_stack(frames.get(thread.ident or 0)))
+                spent = self._spent(thread.native_id, period_s)
+                found += [(line, is_handed_over, spent)] if line else []
+        for task in self._clients.tasks:
+            line, is_handed_over = _project_line(_suspended_stack(task.get_coro()))
+            found += [(line, is_handed_over, (0.0, period_s))] if line else []
+        # A request that another thread handles is at that thread's line, and must not count twice.
+        handled = sum(not is_handed_over for _, is_handed_over, _ in found)
+        for line, is_handed_over, spent in found:
+            if is_handed_over and (handled := handled - 1) >= 0:
+                continue
+            self.times[line][0] += spent[0]
+            self.times[line][1] += spent[1]
+
+    def run(self) -> None:
+        last = time.perf_counter()
+        while not self.is_done.wait(_PERIOD_S):
+            now = time.perf_counter()
+            self._sample(now - last)
+            last = now
+
+
+@contextlib.contextmanager
+def _switching_often() -> Iterator[None]:
+    """The sampler must get its turn while another thread runs Python."""
+    earlier = sys.getswitchinterval()
+    sys.setswitchinterval(min(earlier, _PERIOD_S / 2))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(earlier)
+
+
+def profile(clients: Clients, *window: Any, locate: Callable[[str], str] = str) -> LoadProfile:
+    """Samples every thread during one window. `locate` gives a file's path as reports show it."""
+    sampler, before = _Sampler(clients), scheduled_by_thread()
+    sampler.start()
+    try:
+        with _switching_often():
+            found: Window = clients.window(*window)
+    finally:
+        sampler.is_done.set()
+        sampler.join()
+    count, own = len(found.answers), {*sampler.python_threads, os.getpid()}
+    native = [now[0] - before.get(each, (0, 0))[0] for each, now in scheduled_by_thread().items() if each not in own]
+    lines = [
+        LineTime(locate(file), at, function, linecache.getline(file, at).strip(), *(max(x, 0) / count for x in spent))
+        for (file, at, function), spent in sampler.times.items()
+    ]
+    return LoadProfile(lines, sum(native) / count)
