@@ -1,9 +1,10 @@
 """False alarms and caught regressions of calls, in a real git repository, beside pytest-benchmark.
 
-    python -m benchmarks.calls FOLDER [--passes 5] [--minutes 60]
+    python -m benchmarks.calls FOLDER [--passes 5] [--minutes 60] [--models plain,pipeline,training,resnet,jitted]
 
 Each edit is a commit. It is gated by a whole pytest process that has several copies of each test, and so shares one
-process that forks the workers. Count checks are off. A harmless edit adds comments and a function that nothing calls.
+process that forks the workers. Checks of arithmetic and size are off, and all others are on. A harmless edit adds
+comments and a function that nothing calls.
 Each pass visits every load. FOLDER keeps every trial in trials.jsonl, and the tables cover all of those.
 It needs tokenizers, and downloads all-MiniLM-L6-v2.
 """
@@ -25,9 +26,11 @@ from . import gating, load, project
 from .verdicts import share
 
 SOURCES = Path(__file__).with_name("call_project")
-EDITED = {"plain": "stem", "pipeline": "pool", "training": "loss_of", "resnet": "classify"}
+EDITED = {"plain": "stem", "pipeline": "pool", "training": "loss_of", "resnet": "classify", "jitted": "encode"}
 """The function of each workload that an edit goes into."""
-COPIES = {"plain": 5, "pipeline": 3, "training": 4, "resnet": 1}
+COPIES = {"plain": 5, "pipeline": 3, "training": 4, "resnet": 1, "jitted": 5}
+STILL_ON = ("host_syncs", "state_bytes", "collective_bytes", "graph_breaks")
+OF_GPUS_OFF = "--nnperf-tolerance=host_syncs=off,leak_bytes=off,compile_time=off,peak_device_bytes=off"
 # Each edit's statement, and the size that its cost is measured at.
 EDITS = {
     "op": ("torch.ones({}, 256).lgamma_()", 200),
@@ -48,7 +51,8 @@ def test_peer_{name}(benchmark):
     benchmark(lambda: (setup and setup(), call(*inputs)))
 """
 TRUTH = """
-import ctypes, statistics, sys, time, torch
+import ctypes, os, statistics, sys, time, torch
+os.environ.update(JAX_CPU_ENABLE_ASYNC_DISPATCH="false", PJRT_NPROC="1")
 torch.set_num_threads(1)
 ctypes.CDLL(None).mallopt(-3, 32 << 20), ctypes.CDLL(None).mallopt(-1, 1 << 30)
 space = {"EDITED": False}
@@ -78,7 +82,7 @@ def true_change(repo, name, statement):
 
 
 def sized(repo, name, edit):
-    statement, size = EDITS[edit]
+    statement, size = ("extra({}, x)", 50) if (name, edit) == ("jitted", "op") else EDITS[edit]
     for _ in range(4):
         change, latency = true_change(repo, name, statement.format(size))
         if 0.095 <= change <= 0.11:
@@ -121,9 +125,13 @@ def prepare(folder):
             shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", file), repo / "weights" / Path(file).name)
         git(repo, "init")
         (repo / ".gitignore").write_text("weights/\n__pycache__/\n.benchmarks/\n")
-        off = ", ".join(f'{name} = "off"' for name in gating.COUNTS_OFF)
-        (repo / "pyproject.toml").write_text(f"[tool.pytest.ini_options]\n[tool.nnperf]\ntolerance = {{ {off} }}\n")
-        tests = {f"test_{name}": TEST.format(name=name, copies=copies) for name, copies in COPIES.items()}
+        off = ", ".join(f'{name} = "off"' for name in gating.COUNTS_OFF if name not in STILL_ON)
+        (repo / "pyproject.toml").write_text(
+            f"[tool.pytest.ini_options]\n[tool.nnperf]\ntarget = 'cuda'\ntolerance = {{ {off} }}\n"
+        )
+        tests = {
+            f"test_{name}": TEST.format(name=name, copies=copies) for name, copies in COPIES.items() if name in EDITED
+        }
         commit(repo, tests | {name: source(name) for name in EDITED})
         pytest_in(repo, "--nnperf-update", "-k", "not peer").check_returncode()
         commit(repo, {})
@@ -133,14 +141,14 @@ def prepare(folder):
     return repo, json.loads(path.read_text())
 
 
-def gate(repo, edit, selection):
+def gate(repo, edit, selection, *options):
     report, times = repo.parent / "report.json", repo.parent / "times.xml"
-    done = pytest_in(repo, "--nnperf", f"--nnperf-report={report}", f"--junitxml={times}", "-k", selection)
+    done = pytest_in(repo, "--nnperf", f"--nnperf-report={report}", f"--junitxml={times}", "-k", selection, *options)
     seconds = dict(re.findall(r' name="([^"]+)" time="([^"]+)"', times.read_text()))
     for test in json.loads(report.read_text())["tests"]:
         title, checks = test["nodeid"].partition("::")[2], {each["metric"]: each for each in test["checks"]}
         name, first = title.removeprefix("test_").partition("[")[0], next(iter(test["op_diff"]), {}).get("name", "")
-        assert checks["latency"]["interval"], done.stdout
+        assert checks["latency"]["ratio"], done.stdout
         yield {
             "tool": "nnperf",
             "model": name,
@@ -173,6 +181,15 @@ def trials_of(repo, truth, edit):
         commit(repo, {name: source(name, truth[f"{name}-{edit}"]["statement"]) for name in names})
     selection = "not peer" if edit == "harmless" else f"0 and not peer and ({' or '.join(names)})"
     return [*gate(repo, edit, selection), *peer(repo, names)]
+
+
+def added_time(repo):
+    """How much longer harmless verdicts take with the checks of syncs, leaks, compile time and device memory."""
+    commit(repo, {name: f"{source(name)}\nUNUSED = {random.random()}\n" for name in EDITED})
+    seconds = {(): 0, (OF_GPUS_OFF,): 0}
+    for options in (*seconds, *reversed(seconds)):
+        seconds[options] += sum(each["s"] for each in gate(repo, "harmless", "0 and not peer", *options))
+    print("With those checks {:.1f} s, and without them {:.1f} s.".format(*seconds.values()))
 
 
 def report(trials, truth):
@@ -216,9 +233,15 @@ def main():
     parser.add_argument("--harmless-only", action="store_true", help="a rate of false alarms needs the most trials")
     parser.add_argument("--passes", type=int, default=5)
     parser.add_argument("--minutes", type=float, default=600, help="starts no further load after this long")
+    parser.add_argument("--models", default=",".join(EDITED))
+    parser.add_argument("--added-time", action="store_true", help=added_time.__doc__)
     arguments = parser.parse_args()
+    for name in set(EDITED) - set(arguments.models.split(",")):
+        del EDITED[name]
     folder, deadline = arguments.folder.resolve(), time.monotonic() + 60 * arguments.minutes
     (repo, truth), log = prepare(folder), folder / "trials.jsonl"
+    if arguments.added_time:
+        return added_time(repo)
     log.touch()
     done = max((json.loads(line)["turn"] + 1 for line in log.read_text().splitlines()), default=0)
     for turn in range(done, done + arguments.passes):

@@ -204,7 +204,7 @@ def _open_both(
     return together(jobs, workers, sides[-1].subject.device.is_cpu, last_leads=seed % 2 == 1)
 
 
-class _Rounds:
+class _LoadRounds:
     def __init__(self, old: Side, new: Side) -> None:
         self._sides, self._traffic = (old, new), Traffic(new)
         self._samples = LoadSamples.of(old), LoadSamples.of(new)
@@ -245,7 +245,7 @@ def replay(
     old: Side, new: Side, is_settled: Callable[[Replay], bool], progress: Progress, large_ratio: float
 ) -> Replay:
     """As `paired.replay`, under load."""
-    rounds, deadline = _Rounds(old, new), time.perf_counter() + new.subject.settings.max_time
+    rounds, deadline = _LoadRounds(old, new), time.perf_counter() + new.subject.settings.max_time
     found, was_shared = rounds.replay, new.subject.device.is_used_by_others()
     while True:
         progress(f"serving, round {len(found.rounds) + 1}")

@@ -37,6 +37,7 @@ _OPPOSITE_WEIGHT = 0.3
 """The weight of a change in the opposite direction, which must therefore be larger to be listed."""
 _ALL_RANGE = (0.995, 1.05)
 """The range of fractions of a change that are reported as "all" of it. The times of ops never add up exactly."""
+_MAX_SHOWN_SHARE = 1.25
 _NOUNS = {
     "time_s": "time", "mean_time_s": "mean time", "flops": "FLOPs", "elementwise_flops": "elementwise FLOPs",
     "params": "params", "host_syncs": "host syncs", "weight_bytes": "weights",
@@ -188,7 +189,9 @@ def _explained(comparison: Comparison, shown: Sequence[OpChange]) -> str:
     if not field or (share := share_of_change(comparison, field, shown)) is None:
         return ""
     amount = "all" if share >= _ALL_RANGE[0] else f"{share:.0%}" if share >= 0.005 else "none"
-    if share > _ALL_RANGE[1]:
+    if _ALL_RANGE[1] < share <= _MAX_SHOWN_SHARE:
+        return f"That is {share:.0%} of the change in {_NOUNS[field]}."
+    if share > _MAX_SHOWN_SHARE:
         return f"That is more than the whole change in {_NOUNS[field]}, since other rows moved the other way."
     return f"That explains {amount} of the change in {_NOUNS[field]}."
 

@@ -41,8 +41,8 @@ def test_a_slower_function_fails_and_is_named_until_it_is_accepted(repo, edit, c
     result = repo.check()
     assert (result.ret, result.verdicts["latency"]) == (1, "fail")
     cause = result.tests[0]["op_diff"][0]
-    assert (cause["name"], cause["change"], cause["source"]) == ("tokenize (lib.py:5)", "changed", "lib.py:5")
-    assert "tokenize (lib.py:5)" in result.words
+    assert (cause["name"], cause["change"], cause["source"]) == ("tokenize (lib.py:6)", "added", "lib.py:6")
+    assert "tokenize (lib.py:6)" in result.words
     assert clock in result.words
     repo.record("--nnperf-tolerance=latency=off,finite=off")
     assert repo.check().ret == 0

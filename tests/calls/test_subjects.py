@@ -125,9 +125,9 @@ def test_several_sessions_and_every_way_of_running_one():
 
 
 def test_a_run_whose_shapes_cannot_be_seen_is_uncounted():
-    session = session_of(models.mlp(batch="n"))
-    binding = session.io_binding()
-    binding.bind_cpu_input("x", np.ones((4, 32), "f4"))
+    session = session_of(models.make([models.node("ReduceSum", ["x"], ["y"])], {"x": ["n", 32]}))
+    binding, value = session.io_binding(), onnxruntime.OrtValue.ortvalue_from_numpy(np.ones((4, 32), "f4"))
+    binding.bind_ortvalue_input("x", value)
     binding.bind_output("y")
     result = profile(session.run_with_iobinding, binding, runs=2)
     assert result.uncounted == ("InferenceSession",)
@@ -147,7 +147,7 @@ def test_time_outside_ops_goes_to_the_projects_functions_in_every_view(kind):
     result = profile(outer, runs=2)
     slowest = max(result.rows, key=lambda op: op.time_s)
     assert slowest.name.startswith("waits (") and slowest.name.endswith(
-        f"test_subjects.py:{waits.__code__.co_firstlineno})"
+        f"test_subjects.py:{waits.__code__.co_firstlineno + 1})"
     )
     assert not any("json" in op.name for op in result.rows)
     for format in ("text", "html", "json"):

@@ -24,10 +24,10 @@ def test_comments_and_prose_start_no_worker_and_changes_elsewhere_start_no_repla
     workers.clear()
     before, result = repo.project.files(), repo.check()
     assert (result.verdicts["latency"], workers) == ("pass", [])
-    assert "so there was no replay" in result.words and result.tests[0]["result"]["timing"]["median_s"] > 0
+    assert "(unchanged)" in result.words and result.tests[0]["result"]["timing"]["median_s"] > 0
     for name in ("data/other.json", "other.py", "added.py", "added.csv"):
         repo.write(name, "2")
-    assert "so there was no replay" in repo.check().words and len(workers) == 1
+    assert "(unchanged)" in repo.check().words and len(workers) == 1
     repo.project.record()
     assert repo.project.files() == before
 

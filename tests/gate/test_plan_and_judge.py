@@ -232,5 +232,6 @@ def test_only_much_narrower_weights_that_save_no_memory_are_said_to_be_widened(p
     old = replace(COUNTS, params=10**8, weight_bytes=400 << 20)
     new = replace(COUNTS, params=params, weight_bytes=mebibytes << 20, peak_rss_bytes=500 << 20)
     given = Situation(new, Settings(), Reference(old))
-    told = notes(given, plan(given), Evidence(new, old), [Check("peak_rss_bytes", "baseline", "pass")], [])
-    assert any("widening" in each for each in told) == is_told
+    for ratio, expected in ((1.0, is_told), (None, False), (0.4, False)):  # As large, not compared, and smaller.
+        check = Check("peak_rss_bytes", "baseline", "pass", ratio=ratio)
+        assert any("widening" in x for x in notes(given, plan(given), Evidence(new, old), [check], [])) == expected

@@ -112,8 +112,7 @@ def test_diff_of_two_revisions_of_a_call_runs_both(repo, cli):
     repo.write("lib.py", "import time\n" + ANSWER.format("time.sleep(0.01) or 1"))
     repo.commit()
     code, out, _ = cli("diff", "HEAD~", "HEAD")
-    assert code == 1 and "answer (lib.py:2)" in out
-    assert "Python functions are timed while watched" in " ".join(out.split())
+    assert code == 1 and "answer (lib.py:3)" in out
 
 
 def test_diff_reads_each_revisions_baselines_from_its_own_folder(graph, cli):

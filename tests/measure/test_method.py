@@ -178,7 +178,7 @@ def test_an_unchanged_model_is_opened_in_place_and_not_replayed_and_still_has_it
     clock.calls.clear()
     clock.seconds = lambda spec: written.append(sum(each.stat().st_size for each in tmp_path.rglob("*.*"))) or 1e-3
     result = project.check()
-    assert result.verdicts["latency"] == "pass" and "there was no replay" in result.words
+    assert result.verdicts["latency"] == "pass" and "(unchanged)" in result.words
     timed, _ = dict.fromkeys(clock.calls)
     assert timed._spec.model == str(project.path / "model.onnx")
     assert max(written) < os.path.getsize("model.onnx") / 10

@@ -21,13 +21,15 @@ V1, V2 = (Path(__file__).parent / name for name in ("v1", "v2"))
 MEMBERS = {
     "Result": "model macs flops elementwise_flops params weight_bytes peak_activation_bytes memory_bytes ops uncounted "
     "depends_on_values inputs outputs peak_tensors notes timing profile view to_dict peak_rss_bytes graph_breaks "
-    "curves kv_cache_bytes first_token_s per_token_s tokens_per_s prefill decode exported_params trees",
+    "curves kv_cache_bytes first_token_s per_token_s tokens_per_s prefill decode exported_params trees "
+    "host_syncs peak_device_bytes state_bytes collective_bytes trainable_params gradient_bytes requests_per_s "
+    "cpu_s_per_request service",
     "Op": "name op_type domain scope source stack attributes dtype input_shapes output_shapes macs flops "
     "elementwise_flops params weight_bytes output_bytes workspace_bytes live_bytes calls parent producers "
     "depends_on_values uncounted time_s cpu_time_s accelerator_time_s mean_time_s first_time_s start_s device kernel "
-    "fused_into trees",
+    "fused_into trees host_syncs collective_bytes phase",
     "Timing": "device runtime threads session_start_s first_run_s warmup_runs count min_s median_s mean_s p95_s max_s "
-    "stdev_s samples_s transfer_s p99_s own_samples_s undisturbed_s",
+    "stdev_s samples_s transfer_s p99_s own_samples_s undisturbed_s device_s",
     "Comparison": "passed checks op_diff old new notes failures view to_dict parts",
     "Check": "metric kind verdict baseline current ratio tolerance interval note part unmeasured",
     "OpChange": "name op_type change old new delta error_added time_saved_s edit is_minor",
@@ -52,7 +54,7 @@ COLUMNS = (
 
 def test_the_public_names():
     functions = {"analyze", "profile", "compare", "register_formula", "NnperfError", "NnperfWarning"}
-    functions |= {"sweep", "generate"}
+    functions |= {"sweep", "generate", "serve"}
     assert set(pytest_nnperf.__all__) == functions | set(MEMBERS)
     assert all(getattr(pytest_nnperf, name) for name in pytest_nnperf.__all__)
 
@@ -72,6 +74,8 @@ def test_the_public_members(name):
         (pytest_nnperf.compare, "old new inputs dims timing setup settings"),
         (pytest_nnperf.sweep, "model inputs dims timing setup settings"),
         (pytest_nnperf.generate, "model inputs prompt_tokens new_tokens batch dims timing settings"),
+        (pytest_nnperf.serve, "model requests clients rate settings"),
+        (Gate.serve, "self model requests clients rate name reference settings"),
         (Gate.sweep, "self model inputs dims name reference setup settings"),
         (Gate.generate, "self model inputs prompt_tokens new_tokens batch dims name reference settings"),
         (pytest_nnperf.register_formula, "op_type function domain shapes revision"),
@@ -88,13 +92,10 @@ def test_settings_flags_markers_fixtures_and_commands(project):
     flags = project.run("--help").text
     assert all(f"--nnperf-{name.replace('_', '-')}" in flags for name in ("update", "prune", "report", *HELP))
     markers = project.run("--markers").text
-    assert all(
-        f"mark.{name}(" in markers
-        for name in ("flops_budget", "params_budget", "memory_budget", "latency_budget", "rss_budget", "nnperf")
-    )
-    assert all(
-        name in parser().format_help() for name in ("profile", "diff", "inspect", "report", "devices", "log", "bisect")
-    )
+    budgets = ("flops", "params", "memory", "latency", "rss", "device_memory", "throughput")
+    assert all(f"mark.{name}(" in markers for name in ("nnperf", *(f"{each}_budget" for each in budgets)))
+    commands = ("profile", "diff", "inspect", "report", "devices", "log", "bisect", "tune")
+    assert all(name in parser().format_help() for name in commands)
 
 
 def test_a_version_1_baseline_opens_whole_and_still_gates(project):
@@ -157,3 +158,14 @@ def test_version_2_baselines_of_a_sweep_and_a_generation_open_whole_and_still_ga
     for width, failed in ((decoders.WIDE, 0), (2 * decoders.WIDE, 2)):
         project.save(decoders.fused(seed=1, wide=width))
         project.check("--nnperf-tolerance=latency=off,drift=off").assert_outcomes(passed=2 - failed, failed=failed)
+
+
+def test_version_3_baselines_of_a_graph_a_call_and_a_service_open_whole_and_still_gate(project):
+    shutil.copytree(V2.with_name("v3"), project.path, dirs_exist_ok=True)
+    (project.path / "test_it.py.txt").replace(project.path / "test_it.py")
+    contents = [content for name, content in project.files().items() if name.endswith(".json")]
+    assert len(contents) == 3 and all(document.dump(document.parse(each)) == each for each in contents)
+    off = "--nnperf-tolerance=latency=off,drift=off,peak_rss_bytes=off,finite=off"
+    for width, failed in ((64, 0), (128, 2)):
+        project.save(models.mlp((32, width, 16)))
+        project.check(off).assert_outcomes(passed=3 - failed, failed=failed)

@@ -126,7 +126,8 @@ def test_a_change_in_placement_alone_is_in_the_diff(gpu):
 def test_engines_are_cached_between_rounds_and_never_shared_between_models(gpu):
     found = compare(models.mlp(), models.mlp(seed=1), device="tensorrt")
     folders = [each.options["trt_engine_cache_path"] for each in gpu.sessions[1:]]
-    assert found.passed and len(folders) >= 4 and len(set(folders)) == 2
+    shared = [each for each in folders if each.endswith("engines")]  # `compile_time` starts with empty ones.
+    assert found.passed and len(shared) >= 4 and len(set(shared)) == 2 and len(set(folders)) == 4
     assert {op.time_s for op in found.new.ops} == {None}
 
 

@@ -27,7 +27,7 @@ class Placed(NamedTuple):
 
 
 @dataclass
-class Run:
+class ProfiledCall:
     """Where the time of one call went. Ops and kernels go by the names of their rows."""
 
     total_s: float
@@ -90,11 +90,11 @@ class Timeline:
                 found[reading.line] += min(reading.own_s * 1e9 / max(reading.at_ns - self._times[index - 1], 1), 1)
         return found
 
-    def run(self, start_ns: int, end_ns: int, *, with_spans: bool) -> Run:
+    def run(self, start_ns: int, end_ns: int, *, with_spans: bool) -> ProfiledCall:
         own = self._ops[bisect.bisect_left(self._op_starts, start_ns) : bisect.bisect(self._op_starts, end_ns)]
         rows = _rows_of(own, self._recorded)
         in_ops, (total_s,) = union(rows), self._own_time_s([(start_ns, end_ns)])
-        run = Run(
+        run = ProfiledCall(
             total_s, max(total_s - sum(self._own_time_s(in_ops)), 0.0), ticks=self._ticks(start_ns, end_ns, in_ops)
         )
         spent = self._own_time_s([(span.start_ns, span.end_ns - span.waited_ns) for span in rows])

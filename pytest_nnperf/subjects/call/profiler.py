@@ -12,7 +12,7 @@ from pathlib import Path
 from ...core import remarks
 from ...core.results import Op, Profile, Result, Span
 from ..base import PROFILER_WARMUP_RUNS
-from .attribution import Placed, Run, without_overhead
+from .attribution import Placed, ProfiledCall, without_overhead
 from .tracing import OTHER_PYTHON, WAITING_ROW, Trace
 
 _MIN_SHARE = 0.005
@@ -31,7 +31,7 @@ def _target(name: str, trace: Trace, counted: Mapping[str, Op]) -> Op:
     return counted.get(name) or Op.extra_row("unattributed", f"(unattributed {seen.op_type})", seen.op_type)
 
 
-def _host_times(trace: Trace, runs: Sequence[Run]) -> dict[str, float]:
+def _host_times(trace: Trace, runs: Sequence[ProfiledCall]) -> dict[str, float]:
     """The mean time of each op, session and line over these runs."""
     times, ticks = defaultdict[str, float](float), defaultdict[str, float](float)
     for run in runs:
@@ -48,7 +48,7 @@ def _host_times(trace: Trace, runs: Sequence[Run]) -> dict[str, float]:
 class _Rows:
     """The rows of a profile: the counted ops, and then whatever else took time."""
 
-    def __init__(self, trace: Trace, counts: Result, runs: Sequence[Run]) -> None:
+    def __init__(self, trace: Trace, counts: Result, runs: Sequence[ProfiledCall]) -> None:
         self._trace, self._counted = trace, {op.name: op for op in counts.ops}
         self.ops, self._seen = dict(self._counted), dict[str, Op]()
         times = _host_times(trace, runs)
@@ -91,7 +91,7 @@ class _Rows:
                 start_s += share * each.duration_s
 
 
-def _kernel_times(rows: _Rows, runs: Sequence[Run]) -> dict[str, dict[str, float]]:
+def _kernel_times(rows: _Rows, runs: Sequence[ProfiledCall]) -> dict[str, dict[str, float]]:
     found = defaultdict[str, defaultdict[str, float]](lambda: defaultdict(float))
     for run in runs:
         for (op, kernel), spent_s in run.kernel_s.items():
@@ -109,7 +109,7 @@ def with_op_times(counts: Result, path: Path) -> Result:
     device_times = [run.device_s for run in runs if run.device_s is not None]
     events = {**{name: _EVENTS_AROUND_AN_OP * count for name, count in trace.ops_by_line.items()}, **runs[-1].events}
 
-    def host_times(chosen: Sequence[Run], plain_s: float | None) -> defaultdict[str, float]:
+    def host_times(chosen: Sequence[ProfiledCall], plain_s: float | None) -> defaultdict[str, float]:
         times = _host_times(trace, chosen)
         if device_times:
             times.pop(WAITING_ROW, None)  # The kernels account for it.

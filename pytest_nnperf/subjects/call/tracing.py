@@ -15,7 +15,7 @@ from ...core.results import Frame, Op, Result
 from ..paths import portable_path
 from . import frameworks
 from .activity import Activity
-from .attribution import Run, Timeline
+from .attribution import ProfiledCall, Timeline
 from .invocation import Invocation
 from .recording import Event
 from .sampler import WAITING, Line, LineChooser, Sampler
@@ -32,7 +32,7 @@ class Trace:
     """The profiled runs of a call, which a runner passes to its subject, perhaps from a worker. Rows go by name."""
 
     rows: dict[str, Op] = field(default_factory=dict)
-    batches: list[list[Run]] = field(default_factory=list)
+    batches: list[list[ProfiledCall]] = field(default_factory=list)
     shares: dict[str, list[tuple[str, float]]] = field(default_factory=dict)
     """For each run of an onnxruntime session, the rows of its nodes, with their shares of its time."""
     line_rows: dict[Line | None, str] = field(default_factory=dict)

@@ -32,27 +32,27 @@ _START_OF_TRACING = ("trace_to_jaxpr", "trace_to_jaxpr_dynamic")
 _SHOWN_PARAMS = ("window_strides", "feature_group_count", "precision", "y")
 
 
-class Held:
+class Allocation:
     """One array. The memory of one that the call made is freed with this object."""
 
     def __init__(self, producer: str = "", weight: Hashable = None) -> None:
         self.producer, self.weight = producer, weight
 
 
-class Value(NamedTuple):
-    held: Held
+class Operand(NamedTuple):
+    held: Allocation
     array: Any = None
     """None where only shapes are followed."""
 
 
-class Place(NamedTuple):
+class EquationSite(NamedTuple):
     """Where an equation stands: under which frames and names, and how many times it runs."""
 
     frames: tuple[StackFrame, ...]
     names: tuple[Any, ...]
     calls: int = 1
 
-    def inside(self, source: Any) -> Place:
+    def inside(self, source: Any) -> EquationSite:
         frames = []
         for code, instruction in zip(*source.traceback.raw_frames(), strict=True) if source.traceback else ():
             if code.co_name in _START_OF_TRACING:  # The frames above are those of whichever call traced it first.
@@ -63,7 +63,7 @@ class Place(NamedTuple):
         names = [each.name for each in stack]
         if "transpose" in names and "jvp" in names[(after := names.index("transpose") + 2) :]:
             stack = stack[: names.index("jvp", after)]  # The backward of a checkpoint repeats its scopes.
-        return Place((*self.frames, *reversed(frames)), (*self.names, *stack), self.calls)
+        return EquationSite((*self.frames, *reversed(frames)), (*self.names, *stack), self.calls)
 
     @property
     def scope(self) -> str:
@@ -101,22 +101,22 @@ def _depends_on_values(jaxpr: Any) -> bool:
     )
 
 
-class Interpreter:
+class JaxprWalker:
     """Follows shapes through a jaxpr. If a loop or a branch depends on values, it also computes those, op by op."""
 
     def __init__(self, recording: Recording, weights: Weights) -> None:
         self._recording, self._weights, self.device = recording, weights, "cpu"
 
-    def _jaxpr(self, closed: Any, given: Sequence[Value], place: Place, is_concrete: bool) -> list[Value]:
+    def _jaxpr(self, closed: Any, given: Sequence[Operand], place: EquationSite, is_concrete: bool) -> list[Operand]:
         jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
         jaxpr, _ = partial_eval.dce_jaxpr(partial_eval.convert_constvars_jaxpr(jaxpr), True, instantiate=True)
-        constants = [Value(Held(weight=self._weights.note(each)), each) for each in consts]
+        constants = [Operand(Allocation(weight=self._weights.note(each)), each) for each in consts]
         values = dict(zip(jaxpr.invars, (*constants, *given), strict=True))
         last_use = {var: each for each in jaxpr.eqns for var in each.invars if not isinstance(var, core.Literal)}
         kept = {var for var in jaxpr.outvars if not isinstance(var, core.Literal)}
 
-        def read(var: Any) -> Value:
-            return Value(Held(), var.val) if isinstance(var, core.Literal) else values[var]
+        def read(var: Any) -> Operand:
+            return Operand(Allocation(), var.val) if isinstance(var, core.Literal) else values[var]
 
         for each in jaxpr.eqns:
             avals = [var.aval for var in each.invars], [var.aval for var in each.outvars]
@@ -142,11 +142,11 @@ class Interpreter:
         self,
         primitive: Any,
         params: Mapping[str, Any],
-        given: list[Value],
+        given: list[Operand],
         avals: tuple[list[Any], list[Any]],
-        place: Place,
+        place: EquationSite,
         is_concrete: bool,
-    ) -> list[Value]:
+    ) -> list[Operand]:
         """Records one primitive, and whatever runs inside it. `avals` describes its inputs and its outputs."""
         name = primitive.name
         if name == "cond":
@@ -164,56 +164,65 @@ class Interpreter:
         if name == "scan":
             helds = self._scan(params, given, avals[1], place)
         elif name in VIEWS:
-            helds = [given[min(index, len(given) - 1)].held if given else Held() for index in range(len(avals[1]))]
+            helds = [
+                given[min(index, len(given) - 1)].held if given else Allocation() for index in range(len(avals[1]))
+            ]
         else:
             helds = self._record(name, params, given, avals, place)
         arrays: Any = [None] * len(helds)
         if is_concrete:
             arrays = primitive.bind(*(each.array for each in given), **params)
             arrays = arrays if primitive.multiple_results else [arrays]
-        return list(map(Value, helds, arrays))
+        return list(map(Operand, helds, arrays))
 
-    def _while(self, params: Mapping[str, Any], given: list[Value], place: Place) -> list[Value]:
+    def _while(self, params: Mapping[str, Any], given: list[Operand], place: EquationSite) -> list[Operand]:
         of_condition, of_body = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         state = given[of_body:]
         while self._jaxpr(params["cond_jaxpr"], given[:of_condition] + state, place, True)[0].array.any():
             state = self._jaxpr(params["body_jaxpr"], given[of_condition:of_body] + state, place, True)
         return state
 
-    def _scan(self, params: Mapping[str, Any], given: list[Value], outputs: list[Any], place: Place) -> list[Held]:
+    def _scan(
+        self, params: Mapping[str, Any], given: list[Operand], outputs: list[Any], place: EquationSite
+    ) -> list[Allocation]:
         """Every step does the same work, so one is counted, as many times as there are."""
         stacked = self._allocated("scan", outputs[params["num_carry"] :])
         last = self._jaxpr(params["jaxpr"], given, place._replace(calls=place.calls * params["length"]), False)
         return [*(each.held for each in last[: params["num_carry"]]), *stacked]
 
     def _scan_by_steps(
-        self, params: Mapping[str, Any], given: list[Value], outputs: list[Any], place: Place
-    ) -> list[Value]:
+        self, params: Mapping[str, Any], given: list[Operand], outputs: list[Any], place: EquationSite
+    ) -> list[Operand]:
         fixed, carried = params["num_consts"], params["num_consts"] + params["num_carry"]
         state, rows, helds = given[fixed:carried], [], self._allocated("scan", outputs[params["num_carry"] :])
         order = slice(None, None, -1 if params["reverse"] else 1)
         for step in range(params["length"])[order]:
-            sliced = [Value(each.held, each.array[step]) for each in given[carried:]]
+            sliced = [Operand(each.held, each.array[step]) for each in given[carried:]]
             made = self._jaxpr(params["jaxpr"], given[:fixed] + state + sliced, place, True)
             state = made[: params["num_carry"]]
             rows.append([each.array for each in made[params["num_carry"] :]])
-        return [*state, *map(Value, helds, map(jax.numpy.stack, zip(*rows[order], strict=True)))]
+        return [*state, *map(Operand, helds, map(jax.numpy.stack, zip(*rows[order], strict=True)))]
 
-    def _allocated(self, producer: str, avals: Sequence[Any]) -> list[Held]:
-        helds = [Held(producer) for _ in avals]
+    def _allocated(self, producer: str, avals: Sequence[Any]) -> list[Allocation]:
+        helds = [Allocation(producer) for _ in avals]
         for held, aval in zip(helds, avals, strict=True):
             weakref.finalize(held, self._recording.free, self._recording.allocate(_shape(aval), _bytes(aval)))
         return helds
 
     def _record(
-        self, name: str, params: Mapping[str, Any], given: list[Value], avals: tuple[list[Any], list[Any]], place: Place
-    ) -> list[Held]:
+        self,
+        name: str,
+        params: Mapping[str, Any],
+        given: list[Operand],
+        avals: tuple[list[Any], list[Any]],
+        place: EquationSite,
+    ) -> list[Allocation]:
         inputs, outputs = (tuple(map(_shape, side)) for side in avals)
         cost = cost_of(
             Primitive(name, params, inputs, outputs, place.phase == "backward", [x.held.producer for x in given])
         )
         is_broadcast = name == "broadcast_in_dim"  # XLA fuses it into whatever reads it.
-        helds = [Held(name)] if is_broadcast else self._allocated(name, avals[1])
+        helds = [Allocation(name)] if is_broadcast else self._allocated(name, avals[1])
         shown = (f"{key}={params[key]}".replace(" ", "") for key in _SHOWN_PARAMS if params.get(key) is not None)
         op = Op(
             name="",
@@ -243,16 +252,16 @@ def device_name(device: Any) -> str:
     return "cpu" if kind == "cpu" else f"{kind}:{device.local_hardware_id or 0}".removesuffix(":0")
 
 
-class _Trace(core.EvalTrace):  # type: ignore[misc]
+class _RecordingTrace(core.EvalTrace):  # type: ignore[misc]
     """Under any trace but JAX's own, a jitted function goes through Python, and arrives here as one primitive."""
 
     def __init__(self, recording: Recording, weights: Weights) -> None:
         super().__init__()
-        self._recording, self._weights, self._interpreter = recording, weights, Interpreter(recording, weights)
-        self._made: dict[int, Held] = {}
+        self._recording, self._weights, self._walker = recording, weights, JaxprWalker(recording, weights)
+        self._made: dict[int, Allocation] = {}
 
-    def _value(self, array: Any) -> Value:
-        return Value(self._made.get(id(array)) or Held(weight=self._weights.note(array)), array)
+    def _value(self, array: Any) -> Operand:
+        return Operand(self._made.get(id(array)) or Allocation(weight=self._weights.note(array)), array)
 
     def process_primitive(self, primitive: Any, args: Sequence[Any], params: Mapping[str, Any], /) -> Any:
         donated = params.get("donated_invars") or [False] * len(args)
@@ -275,14 +284,14 @@ class _Trace(core.EvalTrace):  # type: ignore[misc]
             raise InternalError.of(error) from error
         return result
 
-    def _note(self, primitive: Any, params: Mapping[str, Any], given: list[Value], arrays: Sequence[Any]) -> None:
+    def _note(self, primitive: Any, params: Mapping[str, Any], given: list[Operand], arrays: Sequence[Any]) -> None:
         on_devices = [each for each in arrays if isinstance(each, jax.Array)]
-        self._interpreter.device = device_name(min(on_devices[0].devices(), key=str)) if on_devices else "cpu"
+        self._walker.device = device_name(min(on_devices[0].devices(), key=str)) if on_devices else "cpu"
         avals = [jax.typeof(each.array) for each in given], list(map(jax.typeof, arrays))
         is_concrete = primitive.name in _BRANCHING or any(map(_depends_on_values, core.jaxprs_in_params(params)))
-        place = Place(self._recording.places(), source_info_util.current_name_stack().stack)
+        place = EquationSite(self._recording.places(), source_info_util.current_name_stack().stack)
         with core.set_current_trace(core.eval_trace):
-            made = self._interpreter.apply(primitive, params, given, avals, place, is_concrete)
+            made = self._walker.apply(primitive, params, given, avals, place, is_concrete)
         for array, (held, _) in zip(arrays, made, strict=True):
             if isinstance(array, jax.Array) and all(array is not each.array for each in given):
                 self._made[id(array)] = held
@@ -310,11 +319,11 @@ def watching(recording: Recording, function: Any, arguments: Mapping[str, Any]) 
 
     def as_if_unwatched(state: Any, trace: Any) -> None:
         """Flax refuses to change a variable under any other trace than the one that made it."""
-        state._trace_ref = core.eval_trace._weakref if isinstance(trace(), _Trace) else trace
+        state._trace_ref = core.eval_trace._weakref if isinstance(trace(), _RecordingTrace) else trace
 
     with (
         mock.patch.object(core.OpaqueTraceState, "__init__", as_if_unwatched),
-        core.set_current_trace(_Trace(recording, weights)),
+        core.set_current_trace(_RecordingTrace(recording, weights)),
     ):
         yield
     if any(event.framework == "jax" for event in recording.events):

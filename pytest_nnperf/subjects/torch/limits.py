@@ -14,7 +14,7 @@ _SIDES, _ENOUGH_S, _RUNS = (512, 2048, 8192), 2e-3, 8
 _ELEMENTS, _SLOWEST_START_S = 1 << 26, 120.0
 
 
-class _Named(NamedTuple):
+class _ProbeName(NamedTuple):
     name: str
     settings: Settings
 
@@ -59,7 +59,7 @@ def open_runner(**arguments: Any) -> _Probe:
 @cache
 def _measured(device: str, dtype: str, allows_tf32: bool, start_worker: StartWorker) -> Roofline | None:
     arguments = {"device": device, "dtype": dtype, "allows_tf32": allows_tf32}
-    recipe = Recipe(_Named("The probe", Settings()), arguments, lambda failure, text: text, _SLOWEST_START_S)
+    recipe = Recipe(_ProbeName("The probe", Settings()), arguments, lambda failure, text: text, _SLOWEST_START_S)
     try:
         with start_worker(Program(__name__, may_fork=False)) as worker:
             return Roofline(*worker.open(recipe).ask("rates"))
