@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 MAKEFLAGS += --jobs=4 --output-sync=target
 
 .PHONY: demo test lint test-examples test-suite test-frameworks test-webgpu test-openvino test-oldest test-oldest-genai
-.PHONY: test-quick test-quick-suite test-quick-torch
+.PHONY: test-quick test-quick-suite test-quick-torch test-gpu
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
@@ -64,6 +64,14 @@ else
 test-openvino:
 	@echo "Skipping the tests on onnxruntime-openvino: they are for Linux on x86-64."
 endif
+
+# It uses the given Python as it is, since the builds of torch, Triton, JAX and CuPy must suit the machine's driver.
+GPU_RESULTS ?= .benchmarks/gpu
+test-gpu:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'make test-gpu needs a CUDA GPU, and torch for it'"
+	$(PYTHON) -m pytest -rs tests/gpu tests/runtime/test_accelerators.py -k "not webgpu"
+	$(PYTHON) -m benchmarks.gpu $(GPU_RESULTS) edits
+	$(PYTHON) -m benchmarks.gpu $(GPU_RESULTS) alarms
 
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/pytest -n 2

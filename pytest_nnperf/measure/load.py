@@ -37,7 +37,10 @@ _ROUND_SHARE = 1 / 16
 """The most of `max_time` that one side of a round should take."""
 _UNCHARGED_OPENINGS = 8
 _KEEPS_UP, _SATURATED = 0.93, 0.8
-_GOT_ITS_CORES, _CONCURRENT = 0.75, 1.3
+_GOT_ITS_CORES = 0.75
+"""A service lacks cores if less than this share of those that it could use were free."""
+_BUSY_CORES = 0.75
+"""A service that wants fewer cores than this mostly waits, so other programs matter little to it."""
 _CROWDING_FACTOR = 2
 """The ratio of a round that lacked cores is divided by this before it counts as a large slowdown."""
 
@@ -97,8 +100,9 @@ class LoadSamples(Samples):
             return f"it has {self.threads} threads, and the machine has {plural(cores, 'core')}"
         if cores == 1 and self.clients > 1 and got > 1 - _GOT_ITS_CORES:
             return f"it has {self.clients} clients, and the machine has 1 core"
-        if wanted > 1 / _CONCURRENT and got < _GOT_ITS_CORES * min(wanted, cores):
-            return f"it could use {min(wanted, cores):.1f} cores, and other programs left it {got:.1f}"
+        free = got + sum(each.idle_s for each in self.windows) / elapsed_s
+        if wanted > _BUSY_CORES and free < _GOT_ITS_CORES * min(wanted, cores):
+            return f"it could use {min(wanted, cores):.1f} cores, and other programs left it {free:.1f}"
         return ""
 
     def applied_to(self, counts: Result) -> Result:

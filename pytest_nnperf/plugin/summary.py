@@ -19,7 +19,9 @@ def _changes(comparison: Comparison, verbose: bool) -> str:
     moved = [each for each in comparison.checks if each.verdict != PASS or (each.is_speed and each.interval)]
     if verbose or len(moved) <= _MAX_CHANGES or not comparison.has_reference:
         return moved_text(comparison) or "unchanged" * any(each.is_unchanged for each in comparison.checks)
-    moved.sort(key=lambda x: (x not in comparison.failures, x.verdict == PASS, precedence(x), -(x.ratio or 1)))
+    moved.sort(
+        key=lambda x: (x not in comparison.failures, x.verdict == PASS, not x.is_speed, precedence(x), -(x.ratio or 1))
+    )
     first = [*{each.metric: each for each in reversed(moved)}.values()]
     first = sorted(first, key=moved.index)[:_MAX_CHANGES]
     more = sum(each.verdict != PASS and each not in first for each in moved)

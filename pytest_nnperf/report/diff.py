@@ -178,7 +178,7 @@ def share_of_change(comparison: Comparison, field: str, changes: Sequence[OpChan
     """The share of a moved check's change that these rows account for. None if its total is no sum, or unknown."""
     old, new = shown_figures(moved_checks(comparison.checks)[field], comparison.result)
     if field == metrics.TIME.op_field and comparison.result.service and comparison.reference:
-        old, new = 0.0, change_under_load_s(comparison.reference, comparison.result)
+        old, new = 0.0, change_under_load_s(comparison.reference, comparison.result, moved_fields(comparison.checks)[1])
     if field not in _NOUNS or not (isinstance(old, int | float) and isinstance(new, int | float)) or old == new:
         return None
     return None if (delta := _delta(changes, field)) is None else delta / (new - old)
@@ -223,5 +223,7 @@ def edit_blocks(comparison: Comparison, limit: int | None, hint: str = "") -> li
     )
     footnote = f"{_explained(comparison, shown)} {f'Smaller changes: {others:,}{hint}.' if others else ''}".strip()
     leading = [Column("change", "", _MARKS.__getitem__), Column("name", "edit")]
-    trailing = [Column(key, key, narrow="wrap") for key in ("shapes", "source") if any(row[key] for row in rows)]
+    has_code = any(edits[title][0].op.kind == "python" for title in titles)
+    headers = {"shapes": "shapes or code" if has_code else "shapes", "source": "source"}
+    trailing = [Column(key, header, narrow="wrap") for key, header in headers.items() if any(x[key] for x in rows)]
     return [Table("edits", f"Largest cause first ({_LEGEND})", leading + columns + trailing, rows, None, footnote)]

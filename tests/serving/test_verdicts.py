@@ -20,10 +20,10 @@ def two_cores(monkeypatch):
     monkeypatch.setattr(load, "usable_core_count", lambda: 2)
 
 
-def side(latency=lambda number: 0.01, elapsed_s=1.0, cpu_s=2.0, waited_s=0.0, requests=150, **fields):
+def side(latency=lambda number: 0.01, elapsed_s=1.0, cpu_s=2.0, waited_s=0.0, idle_s=0.0, requests=150, **fields):
     samples = replace(load.LoadSamples("cpu", 1, Clock.WALL, clients=4), **fields)
     answers = [Answer(number, 0.0, 0.0, latency(number)) for number in range(requests)]
-    samples.add(Window(answers, elapsed_s, cpu_s, waited_s, None))
+    samples.add(Window(answers, elapsed_s, cpu_s, waited_s, None, idle_s))
     return samples
 
 
@@ -56,6 +56,11 @@ def test_each_check_fails_by_itself(change, expected):
 def test_too_few_free_cores_give_no_pass_but_a_failure_stands(lack):
     assert verdicts(side(**lack), side(**lack)) == ["inconclusive", "inconclusive", "pass"]
     assert verdicts(side(**lack), side(**lack, elapsed_s=1.5))[0] == "fail"
+
+
+def test_a_core_that_the_service_left_idle_is_no_shortage():
+    idle = {"cpu_s": 1.0, "waited_s": 3.0, "idle_s": 1.0}
+    assert verdicts(side(**idle), side(**idle)) == ["pass"] * 3
 
 
 def test_one_core_cannot_show_concurrency(monkeypatch):

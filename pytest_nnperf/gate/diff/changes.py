@@ -159,9 +159,10 @@ def _changes_of(group: Group) -> list[OpChange]:
     return [change for edit in group for change in edit.changes]
 
 
-def change_under_load_s(old: Result, new: Result) -> float:
-    """The change in a service's rows. They are per request, where its checks are of rates and percentiles."""
-    return sum(op.time_s or 0.0 for op in new.rows) - sum(op.time_s or 0.0 for op in old.rows)
+def change_under_load_s(old: Result, new: Result, direction: int) -> float:
+    """The total of a service's rows that moved in `direction`. They are per request, unlike a rate or a percentile."""
+    deltas = (direction * (change.delta(TIME.op_field) or 0.0) for change in _all_changes(old, new))
+    return direction * sum(each for each in deltas if each > 0)
 
 
 def _time_change_s(old: Result, new: Result, checks: Sequence[Check], has_edits: bool) -> float:
@@ -172,7 +173,11 @@ def _time_change_s(old: Result, new: Result, checks: Sequence[Check], has_edits:
     if not (check and check.ratio and isinstance(check.baseline, float)):
         return 0.0
     if new.service:
-        return change_under_load_s(old, new) if check.moved and old.profile and new.profile else 0.0
+        return (
+            change_under_load_s(old, new, moved_fields(checks)[1])
+            if check.moved and old.profile and new.profile
+            else 0.0
+        )
     return min(sum(getattr(op, time_field(checks)) or 0.0 for op in old.rows), check.baseline) * (check.ratio - 1)
 
 

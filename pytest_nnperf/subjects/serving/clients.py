@@ -11,6 +11,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+CLIENT = "nnperf-client"
+"""The start of the names of the clients' threads."""
 _QUIET_S, _MAX_SPINNING_S = 4e-3, 0.5
 
 
@@ -33,6 +35,8 @@ class Window(NamedTuple):
     waited_s: float
     """How long they were ready to run and had no core."""
     resident_bytes: int | None
+    idle_s: float = 0.0
+    """How long the cores that the process may use had nothing to do. It is 0 where that is unknown."""
 
 
 class RequestError(Exception):
@@ -60,6 +64,13 @@ def _resident_bytes() -> int | None:
     with contextlib.suppress(OSError), open("/proc/self/statm") as file:
         return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     return None
+
+
+def _idle_s() -> float:
+    with contextlib.suppress(OSError), open("/proc/stat") as file:
+        usable = {f"cpu{core}" for core in os.sched_getaffinity(0)}
+        return sum(int(row[4]) for row in map(str.split, file) if row[0] in usable) / os.sysconf("SC_CLK_TCK")
+    return 0.0
 
 
 def _cpu_s() -> float:
@@ -123,7 +134,7 @@ class Clients:
 
     def __init__(self, send: Callable[[int], Any], count: int, loop: asyncio.AbstractEventLoop | None = None) -> None:
         self._send, self._count, self._loop = send, count, loop
-        self._threads = ThreadPoolExecutor(count, "nnperf-client")
+        self._threads = ThreadPoolExecutor(count, CLIENT)
         self.tasks: list[asyncio.Task[None]] = []
 
     async def _await_all(self, queue: _Queue) -> None:
@@ -132,18 +143,18 @@ class Clients:
 
     def window(self, numbers: Sequence[int], due_s: Sequence[float] | None, limit_s: float) -> Window:
         """Sends each request when it is due, or with no `due_s` when a client is free. None starts after `limit_s`."""
-        before, cpu_s = scheduled_by_thread(), _cpu_s()
+        before, idle_s, cpu_s = scheduled_by_thread(), _idle_s(), _cpu_s()
         queue = _Queue(numbers, due_s, limit_s)
         if self._loop:
             self._loop.run_until_complete(self._await_all(queue))
         else:
             list(self._threads.map(queue.send_all, [self._send] * self._count))
-        elapsed_s, cpu_s = queue.now_s(), _cpu_s() - cpu_s
+        elapsed_s, cpu_s, idle_s = queue.now_s(), _cpu_s() - cpu_s, _idle_s() - idle_s
         waited_s = sum(now[1] - before.get(each, (0, 0))[1] for each, now in scheduled_by_thread().items())
         if queue.failure:
             raise RequestError(*queue.failure) from queue.failure[1]
         _wait_until_idle()
-        return Window(queue.answers, elapsed_s, cpu_s, max(waited_s, 0.0), _resident_bytes())
+        return Window(queue.answers, elapsed_s, cpu_s, max(waited_s, 0.0), _resident_bytes(), idle_s)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)

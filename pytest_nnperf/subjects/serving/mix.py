@@ -119,7 +119,7 @@ def with_load_rows(result: Result, found: Sequence[Any]) -> Result:
     """The profile with the lines and the threads that were sampled under load, in place of a single call's lines."""
     if not result.profile:
         return result
-    profile, with_ops = LoadProfile(*found), {(frame.file, frame.line) for op in result.ops for frame in op.stack}
+    profile, with_ops = LoadProfile(*found), {op.source for op in result.ops}
 
     def row(name: str, kind: str, time_s: float, **where: Any) -> Op:
         times = {"time_s": time_s, "mean_time_s": time_s, "cpu_time_s": 0.0 if kind == WAITING else time_s}
@@ -129,7 +129,7 @@ def with_load_rows(result: Result, found: Sequence[Any]) -> Result:
     for line in map(LineTime._make, profile.lines):
         where = {"source": f"{line.file}:{line.number}", "stack": (Frame(*line[:4]),)}
         rows.append(row(f"waiting in {line.function} ({where['source']})", WAITING, line.blocked_s, **where))
-        if (line.file, line.number) not in with_ops:  # Its ops have that time.
+        if where["source"] not in with_ops:  # Its ops have that time.
             rows.append(row(f"{line.function} ({where['source']})", "Python", line.running_s, **where))
     kept = [op for op in result.profile.glue if op.kind != "python"]
     least_s = _MIN_SHARE * sum(op.time_s or 0.0 for op in (*result.ops, *kept, *rows))

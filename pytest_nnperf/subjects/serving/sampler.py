@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from ..call.sources import Owner, owner_of
-from .clients import Clients, Window, scheduled_by_thread, scheduled_s
+from .clients import CLIENT, Clients, Window, scheduled_by_thread, scheduled_s
 
 _PERIOD_S = 2e-3
 _Line = tuple[str, int, str]
@@ -37,18 +37,17 @@ class LoadProfile(NamedTuple):
     """The CPU time per request of the threads that Python did not start, such as a runtime's pool."""
 
 
-def _project_line(frames: list[FrameType]) -> tuple[_Line | None, bool]:
-    """The innermost line of the project, and whether it only waits for a library to hand over to another thread."""
+def _project_line(frames: list[FrameType]) -> tuple[_Line | None, list[Owner]]:
+    """The innermost line of the project, and the owners of the frames that it has called, innermost first."""
     owners: list[Owner] = []
     for frame in frames:
         code = frame.f_code
         if (owner := owner_of(code.co_filename)) is Owner.PLUGIN:
             break
         if owner is Owner.PROJECT and not code.co_filename.startswith("<"):
-            is_handed_over = owners[:1] == [Owner.PYTHON] and Owner.LIBRARY in owners
-            return (code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name), is_handed_over
+            return (code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name), owners
         owners.append(owner)
-    return None, False
+    return None, owners
 
 
 def _stack(frame: FrameType | None) -> list[FrameType]:
@@ -71,6 +70,8 @@ class _Sampler(threading.Thread):
     def __init__(self, clients: Clients) -> None:
         super().__init__(name="nnperf-sampler", daemon=True)
         self.times = defaultdict[_Line, list[float]](lambda: [0.0, 0.0])
+        self.waits_in_libraries = defaultdict[_Line, float](float)
+        self.has_server_threads = False
         self.python_threads: set[int | None] = set()
         self.is_done = threading.Event()
         self._clients, self._before = clients, scheduled_by_thread()
@@ -83,24 +84,34 @@ class _Sampler(threading.Thread):
         running_s, queued_s = now[0] - before[0], now[1] - before[1]
         return running_s, period_s - running_s - queued_s
 
+    def _add(self, frames: list[FrameType], running_s: float, blocked_s: float) -> bool:
+        line, owners = _project_line(frames)
+        if line is None:
+            return False
+        self.times[line][0] += 0.0 if Owner.FRAMEWORK in owners else running_s  # The ops have that time.
+        if owners[:1] == [Owner.PYTHON] and Owner.LIBRARY in owners:
+            self.waits_in_libraries[line] += blocked_s
+        else:
+            self.times[line][1] += blocked_s
+        return True
+
     def _sample(self, period_s: float) -> None:
-        frames, found = sys._current_frames(), []
+        frames = sys._current_frames()
         for thread in threading.enumerate():
             self.python_threads.add(thread.native_id)
             if thread is not self and thread.native_id:
-                line, is_handed_over = _project_line(_stack(frames.get(thread.ident or 0)))
-                spent = self._spent(thread.native_id, period_s)
-                found += [(line, is_handed_over, spent)] if line else []
+                running_s, blocked_s = self._spent(thread.native_id, period_s)
+                is_in_project = self._add(_stack(frames.get(thread.ident or 0)), running_s, blocked_s)
+                self.has_server_threads |= is_in_project and running_s > 0 and not thread.name.startswith(CLIENT)
         for task in self._clients.tasks:
-            line, is_handed_over = _project_line(_suspended_stack(task.get_coro()))
-            found += [(line, is_handed_over, (0.0, period_s))] if line else []
-        # A request that another thread handles is at that thread's line, and must not count twice.
-        handled = sum(not is_handed_over for _, is_handed_over, _ in found)
-        for line, is_handed_over, spent in found:
-            if is_handed_over and (handled := handled - 1) >= 0:
-                continue
-            self.times[line][0] += spent[0]
-            self.times[line][1] += spent[1]
+            self._add(_suspended_stack(task.get_coro()), 0.0, period_s)
+
+    def finish(self) -> None:
+        """A client that waits for a server's thread in this process only repeats what that thread's lines show."""
+        self.is_done.set()
+        self.join()
+        for line, blocked_s in () if self.has_server_threads else self.waits_in_libraries.items():
+            self.times[line][1] += blocked_s
 
     def run(self) -> None:
         last = time.perf_counter()
@@ -129,8 +140,7 @@ def profile(clients: Clients, *window: Any, locate: Callable[[str], str] = str) 
         with _switching_often():
             found: Window = clients.window(*window)
     finally:
-        sampler.is_done.set()
-        sampler.join()
+        sampler.finish()
     count, own = len(found.answers), {*sampler.python_threads, os.getpid()}
     native = [now[0] - before.get(each, (0, 0))[0] for each, now in scheduled_by_thread().items() if each not in own]
     lines = [
