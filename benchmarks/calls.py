@@ -62,7 +62,7 @@ def once(is_edited):
     space["EDITED"] = is_edited
     setup and setup()
     began = time.perf_counter()
-    call(*inputs)
+    getattr(call(*inputs), "block_until_ready", bool)()
     return time.perf_counter() - began
 pairs, end = [], time.monotonic() + 3
 while time.monotonic() < end:
@@ -82,7 +82,7 @@ def true_change(repo, name, statement):
 
 
 def sized(repo, name, edit):
-    statement, size = ("extra({}, x)", 50) if (name, edit) == ("jitted", "op") else EDITS[edit]
+    statement, size = ("extra({}, x).block_until_ready()", 50) if (name, edit) == ("jitted", "op") else EDITS[edit]
     for _ in range(4):
         change, latency = true_change(repo, name, statement.format(size))
         if 0.095 <= change <= 0.11:

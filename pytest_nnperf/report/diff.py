@@ -205,7 +205,8 @@ def edit_blocks(comparison: Comparison, limit: int | None, hint: str = "") -> li
     columns, rows = _delta_columns(comparison), list[Row]()
     for title in titles:
         changes = edits[title]
-        kinds, first = {change.change for change in changes}, changes[0]
+        first = changes[0]
+        kinds = {change.change for change in changes if change.op.kind == first.op.kind}
         rows.append({
             "change": "changed" if len(kinds) > 1 else first.change,
             "name": title,

@@ -25,11 +25,14 @@ def main_cause(comparison: Comparison) -> tuple[Check | None, str]:
     titles = [title for title, changes in edits.items() if changes[0].op.kind not in GLUE] or list(edits)
     for field, check in moved_checks(comparison.checks).items():
         sizes = {title: direction * sum(change.delta(field) or 0 for change in edits[title]) for title in titles}
-        if not sizes or sizes[largest := max(sizes, key=sizes.__getitem__)] <= 0:
-            continue
-        share = share_of_change(comparison, field, _with_consequences(comparison, edits, largest))
-        if share is None or share >= _MOST:
-            return check, _cause_text(comparison, edits, largest, direction)
+        largest = sorted((title for title in sizes if sizes[title] > 0), key=lambda title: -sizes[title])
+        # Widening a layer changes two products alike, and neither is most of it.
+        is_a_pair = len(largest) > 1 and sizes[largest[1]] > _MOST * sizes[largest[0]]
+        for named in filter(None, (largest[:1], largest[: 2 * is_a_pair])):
+            rows = {id(x): x for title in named for x in _with_consequences(comparison, edits, title)}
+            share = share_of_change(comparison, field, [*rows.values()])
+            if share is None or share > _MOST:
+                return check, " and ".join(_cause_text(comparison, edits, title, direction) for title in named)
     return None, ""
 
 
@@ -48,7 +51,7 @@ def _with_consequences(comparison: Comparison, edits: dict[str, list[OpChange]],
 
 def _cause_text(comparison: Comparison, edits: dict[str, list[OpChange]], title: str, direction: int) -> str:
     def told(title: str) -> str:
-        kinds = {change.change for change in edits[title]}
+        kinds = {change.change for change in edits[title] if change.op.kind != "python"}
         verb = "adding " if kinds == {"added"} else "removing " if kinds == {"removed"} else ""
         return title if edits[title][0].op.kind != "op" else verb + title
 
@@ -91,7 +94,7 @@ def _change_and_cause(comparison: Comparison) -> str:
     worst_part = worst(comparison.parts) if comparison.parts else Part("", comparison)
 
     def order(check: Check) -> tuple[object, ...]:
-        is_count = check.op_field not in (TIME.op_field, None)
+        is_count = check.op_field not in (TIME.op_field, None) or check.metric == "state_bytes"
         return is_count, check.part != worst_part.label, check.kind == "budget", precedence(check)
 
     moved = sorted((check for check in comparison.checks if check.verdict == verdict), key=order)

@@ -127,7 +127,7 @@ def _all_changes(old: Result, new: Result) -> list[OpChange]:
 
 def precedence(check: Check) -> tuple[int, float]:
     """A sort key that puts the most important check first. Among secondary totals, that is the one that moved most."""
-    tier = _TIERS.get(check.op_field, len(_TIERS))
+    tier = _TIERS.get("activation_bytes" if check.metric == "state_bytes" else check.op_field, len(_TIERS))
     if check.op_field not in _SECONDARY_TOTALS:
         return tier, 0.0
     if check.ratio is None or check.ratio <= 0:
@@ -196,6 +196,18 @@ def _unedited_time_changes(changes: Iterable[OpChange], field: str, change_s: fl
     return [group for group, size in zip(groups, sizes, strict=True) if size >= _NOTABLE_SHARE * abs(change_s)]
 
 
+def _joins_an_edit(lines: Group, groups: Sequence[Group], field: str) -> bool:
+    """Adds lines of Python to the edit whose new ops they start, since starting ops is what takes their time."""
+    largest = max(_changes_of(lines), key=lambda each: abs(each.delta(field) or 0)).op
+    for group in groups if _function_of(largest) else ():
+        added = [each for each in _changes_of(group) if each.change == "added"]
+        is_theirs = any(frame[:2] == largest.stack[0][:2] for each in added for frame in each.op.stack)
+        if is_theirs and _total(added, field) > _NOTABLE_SHARE * _total(_changes_of(lines), field) > 0:
+            group += lines
+            return True
+    return False
+
+
 def op_diff(old: Result, new: Result, checks: Sequence[Check]) -> tuple[OpChange, ...]:
     """The edited ops, grouped by edit, plus the ops whose time moved if the edits leave the change unexplained."""
     changes, (fields, direction), time = _all_changes(old, new), moved_fields(checks), time_field(checks)
@@ -216,14 +228,15 @@ def op_diff(old: Result, new: Result, checks: Sequence[Check]) -> tuple[OpChange
     # An op whose time is unknown, as in JAX, would leave the blame to the line that called it.
     has_untimed_work = any(each.delta(time) is None and (each.delta("flops") or 0) * change_s > 0 for each in edited)
     if change_s and not has_untimed_work and _total(edited, time) / change_s < _EXPLAINED_SHARE:
-        groups += _unedited_time_changes((each for each in changes if id(each) not in reported), time, change_s)
+        others = _unedited_time_changes((each for each in changes if id(each) not in reported), time, change_s)
+        groups += [each for each in others if not _joins_an_edit(each, groups, time)]
     # Rows that the runtime adds are consequences of an edit, so they are never listed first.
     leading = ranked(group for group in groups if group[0].changes[0].op.kind not in GLUE)[:1]
     groups += [[Edit([change], None, change.op_type)] for change in glue]
     listed: list[OpChange] = []
     for group in (*leading, *ranked(each for each in groups if not any(each is first for first in leading))):
-        members = sorted(_changes_of(group), key=lambda each: rank([each]), reverse=True)
-        title = edits.title(group, members[0])
+        members = sorted(_changes_of(group), key=lambda each: (each.op.kind != "python", rank([each])), reverse=True)
+        title = edits.title([each for each in group if each.kind is not None] or group, members[0])
         reported.update(map(id, members))
         listed += [replace(change, edit=title) for change in members]
     minor = (replace(each, is_minor=True) for each in changes if id(each) not in reported and is_edited(each))

@@ -17,6 +17,8 @@ from .likeness import attribute_changes, is_alike, is_bookkeeping
 
 _MAX_TYPES, _MAX_NUMBERS, _MAX_KINDS_OF_A_TYPE = 4, 3, 4
 _CHECKPOINTING = "recompute (activation checkpointing)"
+_OF_CALLS = ("aten", "jax")
+"""The domains of ops whose names, without a scope, say less than their source lines do."""
 _SCALING = ("Cast", "Mul")
 _SHARED_TYPES = 0.7
 """Two replacements are alike if their sets of op types have at least this Jaccard similarity."""
@@ -237,4 +239,5 @@ def title(group: Sequence[Edit], leader: OpChange) -> str:
     what = f"{count:,}x {what}" if count > 1 else what
     if where.strip("*"):
         return f"{what} in {where}"
-    return what if count > _MAX_NUMBERS else f"{what} {'such as' if count > 1 else 'at'} {leader.op.label}"
+    place = leader.op.source if leader.op.domain in _OF_CALLS and leader.op.source else leader.op.label
+    return what if count > _MAX_NUMBERS else f"{what} {'such as' if count > 1 else 'at'} {place}"

@@ -127,7 +127,7 @@ class Sampler:
             return
         period_s, switch_s = self.period_ns / 1e9, sys.getswitchinterval()
         handler = signal.signal(signal.SIGALRM, self._on_signal)
-        sys.setswitchinterval(min(switch_s, 2 * period_s))  # The handler must get its turn while another thread runs.
+        sys.setswitchinterval(min(switch_s, period_s / 5))  # The handler must get its turn while another thread runs.
         self.started_ns, timer = time.time_ns(), signal.setitimer(signal.ITIMER_REAL, period_s, period_s)
         try:
             yield
