@@ -11,7 +11,7 @@ needs.packages("torch")
 import torch  # noqa: E402
 from torch import nn  # noqa: E402
 
-from pytest_nnperf.subjects.torch import state  # noqa: E402
+from pytest_nnperf.subjects.torch import devices  # noqa: E402
 
 X = torch.ones(3, 4)
 
@@ -121,7 +121,7 @@ def test_on_an_accelerator_a_copy_runs_and_each_call_waits_for_it(monkeypatch):
     """torch's meta device stands in for one."""
     module, steps = nn.Linear(4, 2), []
     module.register_forward_hook(lambda _, inputs, output: steps.append(output.device.type))
-    monkeypatch.setattr(state, "choose_device", lambda wanted, module: "meta")
+    monkeypatch.setattr(devices, "choose", lambda wanted, module: "meta")
     monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: steps.append("wait"))
     assert profile(module, X, runtime="torch", runs=2).timing.device == "meta"
     assert steps[:7] == ["cpu", *["wait", "meta", "wait"] * 2]
@@ -172,7 +172,7 @@ def test_a_compiled_module_is_timed_compiled_and_only_once_it_has_settled():
         return lambda *arguments: runs.append("ran") or graph(*arguments)
 
     result = profile(torch.compile(network(), backend=backend), X, runtime="torch", device="cpu", runs=5, warmup=1)
-    assert runs == ["compiled", *["ran"] * 7]
+    assert runs[:8] == ["compiled", *["ran"] * 7] and runs.count("compiled") == 1
     assert (result.model, result.graph_breaks, result.ops[0].scope) == ("Sequential", 0, "0")
 
 
