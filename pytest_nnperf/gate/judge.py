@@ -33,6 +33,7 @@ def judge(situation: Situation, plan: Plan, evidence: Evidence) -> Comparison:
     for check in checks:
         if (check.metric, check.kind) == ("peak_rss_bytes", "baseline") and isinstance(check.baseline, int):
             old = replace(old, peak_rss_bytes=check.baseline)
+    old = service.agreeing_with(checks, old)
     changes = op_diff(old, new, checks)
     if evidence.errors and any(check.metric == "parity" and check.verdict == FAIL for check in checks):
         changes = parity.leading(parity.sources(old, new, evidence.errors), changes)

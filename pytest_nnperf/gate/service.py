@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import median
 
@@ -19,8 +19,9 @@ from .statistics import Decision
 
 _FIGURES = {"tail_latency": "tail_s", "cpu_per_request": "cpu_s_per_request"}
 _FEW_CORES = "Too few cores were free: {}. Run it on a larger or a quieter machine."
-_SLOWER, _FAR_MORE = 1.05, 2.5
-"""Requests are slower beyond the first ratio. Some stand out if they slowed so many times as much as the rest."""
+_SLOWER, _FAR_SLOWER = 1.05, 1.5
+_FAR_MORE = 2.5
+"""Some requests stand out if they slowed so many times as much as the rest."""
 
 
 def _sides(replay: Replay) -> tuple[LoadSamples, LoadSamples]:
@@ -76,6 +77,19 @@ def replayed_checks(paired: Mapping[str, float], replay: Replay, advice: str) ->
         yield Check(metric, "baseline", verdict, old, current, found.ratio, paired[metric], interval, note)
 
 
+def agreeing_with(checks: Iterable[Check], old: Result) -> Result:
+    """The old side with the figures of the checks, which come from paired ratios and not from pooled requests."""
+    found = {x.metric: x.baseline for x in checks if x.kind == "baseline" and x.ratio and isinstance(x.baseline, float)}
+    if not (old.service and old.timing):
+        return old
+    return replace(
+        old,
+        requests_per_s=1 / found["latency"] if "latency" in found else old.requests_per_s,
+        cpu_s_per_request=found.get("cpu_per_request", old.cpu_s_per_request),
+        timing=replace(old.timing, p99_s=old.timing.p99_s and found.get("tail_latency", old.timing.p99_s)),
+    )
+
+
 def rate_check(result: Result) -> Iterator[Check]:
     """A failure if the service could not keep up with its rate."""
     if not ((service := result.service) and service.is_overloaded and service.rate and result.requests_per_s):
@@ -102,8 +116,8 @@ def budget_check(budget: Budget, attempts: Sequence[Samples]) -> Check:
     return replace(check, verdict=INCONCLUSIVE if shortage else FAIL, note=shortage and _FEW_CORES.format(shortage))
 
 
-def _which_requests(replay: Replay, sizes: Sequence[int]) -> str:
-    """A sentence on which requests got slower."""
+def _which_requests(replay: Replay, sizes: Sequence[int], tail: float | None = None) -> str:
+    """A sentence on which requests got slower. `tail` is the ratio of `tail_latency`, if that was checked."""
     old, new = _sides(replay)
     ordered = sorted(sizes)
     shortest, longest = ordered[0], ordered[-1]
@@ -115,7 +129,7 @@ def _which_requests(replay: Replay, sizes: Sequence[int]) -> str:
         return after / before
 
     shorts = longs = overall = new.median_s / old.median_s
-    tail = new.tail_s / old.tail_s
+    tail = tail or new.tail_s / old.tail_s
     figures = f"median latency {format_change(overall)}, p99 {format_change(tail)}"
     if shortest < longest:
         shorts, longs = change(shortest, short), change(long, longest)
@@ -124,7 +138,12 @@ def _which_requests(replay: Replay, sizes: Sequence[int]) -> str:
         return f"A few requests got much slower than the rest: {figures}."
     for name, own, other in (("long", longs, shorts), ("short", shorts, longs)):
         if own > _SLOWER and own - 1 > _FAR_MORE * (other - 1):
-            return f"The {name} requests got slower: {figures}."
+            who = (
+                f"All requests got slower, the {name} ones most"
+                if other > _FAR_SLOWER
+                else f"The {name} requests got slower"
+            )
+            return f"{who}: {figures}."
     return f"{'All requests got slower' if overall > _SLOWER else 'Requests are no slower'}: {figures}."
 
 
@@ -151,7 +170,9 @@ def notes(new: Result, old: Result | None, replay: Replay | None, checks: Sequen
         return
     has_failed = any(each.verdict == FAIL and each.metric in ("latency", *_FIGURES) for each in checks)
     if replay and has_failed:
-        yield _which_requests(replay, service.sizes)
+        yield _which_requests(
+            replay, service.sizes, next((x.ratio for x in checks if x.metric == "tail_latency"), None)
+        )
     if has_failed and old and old.profile and new.profile and (where := _where_the_time_went(old, new)):
         yield where
 

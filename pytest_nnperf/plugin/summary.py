@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ..core.checks import INCONCLUSIVE, MISSING, PASS, Comparison, Record
+from ..core.checks import IMPROVED, INCONCLUSIVE, MISSING, PASS, Comparison, Record
 from ..core.units import plural
 from ..gate.diff.changes import precedence
 from ..report.formats import text
@@ -23,7 +23,7 @@ def _changes(comparison: Comparison, verbose: bool) -> str:
         key=lambda x: (x not in comparison.failures, x.verdict == PASS, not x.is_speed, precedence(x), -(x.ratio or 1))
     )
     first = [*{each.metric: each for each in reversed(moved)}.values()]
-    first = sorted(first, key=moved.index)[:_MAX_CHANGES]
+    first = sorted(first, key=moved.index)[: 1 if moved[0].verdict == IMPROVED else _MAX_CHANGES]
     more = sum(each.verdict != PASS and each not in first for each in moved)
     return moved_text(comparison, first) + (f", and {more} more" if more else "")
 
@@ -35,6 +35,8 @@ def model_line(record: Record, *, updating: bool, verbose: bool) -> str:
         replayed = (check for check in comparison.checks if check.is_speed and check.interval)
         moved = ", ".join(f"{check_name(check)} {change_text(check)}" for check in replayed)
         moved = "" if comparison.is_sweep and not verbose else moved  # The line about the update has each size.
+    if record.accepted and not record.failed:
+        moved = "accepted a regression" + (f"; against its own baseline, {moved}" if verbose and moved else "")
     if record.accept and not record.failed and is_worth_locking_in(comparison):
         moved += "; improved: update to lock it in"
     sizes = f"{plural(len(comparison.parts), 'size')}, the largest " if comparison.is_sweep else ""

@@ -26,7 +26,8 @@ def _allowed(check: Check) -> str:
     if check.tolerance is None:
         return ""
     metric = METRICS.get(check.metric)
-    if metric and isinstance(check.baseline, int | float) and metric.floor > abs(check.baseline) * check.tolerance:
+    old = 0 if check.baseline is None and check.metric == "leak_bytes" else check.baseline
+    if metric and isinstance(old, int | float) and metric.floor > abs(old) * check.tolerance:
         return f"+{metric.format(metric.floor)}"
     return f"{'-' if metric and metric.higher_is_better else '+'}{check.tolerance * 100:.4g}%"
 

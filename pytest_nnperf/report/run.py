@@ -193,7 +193,7 @@ def overview(records: Sequence[Record], limit: int | None = None, errors: Mappin
         }
         row |= {"memory": result.memory_bytes, "checks": remarks, "link": f"#model-{number}"}
         if timing := result.timing:
-            row |= {"latency": timing.undisturbed_s, "device": timing.device}
+            row |= {"latency": timing.median_s if result.service else timing.undisturbed_s, "device": timing.device}
             row["raw"]["latency"] = timing.median_s
         rows.append(row)
     columns = [

@@ -172,6 +172,8 @@ def advice(result: Result) -> list[str]:
 
 def headline(result: Result) -> str:
     inputs = some_of([describe_tensors([each]) for each in result.inputs], _INPUTS_IN_HEADLINE)
+    if load := result.service:
+        inputs = f"{plural(load.requests, 'request')}, {plural(load.clients, 'client')}"
     timing = result.timing
     where = ""
     if timing:

@@ -63,7 +63,7 @@ class Point:
     @property
     def style(self) -> str:
         verdicts = {check.verdict for check in self.change.checks} if self.change else set()
-        return "worse" if FAIL in verdicts else "better" if IMPROVED in verdicts else "new"
+        return "worse" if FAIL in verdicts else "better" if IMPROVED in verdicts else "old"
 
 
 @dataclass(frozen=True)
@@ -142,9 +142,9 @@ def as_blocks(trends: Sequence[Trend]) -> list[Block]:
 
 def _styles(values: dict[int, float]) -> dict[int, str]:
     """Styles each point as worse or better than the one before it, which follows it in `values`."""
-    styles = dict.fromkeys(values, "new")
+    styles = dict.fromkeys(values, "old")
     for (index, value), (_, was) in itertools.pairwise(values.items()):
-        styles[index] = "worse" if value > was else "better" if value < was else "new"
+        styles[index] = "worse" if value > was else "better" if value < was else "old"
     return styles
 
 
@@ -160,7 +160,7 @@ def _chart(
     for index, value in values.items():
         point = trend.points[index]
         chart.add("dot", styles[index], [(last - index, value)], f"{point.title}: {y.format(value)}", links[index])
-    chart.legend = {"worse": "rose", "better": "fell", "new": "no change seen"}
+    chart.legend = {"worse": "rose", "better": "fell", "old": "no change seen"}
     return chart
 
 
@@ -175,7 +175,7 @@ def _latencies(points: Sequence[Point]) -> dict[int, Estimate]:
 
 def _latency_style(point: Point) -> str:
     verdicts = {check.verdict for check in point.change.checks if check.is_latency} if point.change else set()
-    return "worse" if FAIL in verdicts else "better" if IMPROVED in verdicts else "new"
+    return "worse" if FAIL in verdicts else "better" if IMPROVED in verdicts else "old"
 
 
 def _charts(trend: Trend, links: Sequence[str]) -> Iterator[Chart]:
@@ -210,7 +210,8 @@ def as_page_parts(trends: Sequence[Trend]) -> tuple[list[Any], list[dict[str, An
         heading, table, *notes = as_blocks([trend])
         assert isinstance(table, Table)
         rows = [{**row, "link": link} for row, link in zip(table.rows, links, strict=True)]
-        top += [heading, list(_charts(trend, links)), replace(table, rows=rows), *notes]
+        charts = list(_charts(trend, links)) if len(trend.points) > 1 else []
+        top += [heading, charts, replace(table, rows=rows), *notes]
         for point in trend.points:
             blocks = verdict_blocks(point.change, _DIFF_ROWS) if point.change else []
             sections.append(

@@ -64,11 +64,11 @@ def needless_remarks(comparison: Comparison) -> frozenset[str]:
 def shown_figures(check: Check, result: Result) -> tuple[float | str | None, float | str | None]:
     """Its old and new value. A paired time is given on the undisturbed clock, as the ops' times are."""
     is_paired = check.kind == "baseline" and check.metric in (*LATENCIES, "mean_latency")
-    if not (is_paired and result.timing and check.ratio):
+    if not (is_paired and result.timing and (check.ratio or (check.is_unchanged and not result.service))):
         return check.baseline, check.current
     is_mean = check.metric in ("mean_latency", "per_token")
     now = fmean(result.timing.steady_samples_s) if is_mean else result.timing.undisturbed_s
-    return now / check.ratio, now
+    return now / check.ratio if check.ratio else None, now
 
 
 def clock_note(result: Result) -> str:
@@ -99,6 +99,8 @@ def figures_line(result: Result, *, in_full: bool = True) -> str:
     parts = [f"{format_count(result.flops)}FLOPs" if result.flops >= 1000 else f"{result.flops} FLOPs"]
     if result.trees:
         parts[0 : not result.flops] = [str(result.trees)]
+    elif not result.ops:
+        parts = ["no counted op"]
     if in_full or not result.timing:
         parts += [f"{format_count(result.params)} params", format_bytes(result.memory_bytes)]
         parts += [] if result.kv_cache_bytes is None else [f"{format_bytes(result.kv_cache_bytes)} of cache"]

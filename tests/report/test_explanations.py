@@ -43,7 +43,7 @@ def test_a_passing_test_gets_a_short_line_and_standing_remarks_need_v():
     found = compare(models.mlp((32, 640, 16)), models.mlp(), timing=False)
     noted = replace(found, result=replace(found.result, notes=(remarks.ONLY_OPS, remarks.TRAINS)))
     record = Record(noted, "test_it.py::test_model")
-    assert "and 3 more" in model_line(record, updating=False, verbose=False)
+    assert "and 4 more" in model_line(record, updating=False, verbose=False)
     assert "weight_bytes" in model_line(record, updating=False, verbose=True)
     assert [len([*note_lines([record], updating=False, verbose=each)]) for each in (False, True)] == [0, 2]
     with_budget = replace(record, comparison=replace(noted, checks=(Check("flops", "budget", "pass"),)))

@@ -37,6 +37,8 @@ def test_a_lock_fails_with_the_line_that_waits(repo):
     result = repo.check()
     assert (result.verdicts["throughput"], result.verdicts["tail_latency"]) == ("fail", "fail")
     assert checks(result)["throughput"]["ratio"] < 0.5
+    assert result.tests[0]["reference"]["requests_per_s"] == pytest.approx(checks(result)["throughput"]["baseline"])
+    assert result.tests[0]["reference"]["timing"]["p99_s"] == checks(result)["tail_latency"]["baseline"]
     first = result.tests[0]["op_diff"][0]
     assert (first["op_type"], first["new"]["stack"][0]["text"]) == ("Waiting", "with LOCK:")
     assert "The time went to waiting" in result.words and "mostly from waiting in answer" in result.words

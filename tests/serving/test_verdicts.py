@@ -80,6 +80,7 @@ def test_a_tail_needs_a_hundred_requests():
         (lambda number: 0.02, "All requests got slower"),
         (lambda number: 0.02 if SIZES[number] == 30 else 0.01, "The long requests"),
         (lambda number: 0.02 if SIZES[number] == 10 else 0.01, "The short requests"),
+        (lambda number: 0.02 if SIZES[number] == 30 else 0.08, "All requests got slower, the short ones most"),
         (lambda number: 0.05 if number % 50 == 0 else 0.01, "A few requests"),
     ],
 )
