@@ -48,7 +48,7 @@ def test_peer_{name}(benchmark):
     call, inputs, setup = {name}.build()
     getattr({name}, "torch", None) and {name}.torch.set_num_threads(1)
     call(*inputs), call(*inputs)
-    benchmark(lambda: (setup and setup(), call(*inputs)))
+    benchmark(lambda: (setup and setup(), getattr(call(*inputs), "block_until_ready", object)()))
 """
 TRUTH = """
 import ctypes, os, statistics, sys, time, torch

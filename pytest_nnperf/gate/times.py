@@ -91,11 +91,12 @@ def _which_clock(replay: Replay) -> str:
         return remarks.WALL_CLOCK
     runs = (replay.old.runs, replay.new.runs)
     old_s, new_s = (fmean(run.own_s - run.cpu_s for run in side) for side in runs)
-    if max(old_s, new_s) <= NOTABLE_SHARE * fmean(run.cpu_s for run in replay.new.runs):
-        return remarks.CPU_CLOCK
+    notable_s = NOTABLE_SHARE * fmean(run.cpu_s for run in replay.new.runs)
+    if abs(new_s - old_s) <= notable_s:
+        return remarks.CPU_CLOCK if max(old_s, new_s) <= notable_s else remarks.WALL_CLOCK
     return (
-        f"Wall time decided, less any wait for a core: the call spends {format_seconds(max(new_s, 0))} asleep, "
-        f"in I/O or on other threads, and it spent {format_seconds(max(old_s, 0))}."
+        f"Wall time decided, less any wait for a core. The time that the call spends asleep, in I/O or on other "
+        f"threads went from {format_seconds(max(old_s, 0))} to {format_seconds(max(new_s, 0))}."
     )
 
 

@@ -99,7 +99,7 @@ def figures_line(result: Result, *, in_full: bool = True) -> str:
     parts = [f"{format_count(result.flops)}FLOPs" if result.flops >= 1000 else f"{result.flops} FLOPs"]
     if result.trees:
         parts[0 : not result.flops] = [str(result.trees)]
-    elif not result.ops:
+    elif not (result.ops or result.macs or result.elementwise_flops or result.memory_bytes):
         parts = ["no counted op"]
     if in_full or not result.timing:
         parts += [f"{format_count(result.params)} params", format_bytes(result.memory_bytes)]
