@@ -1,4 +1,4 @@
-"""Exact counts and paired latency verdicts for models that run on onnxruntime.
+"""Counts, times and compares neural networks that run on onnxruntime, torch or JAX.
 
 pytest imports this package in every run, so its names are loaded on first use.
 """

@@ -89,14 +89,22 @@ def _request(given: SubjectArguments, settings: dict[str, Any], function: str, *
 def analyze(
     model: Any, inputs: Any = None, *, dims: dict[str, int] | None = None, setup: Setup = None, **settings: Any
 ) -> Result:
-    """Counts a model. It is run, once, only if shapes, branches or trips depend on values. A call is always run."""
+    """Counts the FLOPs, parameters and memory of a model or a callable, and times nothing.
+
+    A callable is run. An ONNX model is run only if its shapes, branches or loops depend on values.
+
+    Example: `analyze("models/encoder.onnx", dims={"batch": 1, "sequence": 16}).flops`
+    """
     return _request(SubjectArguments(model, inputs, dims, setup), settings, "analyze", timed=False).measure().result
 
 
 def profile(
     model: Any, inputs: Any = None, *, dims: dict[str, int] | None = None, setup: Setup = None, **settings: Any
 ) -> Result:
-    """Counts a model, times it, and then times each op."""
+    """Counts a model or a callable, times it, and then times each of its ops.
+
+    Example: `print(profile("models/encoder.onnx", dims={"batch": 1, "sequence": 16}).view("op"))`
+    """
     request = _request(SubjectArguments(model, inputs, dims, setup), settings, "profile", timed=True)
     return request.measure(must_be_timed=True).result
 
@@ -111,7 +119,10 @@ def compare(
     setup: Setup = None,
     **settings: Any,
 ) -> Comparison:
-    """Checks `new` against `old` as the gate does. Given `timing=False` or a `Result`, it checks counts only."""
+    """Checks `new` against `old` as the fixture does. Given `timing=False` or a `Result`, it checks counts only.
+
+    Example: `print(compare("models/encoder_v1.onnx", "models/encoder.onnx", dims={"batch": 1, "sequence": 16}))`
+    """
     return _request(SubjectArguments(new, inputs, dims, setup), settings, "compare", timed=timing).compare(old)
 
 
@@ -124,7 +135,10 @@ def sweep(
     setup: Setup = None,
     **settings: Any,
 ) -> Sweep:
-    """Counts and times each combination of the sizes listed in `dims`. `inputs` may be a function of the dims."""
+    """Counts and times each combination of the sizes listed in `dims`. `inputs` may be a function of those sizes.
+
+    Example: `sweep("models/encoder.onnx", dims={"batch": 1, "sequence": [16, 64]}).growth`
+    """
     return Sweep(
         _request(SubjectArguments.sweep(model, inputs, dims, setup), settings, "sweep", timed=timing).measure()
     )
@@ -141,7 +155,12 @@ def generate(
     timing: bool = True,
     **settings: Any,
 ) -> Result:
-    """Counts and times greedy generation. `inputs` and `dims` are only for what does not follow from the tokens."""
+    """Counts and times a language model's greedy generation.
+
+    The prompt is generated. `inputs` and `dims` are only for other inputs, such as an image or audio.
+
+    Example: `generate("models/smollm2", prompt_tokens=32, new_tokens=8).tokens_per_s`
+    """
     given = SubjectArguments(model, inputs, dims, lengths=Lengths(prompt_tokens, new_tokens, batch))
     return _request(given, settings, "generate", timed=timing).measure().result
 
@@ -153,7 +172,7 @@ def serve(
 
     Each request is an `inputs` or, for a graph, a `dims`.
 
-    Example: `print(serve("model.onnx", [{"sequence": 16}, {"sequence": 128}], clients=4).view())`
+    Example: `serve("models/encoder.onnx", [{"batch": 1, "sequence": n} for n in (16, 64)], clients=4).requests_per_s`
     """
     request = _request(SubjectArguments(model, load=Load.of(requests, clients, rate)), settings, "serve", timed=True)
     comparison = request.measure(must_be_timed=True)

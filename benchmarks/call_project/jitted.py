@@ -5,6 +5,7 @@ import time  # noqa: F401  An edit may sleep.
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
 @jax.jit
@@ -25,6 +26,7 @@ def encode(params, x):
 
 def build():
     shapes = {"q": (256, 256), "k": (256, 256), "up": (256, 1024), "down": (1024, 256), "x": (128, 256)}
-    params = {name: jax.random.normal(jax.random.key(0), shape) / 16 for name, shape in shapes.items()}
+    draw = np.random.default_rng(0).standard_normal
+    params = {name: jax.device_put(draw(shape, "float32") / 16) for name, shape in shapes.items()}
     x = params.pop("x")
     return encode, (params, x), None

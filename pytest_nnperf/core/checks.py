@@ -26,7 +26,10 @@ Outcome = Literal["passed", "failed", "skipped", "xfailed", "xpassed", "error"]
 
 @dataclass(frozen=True)
 class Check:
-    """One metric against its baseline or its budget. For a budget, `baseline` is the limit."""
+    """One metric compared with its baseline or its budget. For a budget, `baseline` is the limit.
+
+    Example: `{check.metric: check.verdict for check in comparison.checks}`
+    """
 
     metric: str
     kind: Literal["baseline", "budget"]
@@ -81,6 +84,11 @@ class Check:
 
 @dataclass(frozen=True)
 class OpChange:
+    """An op that was added, removed or changed between the old and the new model.
+
+    Example: `[(change.name, change.delta("flops")) for change in comparison.op_diff]`
+    """
+
     name: str
     op_type: str
     change: Literal["added", "removed", "changed"]
@@ -139,7 +147,10 @@ class Part:
 
 @dataclass(frozen=True)
 class Comparison:
-    """A model, what it was compared with, every check, and the ops that changed, largest cause first."""
+    """A model, what it was compared with, every check, and the ops that changed, largest cause first.
+
+    Example: `print(comparison.view() if comparison.failures else "no worse")`
+    """
 
     result: Result
     reference: Result | None = None
@@ -214,7 +225,10 @@ class Comparison:
 
 
 class Sweep(Sequence[Result]):
-    """A result for each size, in the order of the sizes."""
+    """A result for each size, in the order of the sizes.
+
+    Example: `[each.flops for each in sweep("models/encoder.onnx", dims={"batch": [1, 2], "sequence": 16})]`
+    """
 
     def __init__(self, comparison: Comparison) -> None:
         self._comparison = comparison

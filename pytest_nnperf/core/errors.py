@@ -11,7 +11,10 @@ _MAX_LISTED = 24  # A longer list of choices buries the message.
 
 
 class NnperfError(Exception):
-    """A mistake in what was asked for. The message gives the cause and the fix."""
+    """A mistake in what was asked for. The message gives the cause and the fix.
+
+    Example: `with pytest.raises(NnperfError): analyze("absent.onnx")`
+    """
 
 
 class InternalError(NnperfError):
@@ -28,7 +31,10 @@ class InternalError(NnperfError):
 
 
 class NnperfWarning(UserWarning):
-    """Something was not checked, or could not be decided."""
+    """Something was not checked, or could not be decided.
+
+    Example: `warnings.simplefilter("error", NnperfWarning)`
+    """
 
 
 def nearest(word: object, choices: Iterable[str]) -> str | None:

@@ -70,7 +70,10 @@ class Trees(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Op:
-    """One node of the graph. Costs are summed over its `calls`; None means unknown."""
+    """One node of a graph, or one operator that a call runs. Costs are summed over its `calls`. None means unknown.
+
+    Example: `max(result.ops, key=lambda op: op.flops or 0).name`
+    """
 
     name: str
     op_type: str
@@ -171,7 +174,10 @@ def quantile(values: Iterable[float], share: float) -> float:
 
 @dataclass(frozen=True)
 class Timing:
-    """Wall times of whole runs after warm-up, with the profiler off."""
+    """The wall times of whole runs after warm-up, in seconds, with the profiler off.
+
+    Example: `result.timing.median_s`
+    """
 
     device: str
     runtime: str
@@ -309,7 +315,10 @@ class Curve(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """Counts for one model on one set of inputs, with times if it was run. Totals leave out `uncounted`."""
+    """The counts of one model on one set of inputs, with its times if it was timed. Totals leave out `uncounted`.
+
+    Example: `assert result.flops < 1e9`
+    """
 
     model: str
     macs: int
@@ -408,7 +417,10 @@ class Result:
         return rows
 
     def view(self, kind: str = "summary", *, format: str = "text", **options: Any) -> str:
-        """One of the views op, scope, code, graph and summary, as text, markdown, csv, json, html or trace."""
+        """Renders the view summary, op, scope, code or graph, as text, markdown, csv, json, html or trace.
+
+        Example: `print(result.view("scope", depth=2, order_by="flops"))`
+        """
         return views.render(self, kind, format, options)
 
     def to_dict(self) -> dict[str, Any]:

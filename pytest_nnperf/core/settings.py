@@ -59,22 +59,26 @@ class _Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
-    baseline_dir: str = _setting("baselines", TEXT, "folder of the baselines, under the rootdir")
-    baseline: bool = _setting(True, BOOLEAN, "false checks budgets only")
-    baseline_python: str | None = _setting(None, TEXT, "interpreter that has the old packages, to run the old side")
+    baseline_dir: str = _setting(
+        "baselines", TEXT, "the folder of the baselines, under the rootdir (default: baselines)"
+    )
+    baseline: bool = _setting(True, BOOLEAN, "true, or false to check budgets only and use no baseline")
+    baseline_python: str | None = _setting(
+        None, TEXT, "a Python that has the old packages, such as .venv-old/bin/python"
+    )
     tolerance: Mapping[str, float | None] = _setting(
         TOLERANCES,
         table_of(units.parse_tolerance, "metric", "{'latency': '10%'}", list(TOLERANCES)),
-        "allowed change, such as latency=0.1,flops=off",
+        "the change that each check allows, such as latency=0.1,flops=off",
     )
-    device: str = _setting("auto", TEXT, "auto, cpu, cuda, cuda:1, webgpu, ... or a provider's full name")
+    device: str = _setting("auto", TEXT, "the device: auto, cpu, cuda, cuda:1, webgpu, ... or a provider's full name")
     threads: int | Literal["all"] = _setting(
-        1, or_word(whole_number(1, 1024), "all"), "intra-op threads, or all", committed=True
+        1, or_word(whole_number(1, 1024), "all"), "the number of intra-op threads, or all (default: 1)", committed=True
     )
     optimization: str = _setting(
         "all",
         one_of("none", "basic", "extended", "all"),
-        "graph optimisation level: none, basic, extended or all",
+        "onnxruntime's graph optimisation level: none, basic, extended or all",
         committed=True,
     )
     provider_options: Mapping[str, str] = _setting(
@@ -83,23 +87,27 @@ class Settings:
         "options for the execution provider, as KEY=VALUE",
         committed=True,
     )
-    max_time: float = _setting(30.0, DURATION, "most seconds for one latency verdict, and for one run")
-    runs: int | None = _setting(None, whole_number(1), "timed runs (default: adaptive)")
-    warmup: int | None = _setting(None, whole_number(0), "warm-up runs (default: adaptive)")
-    delay: float = _setting(0.0, SECONDS, "pause between timed runs, such as 10ms")
-    outputs: tuple[str, ...] = _setting((), list_of(TEXT), "outputs to compute (default: all)")
-    machine: str | None = _setting(None, TEXT, "label for machine-bound times (default: derived)")
+    max_time: float = _setting(
+        30.0, DURATION, "the time limit for one latency verdict and for one run, such as 60s (default: 30s)"
+    )
+    runs: int | None = _setting(None, whole_number(1), "the number of timed runs (default: adaptive)")
+    warmup: int | None = _setting(None, whole_number(0), "the number of warm-up runs (default: adaptive)")
+    delay: float = _setting(0.0, SECONDS, "the pause between timed runs, such as 10ms")
+    outputs: tuple[str, ...] = _setting((), list_of(TEXT), "the names of the outputs to compute (default: all)")
+    machine: str | None = _setting(
+        None, TEXT, "the name under which this machine's times are stored (default: from its hardware)"
+    )
     fail_on: tuple[str, ...] = _setting(
         (),
         list_of(one_of("unmeasured", "inconclusive", "improved", "stale", "accepted")),
         "also fail on any of: unmeasured, inconclusive, improved, stale, accepted",
     )
-    allow_uncounted: tuple[str, ...] = _setting((), list_of(TEXT), "op types that may go without a count")
+    allow_uncounted: tuple[str, ...] = _setting((), list_of(TEXT), "op types that need no FLOPs formula, such as MyOp")
     conv_transpose: str = _setting(
         "input", one_of("input", "output"), "count ConvTranspose on its input or output size"
     )
     custom_op_libraries: tuple[str, ...] = _setting((), list_of(TEXT), "shared libraries of custom ops for onnxruntime")
-    cache_dir: str | None = _setting(None, TEXT, "folder for cached exports, old packages and prepared files")
+    cache_dir: str | None = _setting(None, TEXT, "the folder for cached exports, old packages and prepared files")
     twin: TwinKind = _setting(
         "weightless", one_of("weightless", "exact"), "weightless, or exact to store the model itself in its baseline"
     )
@@ -114,16 +122,24 @@ class Settings:
     runtime: str = _setting(
         "onnxruntime", one_of("onnxruntime", "torch"), "what runs a torch module: onnxruntime, or torch itself"
     )
-    against: str | None = _setting(None, TEXT, "also judge against the merge base with this git revision")
+    against: str | None = _setting(
+        None, TEXT, "a git revision, such as origin/main, whose merge base is compared with too"
+    )
     genai_config: Mapping[str, Any] = _setting(
         {},
         table_of(json_value, "entry", "{'search.past_present_share_buffer': False}"),
         "entries that replace those of a folder's genai_config.json, as search.KEY=VALUE",
         committed=True,
     )
-    install_old_packages: bool = _setting(False, BOOLEAN, "install the recorded versions of packages for the old side")
-    prepare: str | None = _setting(None, TEXT, "command that fetches or builds what git ignores, in an old revision")
-    target: str | None = _setting(None, one_of("cuda"), "cuda if production runs on a GPU, which enforces host_syncs")
+    install_old_packages: bool = _setting(
+        False, BOOLEAN, "true to run the old code with the package versions that its baseline recorded"
+    )
+    prepare: str | None = _setting(
+        None, TEXT, "a command that fetches or builds an old commit's ignored files, such as 'make models'"
+    )
+    target: str | None = _setting(
+        None, one_of("cuda"), "cuda if production runs on a GPU, so that a new host sync fails on any machine"
+    )
 
     layers: tuple[_Layer, ...] = field(default=(), compare=False, repr=False)
     """What was given, lowest precedence first."""

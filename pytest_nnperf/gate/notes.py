@@ -73,6 +73,10 @@ def _of_the_device(evidence: Evidence, checks: Sequence[Check]) -> Iterator[str]
 
 
 def _of_memory(situation: Situation, new: Result, checks: Sequence[Check]) -> Iterator[str]:
+    if new.state_bytes and any(check.metric == "memory" and check.verdict == FAIL for check in checks):
+        parts = {"weights": new.weight_bytes, "state": new.state_bytes, "kept gradients": new.kept_gradient_bytes}
+        told = ", ".join(f"{format_bytes(size)} of {name}" for name, size in parts.items() if size)
+        yield f"The memory is {told} and {format_bytes(new.peak_activation_bytes)} of peak activations."
     measured = new.peak_rss_bytes
     if measured is None:
         return

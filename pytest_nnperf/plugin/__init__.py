@@ -40,9 +40,11 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture
 def nnperf(request: pytest.FixtureRequest) -> Fixture:
-    """`nnperf(model, inputs=None, *, name=None, dims=None, reference=None, setup=None, **settings)` measures a model.
+    """Measures a model or a function, and fails the test if it is worse than its baseline or over a budget.
 
-    `nnperf.sweep` measures it at several sizes, and `nnperf.generate` a language model's generation.
+    Example: `nnperf("models/encoder.onnx", dims={"batch": 1, "sequence": 16})`
+
+    `nnperf.sweep` measures several sizes, `nnperf.generate` a language model, and `nnperf.serve` a service under load.
     Budgets and baselines are enforced when the test's body ends, so that one failure lists every violated check.
     """
     if host := request.config.pluginmanager.get_plugin(flags.HOST):  # A worker must not pay for importing the gate.
@@ -54,7 +56,10 @@ def nnperf(request: pytest.FixtureRequest) -> Fixture:
 
 @pytest.fixture
 def nnperf_device(request: pytest.FixtureRequest) -> str:
-    """The name of the device that this test's models are timed on, such as "cpu" or "cuda:1"."""
+    """The name of the device that this test's models are timed on, such as "cpu" or "cuda:1".
+
+    Example: `batch = 1 if nnperf_device == "cpu" else 32`
+    """
     from ..subjects.onnx.runtime.devices import choose
 
     return choose(markers.settings_for(request.node).device).name

@@ -27,16 +27,25 @@ def _flag(name: str) -> str:
 
 
 def add_to(parser: pytest.Parser) -> None:
-    group = parser.getgroup("nnperf", "neural network performance")
-    group.addoption("--nnperf", action="store_true", help="time models, and check them against their baselines")
-    group.addoption("--nnperf-update", action="store_true", help="record baselines; implies --nnperf")
+    group = parser.getgroup("nnperf", "neural network performance (each setting can also go under [tool.nnperf])")
+    group.addoption(
+        "--nnperf",
+        action="store_true",
+        help="time the models that tests pass to the nnperf fixture, and fail those that are worse than their "
+        "baselines. Example: pytest --nnperf --nnperf-against=origin/main --nnperf-fail-on=unmeasured",
+    )
+    group.addoption(
+        "--nnperf-update",
+        action="store_true",
+        help="record baselines, and so accept the current state. Commit the files that it writes. It implies --nnperf",
+    )
     group.addoption("--nnperf-prune", action="store_true", help="remove the baselines that no test uses")
     group.addoption(
         "--nnperf-report",
         action="append",
         default=[],
         metavar="PATH",
-        help="write a .json, .md or .html report; repeatable",
+        help="write a report to a .json, .md or .html file. It can be given several times",
     )
     for name, summary in HELP.items():
         group.addoption(_flag(name), action="append", metavar="VALUE", help=summary)

@@ -30,6 +30,14 @@ class Fixture:
         setup: Callable[[], object] | None = None,
         **settings: Any,
     ) -> Result:
+        """Gates an ONNX, torch or TensorFlow model, or any callable.
+
+        `inputs` holds a model's input arrays or a callable's arguments, and `dims` the sizes of a model's dynamic axes.
+        `name` tells apart several models in one test. `reference` is a model to compare with in place of the baseline.
+        `setup` runs before each call of a callable, untimed. Any other keyword is a setting, such as `threads`.
+
+        Example: `nnperf(sorted, ([3, 1, 2],))`
+        """
         __tracebackhide__ = True
         return self._measure(SubjectArguments(model, inputs, dims, setup), name, reference, settings).result
 
@@ -44,7 +52,10 @@ class Fixture:
         setup: Callable[[], object] | None = None,
         **settings: Any,
     ) -> Sweep:
-        """Measures each combination of the sizes listed in `dims`. `inputs` may be a function of the dims."""
+        """Gates each combination of the sizes listed in `dims`. `inputs` may be a function of those sizes.
+
+        Example: `nnperf.sweep("models/encoder.onnx", dims={"batch": 1, "sequence": [16, 64]})`
+        """
         __tracebackhide__ = True
         return Sweep(self._measure(SubjectArguments.sweep(model, inputs, dims, setup), name, reference, settings))
 
@@ -61,7 +72,12 @@ class Fixture:
         reference: Any = None,
         **settings: Any,
     ) -> Result:
-        """Measures greedy generation. `inputs` and `dims` are only for inputs that are not derived from the tokens."""
+        """Gates a language model's greedy generation: the first token, each later token, and the KV cache.
+
+        The prompt is generated. `inputs` and `dims` are only for other inputs, such as an image or audio.
+
+        Example: `nnperf.generate("models/smollm2", prompt_tokens=32, new_tokens=8)`
+        """
         __tracebackhide__ = True
         given = SubjectArguments(model, inputs, dims, lengths=Lengths(prompt_tokens, new_tokens, batch))
         return self._measure(given, name, reference, settings).result
@@ -79,7 +95,9 @@ class Fixture:
     ) -> Result:
         """Gates throughput, p99 latency and CPU time per request, with several clients sending `requests` at once.
 
-        Example: `nnperf.serve(embed, [(text,) for text in texts], clients=4)`
+        Each request is an `inputs` or, for an ONNX model, a `dims`. With `rate`, that many arrive in a second.
+
+        Example: `nnperf.serve(str.split, ["short", "a longer text"], clients=4)`
         """
         __tracebackhide__ = True
         given = SubjectArguments(model, load=Load.of(requests, clients, rate))

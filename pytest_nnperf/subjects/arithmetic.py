@@ -23,7 +23,10 @@ CELLS = {"RNN": (1, 2), "GRU": (3, 11), "LSTM": (4, 13)}
 
 @dataclass(frozen=True)
 class Cost:
-    """What one call of an op costs. One multiply-accumulate is two FLOPs."""
+    """What one call of an op costs. One multiply-accumulate is two FLOPs.
+
+    Example: `Cost(macs=64 * 128, elementwise_flops=128)`
+    """
 
     macs: int = 0
     elementwise_flops: int = 0

@@ -97,6 +97,7 @@ def test_a_baseline_of_counts_alone_records_and_gates(project):
     project.test(source.format("Adam"))
     result = project.check()
     assert (result.verdicts["state_bytes"], result.verdicts["memory"]) == ("fail", "fail")
+    assert "The memory is 4.00 GiB of weights, 8.00 GiB of state and" in result.words
 
 
 @pytest.fixture

@@ -1,36 +1,43 @@
 """The manual's examples run, on small models that stand in for the files they name."""
 
+import inspect
 import os
 import re
 import shlex
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
 import yaml
 
+import pytest_nnperf
 from docs import op_table
 from examples import networks
+from pytest_nnperf import plugin
+from pytest_nnperf.core.metrics import BUDGETS, METRICS
 from pytest_nnperf.core.settings import HELP
+from pytest_nnperf.plugin.surface import Fixture
 from pytest_nnperf.report import options
 from pytest_nnperf.subjects.onnx.counting import registry
 from tests import decoders, models, needs
 
 ROOT = Path(__file__).parents[2]
 CI_EXAMPLES = ("github", "github-comment", "gitlab")
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def frameworks_in(source):
-    return [name for name in ("torch", "keras") if f"import {name}" in source]
+    return [name for name in ("torch", "keras", "jax") if f"import {name}" in source]
 
 
 def blocks(language):
     found = [
         (page, block)
         for page in PAGES
-        for block in re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
+        if page.stem != "tutorial"  # Its blocks follow on from each other, so test_tutorial.py runs them.
+        for block in map(textwrap.dedent, re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.S))
     ]
     return [
         pytest.param(block, id=f"{page.stem}-{index}", marks=[pytest.mark.frameworks] if frameworks_in(block) else [])
@@ -69,6 +76,28 @@ def test_python_examples(files, source, request):
     files.test(source)
     result = files.record()
     assert result.parseoutcomes()["passed"] >= source.count("def test_")
+
+
+def test_each_public_name_has_an_example_that_runs(files):
+    documented = [getattr(pytest_nnperf, name) for name in pytest_nnperf.__all__]
+    documented += [
+        plugin.nnperf,
+        plugin.nnperf_device,
+        Fixture.__call__,
+        Fixture.sweep,
+        Fixture.generate,
+        Fixture.serve,
+    ]
+    examples = [re.search("Example: `(.*)`", inspect.getdoc(each))[1] for each in documented]
+    header = """
+import warnings
+from pytest_nnperf import *
+comparison = compare("model.onnx", "model.onnx", timing=False)
+result = profile("model.onnx")
+"""
+    tests = (f"def test_{at}(nnperf, nnperf_device):\n    {each}\n" for at, each in enumerate(examples))
+    files.test(header + "".join(tests))
+    assert files.run().parseoutcomes()["passed"] == len(documented)
 
 
 @pytest.mark.parametrize("session", blocks("console"))
@@ -145,7 +174,24 @@ def test_every_setting_and_view_option_is_in_the_manual():
     assert [name for name in (*HELP, *options.HELP) if f"`{name}`" not in text] == []
 
 
+def test_the_table_of_checks_and_the_markers_are_complete():
+    table = (ROOT / "docs" / "checks.md").read_text("utf-8").partition("\n## ")[0]
+    assert [name for name in METRICS if name != "memory" and f"`{name}`" not in table] == []
+    assert [
+        name for name in BUDGETS if f"| `{name}` |" not in (ROOT / "docs" / "reference.md").read_text("utf-8")
+    ] == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def is_broken(file, anchor):
+        target = page.parent / file if file else page
+        return not target.exists() or (anchor and anchor not in anchors(target))
+
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8"))
+    assert [link for link in links if is_broken(*link)] == []

@@ -92,6 +92,8 @@ def register_formula(
     The function takes an `OpCall` and returns a `Cost`, or a number of MACs. With no `domain` it serves that op type
     in every domain that has no formula of its own. `shapes` returns the shape of each output; without it, shapes come
     from a run. Raise `revision` when the formula changes, so that baselines are recounted.
+
+    Example: `register_formula("Scale2", lambda op: Cost(elementwise_flops=op.size(0)), domain="com.example")`
     """
     if not isinstance(op_type, str) or not (function is None or callable(function)):
         raise NnperfError("Write @register_formula('MyOp', domain='com.example') above a function of one argument.")

@@ -47,7 +47,10 @@ UNKNOWN = Value()
 
 
 class OpCall:
-    """One call of an op, as a formula sees it. Asking for an unknown shape leaves the op uncounted."""
+    """One call of an op, as a formula sees it. Asking for an unknown shape leaves the op uncounted.
+
+    Example: `register_formula("Project", lambda op: op.output_size() * op.shape(0)[-1], domain="com.example")`
+    """
 
     def __init__(self, node: Node, inputs: Sequence[Value | None], outputs: Sequence[Value] = ()) -> None:
         self.node, self.inputs, self.outputs = node, inputs, outputs
