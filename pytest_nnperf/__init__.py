@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from .api import analyze, compare, generate, profile, serve, sweep
     from .core.checks import Check, Comparison, OpChange, Sweep
     from .core.errors import NnperfError, NnperfWarning
-    from .core.results import Op, Result, Timing
+    from .core.results import Op, Result
+    from .core.timings import Timing
     from .subjects.arithmetic import Cost
     from .subjects.onnx.counting.registry import register_formula
     from .subjects.onnx.counting.values import OpCall

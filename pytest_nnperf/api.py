@@ -19,8 +19,9 @@ from .gate.run import check, check_group
 from .gate.sides import open_group
 from .references.reference import OldSide, Reference
 from .references.reproduction import Reproduction
-from .subjects.base import Interpreter, SubjectGroup
+from .subjects.base import SubjectGroup
 from .subjects.given import Lengths, Load, SubjectArguments
+from .subjects.runners import Interpreter
 
 Setup = Callable[[], object] | None
 _OF_BASELINES = ("baseline_dir", "machine", "twin", "against")

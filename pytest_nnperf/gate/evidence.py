@@ -10,7 +10,8 @@ from ..measure.closeness import OutputPair
 from ..measure.paired import Replay
 from ..measure.starts import Starts
 from ..measure.timing import Samples
-from ..subjects.base import Leak, Output
+from ..subjects.base import Leak
+from ..subjects.runners import Output
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ from ..measure.paired import Replay
 from ..measure.starts import Start, Starts, compile_both, leaks_of_both, start_alone, start_both
 from ..measure.timing import Samples
 from ..measure.worker import start_worker
-from ..subjects.base import RunnerError, Side
+from ..subjects.base import Side
+from ..subjects.runners import RunnerError
 from . import parity, starts, statistics, times
 from .diff.changes import blames_unedited
 from .evidence import Errors, Evidence

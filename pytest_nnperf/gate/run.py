@@ -18,7 +18,8 @@ from ..references import recorded
 from ..references.cache import ReferenceCache
 from ..references.recorded import BaselineSlot
 from ..references.reference import Reference
-from ..subjects.base import CRASHED, Failure, RunnerError, Side, SubjectGroup
+from ..subjects.base import Side, SubjectGroup
+from ..subjects.runners import CRASHED, Failure, RunnerError
 from . import parts, times
 from .evidence import Evidence
 from .judge import judge

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field, replace
 from ..core.progress import Progress
 from ..measure.load import LoadSamples, OpenService, Traffic
 from ..measure.worker import start_worker
-from ..subjects.base import RunnerError, Side
+from ..subjects.base import Side
+from ..subjects.runners import RunnerError
 from . import statistics
 from .statistics import Estimate
 

@@ -20,7 +20,8 @@ from ..references import twin
 from ..references.baseline.document import Code, Environment
 from ..references.cache import ReferenceCache
 from ..references.twin import NoTwinError
-from ..subjects.base import RunnerError, Side
+from ..subjects.base import Side
+from ..subjects.runners import RunnerError
 from . import starts, statistics
 from .evidence import Evidence
 from .measuring import start_until

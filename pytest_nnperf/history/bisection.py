@@ -16,8 +16,9 @@ from ..references.code.git import FETCH, Commit, GitError
 from ..references.recorded import BaselineSlot
 from ..references.reproduction import Reproduction, listed
 from ..report.culprit import BisectStep, Culprit
-from ..subjects.base import RunnerError, Side
+from ..subjects.base import Side
 from ..subjects.call.hosted import FIRST_CALL, NO_SUCH_TEST
+from ..subjects.runners import RunnerError
 from .sides import HistoricalSides, PastSubject, judge
 from .versions import versions
 from .workspace import Workspace

@@ -20,8 +20,9 @@ from ..references.code.git import SHORT, GitError
 from ..references.reference import OldSide, Reference
 from ..references.reproduction import Reproduction
 from ..references.stored import StoredBaseline
-from ..subjects.base import RunnerError, SubjectGroup
+from ..subjects.base import SubjectGroup
 from ..subjects.call.hosted import FIRST_CALL, NO_SUCH_TEST, Origin
+from ..subjects.runners import RunnerError
 from ..subjects.serving.mix import LOAD
 from .workspace import Workspace
 

@@ -94,8 +94,8 @@ class Workspace:
 
     def origin(self, test: str, name: str | None) -> Origin:
         """The working directory is on its path, as it is under `python -m pytest`."""
-        from ..subjects.base import Program
         from ..subjects.call.hosted import PROGRAM, Origin, TestToRun
+        from ..subjects.runners import Program
 
         given = shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))
         words = [*addopts(self.config_file), *given]

@@ -12,7 +12,8 @@ import numpy as np
 from ..core import scratch
 from ..core.progress import Progress
 from ..core.results import Shape
-from ..subjects.base import Runner, Side
+from ..subjects.base import Side
+from ..subjects.runners import Runner
 from .worker import Worker, start_worker
 
 _BATCH_BYTES = 64 << 20

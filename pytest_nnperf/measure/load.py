@@ -16,9 +16,11 @@ from typing import Any, NamedTuple
 
 from ..core.cores import usable_core_count
 from ..core.progress import Progress
-from ..core.results import Result, quantile
+from ..core.results import Result
+from ..core.timings import quantile
 from ..core.units import plural
-from ..subjects.base import Runner, Sample, Side
+from ..subjects.base import Side
+from ..subjects.runners import Runner, Sample
 from ..subjects.serving.clients import Answer, Window
 from ..subjects.serving.mix import with_load_rows
 from .paired import Replay, Round

@@ -19,7 +19,8 @@ from typing import NamedTuple
 
 from ..core.cores import usable_cores
 from ..core.progress import Progress
-from ..subjects.base import OUT_OF_MEMORY, Runner, RunnerError, Sample, Side
+from ..subjects.base import Side
+from ..subjects.runners import OUT_OF_MEMORY, Runner, RunnerError, Sample
 from . import timing
 from .pacing import Batch, Pacing
 from .timing import SHORTEST_S, Clock, Samples

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import IO, Any
 
-from ..subjects.base import Program
+from ..subjects.runners import Program
 from . import server
 
 # run_path keeps the script's own folder off sys.path.

@@ -13,8 +13,10 @@ from typing import NamedTuple
 
 from ..core.cores import usable_cores
 from ..core.progress import Progress
-from ..core.results import Op, Result, quantile
-from ..subjects.base import OUT_OF_MEMORY, PROFILER_WARMUP_RUNS, Runner, RunnerError, Sample, Side
+from ..core.results import Op, Result
+from ..core.timings import quantile
+from ..subjects.base import Side
+from ..subjects.runners import OUT_OF_MEMORY, PROFILER_WARMUP_RUNS, Runner, RunnerError, Sample
 from .timing import NOTABLE_SHARE, Clock, Samples, calls_in, clock_for, time_transfers
 from .worker import Worker, start_worker, start_workers, together
 

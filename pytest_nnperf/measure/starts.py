@@ -9,7 +9,8 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from ..core.clock_ticks import has_fine_cpu_clock
-from ..subjects.base import DeviceMemory, Leak, Output, Program, Runner, Side
+from ..subjects.base import DeviceMemory, Leak, Side
+from ..subjects.runners import Output, Program, Runner
 from .timing import Clock
 from .worker import Worker, start_worker, together
 

@@ -11,9 +11,11 @@ from enum import Enum, auto
 
 from ..core.clock_ticks import has_fine_cpu_clock
 from ..core.progress import Progress
-from ..core.results import Result, Timing, quantile, summarize
-from ..subjects.base import Output, Runner, Sample, Side, Subject
+from ..core.results import Result
+from ..core.timings import Timing, quantile, summarize
+from ..subjects.base import Side, Subject
 from ..subjects.policy import MeasurementPolicy
+from ..subjects.runners import Output, Runner, Sample
 from .worker import start_worker
 
 _TARGET_S, _BRIEF_S = 0.25, 0.1

@@ -22,7 +22,7 @@ from ..core.cores import usable_core_count
 from ..core.errors import NnperfError, brief
 from ..core.scratch import full_disk_message
 from ..core.units import format_seconds
-from ..subjects.base import CRASHED, OUT_OF_MEMORY, Failure, Output, Program, Recipe, Runner, RunnerError, Sample
+from ..subjects.runners import CRASHED, OUT_OF_MEMORY, Failure, Output, Program, Recipe, Runner, RunnerError, Sample
 from . import processes, system
 from .server import Server
 

@@ -24,8 +24,9 @@ from ..references.baseline.store import Update
 from ..references.recorded import BaselineSlot
 from ..references.reference import Reference
 from ..references.reproduction import Reproduction
-from ..subjects.base import Interpreter, Side, SubjectGroup
+from ..subjects.base import Side, SubjectGroup
 from ..subjects.given import SubjectArguments
+from ..subjects.runners import Interpreter
 from . import markers
 from .collected import Collected
 from .flags import COLLECTED, MODE

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from ..core.progress import Progress
 from ..core.settings import Settings
-from ..subjects.base import RunnerError, SubjectGroup
+from ..subjects.base import SubjectGroup
 from ..subjects.call.hosted import Origin
+from ..subjects.runners import RunnerError
 from .baseline.document import Baseline
 from .cache import ReferenceCache
 from .code import capture, ignored, old_files

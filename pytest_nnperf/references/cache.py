@@ -15,13 +15,14 @@ from ..core.results import DECODE, PREFILL
 from ..core.settings import Settings, TwinKind
 from ..core.units import format_bytes
 from ..measure import system
-from ..subjects.base import RunnerError, Side, SubjectGroup
+from ..subjects.base import Side, SubjectGroup
 from ..subjects.generation import phases
 from ..subjects.generation.pipeline import GenerationCase
 from ..subjects.generation.subject import Phase
 from ..subjects.onnx.model.inputs import Feeds
 from ..subjects.onnx.runtime.files import Files
 from ..subjects.onnx.subject import OnnxSubject
+from ..subjects.runners import RunnerError
 from . import twin
 from .baseline import store
 from .baseline.document import Baseline, Code, Environment

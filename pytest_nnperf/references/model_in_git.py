@@ -8,8 +8,9 @@ from pathlib import Path
 
 from ..core.progress import Progress
 from ..core.results import Result
-from ..subjects.base import RunnerError, Side
+from ..subjects.base import Side
 from ..subjects.call.hosted import Origin
+from ..subjects.runners import RunnerError
 from . import at_commit, twin_side
 from .cache import ReferenceCache
 from .code.git import SHORT, GitError

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..core.units import some_of
-from ..subjects.base import OURS, Interpreter
+from ..subjects.runners import OURS, Interpreter
 from .reference import Gap, OldSide
 
 OR_UPDATE = "To accept the change without measuring it, record the baseline again."

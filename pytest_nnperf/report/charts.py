@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..core.checks import Comparison
-from ..core.results import Op, Result, quantile
+from ..core.results import Op, Result
+from ..core.timings import quantile
 from ..core.units import bits_of, format_bytes, format_change, format_count, format_seconds
 from ..gate.diff.align import Pair
 from . import grouping

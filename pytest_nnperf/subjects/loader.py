@@ -6,7 +6,8 @@ import contextlib
 from pathlib import Path
 
 from ..core.settings import Settings
-from .base import Case, Side, StartWorker, Subject
+from .base import Case, Side, Subject
+from .runners import StartWorker
 
 
 class Loader(contextlib.ExitStack):

@@ -11,8 +11,8 @@ import onnxruntime
 import pytest
 
 from pytest_nnperf import NnperfError, analyze, compare, profile
-from pytest_nnperf.subjects.base import Sample
 from pytest_nnperf.subjects.call import clocks, values
+from pytest_nnperf.subjects.runners import Sample
 from tests import models
 
 

@@ -22,7 +22,8 @@ from pytest_nnperf.references.baseline.document import Baseline, CountingSetting
 from pytest_nnperf.references.reference import Gap, OldSide, Reference
 from pytest_nnperf.references.reproduction import Change, Reproduction
 from pytest_nnperf.references.same_model import recorded_settings
-from pytest_nnperf.subjects.base import Identity, Interpreter, Sample, Side, Subject
+from pytest_nnperf.subjects.base import Identity, Side, Subject
+from pytest_nnperf.subjects.runners import Interpreter, Sample
 
 X, Y, Z = (TensorInfo(name, "float32", (4,)) for name in "xyz")
 COUNTS = Result("model", 100, 100, 100, 400, 400, ops=(), inputs=(X,), outputs=(Y, Z))

@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 
 from pytest_nnperf.core.checks import Check, Comparison
-from pytest_nnperf.core.results import Op, Result, Timing, summarize
+from pytest_nnperf.core.results import Op, Result
+from pytest_nnperf.core.timings import Timing, summarize
 from pytest_nnperf.gate.diff.changes import op_diff
 from pytest_nnperf.subjects.call.attribution import Timeline
 from pytest_nnperf.subjects.call.profiler import with_op_times

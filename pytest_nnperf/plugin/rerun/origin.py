@@ -10,9 +10,9 @@ from typing import Any
 
 import pytest
 
-from ...subjects.base import Program
 from ...subjects.call.hosted import PROGRAM, Origin, TestToRun
 from ...subjects.call.sources import Owner, imported_names, module_files, owner_of
+from ...subjects.runners import Program
 from ..flags import MODE, START, StartupState
 from ..outcome import identify
 

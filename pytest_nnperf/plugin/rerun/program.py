@@ -26,19 +26,19 @@ import pytest
 from ...core.checks import Comparison
 from ...core.errors import NnperfError
 from ...core.pytest_config import addopts
-from ...core.results import Timing
 from ...core.serial import from_plain
 from ...core.settings import Settings
+from ...core.timings import Timing
 from ...gate.parts import combined
 from ...gate.sides import open_group
 from ...references.code import capture
 from ...subjects import loading
-from ...subjects.base import Interpreter, RunnerError, Sample
 from ...subjects.call.frameworks import REGISTRY, seed_everything, using_threads
 from ...subjects.call.hosted import FIRST_CALL, NO_SUCH_CALL, NO_SUCH_TEST, TestToRun
 from ...subjects.call.runner import CallRunner, CallSpec
 from ...subjects.call.watching import Recorder
 from ...subjects.given import SubjectArguments
+from ...subjects.runners import Interpreter, RunnerError, Sample
 from .. import markers
 from ..flags import HOST
 from ..outcome import failure_line, identify

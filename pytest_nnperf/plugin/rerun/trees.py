@@ -20,10 +20,10 @@ from typing import Any
 
 from ...core.errors import NnperfError
 from ...core.units import some_of
-from ...subjects.base import Interpreter
 from ...subjects.call.hosted import TestToRun
 from ...subjects.call.sessions import native_module
 from ...subjects.call.sources import Owner, module_files, owner_of
+from ...subjects.runners import Interpreter
 from . import read_only
 
 _AFTER_NATIVE_SESSIONS = "onnxruntime.capi.onnxruntime_inference_collection"

@@ -12,11 +12,12 @@ from ...core.results import Result
 from ...core.scratch import ScratchFiles
 from ...core.settings import Settings
 from ...measure.worker import start_worker
-from ...subjects.base import Failure, Recipe, Restore, Restoring, Side, SubjectGroup
+from ...subjects.base import Restore, Restoring, Side, SubjectGroup
 from ...subjects.call.common import SLOWEST_START_S
 from ...subjects.call.hosted import Origin
 from ...subjects.call.sources import Owner, module_files, owner_of
 from ...subjects.grouping import Grouping
+from ...subjects.runners import Failure, Recipe
 
 _FILE = "subject.pickle"
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 from ...core.progress import Progress
 from ...core.units import some_of
-from ...subjects.base import RunnerError, Side
+from ...subjects.base import Side
+from ...subjects.runners import RunnerError
 from ..baseline.document import Code
 from .checkout import Checkout
 from .project import Project

@@ -15,9 +15,10 @@ from pathlib import Path, PurePosixPath
 from ...measure.reads import Reads, watch_reads
 from ...measure.timing import calls_in
 from ...measure.worker import start_worker
-from ...subjects.base import RunnerError, Side
+from ...subjects.base import Side
 from ...subjects.call.hosted import HostedCall
 from ...subjects.call.sources import Owner, imported_names, owner_of
+from ...subjects.runners import RunnerError
 from ..baseline.document import Code, Environment, Module
 from ..packages.installed import Installed
 from . import ignored, syntax

@@ -11,7 +11,7 @@ from pathlib import Path
 from ...core.files import cache_folder
 from ...core.progress import Progress
 from ...core.settings import Settings
-from ...subjects.base import Interpreter
+from ...subjects.runners import Interpreter
 from ..baseline.document import Baseline, Environment
 from ..reproduction import NAME_A_PYTHON, Change, Reproduction, listed
 from . import changes

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...core.metrics import COUNTS
-from ...core.results import Result, quantile
+from ...core.results import Result
+from ...core.timings import quantile
 from ..run import Run
 
 _NS_PER_S = 1e9

@@ -7,7 +7,7 @@ import sys
 import time
 
 from ...core.clock_ticks import has_fine_cpu_clock
-from ..base import Sample
+from ..runners import Sample
 
 _NOTABLE_GAP_S = 20e-6
 """The smallest gap between wall time and thread CPU time that is worth a query of the scheduler's statistics."""

@@ -13,8 +13,9 @@ from ...core.results import LiveTensor, Result
 from ...core.scratch import ScratchFiles
 from ...core.settings import Settings
 from ..accelerator import Accelerator
-from ..base import OURS, DeviceMemory, Identity, Leak, Runner, Subject, Untimeable
+from ..base import DeviceMemory, Identity, Leak, Subject, Untimeable
 from ..policy import MeasurementPolicy
+from ..runners import OURS, Runner
 from . import frameworks, profiler
 from .counting import CallFacts
 from .runner import CallSpec

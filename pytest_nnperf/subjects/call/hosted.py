@@ -7,8 +7,9 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ...core.results import Result, TensorInfo
-from ..base import Failure, Interpreter, Program, Recipe, Restoring, Runner, RunnerHost, StartWorker
+from ..base import Restoring
 from ..policy import MeasurementPolicy
+from ..runners import Failure, Interpreter, Program, Recipe, Runner, RunnerHost, StartWorker
 from . import frameworks
 from .common import Call, CallDevice
 from .counting import CallFacts

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ...core import remarks
 from ...core.results import Op, Profile, Result, Span
-from ..base import PROFILER_WARMUP_RUNS
+from ..runners import PROFILER_WARMUP_RUNS
 from .attribution import Placed, ProfiledCall, without_overhead
 from .tracing import OTHER_PYTHON, WAITING_ROW, Trace
 

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from ...core.metrics import METRICS
-from ..base import DeviceMemory, Leak, Output, Sample
+from ..base import DeviceMemory, Leak
 from ..paths import portable_path
+from ..runners import Output, Sample
 from . import frameworks, leaks, repeatability, values
 from .clocks import ProcessStopwatch
 from .invocation import Invocation, wait_for

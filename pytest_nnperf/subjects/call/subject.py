@@ -13,7 +13,8 @@ from ...core.errors import NnperfError
 from ...core.results import Result, Roofline
 from ...core.scratch import ScratchFiles
 from ...core.settings import Settings
-from ..base import OURS, Interpreter, Program, Recipe, Restore, Runner, RunnerHost, StartWorker
+from ..base import Restore
+from ..runners import OURS, Interpreter, Program, Recipe, Runner, RunnerHost, StartWorker
 from . import counting, repeatability, runner, values
 from .common import Call, CallDevice
 from .counting import CallFacts

@@ -16,8 +16,8 @@ from ...core.errors import NnperfError, brief
 from ...core.files import link_or_copy
 from ...core.serial import parse_json
 from ...core.settings import Settings
-from ..base import Failure, RunnerError
 from ..onnx.runtime import devices
+from ..runners import Failure, RunnerError
 
 CONFIG = "genai_config.json"
 SHARES_BUFFER = "search.past_present_share_buffer"

@@ -11,8 +11,9 @@ from typing import Any
 from ...core.checks import Check, Comparison
 from ...core.errors import NnperfError
 from ...core.metrics import PHASE_METRICS, PROCESS_METRICS, Budget
-from ...core.results import DECODE, PREFILL, Op, Result, TensorInfo, Timing
+from ...core.results import DECODE, PREFILL, Op, Result, TensorInfo
 from ...core.settings import Settings
+from ...core.timings import Timing
 from ..base import Side, SubjectGroup
 from ..given import Lengths
 from ..grouping import Grouping

@@ -14,29 +14,26 @@ from typing import Any
 from ...core.errors import NnperfError
 from ...core.results import COPIED_CACHE, DECODE, SHARED_CACHE, Op, Profile, Result, Roofline
 from ...core.settings import Settings
-from ..base import (
-    OURS,
-    Failure,
-    Identity,
-    Interpreter,
-    Output,
-    Program,
-    Recipe,
-    Restore,
-    Restoring,
-    Runner,
-    RunnerError,
-    RunnerHost,
-    Sample,
-    StartWorker,
-    Subject,
-)
+from ..base import Identity, Restore, Restoring, Subject
 from ..onnx.model import decoder, digests
 from ..onnx.model.build import MissingWeightsError
 from ..onnx.model.inputs import Feeds
 from ..onnx.runtime.devices import OnnxDevice
 from ..onnx.runtime.files import Files, ModelFile
 from ..onnx.subject import OnnxSubject, restored_graph, saved_graph
+from ..runners import (
+    OURS,
+    Failure,
+    Interpreter,
+    Output,
+    Program,
+    Recipe,
+    Runner,
+    RunnerError,
+    RunnerHost,
+    Sample,
+    StartWorker,
+)
 from . import genai, loop
 from .pipeline import GenerationCase, GraphRoles, GraphStep, Pipeline, ports_of
 

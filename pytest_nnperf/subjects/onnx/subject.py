@@ -14,23 +14,10 @@ from typing import Any
 from ...core.errors import NnperfError
 from ...core.results import Result, Roofline
 from ...core.settings import Settings
-from ..base import (
-    OURS,
-    Failure,
-    Identity,
-    Interpreter,
-    Program,
-    Recipe,
-    Restore,
-    Restoring,
-    Runner,
-    RunnerError,
-    RunnerHost,
-    StartWorker,
-    Subject,
-)
+from ..base import Identity, Restore, Restoring, Subject
 from ..paths import find_file
 from ..policy import MeasurementPolicy
+from ..runners import OURS, Failure, Interpreter, Program, Recipe, Runner, RunnerError, RunnerHost, StartWorker
 from .counting import sizes
 from .counting.count import count, revisions
 from .counting.observed import Observed

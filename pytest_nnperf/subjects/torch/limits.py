@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ...core.results import Roofline
 from ...core.settings import Settings
-from ..base import Program, Recipe, RunnerError, Sample, StartWorker
+from ..runners import Program, Recipe, RunnerError, Sample, StartWorker
 
 _SIDES, _ENOUGH_S, _RUNS = (512, 2048, 8192), 2e-3, 8
 _ELEMENTS, _SLOWEST_START_S = 1 << 26, 120.0

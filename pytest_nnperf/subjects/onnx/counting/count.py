@@ -14,7 +14,7 @@ from onnx import AttributeProto, helper
 from ....core.errors import NnperfError
 from ....core.garbage import collector_paused
 from ....core.results import NO_FORMULA, LiveTensor, Op, Result, Shape, TensorInfo
-from ...base import Failure, RunnerError
+from ...runners import Failure, RunnerError
 from ..model import dtypes, generate, roles
 from ..model.graph import Graph, Model, Node
 from ..model.inputs import Feeds

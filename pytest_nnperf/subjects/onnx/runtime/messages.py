@@ -6,7 +6,7 @@ import re
 
 from ....core.errors import brief
 from ....core.settings import Settings
-from ...base import OURS, Failure, Interpreter
+from ...runners import OURS, Failure, Interpreter
 from ..model import emit
 from ..model.graph import Model
 from .devices import OnnxDevice

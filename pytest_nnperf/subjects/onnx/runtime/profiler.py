@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ....core.errors import NnperfError
-from ....core.results import Op, Profile, Result, RowKind, Span, quantile
+from ....core.results import Op, Profile, Result, RowKind, Span
+from ....core.timings import quantile
 from ....core.units import plural, some_of
-from ...base import PROFILER_WARMUP_RUNS
+from ...runners import PROFILER_WARMUP_RUNS
 from ..model.graph import Model
 from ..model.load import read_file
 from . import trace
