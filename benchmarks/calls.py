@@ -148,7 +148,7 @@ def gate(repo, edit, selection, *options):
     for test in json.loads(report.read_text())["tests"]:
         title, checks = test["nodeid"].partition("::")[2], {each["metric"]: each for each in test["checks"]}
         name, first = title.removeprefix("test_").partition("[")[0], next(iter(test["op_diff"]), {}).get("name", "")
-        assert checks["latency"]["ratio"], done.stdout
+        assert checks["latency"]["ratio"] or checks["latency"]["verdict"] == "missing", done.stdout
         yield {
             "tool": "nnperf",
             "model": name,
@@ -203,7 +203,7 @@ def report(trials, truth):
     def cells(**wanted):
         same, slower = pick(**wanted), pick(harmless=False, **wanted)
         return [
-            share(same, lambda each: each["verdict"] in ("fail", "improved") or bool(each["others"])),
+            share(same, lambda each: each["verdict"] in ("fail", "improved", "missing") or bool(each["others"])),
             share(same, lambda each: each["verdict"] == "inconclusive"),
             share(slower, failed),
             share(list(filter(failed, slower)), lambda each: each["blamed"]),

@@ -19,7 +19,7 @@ from ..references.cache import ReferenceCache
 from ..references.recorded import BaselineSlot
 from ..references.reference import Reference
 from ..subjects.base import Side, SubjectGroup
-from ..subjects.runners import CRASHED, Failure, RunnerError
+from ..subjects.runners import Failure, RunnerError
 from . import parts, times
 from .evidence import Evidence
 from .judge import judge
@@ -99,7 +99,7 @@ def _measure(situation: Situation, planned: Plan, new: Side | None, progress: Pr
         return replace(evidence, new=with_limits(evidence.new, new)) if situation.needs_full_profile else evidence
 
 
-def check(situation: Situation, new: Side | None, progress: Progress = quiet, *, is_retry: bool = False) -> Finding:
+def check(situation: Situation, new: Side | None, progress: Progress = quiet) -> Finding:
     """Plans, measures and judges one subject. With no `new`, only the counts in the situation are checked."""
     planned, old, name = plan(situation), situation.old, situation.counts.model
     _log.info(
@@ -111,12 +111,7 @@ def check(situation: Situation, new: Side | None, progress: Progress = quiet, *,
         evidence = _measure(situation, planned, new, progress)
     except RunnerError as error:
         cause = str(error).splitlines()[0]
-        is_the_old_sides = old.side and error.subject_name == old.side.subject.name
-        if is_the_old_sides and error.error_code == CRASHED and not is_retry:  # A rare crash is not the change's fault.
-            again = replace(old, notes=(*old.notes, f"It was measured again, since the first time, {cause}"))
-            retried = replace(situation, reference=replace(situation.reference, old=again))
-            return check(retried, new, progress, is_retry=True)
-        if is_the_old_sides and (remaining := old.after_failure(cause)):
+        if old.side and error.subject_name == old.side.subject.name and (remaining := old.after_failure(cause)):
             _log.info("%s: the old side does not run: %s", name, cause)
             return check(replace(situation, reference=replace(situation.reference, old=remaining)), new, progress)
         if not planned.may_go_untimed or error.failure is Failure.RUN:

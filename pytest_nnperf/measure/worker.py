@@ -22,7 +22,7 @@ from ..core.cores import usable_core_count
 from ..core.errors import NnperfError, brief
 from ..core.scratch import full_disk_message
 from ..core.units import format_seconds
-from ..subjects.runners import CRASHED, OUT_OF_MEMORY, Failure, Output, Program, Recipe, Runner, RunnerError, Sample
+from ..subjects.runners import OUT_OF_MEMORY, Failure, Output, Program, Recipe, Runner, RunnerError, Sample
 from . import processes, system
 from .server import Server
 
@@ -41,10 +41,6 @@ _NO_MEMORY = re.compile("out of memory|OutOfMemory|Failed to allocate memory|RES
 
 class _StoppedError(Exception):
     """The process has died, or was given up. The message is the rest of a sentence that starts with the subject."""
-
-    def __init__(self, message: str, code: str = "") -> None:
-        super().__init__(message)
-        self.code = code
 
 
 class _Channel(Protocol):
@@ -158,7 +154,7 @@ class _OtherProcess:
                 "was killed, most likely because it ran out of memory. Use smaller inputs, or a machine with more."
             )
         details = f"{cause}: {brief(last_words, width=200)}" if last_words else cause
-        return _StoppedError(f"crashed the runtime ({details}). Check its inputs' values, and any custom op.", CRASHED)
+        return _StoppedError(f"crashed the runtime ({details}). Check its inputs' values, and any custom op.")
 
     def _end(self) -> int | None:
         is_first = self._ending.acquire(blocking=False)
@@ -210,7 +206,7 @@ class _HostedRunner:
         try:
             reply = self._channel.ask({"action": action, "arguments": arguments}, limit_s)
         except _StoppedError as error:
-            raise RunnerError(f"{subject.name} {error}", Failure.STOP, subject.name, error.code) from None
+            raise RunnerError(f"{subject.name} {error}", Failure.STOP, subject.name) from None
         if os.strerror(errno.ENOSPC) in reply.get("error", ""):
             raise NnperfError(full_disk_message())
         if "error" in reply:

@@ -65,8 +65,8 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
-OUT_OF_MEMORY, CRASHED = "out of memory", "crashed"
-"""Values of `RunnerError.error_code`."""
+OUT_OF_MEMORY = "out of memory"
+"""A value of `RunnerError.error_code`."""
 
 
 class Failure(Enum):

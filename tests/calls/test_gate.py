@@ -181,17 +181,3 @@ def test_startup_sees_a_new_import_of_an_installed_package(repo, packages):
         "heavy", "1.0", "import time\nend = time.thread_time() + 0.7\nwhile time.thread_time() < end: pass"
     )
     assert repo.check().verdicts["startup"] == "fail"
-
-
-@pytest.mark.parametrize(("crashes", "verdict"), [(1, "pass"), (2, "missing")])
-def test_an_old_side_that_crashes_gets_one_more_try(repo, tmp_path_factory, crashes, verdict):
-    orders = tmp_path_factory.mktemp("orders")
-    source = f"import os\ndef answer():\n    for name in os.listdir({str(orders)!r})[:1]:\n"
-    source += f"        os.remove({str(orders)!r} + '/' + name), os.abort()\n    return 1\n"
-    repo.write("lib.py", source)
-    repo.record()
-    repo.write("lib.py", "def answer():\n    return 1\n")
-    for number in range(crashes):
-        (orders / str(number)).touch()
-    result = repo.check()
-    assert result.verdicts["parity"] == verdict and "crashed the runtime (SIGABRT" in result.words

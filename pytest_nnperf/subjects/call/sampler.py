@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import os
 import random
 import signal
@@ -81,6 +82,16 @@ def _is_waiting(frame: FrameType) -> bool:
     return file.endswith(_WAITING_MODULES) and owner_of(file) is Owner.PYTHON
 
 
+def _install_signal_stack() -> None:
+    """Gives this thread a separate stack for signals, which faulthandler does when it first registers one.
+
+    oneDNN's AVX matrix product, which JAX and torch use, moves the stack pointer into a buffer on the heap. A signal
+    that is delivered on that stack overwrites the memory in front of the buffer.
+    """
+    faulthandler.register(signal.SIGALRM, file=2)
+    faulthandler.unregister(signal.SIGALRM)
+
+
 class Sampler:
     """Readings on one timeline. Without a signal, as on Windows or outside the main thread, it has only its marks."""
 
@@ -126,6 +137,7 @@ class Sampler:
             yield
             return
         period_s, switch_s = self.period_ns / 1e9, sys.getswitchinterval()
+        _install_signal_stack()
         handler = signal.signal(signal.SIGALRM, self._on_signal)
         sys.setswitchinterval(min(switch_s, period_s / 5))  # The handler must get its turn while another thread runs.
         self.started_ns, timer = time.time_ns(), signal.setitimer(signal.ITIMER_REAL, period_s, period_s)
