@@ -39,7 +39,7 @@ def widened(model, blocks=(2, 4)):
 def main(folder):
     def pytest(*flags):
         command = [sys.executable, "-m", "pytest", "-q", "-rN", "-p", "no:randomly", *flags]
-        return subprocess.run(command, cwd=folder, capture_output=True, text=True, env=os.environ | {"COLUMNS": "110"})
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, env=os.environ | {"COLUMNS": "100"})
 
     (folder / "test_models.py").write_text(TEST)
     shutil.copyfile(corpus.minilm(), folder / "minilm.onnx")
