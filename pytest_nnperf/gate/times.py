@@ -92,7 +92,8 @@ def _which_clock(replay: Replay) -> str:
     runs = (replay.old.runs, replay.new.runs)
     old_s, new_s = (fmean(run.own_s - run.cpu_s for run in side) for side in runs)
     notable_s = NOTABLE_SHARE * fmean(run.cpu_s for run in replay.new.runs)
-    if abs(new_s - old_s) <= notable_s:
+    cpu_change_s = fmean(run.cpu_s for run in replay.new.runs) - fmean(run.cpu_s for run in replay.old.runs)
+    if abs(new_s - old_s) <= max(notable_s, abs(cpu_change_s)):  # Otherwise the figures would point to a wrong cause.
         return remarks.CPU_CLOCK if max(old_s, new_s) <= notable_s else remarks.WALL_CLOCK
     return (
         f"Wall time decided, less any wait for a core. The time that the call spends asleep, in I/O or on other "

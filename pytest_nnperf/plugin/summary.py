@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ..core.checks import IMPROVED, INCONCLUSIVE, MISSING, PASS, Comparison, Record
+from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Comparison, Record
 from ..core.units import plural
 from ..gate.diff.changes import precedence
 from ..report.formats import text
@@ -33,7 +33,7 @@ def model_line(record: Record, *, updating: bool, verbose: bool) -> str:
     moved = _changes(comparison, verbose)
     if updating and record.outcome == "passed":
         replayed = (check for check in comparison.checks if check.is_speed and check.interval)
-        moved = ", ".join(f"{check_name(check)} {change_text(check)}" for check in replayed)
+        moved = ", ".join(f"{'accepted ' * (x.verdict == FAIL)}{check_name(x)} {change_text(x)}" for x in replayed)
         moved = "" if comparison.is_sweep and not verbose else moved  # The line about the update has each size.
     if record.accepted and not record.failed:
         moved = "accepted a regression" + (f"; against its own baseline, {moved}" if verbose and moved else "")

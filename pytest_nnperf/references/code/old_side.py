@@ -101,7 +101,7 @@ class OldCall:
         why = "an ignored file has changed" if needs_old_files else self._reason_to_replay(checkout, edits)
         _log.info("%s: against %s, %s.", self.new.subject.name, commit[:SHORT], why or "nothing that it uses differs")
         if why:
-            role = "holds the code that was recorded" if gap else "is the last to have changed the baseline"
+            role = "holds the code that was recorded" if gap else "is the last commit that changed the baseline"
             return self._at(commit, () if self.stored.commit else (f"The old side is {commit[:SHORT]}, which {role}.",))
         if self.stored.commit or not (edited := sorted(differing & checkout.files)):
             return self._skipped(commit)
