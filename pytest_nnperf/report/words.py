@@ -78,7 +78,8 @@ def clock_note(result: Result) -> str:
     if result.service:
         return "Latency is wall time under load, from when a request was due."
     measure = "lower quartile" if result.shown_s == timing.undisturbed_s else "mean"
-    note = f"Times are the {measure} of the runs, {'less any wait for a core' if timing.own_samples_s else 'in wall time'}."
+    clock = "less any wait for a core" if timing.own_samples_s else "in wall time"
+    note = f"Times are the {measure} of the runs, {clock}."
     busy = f" The machine was busy: the median wall time was {format_seconds(timing.median_s)}."
     return note + busy if timing.was_busy else note
 

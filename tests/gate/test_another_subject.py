@@ -20,7 +20,8 @@ def open_runner(steps): return Runner(steps)
 SUBJECT = """
 import dataclasses, hashlib
 from pytest_nnperf.core.results import Op, Result
-from pytest_nnperf.subjects.base import Device, Identity, Program, Recipe, Subject, SubjectGroup
+from pytest_nnperf.subjects.base import Device, Identity, Subject, SubjectGroup
+from pytest_nnperf.subjects.runners import Program, Recipe
 
 class Cpu(Device):
     name, is_cpu = "cpu", True
