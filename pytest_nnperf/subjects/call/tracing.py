@@ -13,6 +13,7 @@ from typing import Any
 
 from ...core.results import Frame, Op, Result
 from ..paths import portable_path
+from ..runners import PROFILER_WARMUP_RUNS
 from . import frameworks
 from .activity import Activity
 from .attribution import ProfiledCall, Timeline
@@ -24,6 +25,8 @@ from .watching import Recorder
 
 _BATCH_S, _MAX_BATCH_CALLS = 0.02, 200
 """A batch holds several short calls, so that the sampler meets them."""
+_BATCH_OPS, _ENOUGH_CALLS = 100, 20
+"""Reading an op's events takes far longer than a small op does, so a batch of so many ops and calls ends early."""
 OTHER_PYTHON, WAITING_ROW = "(other Python)", "(waiting for queued work)"
 
 
@@ -102,6 +105,12 @@ class Tracer:
         self.trace.shares[name] = [(op.name, op.time_s / total_s) for op in nodes if op.time_s]
         return name
 
+    def _most_calls(self) -> int:
+        if len(self.trace.batches) < PROFILER_WARMUP_RUNS:
+            return _ENOUGH_CALLS // 4
+        timed_ops = sum(name not in self.trace.untimed for names in self._recorded.values() for name in names)
+        return max(_BATCH_OPS // timed_ops, _ENOUGH_CALLS) if timed_ops else _MAX_BATCH_CALLS
+
     def add_batch(self, wait: Callable[[Any], None]) -> None:
         """Profiles one call, or several short ones. `wait` blocks until their queued work is done."""
         sampler, activity, periods = Sampler(self._chooser), Activity(), list[tuple[int, int]]()
@@ -110,9 +119,9 @@ class Tracer:
             for each in frameworks.loaded():
                 if each.name in self._frameworks or each.can_profile(self._device):
                     stack.enter_context(each.timing_ops(self._recorded.keys(), self._device, activity))
-            deadline = time.perf_counter() + _BATCH_S
+            deadline, most_calls = time.perf_counter() + _BATCH_S, self._most_calls()
             stack.enter_context(sampler.sampling())
-            while not periods or (time.perf_counter() < deadline and len(periods) < _MAX_BATCH_CALLS):
+            while not periods or (time.perf_counter() < deadline and len(periods) < most_calls):
                 if periods:
                     self._call.prepare()
                 wait(None)
