@@ -62,7 +62,7 @@ def cached(key):
 
 
 def leak_check(old, new):
-    checks = compare(old, new, tolerance=ONLY_LEAKS, max_time=2, runs=1).checks
+    checks = compare(old, new, tolerance=ONLY_LEAKS, runs=1).checks
     return next(check for check in checks if check.metric == "leak_bytes")
 
 

@@ -85,9 +85,10 @@ def measure(call: Callable[[], object], device_bytes: Callable[[], int], steps: 
         list[Leak](),
     )
     while True:
-        window += -window % steps
+        window, began = window + -window % steps, time.perf_counter()
         for _ in range(window):
             call()
+        call_s = (time.perf_counter() - began) / window  # The first calls may have been far slower than the rest.
         now, calls = held(), calls + window
         heap, private, device = (after - earlier for after, earlier in zip(now, before, strict=True))
         host = max(heap, private if private > _NOTABLE_PAGES_BYTES else 0, 0)
