@@ -5,11 +5,13 @@ import functools
 import itertools
 import mmap
 import sys
+import time
 
 import numpy as np
 import pytest
 
 from pytest_nnperf import compare
+from pytest_nnperf.subjects.call import leaks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a process's memory")
 ONLY_LEAKS = {"leak_bytes": "5%", "latency": "off", "peak_rss_bytes": "off", "finite": "off"}
@@ -47,8 +49,8 @@ def of_malloc():
 
 
 def of_pages():
-    KEPT.append(mmap.mmap(-1, 200_000, flags=mmap.MAP_PRIVATE))
-    KEPT[-1].write(bytes(200_000))
+    KEPT.append(mmap.mmap(-1, 40_000, flags=mmap.MAP_PRIVATE))
+    KEPT[-1].write(bytes(40_000))
 
 
 def now_and_then():
@@ -73,7 +75,7 @@ def leak_check(old, new):
         (of_small_objects, 30_000, "for each in range(200)"),
         (of_numpy, 40_000, ".copy()"),
         (of_malloc, 20_000, ".malloc("),
-        (of_pages, 200_000, ""),
+        (of_pages, 40_000, ""),
         (now_and_then, 40_000, ""),
     ],
 )
@@ -81,6 +83,18 @@ def test_each_kind_of_leak(monkeypatch, call, size, line):
     monkeypatch.setattr("pytest_nnperf.subjects.call.leaks._MAX_CALLS", 300)
     check = leak_check(nothing, call)
     assert check.verdict == "fail" and 0.6 * size < check.current < 2 * size and line in check.note
+
+
+def test_calls_that_were_held_up_do_not_shorten_the_first_look():
+    numbers = itertools.count(1)
+
+    def call():
+        if (number := next(numbers)) <= 3:
+            time.sleep(0.03)
+        if number % 10 == 0:
+            KEPT.append(bytes(400_000) + b"x")
+
+    assert leaks.measure(call, int, 1, 0.0).bytes_per_call > 20_000
 
 
 def test_a_cache_that_fills_is_no_leak_and_nor_is_one_that_the_old_side_had(monkeypatch):

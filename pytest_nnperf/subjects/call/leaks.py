@@ -6,6 +6,8 @@ import ctypes
 import gc
 import itertools
 import linecache
+import math
+import operator
 import sys
 import time
 import tracemalloc
@@ -29,7 +31,7 @@ _MAX_CALLS, _MAX_GROWTH_BYTES = 50_000, 1 << 30
 _SMALL_OBJECT_BYTES = 48
 """The typical size of an object in Python's own allocator, which tells only their number."""
 _PAGE_BYTES, _NOTABLE_PAGES_BYTES = 4096, 4 << 20
-"""Resident memory moves in steps, so only a larger rise counts. It covers allocators that bypass malloc."""
+"""Resident memory covers allocators that bypass malloc. It moves in steps, so a smaller rise confirms no leak."""
 _TRACED_FRAMES = 40
 
 
@@ -62,10 +64,33 @@ class _Held(NamedTuple):
     device: int
 
 
+class _Window(NamedTuple):
+    calls: int
+    rise: _Held
+
+    def leak(self, *, with_pages: bool = True) -> Leak:
+        host = max(self.rise.heap, self.rise.private if with_pages else 0, 0)
+        return Leak(max(host, self.rise.device) // self.calls, self.calls, self.rise.device > host)
+
+
+def _run(call: Callable[[], object], steps: int, fewest: int, wanted: int = 0) -> int:
+    """Makes `fewest` calls, or up to `wanted` quick ones, as a multiple of `steps`. Returns their number.
+
+    It goes by the fastest call, so that a busy machine makes as many calls as a quiet one.
+    """
+    calls, fastest_s = 0, math.inf
+    while calls % steps or calls < fewest or (calls < wanted and (calls + 1) * fastest_s < _FIRST_WINDOW_S):
+        began = time.perf_counter()
+        call()
+        calls, fastest_s = calls + 1, min(fastest_s, time.perf_counter() - began)
+    return calls
+
+
 def measure(call: Callable[[], object], device_bytes: Callable[[], int], steps: int, limit_s: float) -> Leak | None:
     """Calls in windows that double in length, until one adds nothing. A cache that has filled by then is no leak.
 
-    A window is a multiple of `steps` calls. None where memory cannot be read.
+    A window is a multiple of `steps` calls. With a `limit_s` of 0 this is a first look, of two windows at most, which
+    reports any rise. None where memory cannot be read.
     """
     if sys.platform != "linux":
         return None
@@ -74,30 +99,19 @@ def measure(call: Callable[[], object], device_bytes: Callable[[], int], steps: 
         gc.collect()
         return _Held(_heap_bytes(), _private_bytes(), device_bytes())
 
-    started, calls = time.perf_counter(), 0
-    while calls % steps or calls < _MIN_CALLS:
-        call()
-        calls += 1
-    call_s, first = (time.perf_counter() - started) / calls, held()
-    window, before, found = (
-        max(min(int(_FIRST_WINDOW_S / max(call_s, 1e-9)), _FIRST_CALLS), _MIN_CALLS),
-        first,
-        list[Leak](),
-    )
+    started, calls, windows = time.perf_counter(), _run(call, steps, _MIN_CALLS), list[_Window]()
+    first = before = held()
     while True:
-        window, began = window + -window % steps, time.perf_counter()
-        for _ in range(window):
-            call()
-        call_s = (time.perf_counter() - began) / window  # The first calls may have been far slower than the rest.
-        now, calls = held(), calls + window
-        heap, private, device = (after - earlier for after, earlier in zip(now, before, strict=True))
-        host = max(heap, private if private > _NOTABLE_PAGES_BYTES else 0, 0)
-        found.append(Leak(max(host, device) // window, calls, device > host))
-        is_out_of_time = time.perf_counter() - started + 2 * window * call_s > limit_s and len(found) > 1
-        is_too_large = max(after - earlier for after, earlier in zip(now, first, strict=True)) > _MAX_GROWTH_BYTES / 2
-        if found[-1].bytes_per_call < _FLAT_BYTES or is_out_of_time or is_too_large or calls > _MAX_CALLS / 2:
-            return min(found[-2:])._replace(calls=calls)
-        before, window = now, 2 * window
+        began = time.perf_counter()
+        count = _run(call, steps, 2 * windows[-1].calls if windows else _MIN_CALLS, _FIRST_CALLS)
+        ended, now, calls = time.perf_counter(), held(), calls + count
+        windows.append(last := _Window(count, _Held(*map(operator.sub, now, before))))
+        is_out_of_time = ended - started + 2 * (ended - began) > limit_s and len(windows) > 1
+        is_too_large = max(map(operator.sub, now, first)) > _MAX_GROWTH_BYTES / 2
+        if last.leak().bytes_per_call < _FLAT_BYTES or is_out_of_time or is_too_large or calls > _MAX_CALLS / 2:
+            with_pages = not limit_s or last.rise.private > _NOTABLE_PAGES_BYTES
+            return min(each.leak(with_pages=with_pages) for each in windows[-2:])._replace(calls=calls)
+        before = now
 
 
 def _by_tracemalloc(call: Callable[[], object], chooser: LineChooser) -> Counter[tuple[str, int]]:
