@@ -85,9 +85,11 @@ $(VENV)/oldest-genai: $(VENV)/ready
 	touch $@
 
 COMMA = ,
+# onnx imports ml_dtypes in each of the tests' processes, and 0.7 takes a second to import beside Python 3.11's newest numpy.
+QUICK_IMPORTS = 'ml_dtypes!=0.7.*; python_version < "3.12"'
 define environment
 	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/pip install --quiet --no-compile $(1)
+	$(@D)/bin/pip install --quiet --no-compile $(QUICK_IMPORTS) $(1)
 endef
 
 .venv-demo/ready: pyproject.toml

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import os
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 _MAX_LISTED = 24  # A longer list of choices buries the message.
 
@@ -28,6 +29,17 @@ class InternalError(NnperfError):
             f"({os.path.basename(last.filename)}:{last.lineno}): {brief(error).rstrip('.')}. "
             "That is a fault in pytest-nnperf, and not in your code. Please report it."
         )
+
+
+@contextlib.contextmanager
+def as_internal_error() -> Iterator[None]:
+    """Marks an exception as ours, in code that runs inside a user's call. It would otherwise be taken for theirs."""
+    try:
+        yield
+    except NnperfError:
+        raise
+    except Exception as error:
+        raise InternalError.of(error) from error
 
 
 class NnperfWarning(UserWarning):

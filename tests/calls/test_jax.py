@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from pytest_nnperf import analyze, profile
+from pytest_nnperf import NnperfError, analyze, profile
 from tests import needs
 from tests.repos import TWO_ROUNDS
 
@@ -13,7 +13,7 @@ import jax  # noqa: E402
 import jax.numpy as jnp  # noqa: E402
 import torch  # noqa: E402
 
-X, W = jnp.ones((4, 8)), jnp.full((8, 8), 0.125)
+X, W, KEY = jnp.ones((4, 8)), jnp.full((8, 8), 0.125), jax.random.key(0)
 MACS = 4 * 8 * 8
 
 
@@ -52,6 +52,20 @@ PRODUCTS = {
         partial(scanned, step=lambda x, w: jax.lax.cond(x[0, 0] > 1.5, lambda: x @ w, lambda: x + 1)),
         2,
     ),
+    "cond in a scan with inputs and outputs": (
+        lambda x, w: jax.lax.scan(
+            lambda state, flag: (jax.lax.cond(flag, lambda: state @ w, lambda: state), (state @ w, flag)),
+            x,
+            jnp.array([True, False, True]),
+            reverse=True,
+        ),
+        5,
+    ),
+    "einsum": (lambda x, w: jnp.einsum("ab,bc,cd->ad", x, w, w), 2),
+    "a linear solver": (
+        lambda x, w: jax.lax.custom_linear_solve(lambda x: x @ w, x, lambda _, x: jnp.einsum("ab,bc->ac", x, w)),
+        1,
+    ),
     "vmap": (lambda x, w: jax.vmap(layer, (0, None))(jnp.stack([x] * 5), w), 5),
     "grad": (gradient(layer), 3),
     "grad of a scan": (gradient(scanned), 9),
@@ -80,6 +94,27 @@ def test_ops_have_their_scope_line_and_phase_and_an_unknown_one_is_listed():
     assert {op.stack[-1].text for op in products.values()} == {"return jnp.tanh(x @ w)"}
     assert analyze(jax.jit(lambda x: jax.pure_callback(abs, x, x)), X).uncounted == ("pure_callback",)
     assert analyze(jax.jit(lambda w: jnp.linalg.solve(w + jnp.eye(8), w)), W).uncounted == ()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        jax.grad(lambda w: (jnp.tanh(w) + jax.nn.softplus(w) + jax.nn.gelu(w) + jax.nn.mish(w)).sum()),
+        lambda w: jnp.log2(w) + jnp.sinc(w) + jnp.polyval(w[0], w) + jnp.ldexp(w, 2),
+        lambda w: (jax.random.normal(KEY, w.shape), jax.random.poisson(KEY, w)),
+        lambda w: jax.scipy.sparse.linalg.cg(w, w[0], maxiter=2),
+    ],
+    ids=["activations", "special functions", "random numbers", "conjugate gradients"],
+)
+def test_functions_whose_primitives_differ_between_releases_of_jax_are_counted(function):
+    result = analyze(jax.jit(function), W)
+    assert result.uncounted == () and result.elementwise_flops >= W.size
+
+
+def test_a_fault_in_counting_is_not_blamed_on_the_function(monkeypatch):
+    monkeypatch.setattr("pytest_nnperf.subjects.jax.dispatch.cost_of", None)
+    with pytest.raises(NnperfError, match="pytest-nnperf itself raised TypeError"):
+        analyze(layer, (X, W))
 
 
 def test_activations_are_freed_after_their_last_use():

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -125,7 +126,8 @@ def test_a_version_2_baseline_of_a_call_opens_whole_and_still_gates(project):
     (project.path / "test_it.py.txt").replace(project.path / "test_it.py")
     content = project.baseline.read_bytes()
     assert document.dump(document.parse(content)) == content
-    assert project.check().verdicts["latency"] == "pass"
+    is_the_recorded_python = sys.version_info[:2] == (3, 11)
+    assert project.check().verdicts["latency"] == ("pass" if is_the_recorded_python else "inconclusive")
     project.test("def test_model(nnperf): nnperf(sorted, [1, 2, 3])")
     assert project.check().verdicts["latency"] == "missing"
 

@@ -14,7 +14,7 @@ import jax
 from jax._src import core, source_info_util
 from jax._src.interpreters import partial_eval
 
-from ...core.errors import InternalError, NnperfError
+from ...core.errors import as_internal_error
 from ...core.results import NO_FORMULA, Op, Shape
 from ..call.recording import CallSite, Event, Phase, Recording, StackFrame
 from ..call.sources import Owner, owner_of
@@ -24,7 +24,8 @@ from .weights import Weights
 _BODIES = ("jaxpr", "call_jaxpr", "fun_jaxpr")
 _CALLS = frozenset(
     ("jit", "pjit", "closed_call", "call", "core_call", "eval_jaxpr", "remat2", "checkpoint", "composite",
-     "custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", "custom_vmap_call", "custom_linear_solve")
+     "custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", "custom_vmap_call", "custom_linear_solve",
+     "xla_metadata_call")
 )  # fmt: skip
 _OPTIMISERS = re.compile(r"optax[/\\](transforms|_src)[/\\]")
 _BRANCHING = ("while", "cond")
@@ -95,6 +96,14 @@ def _body(name: str, params: Mapping[str, Any]) -> Any:
     return params["call"] if "call" in params else next(params[key] for key in _BODIES if key in params)
 
 
+def _scan_operands(params: Mapping[str, Any]) -> tuple[int, int]:
+    """Returns how many of a scan's operands are constants, and how many are carried from step to step."""
+    if "ft_in" in params:  # From JAX 0.11, one tree describes all operands.
+        constants, carried, _ = params["ft_in"].unpack()
+        return len(constants), len(carried)
+    return params["num_consts"], params["num_carry"]
+
+
 def _depends_on_values(jaxpr: Any) -> bool:
     return any(each.primitive.name in _BRANCHING for each in jaxpr.eqns) or any(
         map(_depends_on_values, core.subjaxprs(jaxpr))
@@ -108,6 +117,8 @@ class JaxprWalker:
         self._recording, self._weights, self.device = recording, weights, "cpu"
 
     def _jaxpr(self, closed: Any, given: Sequence[Operand], place: EquationSite, is_concrete: bool) -> list[Operand]:
+        if closed.is_high:  # It has primitives that JAX expands into others before it compiles.
+            closed = partial_eval.lower_jaxpr2(closed)
         jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
         jaxpr, _ = partial_eval.dce_jaxpr(partial_eval.convert_constvars_jaxpr(jaxpr), True, instantiate=True)
         constants = [Operand(Allocation(weight=self._weights.note(each)), each) for each in consts]
@@ -186,21 +197,22 @@ class JaxprWalker:
         self, params: Mapping[str, Any], given: list[Operand], outputs: list[Any], place: EquationSite
     ) -> list[Allocation]:
         """Every step does the same work, so one is counted, as many times as there are."""
-        stacked = self._allocated("scan", outputs[params["num_carry"] :])
+        _, carried = _scan_operands(params)
+        stacked = self._allocated("scan", outputs[carried:])
         last = self._jaxpr(params["jaxpr"], given, place._replace(calls=place.calls * params["length"]), False)
-        return [*(each.held for each in last[: params["num_carry"]]), *stacked]
+        return [*(each.held for each in last[:carried]), *stacked]
 
     def _scan_by_steps(
         self, params: Mapping[str, Any], given: list[Operand], outputs: list[Any], place: EquationSite
     ) -> list[Operand]:
-        fixed, carried = params["num_consts"], params["num_consts"] + params["num_carry"]
-        state, rows, helds = given[fixed:carried], [], self._allocated("scan", outputs[params["num_carry"] :])
+        fixed, carried = _scan_operands(params)
+        state, rows, helds = given[fixed : fixed + carried], [], self._allocated("scan", outputs[carried:])
         order = slice(None, None, -1 if params["reverse"] else 1)
         for step in range(params["length"])[order]:
-            sliced = [Operand(each.held, each.array[step]) for each in given[carried:]]
+            sliced = [Operand(each.held, each.array[step]) for each in given[fixed + carried :]]
             made = self._jaxpr(params["jaxpr"], given[:fixed] + state + sliced, place, True)
-            state = made[: params["num_carry"]]
-            rows.append([each.array for each in made[params["num_carry"] :]])
+            state = made[:carried]
+            rows.append([each.array for each in made[carried:]])
         return [*state, *map(Operand, helds, map(jax.numpy.stack, zip(*rows[order], strict=True)))]
 
     def _allocated(self, producer: str, avals: Sequence[Any]) -> list[Allocation]:
@@ -264,24 +276,17 @@ class _RecordingTrace(core.EvalTrace):  # type: ignore[misc]
         return Operand(self._made.get(id(array)) or Allocation(weight=self._weights.note(array)), array)
 
     def process_primitive(self, primitive: Any, args: Sequence[Any], params: Mapping[str, Any], /) -> Any:
-        donated = params.get("donated_invars") or [False] * len(args)
-        kept = [
-            each.copy() if gives and isinstance(each, jax.Array) else each
-            for each, gives in zip(args, donated, strict=True)
-        ]
-        result = super().process_primitive(primitive, args, params)
-        arrays = result if primitive.multiple_results else [result]
-        try:
-            self._note(
-                primitive,
-                params,
-                [self._value(x)._replace(array=copy) for x, copy in zip(args, kept, strict=True)],
-                arrays,
-            )
-        except NnperfError:
-            raise
-        except Exception as error:  # It would reach the user as an error of their function.
-            raise InternalError.of(error) from error
+        """Runs the primitive under JAX's own trace, so that what it runs inside is not recorded a second time."""
+        with core.set_current_trace(core.eval_trace):
+            with as_internal_error():
+                donated = params.get("donated_invars") or [False] * len(args)
+                given = [
+                    self._value(each)._replace(array=each.copy() if gives and isinstance(each, jax.Array) else each)
+                    for each, gives in zip(args, donated, strict=True)
+                ]
+            result = core.eval_trace.process_primitive(primitive, args, params)
+            with as_internal_error():
+                self._note(primitive, params, given, result if primitive.multiple_results else [result])
         return result
 
     def _note(self, primitive: Any, params: Mapping[str, Any], given: list[Operand], arrays: Sequence[Any]) -> None:
@@ -290,8 +295,7 @@ class _RecordingTrace(core.EvalTrace):  # type: ignore[misc]
         avals = [jax.typeof(each.array) for each in given], list(map(jax.typeof, arrays))
         is_concrete = primitive.name in _BRANCHING or any(map(_depends_on_values, core.jaxprs_in_params(params)))
         place = EquationSite(self._recording.places(), source_info_util.current_name_stack().stack)
-        with core.set_current_trace(core.eval_trace):
-            made = self._walker.apply(primitive, params, given, avals, place, is_concrete)
+        made = self._walker.apply(primitive, params, given, avals, place, is_concrete)
         for array, (held, _) in zip(arrays, made, strict=True):
             if isinstance(array, jax.Array) and all(array is not each.array for each in given):
                 self._made[id(array)] = held

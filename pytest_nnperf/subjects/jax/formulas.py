@@ -35,7 +35,8 @@ Rule = Callable[[Primitive], Cost]
 FORMULAS: dict[str, Rule] = {}
 VIEWS = frozenset(
     "reshape squeeze stop_gradient name stage optimization_barrier sharding_constraint layout_constraint pvary tie "  # noqa: SIM905
-    "random_wrap random_unwrap to_edtype from_edtype create_token after_all platform_index".split()
+    "random_wrap random_unwrap to_edtype from_edtype create_token after_all platform_index "
+    "xla_metadata_value with_memory_space_constraint".split()
 )
 """They only describe their input in another way, and get no row."""
 
@@ -51,7 +52,7 @@ def _formula(names: str) -> Callable[[Rule], Rule]:
 @_formula("broadcast_in_dim broadcast_to transpose rev slice dynamic_slice dynamic_update_slice concatenate split")
 @_formula("stack unstack tile pad gather scatter iota iota_2x32_shape empty empty2 zeros_like copy device_put reshard")
 @_formula("convert_element_type bitcast_convert_type real imag complex lu_pivots_to_permutation axis_index")
-@_formula("random_seed random_split random_fold_in random_clone debug_callback debug_print check")
+@_formula("random_seed random_split random_fold_in random_clone debug_callback debug_print check relayout")
 def _nothing(primitive: Primitive) -> Cost:
     return Cost()
 
@@ -61,9 +62,22 @@ def _nothing(primitive: Primitive) -> Cost:
 @_formula("is_finite le le_to lgamma log log1p logistic lt lt_to max min mul mulhi ne neg nextafter not or polygamma")
 @_formula("population_count pow reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic")
 @_formula("shift_right_logical sign sin sinh sqrt square sub tan tanh xor zeta cumsum cumprod cummax cummin")
-@_formula("cumlogsumexp random_bits random_gamma rng_uniform threefry2x32")
+@_formula("cumlogsumexp acospi asinpi atanpi atan2pi cospi sinpi tanpi exp2m1 log2 log2p1 igamma_grad_a")
+@_formula("regularized_incomplete_beta random_bits raw_bits random_gamma random_gamma_grad random_poisson rng_uniform")
+@_formula("threefry2x32 threefry4x32 philox2x32 philox4x32")
 def _one_per_output(primitive: Primitive) -> Cost:
     return Cost(elementwise_flops=primitive.output_size)
+
+
+@_formula("fma fmuladd one_minus_square")
+def _two_per_output(primitive: Primitive) -> Cost:
+    return Cost(elementwise_flops=2 * primitive.output_size)
+
+
+@_formula("polynomial")
+def _polynomial(primitive: Primitive) -> Cost:
+    """Horner's rule multiplies and adds once for each degree. The inputs are the variable and the coefficients."""
+    return Cost(elementwise_flops=2 * max(len(primitive.inputs) - 2, 0) * primitive.output_size)
 
 
 @_formula("reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or reduce_xor reduce argmax argmin")

@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...core.errors import InternalError, NnperfError
+from ...core.errors import as_internal_error
 from ...core.results import NO_FORMULA, Op
 from ..arithmetic import Cost
 from ..base import Untimeable
@@ -251,17 +251,14 @@ class Watcher:
             self.recording.notes.append(shapes_only.GUESSED)
         self._handling.op = op
         try:
-            call = TorchCall(op, args, kwargs, result, self._packed)
-            call.conv_transpose = self.recording.conv_transpose
-            self._note_allocations(call.outputs, given)
-            is_on_host = bool(given) and given <= self._on_host
-            made = {key for each in call.outputs for key in storage_keys(each)} - given
-            self._on_host = self._on_host | made if is_on_host else self._on_host - made
-            self._add(site, call, (*reads, *self._packed_weights(call)), is_on_host or _reads_a_step_count(site))
-        except NnperfError:
-            raise
-        except Exception as error:  # It would reach the user as an error of their op.
-            raise InternalError.of(error) from error
+            with as_internal_error():
+                call = TorchCall(op, args, kwargs, result, self._packed)
+                call.conv_transpose = self.recording.conv_transpose
+                self._note_allocations(call.outputs, given)
+                is_on_host = bool(given) and given <= self._on_host
+                made = {key for each in call.outputs for key in storage_keys(each)} - given
+                self._on_host = self._on_host | made if is_on_host else self._on_host - made
+                self._add(site, call, (*reads, *self._packed_weights(call)), is_on_host or _reads_a_step_count(site))
         finally:
             self._handling.op = None
         return result
