@@ -5,6 +5,7 @@ import os
 import shutil
 
 import pytest
+from packaging.version import Version
 
 
 def lacking(reason):
@@ -19,11 +20,9 @@ def packages(*names):
             lacking(f"{name} is not installed")
 
 
-def torch_from(version, why):
-    import torch
-
-    if torch.__version__ < version:
-        pytest.skip(f"before torch {version}, {why}")
+def release(name, version, why):
+    if Version(importlib.import_module(name).__version__).release < Version(version).release:
+        pytest.skip(f"before {name} {version}, {why}")
 
 
 def program(name):

@@ -119,8 +119,6 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_macs_of_a_function(name):
-    if name == "cond":
-        needs.torch_from("2.9", "torch.cond refuses a dispatch mode")
     function, macs = FUNCTIONS[name]
     result = analyze(function)
     assert (result.macs, result.uncounted, result.graph_breaks) == (macs, (), None)

@@ -101,7 +101,7 @@ class Branching(nn.Module):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("make", [Branching, lambda: torch.jit.script(Branching())])
 def test_a_failed_export_suggests_torch_itself(exporter, make):
-    needs.torch_from("2.9", "the exporter takes the branch of the example")
+    needs.release("torch", "2.9", "the exporter takes the branch of the example")
     with pytest.raises(NnperfError, match='runtime="torch"'):
         analyze(make(), X)
     assert analyze(make(), X, runtime="torch").elementwise_flops == 12 + 1 + 12

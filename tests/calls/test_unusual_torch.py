@@ -19,6 +19,7 @@ X = torch.ones(4, 16)
 
 
 def test_a_grouped_product_counts_only_the_rows_in_its_groups():
+    needs.release("torch", "2.9", "this op has no CPU kernel")
     rows, experts = torch.ones(64, 16).bfloat16(), torch.ones(2, 16, 32).bfloat16()
     ends = torch.tensor([8, 24], dtype=torch.int32)
     assert analyze(lambda: torch._grouped_mm(rows, experts, offs=ends)).macs == 24 * 16 * 32

@@ -5,7 +5,7 @@ import pytest
 
 from pytest_nnperf import NnperfError, analyze
 from pytest_nnperf.subjects.onnx.subject import OnnxSubject
-from tests import models
+from tests import models, needs
 from tests.models import MICROSOFT, make, node, rand
 
 
@@ -111,6 +111,8 @@ NEAR_MISSES = {
 
 @pytest.mark.parametrize("name", INVALID)
 def test_it_is_refused_as_the_runtime_refuses_it(name, no_workers):
+    if name in ("a bias of another size", "an LSTM of another state", "too short to reflect"):
+        needs.release("onnxruntime", "1.32", "the runtime may not check this")
     model = INVALID[name]
     with pytest.raises(Exception, match="ONNXRuntimeError"):
         models.run(model, feeds(model))
@@ -218,6 +220,7 @@ def test_the_axis_is_named_even_if_no_size_is_found(no_workers):
 
 
 def test_a_missing_axis_is_told_in_words(no_workers):
+    needs.release("onnxruntime", "1.32", "the runtime may abort on this")
     with pytest.raises(NnperfError, match="an input or an axis is missing"):
         analyze(make([node("Conv", ["x", "w"], ["y"])], {"x": None}, {"w": rand(2, 1, 4)}), {"x": (1,)})
 

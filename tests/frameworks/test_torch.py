@@ -138,7 +138,7 @@ class Branching(nn.Module):
 )
 def test_a_failed_export_gives_its_cause_in_a_few_lines(module, inputs, message):
     if isinstance(module, Branching):
-        needs.torch_from("2.9", "the exporter takes the branch of the example")
+        needs.release("torch", "2.9", "the exporter takes the branch of the example")
     with pytest.raises(NnperfError, match=message) as caught:
         analyze(module, inputs)
     assert len(str(caught.value)) < 600
@@ -232,6 +232,8 @@ def test_params_are_the_modules_own_and_its_ops_add_up(make):
 
 @pytest.mark.parametrize("runtime", ["onnxruntime", "torch"])
 def test_params_are_one_if_they_are_the_same_memory_and_none_while_lazy(runtime):
+    if runtime == "onnxruntime":
+        needs.release("torch", "2.9", "the exporter refuses a lazy module")
     module, flat = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), torch.randn(16)
     module[1].weight.data = module[0].weight.data
     module[0].bias.data, module[1].bias.data = flat.chunk(2)

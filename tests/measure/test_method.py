@@ -11,7 +11,7 @@ from pytest_nnperf import compare, profile
 from pytest_nnperf.core import clock_ticks
 from pytest_nnperf.measure import paired, profiling, worker
 from pytest_nnperf.subjects.onnx.runtime.session import Session
-from tests import models
+from tests import models, needs
 
 WEIGHT_BOUND = models.mlp((1024, 1024), batch=1)
 
@@ -171,6 +171,7 @@ def test_threads_that_wait_for_cores_are_compared_on_one_and_the_note_says_so(
 def test_an_unchanged_model_is_opened_in_place_and_not_replayed_and_still_has_its_times(
     project, clock, tmp_path, monkeypatch
 ):
+    needs.release("onnxruntime", "1.22", "a graph cannot refer to weights in another folder")
     project.save(WEIGHT_BOUND)
     project.record()
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))

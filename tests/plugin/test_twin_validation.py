@@ -9,7 +9,7 @@ import pytest
 
 from pytest_nnperf.measure import paired
 from pytest_nnperf.references import twin
-from tests import models
+from tests import models, needs
 from tests.baseline.test_twins import LIMIT, made
 from tests.conftest import per_session
 from tests.models import make, node, rand
@@ -140,6 +140,7 @@ def test_an_exact_twin_follows_the_weights(project):
 def test_a_twin_is_stored_as_its_model_was(project, clock):
     import onnx
 
+    needs.release("onnxruntime", "1.22", "a graph cannot refer to weights in another folder")
     onnx.save(models.mlp((256, 256)), "model.onnx", save_as_external_data=True, location="weights.bin")
     project.record()
     project.save(models.mlp((256, 256), seed=1))

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests import needs
 from tests.conftest import ONLY_OUR_PLUGIN
 
 ROOT = Path(__file__).parents[2]
@@ -33,6 +34,7 @@ def apply(path, diff):
 
 @pytest.mark.slow
 def test_each_step_does_what_the_tutorial_says(tmp_path):
+    needs.release("onnx", "1.18", "its text form has no names for nodes")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | ONLY_OUR_PLUGIN | IDENTITY | {"PATH": path}
     exit_codes = []

@@ -110,6 +110,11 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
         return self._watcher.run(op, args, kwargs)
 
 
+if torch.__version__ < "2.9":  # There, a higher-order op refuses any mode that is not registered with it.
+    for _op in torch._ops._higher_order_ops.values():
+        _op.py_impl(_Mode)(lambda mode, *args, _op=_op, **kwargs: mode.__torch_dispatch__(_op, (), args, kwargs))
+
+
 def _only_finds_shapes(site: CallSite) -> bool:
     """DTensor runs an op on fake tensors of the global shapes to learn those of its result."""
     return any(place.code.co_filename.endswith("_sharding_prop.py") for place in site.places)

@@ -114,7 +114,7 @@ def _as_array(name: str, value: Any, dtype: int) -> dtypes.Array:
             )
     except (ValueError, TypeError, OverflowError) as error:
         raise NnperfError(f"The input {name!r} is not an array ({brief(error)}). Pass an array or a shape.") from None
-    if dtypes.from_numpy(array.dtype) != dtype:
+    if array.dtype != expected and dtypes.from_numpy(array.dtype) != dtype:  # Old onnx holds bfloat16 as float32.
         raise NnperfError(
             f"The input {name!r} has dtype {array.dtype}, but the model takes {dtypes.NAMES[dtype]}. "
             f"Convert it with .astype({expected.name!r})."
