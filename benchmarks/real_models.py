@@ -24,10 +24,11 @@ if __name__ == "__main__":
         for flag in ("--nnperf-update", "--nnperf"):
             command = [sys.executable, "-m", "pytest", flag, "--nnperf-report=report.json"]
             subprocess.run(command, cwd=scratch, stdout=subprocess.DEVNULL)
-        print("| Model | Outcome | Baseline | Twin's time | Kernel time attributed |\n" + "|---" * 5 + "|")
+        print("| Model | Outcome | Baseline | Twin | Kernel time attributed |\n" + "|---" * 5 + "|")
         for test in json.loads(Path(scratch, "report.json").read_text())["tests"]:
             baseline = Path(scratch, test["against"])
-            size = sum(path.stat().st_size for path in baseline.parent.iterdir() if path.name.startswith(baseline.stem))
-            twin = next((f"{1 / each['ratio'] - 1:+.1%}" for each in test["checks"] if each["interval"]), "no twin")
+            files = [path for path in baseline.parent.iterdir() if path.name.startswith(baseline.stem)]
+            size = sum(path.stat().st_size for path in files)
+            twin = "kept" if any(path.suffix == ".twin" for path in files) else "none"
             name, attributed = test["nodeid"].partition("[")[2][:-1], test["result"]["profile"]["attributed"]
             print(f"| {name} | {test['outcome']} | {size / 1e3:.0f} kB | {twin} | {attributed:.1%} |")
