@@ -143,6 +143,13 @@ def test_donated_arguments_are_renewed_and_the_users_are_kept():
     assert profile(jax.jit(layer, donate_argnums=0), (x, W), runs=3).macs == MACS and not x.is_deleted()
 
 
+def test_an_array_that_the_user_has_donated_is_their_error():
+    x, donating = jnp.ones((4, 8)), jax.jit(layer, donate_argnums=0)
+    donating(x, W)
+    with pytest.raises(NnperfError, match=r"(?s)<lambda> raised .* has been deleted.*setup="):
+        analyze(lambda: donating(x, W))
+
+
 def test_compiling_again_in_every_call_is_a_break():
     assert analyze(jax.jit(layer), (X, W)).graph_breaks == 0
     result = analyze(lambda: jax.jit(lambda x: layer(x, W))(X))

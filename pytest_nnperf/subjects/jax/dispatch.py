@@ -278,14 +278,14 @@ class _RecordingTrace(core.EvalTrace):  # type: ignore[misc]
     def process_primitive(self, primitive: Any, args: Sequence[Any], params: Mapping[str, Any], /) -> Any:
         """Runs the primitive under JAX's own trace, so that what it runs inside is not recorded a second time."""
         with core.set_current_trace(core.eval_trace):
-            with as_internal_error():
-                donated = params.get("donated_invars") or [False] * len(args)
-                given = [
-                    self._value(each)._replace(array=each.copy() if gives and isinstance(each, jax.Array) else each)
-                    for each, gives in zip(args, donated, strict=True)
-                ]
+            donated = params.get("donated_invars") or [False] * len(args)
+            kept = [
+                each.copy() if gives and isinstance(each, jax.Array) else each
+                for each, gives in zip(args, donated, strict=True)
+            ]
             result = core.eval_trace.process_primitive(primitive, args, params)
             with as_internal_error():
+                given = [self._value(each)._replace(array=copy) for each, copy in zip(args, kept, strict=True)]
                 self._note(primitive, params, given, result if primitive.multiple_results else [result])
         return result
 
