@@ -1,5 +1,6 @@
 """JAX calls: counted through every transformation, waited for, and gated."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -165,6 +166,21 @@ def test_results_are_waited_for(returns):
 
     result = profile(call, runs=3)
     assert result.timing.min_s > result.flops / 2e12 and "time of each jax op is unknown" in " ".join(result.notes)
+
+
+@pytest.mark.parametrize("op_type", ["Compiled", "OtherThread"])
+def test_work_whose_primitives_are_not_seen_is_listed_and_waited_for(op_type):
+    x, cube = jnp.ones((500, 500)), jax.jit(lambda x: x @ x @ x)
+    compiled = cube.lower(x).compile()
+    with ThreadPoolExecutor(1) as pool:
+        result = profile(lambda: compiled(x) if op_type == "Compiled" else pool.submit(cube, x).result(), runs=3)
+    assert result.uncounted == (op_type,) and result.timing.min_s > 4 * 500**3 / 2e12
+
+
+def test_a_compiled_function_is_listed_beside_counted_ops():
+    compiled = jax.jit(layer).lower(X, W).compile()
+    result = analyze(lambda: compiled(X @ W, W))
+    assert (result.macs, result.uncounted) == (MACS, ("Compiled",))
 
 
 def attention(x, q, k, v, up, down, xp):

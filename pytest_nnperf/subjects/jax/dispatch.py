@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
-from jax._src import core, source_info_util
+from jax._src import core, source_info_util, xla_bridge
 from jax._src.interpreters import partial_eval
 
 from ...core.errors import as_internal_error
@@ -317,9 +317,28 @@ class _RecordingTrace(core.EvalTrace):  # type: ignore[misc]
         return self._inside(function.call_wrapped, *args)
 
 
+def _live_arrays() -> list[Any]:
+    """Returns the arrays that exist. Asking JAX would start its backend, so without one there are none."""
+    return jax.live_arrays() if xla_bridge.backends_are_initialized() else []
+
+
+def _add_uncounted(recording: Recording, site: CallSite, op_type: str, reason: str, array: Any) -> None:
+    """Records work whose primitives were not seen. It ran on the device of `array`, which it made."""
+    device = device_name(min(array.devices(), key=str)) if isinstance(array, jax.Array) else "cpu"
+    op = Op("", op_type, "jax", macs=None, elementwise_flops=None, uncounted=reason, device=device)
+    recording.events.append(Event("jax", site, op))
+
+
 @contextlib.contextmanager
 def watching(recording: Recording, function: Any, arguments: Mapping[str, Any]) -> Iterator[None]:
-    weights = Weights(function, arguments)
+    weights, run_compiled = Weights(function, arguments), jax.stages.Compiled.__call__
+    before = weakref.WeakValueDictionary({id(each): each for each in _live_arrays()})
+
+    def run_uncounted(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = run_compiled(compiled, *args, **kwargs)
+        site, first = CallSite(recording.places()), next(iter(jax.tree.leaves(result)), None)
+        _add_uncounted(recording, site, "Compiled", "it was compiled ahead of time", first)
+        return result
 
     def as_if_unwatched(state: Any, trace: Any) -> None:
         """Flax refuses to change a variable under any other trace than the one that made it."""
@@ -327,9 +346,12 @@ def watching(recording: Recording, function: Any, arguments: Mapping[str, Any]) 
 
     with (
         mock.patch.object(core.OpaqueTraceState, "__init__", as_if_unwatched),
+        mock.patch.object(jax.stages.Compiled, "__call__", run_uncounted),
         core.set_current_trace(_RecordingTrace(recording, weights)),
     ):
         yield
     if any(event.framework == "jax" for event in recording.events):
         recording.weights |= weights.sizes
         recording.state_bytes += weights.state_bytes
+    elif made := [each for each in _live_arrays() if id(each) not in before]:  # A trace covers only its own thread.
+        _add_uncounted(recording, CallSite(()), "OtherThread", "its ops ran on another thread", made[0])
