@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .core import views
+from .core import clocks, views  # noqa: F401  The clocks must be bound before a test can freeze them.
 
 if TYPE_CHECKING:
     from .api import analyze, compare, generate, profile, serve, sweep

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from ..core.clock_ticks import has_fine_cpu_clock
+from ..core.clocks import has_fine_cpu_clock
 from ..subjects.base import DeviceMemory, Leak, Side
 from ..subjects.runners import Output, Program, Runner
 from .timing import Clock

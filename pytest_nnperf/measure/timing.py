@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
-from ..core.clock_ticks import has_fine_cpu_clock
+from ..core.clocks import has_fine_cpu_clock
 from ..core.progress import Progress
 from ..core.results import Result
 from ..core.timings import Timing, quantile, summarize

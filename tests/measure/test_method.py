@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from pytest_nnperf import compare, profile
-from pytest_nnperf.core import clock_ticks
+from pytest_nnperf.core import clocks
 from pytest_nnperf.measure import paired, profiling, worker
 from pytest_nnperf.subjects.onnx.runtime.session import Session
 from tests import models, needs
@@ -89,14 +89,14 @@ def test_a_large_slowdown_in_a_crowded_round_counts_only_if_one_thread_shows_it(
 @pytest.fixture
 def coarse_cpu_clock(monkeypatch):
     """It ticks every 10 ms, as gVisor's does."""
-    monkeypatch.setattr(time, "thread_time", lambda read=time.thread_time: int(read() * 100) / 100)
-    clock_ticks.has_fine_cpu_clock.cache_clear()
+    monkeypatch.setattr(clocks, "thread_cpu_s", lambda read=time.thread_time: int(read() * 100) / 100)
+    clocks.has_fine_cpu_clock.cache_clear()
     yield
-    clock_ticks.has_fine_cpu_clock.cache_clear()
+    clocks.has_fine_cpu_clock.cache_clear()
 
 
 def test_a_coarse_cpu_clock_is_not_used(pair, clock, coarse_cpu_clock):
-    assert clock_ticks.cpu_tick_s() == pytest.approx(0.01)
+    assert clocks.cpu_tick_s() == pytest.approx(0.01)
     clock.seconds, clock.waiting = lambda spec: 0.0, lambda spec: 2e-3 if is_new(spec) else 1e-3
     assert latency(*pair).ratio == pytest.approx(2)
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from ...core.errors import NnperfError
 from ...core.results import Result
 from ...core.units import format_seconds
-from .clocks import Stopwatch
 from .invocation import Invocation
+from .stopwatch import Stopwatch
 from .walk import ContainerWalk, is_scalar
 
 _SUSPICIOUS_RATIO, _MIN_FIRST_CALL_S = 30, 200e-6

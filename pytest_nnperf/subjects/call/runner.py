@@ -16,8 +16,8 @@ from ..base import DeviceMemory, Leak
 from ..paths import portable_path
 from ..runners import Output, Sample
 from . import frameworks, leaks, repeatability, values
-from .clocks import ProcessStopwatch
 from .invocation import Invocation, wait_for
+from .stopwatch import ProcessStopwatch
 from .tracing import Tracer
 from .walk import result_leaves
 from .watching import Recorder

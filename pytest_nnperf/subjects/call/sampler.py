@@ -14,8 +14,8 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple
 
-from .clocks import Stopwatch
 from .sources import Owner, owner_of
+from .stopwatch import Stopwatch
 
 _PERIOD_S = 500e-6
 _PROLOGUE_BYTES = 4

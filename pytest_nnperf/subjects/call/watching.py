@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 from ...core.garbage import collector_paused
 from ...core.settings import Settings
 from . import frameworks
-from .clocks import Stopwatch
 from .invocation import Invocation
 from .recording import Recording, enter
 from .rows import Rows
+from .stopwatch import Stopwatch
 
 if TYPE_CHECKING:
     from .graphs import SessionGraphs

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import time
 
-from ...core.clock_ticks import has_fine_cpu_clock
+from ...core import clocks
 from ..runners import Sample
 
 _NOTABLE_GAP_S = 20e-6
@@ -23,27 +22,27 @@ def _switches_and_blocked_s() -> tuple[int, float] | None:
 
         switches = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
         with contextlib.suppress(OSError), open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
-            figures, now_s = file.read(), time.perf_counter()
-            return switches, now_s - int(figures.split()[1]) / 1e9 - time.thread_time()
+            figures, now_s = file.read(), clocks.wall_s()
+            return switches, now_s - int(figures.split()[1]) / 1e9 - clocks.thread_cpu_s()
     return None
 
 
 def _total_cpu_s() -> float:
     """The CPU time of all threads, plus that of the child processes that have ended."""
     if sys.platform == "win32":
-        return time.process_time()
+        return clocks.process_cpu_s()
     import resource
 
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return time.process_time() + children.ru_utime + children.ru_stime
+    return clocks.process_cpu_s() + children.ru_utime + children.ru_stime
 
 
 class Stopwatch:
     """Measures wall, CPU and blocked time. Only the thread that created it may use it."""
 
     def __init__(self) -> None:
-        self._has_fine_cpu_clock, self._system = has_fine_cpu_clock(), _switches_and_blocked_s()
-        self._cpu_s, self._wall_s = time.thread_time(), time.perf_counter()
+        self._has_fine_cpu_clock, self._system = clocks.has_fine_cpu_clock(), _switches_and_blocked_s()
+        self._cpu_s, self._wall_s = clocks.thread_cpu_s(), clocks.wall_s()
 
     def _blocked_s(self, gap_s: float) -> float:
         """The part of the gap between wall and CPU time that was spent blocked on sleep, I/O or other threads."""
@@ -57,9 +56,9 @@ class Stopwatch:
 
     def lap(self) -> Sample:
         """The times since the previous lap."""
-        wall_s, cpu_s = time.perf_counter() - self._wall_s, time.thread_time() - self._cpu_s
+        wall_s, cpu_s = clocks.wall_s() - self._wall_s, clocks.thread_cpu_s() - self._cpu_s
         sample = Sample(wall_s, cpu_s, self._blocked_s(wall_s - cpu_s))
-        self._cpu_s, self._wall_s = time.thread_time(), time.perf_counter()
+        self._cpu_s, self._wall_s = clocks.thread_cpu_s(), clocks.wall_s()
         return sample
 
     def lap_s(self) -> float:
@@ -72,10 +71,10 @@ class ProcessStopwatch(Stopwatch):
     """A stopwatch that also measures the CPU time of other threads and of child processes."""
 
     def __init__(self) -> None:
-        self._others_s = _total_cpu_s() - time.thread_time()
+        self._others_s = _total_cpu_s() - clocks.thread_cpu_s()
         super().__init__()
 
     def lap(self) -> Sample:
         sample = super().lap()
-        before, self._others_s = self._others_s, _total_cpu_s() - time.thread_time()
+        before, self._others_s = self._others_s, _total_cpu_s() - clocks.thread_cpu_s()
         return sample._replace(helpers_s=max(self._others_s - before, 0.0))

@@ -1,9 +1,17 @@
-"""Whether this system's CPU clock is fine enough to time a call."""
+"""The clocks that everything is timed with, and whether the CPU clock is fine enough to time a call.
+
+Tests freeze time by replacing the functions of `time`, wherever a module holds one. So they are bound when this
+package is imported, inside objects that such a library does not recognise.
+"""
 
 from __future__ import annotations
 
 import time
-from functools import cache
+from functools import cache, partial
+
+wall_s, wall_ns = partial(time.perf_counter), partial(time.perf_counter_ns)
+thread_cpu_s, process_cpu_s = partial(time.thread_time), partial(time.process_time)
+epoch_ns = partial(time.time_ns)
 
 _MAX_TICK_S = 10e-6
 _MAX_READINGS = 200_000
@@ -12,9 +20,9 @@ _MAX_READINGS = 200_000
 
 def cpu_tick_s() -> float:
     """The smallest of up to three steps in which a thread's CPU time advances. Infinite if it does not advance."""
-    steps, last = [float("inf")], time.thread_time()
+    steps, last = [float("inf")], thread_cpu_s()
     for _ in range(_MAX_READINGS):
-        if (now := time.thread_time()) != last:
+        if (now := thread_cpu_s()) != last:
             steps.append(now - last)
             last = now
         if len(steps) > 3 or steps[-1] <= _MAX_TICK_S:
