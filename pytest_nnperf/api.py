@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +38,10 @@ class Request:
     progress: Progress = quiet
     is_reported: bool = True
     """Whether the result may be shown as a page."""
+    root: Path = field(default_factory=Path.cwd)
 
     def _open(self, model: Any, *, is_old: bool = False) -> contextlib.AbstractContextManager[SubjectGroup]:
-        return open_group(replace(self.given, source=model, is_old=is_old), self.settings, Path.cwd())
+        return open_group(replace(self.given, source=model, is_old=is_old), self.settings, self.root)
 
     def _check(self, new: SubjectGroup, references: Sequence[Reference] | None, *, timed: bool) -> Comparison:
         found = check_group(new, references, self.progress, timed=timed, is_reported=self.is_reported).comparison

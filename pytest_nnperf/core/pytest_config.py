@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import configparser
 import contextlib
-import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -34,8 +33,3 @@ def find_config_file(start: Path) -> Path | None:
     return next(configured, None) or next(
         (path for path in candidates if path.name == "pyproject.toml" and path.is_file()), None
     )
-
-
-def addopts(config_file: Path | None) -> list[str]:
-    configured = (_pytest_options(config_file) or {}).get("addopts", "") if config_file else ""
-    return shlex.split(configured) if isinstance(configured, str) else list(configured)

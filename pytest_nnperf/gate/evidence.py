@@ -42,7 +42,5 @@ class Evidence:
     """The old and the new side's, for each try."""
     outputs: Sequence[Output] | None = None
     errors: Errors | None = None
-    no_worker: str | None = None
-    """Why a call could not be run in a worker, where nothing depended on that."""
     cannot_run: str | None = None
     """Why nothing was timed, where the plan allowed that."""

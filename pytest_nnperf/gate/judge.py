@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ..core.checks import FAIL, MISSING, PASS, Check, Comparison
-from ..core.metrics import COUNTS, METRICS, Budget, Rule
+from ..core.metrics import COUNTS, METRICS, Rule
 from ..core.results import Result
-from ..measure.timing import Samples
-from . import counts, parity, service, starts, times
-from .allowances import allow
+from .checks import budgets, counts, drift, finite, latency, memory, parity, service
+from .checks.allowances import allow
 from .diff.changes import op_diff
 from .evidence import Evidence
 from .notes import changed_settings, notes
@@ -19,14 +18,12 @@ from .plan import Latency, Parity, Plan, Situation
 
 def judge(situation: Situation, plan: Plan, evidence: Evidence) -> Comparison:
     new, old, settings = evidence.new, evidence.old, situation.settings
-    budgets = counts.against_budgets(new, situation.budgets, settings) + measured_budgets(situation, evidence.attempts)
-    if situation.timed and not evidence.cannot_run and (budget := situation.budget("peak_device_bytes")):
-        budgets.append(starts.memory_budget_check(budget, [new.peak_device_bytes]))
-    budgets += (*_not_timed(situation), *service.rate_check(new))
+    limits = [*counts.against_budgets(new, situation.budgets, settings), *budgets.checks(situation, evidence)]
+    limits += (*_not_timed(situation), *service.rate_check(new))
     if old is None:
-        checks = (*_missing_checks(situation, new), *budgets)
+        checks = (*_missing_checks(situation, new), *limits)
         return Comparison(new, None, checks, (), notes(situation, plan, evidence, checks, ()), settings.fail_on)
-    checks = (*allow(situation, [*plan.exact_checks, *_measured_checks(situation, plan, evidence)], old, new), *budgets)
+    checks = (*allow(situation, [*plan.exact_checks, *_measured_checks(situation, plan, evidence)], old, new), *limits)
     checks = _without_unfounded_passes(situation, plan, checks)
     if plan.stored and not old.profile:
         old = plan.stored.applied_to(old)
@@ -47,44 +44,24 @@ def _not_timed(situation: Situation) -> Iterator[Check]:
     """The measurements that were expected of a subject which can only be counted."""
     if not (why := situation.untimeable):
         return
-    for budget in (each for each in situation.budgets if each.metric.rule is not Rule.EXACT):
-        check = Check.not_compared(budget.marker, why.reason, "Remove that marker.")
-        yield replace(check, metric=budget.metric.name, kind="budget", baseline=budget.limit)
     was_timed = situation.baseline and situation.baseline.times
     if situation.wants("latency") and situation.reference.counts and (was_timed or not why.is_intended):
         yield Check.not_compared("latency", why.reason, 'To gate its counts alone, set tolerance={"latency": "off"}.')
 
 
-def measured_budgets(situation: Situation, attempts: Sequence[Samples]) -> list[Check]:
-    def check(budget: Budget) -> Check:
-        if budget.metric.name == "latency":
-            return times.latency_budget_check(budget, attempts, situation.settings.runs)
-        if budget.metric.name == "throughput":
-            return service.budget_check(budget, attempts)
-        return starts.memory_budget_check(budget, [each.peak_rss_bytes for each in attempts])
-
-    return [check(budget) for budget in situation.timed_budgets if attempts]
-
-
 def _measured_checks(situation: Situation, plan: Plan, evidence: Evidence) -> Iterator[Check]:
-    if unreplayed := times.unreplayed_check(situation, plan, evidence):
+    if unreplayed := latency.unreplayed_check(situation, plan, evidence):
         yield unreplayed
     gap = situation.old.gap if situation.old.gap and not situation.old.gap.stored_time_serves else None
     if gap and plan.latency is Latency.NOT_WANTED and situation.wants("peak_rss_bytes"):
         yield Check.not_compared("peak_rss_bytes", gap.reason, gap.fix)
     if evidence.replay:
-        yield from times.replayed_checks(situation, plan, evidence.replay)
-    if drift := times.drift_check(situation, plan, evidence.replay, evidence.undisturbed_s):
-        yield drift
-    for check in starts.paired_checks(plan.paired, evidence.starts, situation.old.factors):
-        yield starts.as_in_production(check, evidence.new.peak_rss_bytes) if check.metric == "peak_rss_bytes" else check
-    if evidence.starts and (first_look := evidence.starts[0].new.leak):
-        yield starts.leak_check(plan.paired["leak_bytes"], first_look, evidence.leaks)
-    if evidence.compile_times:
-        yield starts.compile_check(plan.paired["compile_time"], evidence.compile_times)
+        yield from latency.replayed_checks(situation, plan, evidence.replay)
+    if drifted := drift.check(situation, plan, evidence.replay, evidence.undisturbed_s):
+        yield drifted
+    yield from memory.checks(plan.paired, situation.old.factors, evidence)
     if plan.checks_finite and evidence.outputs is not None:
-        finite = {each.name: each.finite for each in evidence.outputs}
-        yield starts.finite_check(_recorded_finite(situation, evidence), finite)
+        yield finite.check(_recorded_finite(situation, evidence), {each.name: each.finite for each in evidence.outputs})
     if plan.parity is Parity.SAME_OUTPUTS:
         yield Check("parity", "baseline", PASS)
     elif plan.parity is Parity.NO_OLD_VALUES and gap:

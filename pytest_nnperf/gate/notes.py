@@ -8,7 +8,7 @@ from ..core.checks import FAIL, MISSING, Check, OpChange
 from ..core.metrics import METRICS, Rule
 from ..core.results import Result
 from ..core.units import format_bytes, format_seconds, plural, some_of
-from . import service
+from .checks import service
 from .evidence import Evidence
 from .plan import Drift, Latency, Parity, Plan, Situation
 
@@ -44,8 +44,6 @@ def _unchecked(situation: Situation, plan: Plan, evidence: Evidence) -> Iterator
     if situation.settings.parity and plan.parity is Parity.NOT_WANTED:
         needs = "an old side with the same inputs" if situation.timed else "--nnperf"
         yield f"parity was not checked: it needs {needs}."
-    if evidence.no_worker:
-        yield f"Resident memory was not measured. {evidence.no_worker}"
     if evidence.replay and evidence.replay.shares_a_process:
         yield "Both sides ran in this process, so the rounds are not independent. In a test, each has new processes."
     if situation.untimeable:

@@ -12,7 +12,7 @@ from ..core.settings import Settings
 from ..core.units import some_of
 from ..subjects.given import label_of, sizes_in
 from ..subjects.grouping import Grouping
-from . import counts, service
+from .checks import counts, service
 
 _MAX_DOUBLINGS = 16
 

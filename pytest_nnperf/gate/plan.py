@@ -16,7 +16,7 @@ from ..core.settings import Settings
 from ..references.baseline.document import Baseline, StoredTime
 from ..references.reference import OldSide, Reference
 from ..subjects.base import Untimeable
-from . import counts, starts
+from .checks import counts, finite
 
 _SLOW_TO_OPEN_BYTES = 32 << 20
 _LEADERS = {
@@ -155,7 +155,7 @@ def _comparison(situation: Situation, old_counts: Result) -> Plan:
     if reference.not_comparable:
         checks = tuple(counts.not_compared(check, reference.not_comparable) for check in checks)
     if reference.finite and reference.new_finite and situation.wants("finite") and not mismatches:
-        checks += (starts.finite_check(reference.finite, reference.new_finite),)
+        checks += (finite.check(reference.finite, reference.new_finite),)
     if mismatches and baseline:
         return Plan(checks, Latency.NOT_COMPARABLE)
     stored = baseline.times.get(situation.machine) if baseline else None

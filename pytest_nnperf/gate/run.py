@@ -20,7 +20,7 @@ from ..references.recorded import BaselineSlot
 from ..references.reference import Reference
 from ..subjects.base import Side, SubjectGroup
 from ..subjects.runners import Failure, RunnerError
-from . import parts, times
+from . import parts
 from .evidence import Evidence
 from .judge import judge
 from .measuring import gather, with_limits
@@ -68,11 +68,17 @@ def check_group(
     **flags: bool,
 ) -> GroupFindings:
     """Checks each part against its reference, if there are any. `flags` are fields of `Situation`."""
-    found, grouping = dict[str, Finding](), new.grouping
+    grouping = new.grouping
     flags["needs_full_profile"] = grouping.needs_full_profile or flags.get("is_reported", False)
-    for side, reference in zip(new.parts, references or [Reference()] * len(new.parts), strict=True):
+
+    def check_part(side: Side, reference: Reference) -> Finding:
         situation = _situation(side, reference, grouping.budgets_for(side.part, budgets), **flags)
-        found[side.part] = check(situation, side, partial(_of_part, progress, side.part))
+        return check(situation, side, partial(_of_part, progress, side.part))
+
+    pairs = zip(new.parts, references or [Reference()] * len(new.parts), strict=True)
+    jobs, origin = [partial(check_part, *pair) for pair in pairs], new.main.lone_run and new.main.subject.program.origin
+    findings = origin.scheduler.concurrently(jobs) if origin and jobs[1:] else [job() for job in jobs]
+    found = {side.part: finding for side, finding in zip(new.parts, findings, strict=True)}
     dropped = list(dict.fromkeys(label for each in references or () for label in each.dropped))
     comparisons = {label: each.comparison for label, each in found.items()}
     combined = parts.combined(grouping, comparisons, new.main.subject.settings, budgets, dropped)
@@ -117,9 +123,6 @@ def check(situation: Situation, new: Side | None, progress: Progress = quiet) ->
         if not planned.may_go_untimed or error.failure is Failure.RUN:
             raise
         evidence = Evidence(situation.counts, situation.reference.counts, cannot_run=cause)
-    if times.is_far_above_stored(planned, evidence.undisturbed_s) and (doubted := old.for_a_replay()):
-        _log.info("%s: it is far slower than its stored time, so it is replayed after all.", name)
-        return check(replace(situation, reference=replace(situation.reference, old=doubted)), new, progress)
     comparison = judge(situation, planned, evidence)
     for each in comparison.checks:
         _log.info(

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import random
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..core.progress import Progress
 from ..measure.load import LoadSamples, OpenService, Traffic
+from ..measure.rounds import Status, run_rounds
 from ..measure.worker import start_worker
 from ..subjects.base import Side
 from ..subjects.runners import RunnerError
@@ -94,20 +94,25 @@ def _is_clear_loser(candidate: Candidate, leader: Candidate | None, p99_s: float
 
 def race(candidates: Sequence[Candidate], p99_s: float | None, max_time: float, progress: Progress) -> None:
     """Measures the candidates in turn, round after round, and drops the clear losers after each."""
-    deadline, order = time.perf_counter() + max_time, random.Random(0)
-    running = [each for each in candidates if not each.left_out]
-    for number in range(1, _MAX_ROUNDS + 1):
+    running, order = [each for each in candidates if not each.left_out], random.Random(0)
+
+    def sample(number: int) -> None:
         for at, candidate in enumerate(order.sample(running, len(running)), 1):
-            progress(f"round {number}, candidate {at} of {len(running)}")
+            progress(f"round {number + 1}, candidate {at} of {len(running)}")
             _measure(candidate)
-        running = [each for each in running if not each.left_out]
+
+    def rule(rounds: Sequence[None], rounds_left: int) -> Status:
+        measured = [each for each in running if not each.left_out]
         # The leader must be well within the limit, or those behind it may yet be needed.
-        safe = (each for each in running if each.meets(p99_s and p99_s / _CLEARLY_OVER))
+        safe = (each for each in measured if each.meets(p99_s and p99_s / _CLEARLY_OVER))
         leader = max(safe, key=lambda each: each.items_per_s.ratio, default=None)
-        for candidate in running:
+        for candidate in measured:
             candidate.was_dropped = _is_clear_loser(candidate, leader, p99_s)
-        running = [each for each in running if not each.was_dropped]
+        running[:] = [each for each in measured if not each.was_dropped]
         is_precise = all(each.items_per_s.high < _PRECISE * each.items_per_s.low for each in running)
-        is_decided = number >= statistics.MIN_ROUNDS and (len(running) < 2 or is_precise)
-        if not running or is_decided or (number >= _MIN_ROUNDS and time.perf_counter() > deadline):
-            return
+        is_decided = len(rounds) >= statistics.MIN_ROUNDS and (len(running) < 2 or is_precise)
+        if not running or is_decided or len(rounds) >= _MAX_ROUNDS:
+            return Status.SETTLED
+        return Status.OPEN if len(rounds) >= _MIN_ROUNDS else Status.UNCONFIRMED
+
+    run_rounds(sample, rule, max_time)

@@ -17,7 +17,7 @@ from ..references.baseline.document import Baseline, CountingSettings, RelativeL
 from ..references.baseline.store import Update
 from ..references.recorded import BaselineSlot
 from ..subjects.base import Side
-from . import service
+from .checks import service
 from .plan import Situation
 from .run import Finding
 from .validation import NOT_RUN, TwinValidation

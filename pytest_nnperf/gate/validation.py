@@ -5,6 +5,7 @@ A twin is refused only on evidence that would repeat. Noise and a lack of time r
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from ..core.progress import Progress
 from ..core.results import Profile, Result
 from ..core.units import format_change, format_shape
 from ..measure import paired, profiling
+from ..measure.rounds import Status, until
 from ..measure.starts import Starts
 from ..measure.worker import start_worker
 from ..references import twin
@@ -22,9 +24,9 @@ from ..references.cache import ReferenceCache
 from ..references.twin import NoTwinError
 from ..subjects.base import Side
 from ..subjects.runners import RunnerError
-from . import starts, statistics
+from . import statistics
+from .checks import memory
 from .evidence import Evidence
-from .measuring import start_until
 
 _MAX_ROUNDS = 40
 _NOTABLE_SHARE = 1 / 3
@@ -52,7 +54,7 @@ NOT_RUN = TwinValidation(None, "the model did not run where it was recorded")
 def validate(new: Side, evidence: Evidence, root: Path, cache: ReferenceCache, progress: Progress) -> TwinValidation:
     if new.subject.untimeable:
         return NOT_RUN
-    environment, code, problem = cache.survey_of(new, root, progress)
+    environment, code, problem = cache.survey_of(new, root)
     if code:
         return TwinValidation(None, problem, unrepeatable=_unrepeatable(new), code=code, environment=environment)
     if evidence.cannot_run:
@@ -67,7 +69,7 @@ def validate_twin(model: Side, profile: Profile | None, cache: ReferenceCache, p
         content = twin.make(subject)
         with subject.device.exclusive():
             drawn = model._replace(subject=cache.open(content, model, subject.settings, subject.settings.twin))
-            found = start_until(drawn, model, lambda found: not _factors(found), progress)
+            found = memory.start_until(drawn, model, until(lambda x: not _factors(x), memory.ATTEMPTS), progress)
             _check_work(model, drawn, found[0])
             is_complete = subject.settings.twin == "exact" or _check_speed(model, drawn, profile, progress)
     except NoTwinError as error:
@@ -88,10 +90,10 @@ def _unrepeatable(model: Side) -> tuple[str, ...]:
     return tuple(metric.name for metric in COUNTS if metric.of(again) != metric.of(model.counts))
 
 
-def _factors(found: list[Starts]) -> tuple[tuple[str, float], ...]:
+def _factors(found: Sequence[Starts]) -> tuple[tuple[str, float], ...]:
     factors = []
     for name in ("startup", "peak_rss_bytes"):
-        twins, real = starts.best(name, found) or (1, 1)
+        twins, real = memory.best(name, found) or (1, 1)
         if min(twins, real) > 0 and abs(real - twins) > _NOTABLE_SHARE * max(
             TOLERANCES[name] * twins, METRICS[name].floor
         ):
@@ -122,12 +124,13 @@ def _check_speed(model: Side, drawn: Side, profile: Profile | None, progress: Pr
     def is_as_fast(found: statistics.Estimate) -> bool:
         return found.rounds >= statistics.MIN_ROUNDS and found.low >= 1 - tolerance and found.high <= 1 + tolerance
 
-    def is_settled(replay: paired.Replay) -> bool:
+    def rule(replay: paired.Replay, rounds_left: int) -> Status:
         verdict, found, is_decided = statistics.decide(replay.log_ratios, tolerance)
-        return is_as_fast(found) or (is_decided and verdict in (FAIL, IMPROVED)) or found.rounds >= _MAX_ROUNDS
+        is_settled = is_as_fast(found) or (is_decided and verdict in (FAIL, IMPROVED)) or found.rounds >= _MAX_ROUNDS
+        return Status.SETTLED if is_settled else Status.OPEN
 
     def replayed() -> paired.Replay:
-        return paired.replay(model, drawn, is_settled, lambda message: progress(f"validating the twin, {message}"))
+        return paired.SerialSampler(model, drawn).run(rule, lambda message: progress(f"validating the twin, {message}"))
 
     replay = replayed()
     verdict, found, _ = statistics.decide(replay.log_ratios, tolerance)

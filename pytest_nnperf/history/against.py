@@ -21,8 +21,7 @@ from ..references.recorded import BaselineSlot
 from ..references.reference import Reference
 from ..references.stored import StoredBaseline
 from ..subjects.base import Side, SubjectGroup
-from ..subjects.call.hosted import NO_SUCH_CALL, NO_SUCH_TEST
-from ..subjects.runners import RunnerError
+from ..subjects.runners import NO_SUCH_CALL, NO_SUCH_TEST, RunnerError
 from .versions import path_before_renames
 
 _PURPOSE = "against"

@@ -17,8 +17,7 @@ from ..references.recorded import BaselineSlot
 from ..references.reproduction import Reproduction, listed
 from ..report.culprit import BisectStep, Culprit
 from ..subjects.base import Side
-from ..subjects.call.hosted import FIRST_CALL, NO_SUCH_TEST
-from ..subjects.runners import RunnerError
+from ..subjects.runners import FIRST_CALL, NO_SUCH_TEST, RunnerError
 from .sides import HistoricalSides, PastSubject, judge
 from .versions import versions
 from .workspace import Workspace

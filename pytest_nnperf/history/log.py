@@ -86,6 +86,8 @@ def _replayed(
 ) -> Iterator[Point]:
     """The points with their latency against the newest version. Versions with one twin are timed once."""
     from ..measure import paired
+    from ..measure.rounds import Status
+    from ..measure.starts import interference
     from .sides import HistoricalSides
 
     sides, repository = (
@@ -100,9 +102,10 @@ def _replayed(
         assert there
         return sides.of_baseline(there, version.commit.short, is_old=False)
 
-    def is_settled(replay: paired.Replay) -> bool:
-        estimate = statistics.estimate(replay.log_ratios)
-        return estimate.rounds >= (_MIN_ROUNDS if estimate.high <= _NARROW * estimate.low else _MAX_ROUNDS)
+    def rule(replay: paired.Replay, rounds_left: int) -> Status:
+        estimate, replay.wants_new_processes = statistics.estimate(replay.log_ratios), True
+        is_enough = estimate.rounds >= (_MIN_ROUNDS if estimate.high <= _NARROW * estimate.low else _MAX_ROUNDS)
+        return Status.SETTLED if is_enough else Status.OPEN
 
     def key(version: Version) -> object:
         each = version.baseline
@@ -125,7 +128,8 @@ def _replayed(
                     if gap := then.against(today).gap:
                         yield point.with_note(f"not compared: {gap.reason}")
                         continue
-                    replay = paired.replay(today.group.main, then.group.main, is_settled, progress)
+                    method = paired.Method(in_turn=interference(today.group.main, then.group.main))
+                    replay = paired.SerialSampler(today.group.main, then.group.main, method).run(rule, progress)
                 estimates[key(version)] = statistics.estimate(replay.log_ratios)
         except NnperfError as error:
             yield point.with_note(f"not replayed: {str(error).splitlines()[0]}")

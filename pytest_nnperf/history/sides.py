@@ -21,8 +21,7 @@ from ..references.reference import OldSide, Reference
 from ..references.reproduction import Reproduction
 from ..references.stored import StoredBaseline
 from ..subjects.base import SubjectGroup
-from ..subjects.call.hosted import FIRST_CALL, NO_SUCH_TEST, Origin
-from ..subjects.runners import RunnerError
+from ..subjects.runners import FIRST_CALL, NO_SUCH_TEST, RunnerError
 from ..subjects.serving.mix import LOAD
 from .workspace import Workspace
 
@@ -48,7 +47,6 @@ class HistoricalSides:
     def __init__(self, workspace: Workspace, progress: Progress, settings: Settings | None = None) -> None:
         """With no `settings`, all are judged by those of the first test that is run."""
         self._workspace, self._progress, self._settings = workspace, progress, settings
-        self._modules: tuple[str, ...] = ()
         self.ran_as: dict[str, str] = {}
         """The name that the test had in each commit where it ran."""
 
@@ -68,17 +66,11 @@ class HistoricalSides:
         return None
 
     def _take(self, commit: str, test: str, name: str | None, baseline: Baseline | None, is_old: bool) -> CapturedTest:
-        def preloading(origin: Origin) -> Origin:
-            packages = frozenset(module.partition(".")[0] for module in self._modules)
-            return replace(origin, program=replace(origin.program, packages=packages, submodules=self._modules))
-
-        origin, settings = preloading(self._workspace.origin(test, name)), self._settings_for(baseline, is_old=is_old)
+        origin, settings = self._workspace.origin(test, name), self._settings_for(baseline, is_old=is_old)
         try:
-            taken = at_commit.take(commit, origin, baseline, settings, self._workspace.cache, self._progress)
+            return at_commit.take(commit, origin, baseline, settings, self._workspace.cache, self._progress)
         except GitError as error:
             raise NnperfError(f"git cannot check out {commit[:SHORT]}: {error}.") from None
-        self._modules = self._modules or taken.captured.modules  # Later workers are forked with these imported.
-        return taken._replace(origin=self._workspace.revisions.without_own_packages(preloading(taken.origin)))
 
     def by_running(self, commit: str, tests: Sequence[str], name: str | None, *, is_old: bool) -> PastSubject:
         """Runs the test in a scratch copy of a commit. `tests` are the names that it has had."""

@@ -11,7 +11,7 @@ from ..core.checks import INCONCLUSIVE, PASS, Check, Comparison
 from ..core.metrics import PHASE_METRICS, TOLERANCES
 from ..core.results import Op, Result
 from ..core.settings import Settings
-from ..gate import counts
+from ..gate.checks import counts
 from ..gate.diff.changes import op_diff
 from ..gate.statistics import Estimate, verdict_if_exact
 from ..references import moves, stored

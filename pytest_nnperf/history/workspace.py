@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..core.errors import NnperfError, suggest
 from ..core.files import relative_to
-from ..core.pytest_config import addopts, find_config_file
+from ..core.pytest_config import find_config_file
 from ..core.settings import Settings, project_settings
 from ..references.baseline.store import BaselineHeader
 from ..references.cache import ReferenceCache
 from ..references.code.revisions import Revisions
-
-if TYPE_CHECKING:
-    from ..subjects.call.hosted import Origin
+from ..subjects.runners import Launch, Origin, SideSpec
 
 
 @dataclass(frozen=True)
@@ -92,27 +88,11 @@ class Workspace:
             f"No baseline is committed for {self.test}. {suggest(self.test, [each.test for each in baselines])}"
         )
 
-    def origin(self, test: str, name: str | None) -> Origin:
+    @cached_property
+    def _launch(self) -> Launch:
         """The working directory is on its path, as it is under `python -m pytest`."""
-        from ..subjects.call.hosted import PROGRAM, Origin, TestToRun
-        from ..subjects.runners import Program
+        return self.revisions.launch(self.config_file, Path.cwd(), [*sys.path, ""], os.environ, self.flags)
 
-        given = shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))
-        words = [*addopts(self.config_file), *given]
-        kept = [
-            word
-            for before, word in zip(["", *words], words, strict=False)
-            if word.startswith(("--import-mode", "-p")) or before in ("--import-mode", "-p")
-        ]
-        wanted = TestToRun(
-            test=test,
-            name=name,
-            root=str(self.root),
-            config_file=str(self.config_file) if self.config_file else None,
-            folder=os.getcwd(),
-            sys_path=[*map(os.path.abspath, sys.path), os.getcwd()],
-            environment={key: text for key, text in os.environ.items() if key != "PYTEST_ADDOPTS"},
-            options=["--nnperf", *kept, *self.flags],
-            given=given,
-        )
-        return Origin(Program(PROGRAM, is_single_use=True), wanted)
+    def origin(self, test: str, name: str | None) -> Origin:
+        spec = SideSpec(self._launch, (test.partition("::")[0],), self.settings.thread_count)
+        return Origin(self.revisions.scheduler, spec, test, name)

@@ -7,14 +7,16 @@ import itertools
 import logging
 import math
 import random
-import time
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ..core.cores import usable_core_count
+from ..core import clocks
+from ..core.cores import usable_core_count, usable_cores
 from ..core.progress import Progress
 from ..core.results import Result
 from ..core.timings import quantile
@@ -23,8 +25,8 @@ from ..subjects.base import Side
 from ..subjects.runners import Runner, Sample
 from ..subjects.serving.clients import Answer, Window
 from ..subjects.serving.mix import with_load_rows
-from .paired import Replay, Round
-from .timing import SHORTEST_S, Clock, Samples
+from .paired import Method, PairSampler, Replay, Round
+from .timing import SHORTEST_S, Clock, Samples, time_alone
 from .worker import Worker, start_worker, start_workers, together
 
 _log = logging.getLogger(__name__)
@@ -37,7 +39,8 @@ _REQUESTS_PER_CLIENT = 8
 _MAX_WINDOW_REQUESTS = 2000
 _ROUND_SHARE = 1 / 16
 """The most of `max_time` that one side of a round should take."""
-_UNCHARGED_OPENINGS = 8
+_STALL_PROBE_S, _BUSY_WITH_OTHERS = 2e-3, 0.25
+"""Stalls count only if other programs used this much of a core. Otherwise the service itself has caused them."""
 _KEEPS_UP, _SATURATED = 0.93, 0.8
 _GOT_ITS_CORES = 0.75
 """A service lacks cores if less than this share of those that it could use were free."""
@@ -54,6 +57,7 @@ class LoadSamples(Samples):
     windows: list[Window] = field(default_factory=list)
     clients: int = 1
     rate: float | None = None
+    stalls_s: list[float] = field(default_factory=list)
 
     @classmethod
     def of(cls, side: Side) -> LoadSamples:
@@ -84,6 +88,15 @@ class LoadSamples(Samples):
     @property
     def tail_s(self) -> float:
         return max(quantile((run.wall_s for run in self.runs), TAIL), SHORTEST_S)
+
+    @property
+    def stall_s(self) -> float:
+        """How long other programs hold up one request in a hundred."""
+        elapsed_s, accounted_s = (
+            sum(figure) for figure in zip(*((x.elapsed_s, x.cpu_s + x.idle_s) for x in self.windows), strict=True)
+        )
+        is_busy = len(usable_cores()) - accounted_s / elapsed_s > _BUSY_WITH_OTHERS
+        return quantile(self.stalls_s, TAIL) if self.stalls_s and is_busy else 0.0
 
     @property
     def is_overloaded(self) -> bool:
@@ -182,10 +195,12 @@ class OpenService:
         return Window(list(map(Answer._make, answers)), *totals)
 
 
-def time_alone(
+def time_by_itself(
     side: Side, fewest_runs: int, progress: Progress, *, reads_outputs: bool = False, is_brief: bool = False
-) -> LoadSamples:
-    """As `timing.time_alone`, under load."""
+) -> Samples:
+    """As `time_alone`, which it calls for any subject but a service."""
+    if not side.counts.service:
+        return time_alone(side, fewest_runs, progress, reads_outputs=reads_outputs, is_brief=is_brief)
     traffic, samples = Traffic(side), LoadSamples.of(side)
     with start_worker(side.subject.program) as worker:
         added_memory = worker.watch_memory()
@@ -199,82 +214,90 @@ def time_alone(
     return samples
 
 
-def _open_both(
-    sides: Sequence[Side], traffic: Traffic, samples: Sequence[LoadSamples], seed: int, stack: contextlib.ExitStack
+def _open_all(
+    sides: Sequence[Side], workers: Sequence[Worker], traffic: Traffic, samples: Sequence[LoadSamples], seed: int
 ) -> list[OpenService]:
-    workers = start_workers([side.subject.program for side in sides], stack, separate=True)
-    jobs = [
-        partial(OpenService, side, worker, traffic, own, seed)
-        for side, worker, own in zip(sides, workers, samples, strict=True)
-    ]
+    jobs = [partial(OpenService, side, workers[at], traffic, samples[at], seed) for at, side in enumerate(sides)]
     return together(jobs, workers, sides[-1].subject.device.is_cpu, last_leads=seed % 2 == 1)
 
 
-class _LoadRounds:
-    def __init__(self, old: Side, new: Side) -> None:
-        self._sides, self._traffic = (old, new), Traffic(new)
-        self._samples = LoadSamples.of(old), LoadSamples.of(new)
-        shares_a_process = any(side.subject.program.in_this_process for side in self._sides)
-        self.replay = Replay(*self._samples, clock=Clock.WALL, shares_a_process=shares_a_process)
-        self._request_s = 0.0
+class LoadSampler(PairSampler):
+    """Its rounds put each side under load in turn, in new processes."""
 
-    def add(self) -> float:
-        """Runs one round in new processes. Returns how long they took to open."""
-        number, started = len(self.replay.rounds), time.perf_counter()
+    def __init__(self, old: Side, new: Side, method: Method = Method()) -> None:  # noqa: B008
+        self._samples = LoadSamples.of(old), LoadSamples.of(new)
+        shares_a_process = any(side.subject.program.in_this_process for side in (old, new))
+        super().__init__(
+            old, new, Replay(*self._samples, clock=Clock.WALL, shares_a_process=shares_a_process, method=method)
+        )
+        self._traffic, self._request_s = Traffic(new), 0.0
+        self._schedules: list[Schedule] = []
+
+    def _serve(self, positions: Sequence[int], own: Sequence[LoadSamples], number: int) -> None:
+        """Opens those sides, and gives each every window of the round."""
+        sides, samples = [self.sides[at] for at in positions], [self._samples[at] for at in positions]
         with contextlib.ExitStack() as stack:
-            opened = _open_both(self._sides, self._traffic, self._samples, number, stack)
-            opening_s = time.perf_counter() - started
-            request_s = self._request_s or max(each.request_s for each in opened) / 2  # They warmed up side by side.
-            windows = 2 if self._traffic.service.rate else _WINDOWS  # A queue needs time to build up.
-            count = self._traffic.requests_for(request_s, windows, _ROUND_S)
-            own = [replace(each, runs=[], windows=[]) for each in self._samples]
-            for pair in range(windows):
-                schedule = self._traffic.window(count, request_s)
-                for at in (0, 1) if (pair + number // 2) % 2 else (1, 0):
-                    own[at].add(window := opened[at].window(schedule))
+            with self.opening(number):
+                opened = _open_all(sides, self.workers(sides, stack, separate=True), self._traffic, samples, number)
+            if not self._schedules:
+                request_s = self._request_s or max(each.request_s for each in opened) / len(
+                    opened
+                )  # They shared cores.
+                windows = 2 if self._traffic.service.rate else _WINDOWS  # A queue needs time to build up.
+                count = self._traffic.requests_for(request_s, windows, _ROUND_S)
+                self._schedules = [self._traffic.window(count, request_s) for _ in range(windows)]
+            for pair, schedule in enumerate(self._schedules):
+                for at, service in list(zip(positions, opened, strict=True))[:: 1 if (pair + number // 2) % 2 else -1]:
+                    with _noting_stalls(self._samples[at].stalls_s):
+                        own[at].add(window := service.window(schedule))
                     self._samples[at].add(window)
-        old, new = own
+
+    def sample(self, number: int) -> Round:
+        old, new = own = [replace(each, runs=[], windows=[]) for each in self._samples]
+        self._schedules = []
+        for positions in ([number % 2], [1 - number % 2]) if self.replay.method.in_turn else ([0, 1],):
+            self._serve(positions, own, number)
         self._request_s = fmean(1 / each.requests_per_s for each in own)
         ratios = [old.requests_per_s / new.requests_per_s, new.tail_s / old.tail_s]
         ratios.append(new.cpu_s_per_request / old.cpu_s_per_request)
         time_ratio, tail, cpu = map(math.log, ratios)
-        allowance = math.log(_CROWDING_FACTOR) if old.shortage and new.shortage else 0.0
-        self.replay.rounds.append(Round(time_ratio, noise_allowance=allowance, tail_log_ratio=tail, cpu_log_ratio=cpu))
         _log.debug(
             "%s, round %d: %d requests; ratios of time per request %.4f, of p99 %.4f, and of CPU time %.4f. %s",
-            self._sides[1].subject.name, number + 1, len(new.runs), *ratios, new.shortage,
+            self.sides[1].subject.name, number + 1, len(new.runs), *ratios, new.shortage,
         )  # fmt: skip
-        return opening_s
+        allowance = math.log(_CROWDING_FACTOR) if old.shortage and new.shortage else 0.0
+        return Round(time_ratio, noise_allowance=allowance, tail_log_ratio=tail, cpu_log_ratio=cpu)
 
 
-def replay(
-    old: Side, new: Side, is_settled: Callable[[Replay], bool], progress: Progress, large_ratio: float
-) -> Replay:
-    """As `paired.replay`, under load."""
-    rounds, deadline = _LoadRounds(old, new), time.perf_counter() + new.subject.settings.max_time
-    found, was_shared = rounds.replay, new.subject.device.is_used_by_others()
-    while True:
-        progress(f"serving, round {len(found.rounds) + 1}")
-        started, opening_s = time.perf_counter(), rounds.add()
-        deadline += opening_s if len(found.rounds) <= _UNCHARGED_OPENINGS else 0
-        now, is_large = time.perf_counter(), max(found.lowest_log_ratios) > math.log(large_ratio)
-        assert isinstance(found.new, LoadSamples)
-        if len(found.rounds) < 2 and (is_large or found.new.is_overloaded):
-            continue
-        if is_settled(found) or found.new.is_overloaded or now + (now - started - opening_s) > deadline:
-            break
-    if was_shared or new.subject.device.is_used_by_others():
-        found.disturbance = "another process was using the device"
-    return found
+@contextlib.contextmanager
+def _noting_stalls(stalls_s: list[float]) -> Iterator[None]:
+    """Adds how late a thread of this process, which has nothing else to do, wakes from each of many short sleeps."""
+    is_done = threading.Event()
+
+    def sleep() -> None:
+        while (due_s := clocks.wall_s() + _STALL_PROBE_S) and not is_done.wait(_STALL_PROBE_S):
+            stalls_s.append(clocks.wall_s() - due_s)
+
+    with ThreadPoolExecutor(1, "nnperf-stalls") as thread:
+        thread.submit(sleep)
+        try:
+            yield
+        finally:
+            is_done.set()
 
 
-def with_profiles(sides: Sequence[Side], results: Sequence[Result], progress: Progress) -> list[Result]:
+def with_profiles(
+    sides: Sequence[Side], results: Sequence[Result], progress: Progress, *, in_turn: bool
+) -> list[Result]:
     """Adds to each result the rows that sampling its side under load gives. The first side has the traffic."""
     progress("profiling under load")
-    traffic = Traffic(sides[0])
-    with contextlib.ExitStack() as stack:
-        opened = _open_both(sides, traffic, [LoadSamples.of(side) for side in sides], 0, stack)
-        request_s = max(each.request_s for each in opened) / len(sides)
-        schedule = traffic.window(traffic.requests_for(request_s, 1, _ROUND_S, TAIL_REQUESTS * len(sides)), request_s)
-        found = [each.ask(schedule, is_profiled=True) for each in opened]
+    traffic, schedule, found = Traffic(sides[0]), None, list[Any]()
+    for chosen in [[side] for side in sides] if in_turn else [sides]:
+        with contextlib.ExitStack() as stack:
+            workers = start_workers([side.subject.program for side in chosen], stack, separate=True)
+            opened = _open_all(chosen, workers, traffic, [LoadSamples.of(side) for side in chosen], 0)
+            request_s = max(each.request_s for each in opened) / len(chosen)
+            count = traffic.requests_for(request_s, 1, _ROUND_S, TAIL_REQUESTS * len(sides))
+            schedule = schedule or traffic.window(count, request_s)
+            found += (each.ask(schedule, is_profiled=True) for each in opened)
     return list(map(with_load_rows, results, found))

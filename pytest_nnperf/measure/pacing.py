@@ -31,11 +31,12 @@ _MEMORY_BOUND_PAIRS = 32
 """Other programs' use of the shared cache changes from moment to moment, and only many pairs cancel it."""
 _VARYING_CALLS, _VARYING_BATCH_CALLS = 64, 5
 """The calls in a round and in a batch, for a side whose calls differ: enough to meet one call in twenty."""
-_SHORT_ROUND_CALLS, _SHORT_ROUND_BATCH_S = 40, 10e-3
+_SHORTEST_ROUND_S = 15e-3
+"""A round of a test's call is short while it may still be one of the few that a quiet machine needs."""
 _MIN_STEPPING_S = 0.25
 
 # Shares of `max_time`.
-_MEMORY_BOUND_ROUND_SHARE = _SHORT_ROUND_SHARE = 1 / 60
+_LONG_ROUND_SHARE = 1 / 60
 _ROUND_SHARE = 1 / 20
 _VARYING_BATCH_SHARE = 1 / 40
 _VARYING_ROUND_SHARE = 1 / 10
@@ -58,19 +59,21 @@ class Pacing:
     max_time: float
     steps: int = 1
     """See `Side.steps`. A round has each step equally often, on each side."""
+    number: int = 0
+    has_long_runs: bool = False
+    """Whether long runs of both sides have looked for rare calls already."""
 
     def batch(self, side: int) -> Batch:
         if self.steps > 1:
             return Batch(1 if max(self.call_s) > _MEMORY_BOUND.slow_call_s else self.steps, 0)
-        size = _MEMORY_BOUND if self.policy.is_memory_bound else _USUAL
+        size = _MEMORY_BOUND if self.policy.is_memory_bound and not self.has_long_runs else _USUAL
         quickest_s, slowest_s = sorted(self.call_s)
         # Each further call finds the caches warmer, so sides of similar speed must get the same number.
         call_s = quickest_s if slowest_s < _SIMILAR_RATIO * quickest_s else self.call_s[side]
         dropped = 0 if slowest_s > size.slow_call_s else min(calls_in(size.refill_s, call_s), size.max_dropped)
         calls = min(calls_in(size.timed_s, call_s), size.max_timed)
-        if self.policy.varies_by_process:
-            calls = max(calls, min(calls_in(_SHORT_ROUND_BATCH_S, call_s), _VARYING_BATCH_CALLS))
-        elif self.varies[side] and _VARYING_BATCH_CALLS * self.call_s[side] < self.max_time * _VARYING_BATCH_SHARE:
+        is_affordable = _VARYING_BATCH_CALLS * self.call_s[side] < self.max_time * _VARYING_BATCH_SHARE
+        if self.varies[side] and is_affordable and not self.has_long_runs:
             calls = max(calls, _VARYING_BATCH_CALLS)
         return Batch(calls, dropped)
 
@@ -79,16 +82,17 @@ class Pacing:
         if self.steps > 1:
             has_every_step = pairs * self.batch(0).calls % self.steps == 0
             return has_every_step and pairs >= _QUICK_PAIRS and spent_s >= min(self.opening_s, _MIN_STEPPING_S)
-        pair_s, is_short = sum(self.call_s), self.policy.varies_by_process
-        if pair_s > self.max_time * _ROUND_SHARE:
+        if (pair_s := sum(self.call_s)) > self.max_time * _ROUND_SHARE:
             return pairs >= 1
         varying_calls = [pairs * self.batch(side).calls for side, varies in enumerate(self.varies) if varies]
-        wanted, share = (_SHORT_ROUND_CALLS, _SHORT_ROUND_SHARE) if is_short else (_VARYING_CALLS, _VARYING_ROUND_SHARE)
-        if varying_calls and min(varying_calls) < wanted and spent_s < self.max_time * share:
+        lacks_calls = varying_calls and min(varying_calls) < _VARYING_CALLS and not self.has_long_runs
+        if lacks_calls and spent_s < self.max_time * _VARYING_ROUND_SHARE:
             return False
         if pairs % 2 or pairs < (_QUICK_PAIRS if pair_s < _QUICK_PAIR_S else 2):
             return False
+        if self.has_long_runs:
+            return spent_s >= min(_SHORTEST_ROUND_S * 2**self.number, self.max_time * _LONG_ROUND_SHARE)
         if self.policy.is_memory_bound:
-            worth_s = min(2 * self.opening_s, self.max_time * _MEMORY_BOUND_ROUND_SHARE)
+            worth_s = min(2 * self.opening_s, self.max_time * _LONG_ROUND_SHARE)
             return pairs >= _MEMORY_BOUND_PAIRS or spent_s >= worth_s
         return pairs >= _MAX_PAIRS or 2 * spent_s >= self.opening_s

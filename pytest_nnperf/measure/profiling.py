@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import random
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,11 +11,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..core.cores import usable_cores
-from ..core.progress import Progress
+from ..core.progress import Progress, quiet
 from ..core.results import Op, Result
 from ..core.timings import quantile
 from ..subjects.base import Side
-from ..subjects.runners import OUT_OF_MEMORY, PROFILER_WARMUP_RUNS, Runner, RunnerError, Sample
+from ..subjects.runners import PROFILER_WARMUP_RUNS, Runner, Sample
+from .rounds import now_s
 from .timing import NOTABLE_SHARE, Clock, Samples, calls_in, clock_for, time_transfers
 from .worker import Worker, start_worker, start_workers, together
 
@@ -30,6 +30,7 @@ class _Effort(NamedTuple):
 
 
 _ALONE = _Effort(fewest_runs=3, most_runs=20, target_s=0.05, most_events=6000)
+_BRIEF = _Effort(fewest_runs=1, most_runs=1, target_s=0.0, most_events=6000)
 _COMPARED = _Effort(fewest_runs=4, most_runs=40, target_s=0.3, most_events=24_000)
 _COMPARED_IN_TWO_WORKERS = _Effort(fewest_runs=10, most_runs=40, target_s=1.0, most_events=24_000)
 _SINGLE_SESSION = _Effort(fewest_runs=1, most_runs=10, target_s=0.05, most_events=6000)
@@ -54,14 +55,19 @@ def _most_runs(sides: Sequence[Side], effort: _Effort) -> int:
     return max(min(wanted, _MAX_EVENTS // events - PROFILER_WARMUP_RUNS), 1)
 
 
-def profile(sides: Sequence[Side], progress: Progress) -> list[Result]:
-    """Each side's counts, with times on its ops. Several sides are run in turn, so that noise hits them alike."""
-    try:
-        return _profile_together(sides, progress)
-    except RunnerError as error:
-        if error.error_code != OUT_OF_MEMORY or len(sides) == 1:
-            raise
-    return [result for side in sides for result in _profile_together([side], progress)]
+def profile(sides: Sequence[Side], progress: Progress, *, in_turn: bool = False) -> list[Result]:
+    """Each side's counts, with times on its ops. Sides that are open together alternate, so noise hits them alike."""
+    if len(sides) == 1 and sides[0].trace:
+        return [_with_op_times(sides[0], _Trace(sides[0].trace, []))]
+    if in_turn:
+        return [result for side in sides for result in _profile_together([side], progress)]
+    return _profile_together(sides, progress)
+
+
+def brief_trace(side: Side, worker: Worker) -> Path:
+    """A profile that costs little, for a side that may need no explanation."""
+    runner = side.subject.open(side.case, worker, profiling=True)
+    return _traces([side], [runner], _BRIEF, quiet)[0].path
 
 
 def _profile_together(sides: Sequence[Side], progress: Progress) -> list[Result]:
@@ -73,7 +79,7 @@ def _profile_together(sides: Sequence[Side], progress: Progress) -> list[Result]
         ]
         runners = together(jobs, workers, sides[0].subject.device.is_cpu)
         if len(sides) > 1 and all(each.policy.measures_waiting for each in sides):
-            _share_a_core(sides, runners, workers)
+            _share_a_core(sides, runners, workers, stack)
         effort = _ALONE if len(sides) == 1 else _COMPARED if len(set(workers)) == 1 else _COMPARED_IN_TWO_WORKERS
         traces = _traces(sides, runners, effort, progress)
     return list(map(_with_op_times, sides, traces))
@@ -106,14 +112,17 @@ def _without_waiting(result: Result, runs: Sequence[Sample]) -> Result:
     return replace(result, ops=tuple(map(shortened, result.ops)), profile=profiled)
 
 
-def _share_a_core(sides: Sequence[Side], runners: Sequence[Runner], workers: Sequence[Worker]) -> None:
+def _share_a_core(
+    sides: Sequence[Side], runners: Sequence[Runner], workers: Sequence[Worker], stack: contextlib.ExitStack
+) -> None:
     """Pins single-threaded sides to one core, since two cores differ by more than most edits cost."""
     if clock_for(*(side.policy for side in sides)) is Clock.CPU:
         firsts = [runner.run(1)[0] for runner in runners]
         if all(each.helpers_s <= NOTABLE_SHARE * each.cpu_s for each in firsts):
             core = random.choice(usable_cores())
             for worker in workers:
-                worker.confine(core)
+                worker.confine([core])
+                stack.callback(worker.confine, usable_cores())
 
 
 def profile_and_time(side: Side, progress: Progress) -> Result:
@@ -139,7 +148,7 @@ def _traces(
     sides: Sequence[Side], runners: Sequence[Runner], effort: _Effort, progress: Progress, done: int = 0
 ) -> list[_Trace]:
     """Runs the profiling runners in turn, and ends their profiles. `done` is how many runs they have had."""
-    settings, started = sides[0].subject.settings, time.perf_counter()
+    settings, started = sides[0].subject.settings, now_s()
     warm: dict[int, list[Sample]] = {id(runner): [] for runner in runners}
     for runs in range(done + 1, _most_runs(sides, effort) + PROFILER_WARMUP_RUNS + 1):
         progress(f"profiling, run {runs}")
@@ -147,9 +156,9 @@ def _traces(
             samples = runner.run(1, with_copies=True)
             warm[id(runner)] += samples if runs > PROFILER_WARMUP_RUNS else []
         if runs == 1:  # It may have compiled kernels, so it says nothing of the others, and never stands for them.
-            started = time.perf_counter()
+            started = now_s()
             continue
-        spent_s = time.perf_counter() - started
+        spent_s = now_s() - started
         enough = runs >= effort.fewest_runs + PROFILER_WARMUP_RUNS and spent_s > effort.target_s
         out_of_time = spent_s + spent_s / (runs - 1) > settings.max_time * _TIME_SHARE
         if not settings.runs and (enough or out_of_time):

@@ -1,16 +1,16 @@
-"""The inside of a worker process: it hosts runners, and answers one JSON request a line.
+"""The inside of a worker process: it hosts runners, and answers one request at a time.
 
-This file runs as a script, perhaps in an interpreter that lacks this package, so it imports only the standard library.
-It is started in one of two roles. As a worker it serves its standard input. As a fork server it imports the program
-once, and then forks a worker for each request. That is many times quicker than starting one, and safe, because it has
-no thread and has opened nothing.
+It may run in an interpreter that lacks this package's requirements, so it imports only the standard library. It is
+started in one of two roles. As a worker it serves its standard input. As a fork server it imports the program once, and
+then forks a worker for each request. That is many times quicker than starting one, and safe, because it has no thread
+and has opened nothing.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import importlib.util
+import importlib
 import json
 import os
 import queue
@@ -19,96 +19,64 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterable, Sequence
-from typing import Any, TextIO
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import IO, Any
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+from . import protocol, system
+from .protocol import EnterFolder, OpenRunner, Refusal, Reply, TuneAllocator, UseRunner
+
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGE_BLOCK_BYTES, _LARGEST_KEPT_BLOCK_BYTES, _MAX_KEPT_BYTES = 128 << 10, 32 << 20, (2 << 30) - 1
-_LARGE_WEIGHT_BYTES = 8 << 20
-_OWN_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "__init__.py")
 MESSAGE_BYTES = 256
 
 
-def _tune_allocator(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        with contextlib.suppress(AttributeError):  # Only glibc has it.
-            ctypes.CDLL(None).mallopt(option, value)
+def _enter_folder(folder: str, environment: dict[str, str] | None) -> None:
+    os.chdir(folder)
+    if environment is not None:
+        os.environ.clear()
+        os.environ.update(environment)
+
+
+def _tune_allocator(*values: int | None) -> None:
+    for option, value in zip((_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD), values):  # noqa: B905
+        if value is not None and sys.platform == "linux":
+            with contextlib.suppress(AttributeError):  # Only glibc has it.
+                ctypes.CDLL(None).mallopt(option, value)
 
 
 class Server:
-    """Answers requests, each the name of a method with its arguments. Runners are known by their numbers."""
+    """Answers requests. Runners are known by their numbers."""
 
-    def __init__(self, program: Any, requests: Iterable[str] = (), replies: TextIO | None = None) -> None:
-        self._program, self._requests, self._replies = program, iter(requests), replies
+    def __init__(self, open_runner: Callable[..., Any], receive: Callable[[], Any] = bool, send: Any = None) -> None:
+        self.open_runner, self.receive, self.send = open_runner, receive, send
         self._runners: list[Any] = []
+        self.handlers: dict[type, Callable[..., Any]] = {
+            EnterFolder: _enter_folder,
+            TuneAllocator: _tune_allocator,
+            OpenRunner: self._open,
+            UseRunner: lambda number, method, arguments: getattr(self._runners[number], method)(*arguments),
+        }
 
-    def serve(self) -> None:
-        """Answers requests until it is asked to leave."""
-        for request in map(json.loads, self._requests):
-            if request["action"] == "leave":
-                return
-            self._reply(self.answer(request))
+    def serve(self) -> Any:
+        """Answers requests until one comes that it has no handler for, and returns that. None if its owner has gone."""
+        while type(request := self.receive()) in self.handlers:
+            self.send(self.answer(request))
+        return request
 
-    def _reply(self, answer: dict[str, Any]) -> None:
-        print(json.dumps(answer), file=self._replies, flush=True)
-
-    def answer(self, request: dict[str, Any]) -> dict[str, Any]:
+    def answer(self, request: Any) -> Reply | Refusal:
         try:
-            return {"result": getattr(self, request["action"])(*request["arguments"])}
+            return Reply(self.handlers[type(request)](*request))
         except Exception as error:  # A runtime's exceptions share no base class.
-            return {"error": str(error) or type(error).__name__, "code": str(getattr(error, "error_code", ""))}
+            return Refusal(str(error) or type(error).__name__, str(getattr(error, "error_code", "")))
 
-    def enter(self, folder: str, environment: dict[str, str] | None) -> None:
-        """Takes on the owner's working directory and, in a forked worker, its environment. It is the first request."""
-        os.chdir(folder)
-        if environment is not None:
-            os.environ.clear()
-            os.environ.update(environment)
-
-    def get_ready(self, returns_freed_memory: bool) -> None:
-        """Prepares for measuring memory. Its answer also shows that the program has been imported."""
-        if returns_freed_memory:
-            _tune_allocator(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
-
-    def return_freed_weights(self) -> None:
-        _tune_allocator(_M_MMAP_THRESHOLD, _LARGE_WEIGHT_BYTES)
-
-    def keep_freed_memory(self) -> None:
-        _tune_allocator(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK_BYTES)
-        _tune_allocator(_M_TRIM_THRESHOLD, _MAX_KEPT_BYTES)
-
-    def open(self, arguments: dict[str, Any]) -> tuple[int, str, Sequence[float]] | None:
-        """Opens a runner. A program with `host` serves requests from inside this call, which returns on "leave"."""
-        if not hasattr(self._program, "host"):
-            return self._add(self._program.open_runner(**arguments))
-        self._program.host(self._serve_inside, **arguments)
-        return None
-
-    def _serve_inside(self, runner: Any) -> None:
-        self._reply({"result": self._add(runner)})
-        self.serve()
-
-    def _add(self, runner: Any) -> tuple[int, str, Sequence[float]]:
-        self._runners.append(runner)
+    def _open(self, arguments: dict[str, Any]) -> tuple[int, str, Sequence[float]]:
+        self._runners.append(runner := self.open_runner(**arguments))
         return len(self._runners) - 1, runner.runtime, runner.opening
 
-    def call(self, number: int, method: str, arguments: list[Any]) -> Any:
-        return getattr(self._runners[number], method)(*arguments)
-
     def close(self) -> None:
-        for runner in self._runners:
-            runner.close()
-
-
-def _children(pid: int) -> list[int]:
-    """Only Linux lists them."""
-    found: list[int] = []
-    with contextlib.suppress(OSError):
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as file:
-                found += map(int, file.read().split())
-    return found
+        while self._runners:
+            self._runners.pop().close()
 
 
 def kill_with_descendants(worker: int, *, pauses_worker: bool = True) -> None:
@@ -123,7 +91,7 @@ def kill_with_descendants(worker: int, *, pauses_worker: bool = True) -> None:
     for pid in family:
         if pauses_worker or pid != worker:
             send(pid, signal.SIGSTOP)  # It must start no more.
-        family += _children(pid)
+        family += system.children(pid)
     for pid in family[1:]:
         send(pid, signal.SIGKILL)
     with contextlib.suppress(OSError):
@@ -131,31 +99,32 @@ def kill_with_descendants(worker: int, *, pauses_worker: bool = True) -> None:
     send(worker, signal.SIGKILL)
 
 
-def _serve(program: Any, requests: Iterable[str], replies: TextIO) -> None:
+def _serve(program: Any, receive: Callable[[], Any], replies: IO[bytes]) -> None:
+    """A program that hosts no runners has `run`, which is given the first request that the server does not know."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # A daemon that it starts then stays its descendant.
         # If memory runs out, the kernel is to take this process and spare pytest.
         with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
             score.write("1000")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # Whatever reads its input must not get our requests.
-    Server(program, requests, replies).serve()
+    server = Server(getattr(program, "open_runner", bool), receive, partial(protocol.send, stream=replies))
+    if (request := server.serve()) is not None:
+        program.run(server, request)
 
 
-def _work(program: Any, replies: TextIO) -> None:
-    """Serves standard input. A thread reads it, so that the process ends with its owner even during a run."""
-    requests: queue.SimpleQueue[str] = queue.SimpleQueue()
-
-    lines = os.fdopen(os.dup(0))
+def _listening(requests: IO[bytes]) -> Callable[[], Any]:
+    """With no watchdog, a thread reads the requests, so that the process ends with its owner even during a run."""
+    received: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def listen() -> None:
-        for line in lines:
-            requests.put(line)
+        while (request := protocol.receive(requests)) is not None:
+            received.put(request)
         if sys.platform != "win32":
             kill_with_descendants(os.getpid())
         os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
-    _serve(program, iter(requests.get, ""), replies)
+    return received.get
 
 
 def _start_watchdog() -> None:
@@ -164,6 +133,7 @@ def _start_watchdog() -> None:
     if os.fork():
         return
     try:
+        ctypes.CDLL(None).prctl(_PR_SET_NAME, system.WATCHDOG.encode())
         os.close(1)  # The owner learns of a crash from the end of that pipe.
         hang_up = select.poll()
         hang_up.register(0, select.POLLHUP)
@@ -183,9 +153,9 @@ def _fork(program: Any, control: socket.socket, channel: int, log: int) -> int:
         control.detach()  # `_serve` replaces it.
         os.dup2(log, 1)
         os.dup2(log, 2)
-        _serve(program, os.fdopen(channel), os.fdopen(os.dup(channel), "w"))
+        _serve(program, partial(protocol.receive, os.fdopen(channel, "rb")), os.fdopen(os.dup(channel), "wb"))
     finally:
-        for child in _children(os.getpid()):  # Once this process has gone, nobody could find them.
+        for child in system.children(os.getpid()):  # Once this process has gone, nobody could find them.
             kill_with_descendants(child)
         os._exit(1)
 
@@ -219,37 +189,23 @@ def _serve_forks(program: Any) -> None:
             _end(pid)
 
 
-class _OwnPackageFinder:
-    """Finds this very copy of pytest-nnperf, since another interpreter may have another release of it, or none."""
-
-    @staticmethod
-    def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
-        return importlib.util.spec_from_file_location(name, _OWN_PACKAGE) if name == "pytest_nnperf" else None
-
-
-def _main(role: str, program_name: str, program_file: str, imports: str, *preloads: str) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The owner decides what an interrupt ends.
-    if role == "worker" and sys.platform == "linux":
+def main(role: str, program_name: str, imports: str) -> None:
+    signal.signal(signal.SIGINT, lambda *_: None)  # The owner decides what an interrupt ends.
+    has_watchdog = role == "worker" and sys.platform == "linux"
+    if has_watchdog:
         _start_watchdog()
-    replies = os.fdopen(os.dup(1), "w")
+    replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever a library prints must not land among the replies.
     paths, overlay, hidden = json.loads(imports)
     sys.path[:] = [*overlay, *(paths or sys.path)]
     sys.modules.update(dict.fromkeys(hidden))  # None makes an import fail.
-    sys.meta_path.insert(0, _OwnPackageFinder)
-    spec = importlib.util.spec_from_file_location(program_name, program_file)
-    assert spec and spec.loader
-    program = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(program)
-    program.preload(*preloads)
+    program = importlib.import_module(program_name)
+    getattr(program, "preload", bool)()
     if role == "fork_server":
         _serve_forks(program)
     else:
-        _work(program, replies)
+        requests = os.fdopen(os.dup(0), "rb")
+        _serve(program, partial(protocol.receive, requests) if has_watchdog else _listening(requests), replies)
         if sys.platform != "win32":
             kill_with_descendants(os.getpid())
     os._exit(0)
-
-
-if __name__ == "__main__":
-    _main(*sys.argv[1:])

@@ -1,42 +1,40 @@
-"""What it costs to open a subject in a new process, as production does, and to run it for the first time."""
+"""What a subject shows when it is opened by itself, as production does: start-up, memory, leaks and compile time."""
 
 from __future__ import annotations
 
 import contextlib
+import os
+import tempfile
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from ..core import scratch
 from ..core.clocks import has_fine_cpu_clock
-from ..subjects.base import DeviceMemory, Leak, Side
-from ..subjects.runners import Output, Program, Runner
+from ..subjects.base import DeviceMemory, Leak, Side, Start
+from ..subjects.runners import Runner, Visit
+from ..subjects.usage import Usage
+from .protocol import CountSubject
+from .session import SideSession
 from .timing import Clock
-from .worker import Worker, start_worker, together
+from .worker import Worker, start_worker, start_workers, together
 
 T = TypeVar("T")
 _LEAK_SHARE = 1 / 2
 
 
-class Start(NamedTuple):
-    """Its figures are named after their metrics. None is unknown."""
-
-    startup: float
-    """The seconds that opening and the first run took."""
-    peak_rss_bytes: int | None
-    outputs: list[Output]
-    device_memory: DeviceMemory | None = None
-    leak: Leak | None = None
-    """From a short look. One that is above the metric's floor has yet to be confirmed."""
-
-    @property
-    def peak_device_bytes(self) -> int | None:
-        return self.device_memory.peak_bytes if self.device_memory else None
-
-
 class Starts(NamedTuple):
     old: Start
     new: Start
+    clock: Clock = Clock.WALL
+
+    def figures(self, metric: str) -> tuple[float | None, ...]:
+        """The old and the new side's. None is unknown."""
+        if metric == "startup":
+            return tuple(
+                self.clock.read(each.opening) + self.clock.read(each.first_run) for each in (self.old, self.new)
+            )
+        return getattr(self.old, metric), getattr(self.new, metric)
 
 
 def _device_memory(side: Side, runner: Runner, used_before: int | None) -> DeviceMemory | None:
@@ -48,55 +46,76 @@ def _device_memory(side: Side, runner: Runner, used_before: int | None) -> Devic
     return side.subject.device_memory(runner) or added
 
 
-def _start(side: Side, worker: Worker, clock: Clock, *, needed_only: bool, looks_for_leak: bool = False) -> Start:
-    used_before = side.subject.device.used_bytes()
+def start_in(side: Side, worker: Worker, *, needed_only: bool = False, calls: int | None = None) -> Start:
+    """Opens and runs a side. `calls` fixes the length of a call's long run, on which its memory may depend."""
+    subject, used_before = side.subject, side.subject.device.used_bytes()
     added_memory = worker.watch_memory(needed_only=needed_only)
-    runner = side.subject.open(side.case, worker)
+    runner = subject.open(side.case, worker)
     (first_run,) = runner.run(1, with_copies=True)
     outputs = runner.outputs()  # The second run is the first to take the memory plan's one large block.
-    start = Start(clock.read(runner.opening) + clock.read(first_run), added_memory(), outputs)
-    start = start._replace(device_memory=_device_memory(side, runner, used_before))
-    return start._replace(leak=side.subject.leak(runner, side.steps, 0.0)) if looks_for_leak else start
+    long_run = subject.long_run(runner, side.steps, calls)
+    memory = added_memory(), outputs, _device_memory(side, runner, used_before)
+    leak = long_run and (subject.leak(runner, side.steps, 0.0) if long_run.keeps_memory else Leak(0, long_run.calls))
+    return Start(runner.runtime, runner.opening, first_run, *memory, long_run, leak, worker.usage())
 
 
-def _program(side: Side, *, times_imports: bool) -> Program:
-    """Packages that a fork server has imported cost a worker nothing, which would hide a new import."""
-    program = side.subject.program
-    return replace(program, packages=frozenset(), submodules=()) if times_imports else program
+def with_lone_run(side: Side) -> Side:
+    """The side with its lone run, if it is a test's call. It is counted first, as the other side was in its own."""
+    watched = side.for_visit(Visit(watches=True))
+    if side.lone_run or not (origin := watched.subject.program.origin):
+        return side
+    with start_worker(watched.subject.program) as session, scratch.folder() as folder:
+        assert isinstance(session, SideSession)
+        session.count(CountSubject(str(folder), origin.is_reference), origin.label)
+        return side._replace(lone_run=start_in(watched, session))
 
 
 def start_alone(side: Side) -> Start:
-    """Starts one side in a new process, with the allocator as production has it."""
+    """Starts one side in a process that has run nothing else, with the allocator as production has it."""
+    side = side.for_visit(Visit(watches=True, is_only_test=True))
     with start_worker(side.subject.program) as worker:
-        return _start(side, worker, Clock.WALL, needed_only=False)
+        return start_in(side, worker)
 
 
-def _on_both(
-    old: Side, new: Side, job: Callable[[Side, Worker], T], new_leads: bool, times_imports: bool = False
-) -> list[T]:
-    """Does a job for each side in a new process. On an accelerator they take turns, since both may not fit."""
-
-    def alone(side: Side) -> T:
-        with start_worker(_program(side, times_imports=times_imports)) as worker:
-            return job(side, worker)
-
-    if not (old.subject.device.is_cpu and new.subject.device.is_cpu):
-        return [alone(new), alone(old)][::-1] if new_leads else [alone(old), alone(new)]
-    with contextlib.ExitStack() as stack:
-        workers = [
-            stack.enter_context(start_worker(_program(side, times_imports=times_imports))) for side in (old, new)
-        ]
-        jobs = [partial(job, *pair) for pair in zip((old, new), workers, strict=True)]
-        return together(jobs, workers, True, last_leads=new_leads)
+def interference(old: Side, new: Side) -> str:
+    """A clause, if the lone runs show that the two sides must not run at the same time."""
+    origins = [origin for side in (old, new) if (origin := side.subject.program.origin)]
+    for side, origin in zip((old, new), origins, strict=True) if origins[1:] else ():
+        usage, launch = (side.lone_run and side.lone_run.usage) or Usage(), origin.spec.launch
+        if usage.has_connection:
+            return "the test talks to another process, such as a database"
+        own = [launch.scratch, "/dev/", *([] if origin.spec.tree else [tempfile.gettempdir()])]
+        for path in sorted(usage.written):
+            is_in_tree = not origin.spec.tree and path.startswith(launch.top + os.sep)
+            if origins[0].spec.tree == origins[1].spec.tree if is_in_tree else not path.startswith(tuple(own)):
+                return f"the test writes to {os.path.basename(path)}, which both sides would share"
+    return ""
 
 
-def compile_both(old: Side, new: Side, *, new_leads: bool) -> list[float]:
+def _on_both(old: Side, new: Side, job: Callable[[Side, Worker], T], visit: Visit, *, new_leads: bool) -> list[T]:
+    """Does a job for each side in a new process. They take turns if they may interfere, or not fit on the device."""
+    sides = [side.for_visit(visit) for side in (old, new)]
+
+    def at_once(*chosen: Side) -> list[T]:
+        with contextlib.ExitStack() as stack:
+            workers = start_workers([side.subject.program for side in chosen], stack, separate=True)
+            jobs = [partial(job, *pair) for pair in zip(chosen, workers, strict=True)]
+            return together(jobs, workers, True, last_leads=new_leads)
+
+    if all(side.subject.device.is_cpu and not side.subject.program.origin for side in sides):
+        return at_once(*sides)
+    order = -1 if new_leads else 1
+    return [result for side in sides[::order] for result in at_once(side)][::order]
+
+
+def compile_both(old: Side, new: Side, number: int) -> list[float]:
     """Each side's compile time with empty caches. It is 0 for one that compiles nothing."""
 
     def compile_s(side: Side, worker: Worker) -> float:
         return side.subject.compile_s(side.case, worker) if side.policy.compiles else 0.0
 
-    return _on_both(old, new, compile_s, new_leads, times_imports=True)  # A library reads its variables at import.
+    old, new = (side._replace(subject=side.subject.with_empty_caches()) for side in (old, new))
+    return _on_both(old, new, compile_s, Visit(has_own_process=True), new_leads=number % 2 == 1)
 
 
 def leaks_of_both(old: Side, new: Side) -> list[Leak | None]:
@@ -104,13 +123,13 @@ def leaks_of_both(old: Side, new: Side) -> list[Leak | None]:
 
     def leak(side: Side, worker: Worker) -> Leak | None:
         runner, limit_s = side.subject.open(side.case, worker), _LEAK_SHARE * new.subject.settings.max_time
-        return side.subject.leak(runner, side.steps, limit_s, finds_line=side is new)
+        return side.subject.leak(runner, side.steps, limit_s, finds_line=side.subject.name == new.subject.name)
 
-    return _on_both(old, new, leak, new_leads=False)
+    return _on_both(old, new, leak, Visit(is_only_test=True), new_leads=False)
 
 
-def start_both(old: Side, new: Side, *, new_leads: bool, looks_for_leak: bool = False) -> Starts:
-    """Starts both sides in new processes whose allocators keep no freed memory, so that they can be compared.
+def start_both(old: Side, new: Side, number: int) -> Starts:
+    """Starts both sides so that they can be compared. A graph's allocator keeps no freed memory.
 
     Opening is mostly one thread's work however many the subject has, so that thread's clock serves on any CPU.
     """
@@ -118,9 +137,10 @@ def start_both(old: Side, new: Side, *, new_leads: bool, looks_for_leak: bool = 
     on_cpu = all(side.subject.device.is_cpu for side in sides)
     same_threads = len({side.subject.settings.thread_count for side in sides}) == 1
     clock = Clock.CPU if on_cpu and same_threads and has_fine_cpu_clock() else Clock.WALL
-    times_imports = new.subject.settings.tolerance["startup"] is not None
-
-    def start(side: Side, worker: Worker) -> Start:
-        return _start(side, worker, clock, needed_only=True, looks_for_leak=looks_for_leak and side is new)
-
-    return Starts(*_on_both(old, new, start, new_leads, times_imports))
+    calls = new.lone_run.long_run.calls if new.lone_run and new.lone_run.long_run else None
+    job = partial(start_in, needed_only=True, calls=calls)
+    # A fork repeats none of its session's imports, so it shows neither their time nor how their memory varies.
+    origin, times_imports = new.subject.program.origin, new.subject.settings.tolerance["startup"] is not None
+    visit = Visit(True, True, times_imports, origin.scheduler.generation if origin and number else -1)
+    old_start, new_start = _on_both(old, new, job, visit, new_leads=number % 2 == 1)
+    return Starts(old_start, new_start, clock)

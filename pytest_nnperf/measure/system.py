@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
+from collections import Counter
 from pathlib import Path
 
 from ..core import cgroups
 
+WATCHDOG = "nnperf-watchdog"
+"""The name of the process that ends a worker when its owner has gone."""
 _RESERVE_SHARE, _MAX_RESERVE_BYTES = 0.05, 512 << 20
 """How much memory a worker must leave for the rest of the machine."""
 _CGROUP_FILES = (
@@ -27,6 +31,68 @@ def resident_bytes(pid: int, *, peak: bool = False) -> int | None:
     with contextlib.suppress(OSError):
         return _table(Path(f"/proc/{pid}/status")).get("VmHWM" if peak else "VmRSS")
     return None
+
+
+def memory_status() -> dict[str, int]:
+    with contextlib.suppress(OSError):
+        return _table(Path("/proc/self/status"))
+    return {}
+
+
+def reset_peak() -> bool:
+    """Lowers this process's VmHWM to its resident memory. Returns whether the system allows that."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+        return True
+    return False
+
+
+def mapped_files() -> dict[str, int]:
+    """How many bytes of each file this process has mapped."""
+    sizes = Counter[str]()
+    with contextlib.suppress(OSError), open("/proc/self/maps", errors="surrogateescape") as lines:
+        for line in (line for line in lines if "/" in line):
+            start, end = (int(address, 16) for address in line.partition(" ")[0].split("-"))
+            sizes[line[line.index("/") :].rstrip("\n")] += end - start
+    return sizes
+
+
+def open_files() -> dict[int, str]:
+    found = {}
+    for name in os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ():
+        with contextlib.suppress(OSError):  # That of the listing itself is closed by now.
+            found[int(name)] = os.readlink(f"/proc/self/fd/{name}")
+    return found
+
+
+def children(pid: int) -> list[int]:
+    found: list[int] = []
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as file:
+                found += map(int, file.read().split())
+    return found
+
+
+def descendants(pid: int) -> list[int]:
+    """The processes that a worker's subject has started."""
+    family = [pid]
+    for member in family:
+        for child in children(member):
+            with contextlib.suppress(OSError):
+                family += [child] if Path(f"/proc/{child}/comm").read_text().strip() != WATCHDOG else []
+    return family[1:]
+
+
+def descendants_bytes(pid: int) -> int:
+    """The memory that they hold, apart from what they share with the worker or with other programs."""
+    total = 0
+    for child in descendants(pid):
+        with contextlib.suppress(OSError, KeyError):
+            # Between vfork and exec, a child has its parent's memory.
+            if Path(f"/proc/{child}/statm").read_text() != Path(f"/proc/{pid}/statm").read_text():
+                total += _table(Path(f"/proc/{child}/smaps_rollup"))["Private_Dirty"]
+    return total
 
 
 def _limits() -> list[tuple[int, int]]:

@@ -16,12 +16,13 @@ from ..core.timings import Timing, quantile, summarize
 from ..subjects.base import Side, Subject
 from ..subjects.policy import MeasurementPolicy
 from ..subjects.runners import Output, Runner, Sample
+from .rounds import now_s
 from .worker import start_worker
 
 _TARGET_S, _BRIEF_S = 0.25, 0.1
 _BATCH_S = 10e-3
 """Calls are asked for in batches, since a worker that waits between calls starts each of them cold."""
-_MAX_RUNS = 2000
+FEWEST_RUNS, _MAX_RUNS = 10, 2000
 _MIN_PASSES, _STEPS_ENOUGH = 3, 100
 """Decoding is timed an entire generation at a time: so many generations, or so many steps."""
 _WARMUP_SHARE = 1 / 8
@@ -34,7 +35,7 @@ _SETTLING_RUNS, _STILL_FALLING = 3, 0.9
 _MAX_TRANSFER_PAIRS = 50
 NOTABLE_SHARE = 0.02
 """A smaller share of a call's CPU time is not worth a remark or a correction."""
-SHORTEST_S = 1e-6
+SHORTEST_S = 1e-9
 """Stands in for a time of zero, which a coarse clock can give."""
 
 
@@ -74,6 +75,22 @@ class Samples:
     @classmethod
     def of(cls, side: Side) -> Samples:
         return cls(side.subject.device.name, side.subject.settings.thread_count, clock_for(side.policy))
+
+    @classmethod
+    def of_lone_run(cls, side: Side) -> Samples | None:
+        """They serve unless the user has said how to time the side."""
+        start, settings = side.lone_run, side.subject.settings
+        if not (start and start.long_run) or settings.runs or settings.delay or settings.warmup or side.counts.service:
+            return None
+        runs = list(start.long_run.samples)
+        return replace(
+            cls.of(side),
+            runtime=start.runtime,
+            openings=[start.opening],
+            first_runs=[start.first_run],
+            warmup_runs=2,
+            runs=runs,
+        )
 
     @property
     def undisturbed_s(self) -> float:
@@ -130,7 +147,7 @@ def _is_warm(subject: Subject, times: Sequence[float], budget_s: float) -> bool:
 
 
 def warm_up(subject: Subject, runner: Runner, samples: Samples, budget_s: float) -> float | None:
-    """Runs a new runner until its times have settled. Returns the fastest, or None if no warm-up is wanted."""
+    """Runs a new runner until its times have settled. Returns a sample's length, or None if no warm-up is wanted."""
     samples.runtime = runner.runtime
     samples.openings.append(runner.opening)
     if subject.settings.warmup == 0:
@@ -141,7 +158,7 @@ def warm_up(subject: Subject, runner: Runner, samples: Samples, budget_s: float)
         runs += runner.run(1)
     samples.warmup_runs = len(runs)
     samples.has_helpers |= runs[-1].helpers_s > NOTABLE_SHARE * runs[-1].cpu_s
-    return min(map(samples.clock.read, runs))
+    return samples.clock.read(best := min(runs, key=samples.clock.read)) * max(best.calls, runs[-1].calls)
 
 
 def time_transfers(subject: Subject, runner: Runner, samples: Samples) -> None:
@@ -163,16 +180,16 @@ def time_alone(
     """
     target_s = _BRIEF_S if is_brief else _TARGET_S
     subject, settings = side.subject, side.subject.settings
-    samples, deadline = Samples.of(side), time.perf_counter() + settings.max_time
+    samples, deadline = Samples.of(side), now_s() + settings.max_time
     fewest_runs = max(fewest_runs, min(_MIN_PASSES * side.steps, _STEPS_ENOUGH)) if side.steps > 1 else fewest_runs
     with start_worker(subject.program) as worker:
         added_memory = worker.watch_memory()
         runner = subject.open(side.case, worker)
         warm_up(subject, runner, samples, settings.max_time * _WARMUP_SHARE)
-        started = time.perf_counter()
+        started = now_s()
 
         def runs_left() -> int:
-            count, now = len(samples.runs), time.perf_counter()
+            count, now = len(samples.runs), now_s()
             if settings.runs is not None:
                 return settings.runs * side.steps - count
             if count % side.steps:
@@ -190,7 +207,7 @@ def time_alone(
                 samples.runs += runner.run(side.steps)
             else:
                 samples.runs += runner.run(
-                    min(calls_in(_BATCH_S, samples.runs[-1].wall_s), left) if samples.runs else 1
+                    min(calls_in(_BATCH_S, samples.runs[-1].span_s), left) if samples.runs else 1
                 )
         time_transfers(subject, runner, samples)
         samples.peak_rss_bytes = added_memory()
@@ -200,4 +217,4 @@ def time_alone(
 
 def calls_in(span_s: float, call_s: float) -> int:
     """How many calls fill a span of time. At least one."""
-    return math.ceil(span_s / max(call_s, SHORTEST_S))
+    return math.ceil(span_s / max(call_s, 1e-6))

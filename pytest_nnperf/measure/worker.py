@@ -5,25 +5,27 @@ from __future__ import annotations
 import contextlib
 import errno
 import importlib
-import json
 import os
 import queue
 import re
 import signal
 import tempfile
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import IO, Any, TypeVar
 
+from ..core import clocks
 from ..core.cores import usable_core_count
 from ..core.errors import NnperfError, brief
 from ..core.scratch import full_disk_message
 from ..core.units import format_seconds
 from ..subjects.runners import OUT_OF_MEMORY, Failure, Output, Program, Recipe, Runner, RunnerError, Sample
-from . import processes, system
+from ..subjects.usage import Usage
+from . import processes, protocol, system
+from .protocol import EnterFolder, OpenRunner, Refusal, TuneAllocator, UseRunner
 from .server import Server
 
 T = TypeVar("T")
@@ -33,149 +35,125 @@ MIN_TIMEOUT_S = 5.0
 _WRITING_S = 120.0
 """The runtime's largest trace is over 500 MB."""
 _STARTING_S = 60.0
-_LEAVING_S = 30.0
-_WATCH_EVERY_S = 0.05
+_WATCH_EVERY_S = 0.02
+_LARGE_BLOCK_BYTES = 128 << 10
 _NO_MEMORY = re.compile("out of memory|OutOfMemory|Failed to allocate memory|RESOURCE_EXHAUSTED|STATUS_ALLOC_FAILED")
 """How torch, CuPy, onnxruntime, JAX and NVIDIA's libraries say that a device is full."""
 
 
-class _StoppedError(Exception):
+class StoppedError(Exception):
     """The process has died, or was given up. The message is the rest of a sentence that starts with the subject."""
-
-
-class _Channel(Protocol):
-    @property
-    def pid(self) -> int | None: ...
-
-    def ask(self, request: dict[str, Any], limit_s: float) -> dict[str, Any]: ...
-
-    def start_leaving(self) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class _ThisProcess:
     pid = None
 
     def __init__(self, program: Program) -> None:
-        self._server = Server(importlib.import_module(program.module))
+        self._server = Server(importlib.import_module(program.module).open_runner)
 
-    def ask(self, request: dict[str, Any], limit_s: float) -> dict[str, Any]:
+    def ask(self, request: object, limit_s: float) -> Any:
         return self._server.answer(request)
-
-    def start_leaving(self) -> None:
-        pass
 
     def close(self) -> None:
         self._server.close()
 
 
-class _OtherProcess:
-    def __init__(self, program: Program, huge_pages: bool) -> None:
+class OtherProcess:
+    """The connection to a worker's process. `start` starts that, with the file for its output."""
+
+    def __init__(self, program: Program, start: Callable[[IO[bytes]], processes.Process], folder: str) -> None:
         self._program = program
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  `close` closes it.
         try:
-            self._process = processes.start(program, self._log, huge_pages=huge_pages)
+            self._process = start(self._log)
         except OSError as error:
             self._log.close()
             raise _unusable(program, error.strerror) from None
-        self.pid: int = self._process.pid
-        self._has_started = self._is_busy = self._is_leaving = False
-        self._stopped: _StoppedError | NnperfError | None = None
-        self._ending = threading.Lock()
-        self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        threading.Thread(target=self._listen, name="nnperf-worker", daemon=True).start()
-        self._send(
-            {"action": "enter", "arguments": [os.getcwd(), dict(os.environ) if self._process.is_forked else None]}
-        )
+        self.pid = self._process.pid
+        self.while_waiting: Callable[[], object] = bool
+        self.stopped: StoppedError | NnperfError | None = None
+        self._has_started, self._ending = False, threading.Lock()
+        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.listener = threading.Thread(target=self._listen, name="nnperf-worker", daemon=True)
+        self.listener.start()
+        self.send(EnterFolder(folder, dict(os.environ) if self._process.is_forked else None))
 
     def _listen(self) -> None:
         """Moves the replies into a queue, which can be read with a timeout on every system."""
         with contextlib.suppress(OSError), self._process.replies as replies:
-            lines = iter(replies)
-            self._has_started = next(lines, None) is not None  # The answer to "enter".
-            for line in lines:
-                self._replies.put(line)
-        self._replies.put(b"")
+            self._has_started = protocol.receive(replies) is not None
+            while (message := protocol.receive(replies)) is not None:
+                self._replies.put(message)
+        self._replies.put(None)
 
-    def _send(self, request: dict[str, Any]) -> None:
+    def send(self, request: object) -> None:
         with contextlib.suppress(OSError, ValueError):  # If it has gone, the wait for its reply says why.
-            self._process.requests.write(json.dumps(request).encode() + b"\n")
-            self._process.requests.flush()
+            protocol.send(request, self._process.requests)
 
-    def ask(self, request: dict[str, Any], limit_s: float) -> dict[str, Any]:
-        """Sends a request and waits. After one goes unanswered, all fail, lest its late reply answer the next."""
-        if self._stopped:
-            raise self._stopped
-        self._is_busy = True
-        self._send(request)
+    def ask(self, request: object, limit_s: float) -> Any:
+        self.send(request)
+        return self.receive(limit_s)
+
+    def receive(self, limit_s: float) -> Any:
+        """After one request goes unanswered, all fail, lest its late reply answer the next."""
         try:
-            reply = self._reply(limit_s)
-        except (_StoppedError, NnperfError) as error:
-            self._stopped = error
-            raise
-        self._is_busy = False
-        return reply
+            if not self.stopped:
+                return self._next_message(limit_s)
+        except (StoppedError, NnperfError) as error:
+            self.stopped = error
+        raise self.stopped
 
-    def _reply(self, limit_s: float) -> dict[str, Any]:
-        asked = since = time.monotonic()
+    def _next_message(self, limit_s: float) -> Any:
+        asked = since = clocks.wall_s()
         while True:
             with contextlib.suppress(queue.Empty):
-                line = self._replies.get(timeout=_WATCH_EVERY_S)
+                message = self._replies.get(timeout=_WATCH_EVERY_S)
                 break
+            self.while_waiting()
             if system.is_exhausting_memory(self.pid):
-                raise _StoppedError(
+                raise StoppedError(
                     "ran out of memory, and was stopped. Use smaller inputs, or a machine with more memory."
                 )
-            now = time.monotonic()
+            now = clocks.wall_s()
             if not self._has_started and now < asked + _STARTING_S:  # Importing is not the subject's time.
                 since = now
             if now > since + limit_s:
-                raise _StoppedError(
+                raise StoppedError(
                     f"did not finish in {format_seconds(limit_s)}, and was stopped. Look for a loop that never ends "
                     "on these inputs. If it is only slow, raise max_time."
                 )
-        if not line.endswith(b"\n"):
+        if message is None:
             raise self._death()
-        reply: dict[str, Any] = json.loads(line)
-        return reply
+        return message
 
     def _death(self) -> Exception:
         code = self._end()
         self._log.seek(0)
         last_words = "".join(self._log.read().decode(errors="replace").strip().splitlines()[-1:])
         if not self._has_started and self._program.interpreter.overlay:
-            return _StoppedError(f"could not be started: {brief(last_words)}.")
+            return StoppedError(f"could not be started: {brief(last_words)}.")
         if not self._has_started:
             return _unusable(self._program, last_words or "it stopped without an answer")
         cause = signal.Signals(-code).name if code and code < 0 else f"exit code {code}"
         if cause == "SIGKILL":
-            return _StoppedError(
+            return StoppedError(
                 "was killed, most likely because it ran out of memory. Use smaller inputs, or a machine with more."
             )
         details = f"{cause}: {brief(last_words, width=200)}" if last_words else cause
-        return _StoppedError(f"crashed the runtime ({details}). Check its inputs' values, and any custom op.")
+        return StoppedError(f"crashed the runtime ({details}). Check its inputs' values, and any custom op.")
 
     def _end(self) -> int | None:
         is_first = self._ending.acquire(blocking=False)
         return self._process.end() if is_first else None
 
-    def start_leaving(self) -> None:
-        if self._program.is_single_use and not (self._is_busy or self._is_leaving or self._stopped):
-            self._is_leaving = True
-            self._send({"action": "leave"})
-
     def close(self) -> None:
-        try:
-            self.start_leaving()
-            if self._is_leaving:
-                with contextlib.suppress(_StoppedError, NnperfError):
-                    self._reply(_LEAVING_S)
-        finally:
-            self._end()
+        self._end()
         with contextlib.suppress(OSError):
             self._process.requests.close()
         self._log.close()
+
+
+_Channel = _ThisProcess | OtherProcess
 
 
 def _unusable(program: Program, cause: object) -> NnperfError:
@@ -183,40 +161,39 @@ def _unusable(program: Program, cause: object) -> NnperfError:
         return NnperfError(
             f"A worker process could not start: {brief(cause)}. Check that this Python can start itself."
         )
-    needs = "pytest-nnperf and the old packages" if program.is_single_use else "numpy and the old onnxruntime"
+    needs = "pytest-nnperf and the old packages" if ".plugin." in program.module else "numpy and the old onnxruntime"
     return NnperfError(
         f"baseline_python {python!r} cannot be used: {brief(cause)}. Name the python of an environment with {needs}."
     )
+
+
+def _request(channel: _Channel, request: object, recipe: Recipe, failure: Failure, extra_s: float) -> Any:
+    """The value of the reply. Raises RunnerError, in the terms of the recipe's subject."""
+    subject = recipe.subject
+    try:
+        reply = channel.ask(request, max(subject.settings.max_time, MIN_TIMEOUT_S) + extra_s)
+    except StoppedError as error:
+        raise RunnerError(f"{subject.name} {error}", Failure.STOP, subject.name) from None
+    if not isinstance(reply, Refusal):
+        return reply.value
+    if os.strerror(errno.ENOSPC) in reply.message:
+        raise NnperfError(full_disk_message())
+    code = OUT_OF_MEMORY if _NO_MEMORY.search(reply.message) else reply.code
+    raise RunnerError(recipe.explain(failure, reply.message), failure, subject.name, code)
 
 
 class _HostedRunner:
     """A `Runner` that lives in a worker."""
 
     def __init__(self, channel: _Channel, recipe: Recipe) -> None:
-        self._channel, self._recipe = channel, recipe
-        self._has_run = False
-        self._number, self.runtime, opening = self._ask(Failure.LOAD, "open", recipe.arguments)
-        self.opening = Sample(*opening)
-
-    def _ask(self, failure: Failure, action: str, *arguments: object, extra_s: float = 0.0) -> Any:
-        subject = self._recipe.subject
-        limit_s = max(subject.settings.max_time, MIN_TIMEOUT_S) + extra_s
-        if not self._has_run:
-            limit_s += self._recipe.start_s
-        try:
-            reply = self._channel.ask({"action": action, "arguments": arguments}, limit_s)
-        except _StoppedError as error:
-            raise RunnerError(f"{subject.name} {error}", Failure.STOP, subject.name) from None
-        if os.strerror(errno.ENOSPC) in reply.get("error", ""):
-            raise NnperfError(full_disk_message())
-        if "error" in reply:
-            code = OUT_OF_MEMORY if _NO_MEMORY.search(reply["error"]) else reply["code"]
-            raise RunnerError(self._recipe.explain(failure, reply["error"]), failure, subject.name, code)
-        return reply["result"]
+        self._channel, self._recipe, self._start_s = channel, recipe, recipe.start_s
+        opened = _request(channel, OpenRunner(recipe.arguments), recipe, Failure.LOAD, recipe.start_s)
+        self._number, self.runtime, self.opening = opened[0], opened[1], Sample(*opened[2])
 
     def ask(self, method: str, *arguments: object, extra_s: float = 0.0) -> Any:
-        result = self._ask(Failure.RUN, "call", self._number, method, arguments, extra_s=extra_s)
-        self._has_run = True
+        request = UseRunner(self._number, method, arguments)
+        result = _request(self._channel, request, self._recipe, Failure.RUN, extra_s + self._start_s)
+        self._start_s = 0.0
         return result
 
     def run(self, calls: int, dropped: int = 0, *, with_copies: bool = False) -> list[Sample]:
@@ -239,6 +216,9 @@ class _HostedRunner:
 class Worker:
     """A process that hosts runners. They are closed with it."""
 
+    generation: int | None = None
+    """See `Scheduler.generation`. Only a side's session has one."""
+
     def __init__(self, channel: _Channel) -> None:
         self._channel = channel
 
@@ -249,14 +229,21 @@ class Worker:
     def open(self, recipe: Recipe) -> Runner:
         return _HostedRunner(self._channel, recipe)
 
+    def ask(self, request: object, recipe: Recipe) -> Any:
+        """Makes a request that is for no runner. It may take as long as opening one."""
+        return _request(self._channel, request, recipe, Failure.LOAD, recipe.start_s)
+
+    def tune_allocator(self, request: TuneAllocator) -> None:
+        with contextlib.suppress(StoppedError):  # Opening a runner will say so.
+            self._channel.ask(request if self.has_own_process else TuneAllocator(), MIN_TIMEOUT_S)
+
     def watch_memory(self, *, needed_only: bool = False) -> Callable[[], int | None]:
         """Returns a function for the most resident memory that it has added since now. None is unknown.
 
         How much freed memory an allocator keeps varies, and can add half. With `needed_only`, it keeps none.
         """
         pid = self._channel.pid
-        with contextlib.suppress(_StoppedError):  # Opening a runner will say so.
-            self._channel.ask({"action": "get_ready", "arguments": [needed_only and pid is not None]}, MIN_TIMEOUT_S)
+        self.tune_allocator(TuneAllocator(_LARGE_BLOCK_BYTES if needed_only else None))  # This also awaits its imports.
         before = pid and system.resident_bytes(pid)
 
         def added() -> int | None:
@@ -265,25 +252,15 @@ class Worker:
 
         return added
 
-    def return_freed_weights(self) -> None:
-        """Has the allocator return large blocks. Weights that were freed after packing can add half a model's size."""
-        with contextlib.suppress(_StoppedError):  # Opening a runner will say so.
-            self._channel.ask({"action": "return_freed_weights", "arguments": []}, MIN_TIMEOUT_S)
+    def usage(self) -> Usage | None:
+        """What its test has used, if it is a session that watches that."""
+        return None
 
-    def keep_freed_memory(self) -> None:
-        """Has the allocator keep all freed memory. See `MeasurementPolicy.keeps_freed_memory`."""
-        with contextlib.suppress(_StoppedError):  # Opening a runner will say so.
-            self._channel.ask({"action": "keep_freed_memory", "arguments": []}, MIN_TIMEOUT_S)
-
-    def start_leaving(self) -> None:
-        """Lets it tidy up while another worker does. It takes no more requests."""
-        self._channel.start_leaving()
-
-    def confine(self, core: int) -> None:
-        """Keeps it on one core, where the system allows that."""
+    def confine(self, cores: Collection[int]) -> None:
+        """Keeps its main thread on these cores, where the system allows that."""
         if self._channel.pid and hasattr(os, "sched_setaffinity"):
             with contextlib.suppress(OSError):
-                os.sched_setaffinity(self._channel.pid, {core})
+                os.sched_setaffinity(self._channel.pid, cores)
 
     def waited_s(self) -> float:
         """How long its threads have waited for a core, as far as the system tells."""
@@ -291,29 +268,28 @@ class Worker:
 
 
 def _connect(program: Program, huge_pages: bool) -> _Channel:
-    return _ThisProcess(program) if program.in_this_process else _OtherProcess(program, huge_pages)
+    if program.in_this_process:
+        return _ThisProcess(program)
+    return OtherProcess(program, partial(processes.start, program, huge_pages=huge_pages), os.getcwd())
 
 
 @contextlib.contextmanager
-def start_worker(program: Program, *, huge_pages: bool = False) -> Iterator[Worker]:
-    with contextlib.closing(_connect(program, huge_pages)) as channel:
-        yield Worker(channel)
+def start_worker(program: Program) -> Iterator[Worker]:
+    with contextlib.ExitStack() as stack:
+        yield start_workers([program], stack)[0]
 
 
 def start_workers(
     programs: Sequence[Program], stack: contextlib.ExitStack, *, separate: bool = False, huge_pages: bool = False
 ) -> list[Worker]:
-    """A worker for each side of a comparison. Equal programs share one, unless they are `separate` or single-use."""
-    shared: dict[Program, Worker] = {}
-    workers = []
+    """A worker for each side of a comparison. Equal programs share one, unless they are `separate` or sessions."""
+    origins = [program.origin for program in programs if program.origin]
+    sessions = iter(stack.enter_context(origins[0].scheduler.visit(origins)) if origins else ())
+    shared, workers = dict[Program, Worker](), list[Worker]()
     for program in programs:
-        if separate or program.is_single_use or program not in shared:
-            shared[program] = stack.enter_context(start_worker(program, huge_pages=huge_pages))
-        workers.append(shared[program])
-    for program, worker in zip(programs, workers, strict=True):
-        if program.is_single_use:
-            worker.keep_freed_memory()
-            stack.callback(worker.start_leaving)
+        if not program.origin and (separate or program not in shared):
+            shared[program] = Worker(stack.enter_context(contextlib.closing(_connect(program, huge_pages))))
+        workers.append(next(sessions) if program.origin else shared[program])
     return workers
 
 

@@ -10,13 +10,13 @@ import pytest
 from ..core.errors import NnperfError
 from . import flags, markers
 from .collected import Collected
-from .outcome import STATE, TestState
+from .outcome import MEASURED, STATE, TestState
 from .results import RunLog
 
 if TYPE_CHECKING:
     from .surface import Fixture
 
-__all__ = ["nnperf", "nnperf_device"]
+__all__ = ["nnperf", "nnperf_device", "nnperf_side"]
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
@@ -30,7 +30,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.stash[flags.MODE] = mode = flags.Mode(config)
     except NnperfError as error:
         raise pytest.UsageError(str(error)) from None
-    if config.pluginmanager.has_plugin(flags.HOST):
+    if config.pluginmanager.has_plugin(flags.SIDE):
         return
     collected = Collected(config)
     config.pluginmanager.register(collected, flags.COLLECTED)
@@ -47,8 +47,8 @@ def nnperf(request: pytest.FixtureRequest) -> Fixture:
     `nnperf.sweep` measures several sizes, `nnperf.generate` a language model, and `nnperf.serve` a service under load.
     Budgets and baselines are enforced when the test's body ends, so that one failure lists every violated check.
     """
-    if host := request.config.pluginmanager.get_plugin(flags.HOST):  # A worker must not pay for importing the gate.
-        return cast("Fixture", host.gate(request.node))
+    if side := request.config.pluginmanager.get_plugin(flags.SIDE):
+        return cast("Fixture", side.fixture(request))
     from .fixture import Gate
 
     return Gate(request.node)
@@ -63,6 +63,31 @@ def nnperf_device(request: pytest.FixtureRequest) -> str:
     from ..subjects.onnx.runtime.devices import choose
 
     return choose(markers.settings_for(request.node).device).name
+
+
+@pytest.fixture(scope="session")
+def nnperf_side(request: pytest.FixtureRequest) -> str:
+    """A short name that differs between the sessions that run at the same time, such as "side1", "main" or "gw0".
+
+    Give each its own database or queue with it, and the two sides of a comparison need not take turns.
+
+    Example: `database = f"test_{nnperf_side}"`
+    """
+    side = request.config.pluginmanager.get_plugin(flags.SIDE)
+    return str(side.name if side else getattr(request.config, "workerinput", {}).get("workerid", "main"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtestloop(session: pytest.Session) -> Generator[None, Any, Any]:
+    """Calls are measured in sessions of their own, before any fixture of this one is set up."""
+    config, items = session.config, [item for item in session.items if "nnperf" in getattr(item, "fixturenames", ())]
+    runs_tests = not any(config.getoption(name, False) for name in ("collectonly", "setuponly", "setupplan"))
+    runs_tests &= not session.testsfailed or config.getoption("continue_on_collection_errors")
+    if items and runs_tests and config.stash[flags.MODE].timed and not config.pluginmanager.has_plugin(flags.SIDE):
+        from . import in_advance
+
+        config.stash[MEASURED] = in_advance.measure_once(config, items)
+    return (yield)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -80,7 +105,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
             yield
         finally:
             state.ended = True
-        state.enforce()
+        if not item.config.pluginmanager.has_plugin(flags.SIDE):
+            state.enforce()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import replace
 from typing import Any
 
 import pytest
 
 from ..core.checks import Check, Comparison, Record
+from ..core.errors import NnperfError
 from ..core.metrics import COUNTS, METRICS, Rule
 from ..core.progress import ProgressLine
+from ..core.settings import Settings
+from ..subjects import loading
 from ..subjects.given import SubjectArguments
 from . import markers
-from .outcome import STATE
+from .flags import MODE
+from .outcome import MEASURED, STATE, MeasuredCall, MeasuredTest, Measurement, identify
 from .surface import Fixture
-from .verdicts import FixtureCall
 
 _IF_KNOWN = ("first_token_s", "per_token_s", "tokens_per_s", "requests_per_s", "cpu_s_per_request")
 
@@ -36,12 +40,43 @@ class Gate(Fixture):
         chosen = markers.chosen_in_call(self._item, settings)
         if chosen.baseline and reference is None:
             state.baselines_used.append(name)
-        with contextlib.ExitStack() as stack:
-            progress = stack.enter_context(ProgressLine(self._terminal_writer()))
-            entry = FixtureCall(self._item, name, chosen, stack, progress).entry(given, reference)
+        measured = self._config.stash.get(MEASURED, {}).get(identify(self._item), MeasuredTest({}))
+        entry, error = measured.calls.get(name, MeasuredCall())
+        if error:
+            raise NnperfError(error)
+        if entry is None:
+            entry = self._measure_here(given, name, reference, chosen, measured.problem)
+        elif loading.is_call(given, chosen):
+            result = entry.record.comparison.result
+            loading.run_once(given, self._config.rootpath, searches_heap=result.host_syncs is not None)
         state.entries.append(entry)
         self._add_properties(entry.record)
         return entry.record.comparison
+
+    def _measure_here(
+        self, given: SubjectArguments, name: str | None, reference: Any, settings: Settings, problem: str
+    ) -> Measurement:
+        """Gates a graph, or counts a call in a run that times nothing. `problem` is why no session got to a call."""
+        from ..gate.sides import open_group
+        from .verdicts import FixtureCall
+
+        is_timed, earlier = (
+            self._config.stash[MODE].timed,
+            [each.record.name for each in self._item.stash[STATE].entries],
+        )
+        subjects = [given, replace(given, source=reference, is_old=True)][
+            : 2 if is_timed and reference is not None else 1
+        ]
+        with contextlib.ExitStack() as stack:
+            progress = stack.enter_context(ProgressLine(terminal_writer(self._config)))
+            groups = [stack.enter_context(open_group(each, settings, self._config.rootpath)) for each in subjects]
+            entry = FixtureCall(self._item, name, settings, earlier, progress).entry(*groups)
+        if is_timed and loading.is_call(given, settings):
+            problem = problem or "The test did not ask for the fixture by name, or its baseline is that of a graph."
+            note, comparison = f"It was timed in pytest's own process. {problem}", entry.record.comparison
+            comparison = replace(comparison, notes=(*comparison.notes, note), warnings=(*comparison.warnings, note))
+            entry.record = replace(entry.record, comparison=comparison)
+        return entry
 
     def _add_properties(self, record: Record) -> None:
         """Adds the figures to JUnit XML, under xdist too. A rerun replaces those of the try before it."""
@@ -62,18 +97,19 @@ class Gate(Fixture):
         kept = [(key, value) for key, value in self._item.user_properties if key not in properties]
         self._item.user_properties[:] = [*kept, *properties.items()]
 
-    def _terminal_writer(self) -> Any:
-        plugins = self._config.pluginmanager
-        reporter, capture = plugins.get_plugin("terminalreporter"), plugins.get_plugin("capturemanager")
-        if reporter is None or hasattr(self._config, "workerinput"):
-            return None
-        if not (reporter.isatty() if callable(reporter.isatty) else reporter.isatty):
-            return None
 
-        def write(text: str) -> None:
-            with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
-                terminal = self._config.get_terminal_writer()._file  # Past the writer, which counts columns.
-                terminal.write(text)
-                terminal.flush()
+def terminal_writer(config: pytest.Config) -> Any:
+    plugins = config.pluginmanager
+    reporter, capture = plugins.get_plugin("terminalreporter"), plugins.get_plugin("capturemanager")
+    if reporter is None or hasattr(config, "workerinput"):
+        return None
+    if not (reporter.isatty() if callable(reporter.isatty) else reporter.isatty):
+        return None
 
-        return write
+    def write(text: str) -> None:
+        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+            terminal = config.get_terminal_writer()._file  # Past the writer, which counts columns.
+            terminal.write(text)
+            terminal.flush()
+
+    return write

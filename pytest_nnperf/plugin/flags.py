@@ -8,7 +8,7 @@ import subprocess
 import sys
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -18,6 +18,7 @@ from ..references.baseline import naming
 
 if TYPE_CHECKING:
     from ..references.cache import ReferenceCache
+    from ..subjects.runners import Launch
 
 REPORT_FORMATS = {".json": "json", ".md": "markdown", ".html": "html"}
 
@@ -55,7 +56,7 @@ class Mode:
     """What this run was asked to do. Raises NnperfError for a wrong flag."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self._root, self._add_cleanup = config.rootpath, config.add_cleanup
+        self._config, self._root = config, config.rootpath
         self._flags: dict[str, list[str]] = {name: texts for name in HELP if (texts := config.getoption(_flag(name)))}
         self.update: bool = config.getoption("--nnperf-update")
         self.prune: bool = config.getoption("--nnperf-prune")
@@ -87,8 +88,15 @@ class Mode:
         from ..references.cache import ReferenceCache
 
         cache = ReferenceCache()
-        self._add_cleanup(cache.close)
+        self._config.add_cleanup(cache.close)
         return cache
+
+    @cached_property
+    def launch(self) -> Launch:
+        config, state = self._config, startup_state(self._config)
+        words = list(map(str, config.invocation_params.args))
+        revisions = self.cache.revisions(self._root)
+        return revisions.launch(config.inipath, config.invocation_params.dir, state.sys_path, state.environment, words)
 
     def setting_flags(self) -> list[str]:
         """The flags of this run that say how the new side runs."""
@@ -109,12 +117,32 @@ class Mode:
 
 
 class StartupState:
-    """The environment and the import path before any conftest.py changed them. A worker starts from these."""
+    """The environment and the import path before any conftest.py changed them. Each side starts from these."""
 
     def __init__(self) -> None:
         self.environment, self.sys_path = dict(os.environ), list(sys.path)
+        self.shared_file = ""
+        """Under xdist: where the first worker leaves, for all, what it has measured before the tests."""
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        """An xdist worker inherits whatever the controller's conftest.py files have changed."""
+        if node.config.stash[MODE].timed:
+            from ..core.scratch import root
+
+            self.shared_file = self.shared_file or os.path.join(root(), os.urandom(6).hex())
+            node.workerinput[START] = dict(vars(self))
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        vars(self).update(getattr(session.config, "workerinput", {}).get(START, {}))
+
+
+def startup_state(config: pytest.Config) -> StartupState:
+    state = config.pluginmanager.get_plugin(START)
+    assert isinstance(state, StartupState)
+    return state
 
 
 MODE = pytest.StashKey[Mode]()
-START, COLLECTED, HOST = "nnperf-start", "nnperf-collected", "nnperf-host"
-"""The names of three plugins: the `StartupState`, the `Collected`, and the one that only a worker has."""
+START, COLLECTED, SIDE = "nnperf-start", "nnperf-collected", "nnperf-side"
+"""The names of three plugins: the `StartupState`, the `Collected`, and the one that only a side's session has."""

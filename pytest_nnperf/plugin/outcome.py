@@ -84,6 +84,19 @@ class Measurement:
     update: Update | None = None
 
 
+class MeasuredCall(NamedTuple):
+    """What was found before the tests started, for one call of the fixture."""
+
+    measurement: Measurement | None = None
+    error: str = ""
+
+
+class MeasuredTest(NamedTuple):
+    calls: dict[str | None, MeasuredCall]
+    problem: str = ""
+    """Why its session made no further call of the fixture."""
+
+
 @dataclass
 class TestState:
     __test__ = False
@@ -183,3 +196,4 @@ class TestState:
 
 
 STATE = pytest.StashKey[TestState]()
+MEASURED = pytest.StashKey[dict[str, MeasuredTest]]()

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 import pytest
 
-from ..core.checks import Comparison, Part, Record
+from ..core.checks import Comparison, Record
 from ..core.files import relative_to
 from ..core.progress import Progress
-from ..core.serial import to_plain
 from ..core.settings import Settings
 from ..gate import update
 from ..gate.run import Finding, GroupFindings, baseline_of, check_group
-from ..gate.sides import open_group
 from ..gate.validation import TwinValidation, validate
 from ..references import recorded
 from ..references.baseline.store import Update
@@ -25,37 +22,47 @@ from ..references.recorded import BaselineSlot
 from ..references.reference import Reference
 from ..references.reproduction import Reproduction
 from ..subjects.base import Side, SubjectGroup
-from ..subjects.given import SubjectArguments
-from ..subjects.runners import Interpreter
+from ..subjects.runners import Interpreter, Origin, SideSpec
 from . import markers
 from .collected import Collected
 from .flags import COLLECTED, MODE
-from .outcome import STATE, Measurement, identify, relative_file
+from .outcome import Measurement, identify, relative_file
 
 if TYPE_CHECKING:
     from ..history.against import MergeBaseLookup
-    from ..subjects.call.hosted import Origin
+
+
+def origin_of(item: pytest.Item, name: str | None, files: tuple[str, ...]) -> Origin:
+    """How a session reaches a call of the fixture. `files` are the test files that it collects beside this one's."""
+    mode, threads = item.config.stash[MODE], item.config.stash[MODE].settings.thread_count
+    scheduler = mode.cache.revisions(item.config.rootpath).scheduler
+    return Origin(scheduler, SideSpec(mode.launch, files, threads), "", None).of_test(identify(item), name)
 
 
 class FixtureCall:
-    """One call of the fixture. Whatever it opens is closed with `stack`."""
+    """One call of the fixture. `earlier_names` are those of the test's calls before it."""
 
     def __init__(
-        self, item: pytest.Item, name: str | None, settings: Settings, stack: contextlib.ExitStack, progress: Progress
+        self,
+        item: pytest.Item,
+        name: str | None,
+        settings: Settings,
+        earlier_names: Sequence[str | None],
+        progress: Progress,
+        files: tuple[str, ...] = (),
     ) -> None:
-        self._item, self._settings, self._stack, self._progress = item, settings, stack, progress
+        self._item, self._settings, self._earlier_names, self._progress = item, settings, earlier_names, progress
         self._mode, self._root = item.config.stash[MODE], item.config.rootpath
         collected = item.config.pluginmanager.get_plugin(COLLECTED)
         assert isinstance(collected, Collected)
-        folder = self._root / settings.baseline_dir
-        self._slot = BaselineSlot(self._root, folder, identify(item), name, collected.is_gone, self._origin, progress)
+        folder, origin = self._root / settings.baseline_dir, partial(origin_of, item, name, files)
+        self._slot = BaselineSlot(self._root, folder, identify(item), name, collected.is_gone, origin, progress)
 
-    def entry(self, given: SubjectArguments, reference: Any) -> Measurement:
-        new = self._open(given)
+    def entry(self, new: SubjectGroup, old: SubjectGroup | None = None) -> Measurement:
+        """`old` is its `reference=`."""
         if not self._mode.timed:
             return self._entry(self._check(new, None).comparison)
-        if reference is not None:
-            old = self._open(replace(given, source=reference, is_old=True))
+        if old:
             in_old_python = Reproduction(Interpreter(self._settings.baseline_python)).applied_to
             found = self._check(new, Reference.of_sides(old.parts, new, in_old_python))
             return self._with_base(self._entry(found.comparison, old.main.subject.name), found, new)
@@ -63,27 +70,6 @@ class FixtureCall:
             return self._without_a_baseline(new)
         found = self._check(new, baseline_of(new, self._slot, self._mode.cache))
         return self._with_base(self._baseline_entry(found, new), found, new)
-
-    def _origin(self, *, is_reference: bool = False) -> Origin:
-        from .rerun.origin import origin_of
-
-        def timings(comparison: Comparison) -> dict[str, Any]:
-            parts = comparison.parts or [Part("", comparison)]
-            return {part.label: to_plain(part.comparison.result.timing) for part in parts}
-
-        earlier = {each.record.name or "": timings(each.record.comparison) for each in self._item.stash[STATE].entries}
-        origin = origin_of(self._item, self._slot.name, earlier, is_reference=is_reference)
-        return self._mode.cache.revisions(self._root).in_working_tree(origin)
-
-    def _open(self, given: SubjectArguments) -> SubjectGroup:
-        """Loads and counts the subject. One that is to be timed learns how a worker can make it again."""
-        group = self._stack.enter_context(open_group(given, self._settings, self._root))
-        origin = cache(partial(self._origin, is_reference=given.is_old))
-
-        def in_test(side: Side) -> Side:
-            return side._replace(subject=side.subject.in_test(lambda: origin().of_part(side.part)))
-
-        return replace(group, parts=tuple(map(in_test, group.parts))) if self._mode.timed else group
 
     def _check(self, new: SubjectGroup, references: Sequence[Reference] | None) -> GroupFindings:
         mode, budgets = self._mode, markers.budgets_for(self._item)
@@ -145,8 +131,7 @@ class FixtureCall:
     def _at_base(self, revision: str, new: SubjectGroup) -> MergeBaseLookup:
         from ..history import against
 
-        measured = [each.record.name for each in self._item.stash[STATE].entries]
-        return against.find(revision, self._slot, new, measured, self._mode.cache)
+        return against.find(revision, self._slot, new, self._earlier_names, self._mode.cache)
 
     def _with_base(self, entry: Measurement, found: GroupFindings, new: SubjectGroup) -> Measurement:
         if not self._settings.against:

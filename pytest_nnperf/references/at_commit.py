@@ -9,8 +9,8 @@ from typing import NamedTuple
 from ..core.progress import Progress
 from ..core.settings import Settings
 from ..subjects.base import SubjectGroup
-from ..subjects.call.hosted import Origin
-from ..subjects.runners import RunnerError
+from ..subjects.runners import Origin, RunnerError
+from ..subjects.usage import Usage
 from .baseline.document import Baseline
 from .cache import ReferenceCache
 from .code import capture, ignored, old_files
@@ -32,8 +32,8 @@ class CapturedTest(NamedTuple):
         self, settings: Settings, baseline: Baseline | None, cache: ReferenceCache
     ) -> tuple[SubjectGroup, Reproduction]:
         """The subject, as yet with this interpreter, and what it should run with."""
-        revisions = cache.revisions(Path(self.origin.test.root))
-        group, files = self.captured.restored(self.origin, self.commit[:SHORT], settings, revisions), self.files
+        revisions = cache.revisions(Path(self.origin.spec.launch.root))
+        group, files = self.captured.restored(self.origin, revisions, self.commit[:SHORT], settings), self.files
         subject, recorded = group.main.subject, baseline and baseline.weights_sha256
         models = [path for path in self.shared if any(x.as_posix().endswith(path) for x in subject.source_files())]
         if models and recorded and recorded != (found := subject.identify(group.main.case).weights_sha256):
@@ -51,26 +51,29 @@ def take(
     progress: Progress,
 ) -> CapturedTest:
     """Runs the test in a scratch copy. `baseline` is the commit's own. Raises RunnerError or GitError."""
-    root, code = Path(origin.test.root), baseline.code if baseline else None
+    root, code = Path(origin.spec.launch.root), baseline.code if baseline else None
     revisions = cache.revisions(root)
     checkout, files = old_files.checkout_of(revisions, commit, code, settings, progress, always=True)
-    there, packages = (
-        revisions.in_checkout(origin, checkout),
-        cache.packages.reproduce(baseline, settings, root, progress),
+    there = revisions.in_checkout(
+        replace(origin, label=f"its subject at {commit[:SHORT]}"), checkout, code.ignored if code else ()
     )
+    packages = cache.packages.reproduce(baseline, settings, root, progress)
 
-    def taken(found: Reproduction) -> CapturedGroup:
+    def taken(found: Reproduction) -> tuple[CapturedGroup, Origin]:
         """A graph is loaded and counted by this interpreter, and only run by another."""
-        return capture.take(
-            there.with_interpreter(found.interpreter) if code else there, commit[:SHORT], settings, revisions
-        )
+        return capture.take(there.with_spec(interpreter=found.interpreter) if code else there, revisions)
 
     try:
-        captured = taken(packages)
+        captured, there = taken(packages)
     except RunnerError as error:
         if error.error_code or not (code and (plainer := packages.without_old_packages(str(error).splitlines()[0]))):
             raise
-        captured = taken(packages := plainer)
-    shared = tuple(x for x in sorted(captured.read) if checkout.is_shared(x) and ignored.is_data(checkout.top, x))
+        captured, there = taken(packages := plainer)
+    usage = captured.usage or Usage()
+    used = [*map(Path, usage.opened | usage.modules), *captured.source_files]
+    read = sorted(path.relative_to(checkout.top).as_posix() for path in used if path.is_relative_to(checkout.top))
+    shared = tuple(
+        path for path in dict.fromkeys(read) if checkout.is_shared(path) and ignored.is_data(checkout.top, path)
+    )
     files = replace(files, notes=(*checkout.notes, *files.notes, *old_files.shared_note(checkout, shared)))
     return CapturedTest(captured, there, commit, files, packages, shared)

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..core.errors import NnperfError
-from ..core.progress import Progress
 from ..core.results import DECODE, PREFILL
 from ..core.settings import Settings, TwinKind
 from ..core.units import format_bytes
@@ -22,7 +21,6 @@ from ..subjects.generation.subject import Phase
 from ..subjects.onnx.model.inputs import Feeds
 from ..subjects.onnx.runtime.files import Files
 from ..subjects.onnx.subject import OnnxSubject
-from ..subjects.runners import RunnerError
 from . import twin
 from .baseline import store
 from .baseline.document import Baseline, Code, Environment
@@ -72,17 +70,12 @@ class ReferenceCache:
         self._revisions = self._revisions or Revisions(root)
         return self._revisions
 
-    def survey_of(self, new: Side, root: Path, progress: Progress) -> Surveyed:
-        """What a subject uses. A call's test is run in a worker to find that."""
+    def survey_of(self, new: Side, root: Path) -> Surveyed:
+        """What a subject uses."""
         if not (counted_on := new.subject.identify(new.case).counted_on):
             return Surveyed(self.packages.today.environment_of_graph(new.subject.runtime_packages()))
-        from .code.survey import Survey
-
-        progress("running the test in a worker")
-        try:
-            survey = Survey.of(new, self.revisions(root).project, for_baseline=True)
-        except RunnerError as error:
-            return Surveyed(None, Code({}, False, counted_on), str(error).splitlines()[0])
+        if not (survey := self.revisions(root).survey_of(new)):
+            return Surveyed(None, Code({}, False, counted_on), "no session of its own could run the test")
         return Surveyed(survey.environment(self.packages.today), replace(survey.code(), counted_on=counted_on))
 
     def open(

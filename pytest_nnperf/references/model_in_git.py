@@ -9,13 +9,12 @@ from pathlib import Path
 from ..core.progress import Progress
 from ..core.results import Result
 from ..subjects.base import Side
-from ..subjects.call.hosted import Origin
-from ..subjects.runners import RunnerError
+from ..subjects.runners import Origin, RunnerError
 from . import at_commit, twin_side
 from .cache import ReferenceCache
 from .code.git import SHORT, GitError
 from .code.old_side import commit_of
-from .reference import OldSide
+from .reference import CAUSE, OldSide
 from .stored import StoredBaseline
 
 
@@ -31,7 +30,7 @@ def old_side(
     """Runs the test in the baseline's commit, and takes its model if that is the recorded one, or else `without`."""
     baseline, test = stored.baseline, origin().of_test(stored.baseline.test, stored.baseline.name)
     try:
-        commit, _ = commit_of(cache.revisions(Path(test.test.root)), stored)
+        commit, _ = commit_of(cache.revisions(Path(test.spec.launch.root)), stored)
         if not commit:
             return without
         progress(f"loading the model of {commit[:SHORT]}")
@@ -47,8 +46,6 @@ def old_side(
         fix = f" {gap.fix}" if (gap := taken.files.gap) else " If git ignores the model, set prepare to fetch it."
         return replace(without, notes=(f"{commit[:SHORT]} has another model than was recorded.{fix}",))
 
-    def after_failure(cause: str) -> OldSide:
-        return twin_side.no_twin(f"the model of {commit[:SHORT]} does not run here: {cause.rstrip('.')}")
-
+    fallback = twin_side.no_twin(f"the model of {commit[:SHORT]} does not run here: {CAUSE}")
     note = f"There is no twin, so the old side is the model of {commit[:SHORT]}."
-    return OldSide(side._replace(counts=counts), notes=(note,), after_failure=after_failure)
+    return OldSide(side._replace(counts=counts), notes=(note,), fallback=fallback)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ..core.errors import NnperfError
 from ..core.key_names import named_like
@@ -16,6 +16,7 @@ from ..core.serial import to_plain
 from ..core.units import some_of
 from ..measure.worker import start_worker
 from ..subjects.base import Side, SubjectGroup
+from ..subjects.runners import Origin
 from . import moves, stored, twin_side
 from .baseline import naming, store
 from .baseline.document import Baseline
@@ -25,9 +26,6 @@ from .reference import Gap, OldSide, Reference
 from .same_model import recorded_settings
 from .stored import StoredBaseline
 from .twin import MAX_UNPACKED_BYTES
-
-if TYPE_CHECKING:
-    from ..subjects.call.hosted import Origin
 
 _UNREPEATABLE = "This count did not repeat when it was recorded, so it is not gated."
 _KERNEL_DEPENDENT_COUNTS = ("elementwise_flops", "peak_activation_bytes", "graph_breaks", "host_syncs")

@@ -12,6 +12,9 @@ from ..subjects.base import Side, SubjectGroup
 from ..subjects.call.common import Call
 from .baseline.document import Baseline
 
+CAUSE = "\0"
+"""Stands for the error of an old side that turns out not to run."""
+
 
 class Gap(NamedTuple):
     """Something that the old side lacks."""
@@ -50,10 +53,16 @@ class OldSide:
     """The top-level modules of the packages in which it differs from the new side."""
     outdated: tuple[str, ...] = ()
     """A clause for each package or ignored file that is no longer the recorded one."""
-    after_failure: Callable[[str], OldSide | None] = lambda cause: None
-    """Gives what is left if `side` does not run, or None if that is an error of the test."""
-    for_a_replay: Callable[[], OldSide | None] = lambda: None
-    """If it was taken as `unchanged` although some files differ, this gives the old side that has the old ones."""
+    fallback: OldSide | None = None
+    """What is left if `side` does not run. Its gaps hold `CAUSE`. With None, that is an error of the test."""
+
+    def after_failure(self, cause: str) -> OldSide | None:
+        def told(gap: Gap | None) -> Gap | None:
+            return gap and gap._replace(
+                reason=gap.reason.replace(CAUSE, cause.rstrip(".")), fix=gap.fix.replace(CAUSE, cause)
+            )
+
+        return (old := self.fallback) and replace(old, gap=told(old.gap), not_reproduced=told(old.not_reproduced))
 
     def with_details(self, counts: Result) -> Result:
         """The old counts with what only a page needs, and a baseline does not store."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..core.units import some_of
 from ..subjects.runners import OURS, Interpreter
-from .reference import Gap, OldSide
+from .reference import CAUSE, Gap, OldSide
 
 OR_UPDATE = "To accept the change without measuring it, record the baseline again."
 NAME_A_PYTHON = "Name an interpreter that has the old versions with --nnperf-baseline-python."
@@ -90,22 +90,15 @@ class Reproduction:
     def applied_to(self, old: OldSide) -> OldSide:
         """The old side with this interpreter, and with what it lacks."""
 
-        def after_failure(cause: str) -> OldSide | None:
-            if plainer := self.without_old_packages(cause):
-                return plainer.applied_to(old)
-            return (remaining := old.after_failure(cause)) and replace(self, notes=()).applied_to(remaining)
-
-        def for_a_replay() -> OldSide | None:
-            return (other := old.for_a_replay()) and self.applied_to(other)
-
+        plainer = self.without_old_packages(CAUSE)
+        remaining = old.fallback and replace(self, notes=()).applied_to(old.fallback)
         gaps = [each for each in (old.not_reproduced, self.gap) if each]
         found = replace(
             old,
             not_reproduced=Gap(", ".join(x.reason for x in gaps), " ".join(x.fix for x in gaps)) if gaps else None,
             outdated=(*old.outdated, *map(str, self.changed)),
             notes=(*old.notes, *(self._comparison_notes() if old.side else ()), *self.notes),
-            after_failure=after_failure,
-            for_a_replay=for_a_replay,
+            fallback=plainer.applied_to(old) if plainer else remaining,
         )
         if old.side is None or self.interpreter == OURS:
             return found

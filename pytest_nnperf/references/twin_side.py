@@ -11,7 +11,7 @@ from ..measure.worker import start_worker
 from ..subjects.base import Identity, Side
 from . import same_model
 from .baseline.document import Baseline
-from .reference import Gap, OldSide
+from .reference import CAUSE, Gap, OldSide
 
 _UNCHANGED = "The model, its inputs and its settings are unchanged, so there was no replay."
 
@@ -53,15 +53,11 @@ def old_side(baseline: Baseline, counts: Result, twin: Side | None, new: Side, i
         reason = baseline.no_twin_reason or f"it was recorded {'from a call' if baseline.code else 'without one'}"
         return no_twin(reason, is_same_model=is_same_model)
 
-    def after_failure(cause: str) -> OldSide | None:
-        if new.subject.settings.baseline_python:  # That interpreter is the likelier cause.
-            return None
-        return no_twin(f"it does not run here: {cause.rstrip('.')}", is_same_model=is_same_model)
-
+    fallback = no_twin(f"it does not run here: {CAUSE}", is_same_model=is_same_model)
     return TwinSide(
         twin._replace(counts=counts),
         is_same_model=is_same_model,
         has_real_weights=is_exact,
         factors=baseline.twin_factors,
-        after_failure=after_failure,
+        fallback=None if new.subject.settings.baseline_python else fallback,  # That is the likelier cause.
     )

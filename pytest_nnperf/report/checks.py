@@ -8,7 +8,7 @@ from dataclasses import replace
 from ..core import metrics
 from ..core.checks import FAIL, PASS, Check, Comparison
 from ..core.metrics import METRICS, Rule
-from ..gate.growth import power_name
+from ..gate.checks.growth import power_name
 from .tables import Block, Column, Row, Table, Text
 from .words import change_text, check_name, clock_note, metric_name, shown_figures, verdict_word
 

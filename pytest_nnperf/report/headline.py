@@ -5,8 +5,8 @@ from __future__ import annotations
 from ..core.checks import FAIL, IMPROVED, Check, Comparison, OpChange, Part
 from ..core.metrics import METRICS, TIME
 from ..core.units import format_change, format_rate, plural, some_of
+from ..gate.checks.growth import power_name
 from ..gate.diff.changes import GLUE, moved_checks, moved_fields, precedence
-from ..gate.growth import power_name
 from ..gate.parts import worst
 from . import origins
 from .diff import edits_of, share_of_change

@@ -12,7 +12,7 @@ from ..core.metrics import COUNTS, METRICS
 from ..core.results import Result, describe_runtime, describe_tensors
 from ..core.timings import summarize
 from ..core.units import format_bytes, format_change, format_count, format_seconds, plural, some_of
-from ..gate.counts import ratio
+from ..gate.checks.counts import ratio
 from ..gate.diff.align import Pair
 from . import generation, grouping, service, sweep, training
 from .options import Options

@@ -7,7 +7,7 @@ from typing import Any
 from ..core.checks import PASS, Comparison, Part
 from ..core.metrics import FLOPS, MEMORY, TIME
 from ..core.units import format_change
-from ..gate.growth import power_name
+from ..gate.checks.growth import power_name
 from .tables import Column, Row, Table, Text
 from .words import change_text, moved_text
 

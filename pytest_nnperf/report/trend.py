@@ -13,7 +13,7 @@ from ..core.checks import FAIL, IMPROVED, Comparison
 from ..core.metrics import FLOPS, MEMORY, PARAMS, Quantity
 from ..core.results import Result
 from ..core.units import format_change
-from ..gate.counts import ratio
+from ..gate.checks.counts import ratio
 from ..gate.statistics import Estimate
 from ..references.code.git import SHORT
 from .charts import Axis, Chart

@@ -19,11 +19,16 @@ from .policy import MeasurementPolicy
 from .runners import (
     OURS,
     Interpreter,
+    Origin,
+    Output,
     Program,
     Runner,
     RunnerHost,
+    Sample,
     StartWorker,
+    Visit,
 )
+from .usage import Usage
 
 
 class Case(Protocol):
@@ -94,6 +99,36 @@ class Leak(NamedTuple):
     """The line that allocates it, with its text, if that was found."""
 
 
+class LongRun(NamedTuple):
+    """Enough calls in a row for periodic and late work to show."""
+
+    samples: Sequence[Sample]
+    calls: int
+    """How many calls were made in all. More follow the samples if garbage was piling up."""
+    keeps_memory: bool
+    """Whether memory grew, and the collector did not free it. That may be a leak."""
+
+
+class Start(NamedTuple):
+    """What a subject showed when it was opened and run by itself. Its figures are named after their metrics."""
+
+    runtime: str
+    opening: Sample
+    first_run: Sample
+    peak_rss_bytes: int | None
+    outputs: list[Output]
+    device_memory: DeviceMemory | None = None
+    long_run: LongRun | None = None
+    leak: Leak | None = None
+    """From a short look. One that is above the metric's floor has yet to be confirmed."""
+    usage: Usage | None = None
+    """What its test used, if it ran in a pytest session."""
+
+    @property
+    def peak_device_bytes(self) -> int | None:
+        return self.device_memory.peak_bytes if self.device_memory else None
+
+
 @dataclass(frozen=True)
 class Identity:
     """What tells a subject from the one that a baseline recorded. None is unknown."""
@@ -113,12 +148,13 @@ class Restoring(NamedTuple):
     name: str
     settings: Settings
     counts: Result
-    origin: Any
-    """The `Origin` of the test that made it."""
+    origin: Origin
     files: ScratchFiles
     """Whatever is opened is closed with it."""
     opened: dict[Path, Any]
     """The files that other parts of the same group have opened."""
+    recounted: Result | None = None
+    """The result of counting it once more, if that was done."""
 
 
 Restore = Callable[[Restoring], tuple["Subject", Case]]
@@ -199,17 +235,13 @@ class Subject:
         """The same subject, whose profile also has a row for each Python function of these top-level modules."""
         return self
 
-    def in_test(self, origin: Callable[[], Any]) -> Subject:
-        """The same subject, with the means to get the `Origin` of its test, if workers need that to make it."""
+    def for_visit(self, visit: Visit) -> Subject:
+        """The same subject, in a session that meets these needs. Only a test's call runs in one."""
         return self
 
-    def in_subprocess(self) -> Subject:
-        """The same subject, run in workers if it can be. A call otherwise runs in this process."""
-        return self
-
-    def by_itself(self) -> Subject:
-        """The same subject, where it is best timed when there is no other side."""
-        return self
+    def long_run(self, runner: Runner, steps: int, calls: int | None = None) -> LongRun | None:
+        """None for a subject whose later calls cannot differ from its first. `calls` fixes their number."""
+        return None
 
     def check_repeatable(self) -> None:
         """Raises NnperfError if it does its work only once, so that timing it again and again would measure nothing."""
@@ -229,6 +261,10 @@ class Subject:
     def leak(self, runner: Runner, steps: int, limit_s: float, *, finds_line: bool = False) -> Leak | None:
         """Calls it until its memory stops growing, or for `limit_s`. None if it cannot leak, or that is unknown."""
         return None
+
+    def with_empty_caches(self) -> Subject:
+        """The same subject, for `compile_s`."""
+        return self
 
     def compile_s(self, case: Any, worker: RunnerHost) -> float:
         """Compiles it with empty caches. It needs `MeasurementPolicy.compiles`."""
@@ -271,20 +307,29 @@ class Side(NamedTuple):
     """Its label, if it is one size of a sweep or one phase of a generation."""
     steps: int = 1
     """How many calls in a row make up its work, as the steps of decoding do. The next call starts it over."""
+    lone_run: Start | None = None
+    """A test's call is run by itself in the session that counts it."""
+    trace: Path | None = None
+    """The profile from that session."""
 
     @property
     def policy(self) -> MeasurementPolicy:
         policy = self.subject.policy(self.counts)
         return replace(policy, is_slow_to_open=True) if self.steps > 1 else policy  # Decoding starts with a prefill.
 
+    def with_subject(self, subject: Subject) -> Side:
+        """The side with another subject, and so without what was measured of this one."""
+        return self._replace(subject=subject, lone_run=None, trace=None)
+
     def with_settings(self, settings: Settings) -> Side:
-        return self._replace(subject=self.subject.with_settings(settings))
+        return self.with_subject(self.subject.with_settings(settings))
 
     def with_interpreter(self, interpreter: Interpreter) -> Side:
-        return self._replace(subject=self.subject.with_interpreter(interpreter))
+        is_the_same = self.lone_run and self.subject.program.interpreter == interpreter
+        return self if is_the_same else self.with_subject(self.subject.with_interpreter(interpreter))
 
-    def in_subprocess(self) -> Side:
-        return self._replace(subject=self.subject.in_subprocess())
+    def for_visit(self, visit: Visit) -> Side:
+        return self._replace(subject=self.subject.for_visit(visit))
 
 
 @dataclass(frozen=True)

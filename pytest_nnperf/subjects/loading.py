@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -51,6 +52,17 @@ def invocation_of(given: SubjectArguments, part: str, root: Path) -> Invocation:
     if part not in by_label:
         raise NnperfError(f"it measures {' and '.join(filter(None, by_label)) or 'no sweep'} there.")
     return _as_invocation(given.at(by_label[part]) if part else given, root)
+
+
+def run_once(given: SubjectArguments, root: Path, *, searches_heap: bool) -> None:
+    """Makes a call that is measured elsewhere, since its test may go on to look at its effects."""
+    if given.lengths or _is_module(given.source):
+        return
+    for label in map(label_of, given.sizes or [{}]):
+        call = invocation_of(given, label, root)
+        call.read_inputs(root)
+        with contextlib.closing(call), call.restoring_state(searches_heap=searches_heap), call.running(root):
+            call.with_setup()
 
 
 def _as_invocation(given: SubjectArguments, root: Path) -> Invocation:

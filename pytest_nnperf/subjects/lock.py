@@ -6,15 +6,36 @@ import contextlib
 import os
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..core.errors import NnperfError
 
+_stacks, _holders = dict[str, contextlib.ExitStack](), Counter[str]()
+
 
 @contextlib.contextmanager
 def accelerator_lock(identity: str) -> Iterator[None]:
-    """Keeps other processes on this host, such as xdist workers, from timing on the same accelerator."""
+    """Keeps other processes on this host, such as xdist workers, from timing on the same accelerator.
+
+    The tests that one process measures together share the lock, and the last to finish releases it.
+    """
+    if identity not in _stacks:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_locked(identity))
+            _stacks[identity] = stack.pop_all()
+    _holders[identity] += 1
+    try:
+        yield
+    finally:
+        _holders[identity] -= 1
+        if not _holders[identity]:
+            _stacks.pop(identity).close()
+
+
+@contextlib.contextmanager
+def _locked(identity: str) -> Iterator[None]:
     path = Path(tempfile.gettempdir()) / f"nnperf-accelerator-{identity}.lock"
     if sys.platform == "win32":
         import filelock

@@ -21,8 +21,6 @@ class MeasurementPolicy:
     """Memory layout makes a process a few percent faster or slower for its whole life. Then rounds must share none."""
     wants_huge_pages: bool = False
     """Huge pages lessen that effect, but the worker's memory is then unlike production's."""
-    keeps_freed_memory: bool = False
-    """Whether its workers' allocator must return no memory. Whether it does can change eager torch's time by half."""
     has_heavy_weights: bool = False
     is_slow_to_open: bool = False
     """Whether the time that its first rounds take to open is left out of `max_time`."""
@@ -68,5 +66,4 @@ class MeasurementPolicy:
         strictest = {name: max(value, getattr(other, name)) for name, value in vars(self).items()}
         for name in ("on_cpu", "on_one_thread", "max_profiles"):
             strictest[name] = min(getattr(self, name), getattr(other, name))
-        strictest["wants_huge_pages"] &= not strictest["keeps_freed_memory"]
         return MeasurementPolicy(**strictest)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -15,6 +15,9 @@ from ..core.settings import Settings
 
 PROFILER_WARMUP_RUNS = 2
 """The first runs of a profile, which give no op its time."""
+FIRST_CALL_FACTOR = 3
+"""A first call may load weights, so it gets this many more times `max_time` before it is taken for a hang."""
+SLOWEST_COMPILATION_S = 3600.0
 
 
 class Sample(NamedTuple):
@@ -25,7 +28,14 @@ class Sample(NamedTuple):
     blocked_s: float = 0.0
     """How long that thread slept or waited, for anything but a core."""
     helpers_s: float = 0.0
-    """The CPU time of other threads and of child processes. These two are measured only for a call."""
+    """The CPU time of other threads and of child processes. These and the fields below are measured only for a call."""
+    page_faults: float = 0.0
+    calls: int = 1
+    """How many calls were timed together, since reading a clock takes as long as a short call. The rest is per call."""
+
+    @property
+    def span_s(self) -> float:
+        return self.wall_s * self.calls
 
     @property
     def own_s(self) -> float:
@@ -48,7 +58,7 @@ class Runner(Protocol):
     opening: Sample
 
     def run(self, calls: int, dropped: int = 0, *, with_copies: bool = False) -> list[Sample]:
-        """Times each call, after `dropped` untimed ones. `with_copies` includes the copies to and from a device."""
+        """Takes so many samples, after `dropped` unused ones. `with_copies` includes copies to and from a device."""
 
     def outputs(self) -> list[Output]:
         """Runs once, and describes the outputs."""
@@ -102,12 +112,104 @@ class Interpreter(NamedTuple):
 OURS = Interpreter()
 
 
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """How the user started pytest. Every side's session starts from this. Its paths are those of the working tree."""
+
+    root: str
+    config_file: str | None
+    folder: str
+    sys_path: Sequence[str]
+    environment: Mapping[str, str]
+    arguments: Sequence[str]
+    top: str
+    """The top of the repository."""
+    installed_copies: Mapping[str, str]
+    """For each installed copy of a package of the project, the path of its source from `top`."""
+    watched_folders: Sequence[str]
+    """Where the reads of native code and of child processes are noted."""
+    scratch: str
+    """The folder that holds the scratch copies of old commits."""
+    shared: str
+    """A folder in that one, which the sessions of this run share."""
+
+
+class OldTree(NamedTuple):
+    """The scratch copy of a commit that a session runs in."""
+
+    top: str
+    changed: frozenset[str]
+    """The files that differ from the working tree's."""
+    writable: tuple[str, ...] | None
+    """The only paths that the session can write to. None if this system cannot confine it."""
+
+
+class SideSpec(NamedTuple):
+    """What tells the pytest session of one side from that of another."""
+
+    launch: Launch
+    files: tuple[str, ...]
+    """The test files that it collects, from the rootdir."""
+    threads: int = 1
+    interpreter: Interpreter = OURS
+    tree: OldTree | None = None
+    """None for the working tree."""
+    variables: tuple[tuple[str, str], ...] = ()
+    """Environment variables that replace those of the launch."""
+
+
+FIRST_CALL = ""
+"""A name that no call of the fixture can have, and that stands for the first."""
+NO_SUCH_TEST, NO_SUCH_CALL = "no such test", "no such call"
+"""Values of `RunnerError.error_code`."""
+
+
+class Visit(NamedTuple):
+    """What a measurement asks of the session that it is made in."""
+
+    watches: bool = False
+    """Whether the session notes the files, packages and memory that the test uses. That slows imports and I/O."""
+    is_only_test: bool = False
+    """Whether no other test may run before it."""
+    has_own_process: bool = False
+    """Whether the session must be started for it, and collect no other file."""
+    after_generation: int = -1
+    """The session must be of a later generation than this. See `Scheduler.generation`."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How to reach a test's subject: a pytest session runs the test, and pauses at its call of the fixture."""
+
+    scheduler: Any
+    """The `Scheduler` that starts such sessions."""
+    spec: SideSpec
+    test: str
+    name: str | None
+    """Which of the test's calls of the fixture."""
+    is_reference: bool = False
+    """Whether it is that call's `reference=` that is wanted."""
+    part: str = ""
+    """Which size or phase of it."""
+    visit: Visit = Visit()  # noqa: RUF009
+    label: str = "its subject"
+    """What messages call the subject."""
+
+    def of_test(self, test: str, name: str | None) -> Origin:
+        """The same origin for a revision in which the test had another name."""
+        files = tuple(dict.fromkeys((*self.spec.files, test.partition("::")[0])))
+        return replace(self.with_spec(files=files), test=test, name=name)
+
+    def with_spec(self, **changes: Any) -> Origin:
+        return replace(self, spec=self.spec._replace(**changes))
+
+
 @dataclass(frozen=True)
 class Program:
     """What a worker process runs.
 
     The module has `open_runner(**arguments)`, which returns an object with the members of `Runner` in plain data, and
-    `preload(*names)`, which imports what it needs.
+    `preload()`, which imports what it needs.
     """
 
     module: str
@@ -115,13 +217,8 @@ class Program:
     may_fork: bool = True
     in_this_process: bool = False
     """Whether it runs in this process and not in a worker, since it needs something that only this process has."""
-    is_single_use: bool = False
-    """Whether a process serves one runner for life. Its module then has `host(serve, **arguments)` in place of
-    `open_runner`, which calls `serve` with the runner, and tidies up when that returns."""
-    packages: frozenset[str] = frozenset()
-    """What `preload` imports beside its own needs."""
-    submodules: tuple[str, ...] = field(default=(), compare=False)
-    """Those of `packages` that are worth importing once for many workers."""
+    origin: Origin | None = None
+    """Set if the worker is a pytest session, since only running a test makes the subject."""
 
 
 class Named(Protocol):

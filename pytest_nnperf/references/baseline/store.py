@@ -118,6 +118,7 @@ class BaselineHeader(NamedTuple):
     inputs: object
     """Its inputs, as plain data."""
     has_ops: bool
+    has_twin: bool = False
 
     @property
     def title(self) -> str:
@@ -132,7 +133,17 @@ def listed(path: Path, content: bytes) -> BaselineHeader | None:
             name = data["name"] if isinstance(data.get("name"), str) else None
             keys = ("project", "graph_sha256", "weights_sha256", "inputs")
             project, graph, weights, inputs = (data.get(key) for key in keys)
-            return BaselineHeader(path, data["test"], name, project, str(graph), weights, inputs, bool(data.get("ops")))
+            return BaselineHeader(
+                path,
+                data["test"],
+                name,
+                project,
+                str(graph),
+                weights,
+                inputs,
+                bool(data.get("ops")),
+                bool(data.get("twin_sha256")),
+            )
     return None
 
 

@@ -6,10 +6,12 @@ import contextlib
 import hashlib
 import os
 import re
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from ...core import private_copies
 from ...core.files import CACHES, is_environment, walk
 from ...core.units import some_of
 from .git import SHORT, GitError, Repository, git
@@ -19,7 +21,7 @@ from .project import Project, is_same_file
 from .tree import Tree
 
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\r?\noid sha256:([0-9a-f]{64})\r?\nsize (\d+)\s*")
-_LARGEST_POINTER_BYTES = 200
+_LARGEST_POINTER_BYTES, _LARGEST_COPIED_BYTES = 200, 64 << 20
 
 
 def _sha256(path: Path) -> str:
@@ -79,7 +81,7 @@ class Checkout:
         self._export(repository, commit, "", move)
         self.tree = Tree(self.top, self.files)
         self._mirror = Mirror(project.top, self.top)
-        self._mirror.protect(repository.own_file(""))
+        self.read_only = {project.top, Path(os.path.realpath(repository.own_file("")))}
         for path in self.files:
             self._mirror.guard_link(self.top / path)
         if untracked.prepared:
@@ -87,7 +89,6 @@ class Checkout:
         for path in self._ignored:
             self._add_ignored(path)
         self._mirror.add(self._sources)
-        self.read_only = self._mirror.read_only
         repository.share_history(self.top, commit)
 
     def _export(self, repository: Repository, commit: str, prefix: str, move: RootMove | None = None) -> None:
@@ -133,7 +134,6 @@ class Checkout:
             self._gaps.append(f"the LFS file {path} (run `git lfs fetch origin {self.commit[:SHORT]}`)")
 
     def _add_prepared(self, folder: Path) -> None:
-        self._mirror.protect(folder)
         for path in self.prepared:
             place = self.top / path
             if Path(os.path.realpath(place.parent)).is_relative_to(self.top):
@@ -155,6 +155,14 @@ class Checkout:
         is_free = not os.path.lexists(place) and self._sources.keys().isdisjoint((place, *place.parents))
         if is_free and Path(os.path.realpath(place.parent)).is_relative_to(self.top):
             self._sources[place] = source
+
+    def prepare_for_writes(self, paths: Iterable[str]) -> None:
+        """Copies those of the ignored files that are small. Native code cannot be made to copy one before it writes."""
+        for path in paths:
+            place = self.top / path
+            is_small = os.path.isfile(place) and place.stat().st_size <= _LARGEST_COPIED_BYTES
+            if path not in self.files:
+                private_copies.make_private(str(place if is_small else place.parent), str(self.top))
 
     def is_shared(self, path: str) -> bool:
         """Whether a file here is the working tree's, since neither git nor `prepare` has given one."""

@@ -1,4 +1,4 @@
-"""Making paths read-only for a process and all that it starts, with Linux's Landlock. It needs no privileges."""
+"""Limiting what a process, and all that it starts, can write to, with Linux's Landlock. It needs no privileges."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 import stat
 import struct
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
@@ -42,17 +42,17 @@ def is_available() -> bool:
     return False
 
 
-def _all_but(paths: Collection[Path]) -> Iterator[str]:
+def all_but(paths: Collection[Path]) -> Iterator[Path]:
     """The fewest files and folders that cover everything outside `paths`: whatever lies beside the way to each."""
     ancestors = {parent for path in paths for parent in path.parents}
     excluded = {*map(str, ancestors), *map(str, paths)}
     for folder in ancestors:
         if not any(each in paths for each in (folder, *folder.parents)):
             with contextlib.suppress(OSError), os.scandir(folder) as entries:
-                yield from (each.path for each in entries if each.path not in excluded)
+                yield from (Path(each.path) for each in entries if each.path not in excluded)
 
 
-def _allow(ruleset: int, path: str, rights: int) -> None:
+def _allow(ruleset: int, path: Path, rights: int) -> None:
     with contextlib.suppress(OSError):  # It has gone, or is a socket.
         descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
         try:
@@ -62,20 +62,19 @@ def _allow(ruleset: int, path: str, rights: int) -> None:
             os.close(descriptor)
 
 
-def restrict(read_only: Collection[Path], writable: Collection[Path], unreadable: Collection[Path] = ()) -> None:
-    """From now on, this thread and its children can change nothing under `read_only`, except under `writable`.
+def restrict(writable: Iterable[Path], unreadable: Collection[Path] = ()) -> None:
+    """From now on, this thread and its children can change nothing but what lies under `writable`.
 
-    Nor can they read the files in `unreadable`. No path may hold a link. Landlock can only allow, and a right covers
-    a whole subtree, so the folders above `read_only` take no new entries. Raises OSError.
+    Nor can they read the files in `unreadable`. No path may hold a link. Raises OSError.
     """
     writing = _WRITE_FILE | _TRUNCATE | _CHANGE_FOLDER
     folders = {parent for path in unreadable for parent in path.parents}
     reading = _READ_FILE if folders and all(os.access(each, os.R_OK) for each in folders) else 0
     ruleset = _syscall(_CREATE_RULESET, struct.pack("Q", writing | reading), 8, 0)
     try:
-        for path in (*_all_but(read_only), *map(str, writable)):
+        for path in writable:
             _allow(ruleset, path, writing)
-        for path in _all_but(unreadable) if reading else ():
+        for path in all_but(unreadable) if reading else ():
             _allow(ruleset, path, reading)
         _libc().prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
         _syscall(_RESTRICT_SELF, ruleset, 0)

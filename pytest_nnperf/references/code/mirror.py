@@ -11,8 +11,6 @@ from pathlib import Path
 from ...core.files import CACHES, is_environment, link_or_copy
 from . import landlock
 
-_MAX_COPIED_BYTES, _MAX_COPIED_FILES = 256 << 20, 5000
-"""Where writes can be forbidden, the smallest files are copied up to these limits, and the rest are linked."""
 _MAX_ENTRIES = 50_000
 """Beyond so many files and folders, a whole folder becomes one link."""
 _FREE_SPACE_SHARE = 0.5
@@ -26,47 +24,34 @@ class Mirror:
         """`working` is the top of the user's tree, and `own` that of the scratch copy."""
         self._working, self._own = working, own
         self._can_link = landlock.is_available()
-        self.read_only = {working} if self._can_link else set()
-        """What a process that runs in the copy must be kept from writing to: the user's tree, and what it links to."""
         self.left_out: list[Path] = []
         """The places of what could be neither linked nor copied."""
 
-    def protect(self, path: Path) -> None:
-        """Adds a file or a folder to `read_only`. A device, such as /dev/null, stays writable."""
-        real = Path(os.path.realpath(path))
-        if self._can_link and self.read_only.isdisjoint((real, *real.parents)) and _holds_data(real):
-            self.read_only.add(real)
-
     def guard_link(self, place: Path) -> None:
-        """If a file of the copy is a link that leaves it, what it leads to is protected, or else copied."""
-        if place.is_symlink() and not (real := Path(os.path.realpath(place))).is_relative_to(self._own):
-            if self._can_link:
-                self.protect(real)
-            elif _holds_data(real):
-                place.unlink()
-                self.add({place: real})
+        """Where writes cannot be forbidden, a link that leads out of the copy is replaced by what it leads to."""
+        real = Path(os.path.realpath(place)) if not self._can_link and place.is_symlink() else self._own
+        if not real.is_relative_to(self._own) and (os.path.isfile(real) or os.path.isdir(real)):
+            place.unlink()
+            self.add({place: real})
 
     def add(self, sources: Mapping[Path, Path]) -> None:
         """Puts each source, which is a file or a folder, in the place that is its key."""
-        files = sorted(self._make_folders(sources), key=lambda each: each[0])
-        spare_bytes = _MAX_COPIED_BYTES if self._can_link else _FREE_SPACE_SHARE * shutil.disk_usage(self._own).free
-        for number, (size, source, place) in enumerate(files):
+        spare_bytes = 0 if self._can_link else _FREE_SPACE_SHARE * shutil.disk_usage(self._own).free
+        for size, source, place in sorted(self._make_folders(sources)):
             spare_bytes -= size
-            if spare_bytes < 0 or (self._can_link and number >= _MAX_COPIED_FILES):
+            if self._can_link or spare_bytes < 0:
                 self._link(place, source)
             elif os.access(source, os.R_OK):
                 shutil.copy2(source, place)
 
     def _make_folders(self, sources: Mapping[Path, Path]) -> list[tuple[int, Path, Path]]:
         """Returns the size, the source and the place of each file. The shallowest folders are made first."""
-        pending = deque((source, place, place) for place, source in sources.items())
+        pending = deque((source, place) for place, source in sources.items())
         files, spare_entries, entered = [], _MAX_ENTRIES, dict[Path, Path]()
         while pending:
-            source, place, asked = pending.popleft()
+            source, place = pending.popleft()
             real = Path(os.path.realpath(source))
             place.parent.mkdir(parents=True, exist_ok=True)
-            if source.is_symlink() or place == asked:
-                self.protect(real)
             if source.is_symlink() and real.is_relative_to(self._working):
                 link_or_copy(place, self._own / real.relative_to(self._working))
             elif real in entered:  # Links may lead in a circle.
@@ -84,7 +69,7 @@ class Mirror:
                 else:
                     place.mkdir(exist_ok=True)
                     entered[real], spare_entries = place, spare_entries - len(names)
-                    pending += ((real / name, place / name, asked) for name in names)
+                    pending += ((real / name, place / name) for name in names)
         return files
 
     def _link(self, place: Path, target: Path, *, is_needed: bool = True) -> None:
@@ -92,7 +77,3 @@ class Mirror:
             place.symlink_to(target)
         elif is_needed:
             self.left_out.append(place)
-
-
-def _holds_data(path: Path) -> bool:
-    return os.path.isfile(path) or os.path.isdir(path)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 from dataclasses import dataclass, replace
 
@@ -12,10 +11,9 @@ from ...core.units import some_of
 from ...subjects.base import Side
 from ...subjects.call.hosted import HostedCall
 from .. import same_model
-from ..reference import Gap, OldSide
+from ..reference import CAUSE, Gap, OldSide
 from ..stored import StoredBaseline
-from . import old_files, skipping
-from .checkout import Checkout
+from . import old_files
 from .git import FETCH, SHORT, GitError
 from .revisions import Revisions
 
@@ -29,6 +27,13 @@ _NOT_COMMITTED = Gap(
     _CANNOT_RUN,
     "The code has changed since the baseline was recorded, and no commit holds the code as it was. "
     "Record it again, and commit the two together.",
+)
+_NO_SESSION = Gap(
+    _CANNOT_RUN, "The code has changed, and no session of its own could run the test.", update_helps=False
+)
+CONFINEMENT = (
+    "It is confined to a copy of its commit: it may not read changed files in the working tree, and may write only to "
+    "that copy, to temporary folders and to its own copy of the home folder."
 )
 _SHALLOW = Gap(
     _CANNOT_RUN,
@@ -70,9 +75,10 @@ class OldCall:
         self._files = old_files.changed_since(self._code, self._project.tree)
 
     def find(self) -> OldSide:
-        is_unedited = bool(self._code.files) and not self._project.tree.differences(self._code, only_executed=False)
+        edited = self._project.tree.differences(self._code)
+        is_unedited = bool(self._code.files) and not edited
         try:
-            found = self._from_git(is_unedited)
+            found = self._from_git(is_unedited, edited)
         except GitError as error:
             if self.stored.commit:
                 raise
@@ -86,64 +92,43 @@ class OldCall:
         found = same_model.old_side(self._baseline, self.counts, self.new, _UNCHANGED)
         return self._files.applied_to(replace(found, has_same_outputs=True))
 
-    def _from_git(self, is_unedited: bool) -> OldSide:
+    def _from_git(self, is_unedited: bool, edited: set[str]) -> OldSide:
         commit, gap = commit_of(self.revisions, self.stored)
         needs_old_files = self._files.changed and self.new.subject.settings.prepare
         if commit is None or (gap and is_unedited and not needs_old_files):
             return self._same() if is_unedited else OldSide(gap=gap)
-        edits = self.revisions.edits_since(commit)
-        if is_unedited and not needs_old_files and not skipping.suspects(edits, self._code):
-            return self._skipped(commit) if edits else self._same()
-        checkout = self.revisions.checkout(commit)
-        differing = checkout.tree.differences(self._code, only_executed=True)
-        if gap and (differing or not self._code.files):
+        if not (survey := self.revisions.survey_of(self.new)):
+            return self._same() if is_unedited else OldSide(gap=_NO_SESSION)
+        if gap and (not self._code.files or self.revisions.checkout(commit).tree.differences(self._code)):
             return OldSide(gap=gap)
-        why = "an ignored file has changed" if needs_old_files else self._reason_to_replay(checkout, edits)
-        _log.info("%s: against %s, %s.", self.new.subject.name, commit[:SHORT], why or "nothing that it uses differs")
-        if why:
+        used = survey.edits_that_matter(self.revisions.edits_since(commit), self._code.files)
+        _log.info(
+            "%s: against %s, it uses these edited files: %s.", self.new.subject.name, commit[:SHORT], used or "none"
+        )
+        if used or needs_old_files:
             role = "holds the code that was recorded" if gap else "is the last commit that changed the baseline"
             return self._at(commit, () if self.stored.commit else (f"The old side is {commit[:SHORT]}, which {role}.",))
-        if self.stored.commit or not (edited := sorted(differing & checkout.files)):
-            return self._skipped(commit)
-        reason = f"{commit[:SHORT]} holds the baseline with another {some_of(edited)} than was recorded"
-        skipped = self._skipped(commit)
-        return replace(skipped, not_reproduced=skipped.not_reproduced or Gap(reason, "Record it again."))
-
-    def _reason_to_replay(self, checkout: Checkout, edits: dict[str, bool]) -> str:
-        return skipping.reason_to_replay(self._project, checkout, edits, self._code, self.new, self.progress)
-
-    def _skipped(self, commit: str) -> OldSide:
-        def for_a_replay() -> OldSide | None:
-            note = (
-                f"The old side is {commit[:SHORT]}. It was replayed since the call is far slower than its stored time."
-            )
-            with contextlib.suppress(GitError):
-                return self._at(commit, (note,)) if self.revisions.edits_since(commit) else None
-            return None
-
-        return replace(self._same(), for_a_replay=for_a_replay)
+        same = self._same()
+        if self.stored.commit or not (unseen := sorted(edited & self._project.files)):
+            return same
+        reason = f"{commit[:SHORT]} holds the baseline with another {some_of(unseen)} than was recorded"
+        return replace(same, not_reproduced=same.not_reproduced or Gap(reason, "Record it again."))
 
     def _at(self, commit: str, notes: tuple[str, ...]) -> OldSide:
         """The call in a scratch copy of a commit."""
-        baseline, subject = self._baseline, self.new.subject.in_subprocess()
+        baseline, subject = self._baseline, self.new.subject
         assert isinstance(subject, HostedCall)
         checkout, files = old_files.checkout_of(
             self.revisions, commit, self._code, subject.settings, self.progress, always=baseline.environment is None
         )
+        origin = subject.origin.of_test(baseline.test, baseline.name)
         old = replace(
             subject,
             name=f"{subject.name} at {commit[:SHORT]}",
             settings=same_model.recorded_settings(baseline, subject.settings),
-            origin=self.revisions.in_checkout(subject.origin.of_test(baseline.test, baseline.name), checkout),
+            origin=self.revisions.in_checkout(origin, checkout, self._code.ignored),
         )
         notes += (*checkout.notes, *old_files.shared_note(checkout, self._code.ignored))
-
-        def after_failure(cause: str) -> OldSide:
-            fix = (
-                f"The old code cannot be timed. {cause} It runs in a copy of its commit, and may not read changed "
-                "files in the working tree. If that cannot be mended, record it again."
-            )
-            return OldSide(gap=Gap(_CANNOT_RUN, fix), notes=notes)
-
-        side = self.new._replace(subject=old, counts=self.counts)
-        return files.applied_to(OldSide(side, notes=notes, after_failure=after_failure))
+        fix = f"The old code cannot be timed. {CAUSE} {CONFINEMENT} If that cannot be mended, record it again."
+        side = self.new.with_subject(old)._replace(counts=self.counts)
+        return files.applied_to(OldSide(side, notes=notes, fallback=OldSide(gap=Gap(_CANNOT_RUN, fix), notes=notes)))

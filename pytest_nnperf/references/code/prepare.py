@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import shutil
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ...core import scratch
 from ...core.errors import brief
 from ...core.files import walk
+from ...measure.worker import StoppedError
+from ..commands import run_command
 from . import landlock
 from .checkout import Checkout
 from .git import without_git_variables
@@ -40,33 +40,17 @@ def run(command: str, checkout: Checkout, root: str, outputs: Path) -> None:
     """
     before = _states(checkout.top)
 
-    def confined(temporary: Path) -> subprocess.CompletedProcess[str]:
-        if checkout.read_only:  # Landlock binds only this thread, which then ends, and its children.
-            environment = [Path(os.path.realpath(sys.prefix))] if sys.prefix != sys.base_prefix else []
-            landlock.restrict({*checkout.read_only, *environment}, [Path(os.path.realpath(scratch.root()))])
-        return subprocess.run(
-            command,
-            shell=True,
-            cwd=checkout.top / root,
-            env=_variables(temporary),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            timeout=_SLOWEST_S,
-        )
-
+    # It may fill the user's download caches, so only the project and the environment are closed to it.
+    closed = {*checkout.read_only, *([Path(os.path.realpath(sys.prefix))] if sys.prefix != sys.base_prefix else [])}
+    writable = [*landlock.all_but(closed), Path(scratch.root())] if landlock.is_available() else None
     try:
-        with scratch.folder() as temporary, ThreadPoolExecutor(1) as thread:
-            done = thread.submit(confined, temporary).result()
-    except subprocess.TimeoutExpired:
+        with scratch.folder() as temporary:
+            code, output = run_command(command, checkout.top / root, _variables(temporary), _SLOWEST_S, writable)
+    except StoppedError:
         raise PrepareError(f"it did not finish in {_SLOWEST_S // 60} minutes") from None
-    if done.returncode:
-        last_words = "".join(done.stdout.strip().splitlines()[-1:])
-        raise PrepareError(
-            f"it ended with exit code {done.returncode}{f' ({brief(last_words)})' if last_words else ''}"
-        )
+    if code:
+        last_words = "".join(output.strip().splitlines()[-1:])
+        raise PrepareError(f"it ended with exit code {code}{f' ({brief(last_words)})' if last_words else ''}")
     for path in (path for path, state in _states(checkout.top).items() if before.get(path) != state):
         (outputs / path).parent.mkdir(parents=True, exist_ok=True)
         file = checkout.top / path

@@ -10,7 +10,7 @@ import json
 import os
 import urllib.parse
 import urllib.request
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
@@ -41,6 +41,7 @@ class Project:
     top: Path
     """The top of its repository, or with none its rootdir."""
     repository: Repository | GitError
+    _relative: dict[str | Path, str | None] = field(default_factory=dict, compare=False)
 
     @classmethod
     def around(cls, root: Path) -> Project:
@@ -67,8 +68,10 @@ class Project:
 
     def relative(self, path: str | Path) -> str | None:
         """The path from `top`. None for a path outside it."""
-        real = Path(os.path.realpath(path))
-        return real.relative_to(self.top).as_posix() if real.is_relative_to(self.top) else None
+        if path not in self._relative:  # Every test of a run asks about the same modules.
+            real = Path(os.path.realpath(path))
+            self._relative[path] = real.relative_to(self.top).as_posix() if real.is_relative_to(self.top) else None
+        return self._relative[path]
 
     @cached_property
     def installed_copies(self) -> dict[str, str]:

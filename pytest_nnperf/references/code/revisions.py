@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-import json
+import os
 import sys
 import sysconfig
-from dataclasses import replace
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from ...core import scratch
+from ...core import clocks, scratch
 from ...core.errors import NnperfError
 from ...core.files import CACHES, building, cache_folder, short_digest
 from ...core.progress import Progress
 from ...core.scratch import ScratchFiles
 from ...core.settings import Settings
-from . import prepare, syntax
+from ...measure.scheduler import Scheduler
+from ...subjects.base import Side
+from ...subjects.runners import Launch, OldTree, Origin
+from ...subjects.usage import Usage
+from . import ignored, landlock, prepare, syntax
 from .checkout import Checkout, Untracked
 from .git import FETCH, FETCH_IN_CI, SHORT, GitError, Repository
 from .moved_root import RootMove, move_since
 from .prepare import PrepareError
 from .project import Project, is_of_a_baseline
+from .survey import Edit, Survey
 
-if TYPE_CHECKING:
-    from ...subjects.call.hosted import Origin
-
-_PROSE = (".md", ".rst")
 _FROM_THE_WORKING_TREE = Untracked()
+_OF_THIS_RUN = ("PYTEST_CURRENT_TEST", "COV_CORE_", "COVERAGE_PROCESS_", "GITHUB_STEP_SUMMARY", "PYTEST_XDIST_")
 
 
 class Revisions(ScratchFiles):
@@ -36,7 +38,10 @@ class Revisions(ScratchFiles):
         self.root = self.project.relative(root) or "."
         """From the top of the repository."""
         self._checkouts: dict[tuple[str, Untracked], Checkout] = {}
-        self._edits: dict[str, dict[str, bool]] = {}
+        self._rootdir, self.scheduler, self.started_ns = root, Scheduler(), clocks.epoch_ns()
+        self.used = Usage()
+        """All that today's tests are known to use."""
+        self._edits, self._trees = dict[str, dict[str, Edit]](), dict[Checkout, OldTree]()
         self._failures: dict[Path, PrepareError] = {}
         self._moves: dict[str, RootMove | None] = {}
 
@@ -98,34 +103,71 @@ class Revisions(ScratchFiles):
             raise self._failures[folder] from None
         return folder
 
-    def edits_since(self, commit: str) -> dict[str, bool]:
-        """The paths that differ from a commit, but for baselines, each with whether only prose or comments differ."""
+    def edits_since(self, commit: str) -> dict[str, Edit]:
+        """The paths that differ from a commit, but for baselines."""
         if commit not in self._edits:
             repository, project = self.repository("A revision"), self.project
             paths = [x for x in repository.changed_since(commit) if CACHES.isdisjoint(x.split("/"))]
             paths = [path for path in paths if not is_of_a_baseline(project.top / path)]
-            modules = [path for path in paths if path.endswith(".py") and path in project.files and "\n" not in path]
-            edits = {path: path.endswith(_PROSE) for path in paths}
+            on_both = {each.path for each in repository.entries(commit)} & project.files if paths else set()
+            edits = {path: Edit.CONTENT if path in on_both else Edit.EXISTENCE for path in paths}
+            modules = [path for path in paths if path.endswith(".py") and path in on_both and "\n" not in path]
             for path, old in zip(modules, repository.read([f"{commit}:{path}" for path in modules]), strict=True):
-                edits[path] = old is not None and syntax.digest(old) == syntax.digest(project.tree.source(path))
+                if old is not None and syntax.digest(old) == syntax.digest(project.tree.source(path)):
+                    edits[path] = Edit.COMMENTS
             self._edits[commit] = edits
         return self._edits[commit]
 
-    def without_own_packages(self, origin: Origin) -> Origin:
-        """An installed copy of the project must not be imported before a worker knows which revision it is to run."""
-        own = {Path(place).stem for place in self.project.installed_copies}
-        submodules = tuple(name for name in origin.program.submodules if name.partition(".")[0] not in own)
-        return replace(
-            origin, program=replace(origin.program, packages=origin.program.packages - own, submodules=submodules)
+    def survey_of(self, side: Side) -> Survey | None:
+        """None if the side has not run in a session of its own."""
+        origin, usage = side.subject.program.origin, side.lone_run and side.lone_run.usage
+        return Survey(self.project, origin, usage, self.started_ns) if origin and usage else None
+
+    def launch(
+        self,
+        config_file: Path | None,
+        folder: Path,
+        sys_path: Iterable[str],
+        variables: Mapping[str, str],
+        arguments: Sequence[str],
+    ) -> Launch:
+        project = self.project
+        folders = [project.top / folder / each for folder in project.tree.folders for each in ("", "__pycache__")]
+        folders += ignored.folders(project.repository) if isinstance(project.repository, Repository) else []
+        return Launch(
+            root=str(self._rootdir),
+            config_file=str(config_file) if config_file else None,
+            folder=str(folder),
+            sys_path=[os.path.join(folder, each) for each in sys_path],
+            environment={name: text for name, text in variables.items() if not name.startswith(_OF_THIS_RUN)},
+            arguments=arguments,
+            top=str(project.top),
+            installed_copies=project.installed_copies,
+            watched_folders=list(map(str, folders)),
+            scratch=os.path.realpath(scratch.root()),
+            shared=self.new_path(),
         )
 
-    def in_working_tree(self, origin: Origin) -> Origin:
-        """The origin for workers that take the project's code from its source, even where a copy is installed."""
-        top, copies = str(self.project.top), self.project.installed_copies
-        return replace(self.without_own_packages(origin), trees={"working": top, "own": top, "copies": copies})
+    def _writable(self) -> tuple[str, ...]:
+        """Old code gets the temporary folder, or if the user's files lie in that, what today's tests write there."""
+        temporary, kept = (Path(os.path.realpath(tempfile.gettempdir())), [self.project.top, Path.home().resolve()])
+        paths = [temporary]
+        if any(each.is_relative_to(temporary) for each in kept):
+            written = [Path(each) for each in self.used.written if Path(each).is_relative_to(temporary)]
+            paths = [each for path in written for each in (path, path.parent)]
+            paths = [path for path in paths if not any(path.is_relative_to(x) or x.is_relative_to(path) for x in kept)]
+        return os.path.realpath(scratch.root()), "/dev", "/proc", *map(str, paths)
 
-    def in_checkout(self, origin: Origin, checkout: Checkout) -> Origin:
-        origin, changed = self.in_working_tree(origin), Path(self.new_path())
-        changed.write_text(json.dumps(sorted(checkout.changed)))
-        trees = {"own": str(checkout.top), "changed_file": str(changed), "read_only": [*map(str, checkout.read_only)]}
-        return replace(origin, trees={**origin.trees, **trees, "scratch": scratch.root()})
+    def in_checkout(self, origin: Origin, checkout: Checkout, recorded: Iterable[str]) -> Origin:
+        """`recorded` has the ignored files that the test read when it was recorded."""
+        if checkout not in self._trees:
+            used = map(self.project.relative, self.used.opened | self.used.read_natively | self.used.written)
+            checkout.prepare_for_writes(filter(None, used))
+            writable = self._writable() if landlock.is_available() else None
+            self._trees[checkout] = OldTree(str(checkout.top), checkout.changed, writable)
+        checkout.prepare_for_writes(path for path in recorded if not (os.path.isabs(path) or ".." in path.split("/")))
+        return origin.with_spec(tree=self._trees[checkout])
+
+    def close(self) -> None:
+        self.scheduler.close()
+        super().close()

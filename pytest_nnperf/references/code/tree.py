@@ -58,17 +58,14 @@ class Tree:
             return (self.top / path).read_bytes() if path in self.files else b""
         return b""
 
-    def differences(self, code: Code, *, only_executed: bool) -> set[str]:
-        """The paths that are not as the test found them. `only_executed` overlooks the functions that did not run."""
+    def differences(self, code: Code) -> set[str]:
+        """The paths that are not as the test found them, apart from the comments and the layout of modules."""
 
         def differs(entry: str, known: str) -> bool:
             if known in (WRITTEN, found := self.digest(entry)):
                 return False
-            if found == ABSENT or not (module := code.modules.get(entry)):
-                return True
-            if only_executed:
-                return syntax.digest(self.source(entry), module.functions) != module.executed
-            return syntax.digest(self.source(entry)) != module.syntax
+            module = code.modules.get(entry)
+            return found == ABSENT or not module or syntax.digest(self.source(entry)) != module.syntax
 
         return {
             each for each, known in (code.files | dict.fromkeys(code.absent, ABSENT)).items() if differs(each, known)

@@ -178,10 +178,15 @@ class Installed:
         plugins = {_key(_name(each.dist)) for each in metadata.entry_points(group="pytest11") if each.dist}
         return self._with_requirements({"pytest", "pytest-nnperf", *plugins}, of_runner=True)
 
-    def environment_of_call(self, used: Iterable[str], imported: Iterable[str], missing: Iterable[str]) -> Environment:
-        """`used` has the files outside the project that a worker used, and `imported` those that the project names."""
+    def environment_of_call(
+        self, used: Iterable[str], imported: Iterable[str], libraries: Iterable[str], missing: Iterable[str]
+    ) -> Environment:
+        """`used` has the files of the packages that a test led to, and `imported` those that the project names.
+
+        `libraries` are the shared ones of its whole session. Each counts if one of those packages requires it.
+        """
         named = self._owning(imported)
-        loaded = self._owning(used) | named
-        needed = self._with_requirements((loaded - self._of_the_runner) | named)
+        needed = self._with_requirements((self._owning(used) - self._of_the_runner) | named)
+        loaded = self._owning([*used, *libraries]) | named
         packages, requirements = self._of(needed & loaded), self._of(needed - loaded)
         return Environment(self.platform, packages, self.python, requirements, tuple(sorted(missing)))

@@ -10,7 +10,6 @@ import hashlib
 import os
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -18,6 +17,8 @@ from packaging.version import Version
 
 from ...core.errors import brief
 from ...core.files import building
+from ...measure.worker import StoppedError
+from ..commands import run_command
 from .installed import Installed
 
 _INDEX_VARIABLES = re.compile(r"(PIP|UV)_.*(INDEX|INDEX_URL|FIND_LINKS)")
@@ -66,19 +67,11 @@ def install(target: Installed, name: str, version: str, cache: Path, root: Path)
         with building(folder, cache) as partial:
             if partial:
                 options = ["--quiet", "--no-deps", "--only-binary=:all:", f"--target={partial / 'site-packages'}"]
-                done = subprocess.run(
-                    [*_installer(target), *options, "--", f"{name}=={version}"],
-                    cwd=root,
-                    env=os.environ | _WITHOUT_CONSTRAINTS,
-                    stdin=subprocess.DEVNULL,
-                    capture_output=True,
-                    text=True,
-                    errors="replace",
-                    timeout=_SLOWEST_INSTALL_S,
-                )
-                if done.returncode:
-                    raise InstallError(_cause(done.stderr))
-    except subprocess.TimeoutExpired:
+                words = [*_installer(target), *options, "--", f"{name}=={version}"]
+                code, output = run_command(words, root, os.environ | _WITHOUT_CONSTRAINTS, _SLOWEST_INSTALL_S)
+                if code:
+                    raise InstallError(_cause(output))
+    except StoppedError:
         raise InstallError(f"installing it took over {_SLOWEST_INSTALL_S // 60} minutes") from None
     except OSError as error:
         raise InstallError(f"{error.filename or cache} cannot be used ({error.strerror})") from None

@@ -9,25 +9,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...core.results import LiveTensor, Result
+from ...core import remarks
+from ...core.results import LiveTensor, Result, Roofline
 from ...core.scratch import ScratchFiles
 from ...core.settings import Settings
 from ..accelerator import Accelerator
-from ..base import DeviceMemory, Identity, Leak, Subject, Untimeable
+from ..base import DeviceMemory, Identity, Leak, LongRun, Subject, Untimeable
 from ..policy import MeasurementPolicy
-from ..runners import OURS, Runner
+from ..runners import FIRST_CALL_FACTOR, OURS, SLOWEST_COMPILATION_S, Runner, StartWorker
 from . import frameworks, profiler
 from .counting import CallFacts
-from .runner import CallSpec
-
-SLOWEST_START_S = 600.0
-"""How long a test may take to reach its call and to make it once, before that is taken for a hang."""
-_SLOWEST_COMPILATION_S = 3600.0
+from .runner import CallSpec, LongRunLimits
 
 
 @dataclass(frozen=True)
 class CallDevice(Accelerator):
     name: str
+    product: str | None = None
+    """Its product name, if the process that ran the call has told it."""
 
     @property
     def is_cpu(self) -> bool:
@@ -42,7 +41,7 @@ class CallDevice(Accelerator):
         return self.name.startswith(("cuda", "tensorrt"))
 
     def hardware(self) -> str | None:
-        return next(filter(None, (each.hardware(self.name) for each in frameworks.loaded())), None)
+        return self.product or next(filter(None, (each.hardware(self.name) for each in frameworks.loaded())), None)
 
     def exclusive(self) -> contextlib.AbstractContextManager[None]:
         for framework in () if self.is_cpu else frameworks.loaded():  # The workers will need that memory.
@@ -58,6 +57,7 @@ class Call(Subject):
     settings: Settings
     files: ScratchFiles
     is_random = True
+    long_run_s = 0.1
 
     @property
     def facts(self) -> CallFacts:
@@ -94,11 +94,13 @@ class Call(Subject):
             devices = dict.fromkeys(devices, (device,))
         trace_file = self.files.new_path() if profiling else None
         runtime = self.runtime if self.program.interpreter == OURS else ""
-        return CallSpec(runtime, device, self.settings.thread_count, devices, seed, trace_file)
+        trains = remarks.TRAINS in self.facts.counts.notes
+        return CallSpec(runtime, device, self.settings.thread_count, devices, seed, trace_file, trains=trains)
 
     @property
     def start_s(self) -> float:
-        return _SLOWEST_COMPILATION_S if self.facts.counts.graph_breaks is not None else SLOWEST_START_S
+        compiles = self.facts.counts.graph_breaks is not None
+        return SLOWEST_COMPILATION_S if compiles else FIRST_CALL_FACTOR * self.settings.max_time
 
     def device_memory(self, runner: Runner) -> DeviceMemory | None:
         if not (found := runner.ask("device_memory")):
@@ -106,8 +108,29 @@ class Call(Subject):
         peak_bytes, tensors = found
         return DeviceMemory(peak_bytes, tuple(LiveTensor(x[0], x[1], tuple(x[2]), x[3]) for x in tensors))
 
+    def long_run(self, runner: Runner, steps: int, calls: int | None = None) -> LongRun:
+        max_time = self.settings.max_time
+        limits = LongRunLimits(calls, min(self.long_run_s, max_time / 60), max_time / 60, max_time / 8)
+        found: LongRun = runner.ask("long_run", steps, limits, extra_s=(2 + steps) * max_time)
+        return found
+
+    def limits(self, start_worker: StartWorker) -> Roofline | None:
+        """The CPU's limits do not depend on the framework. torch measures an accelerator's, in the call's main type."""
+        if not (counts := self.facts.counts).macs:
+            return None
+        if not self.device.is_cpu:
+            from ..torch import limits
+
+            dtype = max(counts.ops, key=lambda op: op.macs or 0).dtype
+            return limits.measure(self.device.name, dtype, start_worker) if "torch" in self.facts.devices else None
+        from ..onnx.subject import device_limits
+
+        return device_limits("cpu", self.settings.thread_count, start_worker)
+
     def leak(self, runner: Runner, steps: int, limit_s: float, *, finds_line: bool = False) -> Leak | None:
-        found = runner.ask("leak", steps, limit_s, finds_line, extra_s=limit_s + SLOWEST_START_S)
+        found = runner.ask(
+            "leak", steps, limit_s, finds_line, extra_s=limit_s + (8 + 4 * steps) * self.settings.max_time
+        )
         return found and Leak(*found)
 
     def with_op_times(self, counts: Result, trace: Path) -> Result:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import gc
 import inspect
 import io
 import itertools
@@ -59,9 +60,30 @@ def _finished(pending: Any) -> Any:
     return items
 
 
-@cache
 def event_loop(pid: int) -> Any:
-    """One for all calls in a process, since a semaphore, a queue or a client belongs to the loop that first used it."""
+    """The loop that coroutines run on. A semaphore, a queue or a client belongs to the loop that first used it.
+
+    If a fixture has left a task on an idle loop, it is that one, since the task can answer only while its loop runs.
+    """
+    loop = _loop_with_tasks(pid)
+    return _own_loop(pid) if loop is None or loop.is_closed() else loop
+
+
+@cache
+def _loop_with_tasks(pid: int) -> Any:
+    import asyncio
+
+    loops = (each for each in gc.get_objects() if issubclass(type(each), asyncio.AbstractEventLoop))
+    idle = (loop for loop in loops if not (loop.is_closed() or loop.is_running() or loop is _own_loop(pid)))
+    return next(filter(asyncio.all_tasks, idle), None)
+
+
+look_for_a_loop_again = _loop_with_tasks.cache_clear
+"""Each test has fixtures of its own."""
+
+
+@cache
+def _own_loop(pid: int) -> Any:
     import asyncio
 
     loop = asyncio.new_event_loop()

@@ -1,141 +1,95 @@
-"""A call that lives in workers. Code cannot be sent to one, but a worker can run the test that makes the call."""
+"""A call that lives in a side's pytest session. Code cannot be sent to a process, but a session can run its test."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ...core.results import Result, TensorInfo
 from ..base import Restoring
 from ..policy import MeasurementPolicy
-from ..runners import Failure, Interpreter, Program, Recipe, Runner, RunnerHost, StartWorker
+from ..runners import Interpreter, Origin, Program, Recipe, Runner, RunnerHost, StartWorker, Visit
 from . import frameworks
 from .common import Call, CallDevice
 from .counting import CallFacts
 
-PROGRAM = "pytest_nnperf.plugin.rerun.program"
-"""The module that such a worker runs. It needs pytest, so this layer knows it only by name."""
-FIRST_CALL = ""
-"""A name that no call of the fixture can have, and that stands for the first."""
-NO_SUCH_TEST, NO_SUCH_CALL = "no such test", "no such call"
-"""Values of `RunnerError.error_code`."""
-
-
-@dataclass(frozen=True)
-class TestToRun:
-    """A test, with all that a worker needs in order to run it. Its paths are those of the working tree."""
-
-    __test__ = False
-
-    test: str
-    name: str | None
-    """Which of the test's calls of the fixture."""
-    root: str
-    config_file: str | None
-    folder: str
-    sys_path: list[str]
-    environment: dict[str, str]
-    options: list[str]
-    """pytest's options that decide how tests are found and imported. Any other might write to this run's files."""
-    given: list[str]
-    """This run's command line, for the options that the project itself adds. Each revision has its own `addopts`."""
-    is_reference: bool = False
-    """Whether it is that call's `reference=` that is wanted."""
-    part: str = ""
-    """Which size or phase of it."""
-    timings: Mapping[str, Any] = field(default_factory=dict)
-    """The timings of the test's earlier calls, by name and then by part, for it to assert on."""
-
-    @property
-    def file(self) -> str:
-        return f"{self.root}/{self.test.partition('::')[0]}"
-
-
-@dataclass(frozen=True)
-class Origin:
-    """How a worker gets to a test's subject."""
-
-    program: Program
-    test: TestToRun
-    trees: Mapping[str, Any] = field(default_factory=dict)
-    """The arguments of `RevisionGuard`."""
-
-    def of_test(self, test: str, name: str | None) -> Origin:
-        """The same origin for a revision in which the test had another name."""
-        return replace(self, test=replace(self.test, test=test, name=name))
-
-    def of_part(self, part: str) -> Origin:
-        return replace(self, test=replace(self.test, part=part))
-
-    def with_interpreter(self, interpreter: Interpreter) -> Origin:
-        return replace(self, program=replace(self.program, interpreter=interpreter))
-
-    def arguments(self, temporary: str) -> dict[str, Any]:
-        interpreter = self.program.interpreter._asdict()
-        return {"test": asdict(self.test), "trees": self.trees, "interpreter": interpreter, "temporary": temporary}
+_LONG_RUNS_S, _LONGEST_RUN_S = 2.0, 0.5
+"""The tests of a small suite share the first for their long runs, and each gets the second at most."""
 
 
 @dataclass(frozen=True)
 class HostedCall(Call):
-    """A call that each worker makes for itself, by running its test."""
+    """A call that each session makes for itself, by running its test."""
 
     found: CallFacts
     device: CallDevice
     origin: Origin
+    rules: dict[str, int]
     inputs_file: str | None = None
-    """See `Spec.inputs_file`."""
-    report_file: str | None = None
-    """Where a worker is to write what it has used."""
+    """See `CallSpec.inputs_file`."""
     timed_modules: tuple[str, ...] = ()
     """See `CallSpec.timed_modules`."""
+    recounted: Result | None = None
+    """The result of counting it once more, if that was done."""
 
     @property
     def facts(self) -> CallFacts:
         return self.found
 
+    @property
+    def long_run_s(self) -> float:  # type: ignore[override]
+        return min(max(_LONG_RUNS_S / max(len(self.origin.scheduler.order), 1), Call.long_run_s), _LONGEST_RUN_S)
+
+    def revisions(self) -> dict[str, int]:
+        return self.rules
+
     def with_interpreter(self, interpreter: Interpreter) -> HostedCall:
-        return replace(self, origin=self.origin.with_interpreter(interpreter))
+        return replace(self, origin=self.origin.with_spec(interpreter=interpreter))
+
+    def for_visit(self, visit: Visit) -> HostedCall:
+        return replace(self, origin=replace(self.origin, visit=visit))
 
     def timing_functions_of(self, modules: tuple[str, ...]) -> HostedCall:
         return replace(self, timed_modules=modules)
 
     def policy(self, counts: Result) -> MeasurementPolicy:
-        policy = replace(super().policy(counts), compiles=counts.graph_breaks is not None)
-        return replace(policy, new_process_per_round=True, is_slow_to_open=True, keeps_freed_memory=True)
+        compiles = counts.graph_breaks is not None
+        policy = replace(super().policy(counts), compiles=compiles, wants_huge_pages=False)
+        return replace(policy, new_process_per_round=True, is_slow_to_open=True)
+
+    def with_empty_caches(self) -> HostedCall:
+        folder = self.files.new_path()
+        variables = (pair for each in frameworks.REGISTRY.values() for pair in each.empty_caches(folder).items())
+        origin = self.origin.with_spec(variables=(*self.origin.spec.variables, *variables))
+        return replace(self, origin=replace(origin, visit=Visit(has_own_process=True)))
 
     def compile_s(self, case: Any, worker: RunnerHost) -> float:
         """It includes whatever the test compiles before its call."""
-        folder, test = self.files.new_path(), self.origin.test
-        variables = {
-            name: text for each in frameworks.REGISTRY.values() for name, text in each.empty_caches(folder).items()
-        }
-        origin = replace(self.origin, test=replace(test, environment=test.environment | variables))
-        return float(replace(self, origin=origin).open(case, worker).ask("compile_s"))
+        return float(self.open(case, worker).ask("compile_s"))
 
     def count(self, case: Any, start_worker: StartWorker) -> Result:
-        return self.found.counts
+        assert self.recounted, "only a session can count it"
+        return self.recounted
 
     @property
     def program(self) -> Program:
-        """A fork server has imported the frameworks and started no device, so its workers can start one."""
-        return self.origin.program
+        origin = replace(self.origin.with_spec(threads=self.settings.thread_count), label=self.name)
+        return Program("", origin.spec.interpreter, origin=origin)
 
     def open(self, case: Any, worker: RunnerHost, *, seed: int = 0, profiling: bool = False) -> Runner:
         spec = replace(self.spec(seed, profiling), inputs_file=self.inputs_file, timed_modules=self.timed_modules)
-        arguments = self.origin.arguments(self.files.new_path()) | {"spec": asdict(spec), "report": self.report_file}
-        return worker.open(Recipe(self, arguments, self._explain, self.start_s))
-
-    def _explain(self, failure: Failure, message: str) -> str:
-        return f"A worker ran the test to get {self.name}, and {message}" if failure is Failure.LOAD else message
+        arguments = {"spec": spec, "part": self.origin.part, "is_reference": self.origin.is_reference}
+        return worker.open(Recipe(self, arguments, lambda failure, message: message, self.start_s))
 
 
 class _Inputs(NamedTuple):
-    """The case of a call that this process never makes."""
+    """The case of a call that this process does not hold."""
 
     infos: tuple[TensorInfo, ...]
 
 
-def restore(facts: CallFacts, device: CallDevice, context: Restoring) -> tuple[HostedCall, _Inputs]:
-    call = HostedCall(context.name, context.settings, context.files, facts, device, context.origin)
-    return call, _Inputs(context.counts.inputs)
+def restore(
+    facts: CallFacts, device: CallDevice, rules: dict[str, int], inputs_file: str | None, context: Restoring
+) -> tuple[HostedCall, _Inputs]:
+    call = HostedCall(context.name, context.settings, context.files, facts, device, context.origin, rules, inputs_file)
+    return replace(call, recounted=context.recounted), _Inputs(context.counts.inputs)

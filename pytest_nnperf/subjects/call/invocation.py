@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import itertools
 import random
 import sys
 import traceback
@@ -28,7 +29,7 @@ from ...core.errors import InternalError, NnperfError, brief
 from ...core.results import Result, TensorInfo
 from ..paths import portable_path
 from . import frameworks, keys, values
-from .completion import completed
+from .completion import completed, look_for_a_loop_again
 from .framework import Wait, Watched
 from .sources import Owner, owner_of
 from .walk import ContainerWalk
@@ -105,6 +106,7 @@ class Invocation:
 
     def read_inputs(self, root: Path) -> None:
         """Describes the inputs now, before any call has changed them, and so that no timed call pays for it."""
+        look_for_a_loop_again()
         with self._explaining_errors(root):
             _ = self.infos, self.input_ids, self.filled_inputs
 
@@ -139,6 +141,21 @@ class Invocation:
         args, kwargs = self._copies.arguments or (self.args, self.kwargs)
         return completed(self.function(*args, **kwargs), self.input_ids)
 
+    def is_bare(self) -> bool:
+        """Makes the call, and tells whether it needs nothing around it: no setup, no copies and no completion."""
+        self.prepare()
+        args, kwargs = self._copies.arguments or (self.args, self.kwargs)
+        result = self.function(*args, **kwargs)
+        is_complete = completed(result, self.input_ids) is result
+        return is_complete and not (self.setup or self._copies.arguments) and type(self).prepare is Invocation.prepare
+
+    def repeat(self, calls: int) -> None:
+        """Makes a bare call so many times, with as little between the calls as Python allows."""
+        function, args, kwargs = self.function, self.args, self.kwargs
+        function = functools.partial(function, *args, **kwargs) if args or kwargs else function
+        for _ in itertools.repeat(None, calls):
+            function()
+
     @functools.cached_property
     def _copies(self) -> _Copies:
         return _Copies()
@@ -157,10 +174,9 @@ class Invocation:
         return self()
 
     @contextlib.contextmanager
-    def running(self, threads: int, root: Path) -> Iterator[None]:
+    def running(self, root: Path) -> Iterator[None]:
         """The state to make calls in. Whatever they raise becomes a message with the user's own lines."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(frameworks.using_threads(threads))
             for framework in frameworks.loaded():
                 stack.enter_context(framework.running(Watched(self.function, [value for _, value in self.inputs])))
             if self.is_module:
@@ -178,23 +194,19 @@ class Invocation:
             raise self.failure(error, root) from error
 
     @contextlib.contextmanager
-    def restoring_state(self, threads: int) -> Iterator[None]:
-        """Afterwards, modes, gradients and random states are as they were."""
+    def restoring_state(self, *, searches_heap: bool = True) -> Iterator[None]:
+        """Afterwards, modes, gradients and random states are as they were. Finding all modules takes a heap search."""
         with contextlib.ExitStack() as stack:
             stack.callback(random.setstate, random.getstate())
             stack.callback(np.random.set_state, np.random.get_state())
-            for framework in frameworks.loaded():
+            for framework in frameworks.loaded() if searches_heap else ():
                 stack.enter_context(framework.restoring_state([value for _, value in self.inputs]))
-            stack.enter_context(frameworks.using_threads(threads))
-            self.evaluate()
+            module: Any = self.function
+            for part in module.modules() if self.is_module else ():
+                if getattr(part, "training", False):  # An exported program's module refuses `eval`.
+                    part.training = False
+                    stack.callback(setattr, part, "training", True)
             yield
-
-    def evaluate(self) -> None:
-        """Puts a module in eval mode. Not by `eval`, which an exported program's module refuses."""
-        module: Any = self.function
-        for part in module.modules() if self.is_module else ():
-            if getattr(part, "training", False):
-                part.training = False
 
     def on_device(self, device: str) -> Invocation:
         """The same call on another device, if it is a module. Any other call chooses its own."""
@@ -221,7 +233,7 @@ def _failure(call: Invocation, error: BaseException, root: Path) -> NnperfError:
         if owner_of(frame.filename) is Owner.PROJECT
     ]
     is_in_setup = type(call).prepare.__code__ in codes
-    if not (lines or is_in_setup or codes & {Invocation.__call__.__code__, wait_for.__code__}):
+    if not (lines or is_in_setup or codes & {each.__code__ for each in _CALLERS}):
         return InternalError.of(error)
     name, fix = call.name, call.advice(error, is_in_own_code=bool(lines))
     if is_in_setup and call.setup:
@@ -233,3 +245,7 @@ def wait_for(waiters: Sequence[Wait], result: Any) -> None:
     """Waits for the work that frameworks have queued. An error in the user's asynchronous work is raised only now."""
     for wait in waiters:
         wait(result)
+
+
+_CALLERS = (Invocation.__call__, Invocation.is_bare, Invocation.repeat, wait_for)
+"""An exception that comes through one of these is the user's."""

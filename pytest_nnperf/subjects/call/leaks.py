@@ -9,7 +9,6 @@ import linecache
 import math
 import operator
 import sys
-import time
 import tracemalloc
 from collections import Counter
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
+from ...core import clocks
 from ...core.metrics import METRICS
 from ..base import Leak
 from ..paths import portable_path
@@ -32,6 +32,7 @@ _SMALL_OBJECT_BYTES = 48
 """The typical size of an object in Python's own allocator, which tells only their number."""
 _PAGE_BYTES, _NOTABLE_PAGES_BYTES = 4096, 4 << 20
 """Resident memory covers allocators that bypass malloc. It moves in steps, so a smaller rise confirms no leak."""
+_NOTABLE_GARBAGE_BYTES = 1 << 20
 _TRACED_FRAMES = 40
 
 
@@ -64,6 +65,28 @@ class _Held(NamedTuple):
     device: int
 
 
+class Growth:
+    """How much memory the process has added since this was made. It is always 0 where memory cannot be read."""
+
+    def __init__(self, device_bytes: Callable[[], int]) -> None:
+        self._device_bytes = device_bytes
+        self._first = self._held()
+
+    def _held(self) -> _Held:
+        return (
+            _Held(_heap_bytes(), _private_bytes(), self._device_bytes()) if sys.platform == "linux" else _Held(0, 0, 0)
+        )
+
+    def is_steady(self, calls: int) -> bool:
+        return all(now - first < _FLAT_BYTES * calls for now, first in zip(self._held(), self._first, strict=True))
+
+    def collect(self) -> bool:
+        """Collects the garbage. Returns whether there was enough of it to add to the peak."""
+        before = self._held()
+        gc.collect()
+        return before.heap - self._held().heap > _NOTABLE_GARBAGE_BYTES
+
+
 class _Window(NamedTuple):
     calls: int
     rise: _Held
@@ -80,9 +103,9 @@ def _run(call: Callable[[], object], steps: int, fewest: int, wanted: int = 0) -
     """
     calls, fastest_s = 0, math.inf
     while calls % steps or calls < fewest or (calls < wanted and (calls + 1) * fastest_s < _FIRST_WINDOW_S):
-        began = time.perf_counter()
+        began = clocks.wall_s()
         call()
-        calls, fastest_s = calls + 1, min(fastest_s, time.perf_counter() - began)
+        calls, fastest_s = calls + 1, min(fastest_s, clocks.wall_s() - began)
     return calls
 
 
@@ -99,12 +122,12 @@ def measure(call: Callable[[], object], device_bytes: Callable[[], int], steps: 
         gc.collect()
         return _Held(_heap_bytes(), _private_bytes(), device_bytes())
 
-    started, calls, windows = time.perf_counter(), _run(call, steps, _MIN_CALLS), list[_Window]()
+    started, calls, windows = clocks.wall_s(), _run(call, steps, _MIN_CALLS), list[_Window]()
     first = before = held()
     while True:
-        began = time.perf_counter()
+        began = clocks.wall_s()
         count = _run(call, steps, 2 * windows[-1].calls if windows else _MIN_CALLS, _FIRST_CALLS)
-        ended, now, calls = time.perf_counter(), held(), calls + count
+        ended, now, calls = clocks.wall_s(), held(), calls + count
         windows.append(last := _Window(count, _Held(*map(operator.sub, now, before))))
         is_out_of_time = ended - started + 2 * (ended - began) > limit_s and len(windows) > 1
         is_too_large = max(map(operator.sub, now, first)) > _MAX_GROWTH_BYTES / 2

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...core import clocks
 from ...core.metrics import METRICS
-from ..base import DeviceMemory, Leak
+from ..base import DeviceMemory, Leak, LongRun
 from ..paths import portable_path
 from ..runners import Output, Sample
 from . import frameworks, leaks, repeatability, values
@@ -24,6 +27,19 @@ from .watching import Recorder
 
 _MAX_COMPILING_CALLS = 10
 """How many calls may compile during warm-up. torch gives up on a function after eight compilations."""
+_SHORTEST_SAMPLE_S, _MAX_CALLS_IN_A_SAMPLE = 50e-6, 1000
+LONG_RUN_CALLS, _SHORTEST_LONG_RUN_S = 1000, 0.01
+_CALLS_FOR_A_RARE_ONE, _FEWEST_CALLS = 40, 3
+"""A long run goes on beyond its usual time until it can have met one slow call in twenty."""
+
+
+class LongRunLimits(NamedTuple):
+    calls: int | None
+    """If set, it makes exactly so many calls, unless that takes over `longest_s`."""
+    usual_s: float
+    for_rare_calls_s: float
+    longest_s: float
+    """Also the time that garbage gets in which to pile up."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +59,7 @@ class CallSpec:
     """Arguments that both sides share when their outputs are compared."""
     timed_modules: Sequence[str] = ()
     """Top-level modules of libraries whose functions are profiled as the project's are."""
+    trains: bool = False
 
 
 def _compilations() -> int:
@@ -50,17 +67,24 @@ def _compilations() -> int:
 
 
 class CallRunner:
-    def __init__(self, call: Invocation, recorder: Recorder, spec: CallSpec, opening: Sample) -> None:
-        self._call, self._recorder, self._spec = call.on_device(spec.device), recorder, spec
+    """`tidy` is called between samples."""
+
+    def __init__(
+        self, call: Invocation, recorder: Recorder, spec: CallSpec, opening: Sample, tidy: Callable[[], object] = bool
+    ) -> None:
+        self.call, self._recorder, self._spec, self._tidy = call.on_device(spec.device), recorder, spec, tidy
         self.runtime, self.opening = spec.runtime or frameworks.versions(spec.devices), opening
-        self._running = partial(self._call.running, spec.threads, recorder.root)
+        self._running = partial(self.call.running, recorder.root)
         self._tracer: Tracer | None = None
         self._clients: Any = None
-        self._has_run, self._wait = False, self._waiter()
-        self._call.read_inputs(recorder.root)
+        self._has_run, self._wait, self._watch = False, self._waiter(), ProcessStopwatch()
+        self._fastest_s, self._is_bare = math.inf, cache(self.call.is_bare)
+        self.held = contextlib.ExitStack()
+        """What is undone when it closes."""
+        self.call.read_inputs(recorder.root)
         frameworks.seed_everything(spec.seed)
 
-    def _waiter(self) -> Callable[[Any], None]:
+    def _waiter(self) -> partial[None]:
         """Waits for every device that has been started, since a captured graph or a Triton kernel runs no op."""
         waiters = (
             each.waiter([*self._spec.devices.get(each.name, ()), *each.started_devices()])
@@ -71,11 +95,10 @@ class CallRunner:
 
     def _once(self) -> Sample:
         """Times one call, which includes freeing its result."""
-        self._call.prepare()
-        self._wait(None)
-        watch = ProcessStopwatch()
-        self._wait(self._call())
-        return watch.lap()
+        call, wait = self.call, self._wait
+        call.prepare()
+        wait(None)
+        return self._watch.time((lambda: wait(call())) if wait.args[0] else call.__call__, 1)
 
     def _first(self) -> Sample:
         """Times the first call, and then calls again, untimed, until a call has compiled nothing."""
@@ -87,27 +110,62 @@ class CallRunner:
                 self._once()
         return sample
 
-    def _next(self) -> Sample:
-        return self._once() if self._has_run else self._first()
+    def _next(self, most_calls: int = _MAX_CALLS_IN_A_SAMPLE) -> Sample:
+        """Times one call, or several together if they are short."""
+        calls = min(int(_SHORTEST_SAMPLE_S / max(self._fastest_s, 1e-9)), most_calls, _MAX_CALLS_IN_A_SAMPLE)
+        if calls > 1 and not self._wait.args[0] and self._is_bare():
+            sample = self._watch.time(partial(self.call.repeat, calls), calls)
+        else:
+            sample = self._once() if self._has_run else self._first()
+        self._fastest_s = min(self._fastest_s, sample.wall_s)
+        self._tidy()
+        return sample
 
     def _profiled(self) -> Sample:
-        watch = ProcessStopwatch()
         if self._tracer is None:
             self._first()
-            self._tracer = Tracer(self._call, self._recorder, self._spec.device, self._spec.timed_modules)
-        self._tracer.add_batch(self._wait)
-        return watch.lap()
+            self._tracer = Tracer(self.call, self._recorder, self._spec.device, self._spec.timed_modules)
+        return self._watch.time(partial(self._tracer.add_batch, self._wait), 1)
 
     def run(self, calls: int, dropped: int = 0, with_copies: bool = False) -> list[Sample]:
         with self._running():
             if self._spec.trace_file:
                 return [self._profiled() for _ in range(calls)]
             samples = [self._next() for _ in range(dropped + calls - 1)]
-            was_empty = repeatability.emptied_input(self._call)
+            was_empty = repeatability.emptied_input(self.call)
             samples.append(self._next())
-            if was_empty and repeatability.emptied_input(self._call):
-                raise repeatability.refusal(self._call, f"it has emptied its input {was_empty}")
+            if was_empty and repeatability.emptied_input(self.call):
+                raise repeatability.refusal(self.call, f"it has emptied its input {was_empty}")
             return samples[dropped:]
+
+    def _until(self, steps: int, limits: LongRunLimits) -> list[Sample]:
+        samples, calls, spent_s, started = list[Sample](), 0, 0.0, clocks.wall_s()
+        while True:
+            samples.append(sample := self._next((limits.calls or math.inf) - calls))  # type: ignore[arg-type]
+            # By the call's own time, so that a busy machine makes as many calls as a quiet one.
+            calls, spent_s = calls + sample.calls, spent_s + (sample.own_s or sample.wall_s) * sample.calls
+            if limits.calls:
+                is_enough = calls >= limits.calls
+            else:
+                is_enough = spent_s > (limits.usual_s if calls >= _CALLS_FOR_A_RARE_ONE else limits.for_rare_calls_s)
+                is_enough |= calls >= LONG_RUN_CALLS and spent_s > _SHORTEST_LONG_RUN_S
+            is_late = clocks.wall_s() - started > limits.longest_s
+            if (is_enough or is_late) and calls >= _FEWEST_CALLS and not calls % steps:
+                return samples
+
+    def long_run(self, steps: int, limits: LongRunLimits) -> LongRun:
+        """If garbage piles up in reference cycles, it goes on until that has had time to reach its peak."""
+        self.run(1)
+        with self._running():
+            growth = leaks.Growth(self._device_bytes)
+            samples = self._until(steps, limits)
+            calls = sum(each.calls for each in samples)
+            has_garbage = not growth.is_steady(calls) and growth.collect()
+            keeps_memory = not growth.is_steady(calls)
+            if has_garbage and not limits.calls:
+                more = self._until(steps, limits._replace(calls=LONG_RUN_CALLS))
+                calls = max(calls, sum(each.calls for each in more))
+        return LongRun(samples, calls, keeps_memory)
 
     def serve(self, count: int, is_profiled: bool, *window: Any) -> Any:
         """Puts the call under the load of `count` clients. See `Clients.window`."""
@@ -116,7 +174,7 @@ class CallRunner:
         with self._running():
             if self._clients is None:
                 self._next()
-                self._clients = self._call.clients(count, self._wait)
+                self._clients = self.call.clients(count, self._wait)
             locate = partial(portable_path, root=self._recorder.root)
             return (
                 sampler.profile(self._clients, *window, locate=locate) if is_profiled else self._clients.window(*window)
@@ -129,11 +187,11 @@ class CallRunner:
     def outputs(self) -> list[Output]:
         return [
             Output(name, values.describe(name, value, is_input=False).shape, values.is_finite(value))
-            for name, value in self._leaves(self._call)
+            for name, value in self._leaves(self.call)
         ]
 
     def save_outputs(self, path: str) -> None:
-        call = self._call
+        call = self.call
         if self._spec.inputs_file:
             args, kwargs = pickle.loads(Path(self._spec.inputs_file).read_bytes())
             call = replace(call, args=args, kwargs=kwargs).on_device(self._spec.device)
@@ -156,24 +214,29 @@ class CallRunner:
         found = (each.device_memory(self._spec.device) for each in frameworks.loaded() if self._spec.device != "cpu")
         return max(filter(None, found), default=None)
 
-    def leak(self, steps: int, limit_s: float, finds_line: bool) -> Leak | None:
-        def device_bytes() -> int:
-            return sum(each.allocated_bytes(self._spec.device) for each in frameworks.loaded())
+    def _device_bytes(self) -> int:
+        return sum(each.allocated_bytes(self._spec.device) for each in frameworks.loaded())
 
+    def leak(self, steps: int, limit_s: float, finds_line: bool) -> Leak | None:
+        once = partial(self._next, 1)
         with self._running():
-            found = leaks.measure(self._next, device_bytes, steps, limit_s)
+            found = leaks.measure(once, self._device_bytes, steps, limit_s)
             if not (found and finds_line and found.bytes_per_call >= METRICS["leak_bytes"].floor):
                 return found
-            record = partial(self._recorder.record, self._call)
-            return found._replace(source=leaks.allocating_line(found, self._next, record, self._recorder.root))
+            record = partial(self._recorder.record, self.call)
+            return found._replace(source=leaks.allocating_line(found, once, record, self._recorder.root))
 
     def close(self) -> None:
-        self._call.close()
-        if self._clients:
-            self._clients.close()
-        for framework in () if self._spec.device == "cpu" else frameworks.loaded():
-            framework.release_memory()
+        with self.held:
+            self.call.close()
+            if self._clients:
+                self._clients.close()
+            for framework in () if self._spec.device == "cpu" else frameworks.loaded():
+                framework.release_memory()
 
 
 def open_runner(call: Invocation, recorder: Recorder, spec: CallSpec) -> CallRunner:
-    return CallRunner(call, recorder, spec, Sample(0.0, 0.0))
+    """A runner in this process. That has started already, so it cannot be given `threads` as a starting value."""
+    runner = CallRunner(call, recorder, spec, Sample(0.0, 0.0))
+    runner.held.enter_context(frameworks.using_threads(spec.threads))
+    return runner

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from collections.abc import Callable
 
 from ...core import clocks
 from ..runners import Sample
 
 _NOTABLE_GAP_S = 20e-6
 """The smallest gap between wall time and thread CPU time that is worth a query of the scheduler's statistics."""
+_NOTABLE_HELP_S = 2e-6
+"""Two CPU clocks cannot be read at one moment, so a smaller difference between them is no other thread's work."""
+_IDLE_READINGS = 8
 
 
 def _switches_and_blocked_s() -> tuple[int, float] | None:
@@ -27,14 +31,15 @@ def _switches_and_blocked_s() -> tuple[int, float] | None:
     return None
 
 
-def _total_cpu_s() -> float:
-    """The CPU time of all threads, plus that of the child processes that have ended."""
+def _others_s_and_faults() -> tuple[float, int]:
+    """The CPU time of the other threads and of the child processes that have ended, and this process's page faults."""
+    others_s = clocks.process_cpu_s() - clocks.thread_cpu_s()
     if sys.platform == "win32":
-        return clocks.process_cpu_s()
+        return others_s, 0
     import resource
 
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return clocks.process_cpu_s() + children.ru_utime + children.ru_stime
+    return others_s + children.ru_utime + children.ru_stime, resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 class Stopwatch:
@@ -68,13 +73,22 @@ class Stopwatch:
 
 
 class ProcessStopwatch(Stopwatch):
-    """A stopwatch that also measures the CPU time of other threads and of child processes."""
+    """A stopwatch that also measures page faults, and the CPU time of other threads and of child processes."""
 
     def __init__(self) -> None:
-        self._others_s = _total_cpu_s() - clocks.thread_cpu_s()
         super().__init__()
+        self._idle = Sample(0.0, 0.0)
+        self._idle = min(self.time(lambda: None, 1) for _ in range(_IDLE_READINGS))
 
-    def lap(self) -> Sample:
-        sample = super().lap()
-        before, self._others_s = self._others_s, _total_cpu_s() - clocks.thread_cpu_s()
-        return sample._replace(helpers_s=max(self._others_s - before, 0.0))
+    def time(self, work: Callable[[], object], calls: int) -> Sample:
+        """The figures for each of the `calls` that `work` makes, without what reading the clocks takes."""
+        others_s, faults = _others_s_and_faults()
+        self.lap()
+        work()
+        wall_s, cpu_s, blocked_s, *_ = self.lap()
+        later_s, later_faults = _others_s_and_faults()
+        wall_s, cpu_s = max(wall_s - self._idle.wall_s, wall_s / 50), max(cpu_s - self._idle.cpu_s, cpu_s / 50)
+        helpers_s = later_s - others_s if later_s - others_s > _NOTABLE_HELP_S else 0.0
+        return Sample(
+            wall_s / calls, cpu_s / calls, blocked_s / calls, helpers_s / calls, (later_faults - faults) / calls, calls
+        )

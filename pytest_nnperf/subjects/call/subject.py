@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...core.errors import NnperfError
-from ...core.results import Result, Roofline
+from ...core.results import Result
 from ...core.scratch import ScratchFiles
 from ...core.settings import Settings
 from ..base import Restore
@@ -18,7 +18,7 @@ from ..runners import OURS, Interpreter, Program, Recipe, Runner, RunnerHost, St
 from . import counting, repeatability, runner, values
 from .common import Call, CallDevice
 from .counting import CallFacts
-from .hosted import HostedCall, Origin, restore
+from .hosted import restore
 from .invocation import Invocation
 from .repeatability import FirstCall
 from .watching import Recorder
@@ -36,18 +36,9 @@ class CallResources(ScratchFiles):
         self.facts: CallFacts | None = None
         self.first_call: FirstCall | None = None
         call.read_inputs(root)
-        self.enter_context(call.restoring_state(settings.thread_count))
+        self.enter_context(call.restoring_state())
         self.callback(self.recorder.close)
         self.callback(call.close)
-
-    @cached_property
-    def inputs_file(self) -> str | None:
-        """A pickle of the arguments. None if they need the project's code, or if `setup` may rely on their identity."""
-        arguments, path = (self.call.args, dict(self.call.kwargs)), self.new_path()
-        if self.call.setup or not values.is_plain_data(arguments):
-            return None
-        Path(path).write_bytes(pickle.dumps(arguments))
-        return path
 
 
 @dataclass(frozen=True)
@@ -55,8 +46,6 @@ class CallSubject(Call):
     """A call that runs in this process."""
 
     files: CallResources
-    origin: Origin | None = None
-    """The test that it came from, if any."""
     program = Program(runner.__name__, in_this_process=True)
 
     @property
@@ -64,40 +53,30 @@ class CallSubject(Call):
         assert self.files.facts
         return self.files.facts
 
-    def in_test(self, origin: Callable[[], Origin]) -> CallSubject:
-        return replace(self, origin=origin())
-
     def save(self, case: Invocation, folder: Path, tree: Path) -> Restore:
-        return partial(restore, self.facts, self.device)
+        """`parity` gives both sides the same arguments, unless those need the project's code or `setup` has them."""
+        arguments, path = (case.args, dict(case.kwargs)), None
+        if self.settings.parity and not case.setup and values.is_plain_data(arguments):
+            (path := folder / f"{id(case)}.pickle").write_bytes(pickle.dumps(arguments))
+        device = replace(self.device, product=None if self.device.is_cpu else self.device.hardware())
+        return partial(restore, self.facts, device, self.revisions(), str(path) if path else None)
 
-    def in_subprocess(self) -> CallSubject | HostedCall:
-        if self.origin is None:
-            return self
-        inputs_file = self.files.inputs_file if self.settings.parity else None
-        return HostedCall(self.name, self.settings, self.files, self.facts, self.device, self.origin, inputs_file)
-
-    def with_interpreter(self, interpreter: Interpreter) -> CallSubject | HostedCall:
-        if interpreter == OURS:
-            return self
-        if self.origin is None:
+    def with_interpreter(self, interpreter: Interpreter) -> CallSubject:
+        if interpreter != OURS:
             raise NnperfError(
                 f"baseline_python cannot run {self.name}: another interpreter gets a call only by running its test. "
                 "Pass it to the nnperf fixture as reference=, or leave baseline_python out."
             )
-        return self.in_subprocess().with_interpreter(interpreter)
-
-    def by_itself(self) -> CallSubject | HostedCall:
-        """A module that must be copied to an accelerator runs in a worker, so that this process holds none of that."""
-        return self if self.device.name == self.facts.device else self.in_subprocess()
+        return self
 
     def count(self, case: Invocation, start_worker: StartWorker) -> Result:
         recorder = self.files.recorder
-        with case.running(self.settings.thread_count, recorder.root):
+        with case.running(recorder.root):
             found, first_call = counting.count(case, recorder)
         self.files.facts, self.files.first_call = found, self.files.first_call or first_call
 
         def count_another(call: Invocation) -> Result:
-            with call.running(self.settings.thread_count, recorder.root):
+            with call.running(recorder.root):
                 return recorder.rows(recorder.record(call)).result(case.name)
 
         counts, wanted = case.completed(found.counts, count_another), self.settings.device.lower().removesuffix(":0")
@@ -110,7 +89,7 @@ class CallSubject(Call):
         call, recorder, first = self.files.call, self.files.recorder, self.files.first_call
         assert first
         if not call.is_module:
-            with call.running(self.settings.thread_count, recorder.root):
+            with call.running(recorder.root):
                 repeatability.check(call, first, lambda: recorder.rows(recorder.record(call)).result(call.name))
 
     def revisions(self) -> dict[str, int]:
@@ -131,19 +110,6 @@ class CallSubject(Call):
         spec = self.spec(seed, profiling)
         arguments = {"call": self.files.call, "recorder": self.files.recorder, "spec": spec}
         return worker.open(Recipe(self, arguments, lambda failure, message: message, self.start_s))
-
-    def limits(self, start_worker: StartWorker) -> Roofline | None:
-        """The CPU's limits do not depend on the framework. torch measures an accelerator's, in the call's main type."""
-        if not (counts := self.facts.counts).macs:
-            return None
-        if not self.device.is_cpu:
-            from ..torch import limits
-
-            dtype = max(counts.ops, key=lambda op: op.macs or 0).dtype
-            return limits.measure(self.device.name, dtype, start_worker) if "torch" in self.facts.devices else None
-        from ..onnx.subject import device_limits
-
-        return device_limits("cpu", self.settings.thread_count, start_worker)
 
     def close(self) -> None:
         self.files.close()

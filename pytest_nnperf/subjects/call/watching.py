@@ -20,13 +20,16 @@ from .stopwatch import Stopwatch
 if TYPE_CHECKING:
     from .graphs import SessionGraphs
 
+_KEPT_BY_FIRST_CALLS: list[tuple[Callable[[], object], int]] = []
+"""See `Recording.kept`."""
+
 
 class Recorder:
     """Records calls, and keeps the ONNX graphs that they ran until it is closed."""
 
     def __init__(self, settings: Settings, root: Path) -> None:
         self._settings, self.root = settings, root
-        self._first_kept: list[tuple[Callable[[], object], int]] | None = None
+        self._has_recorded = False
 
     @cached_property
     def graphs(self) -> SessionGraphs:
@@ -52,11 +55,22 @@ class Recorder:
             while recording.finalizers:
                 recording.finalizers.pop()()
         recording.made_lasting_state |= imported != frameworks.imported_modules()
-        self._first_kept = recording.kept if self._first_kept is None else self._first_kept
-        if recording.kept is not self._first_kept:  # What every call adds is a leak, and not state.
-            first, later = (sum(size for alive, size in kept if alive()) for kept in (self._first_kept, recording.kept))
-            recording.state_bytes += max(first - later, 0)
+        recording.state_bytes += self._state_bytes(recording)
         return recording
+
+    def _state_bytes(self, recording: Recording) -> int:
+        """What a first call has made and kept, and this one reads. What every call adds is a leak, and not state.
+
+        The first call may have been another test's, so that the figure does not depend on which tests ran before.
+        """
+        if not self._has_recorded:
+            self._has_recorded = True
+            _KEPT_BY_FIRST_CALLS[:] = [
+                each for each in (*_KEPT_BY_FIRST_CALLS, *recording.kept) if each[0]() is not None
+            ]
+        reads = {key for event in recording.events for key in event.reads} - recording.weights.keys()
+        storages = ((getattr(alive(), "_cdata", None), size) for alive, size in _KEPT_BY_FIRST_CALLS)
+        return sum(size for key, size in storages if key in reads)
 
     def rows(self, recording: Recording) -> Rows:
         return Rows(recording, self.graphs if any(each.graph for each in recording.events) else None, self.root)

@@ -219,7 +219,9 @@ def _restore(
 ) -> tuple[Phase, GenerationCase]:
     graphs = tuple(restored_graph(path, context) for path in paths)
     settings = replace(context.settings, custom_op_libraries=libraries)
-    return Phase(context.name, phase, graphs, settings, Path(context.origin.test.root), settings.genai_config), case
+    return Phase(
+        context.name, phase, graphs, settings, Path(context.origin.spec.launch.root), settings.genai_config
+    ), case
 
 
 def _digest(parts: Iterable[str | None]) -> str:

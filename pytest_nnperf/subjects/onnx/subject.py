@@ -269,7 +269,7 @@ def restored_graph(path: Path, context: Restoring) -> Files:
 
 def _restore(path: Path, inputs: Any, libraries: tuple[str, ...], context: Restoring) -> tuple[OnnxSubject, Feeds]:
     settings = replace(context.settings, custom_op_libraries=libraries)
-    subject = OnnxSubject(restored_graph(path, context), settings, Path(context.origin.test.root))
+    subject = OnnxSubject(restored_graph(path, context), settings, Path(context.origin.spec.launch.root))
     return subject, subject.case(inputs)
 
 

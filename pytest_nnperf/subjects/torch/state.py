@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import gc
+import itertools
 import logging
 import sys
 from collections.abc import Iterator, Sequence
@@ -20,8 +21,11 @@ from . import devices
 def left_as_found(inputs: Sequence[Any]) -> Iterator[None]:
     """Restores every module's mode, every gradient, and the random state. Nothing tells which a call will touch."""
     modules, tensors = [], [each for each in inputs if isinstance(each, torch.Tensor) and each.is_leaf]
-    kinds = (torch.nn.Module, torch.Tensor)  # Nearly every object is neither, so that test comes first, and alone.
-    for each in [each for each in gc.get_objects() if issubclass(type(each), kinds)]:
+    kinds = [torch.nn.Module, torch.Tensor]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    objects = gc.get_objects()  # Nearly every object is of neither kind, and no bytecode runs for those.
+    for each in itertools.compress(objects, map(set(kinds).__contains__, map(type, objects))):
         if issubclass(type(each), torch.nn.Module):
             modules.append(each)
         elif issubclass(type(each), torch.nn.Parameter) or (type(each) is torch.Tensor and _is_trained(each)):

@@ -6,13 +6,16 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..core.checks import FAIL, PASS, Check, OpChange
-from ..core.results import Op, Result
-from ..core.units import format_shape, plural
-from ..measure.closeness import OutputPair
-from .diff.align import align
-from .diff.likeness import signature
-from .evidence import Errors
+from ...core.checks import FAIL, PASS, Check, OpChange
+from ...core.progress import Progress
+from ...core.results import Op, Result
+from ...core.units import format_shape, plural
+from ...measure import closeness
+from ...measure.closeness import OutputPair
+from ...subjects.base import Side
+from ..diff.align import align
+from ..diff.likeness import signature
+from ..evidence import Errors
 
 _LOWER_LIMITS = ("cosine", "top1", "snr_db")
 _ROUNDING_ERROR = 1e-5
@@ -126,3 +129,17 @@ def leading(sources: Sequence[OpChange], changes: Sequence[OpChange]) -> tuple[O
     """The sources of error, then the other changes."""
     reported = {id(op) for change in sources for op in (change.old, change.new)}
     return (*sources, *(change for change in changes if id(change.op) not in reported))
+
+
+def measure(limits: Mapping[str, float], old: Side, new: Side, progress: Progress) -> Errors:
+    progress("comparing the outputs")
+    outputs = closeness.compare_outputs(old, new, limits.get("rtol", 0.0), limits.get("atol", 0.0))
+    if check(limits, outputs).verdict != FAIL:
+        return Errors(outputs)
+    old_weights, new_weights = old.subject.weights_by_op(), new.subject.weights_by_op()
+    if old_weights is None or new_weights is None:
+        return Errors(outputs)
+    pairs = aligned(old.counts, new.counts)
+    points = [(x, y) for x, y in pairs if can_be_compared(old.counts.ops[x], new.counts.ops[y])]
+    reweighted = frozenset(y for x, y in pairs if old_weights[x] != new_weights[y])
+    return Errors(outputs, closeness.errors_by_op(old, new, points, progress), reweighted)

@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from statistics import median
 
-from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, PASS, Check, Comparison
-from ..core.metrics import METRICS, SERVICE_METRICS, Budget
-from ..core.results import WAITING, Result
-from ..core.units import format_change, format_rate, format_seconds, plural
-from ..measure.load import TAIL_REQUESTS, LoadSamples
-from ..measure.paired import Replay
-from ..measure.timing import Samples
-from . import statistics
-from .statistics import Decision
+from ...core.checks import FAIL, IMPROVED, INCONCLUSIVE, PASS, Check, Comparison
+from ...core.metrics import METRICS, SERVICE_METRICS, Budget
+from ...core.results import WAITING, Result
+from ...core.units import format_change, format_rate, format_seconds, plural
+from ...measure.load import TAIL_REQUESTS, LoadSamples
+from ...measure.paired import Replay
+from ...measure.timing import Samples
+from .. import statistics
+from ..statistics import Decision
 
 _FIGURES = {"tail_latency": "tail_s", "cpu_per_request": "cpu_s_per_request"}
 _FEW_CORES = "Too few cores were free: {}. Run it on a larger or a quieter machine."
@@ -33,8 +34,8 @@ def _decide(replay: Replay, metric: str, tolerance: float) -> Decision:
     """These are noisier than throughput, so they get more rounds only if they look too high."""
     if metric == "latency":
         return statistics.decide_latency(replay.log_ratios, replay.lowest_log_ratios, tolerance)
-    ratios = [each.tail_log_ratio if metric == "tail_latency" else each.cpu_log_ratio for each in replay.rounds]
-    lowest = [ratio - each.noise_allowance for ratio, each in zip(ratios, replay.rounds, strict=True)]
+    figure = attrgetter("tail_log_ratio" if metric == "tail_latency" else "cpu_log_ratio")
+    ratios, lowest = replay.independent(figure), replay.independent(lambda each: figure(each) - each.noise_allowance)
     decision = statistics.decide_latency(ratios, lowest, tolerance)
     old, new = (getattr(side, _FIGURES[metric]) for side in _sides(replay))
     is_small = abs(new - old) < METRICS[metric].floor
@@ -49,15 +50,28 @@ def _decide(replay: Replay, metric: str, tolerance: float) -> Decision:
 
 def decisions(paired: Mapping[str, float], replay: Replay) -> dict[str, Decision]:
     found = {name: _decide(replay, name, paired[name]) for name in ("latency", *_FIGURES) if name in paired}
-    if _shortage(replay) and len(replay.rounds) >= statistics.MIN_ROUNDS:  # More rounds could give only a failure.
-        for name, each in found.items():
+    for name, each in found.items():
+        if _why_no_pass(name, replay, paired[name]) and len(replay.rounds) >= statistics.MIN_ROUNDS:
+            # More rounds could give only a failure.
             found[name] = each._replace(is_settled=each.is_settled or each.estimate.ratio <= 1 + paired[name])
     return found
 
 
-def _shortage(replay: Replay) -> str:
+def is_overloaded(replay: Replay) -> bool:
+    return isinstance(replay.new, LoadSamples) and replay.new.is_overloaded
+
+
+def _why_no_pass(metric: str, replay: Replay, tolerance: float) -> str:
+    """A note, if this machine could hide a regression of that metric."""
     old, new = _sides(replay)
-    return new.shortage or old.shortage
+    if metric != "cpu_per_request" and (shortage := new.shortage or old.shortage):
+        return _FEW_CORES.format(shortage)
+    if metric == "tail_latency" and (stall_s := max(old.stall_s, new.stall_s)) > tolerance * old.tail_s:
+        return (
+            f"Other programs held up one request in a hundred by {format_seconds(stall_s)}, which is as large as the "
+            "change that p99 must show. Run it on a quieter machine."
+        )
+    return ""
 
 
 def replayed_checks(paired: Mapping[str, float], replay: Replay, advice: str) -> Iterator[Check]:
@@ -67,10 +81,12 @@ def replayed_checks(paired: Mapping[str, float], replay: Replay, advice: str) ->
         current = 1 / new.requests_per_s if metric == "latency" else getattr(new, _FIGURES[metric])
         note = advice if verdict == INCONCLUSIVE else ""
         if metric == "tail_latency" and verdict == INCONCLUSIVE and len(new.runs) < TAIL_REQUESTS:
-            note = f"p99 needs {TAIL_REQUESTS} requests, and there was time for {len(new.runs)}. Raise max_time."
-        if verdict != FAIL and metric != "cpu_per_request" and (shortage := _shortage(replay)):
-            verdict, note = INCONCLUSIVE, _FEW_CORES.format(shortage)
-        if replay.disturbance:
+            note = (
+                f"p99 needs {TAIL_REQUESTS} requests, and there was time for {len(new.runs)}. Raise --nnperf-max-time."
+            )
+        if verdict != FAIL and (why := _why_no_pass(metric, replay, paired[metric])):
+            verdict, note = INCONCLUSIVE, why
+        if replay.disturbance and not statistics.is_large_slowdown(replay.lowest_log_ratios, paired[metric]):
             verdict, note = INCONCLUSIVE, f"The times cannot be trusted: {replay.disturbance}. Run it again."
         interval = (found.low, found.high) if math.isfinite(found.high) else None
         old = current / found.ratio

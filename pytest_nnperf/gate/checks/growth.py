@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ..core.checks import FAIL, IMPROVED, PASS, Check
-from ..core.results import Curve, Result
-from ..core.units import some_of
+from ...core.checks import FAIL, IMPROVED, PASS, Check
+from ...core.results import Curve, Result
+from ...core.units import some_of
 
 _TOTALS = {"flops": "FLOPs", "elementwise_flops": "Elementwise FLOPs", "activation_bytes": "Activations"}
 _POWERS = ("constant", "linear", "quadratic", "cubic")

@@ -7,11 +7,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 
-from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, PASS, Check, Verdict
-from ..core.key_names import named_like
-from ..core.metrics import BUDGETS, COUNTS, METRICS, Budget, Rule
-from ..core.results import NO_FORMULA, Result, describe_tensors
-from ..core.settings import Settings
+from ...core.checks import FAIL, IMPROVED, INCONCLUSIVE, PASS, Check, Verdict
+from ...core.key_names import named_like
+from ...core.metrics import BUDGETS, COUNTS, METRICS, Budget, Rule
+from ...core.results import NO_FORMULA, Result, describe_tensors
+from ...core.settings import Settings
 from . import growth
 
 _NOTHING_COUNTED = (

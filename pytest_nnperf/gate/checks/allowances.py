@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check
-from ..core.metrics import METRICS
-from ..core.results import Result
-from ..core.units import format_bytes, format_change
+from ...core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check
+from ...core.metrics import METRICS
+from ...core.results import Result
+from ...core.units import format_bytes, format_change
+from ..plan import Situation
 from . import counts
-from .plan import Situation
 
 
 def _why_a_proxy_yields(check: Check, checks: Sequence[Check], old: Result, new: Result) -> str | None:

@@ -1,7 +1,7 @@
-"""Keeping a worker to its own revision of the project.
+"""Keeping a session to its own revision of the project.
 
 The worst fault would be to time the new code twice. An editable install, a .pth file, an import hook, a variable or a
-path in the code can each lead back to the working tree. So each is led to the worker's own tree where it can be, and
+path in the code can each lead back to the working tree. So each is led to the session's own tree where it can be, and
 whatever still comes from the wrong one is refused.
 """
 
@@ -10,46 +10,51 @@ from __future__ import annotations
 import contextlib
 import importlib.machinery
 import importlib.util
-import json
+import marshal
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from importlib.machinery import ModuleSpec
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
+from ...core import private_copies
 from ...core.errors import NnperfError
+from ...core.files import short_digest
 from ...core.units import some_of
-from ...subjects.call.hosted import TestToRun
-from ...subjects.call.sessions import native_module
 from ...subjects.call.sources import Owner, module_files, owner_of
-from ...subjects.runners import Interpreter
-from . import read_only
+from ...subjects.runners import SideSpec
+from . import confinement
 
-_AFTER_NATIVE_SESSIONS = "onnxruntime.capi.onnxruntime_inference_collection"
-"""The module that onnxruntime imports just after its native one."""
+
+class _Loader(SourceFileLoader):
+    """Loads the project's modules. Only the working tree has bytecode, so both sides keep theirs under `folder`."""
+
+    folder: str
+
+    def get_code(self, fullname: str) -> CodeType:
+        source = self.get_data(self.path)
+        key = short_digest(repr((self.path, sys.implementation.cache_tag, sys.flags.optimize)).encode() + source)
+        with contextlib.suppress(OSError, EOFError, ValueError):
+            cached: CodeType = marshal.loads(Path(self.folder, key).read_bytes())
+            return cached
+        code = self.source_to_code(source, self.path)
+        with contextlib.suppress(OSError):
+            Path(self.folder, key).write_bytes(marshal.dumps(code))
+        return code
 
 
 class RevisionGuard:
-    """An import hook and an audit hook. `copies` maps each installed copy of the project to its source in a tree."""
+    """An import hook, and what an audit hook does about the files that are opened."""
 
-    def __init__(
-        self,
-        working: str,
-        own: str,
-        copies: Mapping[str, str],
-        changed_file: str | None = None,
-        read_only: Sequence[str] = (),
-        scratch: str = "",
-    ) -> None:
-        self.own, self._copies, self._read_only, self._scratch = own, copies, read_only, scratch
-        self._working = working
-        self._sources = {os.path.realpath(place): source for place, source in copies.items()}
-        if own != working:
-            self._sources[working] = ""
-        self._changed = set(json.loads(Path(changed_file).read_text())) if changed_file else set()
-        self._opened: set[str] = set()
-        self._checked: set[str] = set()
+    def __init__(self, spec: SideSpec) -> None:
+        self._spec, self._working, self._copies = spec, spec.launch.top, spec.launch.installed_copies
+        self.own, self._changed = (spec.tree.top, spec.tree.changed) if spec.tree else (self._working, frozenset())
+        self._sources = {os.path.realpath(place): source for place, source in self._copies.items()}
+        if spec.tree:
+            self._sources[self._working] = ""
+        self.opened, self._checked, self._private = set[str](), set[str](), set[str]()
 
     def _in_project(self, path: str) -> str | None:
         """The path from the top of the project, if it lies in a wrong tree. None for all other paths."""
@@ -69,31 +74,35 @@ class RevisionGuard:
         inside = self._in_project(path)
         return path if inside is None else os.path.normpath(os.path.join(self.own, inside))
 
-    def enter(self, test: TestToRun, interpreter: Interpreter) -> None:
-        """Takes on the test's path, variables and folder. PYTHONPATH leads its child processes to the same code."""
-        sys_path, environment, folder = [*interpreter.overlay, *test.sys_path], test.environment, test.folder
+    def enter(self) -> None:
+        """Takes on the launch's path and folder. PYTHONPATH leads its child processes to the same code."""
+        launch, interpreter = self._spec.launch, self._spec.interpreter
+        sys_path = [*interpreter.overlay, *launch.sys_path]
         if interpreter.python:  # It has a library and packages of its own.
-            sys_path = [*interpreter.overlay, *filter(self._is_in_working_tree, test.sys_path), *sys.path]
-            programs = os.pathsep.join((os.path.dirname(sys.executable), environment.get("PATH", os.defpath)))
-            environment = {**environment, "PATH": programs, "PYTHONPATH": ""}
+            sys_path = [*interpreter.overlay, *filter(self._is_in_working_tree, launch.sys_path), *sys.path]
+            os.environ["PATH"] = os.pathsep.join((os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)))
         sys.path[:] = map(self.moved, sys_path)
-        for place in [each for each in sys.path_importer_cache if owner_of(f"{each}{os.sep}") is Owner.PROJECT]:
-            del sys.path_importer_cache[place]  # Its list of files may be older than this run.
-        os.environ.clear()
-        for name, text in environment.items():
+        for name, text in os.environ.items():
             os.environ[name] = os.pathsep.join(map(self.moved, text.split(os.pathsep)))
         elsewhere = [os.path.dirname(self.moved(place)) for place in (*self._copies, *_editable_packages())]
         own = [each for each in (*sys.path, *elsewhere) if self._sources and Path(each).is_relative_to(self.own)]
         if own := [*interpreter.overlay, *own]:
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (*own, os.environ.get("PYTHONPATH"))))
-        os.makedirs(self.moved(folder), exist_ok=True)
-        os.chdir(self.moved(folder))
-        sys.dont_write_bytecode = not self._changed  # Only the scratch tree is ours to write to.
-        if self._read_only:
-            read_only.enforce(self._read_only, self.own, self._scratch, list(self._new_versions()))
+        os.makedirs(self.moved(launch.folder), exist_ok=True)
+        os.chdir(self.moved(launch.folder))
+        _Loader.folder = os.path.join(launch.shared, "bytecode")
+        os.makedirs(_Loader.folder, exist_ok=True)
+        if self._spec.tree:
+            confinement.enforce(self._spec.tree, self._new_versions())
         sys.meta_path.insert(0, self)
-        sys.addaudithook(self._audit)
-        self._note_sessions()
+
+    def before_writing(self, path: str, keeps_content: bool) -> None:
+        """A scratch copy has links in place of the files that git does not hold. The written one becomes a copy."""
+        if path not in self._private:
+            self._private.add(path)
+            if self._spec.tree and path.startswith(scratch := self._spec.launch.scratch + os.sep):
+                with contextlib.suppress(OSError):  # The write itself will fail, and say why.
+                    private_copies.make_private(path, scratch, keeps_content=keeps_content)
 
     def _is_in_working_tree(self, path: str) -> bool:
         real = Path(os.path.realpath(path))
@@ -107,13 +116,17 @@ class RevisionGuard:
                     yield each
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        """Asks the other finders, and answers with the same place in our own tree."""
-        if name == _AFTER_NATIVE_SESSIONS:
-            self._note_sessions()
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is None or not spec.has_location or not spec.origin or owner_of(spec.origin) is Owner.PLUGIN:
+        if not (spec and spec.has_location and spec.origin and self._may_be_in_project(spec.origin)):
             return spec
+        spec = self._in_own_tree(name, spec)
+        if type(spec.loader) is SourceFileLoader and spec.origin and spec.origin.startswith(self.own):
+            spec.loader = _Loader(name, spec.origin)
+        return spec
+
+    def _in_own_tree(self, name: str, spec: ModuleSpec) -> ModuleSpec:
+        assert spec.origin
         inside = self._in_project(spec.origin)
         if inside is None:
             return spec
@@ -121,7 +134,7 @@ class RevisionGuard:
         if os.path.exists(file):
             # What an install has built stays where it is, and is found second.
             inner = folders and [*map(self.moved, folders), *(each for each in folders if each in self._copies)]
-            return importlib.util.spec_from_file_location(name, file, submodule_search_locations=inner)
+            return importlib.util.spec_from_file_location(name, file, submodule_search_locations=inner) or spec
         if inside not in self._changed:
             return spec
         beside = os.path.dirname(os.path.dirname(file) if folders else file)
@@ -129,34 +142,30 @@ class RevisionGuard:
             return found
         raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
-    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and isinstance(arguments[0], str | bytes | os.PathLike) and not arguments[2] & os.O_WRONLY:
-            self._opened.add(os.path.abspath(os.fsdecode(arguments[0])))
-
-    def files_used(self) -> Iterator[str]:
+    def _files_used(self) -> Iterator[str]:
         yield from module_files().values()
-        for path in list(self._opened):
+        for path in list(self.opened):
             with contextlib.suppress(ValueError):
                 path = importlib.util.source_from_cache(path)
             yield path
 
-    def _note_sessions(self) -> None:
+    def note_sessions(self) -> None:
         """Notes the model files that onnxruntime opens. It does so natively, where no audit hook sees it."""
-        if native := native_module():
-            start = native.InferenceSession.__init__
+        native = sys.modules["onnxruntime.capi._pybind_state"]
+        start = native.InferenceSession.__init__
 
-            def noting(session: Any, options: Any, model: Any, is_path: bool, *others: Any) -> None:
-                if is_path:
-                    self._opened.add(os.path.abspath(model))
-                start(session, options, model, is_path, *others)
+        def noting(session: Any, options: Any, model: Any, is_path: bool, *others: Any) -> None:
+            if is_path:
+                sys.audit("open", model, "r", os.O_RDONLY)
+            start(session, options, model, is_path, *others)
 
-            native.InferenceSession.__init__ = noting
+        native.InferenceSession.__init__ = noting
 
     def check(self, also: Iterable[str] = ()) -> None:
         """Raises NnperfError if anything that differs between the trees has come from the wrong one."""
-        unchecked = {*self.files_used(), *also} - self._checked if self._changed else set()
+        unchecked = {*self._files_used(), *also} - self._checked if self._changed else set()
         self._checked |= unchecked
-        ours = (file for file in unchecked if owner_of(file) is not Owner.PLUGIN and self._may_be_in_project(file))
+        ours = filter(self._may_be_in_project, unchecked)
         if wrong := sorted(self._changed.intersection(map(self._in_project, ours))):
             raise NnperfError(
                 f"it took {some_of(wrong)} from the working tree, so the new code would have been timed twice. "
@@ -165,7 +174,8 @@ class RevisionGuard:
 
     def _may_be_in_project(self, file: str) -> bool:
         """A quick test that spares thousands of library files a look at the disk."""
-        return owner_of(file) is Owner.PROJECT or file.startswith(tuple(self._copies))
+        owner = owner_of(file)
+        return owner is Owner.PROJECT or (owner is not Owner.PLUGIN and file.startswith(tuple(self._copies)))
 
 
 def _is_installed(path: Path, tree: str) -> bool:

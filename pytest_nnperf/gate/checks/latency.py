@@ -1,0 +1,317 @@
+"""The checks of `latency` and `mean_latency`, and the paired rounds that they and a service's checks are made from."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from statistics import fmean, stdev
+
+from ...core import remarks
+from ...core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check
+from ...core.progress import Progress
+from ...core.results import describe_runtime
+from ...core.units import format_change, format_seconds, plural
+from ...measure.load import LoadSampler
+from ...measure.paired import Method, Replay, Round, SerialSampler, ratios_of_long_runs
+from ...measure.rounds import Status
+from ...measure.starts import interference
+from ...measure.timing import NOTABLE_SHARE, Clock, clock_for
+from ...subjects.base import Side
+from ...subjects.runners import OUT_OF_MEMORY, RunnerError
+from .. import statistics
+from ..evidence import Evidence
+from ..plan import Drift, Latency, Plan, Situation
+from ..statistics import Decision
+from . import drift, service
+
+_log = logging.getLogger(__name__)
+_CALLS_FOR_A_VERDICT = 60
+_CROWDED_ROUNDS, _ROUNDS_FOR_A_LARGE_SLOWDOWN = 2, 3
+_QUICK_PASS_ROUNDS, _MAX_FORKED_ROUNDS = 3, 5
+_PAGE_FAULT_S = 0.5e-6
+"""About the least that a page fault takes, with clearing its page."""
+_ROUNDS_BEFORE_KEEPING_MEMORY, _SMALL_CHANGE = 4, math.log(1.3)
+_HIDDEN, _INVENTED, _ROUNDS_TO_OVERRULE = math.log(1.2), math.log(1.5), 3
+"""Lone runs overrule the pairs if they are this much higher or lower, in so many further rounds."""
+
+
+def _fault_shares(replay: Replay) -> list[float]:
+    """For each round, the share of a call's time that the new side's further page faults take, at the least."""
+    return [
+        (new - old) * _PAGE_FAULT_S / replay.new.median_s for old, new in (each.page_faults for each in replay.rounds)
+    ]
+
+
+def _may_pass_on_forks(replay: Replay, tolerance: float) -> bool:
+    """Whether the change is so small that the bias which forked rounds share cannot hide a regression.
+
+    That bias is a few percent, unless calls have page faults, whose number depends on the heap that the forks inherit.
+    """
+    faults_s = _PAGE_FAULT_S * max(max(each.page_faults) for each in replay.rounds)
+    is_small = abs(fmean(each.log_ratio for each in replay.rounds)) < math.log1p(tolerance) / 2
+    return replay.rounds[0].generation is not None and is_small and faults_s < tolerance * replay.new.median_s / 2
+
+
+def _decide_typical(replay: Replay, tolerance: float) -> Decision:
+    pooled = statistics.estimate([each.log_ratio for each in replay.rounds])
+    if pooled.rounds >= _QUICK_PASS_ROUNDS and pooled.high <= 1 + tolerance and _may_pass_on_forks(replay, tolerance):
+        return Decision(PASS, pooled, True)
+    is_costly = replay.rounds[0].generation is not None
+    decision = statistics.decide_latency(replay.log_ratios, replay.lowest_log_ratios, tolerance, is_costly=is_costly)
+    if replay.settling:
+        return _decide_typical(replay.settling, tolerance)._replace(estimate=decision.estimate)
+    return decision
+
+
+def _decide_mean(replay: Replay, tolerance: float) -> Decision:
+    """Decides `mean_latency`. It is noisier than the median, so it gets more rounds only if it looks too slow."""
+    is_costly, ratios = replay.rounds[0].generation is not None, replay.mean_log_ratios
+    decision = statistics.decide(ratios, tolerance, has_rare_calls=replay.varies, is_costly=is_costly)
+    if decision.verdict == IMPROVED or decision.estimate.ratio > 1 + tolerance:
+        return decision
+    return Decision(
+        PASS, decision.estimate, len(replay.rounds) >= (_QUICK_PASS_ROUNDS if is_costly else statistics.MIN_ROUNDS)
+    )
+
+
+def decisions(plan: Plan, replay: Replay) -> dict[str, Decision]:
+    if plan.is_under_load:
+        return service.decisions(plan.paired, replay)
+    deciders = {"latency": _decide_typical, "mean_latency": _decide_mean}
+    found = {name: decide(replay, plan.paired[name]) for name, decide in deciders.items() if name in plan.paired}
+    typical, mean = found.get("latency"), found.get("mean_latency")
+    if typical and mean and typical.verdict == FAIL and typical.is_settled:  # The test fails whatever the mean does.
+        is_large = mean.verdict == INCONCLUSIVE and statistics.is_large_slowdown(
+            replay.mean_log_ratios, plan.paired["mean_latency"]
+        )
+        found["mean_latency"] = Decision(FAIL if is_large else mean.verdict, mean.estimate, True)
+    return found
+
+
+def _is_scattered_by_faults(plan: Plan, replay: Replay) -> bool:
+    """Whether ordinary rounds cannot decide a small change, since page faults vary from process to process."""
+    if len(replay.log_ratios) < _ROUNDS_BEFORE_KEEPING_MEMORY or replay.rounds[0].generation is None:
+        return False
+    shares, decision = _fault_shares(replay), decisions(plan, replay).get("latency")
+    if not decision or decision.verdict != INCONCLUSIVE or replay.method.keeps_freed_memory or plan.is_under_load:
+        return False
+    is_one_sided = min(shares) > 0 and fmean(shares) > 1.5 * stdev(shares)  # The faults are then the regression.
+    return (
+        stdev(shares) > plan.paired["latency"] / 4
+        and not is_one_sided
+        and abs(math.log(decision.estimate.ratio)) < _SMALL_CHANGE
+    )
+
+
+class _Rounds:
+    """The rounds of one pair of sides, by whichever method they turn out to need."""
+
+    def __init__(self, plan: Plan, old: Side, new: Side, progress: Progress) -> None:
+        self._plan, self._sides, self._progress = plan, (old, new), progress
+        self._single = [side.with_settings(replace(side.subject.settings, threads=1)) for side in self._sides]
+        self._tolerance = plan.paired.get("latency", math.inf)
+        self._is_too_crowded = False
+
+    def _can_use_one_thread(self) -> bool:
+        threads = {side.subject.settings.thread_count for side in self._sides}
+        return len(threads) == 1 and threads != {1} and clock_for(*(side.policy for side in self._single)) is Clock.CPU
+
+    def _status(self, replay: Replay, rounds_left: int) -> Status:
+        """The stopping rule. A slowdown that one round finds large gets up to two more, even after the deadline."""
+        plan, found, last = self._plan, decisions(self._plan, replay), replay.rounds[-1]
+        large = math.log(statistics.large_ratio(self._tolerance))
+        forked = sum(each.generation == last.generation for each in replay.rounds)
+        may_pass = all(each.estimate.ratio <= 1 + plan.paired[name] for name, each in found.items())
+        may_pass &= not plan.is_under_load and _may_pass_on_forks(replay, self._tolerance)
+        replay.wants_new_processes = forked >= _MAX_FORKED_ROUNDS or not may_pass
+        crowded = [each.log_ratio for each in replay.rounds if each.is_crowded and not replay.method.on_one_thread]
+        is_crowded = (len(crowded) >= _CROWDED_ROUNDS and rounds_left > 0) or any(each > large for each in crowded)
+        self._is_too_crowded = is_crowded and self._can_use_one_thread()
+        is_overloaded, lowest = service.is_overloaded(replay), replay.lowest_log_ratios
+        is_unconfirmed = sum(each > large for each in lowest) == 1 and len(lowest) < _ROUNDS_FOR_A_LARGE_SLOWDOWN
+        if is_unconfirmed or (is_overloaded and len(replay.rounds) < 2):
+            return Status.UNCONFIRMED
+        open_ones = [
+            name for name, each in found.items() if not each.is_settled and len(replay.rounds) < statistics.MAX_ROUNDS
+        ]
+        replay.is_hopeless = bool(open_ones) and all(
+            statistics.is_hopeless(found[x], plan.paired[x], rounds_left) for x in open_ones
+        )
+        is_done = not open_ones or replay.is_hopeless or is_overloaded or self._is_too_crowded
+        return Status.SETTLED if is_done or _is_scattered_by_faults(plan, replay) else Status.OPEN
+
+    def _take(self, method: Method, is_needless: Callable[[Replay], bool] = lambda replay: False) -> Replay:
+        _log.info("%s: taking rounds with %s.", self._sides[1].subject.name, method)
+        old, new = self._single if method.on_one_thread else self._sides
+        sampler = (LoadSampler if self._plan.is_under_load else SerialSampler)(old, new, method)
+        return sampler.run(lambda x, left: Status.SETTLED if is_needless(x) else self._status(x, left), self._progress)
+
+    def _second_opinion(self, replay: Replay, method: Method, differs: Callable[[Round], bool]) -> Replay:
+        """Rounds by another method, which take the place of the first if they keep contradicting those."""
+
+        def agrees(other: Replay) -> bool:
+            return not all(map(differs, other.rounds[:_ROUNDS_TO_OVERRULE]))
+
+        return replay if agrees(other := self._take(method, agrees)) else other
+
+    def _checked_against_lone_runs(self, replay: Replay) -> Replay:
+        """Pairs are short and run at the same time. They miss periodic and late work, and the sides may interfere."""
+        runs = [side.lone_run.long_run.samples for side in self._sides if side.lone_run and side.lone_run.long_run]
+        if len(runs) < 2 or replay.method.in_turn or replay.method.on_one_thread or self._plan.is_under_load:
+            return replay
+        typical, mean = fmean(replay.log_ratios), fmean(replay.mean_log_ratios)
+        limit, mean_limit = (math.log1p(self._plan.paired.get(name, math.inf)) for name in ("latency", "mean_latency"))
+
+        def differs(lone: Round) -> bool:
+            is_hidden = lone.log_ratio > max(typical + _HIDDEN, limit) or lone.mean_log_ratio > max(
+                mean + _HIDDEN, mean_limit
+            )
+            return is_hidden or (typical > limit and lone.log_ratio < min(typical - _INVENTED, limit))
+
+        if not differs(Round(*ratios_of_long_runs(runs[0], runs[1], replay.clock))):
+            return replay
+        why = "long runs of each side by itself gave another ratio than short ones side by side"
+        return self._second_opinion(replay, replay.method._replace(in_turn=why), differs)
+
+    def _confirmed_by_itself(self, replay: Replay) -> Replay:
+        """An earlier test of the session may have caused a failure, as by leaving a thread or a setting behind."""
+        origin, typical = self._sides[1].subject.program.origin, decisions(self._plan, replay).get("latency")
+        if not (origin and origin.scheduler.order.get(origin.test) and typical and typical.verdict == FAIL):
+            return replay
+        least = min(math.log1p(self._tolerance), math.log(typical.estimate.ratio) / 2)
+        return self._second_opinion(
+            replay, replay.method._replace(is_only_test=True), lambda each: each.log_ratio < least
+        )
+
+    def run(self) -> Replay:
+        old, new = self._sides
+        method = Method(in_turn=interference(old, new))
+        try:
+            replay = self._take(method)
+        except RunnerError as error:
+            is_full = error.error_code == OUT_OF_MEMORY and not new.subject.device.is_cpu
+            if method.in_turn or not (is_full or (old.lone_run and new.lone_run)):
+                raise
+            why = (
+                "the two sides do not fit on the device together" if is_full else "the test fails beside the other side"
+            )
+            replay = self._take(method._replace(in_turn=why))
+        if self._is_too_crowded:
+            single = self._take(replay.method._replace(on_one_thread=True))
+            replay = replace(replay, rounds=single.rounds, clock=single.clock, method=single.method)
+        if _is_scattered_by_faults(self._plan, replay):
+            replay.settling = self._take(replay.method._replace(keeps_freed_memory=True))
+        return self._confirmed_by_itself(self._checked_against_lone_runs(replay))
+
+
+def measure(plan: Plan, old: Side, new: Side, progress: Progress) -> Replay:
+    return _Rounds(plan, old, new, progress).run()
+
+
+def replayed_checks(situation: Situation, plan: Plan, replay: Replay) -> list[Check]:
+    advice, checks = _advice(replay, situation.settings.max_time, is_under_load=plan.is_under_load), list[Check]()
+    if plan.is_under_load:
+        return list(service.replayed_checks(plan.paired, replay, advice))
+    for metric, (verdict, found, _) in decisions(plan, replay).items():
+        current = replay.new.median_s if metric == "latency" else fmean(run.wall_s for run in replay.new.runs)
+        notes, tolerance = [advice] if verdict == INCONCLUSIVE else [], plan.paired[metric]
+        is_large = statistics.is_large_slowdown(replay.lowest_log_ratios, tolerance)
+        if replay.disturbance and not is_large:
+            verdict, notes = INCONCLUSIVE, [f"The times cannot be trusted: {replay.disturbance}. Run it again."]
+        if metric == "latency" and verdict == FAIL and found.low <= 1 + tolerance and is_large:
+            notes.append(
+                f"The new side took over {statistics.large_ratio(tolerance):g} times as long in "
+                f"{statistics.large_rounds(replay.lowest_log_ratios, tolerance)} of {found.rounds} rounds, which fails "
+                "however wide the interval is."
+            )
+        if not checks:
+            notes += _remarks(replay)
+        interval = (found.low, found.high) if math.isfinite(found.high) else None
+        old = current / found.ratio  # Derived, so that the row agrees with itself.
+        checks.append(
+            Check(metric, "baseline", verdict, old, current, found.ratio, tolerance, interval, " ".join(notes))
+        )
+    return checks
+
+
+def _advice(replay: Replay, max_time: float, *, is_under_load: bool) -> str:
+    replay = replay.settling or replay
+    if replay.is_hopeless:
+        return "The rounds scatter too much for this machine to decide. Try a quieter machine or a wider tolerance."
+    if len(replay.rounds) >= statistics.MAX_ROUNDS:
+        return "The change is too near the tolerance for this noise. Try a quieter machine or a wider tolerance."
+    wanted = max(2 * max_time, 0 if is_under_load else _CALLS_FOR_A_VERDICT * replay.new.median_s)
+    return (
+        f"max_time allowed only {plural(len(replay.rounds), 'round')}. Raise it with --nnperf-max-time={wanted:.3g}s."
+    )
+
+
+def _which_clock(replay: Replay) -> str:
+    if replay.clock is Clock.WALL:
+        return remarks.WALL_CLOCK
+    runs = (replay.old.runs, replay.new.runs)
+    old_s, new_s = (fmean(run.own_s - run.cpu_s for run in side) for side in runs)
+    notable_s = NOTABLE_SHARE * fmean(run.cpu_s for run in replay.new.runs)
+    cpu_change_s = fmean(run.cpu_s for run in replay.new.runs) - fmean(run.cpu_s for run in replay.old.runs)
+    if abs(new_s - old_s) <= max(notable_s, abs(cpu_change_s)):  # Otherwise the figures would point to a wrong cause.
+        return remarks.CPU_CLOCK if max(old_s, new_s) <= notable_s else remarks.WALL_CLOCK
+    return (
+        f"Wall time decided, less any wait for a core. The time that the call spends asleep, in I/O or on other "
+        f"threads went from {format_seconds(max(old_s, 0))} to {format_seconds(max(new_s, 0))}."
+    )
+
+
+def _remarks(replay: Replay) -> Iterator[str]:
+    if replay.method.on_one_thread:
+        yield (
+            f"The machine was too busy to time {replay.new.threads} threads, so both sides were compared on one. "
+            "A change in how well the model uses its threads would not show."
+        )
+    elif any(each.is_crowded for each in replay.rounds) and replay.new.threads > 1:
+        yield f"Its {replay.new.threads} threads often waited for a core, so production may differ."
+    if replay.stops_spinning:
+        yield "Idle threads did not spin, as they do in production. nnperf.serve includes that cost."
+    if replay.method.in_turn:
+        yield f"Each round ran one side after the other, since {replay.method.in_turn}."
+    if replay.method.is_only_test:
+        yield "It was slower after the tests before it, and so was judged by itself."
+    if replay.settling:
+        change = format_change(statistics.estimate(replay.settling.log_ratios).ratio)
+        yield f"Page faults scattered the rounds, so further rounds that kept freed memory decided. They gave {change}."
+    if replay.throttled_rounds and not replay.disturbance:
+        yield f"The device lowered its clock in {plural(replay.throttled_rounds, 'round')}, which do not count."
+    if replay.measures_waiting:
+        yield _which_clock(replay)
+    if replay.old.runtime != replay.new.runtime:
+        yield f"{describe_runtime(replay.old.runtime)} ran the old side, and {replay.new.runtime} the new."
+
+
+def _unchanged_check(situation: Situation, plan: Plan, current: float | None) -> Check:
+    """The latency check of a subject that is the recorded one. It has no ratio, since nothing was compared."""
+    if plan.drift is Drift.NO_STORED_TIME:
+        return Check.not_compared("latency", *drift.no_stored_time(situation), current)
+    tolerance = situation.settings.tolerance["latency"]
+    return Check("latency", "baseline", PASS, None, current, None, tolerance, note=situation.old.unchanged)
+
+
+def unreplayed_check(situation: Situation, plan: Plan, evidence: Evidence) -> Check | None:
+    """The latency check where there was no replay."""
+    gap, current = situation.old.gap, evidence.new.timing.median_s if evidence.new.timing else None
+    if plan.latency is Latency.UNCHANGED:
+        return _unchanged_check(situation, plan, current)
+    if gap is None:
+        return None
+    if plan.latency is Latency.BY_STORED_TIME and plan.drift is Drift.NOT_WANTED:
+        return Check.not_compared("latency", f"{gap.reason}, and drift is off", gap.fix, current)
+    if plan.latency is Latency.OLD_SIDE_MISSING:
+        return Check("latency", "baseline", MISSING, note=gap.fix)
+    lack = f"No time is stored for this machine, and {gap.reason}."
+    if plan.latency is Latency.SAME_MODEL:
+        note = f"{lack} The model is byte for byte the recorded one. {gap.fix}"
+        return Check("latency", "baseline", PASS, None, current, note=note)
+    note = f'{lack} Record on this machine, or set tolerance={{"latency": "off"}}. {gap.fix}'
+    return (
+        Check("latency", "baseline", MISSING, None, current, note=note) if plan.latency is Latency.NO_OLD_TIME else None
+    )
