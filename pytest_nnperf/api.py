@@ -167,15 +167,22 @@ def generate(
 
 
 def serve(
-    model: Any, requests: Iterable[Any], *, clients: int = 4, rate: float | str | None = None, **settings: Any
+    model: Any,
+    requests: Iterable[Any],
+    *,
+    clients: int = 4,
+    rate: float | str | None = None,
+    expected_statuses: Iterable[int] = (),
+    **settings: Any,
 ) -> Result:
     """Measures a model or a function while several clients send it `requests`. With `rate`, so many arrive in a second.
 
-    Each request is an `inputs` or, for a graph, a `dims`.
+    Each request is an `inputs` or, for a graph, a `dims`. A response with an HTTP status of 400 or more is an error,
+    unless that status is in `expected_statuses`.
 
     Example: `serve("models/encoder.onnx", [{"batch": 1, "sequence": n} for n in (16, 64)], clients=4).requests_per_s`
     """
-    request = _request(SubjectArguments(model, load=Load.of(requests, clients, rate)), settings, "serve", timed=True)
-    comparison = request.measure(must_be_timed=True)
+    given = SubjectArguments(model, load=Load.of(requests, clients, rate, expected_statuses))
+    comparison = _request(given, settings, "serve", timed=True).measure(must_be_timed=True)
     findings = (check.note for check in comparison.checks if check.note)
     return replace(comparison.result, notes=(*comparison.result.notes, *findings))

@@ -89,6 +89,7 @@ class Fixture:
         *,
         clients: int = 4,
         rate: float | str | None = None,
+        expected_statuses: Iterable[int] = (),
         name: str | None = None,
         reference: Any = None,
         **settings: Any,
@@ -96,9 +97,10 @@ class Fixture:
         """Gates throughput, p99 latency and CPU time per request, with several clients sending `requests` at once.
 
         Each request is an `inputs` or, for an ONNX model, a `dims`. With `rate`, that many arrive in a second.
+        A response with an HTTP status of 400 or more fails the test, unless that status is in `expected_statuses`.
 
         Example: `nnperf.serve(str.split, ["short", "a longer text"], clients=4)`
         """
         __tracebackhide__ = True
-        given = SubjectArguments(model, load=Load.of(requests, clients, rate))
+        given = SubjectArguments(model, load=Load.of(requests, clients, rate, expected_statuses))
         return self._measure(given, name, reference, settings).result

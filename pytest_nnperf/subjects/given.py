@@ -48,9 +48,11 @@ class Load:
     requests: tuple[Any, ...]
     clients: int
     rate: float | None
+    expected_statuses: tuple[int, ...] = ()
+    """The HTTP error statuses that count as answers."""
 
     @classmethod
-    def of(cls, requests: Any, clients: Any, rate: Any) -> Load:
+    def of(cls, requests: Any, clients: Any, rate: Any, expected_statuses: Any = ()) -> Load:
         if isinstance(requests, Mapping | str | bytes) or not isinstance(requests, Iterable):
             raise NnperfError(
                 f"requests is a {type(requests).__name__}. Give a list with the inputs of each request, such as "
@@ -60,7 +62,10 @@ class Load:
             raise NnperfError(f"requests is {'too long' if listed else 'empty'}. Give from 1 to {MAX_REQUESTS:,}.")
         if not is_integer(clients) or not 1 <= clients <= MAX_CLIENTS:
             raise NnperfError(f"clients is {clients!r}. Give a whole number from 1 to {MAX_CLIENTS:,}.")
-        return cls(listed, int(clients), None if rate is None else parse_rate(rate, "rate"))
+        statuses = tuple(expected_statuses) if isinstance(expected_statuses, Iterable) else (expected_statuses,)
+        if not all(is_integer(each) and 100 <= each < 600 for each in statuses):
+            raise NnperfError(f"expected_statuses is {expected_statuses!r}. Give HTTP statuses, such as [404, 422].")
+        return cls(listed, int(clients), None if rate is None else parse_rate(rate, "rate"), statuses)
 
 
 def _sizes(axis: str, given: Iterable[Any]) -> list[int]:

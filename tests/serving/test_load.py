@@ -3,6 +3,8 @@
 import asyncio
 import threading
 import time
+from http import HTTPStatus
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -90,6 +92,34 @@ def test_an_exception_names_its_request(only_under_load):
 
 
 @pytest.mark.parametrize(
+    "response",
+    [SimpleNamespace(status_code=422), [SimpleNamespace(status=HTTPStatus(422))], {"statusCode": 422}],
+    ids=["httpx", "aiohttp, in a list", "a dict"],
+)
+@pytest.mark.parametrize("refused", ["a", "bb"], ids=["the shortest", "the median"])
+def test_a_response_with_an_error_status_is_a_failed_request(response, refused):
+    def answer(text):
+        return response if text == refused else SimpleNamespace(status_code=200)
+
+    with pytest.raises(NnperfError, match=rf"requests\[{len(refused) - 1}\] failed: .* 422.*expected_statuses=\[422"):
+        serve(answer, ["a", "bb", "ccc"], expected_statuses=[404], **QUICK)
+
+
+@pytest.mark.parametrize("kind", ["threads", "tasks"])
+def test_shedding_load_is_no_throughput_unless_that_status_is_expected(kind):
+    active = []
+
+    async def awaiting(seconds):
+        active.append(0), await asyncio.sleep(seconds)
+        return SimpleNamespace(status_code=429 if len(active) > 1 else 200, body=active.pop())
+
+    answer = awaiting if kind == "tasks" else lambda seconds: asyncio.run(awaiting(seconds))
+    with pytest.raises(NnperfError, match="error status 429"):
+        serve(answer, [0.005], **QUICK)
+    assert serve(answer, [0.005], expected_statuses=[429], max_time=1).requests_per_s > 0
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ({"requests": []}, "requests is empty"),
@@ -97,6 +127,7 @@ def test_an_exception_names_its_request(only_under_load):
         ({"clients": 0}, "clients is 0"),
         ({"rate": "fast"}, "rate: 'fast' is not a finite number"),
         ({"rate": 0}, "is zero"),
+        ({"expected_statuses": "4xx"}, "expected_statuses is '4xx'"),
         ({"runs": 5}, "runs applies to single calls"),
         ({"requests": [{"rows": 2}, {"rwos": 2}]}, r"requests\[1\] failed"),
     ],

@@ -7,7 +7,7 @@ import math
 import numbers
 import os
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,47 @@ from ..call.walk import ContainerWalk, is_scalar
 from ..given import Load
 from .clients import Clients
 from .mix import Mix, of_request
+
+_STATUS_NAMES = ("status_code", "status", "statusCode")
+_MAX_RESPONSES = 16
+"""A longer tuple or list is taken for data, and is not searched for responses."""
+
+
+class _ErrorResponse(Exception):
+    """A request was answered with an error status, which is the exception's argument."""
+
+
+def _error_statuses(result: Any) -> Iterator[int]:
+    """The HTTP statuses from 400 to 599 of a response, a dict that stands for one, or a few of those."""
+    for response in result if type(result) in (tuple, list) and len(result) <= _MAX_RESPONSES else (result,):
+        for name in _STATUS_NAMES:
+            status = response.get(name) if type(response) is dict else getattr(response, name, None)
+            if isinstance(status, int) and 400 <= status < 600:
+                yield int(status)
+
+
+@dataclass(frozen=True, eq=False)
+class _Request(Invocation):
+    """One request. A response with an error status fails it, as an exception does."""
+
+    expected_statuses: tuple[int, ...] = ()
+
+    def __call__(self) -> Any:
+        return self.checked(super().__call__())
+
+    def checked(self, result: Any) -> Any:
+        for status in _error_statuses(result):
+            if status not in self.expected_statuses:
+                raise _ErrorResponse(status)
+        return result
+
+    def failure(self, error: BaseException, root: Path) -> NnperfError:
+        if not isinstance(error, _ErrorResponse):
+            return super().failure(error, root)
+        return NnperfError(
+            f"{self.name} answered with the error status {error}, so its time is not that of the work. Correct the "
+            f"request or lower the load. If that answer is intended, pass expected_statuses=[{error}]."
+        )
 
 
 def _size(value: Any) -> int:
@@ -47,19 +88,24 @@ def _key(request: Invocation) -> Hashable:
 
 
 @dataclass(frozen=True, eq=False)
-class ServedCall(Invocation):
+class ServedCall(_Request):
     """Called by itself, it answers its median request."""
 
-    requests: Sequence[Invocation] = ()
+    requests: Sequence[_Request] = ()
     mix: Mix = None  # type: ignore[assignment]
 
     @classmethod
     def of(cls, load: Load, invocation: Callable[[Any], Invocation]) -> ServedCall:
-        requests = list(map(invocation, load.requests))
+        requests = [
+            _Request(each.function, each.args, each.kwargs, None, each.is_module, load.expected_statuses)
+            for each in map(invocation, load.requests)
+        ]
         sizes = tuple(sum(_size(value) for _, value in each.inputs) for each in requests)
         mix = Mix(load.clients, load.rate, tuple(map(_key, requests)), sizes)
         median = requests[mix.median]
-        return cls(median.function, median.args, median.kwargs, None, median.is_module, requests, mix)
+        return cls(
+            median.function, median.args, median.kwargs, None, median.is_module, load.expected_statuses, requests, mix
+        )
 
     @property
     def infos(self) -> tuple[TensorInfo, ...]:
@@ -91,7 +137,7 @@ class ServedCall(Invocation):
 
         async def send_awaiting(number: int) -> None:
             request = self.requests[number]
-            wait(await finished(request.function(*request.args, **request.kwargs)))
+            wait(request.checked(await finished(request.function(*request.args, **request.kwargs))))
 
         first = self.function(*self.args, **self.kwargs)
         if inspect.isawaitable(first) or inspect.isasyncgen(first):
