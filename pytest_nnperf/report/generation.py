@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from statistics import fmean
@@ -9,7 +10,7 @@ from typing import Any
 
 from ..core.checks import Comparison
 from ..core.results import COPIED_CACHE, SHARED_CACHE, Op, Result
-from ..core.units import format_bytes, format_count, format_seconds, plural, some_of
+from ..core.units import bits_of, format_bytes, format_count, format_seconds, plural, some_of
 from .tables import Block, Column, Row, Table, Text
 
 _LOOKUPS = ("Gather", "GatherBlockQuantized", "embedding")
@@ -39,7 +40,8 @@ def bytes_read(step: Result) -> int:
     own = [op for op in step.ops if op.calls and op.op_type not in _LOOKUPS]
     unread_bytes = {op.params: op.weight_bytes for op in step.ops if not op.calls or op.op_type in _LOOKUPS}
     shared = (unread_bytes.get(op.macs // _batch(step), 0) for op in own if op.macs and not op.params)
-    return sum(op.weight_bytes for op in own) + sum(shared) + (step.kv_cache_bytes or 0)
+    filled_bytes = sum(math.prod(each.shape or ()) * bits_of(each.dtype) for each in step.outputs[1:]) // 8
+    return sum(op.weight_bytes for op in own) + sum(shared) + filled_bytes
 
 
 def phases_table(comparison: Comparison) -> Table:
