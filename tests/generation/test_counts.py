@@ -150,3 +150,10 @@ def test_a_head_size_that_is_left_open_is_worked_out(is_copied):
         counted(model, dims={"kv_cache_dim": 64})
     with pytest.raises(NnperfError, match="kv_cache_dim=64 contradicts the weights"):
         analyze(model, dims={"batch_size": 1, "sequence_length": 1, "past_sequence_length": 8, "kv_cache_dim": 64})
+
+
+@pytest.mark.parametrize(("shares_buffer", "tokens"), [(True, 4096), (False, 13)])
+def test_a_shared_buffer_counts_at_the_length_that_genai_reserves(tmp_path, shares_buffer, tokens):
+    result = counted(decoders.genai_folder(tmp_path / "lm", shares_buffer))
+    assert result.kv_cache_bytes == cache_bytes(tokens)
+    assert bytes_read(result.decode) == bytes_read(counted(decoders.fused()).decode), "a step reads only what is filled"

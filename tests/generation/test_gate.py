@@ -4,7 +4,7 @@ import onnx
 import pytest
 
 from pytest_nnperf import generate
-from pytest_nnperf.subjects.generation import loop
+from pytest_nnperf.subjects.generation import loop, subject
 from tests import decoders, needs
 
 TEST = "def test_model(nnperf): nnperf.generate({model!r}, prompt_tokens=9, new_tokens=5{more})"
@@ -89,8 +89,8 @@ def test_a_slower_phase_fails_by_itself(phases, phase, metric):
 def test_the_old_side_runs_with_the_old_genai_config(phases, monkeypatch):
     folder, real = genai(phases.path / "lm"), loop._GenaiLoop.__init__
 
-    def opening(self, tokens, folder, new_tokens):
-        real(self, tokens, folder, new_tokens)
+    def opening(self, tokens, folder, max_length):
+        real(self, tokens, folder, max_length)
         with open(f"{folder}/genai_config.json") as file:
             self.shares = json.load(file)["search"]["past_present_share_buffer"]
 
@@ -190,3 +190,19 @@ def test_a_genai_folder_opens_where_links_cannot_be_made(tmp_path, monkeypatch):
 
     monkeypatch.setattr("pathlib.Path.symlink_to", refuse)
     assert generate(genai(tmp_path / "lm"), prompt_tokens=4, new_tokens=2, device="cpu", runs=1).first_token_s
+
+
+@pytest.mark.parametrize(("configured", "fitting", "used"), [(4096, 9999, 4096), (4096, 100, 100), (3, 9999, 6)])
+def test_genai_reserves_the_configs_cache_up_to_a_limit(tmp_path, monkeypatch, clock, configured, fitting, used):
+    lengths, real = set(), loop._GenaiLoop.__init__
+
+    def opening(self, tokens, folder, max_length):
+        real(self, tokens, folder, max_length)
+        lengths.add(max_length)
+
+    monkeypatch.setattr(loop._GenaiLoop, "__init__", opening)
+    monkeypatch.setattr(subject, "_MAX_RESERVED_BYTES", decoders.cache_bytes(fitting))
+    config = {"search.max_length": configured}
+    result = generate(genai(tmp_path / "lm"), prompt_tokens=4, new_tokens=2, device="cpu", runs=1, genai_config=config)
+    assert lengths == {used} and result.kv_cache_bytes == decoders.cache_bytes(max(configured, 5))
+    assert ("measured memory are for 100 tokens" in " ".join(result.notes)) == (used < configured)

@@ -79,6 +79,12 @@ def read(folder: Path, settings: Settings) -> tuple[Path, Settings]:
     return file, settings.with_subjects_own(own, str(path)).under({"genai_config": entries})
 
 
+def reserved_tokens(config: Mapping[str, Any]) -> int:
+    """The length of the cache that the library allocates before the first token. It is 0 if the cache grows."""
+    length = config.get("search.max_length") or config.get("model.context_length")
+    return length if config.get(SHARES_BUFFER) and isinstance(length, int) else 0
+
+
 @cache
 def version() -> str:
     with contextlib.suppress(metadata.PackageNotFoundError):

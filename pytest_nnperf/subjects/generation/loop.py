@@ -79,15 +79,15 @@ class _OwnLoop:
 
 
 class _GenaiLoop:
-    def __init__(self, tokens: Any, folder: str, new_tokens: int) -> None:
+    def __init__(self, tokens: Any, folder: str, max_length: int) -> None:
         import onnxruntime_genai as genai
 
         if hasattr(genai, "disable_telemetry_events"):
             genai.disable_telemetry_events()
         self._genai, self._prompt, self._model = genai, tokens.astype(np.int32), genai.Model(folder)
-        self._options, length = genai.GeneratorParams(self._model), tokens.shape[1] + new_tokens
+        self._options = genai.GeneratorParams(self._model)
         self._options.set_search_options(
-            batch_size=len(tokens), min_length=length, max_length=length, do_sample=False, num_beams=1
+            batch_size=len(tokens), min_length=max_length, max_length=max_length, do_sample=False, num_beams=1
         )
         self._generator: Any = None
 

@@ -19,7 +19,7 @@ from ..onnx.model.graph import declared_dims
 from ..onnx.model.inputs import Feeds
 from ..onnx.model.ports import ROLES, Ports, is_cross_attention
 from ..onnx.subject import OnnxSubject
-from . import phases
+from . import genai, phases
 
 ENCODER_MASK, ENCODED = "encoder_attention_mask", "encoder_hidden_states"
 Count = Callable[[OnnxSubject, Feeds], Result]
@@ -189,6 +189,18 @@ class Pipeline:
             return run(lambda key, axis: min(after[key][axis], cache[key][axis]))  # The graph keeps only a window.
         return found
 
+    def cache_bytes(self, step: GraphStep, reserved_tokens: int = 0) -> int:
+        """The size of the cache after a step. A tensor that grows with the tokens has room for `reserved_tokens`."""
+        graph, bits = self._graphs.later, 0
+        axes, past = decoder.axes_of(graph.model), ports_of(graph).past
+        for key, tensor in self.cache_after(step).items():
+            shape, own = list(_known_shape(tensor, graph.name)), axes[past[key]]
+            axis = decoder.length_axis(own) if reserved_tokens else None
+            if axis is not None and not self._empty_cache_shape(graph, past[key], own)[axis]:  # It is no window.
+                shape[axis] = max(shape[axis], reserved_tokens)
+            bits += math.prod(shape) * bits_of(tensor.dtype)
+        return bits // 8
+
     def counts(self, steps: Sequence[GraphStep], name: str) -> Result:
         """The counts of one phase, whose outputs are the logits and the cache."""
         joined = phases.in_turn(
@@ -202,7 +214,7 @@ class Pipeline:
             model=name,
             inputs=(*self._request.infos, *(each for each in first.feeds.infos if each.name not in own)),
             outputs=(*(each for each in joined.outputs if each.name == logits), *cache),
-            kv_cache_bytes=sum(math.prod(_known_shape(each, name)) * bits_of(each.dtype) for each in cache) // 8,
+            kv_cache_bytes=self.cache_bytes(steps[-1], genai.reserved_tokens(first.graph.settings.genai_config)),
         )
 
 

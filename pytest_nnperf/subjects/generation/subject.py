@@ -39,6 +39,8 @@ from .pipeline import GenerationCase, GraphRoles, GraphStep, Pipeline, ports_of
 
 _SLOWEST_FLOPS_PER_S = 1e8
 """Decoding starts with a prefill, which may take this long before it is taken for a hang."""
+_MAX_RESERVED_BYTES = 1 << 30
+"""The largest cache that a timed run reserves. A config's default can be 100 GiB, and both sides run at once."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,20 @@ class Phase(Subject):
     def count(self, case: GenerationCase, start_worker: StartWorker | None) -> Result:
         steps = self._steps(case, start_worker)
         counts = self.pipeline(case).counts(steps, self.name)
+        if (reserved := genai.reserved_tokens(self.settings.genai_config)) > (timed := self._max_length(case)):
+            note = (
+                f"The max_length in {genai.CONFIG} reserves a cache of {reserved:,} tokens, which kv_cache_bytes "
+                f"counts. Times and measured memory are for {timed:,} tokens. If production sets another length, "
+                'pass it: genai_config={"search.max_length": 2048}.'
+            )
+            counts = replace(counts, notes=(*counts.notes, note))
         return replace(counts, ops=tuple(map(self._with_its_cache, counts.ops)))
+
+    def _max_length(self, case: GenerationCase) -> int:
+        """The `max_length` that onnxruntime-genai is run with."""
+        pipeline, reserved = self.pipeline(case), genai.reserved_tokens(self.settings.genai_config)
+        fitting = reserved * _MAX_RESERVED_BYTES // (pipeline.cache_bytes(pipeline.prefill[-1], reserved) or 1)
+        return max(min(reserved, fitting), case.lengths.prompt_tokens + case.lengths.new_tokens)
 
     def count_without_running(self, case: GenerationCase) -> Result:
         return self.count(case, None)
@@ -169,7 +184,7 @@ class Phase(Subject):
         folder, model = files.new_path("genai"), files.standalone()
         with files.writing():
             genai.write_folder(folder, model, self.settings, self.current_config, self.name)
-        return {"folder": str(folder), "new_tokens": case.lengths.new_tokens}
+        return {"folder": str(folder), "max_length": self._max_length(case)}
 
     def _own_loop(self, pipeline: Pipeline) -> dict[str, Any]:
         def arguments(graph: OnnxSubject, feeds: Feeds) -> dict[str, Any]:
@@ -190,7 +205,7 @@ class Phase(Subject):
             lengths, graph = case.lengths, self._roles.later
             ports = ports_of(graph)
             if all(decoder.attention_of(graph.model, name) for name in ports.past.values()):
-                step = self.pipeline(case).decode(lengths.steps, buffer=lengths.prompt_tokens + lengths.new_tokens)
+                step = self.pipeline(case).decode(lengths.steps, buffer=self._max_length(case))
                 in_place = {ports.present[key]: name for key, name in ports.past.items()}
                 return _InTurn([_open_step(step, worker, in_place=in_place)], self.graphs[0])
         return _InTurn([_open_step(step, worker) for step in self._steps(case)], self.graphs[0])
