@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import os
 import shutil
+import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -136,7 +137,8 @@ def digest(path: Path) -> str:
     try:
         if not path.is_file():
             return ABSENT
-        if (found := path.stat()).st_size < _SLOW_TO_DIGEST_BYTES:
+        # On Windows, st_ctime is the creation time, so a rewrite that keeps st_mtime would go unseen.
+        if (found := path.stat()).st_size < _SLOW_TO_DIGEST_BYTES or sys.platform == "win32":
             return _digest_of_content(path)
         state = os.path.realpath(path), found.st_size, found.st_mtime_ns, found.st_ctime_ns
         cached = cache_folder(None, "digests") / short_digest(repr(state).encode())

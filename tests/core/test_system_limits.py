@@ -2,13 +2,17 @@
 
 import errno
 import os
+import runpy
+import sysconfig
+from types import SimpleNamespace
 
 import pytest
 
 from pytest_nnperf import NnperfError, profile
-from pytest_nnperf.core import cgroups, cores, pytest_config
+from pytest_nnperf.core import cgroups, cores, files, pytest_config
 from pytest_nnperf.core.settings import Settings
 from pytest_nnperf.measure import system, worker
+from pytest_nnperf.subjects.call import sources
 from tests import models
 
 V2 = "0::/slurm/job", "/ {}/v2 rw - cgroup2 cgroup2 rw"
@@ -80,3 +84,22 @@ def test_pytests_own_toml_files_are_read(tmp_path, name):
     (tmp_path / name).write_text('[pytest]\naddopts = ["-x"]\n')
     (tmp_path / "pyproject.toml").write_text('[tool.pytest.ini_options]\naddopts = "-q"\n')
     assert pytest_config.addopts(pytest_config.find_config_file(tmp_path)) == ["-x"]
+
+
+def test_on_windows_a_large_file_is_read_again_although_its_size_and_times_are_the_same(tmp_path, monkeypatch):
+    (path := tmp_path / "weights").write_bytes(b"old")
+    found = path.stat()
+    monkeypatch.setattr(type(path), "stat", lambda self, **options: found)
+    monkeypatch.setattr(files, "_SLOW_TO_DIGEST_BYTES", 1)
+    monkeypatch.setattr(files, "cache_folder", lambda *arguments: tmp_path)
+    monkeypatch.setattr(files, "sys", SimpleNamespace(platform="win32"))
+    before = files.digest(path)
+    path.write_bytes(b"new")
+    assert files.digest(path) != before
+
+
+def test_the_standard_library_is_known_where_sysconfig_gives_a_link_to_it(monkeypatch):
+    """Homebrew's is imported from its Cellar."""
+    monkeypatch.setattr(sysconfig, "get_path", lambda name: "/opt/homebrew/opt/python/lib")
+    module = runpy.run_path(sources.__file__)
+    assert module["owner_of"](runpy.__file__).name == "PYTHON" and module["owner_of"](__file__).name == "PROJECT"

@@ -5,13 +5,13 @@ from __future__ import annotations
 import ast
 import os
 import sys
-import sysconfig
 from enum import Enum, auto
 from functools import cache
 from pathlib import Path
 
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_STANDARD = os.path.dirname(ast.__file__) + os.sep
+"""Where the standard library is imported from. Under Homebrew, `sysconfig` gives another path to it, through a link."""
 _INSTALLED = tuple(f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist"))
 _FRAMEWORKS = tuple(
     f"{folder}{name}{os.sep}" for folder in _INSTALLED for name in ("torch", "onnxruntime", "jax", "jaxlib", "flax")
