@@ -18,8 +18,8 @@ from .lock import accelerator_lock
 T = TypeVar("T")
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 _SLOWDOWNS = 0x08 | 0x20 | 0x40 | 0x80
-"""NVML's reasons for a lower clock: the hardware's, heat, and the power brake. A power cap is usual under load."""
-_IDLE, _POWER_CAP, _LOWEST_CLOCK_SHARE = 0x01, 0x04, 0.75
+"""NVML's reasons for a lower clock: the hardware's, heat, and the power brake. A power cap is left out: it is
+usual under load, and both sides share it."""
 _IDLE_PERCENT, _UTILISATION_LAG_S, _POLL_S = 10, 1.2, 0.1
 """NVML averages utilisation over up to a second, so our own work takes that long to leave it."""
 
@@ -69,16 +69,10 @@ class Accelerator(Device):
 
     def is_throttled(self) -> bool:
         reasons = self._ask(lambda nvml, gpu: nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)) or 0
-        now = self._ask(lambda nvml, gpu: nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM))
-        usual = self._ask(lambda nvml, gpu: nvml.nvmlDeviceGetDefaultApplicationsClock(gpu, nvml.NVML_CLOCK_SM))
-        is_slow = now and usual and now < _LOWEST_CLOCK_SHARE * usual and reasons & _POWER_CAP and not reasons & _IDLE
-        return bool(reasons & _SLOWDOWNS or is_slow)
+        return bool(reasons & _SLOWDOWNS)
 
     def is_used_by_others(self) -> bool:
-        """A container hides which processes are ours, so this goes by their number and by the device's load."""
-        others = self._ask(lambda nvml, gpu: len(nvml.nvmlDeviceGetComputeRunningProcesses(gpu)))
-        if others is not None and others <= (cuda.is_loaded() and self.index in cuda.started()):
-            return False
+        """Whether the GPU stays busy while we are idle. In a container, NVML does not list the others' processes."""
         deadline = time.monotonic() + _UTILISATION_LAG_S
         while (self._ask(lambda nvml, gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu) or 0) > _IDLE_PERCENT:
             if time.monotonic() > deadline:

@@ -72,3 +72,28 @@ def test_a_trace_with_no_kernel_leaves_device_time_unknown():
     on_host = [each for each in trace["traceEvents"] if each.get("cat") == "cpu_op"]
     found = kineto.read(trace | {"traceEvents": on_host}, OPS)
     assert replace(found, ops=len(found.ops)) == type(found)(4, [], False)
+
+
+@pytest.mark.parametrize(
+    ("api", "name", "blocked_us", "host_us"),
+    [
+        ("cudaMemcpyAsync", "Memcpy DtoH (Device -> Pageable)", 126_000, 20),
+        ("cudaMemcpyAsync", "Memcpy HtoD (Pageable -> Device)", 3600, 20),
+        ("hipMemcpyWithStream", "Memcpy DtoH (Device -> Host)", 94_000, 20),
+        ("cudaMemcpyAsync", "Memcpy HtoD (Pinned -> Device)", 12, 32),
+        ("cudaMemcpyAsync", "Memcpy DtoD (Device -> Device)", 12, 32),
+    ],
+)
+def test_a_copy_that_blocks_is_not_charged_for_earlier_kernels(api, name, blocked_us, host_us):
+    found = kineto.read(traces.copy(api, name, blocked_us), ["_to_copy"])
+    (span,), (kernel,) = found.ops, found.kernels
+    assert (span.end_ns - span.start_ns - span.waited_ns, kernel.op) == (1000 * host_us, span)
+
+
+def test_short_names_tell_kernels_apart():
+    gemm = "cutlass_80_tensorop_bf16_s16816gemm_relu_bf16_128x64_64x6_tn_align{}"
+    for alignment in (2, 8):
+        name = gemm.format(alignment)
+        assert kineto.short_name(f"void cutlass::Kernel2<{name}>({name}::Params)") == name
+    tuned = [kineto.short_name(f"Cijk_Alik_Bljk_{'SN_' * 40}GRVWA{width}_{'LPM0_' * 40}") for width in (2, 8)]
+    assert len(set(tuned)) == 2 and all(each.startswith("Cijk_Alik") and len(each) <= 80 for each in tuned)

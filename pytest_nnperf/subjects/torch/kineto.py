@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -15,7 +16,7 @@ _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
 _LAUNCHES = ("_runtime", "_driver")
 """The endings of the categories of calls to a device's API, such as cuda_runtime and xpu_driver."""
 _WAITS = re.compile(r"Synchronize|Memcpy(?!Async)")
-_MAX_NAME = 60
+_MAX_NAME, _KEPT_ENDING = 80, 12
 
 
 def short_name(kernel: str) -> str:
@@ -24,8 +25,13 @@ def short_name(kernel: str) -> str:
     if name.startswith(("Memcpy", "Memset")):
         return name.partition(" (")[0]
     base = re.split(r"[<(]", name)[0].rpartition("::")[2]
-    inner = re.search(r"cutlass_\w+|\w*(Functor|Ops|_kernel_cuda|KernelImpl)\w*", name.partition("<")[2])
-    return (f"{base}<{inner[0]}>" if inner else base or name)[:_MAX_NAME]
+    inner = re.search(r"cutlass_\w+|\w*(Functor|Ops|_kernel_cuda|_kernel_impl|KernelImpl)\w*", name.partition("<")[2])
+    name = (inner[0] if inner[0].startswith("cutlass") else f"{base}<{inner[0]}>") if inner else base or name
+    if len(name) <= _MAX_NAME:
+        return name
+    # AMD's names run to 400 characters, and differ anywhere. The checksum tells those apart.
+    ending = f"...{name[-_KEPT_ENDING:]}#{zlib.crc32(name.encode()):08x}"
+    return name[: _MAX_NAME - len(ending)] + ending
 
 
 def _outermost(events: Iterable[Event], op_types: Collection[str]) -> Iterator[tuple[Event, list[Event]]]:
@@ -62,7 +68,11 @@ def read(trace: Mapping[str, Any], op_types: Collection[str]) -> Activity:
         by_thread[event["tid"]].append(event)
     launches = [each for each in events if str(each.get("cat")).endswith(_LAUNCHES)]
     waits = defaultdict[Any, int](int)
-    for event in (each for each in launches if _WAITS.search(each["name"])):
+    # Even an asynchronous copy blocks if the host's memory is pageable.
+    blocking = {_argument(x, "correlation") for x in events if x.get("cat") == "gpu_memcpy" and "Pageable" in x["name"]}
+    for event in (
+        each for each in launches if _WAITS.search(each["name"]) or _argument(each, "correlation") in blocking
+    ):
         waits[_argument(event, "External id")] += round(event["dur"] * 1000)
     waits.pop(None, None)
     ops, by_id = dict[Any, list[OpSpan]](), dict[Any, OpSpan]()
