@@ -28,3 +28,10 @@ def release(name, version, why):
 def program(name):
     if shutil.which(name) is None:
         lacking(f"{name} is not on PATH")
+
+
+def scripted(module):
+    """A torch module as TorchScript, in the releases that have it."""
+    if (script := getattr(importlib.import_module("torch").jit, "script", None)) is None:
+        pytest.skip("this release of torch has no torch.jit.script")
+    return script(module)

@@ -274,7 +274,7 @@ class Result:
     """Those of the gradients that stay from call to call. The others are among the activations."""
     trainable_params: int | None = None
     collective_bytes: int | None = None
-    """The bytes that this rank gives to collectives in one call. None if it runs no torch op."""
+    """The bytes that this rank gives to collectives in one call. None if it runs no torch op and no `shard_map`."""
     peak_device_bytes: int | None = None
     """The most memory that a new process held on its accelerator, for the model and two calls."""
     device_tensors: tuple[LiveTensor, ...] = ()

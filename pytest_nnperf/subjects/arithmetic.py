@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 PER_SOFTMAX_ELEMENT = 5
@@ -31,6 +31,11 @@ class Cost:
     macs: int = 0
     elementwise_flops: int = 0
     workspace_bytes: int = 0
+
+
+def in_complex_numbers(cost: Cost) -> Cost:
+    """A complex MAC is four real ones, and any other complex op two."""
+    return replace(cost, macs=4 * cost.macs, elementwise_flops=2 * cost.elementwise_flops)
 
 
 def convolution_macs(values: int, weight: Sequence[int]) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -35,9 +36,11 @@ def _is_module(source: Any) -> bool:
 
 def is_call(given: SubjectArguments, settings: Settings) -> bool:
     source = given.source
+    packages = {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
+    if "keras" in packages and sys.modules["keras"].backend.backend() != "tensorflow":
+        return callable(source)
     if _is_module(source):
         return settings.runtime == "torch" or given.lengths is not None
-    packages = {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
     return callable(source) and packages.isdisjoint(_CONVERTED_PACKAGES)
 
 

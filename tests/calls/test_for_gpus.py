@@ -1,5 +1,8 @@
 """What a CPU run shows of torch code that is meant for a GPU: host syncs, leaks and compile time."""
 
+from types import SimpleNamespace
+from unittest.mock import Mock
+
 import pytest
 
 from pytest_nnperf import analyze, compare
@@ -10,7 +13,7 @@ from tests.calls.test_leaks import leak_check
 needs.packages("torch")
 import torch  # noqa: E402
 
-from pytest_nnperf.subjects.torch import devices, limits  # noqa: E402
+from pytest_nnperf.subjects.torch import breaks, devices, framework, limits, syncs  # noqa: E402
 from pytest_nnperf.subjects.torch.costs import TorchCall, cost_of, find_rule  # noqa: E402
 
 DEVICE = "cpu"
@@ -37,6 +40,12 @@ SYNCS = {
 }
 
 
+class OnDevice(torch.Tensor):
+    """It only says that it is on a GPU."""
+
+    device = torch.device("cuda")
+
+
 @pytest.mark.parametrize("name", SYNCS)
 def test_each_host_sync_is_counted_with_its_line(name):
     call, expected = SYNCS[name]
@@ -44,6 +53,28 @@ def test_each_host_sync_is_counted_with_its_line(name):
     assert result.host_syncs == expected
     assert all(name in op.stack[-1].text or op.stack[-1].in_framework for op in result.ops if op.host_syncs)
     assert "cpu" not in vars(torch.Tensor)
+
+
+def test_an_explicit_wait_is_a_sync(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", waits := lambda: None)
+    result = analyze(lambda x: (x + 1, torch.cuda.synchronize()), torch.ones(2))
+    assert result.host_syncs == 1 and "torch.cuda.synchronize()" in result.ops[-1].stack[-1].text
+    assert torch.cuda.synchronize is waits
+
+
+def test_a_blocking_copy_in_either_direction_is_a_sync():
+    def is_sync(op, *args, result, **kwargs):
+        return syncs.is_sync(TorchCall(op.default if hasattr(op, "default") else op, args, kwargs, result, None))
+
+    aten, host = torch.ops.aten, torch.zeros(2, dtype=torch.long)
+    device = torch.Tensor._make_subclass(OnDevice, host)
+    assert is_sync(aten._to_copy, host, result=device) and is_sync(aten._to_copy, device, result=host)
+    assert is_sync(aten.copy_, device, host, result=device) and is_sync(
+        aten.index.Tensor, device, [host], result=device
+    )
+    assert not is_sync(aten._to_copy, host, result=device, non_blocking=True)
+    assert not is_sync(aten.copy_, device, device, result=device)
+    assert not is_sync(aten.index.Tensor, device, [device], result=device)
 
 
 def test_an_optimisers_step_count_is_no_sync_and_other_calls_have_no_figure():
@@ -81,6 +112,21 @@ def test_reaching_the_limit_on_recompiles_is_a_break():
     compiled = torch.compile(lambda x: x + 1, backend="eager", dynamic=False)
     (row,) = (op for op in analyze(lambda: [compiled(torch.ones(n)) for n in range(2, 14)]).ops if op.graph_breaks)
     assert "reached the limit" in row.name and row.source.startswith("tests/calls/test_for_gpus.py")
+
+
+@pytest.mark.parametrize("renamed", ["", "_BREAKS_LOG", "_RECOMPILES_LOG", "_LIMIT_LOG", "total_wall_time"])
+def test_what_an_untested_release_has_renamed_is_unknown(monkeypatch, request, renamed):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: x + 1, backend="eager")
+    framework._reads_the_compiler.cache_clear(), request.addfinalizer(framework._reads_the_compiler.cache_clear)
+    monkeypatch.setattr(framework.Torch, "version", lambda self: "9.0.0")
+    if renamed.endswith("_LOG"):
+        monkeypatch.setattr(breaks, renamed, "renamed")
+    elif renamed:
+        monkeypatch.setattr(torch._dynamo.utils, "calculate_time_spent", lambda: {"renamed": 1.0})
+    result = analyze(compiled, torch.ones(2))
+    assert result.graph_breaks == (None if renamed else 0)
+    assert ("graph_breaks and compile_time are unknown" in " ".join(result.notes)) == bool(renamed)
 
 
 def test_a_slower_compilation_fails_although_a_cache_would_hide_it(repo):
@@ -127,9 +173,38 @@ def test_the_tensors_on_a_device_are_named_by_what_holds_them():
             self.cache = torch.empty(1 << 20, device="meta")
             self.model = torch.nn.Sequential(*(torch.nn.Linear(64, 64, device="meta") for _ in range(2)))
 
-    server = Server()
+    server, overwritten = Server(), torch.empty(8, device="meta")
+    overwritten.untyped_storage = Mock(side_effect=RuntimeError("a later run of its CUDA graph has overwritten it"))
     found = {each.name: each.bytes for each in devices.resident_tensors("meta")}
     assert (found["Server.cache"], found["Linear.weight"]) == (server.cache.nbytes, 2 * 64 * 64 * 4)
+
+
+def test_a_composite_op_with_a_kernel_of_its_own_counts_as_that_kernel():
+    """On CUDA, `_fused_rms_norm` is one. On a CPU, `silu_backward` is."""
+    x = torch.ones(4, requires_grad=True)
+    ops = analyze(lambda: torch.nn.functional.silu(x).backward(x.detach())).ops
+    assert "silu_backward" in {op.op_type for op in ops} and "sigmoid" not in {op.op_type for op in ops}
+
+
+def test_cudnn_has_its_own_setting_for_tf32(monkeypatch):
+    assert [limits.may_use_tf32("cuda", each) for each in ("convolution", "_cudnn_rnn", "mm")] == [True, True, False]
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    assert not limits.may_use_tf32("cuda", "convolution")
+
+
+@pytest.mark.parametrize(("allocated", "started"), [(0, []), (512, ["mps"])])
+def test_mps_has_started_once_it_holds_memory(monkeypatch, allocated, started):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: SimpleNamespace(type="mps"))
+    monkeypatch.setattr(torch.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: allocated)
+    monkeypatch.setattr(torch.mps, "manual_seed", (seeds := []).append)
+    (found := framework.Torch()).seed(7)
+    assert (found.started_devices(), found.allocated_bytes("mps"), found.device_memory("mps")) == (
+        started,
+        allocated,
+        None,
+    )
+    assert seeds == [7] * len(started)
 
 
 @pytest.mark.slow

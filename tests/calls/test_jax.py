@@ -1,11 +1,19 @@
 """JAX calls: counted through every transformation, waited for, and gated."""
 
+import subprocess
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
+from typing import NamedTuple
 
+import numpy as np
 import pytest
 
 from pytest_nnperf import NnperfError, analyze, profile
+from pytest_nnperf.subjects.call.other_threads import OtherThreads
+from pytest_nnperf.subjects.jax import framework
 from tests import needs
 from tests.repos import TWO_ROUNDS
 
@@ -13,6 +21,8 @@ needs.packages("jax", "flax", "torch")
 import jax  # noqa: E402
 import jax.numpy as jnp  # noqa: E402
 import torch  # noqa: E402
+
+from pytest_nnperf.subjects.jax import dispatch  # noqa: E402
 
 X, W, KEY = jnp.ones((4, 8)), jnp.full((8, 8), 0.125), jax.random.key(0)
 MACS = 4 * 8 * 8
@@ -168,19 +178,164 @@ def test_results_are_waited_for(returns):
     assert result.timing.min_s > result.flops / 2e12 and "time of each jax op is unknown" in " ".join(result.notes)
 
 
+class Queued:
+    """Stands for an array that is finished only once it has been waited for."""
+
+    is_finished = False
+
+    def is_ready(self):
+        return self.is_finished
+
+    def block_until_ready(self):
+        self.is_finished = True
+
+
+def test_arrays_outside_the_result_are_waited_for_unless_they_have_always_finished_first(monkeypatch):
+    def call(wait, other):
+        monkeypatch.setattr(jax, "live_arrays", lambda: searches.append(0) or [X, other])
+        wait((X, object()))
+        return other
+
+    searches, wait = [], framework.Jax().waiter(["cpu"])
+    assert all(call(wait, Queued()).is_finished for _ in range(20))
+    assert all(call(wait, W).is_ready() for _ in range(20)) and 20 < len(searches) < 30
+
+
+def test_primitives_on_other_threads_count_and_the_threads_are_left_as_they_were():
+    jitted = jax.jit(layer)
+
+    def call():
+        (helper := threading.Thread(target=jitted, args=(X, W))).start()
+        helper.join()
+        return pool.submit(jitted, X @ W, W).result()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(jitted, X, W).result()
+        results = [analyze(call) for _ in range(2)]
+        assert pool.submit(dispatch.core.trace_state_clean).result()
+        assert (
+            analyze(lambda: pool.submit(lambda: (jitted(X, W), torch.ones(3, 1) @ torch.ones(1, 1))).result()).macs
+            == MACS + 3
+        )
+    assert [(each.macs, each.uncounted) for each in results] == [(3 * MACS, ())] * 2
+
+
 @pytest.mark.parametrize("op_type", ["Compiled", "OtherThread"])
-def test_work_whose_primitives_are_not_seen_is_listed_and_waited_for(op_type):
+def test_work_whose_primitives_are_not_seen_is_listed_and_waited_for(op_type, monkeypatch):
+    monkeypatch.setattr(OtherThreads, "request", lambda self: False)
     x, cube = jnp.ones((500, 500)), jax.jit(lambda x: x @ x @ x)
     compiled = cube.lower(x).compile()
     with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
         result = profile(lambda: compiled(x) if op_type == "Compiled" else pool.submit(cube, x).result(), runs=3)
-    assert result.uncounted == (op_type,) and result.timing.min_s > 4 * 500**3 / 2e12
+    assert op_type in result.uncounted and result.timing.min_s > 4 * 500**3 / 2e12
 
 
 def test_a_compiled_function_is_listed_beside_counted_ops():
     compiled = jax.jit(layer).lower(X, W).compile()
     result = analyze(lambda: compiled(X @ W, W))
     assert (result.macs, result.uncounted) == (MACS, ("Compiled",))
+
+
+def test_a_complex_product_is_four_real_ones():
+    assert analyze(jax.jit(layer), (X.astype("complex64"), W.astype("complex64"))).macs == 4 * MACS
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda function: function], ids=["jitted", "eager"])
+def test_captured_numpy_weights_count_once_and_inputs_and_temporaries_do_not(wrap):
+    stored = np.ones(2 * W.size, "f4")
+    first, second = stored[: W.size].reshape(8, 8), stored[W.size :].reshape(8, 8)
+    apply = wrap(lambda x: jnp.asarray(x) @ first @ first @ second)
+    assert analyze(lambda x: apply(x[:2]) + apply(x[2:] * 2), np.ones((4, 8), "f4")).params == 2 * W.size
+
+
+class State(NamedTuple):
+    params: jax.Array
+    opt_state: jax.Array
+
+
+def updated(state):
+    return State(state.params - state.opt_state, 0.9 * state.opt_state + (X @ state.params).sum())
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda function: function], ids=["jitted", "eager"])
+def test_optimiser_state_that_an_object_holds_is_no_parameter(wrap):
+    trainer, update = SimpleNamespace(state=State(W + 0, W * 0)), wrap(updated)
+    result = analyze(lambda: setattr(trainer, "state", update(trainer.state)))
+    assert (result.params, result.state_bytes) == (W.size + X.size, W.nbytes)
+
+
+def test_the_arguments_of_a_jitted_function_name_state_wherever_it_is_held():
+    held, update = [State(W + 0, W * 0)], jax.jit(updated)
+    assert analyze(lambda: update(held[0])).state_bytes == W.nbytes
+
+
+@pytest.mark.parametrize(("donated", "caches"), [((), 2), (0, 0)])
+def test_updates_of_a_donated_array_take_no_memory(donated, caches):
+    put = jax.jit(lambda cache, row: cache.at[1].set(row).at[2].set(row), donate_argnums=donated)
+    cache = jnp.zeros((256, 8))
+    assert analyze(put, (cache, X[0])).peak_activation_bytes // cache.nbytes == caches
+    assert analyze(lambda: put(cache + 1, X[0]) + 1).peak_activation_bytes // cache.nbytes == max(caches + 1, 2)
+
+
+ON_TWO_DEVICES = """
+import jax, jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
+from pytest_nnperf import analyze
+
+jax.config.update("jax_num_cpu_devices", 2)
+w, x, rows = jnp.ones((8, 8)), jnp.ones((2, 4, 8)), P("d")
+
+def show(function, x=x):
+    result = analyze(function, (w, x))
+    print(result.macs // (4 * 8 * 8), result.collective_bytes // (4 * 8 * 4), result.params, *result.uncounted)
+
+def summed(params, x):
+    return x + jax.lax.psum(x @ params, "d")
+
+def looped(params, x):
+    steps = x.ravel()[0] + 2
+    return jax.lax.while_loop(lambda s: s[0] < steps, lambda s: (s[0] + 1, s[1] @ params), (0 * steps, x))[1]
+
+def pmap(function):
+    return jax.pmap(function, "d", in_axes=(None, 0))
+
+def sharded(function):
+    mesh = jax.sharding.Mesh(jax.devices(), ("d",))
+    mapped = jax.shard_map(function, mesh=mesh, in_specs=(P(), rows), out_specs=rows)
+    return lambda params, x: mapped(params, x)
+
+show(pmap(summed))
+show(sharded(summed))
+show(jax.jit(sharded(lambda params, x: summed(params, looped(params, x)))))
+show(pmap(lambda params, x: jax.lax.all_gather(looped(params, x), "d")))
+show(pmap(looped), x.at[1].add(1))
+"""
+
+
+@pytest.mark.slow
+def test_pmap_and_shard_map_count_the_work_and_the_collectives_of_every_device():
+    done = subprocess.run([sys.executable, "-c", ON_TWO_DEVICES], capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["2 2 64", "2 2 64", "8 2 64", "6 2 64", "6 0 64 while"], done.stderr
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "renamed", "expected"),
+    [
+        (dispatch, "_START_OF_TRACING", dispatch._START_OF_TRACING, (MACS, (), 0)),
+        (dispatch, "_traced_frames", lambda source: [], (0, ("dot_general", "tanh"), 0)),
+        (dispatch.EquationSite, "phase", "", (0, ("dot_general", "tanh"), 0)),
+        (framework, "_COMPILED", "renamed", (MACS, (), None)),
+    ],
+    ids=["nothing", "a frame", "a transformation", "an event"],
+)
+def test_what_an_untested_release_has_renamed_is_unknown(monkeypatch, request, module, name, renamed, expected):
+    for probe in (dispatch._counts_a_known_case, framework._hears_compilations):
+        probe.cache_clear(), request.addfinalizer(probe.cache_clear)
+    monkeypatch.setattr(jax, "__version__", "9.0.0")
+    monkeypatch.setattr(module, name, renamed)
+    result = analyze(jax.jit(layer), (X, W))
+    assert (result.macs, result.uncounted, result.graph_breaks) == expected
 
 
 def attention(x, q, k, v, up, down, xp):

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import importlib
 import io
 import itertools
 import types
@@ -12,7 +13,7 @@ import pytest
 
 from pytest_nnperf import NnperfError, analyze, profile
 from pytest_nnperf.subjects.call import completion
-from tests import needs
+from tests import models, needs
 
 
 def work(size=200_000):
@@ -93,6 +94,27 @@ def test_a_memoised_model_is_counted_by_its_first_call_and_not_timed(keeps_a_ten
     assert analyze(memoised()).macs == 8
     with pytest.raises(NnperfError, match="later calls run none of the ops"):
         profile(memoised())
+
+
+@pytest.mark.parametrize("library", ["torch", "jax", "onnxruntime"])
+def test_a_cache_of_most_of_the_work_is_noticed_wherever_it_is_kept(library):
+    needs.packages(library)
+    module = importlib.import_module(library)
+    if library == "onnxruntime":
+        graph = models.make(
+            [models.node("MatMul", ["x", "w"], ["y"], "product")], {"x": ["rows", 4]}, stored={"w": models.rand(4, 4)}
+        )
+        session = module.InferenceSession(graph.SerializeToString())
+
+    def product(rows):
+        if library == "onnxruntime":
+            return session.run(None, {"x": np.ones((rows, 4), "f4")})[0].tolist()
+        ones = getattr(module, "numpy", module).ones
+        return (ones((rows, 4)) @ ones((4, 4))).tolist()
+
+    cached = functools.lru_cache(product)
+    result = analyze(lambda: (cached(9), product(2)))
+    assert result.macs == 2 * 16 and "The first call does 352" in " ".join(result.notes)
 
 
 class Stream:

@@ -76,7 +76,7 @@ MODULES = {
     "transposed conv": (lambda: nn.ConvTranspose2d(4, 6, 3, 2, groups=2), lambda: ones(1, 4, 5, 5), 100 * 27),
     "bilinear": (lambda: nn.Bilinear(3, 4, 5), lambda: (ones(2, 3), ones(2, 4)), 2 * 5 * 4 * (3 + 1)),
     "complex": (lambda: nn.Linear(4, 3, dtype=torch.cfloat), lambda: ones(2, 4, dtype=torch.cfloat), 4 * 24),
-    "torchscript": (lambda: torch.jit.script(nn.Sequential(nn.Linear(4, 8), nn.GELU())), lambda: ones(2, 4), 64),
+    "torchscript": (lambda: needs.scripted(nn.Sequential(nn.Linear(4, 8), nn.GELU())), lambda: ones(2, 4), 64),
     "meta device": (lambda: nn.Linear(9000, 9000, device="meta"), lambda: ones(1, 9000, device="meta"), 81_000_000),
 }
 
@@ -311,6 +311,7 @@ def test_a_slice_of_a_parameter_is_not_counted_again(mode):
 
 
 def test_ops_that_torchscript_runs_past_the_dispatcher_are_uncounted():
-    frozen = torch.jit.optimize_for_inference(torch.jit.script(nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU()).eval()))
+    scripted = needs.scripted(nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU()).eval())
+    frozen = torch.jit.optimize_for_inference(scripted)
     result = analyze(frozen, ones(1, 3, 8, 8), runtime="torch")
     assert result.uncounted == ("mkldnn_convolution",) or result.macs == 36 * 8 * 27

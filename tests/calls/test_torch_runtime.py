@@ -99,7 +99,7 @@ class Branching(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("make", [Branching, lambda: torch.jit.script(Branching())])
+@pytest.mark.parametrize("make", [Branching, lambda: needs.scripted(Branching())])
 def test_a_failed_export_suggests_torch_itself(exporter, make):
     needs.release("torch", "2.9", "the exporter takes the branch of the example")
     with pytest.raises(NnperfError, match='runtime="torch"'):

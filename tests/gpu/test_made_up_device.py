@@ -1,9 +1,11 @@
 """The gate on a made-up asynchronous device, and on stand-ins for CUDA's driver and NVML."""
 
+import itertools
 import os
 import time
 from types import SimpleNamespace
 
+import onnxruntime
 import pynvml
 import pytest
 
@@ -171,6 +173,12 @@ def test_a_kernel_of_any_cuda_library_is_waited_for_and_its_failure_is_the_calls
         profile(launch, runs=2)
 
 
+def test_a_call_with_ops_on_the_cpu_stays_there_although_a_gpu_has_been_started(driver):
+    graph = models.make([models.node("Relu", ["x"], ["y"], "relu")], {"x": [4]})
+    session = onnxruntime.InferenceSession(graph.SerializeToString(), providers=["CPUExecutionProvider"])
+    assert profile(lambda: session.run(None, {"x": models.rand(4)}), runs=2).timing.device == "cpu"
+
+
 def test_the_lock_goes_by_the_devices_identity(monkeypatch, request):
     def identity(name, visible):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
@@ -182,28 +190,29 @@ def test_the_lock_goes_by_the_devices_identity(monkeypatch, request):
 
 
 @pytest.mark.parametrize(
-    ("reasons", "clock", "processes", "load", "expected"),
+    ("reasons", "loads", "expected"),
     [
-        (0, 1980, 1, 99, (False, False)),
-        (0x1, 300, 1, 0, (False, False)),
-        (0x4, 1700, 2, 0, (False, False)),
-        (0x4, 1000, 2, 80, (True, True)),
-        (0x20, 1980, 1, 0, (True, False)),
+        (0, [99, 40, 0], (False, False)),
+        (0x1, [0], (False, False)),
+        (0x4, [0], (False, False)),
+        (0x4, [80], (False, True)),
+        (0x20, [0], (True, False)),
     ],
-    ids=["ours alone", "idle", "the usual power cap, and an idle neighbour", "capped and shared", "hot"],
+    ids=["our own work fades", "idle", "a steady power cap", "a neighbour that a container hides", "hot"],
 )
-def test_what_nvml_shows(driver, monkeypatch, reasons, clock, processes, load, expected):
+def test_what_nvml_shows(driver, monkeypatch, reasons, loads, expected):
     answers = {
         "CurrentClocksThrottleReasons": reasons,
-        "ClockInfo": clock,
+        "ClockInfo": 1000,
         "DefaultApplicationsClock": 1980,
-        "ComputeRunningProcesses": [0] * processes,
-        "UtilizationRates": SimpleNamespace(gpu=load),
+        "ComputeRunningProcesses": [0],
         "MemoryInfo": SimpleNamespace(used=5),
     }
+    readings = (SimpleNamespace(gpu=load) for load in itertools.chain(loads, itertools.repeat(loads[-1])))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", lambda gpu: next(readings))
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", lambda *_, answer=answer: answer)
     monkeypatch.setattr(accelerator, "_nvml", lambda gpu: (pynvml, gpu))
-    monkeypatch.setattr(accelerator, "_UTILISATION_LAG_S", 0)
+    monkeypatch.setattr(accelerator, "_UTILISATION_LAG_S", 0 if loads[-1] else 60)
     device = CallDevice("cuda:1")
     assert (device.is_throttled(), device.is_used_by_others(), device.used_bytes()) == (*expected, 5)

@@ -13,6 +13,7 @@ from ...core.units import format_count
 from ..base import Untimeable
 from . import frameworks, values
 from .activity import Activity
+from .framework import UnknownCompilerError
 from .invocation import Invocation
 from .recording import Recording
 from .repeatability import FirstCall, fingerprint, skips_its_ops
@@ -46,10 +47,11 @@ class CallFacts(NamedTuple):
         return next((name for names in self.devices.values() for name in names if name != "cpu"), "cpu")
 
 
-def _devices_without_ops(call: Invocation) -> dict[str, tuple[str, ...]]:
+def _devices_without_ops(call: Invocation, *, has_cpu_ops: bool) -> dict[str, tuple[str, ...]]:
     """The started accelerators that a call with no op on them may use all the same, as a captured graph does.
 
-    Another test may have started one, so a profiler is asked if there is one that sees every kernel.
+    Another test may have started one, so a profiler is asked if there is one that sees every kernel. Without
+    one, a call that ran its ops on the CPU is taken for a CPU call. Every started device is waited for all the same.
     """
     started = {each.name: tuple(devices) for each in frameworks.loaded() if (devices := each.started_devices())}
     for framework, device in ((x, name) for x in frameworks.loaded() for names in started.values() for name in names):
@@ -58,7 +60,7 @@ def _devices_without_ops(call: Invocation) -> dict[str, tuple[str, ...]]:
             with framework.timing_ops((), device, activity := Activity()):
                 call()
             return started if activity.kernels else {}
-    return started
+    return {} if has_cpu_ops else started
 
 
 def _facts(counts: Result, recording: Recording, call: Invocation) -> CallFacts:
@@ -68,7 +70,7 @@ def _facts(counts: Result, recording: Recording, call: Invocation) -> CallFacts:
             devices[framework.name] = tuple(dict.fromkeys(map(framework.device_of, events)))
     runtime = frameworks.versions(devices)
     if all(names == ("cpu",) for names in devices.values()) and not recording.cannot_be_timed:
-        devices |= _devices_without_ops(call)
+        devices |= _devices_without_ops(call, has_cpu_ops=bool(devices))
     return CallFacts(counts, devices, runtime, recording.cannot_be_timed)
 
 
@@ -112,7 +114,8 @@ def _refuse_lazy(call: Invocation, leaves: Sequence[tuple[str, Any]]) -> None:
 def count(call: Invocation, recorder: Recorder) -> tuple[CallFacts, FirstCall]:
     """Runs a call and counts it.
 
-    A first call that sets something up, such as an optimiser's state, is unlike the rest, and then the second counts.
+    A first call that sets something up, such as an optimiser's state or a cache, is unlike the rest. A cache can be
+    kept where no framework sees it, so the second call counts whenever the first has a product.
     If the second skips the work, as that of a memoised function does, the first counts after all.
     """
     returned: list[object] | None = None
@@ -127,7 +130,13 @@ def count(call: Invocation, recorder: Recorder) -> tuple[CallFacts, FirstCall]:
             returned = None if result is None else fingerprint(result)
 
         frameworks.seed_everything(0)
-        recording = recorder.record(call, on_result=describe)
+        imported = frameworks.imported_modules()
+        try:
+            recording = recorder.record(call, on_result=describe)
+        except Exception:
+            if imported == frameworks.imported_modules():
+                raise
+            return run()  # It imported a compiler, which had not been told to leave the recorder alone.
         return recording, replace(recorder.rows(recording).result(call.name), inputs=call.infos, outputs=tuple(outputs))
 
     before = fingerprint((call.args, call.kwargs))
@@ -135,7 +144,7 @@ def count(call: Invocation, recorder: Recorder) -> tuple[CallFacts, FirstCall]:
     changed_inputs = fingerprint((call.args, call.kwargs)) != before
     first = FirstCall(recording.seconds, counts, changed_inputs, returned, recording.has_imported)
     notes = [] if call.is_module else [remarks.ONLY_OPS]
-    if recording.made_lasting_state:
+    if recording.made_lasting_state or (counts.macs and not call.is_module):
         second, later = run()
         if later.collective_bytes != counts.collective_bytes:  # DDP rebuilds its buckets once, in its second step.
             second, later = run()
@@ -152,7 +161,15 @@ def count(call: Invocation, recorder: Recorder) -> tuple[CallFacts, FirstCall]:
     if any(event.site.phase for event in recording.events):
         notes += [remarks.TRAINS, *_periodic_work(counts, recording.seconds, lambda: run()[1])]
     for framework in frameworks.loaded():
-        if (breaks := framework.graph_breaks(recording, call.with_setup, recorder.root)) is not None:
+        try:
+            breaks = framework.graph_breaks(recording, call.with_setup, recorder.root)
+        except UnknownCompilerError:
+            breaks = None
+            notes.append(
+                f"graph_breaks and compile_time are unknown: {framework.name} {framework.version()} reports its "
+                f"compilations in another way. Upgrade pytest-nnperf, or use {framework.tested_releases[-1]}."
+            )
+        if breaks is not None:
             counts = replace(counts, ops=(*counts.ops, *breaks), graph_breaks=len(breaks))
             notes.append(remarks.COMPILED)
     return _facts(replace(counts, notes=(*counts.notes, *notes)), recording, call), first

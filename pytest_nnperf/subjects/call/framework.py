@@ -18,6 +18,10 @@ Wait = Callable[[Any], object]
 """Blocks until a framework's queued work is done. It is given the call's result, or None before the call."""
 
 
+class UnknownCompilerError(Exception):
+    """An untested release of a framework does not report its compilations in the way that we read."""
+
+
 class Watched(NamedTuple):
     """What is known of a call that is about to be recorded."""
 
@@ -41,12 +45,17 @@ class Framework:
 
     times_ops = True
     """Whether `timing_ops` gives the time of its ops."""
+    tested_releases: tuple[str, ...] = ()
+    """On any other release, what we read from its private API is first checked on a known case."""
 
     def is_loaded(self) -> bool:
         return self.name in sys.modules
 
     def version(self) -> str:
         return str(sys.modules[self.name].__version__).partition("+")[0]
+
+    def is_tested(self) -> bool:
+        return ".".join(self.version().split(".")[:2]) in self.tested_releases
 
     def watching(self, recording: Recording, call: Watched) -> AbstractContextManager[object]:
         """Adds each op that runs inside the block to the recording."""
@@ -132,7 +141,10 @@ class Framework:
         return 0
 
     def graph_breaks(self, recording: Recording, call: Callable[[], object], root: Path) -> Sequence[Op] | None:
-        """A row for each graph break and recompilation. None if the recorded call is not compiled."""
+        """A row for each graph break and recompilation. None if the recorded call is not compiled.
+
+        Raises UnknownCompilerError if this, `compilations` or `compile_s` would be wrong.
+        """
         return None
 
     def describe(self, value: Any) -> tuple[str, Shape] | None:

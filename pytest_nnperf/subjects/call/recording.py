@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import time
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field, replace
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -81,7 +82,8 @@ class Recording:
     """How long it took, with the cost of recording."""
     has_imported: bool = False
     ran_torch: bool = False
-    """Whether torch ran an op. Only it tells host syncs, collectives and what is trained."""
+    """Whether torch ran an op. Only it tells host syncs and what is trained."""
+    sees_collectives: bool = False
     trainable: WeightSize = WeightSize(0, 0)  # noqa: RUF009
     kept_gradient_bytes: int = 0
     state_bytes: int = 0
@@ -117,6 +119,19 @@ class Recording:
     def free(self, buffer: Buffer) -> None:
         buffer.died = len(self.events)
         self.live_bytes -= buffer.bytes
+
+    def discount(self, buffers: Iterable[Buffer]) -> None:
+        """Takes back allocations that have turned out to reuse memory which was there before."""
+        changes = [0] * (len(self.events) + 1)
+        for buffer in buffers:
+            changes[buffer.born] += buffer.bytes
+            changes[-1 if buffer.died is None else buffer.died] -= buffer.bytes
+            self.live_bytes -= buffer.bytes if buffer.died is None else 0
+            buffer.bytes = 0
+        for at, size in enumerate(itertools.accumulate(changes)):
+            if size:
+                op = self.events[at].op
+                self.events[at] = self.events[at]._replace(op=replace(op, live_bytes=op.live_bytes - size))
 
 
 def enter(work: Callable[[], T]) -> T:

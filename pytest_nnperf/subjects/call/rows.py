@@ -143,7 +143,6 @@ class Rows:
         trains = any(event.site.phase for event in recording.events)
         return {
             "host_syncs": sum(op.host_syncs for op in self.ops),
-            "collective_bytes": sum(op.collective_bytes for op in self.ops),
             "trainable_params": recording.trainable.params,
             "gradient_bytes": recording.trainable.bytes if trains else None,
             "kept_gradient_bytes": recording.kept_gradient_bytes if trains else 0,
@@ -164,6 +163,7 @@ class Rows:
             weight_bytes=sum(each.bytes for each in weights) + sum(each.weight_bytes for each in models),
             peak_activation_bytes=max(peaks, default=0),
             **self._of_torch(),
+            collective_bytes=sum(op.collective_bytes for op in self.ops) if self._recording.sees_collectives else None,
             state_bytes=self._recording.state_bytes if self.ops else None,
             ops=tuple(replace(op, device=None) for op in self.ops),
             peak_tensors=tuple(sorted(alive, key=lambda tensor: -tensor.bytes)),

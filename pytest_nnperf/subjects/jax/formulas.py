@@ -21,6 +21,7 @@ class Primitive(NamedTuple):
     is_backward: bool = False
     producers: Sequence[str] = ()
     """The primitive that made each input, where that is known."""
+    is_complex: bool = False
 
     @property
     def size(self) -> int:
@@ -36,9 +37,14 @@ FORMULAS: dict[str, Rule] = {}
 VIEWS = frozenset(
     "reshape squeeze stop_gradient name stage optimization_barrier sharding_constraint layout_constraint pvary tie "  # noqa: SIM905
     "random_wrap random_unwrap to_edtype from_edtype create_token after_all platform_index "
-    "xla_metadata_value with_memory_space_constraint".split()
+    "xla_metadata_value with_memory_space_constraint preduced vary_unreduced_cast_p reduced_vary_cast_p".split()
 )
 """They only describe their input in another way, and get no row."""
+COLLECTIVES = (
+    "psum psum_invariant unreduced_psum pmax pmin ppermute pbroadcast psend all_to_all ragged_all_to_all all_gather "
+    "all_gather_invariant all_gather_reduced reduce_scatter unreduced_reduce_scatter"
+)
+"""As in torch, they do no counted arithmetic, and cost the bytes that they are given."""
 
 
 def _formula(names: str) -> Callable[[Rule], Rule]:
@@ -53,6 +59,7 @@ def _formula(names: str) -> Callable[[Rule], Rule]:
 @_formula("stack unstack tile pad gather scatter iota iota_2x32_shape empty empty2 zeros_like copy device_put reshard")
 @_formula("convert_element_type bitcast_convert_type real imag complex lu_pivots_to_permutation axis_index")
 @_formula("random_seed random_split random_fold_in random_clone debug_callback debug_print check relayout")
+@_formula(f"{COLLECTIVES} precv")
 def _nothing(primitive: Primitive) -> Cost:
     return Cost()
 
@@ -157,6 +164,7 @@ def _substitution(primitive: Primitive) -> Cost:
 def cost_of(primitive: Primitive) -> Cost | None:
     """None if there is no formula, or it does not fit this release's form of the primitive."""
     try:
-        return FORMULAS[primitive.name](primitive)
+        cost = FORMULAS[primitive.name](primitive)
     except (LookupError, AttributeError, TypeError, ValueError):
         return None
+    return arithmetic.in_complex_numbers(cost) if primitive.is_complex and primitive.name != "fft" else cost

@@ -15,14 +15,14 @@ from typing import Any
 from ...core.results import RECOMPILE, Frame, Op, Shape
 from ..base import DeviceMemory
 from ..call.activity import Activity
-from ..call.framework import Framework, Wait, Watched
+from ..call.framework import Framework, UnknownCompilerError, Wait, Watched
 from ..call.recording import Recording
 from ..call.sampler import Line, LineChooser
-from ..call.walk import result_leaves
 from ..paths import portable_path
 
 _COMPILING, _COMPILED = "/jax/core/compile/", "/jax/core/compile/backend_compile_duration"
 _WARMUP_CALLS, _WATCHED_CALLS = 2, 3
+_CHECKED_CALLS = 5
 
 
 class _Compilations:
@@ -42,8 +42,18 @@ class _Compilations:
 _compilations = cache(_Compilations)
 
 
+@cache
+def _hears_compilations() -> bool:
+    """Whether JAX still gives its events the names that we listen for."""
+    heard = _compilations()
+    count, seconds = len(heard.lines), heard.seconds
+    sys.modules["jax"].jit(lambda x: x + 1)(1.0)
+    return len(heard.lines) > count and heard.seconds > seconds
+
+
 class Jax(Framework):
     name, times_ops = "jax", False
+    tested_releases = ("0.10", "0.11", "0.12")
 
     @property
     def _jax(self) -> Any:
@@ -52,7 +62,7 @@ class Jax(Framework):
     def watching(self, recording: Recording, call: Watched) -> AbstractContextManager[None]:
         from . import dispatch
 
-        return dispatch.watching(recording, call.function, call.arguments)
+        return dispatch.watching(recording, call.function, call.arguments, is_tested=self.is_tested())
 
     @contextlib.contextmanager
     def timing_ops(self, op_types: Collection[str], device: str, activity: Activity) -> Iterator[None]:
@@ -62,15 +72,31 @@ class Jax(Framework):
         return [each for each in self._jax.tree.leaves(value) if isinstance(each, self._jax.Array)]
 
     def waiter(self, devices: Sequence[str]) -> Wait:
-        """A call may keep its results, as a trainer does its state. If it returns none, every array is waited for."""
+        """Waits for every live array, since a call may keep its results or return them inside any object.
+
+        That takes longer the more arrays there are. So once the arrays in the result have been the last to finish for
+        several calls in a row, only they are waited for.
+        """
+        checks_left = _CHECKED_CALLS
+
+        def block(arrays: Sequence[Any]) -> bool:
+            """Returns whether one of them was unfinished."""
+            has_waited = False
+            for each in arrays:
+                try:
+                    has_waited = has_waited or not each.is_ready()
+                    each.block_until_ready()
+                except RuntimeError:
+                    if not each.is_deleted():  # Under load, another client may donate it at any moment.
+                        raise
+            return has_waited
 
         def wait(result: Any) -> None:
-            arrays = self._arrays(result) or (
-                result is not None and self._arrays([x for _, x in result_leaves(result)])
-            )
-            for each in arrays or self._jax.live_arrays():
-                if not each.is_deleted():
-                    each.block_until_ready()
+            nonlocal checks_left
+            returned = self._arrays(result)
+            others = self._jax.live_arrays() if checks_left > 0 or not returned else ()
+            block(returned)
+            checks_left = _CHECKED_CALLS if block(others) else checks_left - bool(returned)
             self._jax.effects_barrier()
 
         return wait
@@ -128,6 +154,8 @@ class Jax(Framework):
         """JAX has no graph breaks, but it compiles again for each new shape, static value or function object."""
         if not any(event.framework == self.name for event in recording.events):
             return None
+        if not (self.is_tested() or _hears_compilations()):
+            raise UnknownCompilerError
         for _ in range(_WARMUP_CALLS):
             call()
         before = self.compilations()

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import re
 import sys
-from collections.abc import Hashable, Mapping
+import weakref
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from ..call.recording import WeightSize
+from ..call import keras_state
+from ..call.recording import Recording, WeightSize
 
 _LEARNED = re.compile(r"(?<![a-z])(params?|weights?|variables|model)(?![a-z])")
 _BUFFERS = re.compile(r"batch_stats")
 _STATE = re.compile(r"opt_state|optimizer|optimiser")
+_MAX_DEPTH, _MAX_ITEMS = 4, 64
+"""How far the objects that a function holds are searched for state, and the longest dict that is."""
 
 
 def _kinds_of_nnx_variables(value: Any) -> dict[int, str]:
@@ -32,30 +38,86 @@ def _kinds_of_nnx_variables(value: Any) -> dict[int, str]:
     }
 
 
-class Weights:
-    """An argument's arrays go by its name and their path in it. Any other array of floats was there before the call."""
+def _named_parts(value: Any) -> Mapping[str, Any]:
+    """What an object holds by name. For a function, those are the variables that it takes from outside."""
+    if inspect.ismethod(value):
+        return {"self": value.__self__}
+    if inspect.isfunction(value):
+        with contextlib.suppress(ValueError):  # A variable of its closure has no value yet.
+            found = inspect.getclosurevars(value)
+            return {**found.globals, **found.nonlocals}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    if type(value) is dict:
+        return value if len(value) <= _MAX_ITEMS else {}
+    return {} if inspect.ismodule(value) or inspect.isclass(value) else getattr(value, "__dict__", {})
 
-    def __init__(self, function: Any, arguments: Mapping[str, Any]) -> None:
-        self.sizes: dict[Hashable, WeightSize] = {}
-        self.state_bytes = 0
-        self._known: dict[int, Any] = {}
-        owner = getattr(function, "__self__", function)
-        for name, value in {"model": owner, **arguments}.items():
+
+def _held_state(holders: Iterable[Any]) -> Iterator[tuple[Any, str]]:
+    """The optimiser state and the buffers that these objects hold, each array with the name that marks it."""
+    level, seen = {id(each): each for each in holders}, set[int]()
+    for _ in range(_MAX_DEPTH):
+        seen |= level.keys()
+        parts = [part for each in level.values() for part in list(_named_parts(each).items())]
+        level = {id(part): part for _, part in parts if id(part) not in seen}
+        for name, part in parts:
+            if isinstance(name, str) and (_STATE.search(name) or _BUFFERS.search(name)):
+                yield from ((leaf, name) for leaf in jax.tree.leaves(part))
+
+
+def _owner(array: Any) -> Any:
+    """The array that owns its memory. JAX passes a numpy array on as a new view each time."""
+    while isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def _key(array: Any) -> Hashable:
+    return ("numpy", array.ctypes.data, array.size) if isinstance(array, np.ndarray) else ("jax", id(array))
+
+
+class Weights:
+    """An argument's arrays go by its name and their path in it. Any other array of floats is a weight, unless it is
+    held under the name of an optimiser's state, or the call made it and let it go.
+    """
+
+    def __init__(self, function: Any, arguments: Mapping[str, Any], live_before: Container[int]) -> None:
+        self._live_before = live_before
+        self._paths: dict[Hashable, tuple[str, WeightSize]] = {}
+        self._given: dict[int, Any] = {}
+        self._maybe_temporary: dict[Hashable, weakref.ref[Any]] = {}
+        for name, value in {"model": getattr(function, "__self__", function), **arguments}.items():
             kinds = _kinds_of_nnx_variables(value)
             for path, leaf in jax.tree_util.tree_leaves_with_path(value):
-                if isinstance(leaf, jax.Array | np.ndarray) and id(leaf) not in self._known:
+                if isinstance(leaf, jax.Array | np.ndarray):
+                    self._given[id(_owner(leaf))] = leaf
                     self._classify(leaf, kinds.get(id(leaf)) or f"{name}{jax.tree_util.keystr(path)}".lower())
+        held = _held_state((function, *arguments.values()))
+        self._held = {_key(array): name for array, name in held if isinstance(array, jax.Array | np.ndarray)}
+        self._held |= {_key(each): "opt_state" for each in keras_state.find().values()}
 
     def _classify(self, array: Any, path: str) -> None:
-        self._known[id(array)] = array
-        if _STATE.search(path):
-            self.state_bytes += array.nbytes
-        elif _BUFFERS.search(path) or _LEARNED.search(path):
-            self.sizes["jax", id(array)] = WeightSize(0 if _BUFFERS.search(path) else array.size, array.nbytes)
+        self._paths.setdefault(_key(array), (path, WeightSize(array.size, array.nbytes)))
 
-    def note(self, array: Any) -> Hashable:
-        """The key of an array that the call did not make, if it is a weight."""
-        is_float = isinstance(array, jax.Array) and array.ndim and jax.numpy.issubdtype(array.dtype, jax.numpy.inexact)
-        if is_float and id(array) not in self._known:
-            self._classify(array, "params")
-        return key if (key := ("jax", id(array))) in self.sizes else None
+    def note(self, array: Any, name: str) -> Hashable:
+        """The key of an array that no primitive of the call made. `name` is its path as a jitted function's input."""
+        if not isinstance(array, jax.Array | np.ndarray):
+            return None
+        if (key := _key(array)) not in self._paths and id(owner := _owner(array)) not in self._given:
+            path = self._held.get(key) or name.lower()
+            is_float = array.ndim and jax.numpy.issubdtype(array.dtype, jax.numpy.inexact)
+            if is_float or _STATE.search(path):
+                self._classify(array, f"params {path}")
+                if isinstance(array, np.ndarray) or id(array) not in self._live_before:
+                    self._maybe_temporary[key] = weakref.ref(owner)
+        return key
+
+    def add_to(self, recording: Recording) -> None:
+        """Call it once the call's result has been let go."""
+        for key, (path, size) in self._paths.items():
+            if key in self._maybe_temporary and self._maybe_temporary[key]() is None:
+                continue
+            if _STATE.search(path):
+                recording.state_bytes += size.bytes
+            elif _BUFFERS.search(path) or _LEARNED.search(path):
+                recording.weights[key] = size._replace(params=0) if _BUFFERS.search(path) else size

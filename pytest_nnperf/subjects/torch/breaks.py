@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import re
 from collections.abc import Callable, Iterator
@@ -85,3 +86,27 @@ def find(call: Callable[[], object]) -> list[Break]:
             reason = f"it reached the limit, and now runs uncompiled ({reason})" if pattern is _LIMIT else reason
             found.setdefault((file, line, is_recompile), Break(file, int(line), reason, is_recompile))
     return list(found.values())
+
+
+def finds_known_breaks() -> bool:
+    """Whether `find` sees one of each kind. It sees none, and raises nothing, if torch renames a logger."""
+
+    def broken(x: Any) -> Any:
+        x = x + 1
+        torch._dynamo.graph_break()
+        return x + 1
+
+    compiled, sizes = torch.compile(broken, backend="eager"), itertools.count(2)
+    at_limit = torch.compile(lambda x: x + 1, backend="eager", dynamic=False)
+    calls, x = _WARMUP_CALLS + _WATCHED_CALLS, torch.ones(1)
+    recompiled = torch.compile(lambda x: x - 1, backend="eager", dynamic=False)
+
+    def call() -> None:
+        size = next(sizes)
+        compiled(x)
+        recompiled(torch.ones(1 + (size > calls)))
+        at_limit(torch.ones(size))
+
+    with contextlib.suppress(Exception), torch._dynamo.config.patch(recompile_limit=2):
+        return sorted(each.is_recompile for each in find(call)) == [False, True, True]
+    return False

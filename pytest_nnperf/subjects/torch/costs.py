@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -12,10 +11,8 @@ import torch
 
 from ...core.errors import NnperfError
 from ...core.results import Shape
-from ..arithmetic import Cost
+from ..arithmetic import Cost, in_complex_numbers
 from .tensors import Packed, dtype_name, shape_of, tensors_in
-
-_MACS_PER_COMPLEX_MAC, _FLOPS_PER_COMPLEX_OP = 4, 2
 
 
 class TorchCall:
@@ -137,8 +134,4 @@ def cost_of(call: TorchCall, rule: Rule | None) -> Cost | None:
         return None  # Another release of torch may give the op other arguments, and that must not end the call.
     if call.name.startswith("_fft") or not any(each.is_complex() for each in call.inputs):
         return cost
-    return replace(
-        cost,
-        macs=cost.macs * _MACS_PER_COMPLEX_MAC,
-        elementwise_flops=cost.elementwise_flops * _FLOPS_PER_COMPLEX_OP,
-    )
+    return in_complex_numbers(cost)

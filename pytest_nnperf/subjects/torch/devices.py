@@ -13,6 +13,7 @@ import torch
 from ...core.errors import NnperfError, brief
 from ...core.results import LiveTensor
 from ..call.sources import Owner, owner_of
+from .shapes_only import offloaded_device
 from .tensors import shape_of, storages_of
 
 _MAX_TENSORS = 200
@@ -22,24 +23,32 @@ def backend() -> Any:
     """The module of this build's accelerator, such as torch.cuda, if this process has started that."""
     accelerator = torch.accelerator.current_accelerator()
     module = getattr(torch, accelerator.type, None) if accelerator else None
+    if module is torch.mps:  # It has no state of being started, and no record of a peak.
+        return module if module.is_available() and module.current_allocated_memory() else None
     return module if getattr(module, "is_initialized", bool)() else None
 
 
 def started() -> list[str]:
     """The devices on which the allocator holds memory. Asking starts none."""
-    module = backend()
+    if (module := backend()) is torch.mps:
+        return ["mps"]
     kind = module.__name__.rpartition(".")[2] if module else ""
     indexes = range(module.device_count() if module else 0)
     return [f"{kind}:{index}".removesuffix(":0") for index in indexes if module.max_memory_reserved(index)]
 
 
 def own_device(module: Any) -> str | None:
-    return next((str(each.device) for each in (*module.parameters(), *module.buffers())), None)
+    tensors = (*module.parameters(), *module.buffers())
+    return offloaded_device(module) or next((str(each.device) for each in tensors), None)
 
 
 def choose(wanted: str, module: Any) -> str:
     """The device for a module. With "auto", one on an accelerator stays there, and any other gets CUDA if present."""
     name = wanted.strip().lower()
+    if offloaded := offloaded_device(module):  # Its hooks decide, and it cannot be moved.
+        if name.removesuffix(":0") not in ("auto", offloaded := offloaded.removesuffix(":0")):
+            raise NnperfError(f"The module is offloaded, and runs on {offloaded}. Leave device={wanted!r} out.")
+        return offloaded
     if name == "auto":
         own = own_device(module) or "cpu"
         name = "cuda" if own == "cpu" and torch.cuda.is_available() else own
@@ -84,7 +93,10 @@ def resident_tensors(device: str) -> tuple[LiveTensor, ...]:
     for name, tensor in _named_tensors():
         if str(tensor.device).removesuffix(":0") != device or torch.nn.parameter.is_lazy(tensor):
             continue
-        storages = [each for each in storages_of(tensor) if each._cdata not in counted]
+        try:
+            storages = [each for each in storages_of(tensor) if each._cdata not in counted]
+        except RuntimeError:  # It holds no memory now, as an output of a CUDA graph that a later run has overwritten.
+            continue
         counted.update(each._cdata for each in storages)
         if size := sum(each.nbytes() for each in storages):
             earlier = found.get(name) or LiveTensor(name, name, shape_of(tensor), 0)

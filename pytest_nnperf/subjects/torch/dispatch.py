@@ -8,18 +8,19 @@ import threading
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from ...core.errors import as_internal_error
 from ...core.results import NO_FORMULA, Op
 from ..arithmetic import Cost
 from ..base import Untimeable
+from ..call import keras_state, other_threads
 from ..call.recording import Buffer, CallSite, Event, Phase, Recording, StackFrame, WeightSize
 from . import formulas, shapes_only, syncs
 from .control_flow import CONTROL_FLOW
@@ -27,14 +28,13 @@ from .costs import Rule, TorchCall, cost_of, find_rule, is_view
 from .formulas import collectives
 from .modules import Modules, memory_of, storage_keys
 from .tensors import Packed, bytes_of, dtype_name, on_this_rank, shape_of, storages_of, tensors_in
-from .threads import ModesOnThreads
 
-_THREADS = ModesOnThreads()
 _SHOWN_ARGUMENTS = ("approximate", "dilation", "exponent", "groups", "is_causal", "kernel_size", "stride")
 """The arguments that change an op's speed. Others, such as a learning rate, may differ from call to call."""
 _UNRECORDED_DOMAINS = ("profiler", "prim")
 _METADATA_OPS = frozenset((*formulas.movement.METADATA_OPS.split(), *collectives.WITHOUT_A_ROW))
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_BACKEND_KEYS = {"cpu": "CPU", "cuda": "CUDA", "xpu": "XPU", "mps": "MPS"}
 _PLAIN_DISPATCH = torch._C._disabled_torch_dispatch_impl
 _MAX_SHAPES = 8
 """The most shapes that are kept of an op's inputs or outputs. It may take a list of every parameter."""
@@ -51,6 +51,13 @@ def _is_composite(op: Any) -> bool:
     """Autograd takes such an op apart, but `inference_mode` hands it over whole."""
     is_dispatched = hasattr(op, "_schema") and torch._C._dispatch_has_kernel(op.name())
     return bool(is_dispatched and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE))
+
+
+def _runs_whole(op: Any, tensor: Any) -> bool:
+    """Whether a composite op has a kernel of its own for such a tensor, as `_fused_rms_norm` has on CUDA."""
+    key = _BACKEND_KEYS.get(tensor.device.type)
+    has_kernel = key and _rule(op) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    return bool(has_kernel or tensor.is_nested or tensor.is_quantized)
 
 
 def _has_no_row(op: Any) -> bool:
@@ -102,7 +109,7 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
         if op.namespace == "higher_order" and op.__name__ in CONTROL_FLOW:
             with self:
                 return CONTROL_FLOW[op.__name__](*args)
-        if _is_composite(op) and not any(each.is_nested or each.is_quantized for each in tensors_in(args)):
+        if _is_composite(op) and not any(_runs_whole(op, each) for each in tensors_in(args)):
             with self:
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
         if _has_no_row(op):
@@ -144,6 +151,7 @@ class Watcher:
         self._handling = threading.local()
         self._optimisers: dict[int, Any] = {}
         self._parameters: list[Any] = []
+        self._keras_state: list[Any] = []
         self._lacks_values = self._has_collectives = False
 
     @contextlib.contextmanager
@@ -153,9 +161,10 @@ class Watcher:
             with (
                 self._modules.watching(),
                 syncs.watching_moves(self._note_move),
+                syncs.watching_waits(lambda: self._add_sync(Op("", "synchronize", "torch"))),
                 shapes_only.fused_attention(),
                 register_optimizer_step_post_hook(lambda each, *_: self._optimisers.update({id(each): each})),
-                _THREADS.watching(partial(_Mode, self)) as watched,
+                other_threads.watching(self._hook_this_thread) as watched,
                 _Mode(self),
             ):
                 yield
@@ -167,9 +176,23 @@ class Watcher:
                 self._add_uncounted(module, name, "torch does not show its shapes")
             self._settle_syncs()
             self.recording.scopes |= self._modules.scopes()
-            self._parameters = self._modules.parameters(self._loose.values())
+            others, found = keras_state.find(), self._modules.parameters(self._loose.values())
+            self._parameters = [each for each in found if id(each) not in others]
+            made = [each for each in others.values() if torch.is_tensor(each) and memory_of(each)[0] in self._alive]
+            self._keras_state = [*made, *(each for each in found if id(each) in others)]
             self.recording.weights |= self._modules.weights(self._parameters)
             self.recording.cannot_be_timed = _untimeable(self._lacks_values, self._has_collectives)
+
+    def _hook_this_thread(self) -> other_threads.Unhook:
+        torch._C._push_on_torch_dispatch_stack(mode := _Mode(self))
+
+        def unhook() -> bool:
+            """The mode is not on top while it handles an op, or lies under another."""
+            if is_on_top := mode in _get_current_dispatch_mode_stack()[-1:]:
+                torch._C._pop_torch_dispatch_stack(None)
+            return is_on_top
+
+        return unhook
 
     def finish(self) -> None:
         """Notes what has outlived the call. Call it once the call's result has been let go."""
@@ -180,7 +203,11 @@ class Watcher:
         states = (
             list(each.values()) for x in self._optimisers.values() for each in x.state.values() if type(each) is dict
         )
-        state = {key: each for each in map(on_this_rank, tensors_in(states)) for key in storage_keys(each)}
+        state = {
+            key: each
+            for each in map(on_this_rank, tensors_in((*states, self._keras_state)))
+            for key in storage_keys(each)
+        }
         recording.state_bytes += sum(bytes_of(each) for each in state.values() if each.dim())
         gradients = {key: x.grad for x in trained if x.is_leaf and x.grad is not None for key in storage_keys(x.grad)}
         recording.kept_gradient_bytes = sum(bytes_of(each) for key, each in gradients.items() if key not in self._alive)
@@ -192,7 +219,7 @@ class Watcher:
                 and key not in recording.weights
             ):
                 recording.kept.append((weakref.ref(found[0]), found[0].nbytes()))
-        self._parameters = []
+        self._parameters, self._keras_state = [], []
 
     def _note_move(self, method: str, tensor: Any, is_to_host: bool) -> None:
         while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # As under `vmap`.
@@ -202,17 +229,20 @@ class Watcher:
             self._on_host -= keys
         elif not (keys <= self._on_host or getattr(self._handling, "op", None)):
             op = Op("", method, "Tensor", dtype=dtype_name(tensor), input_shapes=(shape_of(tensor),), device="cpu")
-            site = CallSite(self.recording.places(), self._modules.innermost(()))
-            self.recording.events.append(
-                Event("torch", site, replace(op, host_syncs=1, live_bytes=self.recording.live_bytes))
-            )
+            self._add_sync(op)
             self._on_host |= keys if method in ("cpu", "to") else set()
+
+    def _add_sync(self, op: Op) -> None:
+        site = CallSite(self.recording.places(), self._modules.innermost(()))
+        op = replace(op, host_syncs=1, live_bytes=self.recording.live_bytes)
+        self.recording.events.append(Event("torch", site, op))
 
     def _settle_syncs(self) -> None:
         """If the call does use an accelerator, its CPU tensors are really on the host, and nothing waits for them."""
         events = self.recording.events
         own = [(at, each) for at, each in enumerate(events) if each.framework == "torch"]
         self.recording.ran_torch |= bool(own)
+        self.recording.sees_collectives |= bool(own)
         if any(each.op.device not in (None, "cpu", "meta") for _, each in own):
             for at, each in ((at, each) for at, each in own if each.op.host_syncs and each.op.device == "cpu"):
                 events[at] = each._replace(op=replace(each.op, host_syncs=0))
@@ -227,7 +257,9 @@ class Watcher:
             # With gradients off, a slice of a parameter looks like a leaf.
             tensor = given._base if given._is_view() and given._base.requires_grad else given
             is_trained = isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
-            if is_trained and id(tensor) not in self._inputs and self._alive.keys().isdisjoint(storage_keys(tensor)):
+            if not is_trained or id(tensor) in self._inputs or self._modules.note_if_loaded(tensor):
+                continue
+            if self._alive.keys().isdisjoint(storage_keys(tensor)):
                 self._loose.setdefault(id(tensor), tensor)
 
     def _site(self, reads: Sequence[Hashable]) -> CallSite:

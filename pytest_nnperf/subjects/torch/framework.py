@@ -9,13 +9,14 @@ import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ...core.results import GRAPH_BREAK, RECOMPILE, Frame, Op, Shape
 from ..base import DeviceMemory
 from ..call.activity import Activity
-from ..call.framework import Framework, Wait, Watched
+from ..call.framework import Framework, UnknownCompilerError, Wait, Watched
 from ..call.recording import Recording
 from ..paths import portable_path
 
@@ -33,8 +34,20 @@ def _is_compiled(recording: Recording) -> bool:
     return False
 
 
+@cache
+def _reads_the_compiler(framework: Torch) -> bool:
+    """Whether the counters and the logs that we read still show a known compilation."""
+    from . import breaks
+
+    count, seconds = framework.compilations(), framework.compile_s()
+    torch = sys.modules["torch"]
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    return framework.compilations() > count and framework.compile_s() > seconds and breaks.finds_known_breaks()
+
+
 class Torch(Framework):
     name, lazy_modules = "torch", ("torch._dynamo",)
+    tested_releases = ("2.8", "2.10", "2.13", "2.14")
 
     @property
     def _torch(self) -> Any:
@@ -68,14 +81,20 @@ class Torch(Framework):
     def device_memory(self, device: str) -> DeviceMemory | None:
         from . import devices
 
-        if device not in devices.started():
+        if device == "mps" or device not in devices.started():  # MPS keeps no peak.
             return None
         return DeviceMemory(devices.backend().max_memory_allocated(device), devices.resident_tensors(device))
 
     def allocated_bytes(self, device: str) -> int:
         from . import devices
 
-        return int(devices.backend().memory_allocated(device)) if device in devices.started() else 0
+        if device not in devices.started():
+            return 0
+        return int(
+            self._torch.mps.current_allocated_memory()
+            if device == "mps"
+            else devices.backend().memory_allocated(device)
+        )
 
     def release_memory(self) -> None:
         from . import devices
@@ -104,7 +123,7 @@ class Torch(Framework):
 
         self._torch.default_generator.manual_seed(seed)
         if backend := devices.backend():
-            backend.manual_seed_all(seed)
+            getattr(backend, "manual_seed_all", backend.manual_seed)(seed)
 
     def seed_new_process(self, seed: int) -> None:
         has_accelerator = self._torch.accelerator.current_accelerator() is not None
@@ -141,6 +160,8 @@ class Torch(Framework):
             return None
         from . import breaks
 
+        if not (self.is_tested() or _reads_the_compiler(self)):
+            raise UnknownCompilerError
         rows = []
         for file, line, reason, is_recompile in breaks.find(call):
             frame = Frame(portable_path(file, root), line, "", linecache.getline(file, line).strip())

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from functools import cache
 from typing import Any, NamedTuple
 
+from ...core import clocks
 from ...core.results import Roofline
 from ...core.settings import Settings
 from ..runners import Program, Recipe, RunnerError, Sample, StartWorker
@@ -31,9 +31,9 @@ class _Probe:
     def _best_s(self, work: Any) -> float:
         times = []
         for _ in range(_RUNS):
-            started = time.perf_counter()
+            started = clocks.wall_s()
             work().view(-1)[0].item()  # Reading a value waits for the device.
-            times.append(time.perf_counter() - started)
+            times.append(clocks.wall_s() - started)
         return min(times)
 
     def rates(self) -> tuple[float, float]:
@@ -67,9 +67,17 @@ def _measured(device: str, dtype: str, allows_tf32: bool, start_worker: StartWor
         return None
 
 
-def measure(device: str, dtype: str, start_worker: StartWorker) -> Roofline | None:
+def may_use_tf32(device: str, op_type: str) -> bool:
+    """cuDNN's convolutions and recurrent layers have settings of their own, which allow TF32 by default."""
     import torch
 
-    precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None)  # Older releases have only the flag.
-    allows_tf32 = precision == "tf32" if precision else torch.backends.cuda.matmul.allow_tf32
-    return _measured(device, dtype, allows_tf32, start_worker)
+    backend = settings = torch.backends.cuda.matmul
+    if device.startswith("cuda") and (kind := next((each for each in ("conv", "rnn") if each in op_type), None)):
+        backend, settings = torch.backends.cudnn, getattr(torch.backends.cudnn, kind, None)
+    precision = getattr(settings, "fp32_precision", None)
+    return bool(precision == "tf32" if precision else backend.allow_tf32)  # Older releases have only the flag.
+
+
+def measure(device: str, dtype: str, start_worker: StartWorker, op_type: str = "") -> Roofline | None:
+    """The limits for the kind of op that does most of a call's work."""
+    return _measured(device, dtype, may_use_tf32(device, op_type), start_worker)

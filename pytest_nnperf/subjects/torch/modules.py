@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules import module as hooks
 
 from ..call.recording import WeightSize
@@ -38,6 +39,10 @@ class Modules:
         self._parts: set[int] = {id(part) for each in self._outermost.values() for part in each.modules()}
         self._as_run: dict[int, list[Any]] = {}
         """The parameters of each outermost module as it ran, which under `functional_call` are not its own."""
+        self._placeholders: dict[tuple[int, str], Any] = {}
+        """Each parameter on the meta device, by its module's id and its name."""
+        self._loaded: dict[int, tuple[Any, tuple[int, tuple[int, int]]]] = {}
+        """For a placeholder, the memory of what was loaded in its place. A weak reference keeps that key unique."""
         self._scripts: dict[int, Any] = {}
         self._script_owners: dict[int, int] = {}
 
@@ -64,6 +69,7 @@ class Modules:
             if id(module) not in self._as_run:
                 self._parts.update(map(id, module.modules()))
                 self._as_run[id(module)] = list(module.parameters())
+                self._placeholders = {key: x for key, x in _own_parameters(module) if x.is_meta} | self._placeholders
         if isinstance(module, torch.jit.ScriptModule):
             self._scripts[id(module)] = module
             for part in module.modules():
@@ -75,6 +81,17 @@ class Modules:
         if self._running.called and self._running.called[-1] is module:
             self._running.called.pop()
             self._running.modules.pop()
+
+    def note_if_loaded(self, tensor: Any) -> bool:
+        """Whether it has taken a placeholder's place in the running module, as offloaded weights do for a forward."""
+        if not (self._placeholders and self._running.modules) or tensor.is_meta:
+            return False
+        for key, each in _own_parameters(self._running.modules[-1]):
+            if each is tensor and key in self._placeholders:
+                found = [*map(StorageWeakRef, storages_of(tensor))], memory_of(tensor)
+                self._loaded.setdefault(id(self._placeholders[key]), found)
+                return True
+        return False
 
     def innermost(self, reads: Iterable[Hashable]) -> int | None:
         """The running module's id. In TorchScript, where no hook fires, that of the module whose weights are read."""
@@ -125,11 +142,17 @@ class Modules:
         for tensor, is_learned in (*((each, True) for each in parameters), *((each, False) for each in buffers)):
             if torch.nn.parameter.is_lazy(tensor) or not (is_learned or _is_weight(tensor)):
                 continue
-            key, region = memory_of(tensor := on_this_rank(tensor))
+            tensor = on_this_rank(tensor)
+            key, region = self._loaded[id(tensor)][1] if id(tensor) in self._loaded else memory_of(tensor)
             found.setdefault(key, {}).setdefault(
                 region, WeightSize(tensor.numel() if is_learned else 0, bytes_of(tensor))
             )
         return {key: WeightSize(*map(sum, zip(*regions.values(), strict=True))) for key, regions in found.items()}
+
+
+def _own_parameters(root: Any) -> Iterator[tuple[tuple[int, str], Any]]:
+    for part in root.modules():
+        yield from (((id(part), name), each) for name, each in part._parameters.items() if each is not None)
 
 
 def _is_a_plain_function(module: Any) -> bool:

@@ -22,6 +22,15 @@ def has_no_values(tensor: Any) -> bool:
     return any(isinstance(part, FakeTensor) or part.is_meta for part in parts_of(tensor))
 
 
+def offloaded_device(module: Any) -> str | None:
+    """Where a module runs whose weights accelerate loads for each forward. In between, they are on the meta device."""
+    hooks = (getattr(part, "_hf_hook", None) for part in module.modules())
+    for hook in (each for outer in hooks for each in getattr(outer, "hooks", [outer])):
+        if getattr(hook, "offload", False):
+            return str(torch.device(hook.execution_device))
+    return None
+
+
 def fake_mode_of(tensors: Iterable[Any]) -> Any:
     """The mode that made the first fake tensor, which from now on takes real tensors too. None if there is none."""
     parts = (part for each in tensors if isinstance(each, torch.Tensor) for part in parts_of(each))
@@ -41,7 +50,8 @@ class _Guessing(TorchDispatchMode):  # type: ignore[misc]
 @contextlib.contextmanager
 def running(subject: Any, inputs: Sequence[Any]) -> Iterator[None]:
     """If the inputs or the module have no values, the tensors that the call makes take no memory either."""
-    own = itertools.islice(subject.parameters(), 1) if isinstance(subject, torch.nn.Module) else ()
+    has_own = isinstance(subject, torch.nn.Module) and not offloaded_device(subject)
+    own = itertools.islice(subject.parameters(), 1) if has_own else ()
     tensors = [each for each in (*inputs, *own) if isinstance(each, torch.Tensor)]
     if not any(map(has_no_values, tensors)):
         yield
@@ -51,7 +61,12 @@ def running(subject: Any, inputs: Sequence[Any]) -> Iterator[None]:
 
 
 def only_finds_shapes(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Forward-mode differentiation adds its zero tensors on the meta device, to learn the shape of the sum."""
+    """Forward-mode differentiation adds its zero tensors on the meta device, to learn the shape of the sum.
+
+    Offloading moves a weight there to free it, which takes no work and no memory.
+    """
+    if op is torch.ops.aten._to_copy.default:
+        return str(kwargs.get("device")) == "meta" and not args[0].is_meta
     if op is torch.ops.aten.to.dtype_layout:
         return str(kwargs.get("device")) == "meta"
     return op.namespace == "prims" and any(getattr(each, "is_meta", False) for each in args)

@@ -30,13 +30,19 @@ def _has_mask(call: TorchCall) -> bool:
     return bool(masks) and not is_fill  # That becomes a masked_fill.
 
 
+def _crosses(source: Any, target: Any) -> bool:
+    """Whether one is on the host and the other on an accelerator. A blocking copy in either direction waits."""
+    kinds = {source.device.type, target.device.type}
+    return len(kinds) == 2 and "cpu" in kinds and "meta" not in kinds
+
+
 def is_sync(call: TorchCall) -> bool:
     """torch tags the ops whose result, or whose result's shape, depends on values. Some need not always wait."""
     if call.name in _BY_MASK:
-        return _has_mask(call)
+        indices = tensors_in([call["indices"]])  # Those on the host are copied to the device first.
+        return _has_mask(call) or any(each.dim() and _crosses(each, call.inputs[0]) for each in indices)
     if call.name in ("_to_copy", "copy_"):
-        source, target = call.inputs[-1], call.outputs[0]
-        return target.is_cpu and not (source.is_cpu or source.is_meta or call["non_blocking"])
+        return _crosses(call.inputs[-1], call.outputs[0]) and not call["non_blocking"]
     if call.name == "repeat_interleave":
         return call["output_size"] is None
     tags = getattr(call.op, "tags", ())
@@ -80,3 +86,27 @@ def watching_moves(note: Callable[[str, Any, bool], None]) -> Iterator[None]:
     methods: dict[str, Any] = {name: watched(name) for name in _TO_HOST}
     with mock.patch.multiple(torch.Tensor, **methods):
         yield
+
+
+@contextlib.contextmanager
+def watching_waits(note: Callable[[], None]) -> Iterator[None]:
+    """Reports each `synchronize()` of a device, a stream or an event."""
+
+    def watched(real: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(real)
+        def synchronize(*arguments: Any, **options: Any) -> Any:
+            if is_watching:  # A module that the call imports may keep this function.
+                note()
+            return real(*arguments, **options)
+
+        return synchronize
+
+    backends, is_watching = (torch.accelerator, torch.cuda, torch.xpu, torch.mps), True
+    classes = [getattr(each, name) for each in backends for name in ("Stream", "Event") if hasattr(each, name)]
+    try:
+        with contextlib.ExitStack() as stack:
+            for owner in (*backends, *classes):
+                stack.enter_context(mock.patch.object(owner, "synchronize", watched(owner.synchronize)))
+            yield
+    finally:
+        is_watching = False

@@ -170,7 +170,10 @@ def _from_keras(model: Any, inputs: Any) -> onnx.ModelProto:
         ]
         structure = dict.fromkeys(values, 0) if isinstance(inputs, Mapping) else [0] * len(specs) if many else 0
     if keras.backend.backend() != "tensorflow":
-        raise NnperfError(f"Keras is on its {keras.backend.backend()} backend. Set KERAS_BACKEND=tensorflow.")
+        raise NnperfError(
+            f"Keras is on its {keras.backend.backend()} backend, so this model cannot be converted. "
+            "Pass the loaded model with example inputs, or set KERAS_BACKEND=tensorflow."
+        )
     return _from_function(
         lambda *tensors: model(tf.nest.pack_sequence_as(structure, list(tensors)), training=False), specs
     )
