@@ -23,7 +23,7 @@ from .invocation import Invocation
 from .repeatability import FirstCall
 from .watching import Recorder
 
-METHOD_REVISION = 2
+METHOD_REVISION = 3
 """Raised when a change in torch's formulas, or in what is recorded, alters counts."""
 
 
@@ -139,8 +139,8 @@ class CallSubject(Call):
         if not self.device.is_cpu:
             from ..torch import limits
 
-            dtype = max(counts.ops, key=lambda op: op.macs or 0).dtype
-            return limits.measure(self.device.name, dtype, start_worker) if "torch" in self.facts.devices else None
+            main, has_torch = max(counts.ops, key=lambda op: op.macs or 0), "torch" in self.facts.devices
+            return limits.measure(self.device.name, main.dtype, start_worker, main.op_type) if has_torch else None
         from ..onnx.subject import device_limits
 
         return device_limits("cpu", self.settings.thread_count, start_worker)
