@@ -178,27 +178,23 @@ def test_results_are_waited_for(returns):
     assert result.timing.min_s > result.flops / 2e12 and "time of each jax op is unknown" in " ".join(result.notes)
 
 
-class Queued:
-    """Stands for an array that is finished only once it has been waited for."""
-
-    is_finished = False
-
-    def is_ready(self):
-        return self.is_finished
-
-    def block_until_ready(self):
-        self.is_finished = True
-
-
 def test_arrays_outside_the_result_are_waited_for_unless_they_have_always_finished_first(monkeypatch):
-    def call(wait, other):
-        monkeypatch.setattr(jax, "live_arrays", lambda: searches.append(0) or [X, other])
-        wait((X, object()))
-        return other
+    def waits_in_20_calls(unfinished_s):
+        waits, wait = [], framework.Jax().waiter(["cpu"])
+        other = SimpleNamespace(block_until_ready=lambda: waits.append(unfinished_s))
+        monkeypatch.setattr(jax, "live_arrays", lambda: [X, other])
+        monkeypatch.setattr(framework, "clocks", SimpleNamespace(wall_s=lambda: sum(waits)))
+        for _ in range(20):
+            wait((X, object()))
+        return len(waits)
 
-    searches, wait = [], framework.Jax().waiter(["cpu"])
-    assert all(call(wait, Queued()).is_finished for _ in range(20))
-    assert all(call(wait, W).is_ready() for _ in range(20)) and 20 < len(searches) < 30
+    assert waits_in_20_calls(unfinished_s=0.03) == 20
+    assert 0 < waits_in_20_calls(unfinished_s=0) < 10
+
+
+def test_a_result_may_hold_a_key_and_a_deleted_array():
+    (deleted := X + 1).delete()
+    assert profile(lambda: (deleted, KEY, X @ W), runs=2).macs == MACS
 
 
 def test_primitives_on_other_threads_count_and_the_threads_are_left_as_they_were():

@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ...core import clocks
 from ...core.results import RECOMPILE, Frame, Op, Shape
 from ..base import DeviceMemory
 from ..call.activity import Activity
@@ -22,7 +23,8 @@ from ..paths import portable_path
 
 _COMPILING, _COMPILED = "/jax/core/compile/", "/jax/core/compile/backend_compile_duration"
 _WARMUP_CALLS, _WATCHED_CALLS = 2, 3
-_CHECKED_CALLS = 5
+_CHECKED_CALLS, _MIN_WAIT_S, _READY_ARRAY_S = 5, 20e-6, 2e-6
+"""The last is more than it takes to wait for an array that is already finished."""
 
 
 class _Compilations:
@@ -80,16 +82,15 @@ class Jax(Framework):
         checks_left = _CHECKED_CALLS
 
         def block(arrays: Sequence[Any]) -> bool:
-            """Returns whether one of them was unfinished."""
-            has_waited = False
+            """Returns whether it had to wait. That goes by the clock, since `is_ready` crashes on a deleted array."""
+            start_s = clocks.wall_s()
             for each in arrays:
                 try:
-                    has_waited = has_waited or not each.is_ready()
                     each.block_until_ready()
                 except RuntimeError:
                     if not each.is_deleted():  # Under load, another client may donate it at any moment.
                         raise
-            return has_waited
+            return clocks.wall_s() - start_s > _MIN_WAIT_S + _READY_ARRAY_S * len(arrays)
 
         def wait(result: Any) -> None:
             nonlocal checks_left

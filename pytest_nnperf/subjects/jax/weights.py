@@ -15,6 +15,7 @@ import numpy as np
 
 from ..call import keras_state
 from ..call.recording import Recording, WeightSize
+from ..call.sources import Owner, owner_of
 
 _LEARNED = re.compile(r"(?<![a-z])(params?|weights?|variables|model)(?![a-z])")
 _BUFFERS = re.compile(r"batch_stats")
@@ -39,13 +40,12 @@ def _kinds_of_nnx_variables(value: Any) -> dict[int, str]:
 
 
 def _named_parts(value: Any) -> Mapping[str, Any]:
-    """What an object holds by name. For a function, those are the variables that it takes from outside."""
+    """What an object holds by name. For a function of the project, those are the variables that it takes from outside."""
     if inspect.ismethod(value):
-        return {"self": value.__self__}
-    if inspect.isfunction(value):
-        with contextlib.suppress(ValueError):  # A variable of its closure has no value yet.
-            found = inspect.getclosurevars(value)
-            return {**found.globals, **found.nonlocals}
+        return {"self": value.__self__, "function": value.__func__}
+    if inspect.isfunction(value) and owner_of(value.__code__.co_filename) is Owner.PROJECT:
+        found = inspect.getclosurevars(value)
+        return {**found.globals, **found.nonlocals}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return dict(zip(value._fields, value, strict=True))
     if type(value) is dict:
@@ -58,11 +58,13 @@ def _held_state(holders: Iterable[Any]) -> Iterator[tuple[Any, str]]:
     level, seen = {id(each): each for each in holders}, set[int]()
     for _ in range(_MAX_DEPTH):
         seen |= level.keys()
-        parts = [part for each in level.values() for part in list(_named_parts(each).items())]
-        level = {id(part): part for _, part in parts if id(part) not in seen}
-        for name, part in parts:
-            if isinstance(name, str) and (_STATE.search(name) or _BUFFERS.search(name)):
-                yield from ((leaf, name) for leaf in jax.tree.leaves(part))
+        holders, level = level.values(), {}
+        for holder in holders:
+            with contextlib.suppress(Exception):  # It may be any object of the user's, such as an unbound proxy.
+                for name, part in list(_named_parts(holder).items()):
+                    level |= {} if id(part) in seen else {id(part): part}
+                    if isinstance(name, str) and (_STATE.search(name) or _BUFFERS.search(name)):
+                        yield from ((leaf, name) for leaf in jax.tree.leaves(part))
 
 
 def _owner(array: Any) -> Any:
