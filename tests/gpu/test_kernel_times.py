@@ -84,8 +84,9 @@ def test_a_trace_with_no_kernel_leaves_device_time_unknown():
         ("cudaMemcpyAsync", "Memcpy DtoD (Device -> Device)", 12, 32),
     ],
 )
-def test_a_copy_that_blocks_is_not_charged_for_earlier_kernels(api, name, blocked_us, host_us):
-    found = kineto.read(traces.copy(api, name, blocked_us), ["_to_copy"])
+@pytest.mark.parametrize("external", [2, 900], ids=["its op's id", "an id of its own"])
+def test_a_copy_that_blocks_is_not_charged_for_earlier_kernels(api, name, blocked_us, host_us, external):
+    found = kineto.read(traces.copy(api, name, blocked_us, external), ["_to_copy"])
     (span,), (kernel,) = found.ops, found.kernels
     assert (span.end_ns - span.start_ns - span.waited_ns, kernel.op) == (1000 * host_us, span)
 

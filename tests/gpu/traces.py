@@ -63,12 +63,12 @@ def step(gemm=GEMM, gemm_us=100):
     return {"schemaVersion": 1, "baseTimeNanoseconds": BASE_NS, "traceEvents": events[::-1]}
 
 
-def copy(api, name, blocked_us):
+def copy(api, name, blocked_us, external):
     """An op whose copy takes 3 us on the device, and starts only when an earlier kernel has ended."""
     events = [
         op("aten::_to_copy", 10, blocked_us + 20, 1),
         op("aten::copy_", 15, blocked_us + 10, 2),
-        event("cuda_runtime", api, 20, blocked_us, MAIN, correlation=900, external=2),
+        event("cuda_runtime", api, 20, blocked_us, MAIN, correlation=900, external=external),
         kernel(name, 15 + blocked_us, 3, 900, category="gpu_memcpy"),
     ]
     return {"traceEvents": events}

@@ -40,7 +40,7 @@ def _kinds_of_nnx_variables(value: Any) -> dict[int, str]:
 
 
 def _named_parts(value: Any) -> Mapping[str, Any]:
-    """What an object holds by name. For a function of the project, those are the variables that it takes from outside."""
+    """What an object holds by name. For a function of the project, that is its closure and its globals."""
     if inspect.ismethod(value):
         return {"self": value.__self__, "function": value.__func__}
     if inspect.isfunction(value) and owner_of(value.__code__.co_filename) is Owner.PROJECT:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import re
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -67,35 +67,35 @@ def read(trace: Mapping[str, Any], op_types: Collection[str]) -> Activity:
     for event in (each for each in events if each.get("cat") == "cpu_op"):
         by_thread[event["tid"]].append(event)
     launches = [each for each in events if str(each.get("cat")).endswith(_LAUNCHES)]
-    waits = defaultdict[Any, int](int)
-    # Even an asynchronous copy blocks if the host's memory is pageable.
-    blocking = {_argument(x, "correlation") for x in events if x.get("cat") == "gpu_memcpy" and "Pageable" in x["name"]}
-    for event in (
-        each for each in launches if _WAITS.search(each["name"]) or _argument(each, "correlation") in blocking
-    ):
-        waits[_argument(event, "External id")] += round(event["dur"] * 1000)
-    waits.pop(None, None)
     ops, by_id = dict[Any, list[OpSpan]](), dict[Any, OpSpan]()
     for number, (thread, own) in enumerate(by_thread.items()):
         ops[thread] = []
         for event, inner in _outermost(own, op_types):
             ids = {_argument(each, "External id") for each in (event, *inner)} - {None}
-            span = OpSpan(_op_type(event), *period(event), number, 1 + len(inner), sum(waits[each] for each in ids))
+            span = OpSpan(_op_type(event), *period(event), number, 1 + len(inner))
             ops[thread].append(span)
             by_id |= dict.fromkeys(ids, span)
     starts = {thread: [span.start_ns for span in spans] for thread, spans in ops.items()}
 
     def op_around(launch: Event) -> OpSpan | None:
-        """Some releases give a launch another thread id than its op has, and others give it no external id."""
+        """Some releases give a launch another thread id than its op has, and others no usable external id."""
         if found := by_id.get(_argument(launch, "External id")):
             return found
         at_ns, thread = period(launch)[0], launch["tid"]
         index = bisect.bisect(starts.get(thread, ()), at_ns) - 1
         return ops[thread][index] if index >= 0 and at_ns <= ops[thread][index].end_ns else None
 
+    # Even an asynchronous copy blocks if the host's memory is pageable.
+    blocking = {_argument(x, "correlation") for x in events if x.get("cat") == "gpu_memcpy" and "Pageable" in x["name"]}
+    waited_ns = Counter[OpSpan | None]()
+    for event in launches:
+        if _WAITS.search(event["name"]) or _argument(event, "correlation") in blocking:
+            waited_ns[op_around(event)] += round(event["dur"] * 1000)
+    with_waits = {span: span._replace(waited_ns=waited_ns[span]) for spans in ops.values() for span in spans}
     by_correlation, kernels = {_argument(each, "correlation"): each for each in launches}, []
     for event in (each for each in events if each.get("cat") in _ON_DEVICE):
         launch, stream = by_correlation.get(_argument(event, "correlation")), _argument(event, "stream") or 0
         op = op_around(launch) if launch else by_id.get(_argument(event, "External id"))
-        kernels.append(Kernel(short_name(event["name"]), *period(event), stream, period(launch or event)[0], op))
-    return Activity([span for spans in ops.values() for span in spans], kernels, bool(kernels))
+        name, launched_ns = short_name(event["name"]), period(launch or event)[0]
+        kernels.append(Kernel(name, *period(event), stream, launched_ns, op and with_waits[op]))
+    return Activity([with_waits[span] for spans in ops.values() for span in spans], kernels, bool(kernels))
