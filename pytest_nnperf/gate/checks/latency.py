@@ -83,10 +83,8 @@ def decisions(plan: Plan, replay: Replay) -> dict[str, Decision]:
     found = {name: decide(replay, plan.paired[name]) for name, decide in deciders.items() if name in plan.paired}
     typical, mean = found.get("latency"), found.get("mean_latency")
     if typical and mean and typical.verdict == FAIL and typical.is_settled:  # The test fails whatever the mean does.
-        is_large = mean.verdict == INCONCLUSIVE and statistics.is_large_slowdown(
-            replay.mean_log_ratios, plan.paired["mean_latency"]
-        )
-        found["mean_latency"] = Decision(FAIL if is_large else mean.verdict, mean.estimate, True)
+        verdict = statistics.verdict_if_exact(mean.estimate.ratio, plan.paired["mean_latency"])
+        found["mean_latency"] = Decision(verdict if mean.verdict == INCONCLUSIVE else mean.verdict, mean.estimate, True)
     return found
 
 

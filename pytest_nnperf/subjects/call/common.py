@@ -121,8 +121,8 @@ class Call(Subject):
         if not self.device.is_cpu:
             from ..torch import limits
 
-            dtype = max(counts.ops, key=lambda op: op.macs or 0).dtype
-            return limits.measure(self.device.name, dtype, start_worker) if "torch" in self.facts.devices else None
+            main, has_torch = max(counts.ops, key=lambda op: op.macs or 0), "torch" in self.facts.devices
+            return limits.measure(self.device.name, main.dtype, start_worker, main.op_type) if has_torch else None
         from ..onnx.subject import device_limits
 
         return device_limits("cpu", self.settings.thread_count, start_worker)

@@ -48,8 +48,8 @@ def using_threads(count: int) -> Iterator[None]:
         yield
 
 
-def seed_everything(seed: int, *, is_worker: bool = False) -> None:
+def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     for framework in loaded():
-        (framework.seed_new_process if is_worker else framework.seed)(seed)
+        framework.seed(seed)

@@ -23,7 +23,7 @@ from .invocation import Invocation
 from .repeatability import FirstCall
 from .watching import Recorder
 
-METHOD_REVISION = 2
+METHOD_REVISION = 3
 """Raised when a change in torch's formulas, or in what is recorded, alters counts."""
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import linecache
-import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -12,17 +11,19 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ...core import clocks
 from ...core.results import RECOMPILE, Frame, Op, Shape
 from ..base import DeviceMemory
 from ..call.activity import Activity
-from ..call.framework import Framework, Wait, Watched
+from ..call.framework import Framework, UnknownCompilerError, Wait, Watched
 from ..call.recording import Recording
 from ..call.sampler import Line, LineChooser
-from ..call.walk import result_leaves
 from ..paths import portable_path
 
 _COMPILING, _COMPILED = "/jax/core/compile/", "/jax/core/compile/backend_compile_duration"
 _WARMUP_CALLS, _WATCHED_CALLS = 2, 3
+_CHECKED_CALLS, _MIN_WAIT_S, _READY_ARRAY_S = 5, 20e-6, 2e-6
+"""The last is more than it takes to wait for an array that is already finished."""
 
 
 class _Compilations:
@@ -42,8 +43,18 @@ class _Compilations:
 _compilations = cache(_Compilations)
 
 
+@cache
+def _hears_compilations() -> bool:
+    """Whether JAX still gives its events the names that we listen for."""
+    heard = _compilations()
+    count, seconds = len(heard.lines), heard.seconds
+    sys.modules["jax"].jit(lambda x: x + 1)(1.0)
+    return len(heard.lines) > count and heard.seconds > seconds
+
+
 class Jax(Framework):
     name, times_ops = "jax", False
+    tested_releases = ("0.10", "0.11", "0.12")
 
     @property
     def _jax(self) -> Any:
@@ -52,7 +63,7 @@ class Jax(Framework):
     def watching(self, recording: Recording, call: Watched) -> AbstractContextManager[None]:
         from . import dispatch
 
-        return dispatch.watching(recording, call.function, call.arguments)
+        return dispatch.watching(recording, call.function, call.arguments, is_tested=self.is_tested())
 
     @contextlib.contextmanager
     def timing_ops(self, op_types: Collection[str], device: str, activity: Activity) -> Iterator[None]:
@@ -62,15 +73,30 @@ class Jax(Framework):
         return [each for each in self._jax.tree.leaves(value) if isinstance(each, self._jax.Array)]
 
     def waiter(self, devices: Sequence[str]) -> Wait:
-        """A call may keep its results, as a trainer does its state. If it returns none, every array is waited for."""
+        """Waits for every live array, since a call may keep its results or return them inside any object.
+
+        That takes longer the more arrays there are. So once the arrays in the result have been the last to finish for
+        several calls in a row, only they are waited for.
+        """
+        checks_left = _CHECKED_CALLS
+
+        def block(arrays: Sequence[Any]) -> bool:
+            """Returns whether it had to wait. That goes by the clock, since `is_ready` crashes on a deleted array."""
+            start_s = clocks.wall_s()
+            for each in arrays:
+                try:
+                    each.block_until_ready()
+                except RuntimeError:
+                    if not each.is_deleted():  # Under load, another client may donate it at any moment.
+                        raise
+            return clocks.wall_s() - start_s > _MIN_WAIT_S + _READY_ARRAY_S * len(arrays)
 
         def wait(result: Any) -> None:
-            arrays = self._arrays(result) or (
-                result is not None and self._arrays([x for _, x in result_leaves(result)])
-            )
-            for each in arrays or self._jax.live_arrays():
-                if not each.is_deleted():
-                    each.block_until_ready()
+            nonlocal checks_left
+            returned = self._arrays(result)
+            others = self._jax.live_arrays() if checks_left > 0 or not returned else ()
+            block(returned)
+            checks_left = _CHECKED_CALLS if block(others) else checks_left - bool(returned)
             self._jax.effects_barrier()
 
         return wait
@@ -107,14 +133,6 @@ class Jax(Framework):
     def allocated_bytes(self, device: str) -> int:
         return self._memory(device, "bytes_in_use")
 
-    def set_up_worker(self, threads: int) -> dict[str, str]:
-        """JAX would take most of a GPU's memory, and every core, for each side."""
-        if self.is_loaded():
-            _compilations()
-            self._jax.config.update("jax_cpu_enable_async_dispatch", False)
-        own = {"PJRT_NPROC": str(threads), "JAX_CPU_ENABLE_ASYNC_DISPATCH": "false"}
-        return own | {"XLA_PYTHON_CLIENT_PREALLOCATE": os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "false")}
-
     def compilations(self) -> int:
         return len(_compilations().lines)
 
@@ -128,6 +146,8 @@ class Jax(Framework):
         """JAX has no graph breaks, but it compiles again for each new shape, static value or function object."""
         if not any(event.framework == self.name for event in recording.events):
             return None
+        if not (self.is_tested() or _hears_compilations()):
+            raise UnknownCompilerError
         for _ in range(_WARMUP_CALLS):
             call()
         before = self.compilations()
