@@ -15,7 +15,7 @@ from ...core.results import describe_runtime
 from ...core.units import format_change, format_seconds, plural
 from ...measure.load import LoadSampler
 from ...measure.paired import Method, Replay, Round, SerialSampler, ratios_of_long_runs
-from ...measure.rounds import Status
+from ...measure.rounds import Status, off_the_clock
 from ...measure.starts import interference
 from ...measure.timing import NOTABLE_SHARE, Clock, clock_for
 from ...subjects.base import Side
@@ -111,6 +111,7 @@ class _Rounds:
         self._single = [side.with_settings(replace(side.subject.settings, threads=1)) for side in self._sides]
         self._tolerance = plan.paired.get("latency", math.inf)
         self._is_too_crowded = False
+        self._overruling: Replay | None = None
 
     def _can_use_one_thread(self) -> bool:
         threads = {side.subject.settings.thread_count for side in self._sides}
@@ -146,32 +147,36 @@ class _Rounds:
         sampler = (LoadSampler if self._plan.is_under_load else SerialSampler)(old, new, method)
         return sampler.run(lambda x, left: Status.SETTLED if is_needless(x) else self._status(x, left), self._progress)
 
-    def _second_opinion(self, replay: Replay, method: Method, differs: Callable[[Round], bool]) -> Replay:
-        """Rounds by another method, which take the place of the first if they keep contradicting those."""
+    def _second_opinion(self, method: Method, differs: Callable[[Round], bool]) -> Replay | None:
+        """Rounds by another method, if they keep contradicting the first. They then take the place of those."""
 
         def agrees(other: Replay) -> bool:
             return not all(map(differs, other.rounds[:_ROUNDS_TO_OVERRULE]))
 
-        return replay if agrees(other := self._take(method, agrees)) else other
+        with off_the_clock():
+            return None if agrees(other := self._take(method, agrees)) else other
 
-    def _checked_against_lone_runs(self, replay: Replay) -> Replay:
+    def _by_lone_runs(self, replay: Replay) -> Replay | None:
         """Pairs are short and run at the same time. They miss periodic and late work, and the sides may interfere."""
         runs = [side.lone_run.long_run.samples for side in self._sides if side.lone_run and side.lone_run.long_run]
-        if len(runs) < 2 or replay.method.in_turn or replay.method.on_one_thread or self._plan.is_under_load:
-            return replay
-        typical, mean = fmean(replay.log_ratios), fmean(replay.mean_log_ratios)
+        if len(runs) < 2 or replay.method.in_turn or self._plan.is_under_load:
+            return None
+        typical, mean = replay.rounds[0].log_ratio, replay.rounds[0].mean_log_ratio
         limit, mean_limit = (math.log1p(self._plan.paired.get(name, math.inf)) for name in ("latency", "mean_latency"))
 
         def differs(lone: Round) -> bool:
-            is_hidden = lone.log_ratio > max(typical + _HIDDEN, limit) or lone.mean_log_ratio > max(
-                mean + _HIDDEN, mean_limit
-            )
+            is_hidden = lone.log_ratio > max(typical + _HIDDEN, limit)
+            is_hidden |= lone.mean_log_ratio > max(mean + _HIDDEN, mean_limit)
             return is_hidden or (typical > limit and lone.log_ratio < min(typical - _INVENTED, limit))
 
-        if not differs(Round(*ratios_of_long_runs(runs[0], runs[1], replay.clock))):
-            return replay
         why = "long runs of each side by itself gave another ratio than short ones side by side"
-        return self._second_opinion(replay, replay.method._replace(in_turn=why), differs)
+        is_contradicted = differs(Round(*ratios_of_long_runs(runs[0], runs[1], replay.clock)))
+        return self._second_opinion(replay.method._replace(in_turn=why), differs) if is_contradicted else None
+
+    def _is_overruled(self, replay: Replay) -> bool:
+        if len(replay.rounds) == 1:
+            self._overruling = self._by_lone_runs(replay)
+        return self._overruling is not None
 
     def _confirmed_by_itself(self, replay: Replay) -> Replay:
         """An earlier test of the session may have caused a failure, as by leaving a thread or a setting behind."""
@@ -179,15 +184,15 @@ class _Rounds:
         if not (origin and origin.scheduler.order.get(origin.test) and typical and typical.verdict == FAIL):
             return replay
         least = min(math.log1p(self._tolerance), math.log(typical.estimate.ratio) / 2)
-        return self._second_opinion(
-            replay, replay.method._replace(is_only_test=True), lambda each: each.log_ratio < least
-        )
+        by_itself = replay.method._replace(is_only_test=True)
+        return self._second_opinion(by_itself, lambda each: each.log_ratio < least) or replay
 
     def run(self) -> Replay:
         old, new = self._sides
         method = Method(in_turn=interference(old, new))
         try:
-            replay = self._take(method)
+            replay = self._take(method, self._is_overruled)
+            replay = self._overruling or replay
         except RunnerError as error:
             is_full = error.error_code == OUT_OF_MEMORY and not new.subject.device.is_cpu
             if method.in_turn or not (is_full or (old.lone_run and new.lone_run)):
@@ -201,7 +206,7 @@ class _Rounds:
             replay = replace(replay, rounds=single.rounds, clock=single.clock, method=single.method)
         if _is_scattered_by_faults(self._plan, replay):
             replay.settling = self._take(replay.method._replace(keeps_freed_memory=True))
-        return self._confirmed_by_itself(self._checked_against_lone_runs(replay))
+        return self._confirmed_by_itself(replay)
 
 
 def measure(plan: Plan, old: Side, new: Side, progress: Progress) -> Replay:

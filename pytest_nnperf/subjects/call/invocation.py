@@ -52,8 +52,8 @@ class _Copies:
             return
         loaded, given = frameworks.loaded(), (args, kwargs)
         if self.arguments is None or any(each.was_consumed(self.arguments) for each in loaded):
-            self.arguments = functools.reduce(lambda value, each: each.copied(value), loaded, given)
-            self._are_needed = self.arguments is not given
+            copied = functools.reduce(lambda value, each: each.copied(value), loaded, given)
+            self.arguments, self._are_needed = (None, False) if copied is given else (copied, True)
         else:
             self.arguments, self._are_needed = None, False
 
