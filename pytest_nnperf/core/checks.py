@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Final, Literal
+from typing import Any, Final, Literal, NamedTuple
 
 from . import views
 from .metrics import LATENCIES, METRICS, SERVICE_METRICS
@@ -132,6 +132,15 @@ class OpChange:
         }
 
 
+class ChangedFile(NamedTuple):
+    """A file that the test uses, and that differs between the old and the new side."""
+
+    path: str
+    """Relative to pytest's rootdir, as in `Op.source`."""
+    lines: tuple[int, ...] = ()
+    """The added or changed lines of today's file. A deletion is marked by the line after it."""
+
+
 @dataclass(frozen=True)
 class Part:
     """One size of a sweep, or one phase of a generation."""
@@ -164,6 +173,9 @@ class Comparison:
     """The names of the settings in which the two sides differ."""
     warnings: tuple[str, ...] = ()
     """Those of `notes` that are also issued as warnings."""
+    changed_files: tuple[ChangedFile, ...] = ()
+    changed_packages: tuple[str, ...] = ()
+    """Texts such as "somelib 1.0 -> 1.1"."""
 
     @property
     def is_sweep(self) -> bool:
@@ -215,6 +227,8 @@ class Comparison:
             "notes": list(self.notes),
             "fail_on": list(self.fail_on),
             "changed_settings": list(self.changed_settings),
+            "changed_files": to_plain(self.changed_files),
+            "changed_packages": list(self.changed_packages),
             "warnings": list(self.warnings),
             "passed": self.passed,
             "parts": [part.to_dict() for part in self.parts],
