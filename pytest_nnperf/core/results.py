@@ -112,6 +112,8 @@ class Op:
     """How often it would make the host wait for an accelerator."""
     collective_bytes: int = 0
     """The size of the tensors that this rank gives to it, if it is a collective."""
+    function_calls: int | None = None
+    """For a line of Python: how often its function is called in one run."""
     time_spread_s: float = field(default=0.0, metadata={"stored": False})
     """Where it was profiled several times: how much longer it took in the worst than `time_s`, which is the best."""
 

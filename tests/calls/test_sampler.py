@@ -1,26 +1,118 @@
-"""The timer signal that samples a call's lines must not harm the call."""
+"""The time of each line of Python. Each slow line here takes many times as long as all the others together."""
 
-import subprocess
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
-HAS_SIGNAL_STACK = """
-import ctypes
-from pytest_nnperf.subjects.call.sampler import LineChooser, Sampler
+from pytest_nnperf import NnperfError, profile
+from pytest_nnperf.subjects.call import sampler
+from pytest_nnperf.subjects.call.attribution import without_tracing
 
-def has_signal_stack():
-    stack = (ctypes.c_size_t * 3)()
-    ctypes.CDLL(None).sigaltstack(None, stack)
-    return stack[0] != 0
-
-print(has_signal_stack())
-with Sampler(LineChooser(())).sampling():
-    print(has_signal_stack())
-"""
+MATRIX, ROWS, ITEMS = np.ones((300, 300)), np.arange(100_000) % 300, list(range(100_000))
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it has no timer signal")
-def test_signals_get_their_own_stack_since_a_kernel_may_have_moved_the_threads_into_the_heap():
-    output = subprocess.check_output([sys.executable, "-E", "-c", HAS_SIGNAL_STACK], text=True)
-    assert output.split() == ["False", "True"]
+def an_operator():
+    product = MATRIX @ MATRIX  # slow
+    corner = product[0, 0]
+    return float(corner)
+
+
+def a_subscript():
+    gathered = MATRIX[ROWS, ROWS]  # slow
+    return len(gathered)
+
+
+def a_membership_test():
+    is_there = -1 in ITEMS  # slow
+    return bool(is_there)
+
+
+def a_call_of_microseconds():
+    start = 1
+    total = sum(range(start, 1000))  # slow
+    return abs(total)
+
+
+def items():
+    yield 1
+    yield -1 in ITEMS  # slow
+
+
+def a_generator():
+    return sum(items())
+
+
+def score(size):
+    return sum(range(size))  # slow
+
+
+def a_loop():
+    return [score(20_000) for _ in range(9)]
+
+
+def nap():
+    time.sleep(0.05)  # slow
+
+
+def another_thread():
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(nap).result()
+
+
+def slowest(call):
+    return max(profile(call, runs=3).rows, key=lambda row: row.time_s)
+
+
+@pytest.mark.parametrize(
+    "call", [an_operator, a_subscript, a_membership_test, a_call_of_microseconds, a_generator, another_thread]
+)
+def test_time_goes_to_the_line_that_takes_it(call):
+    assert slowest(call).stack[-1].text.endswith("# slow")
+
+
+def test_a_line_knows_its_callers_and_how_often_its_function_is_called():
+    row = slowest(a_loop)
+    assert ([frame.function for frame in row.stack], row.function_calls) == (["a_loop", "score"], 9)
+
+
+def test_the_rest_of_a_long_call_is_sampled_and_its_calls_are_unknown(monkeypatch):
+    def long_call():
+        for _ in range(100):
+            score(1)
+        return nap()
+
+    monkeypatch.setattr(sampler, "_MAX_TRACED_STEPS", 50)
+    row = slowest(long_call)
+    assert (row.stack[0].text, row.stack[-1].function, row.function_calls) == ("return nap()", "nap", None)
+
+
+def test_the_cost_of_tracing_comes_off_the_many_short_steps():
+    times = without_tracing({"loop": 10.0, "operator": 3.0}, {"loop": 10.0, "operator": 0.0}, total_s=4.0)
+    assert times == {"loop": pytest.approx(1.0), "operator": 3.0}
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_profiling_leaves_the_interpreter_as_it_was(raises):
+    def call():
+        threading.Event().wait(0)  # It starts the sampling thread.
+        if raises and isinstance(getattr(sys.gettrace(), "__self__", None), sampler.LineTimer):
+            raise ValueError("only while traced")
+
+    def own_trace(*event):
+        return None
+
+    before, switch_s = sys.gettrace(), sys.getswitchinterval()
+    sys.settrace(own_trace)
+    try:
+        if raises:
+            with pytest.raises(NnperfError, match="only while traced"):
+                profile(call, runs=2)
+        else:
+            profile(call, runs=2)
+        assert (sys.gettrace(), sys.getswitchinterval()) == (own_trace, switch_s)
+    finally:
+        sys.settrace(before)

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import bisect
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .activity import Activity, Kernel, OpSpan, union
-from .sampler import Line, Reading
+from .sampler import WAITING, Site
 
 _MAX_COST_OF_AN_EVENT_S, _MIN_KEPT = 3e-6, 0.25
+_MAX_COST_OF_A_STEP_S, _MAX_TRACING_SHARE = 1e-6, 0.98
+"""Tracing may account for the first microsecond of each step of Python, but never for quite all of it."""
+_OWN_STEP_S = 10e-6
+"""A shorter step outside any line is this package's own code around the call."""
 
 
 class Placed(NamedTuple):
@@ -31,17 +35,16 @@ class ProfiledCall:
     """Where the time of one call went. Ops and kernels go by the names of their rows."""
 
     total_s: float
-    python_s: float
-    """The time outside ops."""
     host_s: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """The time of each op, and that of each line outside any op."""
     events: Counter[str] = field(default_factory=Counter)
     """See `OpSpan.events`."""
+    tracing_s: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """The most that tracing can have added to each line."""
     kernel_s: defaultdict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
     """By row and kernel. The row is empty if no op launched it."""
     device_s: float | None = None
     """For how long any kernel ran. Streams overlap, so this is less than their sum."""
-    ticks: Mapping[Line | None, float] = field(default_factory=dict)
-    """How often the timer found each line running outside an op."""
     placed: list[Placed] = field(default_factory=list)
 
 
@@ -59,44 +62,43 @@ def _rows_of(spans: Sequence[OpSpan], recorded: Mapping[str, Sequence[str]]) -> 
 
 
 class Timeline:
-    """One session of the profiler and the sampler. `recorded` has the row of each execution, by op type."""
+    """One session of the profiler and the line timer, on the clock of `Activity`."""
 
     def __init__(
-        self,
-        readings: Sequence[Reading],
-        ticks_ns: range,
-        activity: Activity,
-        recorded: Mapping[str, Sequence[str]],
+        self, lost_ns: Sequence[tuple[int, int]], activity: Activity, recorded: Mapping[str, Sequence[str]]
     ) -> None:
-        self._readings, self._ticks_ns, self._activity, self._recorded = readings, ticks_ns, activity, recorded
-        self._times = [each.at_ns for each in readings]
-        self._offsets = np.array([at_ns - self._times[0] for at_ns in self._times], float)
-        self._own_s = np.cumsum([each.own_s for each in readings])
+        """`lost_ns` is as in `LineTimer`, and `recorded` has the row of each execution, by op type."""
+        self._activity, self._recorded, self._origin_ns = activity, recorded, lost_ns[0][0]
+        self._moments, self._lost = (np.array(lost_ns) - (self._origin_ns, 0)).T.astype(float)
         self._ops = sorted(activity.ops, key=lambda span: span.start_ns)
         self._op_starts = [span.start_ns for span in self._ops]
+        self._in_ops = self._own_clock_s(union(each for each in self._ops if recorded.get(each.op_type)))
 
-    def _own_time_s(self, periods: Sequence[tuple[int, int]]) -> list[float]:
-        """The length of each period, without what other programs took from it."""
-        ends = np.array([[at_ns - self._times[0] for at_ns in each] for each in periods], float).reshape(-1, 2)
-        return list(map(float, np.diff(np.interp(ends, self._offsets, self._own_s))[:, 0]))
+    def _own_clock_s(self, periods: Any) -> Any:
+        """The start and the end of each period, on a clock that stands still while other programs have the core."""
+        moments = np.array(periods, np.int64).reshape(-1, 2) - self._origin_ns
+        return (moments - np.interp(moments, self._moments, self._lost)) / 1e9
 
-    def _ticks(self, start_ns: int, end_ns: int, in_ops: Sequence[tuple[int, int]]) -> dict[Line | None, float]:
-        """A signal waits for native code to return, so one sample may answer for many ticks."""
-        found, starts, ticks = defaultdict[Line | None, float](float), [start for start, _ in in_ops], self._ticks_ns
-        for at_ns in ticks[bisect.bisect(ticks, start_ns) : bisect.bisect(ticks, end_ns)]:
-            op, index = bisect.bisect(starts, at_ns) - 1, bisect.bisect_left(self._times, at_ns)
-            reading = self._readings[index]
-            if reading.is_sample and not (op >= 0 and at_ns < in_ops[op][1]):
-                found[reading.line] += min(reading.own_s * 1e9 / max(reading.at_ns - self._times[index - 1], 1), 1)
-        return found
+    def _own_time_s(self, periods: Any) -> list[float]:
+        return list(np.diff(self._own_clock_s(periods))[:, 0].tolist())
+
+    def lines(self, periods: Any, sites: Sequence[Site]) -> Iterator[tuple[Site, float, float]]:
+        """Each site of these steps, with its time outside ops, and the most that tracing can have added."""
+        ends = self._own_clock_s(periods)
+        if len(self._in_ops):
+            lengths = np.diff(self._in_ops)
+            ends -= np.interp(ends, self._in_ops.ravel(), (np.cumsum(lengths)[:, None] - lengths * (1, 0)).ravel())
+        spent_s, added_s = defaultdict[Site, float](float), defaultdict[Site, float](float)
+        for site, step_s in zip(sites, np.diff(ends)[:, 0].tolist(), strict=True):
+            if step_s > (_OWN_STEP_S if site.line in (None, WAITING) else 0):
+                spent_s[site] += step_s
+                added_s[site] += min(step_s, _MAX_COST_OF_A_STEP_S)
+        return ((site, spent_s[site], added_s[site]) for site in spent_s)
 
     def run(self, start_ns: int, end_ns: int, *, with_spans: bool) -> ProfiledCall:
+        """The ops and kernels of one call."""
         own = self._ops[bisect.bisect_left(self._op_starts, start_ns) : bisect.bisect(self._op_starts, end_ns)]
-        rows = _rows_of(own, self._recorded)
-        in_ops, (total_s,) = union(rows), self._own_time_s([(start_ns, end_ns)])
-        run = ProfiledCall(
-            total_s, max(total_s - sum(self._own_time_s(in_ops)), 0.0), ticks=self._ticks(start_ns, end_ns, in_ops)
-        )
+        rows, run = _rows_of(own, self._recorded), ProfiledCall(self._own_time_s([(start_ns, end_ns)])[0])
         spent = self._own_time_s([(span.start_ns, span.end_ns - span.waited_ns) for span in rows])
         for (span, row), spent_s in zip(rows.items(), spent, strict=True):
             run.host_s[row] += spent_s
@@ -119,6 +121,12 @@ class Timeline:
 
 def _row_of(kernel: Kernel, rows: Mapping[OpSpan, str]) -> str:
     return rows.get(kernel.op, "") if kernel.op else ""
+
+
+def without_tracing(times: Mapping[str, float], tracing_s: Mapping[str, float], total_s: float) -> dict[str, float]:
+    """Takes the excess over `total_s` off the short steps of Python, since tracing hardly lengthens a long one."""
+    share = min(max(sum(times.values()) - total_s, 0.0) / (sum(tracing_s.values()) or 1), _MAX_TRACING_SHARE)
+    return {row: time_s - share * tracing_s.get(row, 0.0) for row, time_s in times.items()}
 
 
 def without_overhead(times: Mapping[str, float], events: Mapping[str, float], total_s: float) -> dict[str, float]:

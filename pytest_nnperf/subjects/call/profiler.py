@@ -12,10 +12,10 @@ from pathlib import Path
 from ...core import remarks
 from ...core.results import Op, Profile, Result, Span
 from ..runners import PROFILER_WARMUP_RUNS
-from .attribution import Placed, ProfiledCall, without_overhead
+from .attribution import Placed, ProfiledCall, without_overhead, without_tracing
 from .tracing import OTHER_PYTHON, WAITING_ROW, Trace
 
-_MIN_SHARE = 0.005
+_MIN_SHARE = 0.002
 """The fraction of a call's time that a line needs to get a row of its own."""
 _TYPICAL = 1.1
 """A run is typical if it took at most this many times the median."""
@@ -31,18 +31,18 @@ def _target(name: str, trace: Trace, counted: Mapping[str, Op]) -> Op:
     return counted.get(name) or Op.extra_row("unattributed", f"(unattributed {seen.op_type})", seen.op_type)
 
 
-def _host_times(trace: Trace, runs: Sequence[ProfiledCall]) -> dict[str, float]:
-    """The mean time of each op, session and line over these runs."""
-    times, ticks = defaultdict[str, float](float), defaultdict[str, float](float)
-    for run in runs:
-        for name, spent_s in run.host_s.items():
-            times[name] += spent_s / len(runs)
-        for line, count in run.ticks.items():
-            ticks[trace.line_rows[line]] += count
-    python_s, total = statistics.fmean(run.python_s for run in runs), sum(ticks.values())
-    return dict(times) | (
-        {name: python_s * count / total for name, count in ticks.items()} if total else {OTHER_PYTHON: python_s}
-    )
+def _mean(tables: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    means = defaultdict[str, float](float)
+    for table in tables:
+        for name, value in table.items():
+            means[name] += value / len(tables)
+    return dict(means)
+
+
+def _host_times(runs: Sequence[ProfiledCall], plain_s: float | None) -> dict[str, float]:
+    """The mean time of each op, session and line over these runs. `plain_s` is the call's time with no profiler."""
+    times = _mean([run.host_s for run in runs]) or {OTHER_PYTHON: statistics.fmean(run.total_s for run in runs)}
+    return without_tracing(times, _mean([run.tracing_s for run in runs]), plain_s or 0.0)
 
 
 class _Rows:
@@ -51,7 +51,7 @@ class _Rows:
     def __init__(self, trace: Trace, counts: Result, runs: Sequence[ProfiledCall]) -> None:
         self._trace, self._counted = trace, {op.name: op for op in counts.ops}
         self.ops, self._seen = dict(self._counted), dict[str, Op]()
-        times = _host_times(trace, runs)
+        times = _host_times(runs, counts.timing.undisturbed_s if counts.timing else None)
         least_s = _MIN_SHARE * sum(times.values())
         lines = (name for name, op in trace.rows.items() if op.kind == "python")
         self._minor = {name for name in lines if times.get(name, 0.0) < least_s}
@@ -110,7 +110,7 @@ def with_op_times(counts: Result, path: Path) -> Result:
     events = {**{name: _EVENTS_AROUND_AN_OP * count for name, count in trace.ops_by_line.items()}, **runs[-1].events}
 
     def host_times(chosen: Sequence[ProfiledCall], plain_s: float | None) -> defaultdict[str, float]:
-        times = _host_times(trace, chosen)
+        times = _host_times(chosen, plain_s)
         if device_times:
             times.pop(WAITING_ROW, None)  # The kernels account for it.
         return rows.spread(without_overhead(times, events, plain_s) if plain_s and not device_times else times)

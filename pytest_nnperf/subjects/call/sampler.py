@@ -1,26 +1,35 @@
-"""Sampling the line of Python that a call is at. A timer's signal does that, and slows the call only a little."""
+"""Which line of Python runs at each moment of a call.
+
+A trace function notes when each line starts. A timer signal could not do that: Python handles it only at the next call
+or loop, so the time of an operator would go to a later line. A thread samples what the trace function cannot see.
+"""
 
 from __future__ import annotations
 
+import _thread
 import contextlib
-import faulthandler
+import inspect
 import os
-import random
-import signal
 import sys
-import threading
-import time
-from collections.abc import Iterator, Sequence
-from types import FrameType
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
+from ...core.clocks import wall_ns
 from .sources import Owner, owner_of
 from .stopwatch import Stopwatch
 
-_PERIOD_S = 500e-6
-_PROLOGUE_BYTES = 4
+_MAX_TRACED_STEPS = 200_000
+"""A step takes about 0.5 us to trace, so the rest of a longer call is sampled."""
+_PERIOD_S = 1e-3
+_LONG_STEP_NS = 50_000
+"""Only a longer step can hold a wait for a core that is worth asking the system about."""
 _WAITING_MODULES = ("threading.py", "queue.py", "selectors.py", "connection.py", "socket.py", "thread.py")
 """A thread whose innermost frame is in one of these, in Python's own library, is waiting for another."""
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>")
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Line(NamedTuple):
@@ -33,13 +42,19 @@ WAITING = Line("", 0, "waiting")
 """Stands for the wait for queued work, after the call has returned."""
 
 
-class Reading(NamedTuple):
-    at_ns: int
-    own_s: float
-    """The time since the previous reading, without any wait for a core."""
-    line: Line | None
-    """None at a call's start and end, and if no code of the project or of a library was running."""
-    is_sample: bool = True
+def _line_in(code: CodeType, number: int | None) -> Line:
+    name = getattr(code, "co_qualname", code.co_name).removesuffix(".<locals>." + code.co_name)
+    name = name if code.co_name.startswith("<") or name.endswith(code.co_name) else code.co_name
+    return Line(code.co_filename, number or code.co_firstlineno, name.rpartition("<locals>.")[2])
+
+
+def _file_of(frame: FrameType) -> str:
+    file = frame.f_globals.get("__file__")  # Reading `f_code` is slow, since it raises an audit event.
+    return file if type(file) is str else frame.f_code.co_filename
+
+
+def _is_for_waiting(file: str) -> bool:
+    return file.endswith(_WAITING_MODULES) and owner_of(file) is Owner.PYTHON
 
 
 class LineChooser:
@@ -56,96 +71,198 @@ class LineChooser:
             return 2 if any(part in file for part in self._parts) else 1
         return 2 if owner is Owner.PROJECT and not file.startswith("<") else 0
 
-    def in_stack(
-        self, frame: FrameType | None, base: FrameType | None = None, *, stops_at_ours: bool = False
-    ) -> Line | None:
-        """Frames from `base` up are left out, and with `stops_at_ours`, those from the first of this package."""
+    def in_stack(self, frame: FrameType | None, *, stops_at_ours: bool = False) -> Line | None:
+        """With `stops_at_ours`, frames from the first of this package up are left out."""
         best, best_rank = None, 0
-        while frame and frame is not base and best_rank < 2:
-            file = frame.f_globals.get("__file__")  # Reading `f_code` is slow, since it raises an audit event.
-            file = file if type(file) is str else frame.f_code.co_filename
-            if stops_at_ours and owner_of(file) is Owner.PLUGIN:
-                break
-            if (rank := self.rank(file)) > best_rank:
+        while frame and best_rank < 2 and not (stops_at_ours and owner_of(_file_of(frame)) is Owner.PLUGIN):
+            if (rank := self.rank(_file_of(frame))) > best_rank:
                 best, best_rank = frame, rank
             frame = frame.f_back
-        if best is None:
-            return None
-        code = best.f_code
-        name = getattr(code, "co_qualname", code.co_name).removesuffix(".<locals>." + code.co_name)
-        name = name if code.co_name.startswith("<") or name.endswith(code.co_name) else code.co_name
-        return Line(code.co_filename, best.f_lineno or code.co_firstlineno, name.rpartition("<locals>.")[2])
+        return best and _line_in(best.f_code, best.f_lineno)
 
 
-def _is_waiting(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    return file.endswith(_WAITING_MODULES) and owner_of(file) is Owner.PYTHON
+class Site:
+    """A node of the call tree: one line, reached through one chain of callers."""
+
+    __slots__ = ("_callees", "caller", "code", "line", "rank")
+
+    def __init__(self, line: Line | None = None, caller: Any = None, code: Any = None, rank: int = 0) -> None:
+        self.line, self.caller, self.code, self.rank = line, caller, code, rank
+        self._callees: dict[tuple[int, int], Site] = {}
+
+    def callee(self, code: CodeType, number: int, rank: int) -> Site:
+        """Number 0 stands for entering the function, whose time belongs to the calling line."""
+        key = id(code), number
+        return self._callees.get(key) or self._callees.setdefault(
+            key, Site(_line_in(code, number) if number else self.line, self, code, rank)
+        )
+
+    def stack(self) -> tuple[Line, ...]:
+        """Its lines, outermost first. A line that recursion repeats is listed once."""
+        lines, site = dict[tuple[object, ...], Line](), self
+        while site and site.line:
+            lines.setdefault(site.line[:2], site.line)
+            site = site.caller
+        return tuple(reversed(lines.values()))
 
 
-def _install_signal_stack() -> None:
-    """Gives this thread a separate stack for signals, which faulthandler does when it first registers one.
+@contextlib.contextmanager
+def sampling_thread(sample: Callable[[], None], period_s: float) -> Iterator[None]:
+    """Has another thread call `sample` periodically. It takes no lock of `threading`, which traced code may hold."""
+    stop, stopped, switch_s = _thread.allocate_lock(), _thread.allocate_lock(), sys.getswitchinterval()
 
-    oneDNN's AVX matrix product, which JAX and torch use, moves the stack pointer into a buffer on the heap. A signal
-    that is delivered on that stack overwrites the memory in front of the buffer.
-    """
-    faulthandler.register(signal.SIGALRM, file=2)
-    faulthandler.unregister(signal.SIGALRM)
+    def run() -> None:
+        try:
+            sample()  # It may have waited long for its first turn.
+            while not stop.acquire(timeout=period_s):
+                sample()
+        finally:
+            stopped.release()
+
+    stop.acquire()
+    stopped.acquire()
+    sys.setswitchinterval(min(switch_s, period_s / 2))  # It must get its turn while another thread runs Python.
+    _thread.start_new_thread(run, ())
+    try:
+        yield
+    finally:
+        stop.release()
+        stopped.acquire()
+        sys.setswitchinterval(switch_s)
 
 
-class Sampler:
-    """Readings on one timeline. Without a signal, as on Windows or outside the main thread, it has only its marks."""
+class LineTimer:
+    """Divides calls into steps, each of which is spent at one `Site`. The time of the trace function is in no step."""
 
     def __init__(self, chooser: LineChooser) -> None:
-        self.readings: list[Reading] = []
-        self.period_ns = int(_PERIOD_S * random.SystemRandom().uniform(0.9, 1.1) * 1e9)  # No call keeps step with it.
-        self.started_ns = 0
-        self.is_waiting = False
-        self._chooser, self._stopwatch, self._is_reading = chooser, Stopwatch(), False
-        self._base: FrameType | None = None
-        self._turn = 0
+        self.steps: list[Any] = []
+        """The start, the end and the site of each step of the latest call, in a flat list that the collector skips."""
+        self.entries = Counter[int]()
+        """How often the latest call entered each function, by the id of its code. Empty if it was not fully traced."""
+        self._chooser, self._root, self._waiting = chooser, Site(), Site(WAITING)
+        self._site: Site | None = None
+        self._rank, self._stopwatch = cache(self._rank_on_first_sight), Stopwatch()
+        self._started_ns = self._ended_ns = self._lap_ns = wall_ns()
+        self.lost_ns = [(self._lap_ns, 0)]
+        """At some moments, how much time other programs had taken from this thread so far."""
+        self._thread, self._base = _thread.get_ident(), sys._getframe(1)
+        self._exits, self._has_sampler, self._is_tracing, self._turn = contextlib.ExitStack(), False, False, 0
 
-    def mark(self) -> int:
-        """Notes the start or the end of a call, and returns its time. Frames from the caller's up are left out."""
-        self._is_reading, self._base = True, sys._getframe(1)
-        self.readings.append(Reading(time.time_ns(), self._stopwatch.lap_s(), None, is_sample=False))
-        self._is_reading = False
-        return self.readings[-1].at_ns
+    def __enter__(self) -> LineTimer:
+        """Another trace function, such as a debugger's, is set again afterwards."""
+        self._exits.callback(sys.settrace, sys.gettrace())
+        return self
 
-    def _on_another_thread(self) -> Line | None:
-        """The line of a thread that is not waiting. Several take turns."""
-        frames = (each for thread, each in sys._current_frames().items() if thread != threading.get_ident())
-        lines = list(filter(None, (self._chooser.in_stack(each) for each in frames if not _is_waiting(each))))
-        lines = [each for each in lines if self._chooser.rank(each.file) == 2] or lines
+    def __exit__(self, *error: object) -> None:
+        self._site = None
+        self._exits.close()
+
+    def start(self) -> int:
+        """Starts a call, and returns the time. Tracing stays on between calls, as Python 3.12 is slow to start it."""
+        self.steps, self.entries = [], Counter()
+        if not self._is_tracing:
+            self._is_tracing = True
+            sys.settrace(self._on_event)
+        self._note_lost_time(wall_ns())
+        self._site = self._root
+        self._started_ns = self._ended_ns
+        return self._started_ns
+
+    def switch(self, *, to_waiting: bool) -> None:
+        """Notes that the wait for queued work begins or ends."""
+        self._on_event(self._base, "switch", None)
+        self._site = self._waiting if to_waiting else self._root
+
+    def stop(self) -> int:
+        self.switch(to_waiting=False)
+        self._site = None
+        return int(self.steps[-2])
+
+    def _note_lost_time(self, now_ns: int) -> None:
+        """Whatever was lost since the last lap was lost in the last step, since all those before it were short."""
+        lost_ns, before_ns = now_ns - self._lap_ns - int(self._stopwatch.lap_s() * 1e9), self.lost_ns[-1][1]
+        self.lost_ns += (self._ended_ns, before_ns), (now_ns, before_ns + min(max(lost_ns, 0), now_ns - self._ended_ns))
+        self._lap_ns = self._ended_ns = wall_ns()
+
+    def _on_event(self, frame: FrameType, event: str, argument: object) -> Any:
+        now_ns, site, steps = wall_ns(), self._site, self.steps
+        if site is None:
+            return None
+        steps += self._started_ns, now_ns, site
+        if now_ns - self._ended_ns > _LONG_STEP_NS:
+            if event == "call" and _is_for_waiting(_file_of(frame)):  # It woke before the sampler did.
+                steps[-1] = self._on_other_threads(site)
+            self._note_lost_time(now_ns)
+        else:
+            self._ended_ns = now_ns
+        traced: Any = None
+        if event == "call":
+            rank = self._rank(_file_of(frame))
+            if rank and rank >= site.rank and self._is_traced(code := frame.f_code):
+                resumes = code.co_flags & _RESUMABLE
+                self.entries[id(code)] += not resumes
+                self._site, traced = site.callee(code, frame.f_lineno if resumes else 0, rank), self._on_event
+        elif event == "line" and site.caller:
+            self._site = site.caller.callee(site.code, frame.f_lineno, site.rank)
+        elif event == "return":
+            self._site, frame.f_trace = site.caller or site, None
+        if len(steps) > 3 * _MAX_TRACED_STEPS and self._is_tracing:
+            traced = self._stop_tracing(frame)
+        self._started_ns = wall_ns()
+        return traced
+
+    def _is_traced(self, code: CodeType) -> bool:
+        """A comprehension is part of its line, and generated code has no source."""
+        return code.co_name not in _COMPREHENSIONS and not code.co_filename.startswith("<")
+
+    def _rank_on_first_sight(self, file: str) -> int:
+        if _is_for_waiting(file):
+            self._start_sampler()
+        return self._chooser.rank(file)
+
+    def _stop_tracing(self, innermost: FrameType) -> Any:
+        sys.settrace(None)
+        for frame in self._frames(innermost):
+            frame.f_trace = None
+        self._is_tracing, self.entries = False, Counter()
+        self._start_sampler()
+
+    def _start_sampler(self) -> None:
+        if not self._has_sampler:
+            self._has_sampler = True
+            self._exits.enter_context(sampling_thread(self._sample, _PERIOD_S))
+
+    def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
+        while frame and frame is not self._base:
+            yield frame
+            frame = frame.f_back
+
+    def _below(self, site: Site, innermost: FrameType) -> Site:
+        """The site of a stack that `site` has called, as tracing would have found it."""
+        for frame in reversed(list(self._frames(innermost))):
+            rank = self._chooser.rank(_file_of(frame))
+            if rank and rank >= site.rank and self._is_traced(frame.f_code):
+                site = site.callee(frame.f_code, frame.f_lineno or 0, rank)
+        return site
+
+    def _on_other_threads(self, waiting: Site) -> Site:
+        """The site of a thread that runs while the call waits, or else `waiting`. Several take turns."""
+        frames = (frame for thread, frame in sys._current_frames().items() if thread != self._thread)
+        sites = [self._below(waiting, frame) for frame in frames if not _is_for_waiting(_file_of(frame))]
+        sites = [site for site in sites if site is not waiting]
+        sites = [site for site in sites if site.rank == 2] or sites or [waiting]
         self._turn += 1
-        return lines[self._turn % len(lines)] if lines else None
+        return sites[self._turn % len(sites)]
 
-    def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if self._is_reading or frame is None:
+    def _sample(self) -> None:
+        """Ends a step if tracing has stopped, or if the call waits for other threads."""
+        current, steps, frame = self._site, self.steps, sys._current_frames()[self._thread]
+        is_waiting = _is_for_waiting(_file_of(frame))
+        if current is None or current is self._waiting or (self._is_tracing and not is_waiting):
             return
-        self._is_reading = True
-        at_ns, own_s = time.time_ns(), self._stopwatch.lap_s()
-        if frame.f_back and frame.f_lineno == frame.f_code.co_firstlineno and frame.f_lasti <= _PROLOGUE_BYTES:
-            frame = frame.f_back  # A function that is only starting has taken no time yet.
-        line = WAITING if self.is_waiting else self._on_another_thread() if _is_waiting(frame) else None
-        self.readings.append(Reading(at_ns, own_s, line or self._chooser.in_stack(frame, self._base)))
-        self._is_reading = False
-
-    @contextlib.contextmanager
-    def sampling(self) -> Iterator[None]:
-        """Another timer, such as pytest-timeout's, is set again afterwards."""
-        if not hasattr(signal, "setitimer") or threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        period_s, switch_s = self.period_ns / 1e9, sys.getswitchinterval()
-        _install_signal_stack()
-        handler = signal.signal(signal.SIGALRM, self._on_signal)
-        sys.setswitchinterval(min(switch_s, period_s / 5))  # The handler must get its turn while another thread runs.
-        self.started_ns, timer = time.time_ns(), signal.setitimer(signal.ITIMER_REAL, period_s, period_s)
-        try:
-            yield
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            signal.signal(signal.SIGALRM, signal.SIG_IGN if handler is None else handler)
-            signal.setitimer(signal.ITIMER_REAL, *timer)
-            sys.setswitchinterval(switch_s)
-            self._base = None
+        site = self._below(self._root, frame)
+        site = self._on_other_threads(site) if is_waiting else site
+        if self._site is current:
+            now_ns = wall_ns()
+            steps += self._started_ns, now_ns, site
+            self._started_ns, self._site = now_ns, current if self._is_tracing else site

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import linecache
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from ...core import clocks
 from ...core.results import Frame, Op, Result
 from ..paths import portable_path
 from ..runners import PROFILER_WARMUP_RUNS
@@ -19,12 +21,12 @@ from .activity import Activity
 from .attribution import ProfiledCall, Timeline
 from .invocation import Invocation
 from .recording import Event
-from .sampler import WAITING, Line, LineChooser, Sampler
+from .sampler import WAITING, Line, LineChooser, LineTimer, Site
 from .sessions import GraphRun, model_key
 from .watching import Recorder
 
-_BATCH_S, _MAX_BATCH_CALLS = 0.02, 200
-"""A batch holds several short calls, so that the sampler meets them."""
+_BATCH_S, _MAX_BATCH_CALLS = 0.005, 40
+"""A batch holds several short calls, since the first runs with cold caches."""
 _BATCH_OPS, _ENOUGH_CALLS = 100, 20
 """Reading an op's events takes far longer than a small op does, so a batch of so many ops and calls ends early."""
 OTHER_PYTHON, WAITING_ROW = "(other Python)", "(waiting for queued work)"
@@ -38,7 +40,6 @@ class Trace:
     batches: list[list[ProfiledCall]] = field(default_factory=list)
     shares: dict[str, list[tuple[str, float]]] = field(default_factory=dict)
     """For each run of an onnxruntime session, the rows of its nodes, with their shares of its time."""
-    line_rows: dict[Line | None, str] = field(default_factory=dict)
     ops_by_line: Counter[str] = field(default_factory=Counter)
     """How many ops each line's row starts in one call."""
     untimed: set[str] = field(default_factory=set)
@@ -51,12 +52,17 @@ def _run_to_profile(run: GraphRun, runs: Sequence[GraphRun]) -> GraphRun:
     return run if run.key == own[0].key else own[-1]
 
 
-def _line_row(line: Line | None, root: Path) -> Op:
-    if line is None or line == WAITING:
-        return Op.extra_row("python", WAITING_ROW if line else OTHER_PYTHON, "Python")
-    file, text = portable_path(line.file, root), linecache.getline(line.file, line.number).strip()
-    source, frame = f"{file}:{line.number}", Frame(file, line.number, line.function, text)
-    return Op.extra_row("python", f"{line.function} ({source})", "Python", source=source, stack=(frame,))
+def _line_row(stack: Sequence[Line], calls: int | None, root: Path) -> Op:
+    """The row of the last line of the stack. `calls` is how often its function is called."""
+    if not stack or stack[-1] == WAITING:
+        return Op.extra_row("python", WAITING_ROW if stack else OTHER_PYTHON, "Python")
+    frames = tuple(
+        Frame(portable_path(file, root), number, function, linecache.getline(file, number).strip())
+        for file, number, function in stack
+    )
+    source = f"{frames[-1].file}:{frames[-1].line}"
+    name = f"{frames[-1].function} ({source})"
+    return Op.extra_row("python", name, "Python", source=source, stack=frames, function_calls=calls)
 
 
 class Tracer:
@@ -81,7 +87,8 @@ class Tracer:
                 self.trace.untimed.add(name)
             self._recorded[event.op.op_type].append(name)
             launchers[self._line_of(event)] += 1
-        self._launchers = launchers
+        self._launchers, self._line_rows = launchers, dict[object, str]()
+        self.trace.rows[OTHER_PYTHON] = _line_row((), None, self._root)
 
     def _line_of(self, event: Event) -> tuple[str, int]:
         inner = max(
@@ -113,29 +120,45 @@ class Tracer:
 
     def add_batch(self, wait: Callable[[Any], None]) -> None:
         """Profiles one call, or several short ones. `wait` blocks until their queued work is done."""
-        sampler, activity, periods = Sampler(self._chooser), Activity(), list[tuple[int, int]]()
+        activity, calls = Activity(), list[tuple[int, int, list[Any]]]()
         self._call.prepare()
         with contextlib.ExitStack() as stack:
             for each in frameworks.loaded():
                 if each.name in self._frameworks or each.can_profile(self._device):
                     stack.enter_context(each.timing_ops(self._recorded.keys(), self._device, activity))
-            deadline, most_calls = time.perf_counter() + _BATCH_S, self._most_calls()
-            stack.enter_context(sampler.sampling())
-            while not periods or (time.perf_counter() < deadline and len(periods) < most_calls):
-                if periods:
+            deadline, most_calls = clocks.wall_s() + _BATCH_S, self._most_calls()
+            timer = stack.enter_context(LineTimer(self._chooser))
+            while not calls or (clocks.wall_s() < deadline and len(calls) < most_calls):
+                if calls:
                     self._call.prepare()
                 wait(None)
-                start_ns = sampler.mark()
-                result, sampler.is_waiting = self._call(), True
+                start_ns = timer.start()
+                result = self._call()
+                timer.switch(to_waiting=True)
                 wait(result)
-                sampler.is_waiting = False
+                timer.switch(to_waiting=False)
                 del result
-                periods.append((start_ns, sampler.mark()))
-        ticks = range(sampler.started_ns, periods[-1][1], sampler.period_ns) if sampler.started_ns else range(0)
-        timeline = Timeline(sampler.readings, ticks, activity, self._recorded)
-        runs = [timeline.run(*period, with_spans=period is periods[-1]) for period in periods]
-        self.trace.batches.append(runs)
-        for line in {None, *(line for run in runs for line in run.ticks)} - self.trace.line_rows.keys():
-            row = _line_row(line, self._root)
-            self.trace.rows[row.name], self.trace.line_rows[line] = row, row.name
-            self.trace.ops_by_line[row.name] = self._launchers[(line.file, line.number) if line else ("", -1)]
+                calls.append((start_ns, timer.stop(), timer.steps))
+        shift_ns = max(clocks.epoch_ns() - clocks.wall_ns() for _ in range(3))
+        timeline = Timeline([(at + shift_ns, lost) for at, lost in timer.lost_ns], activity, self._recorded)
+        runs: list[ProfiledCall] = []
+        for start_ns, end_ns, steps in reversed(calls):  # `timer.entries` is of the last.
+            run = timeline.run(start_ns + shift_ns, end_ns + shift_ns, with_spans=not runs)
+            lines = timeline.lines(np.array([steps[::3], steps[1::3]], np.int64).T + shift_ns, steps[2::3])
+            for site, spent_s, tracing_s in sorted(lines, key=lambda each: -each[1]):
+                run.host_s[name := self._row_of(site, timer)] += spent_s
+                run.tracing_s[name] += tracing_s
+            runs.append(run)
+        self.trace.batches.append(runs[::-1])
+        if len(self.trace.batches) <= PROFILER_WARMUP_RUNS:
+            self._line_rows.clear()  # A warm call may reach a line by another way.
+
+    def _row_of(self, site: Site, timer: LineTimer) -> str:
+        """The name of a line's row. The row has the callers of the first site that is given, the costliest."""
+        if (place := site.line and site.line[:2]) not in self._line_rows:
+            while site.caller and site.caller.line and site.caller.line[:2] == place:  # An entry, or a lambda.
+                site = site.caller
+            row = _line_row(site.stack(), timer.entries[id(site.code)] or None, self._root)
+            self.trace.rows[row.name], self._line_rows[place] = row, row.name
+            self.trace.ops_by_line[row.name] = self._launchers[place or ("", -1)]
+        return self._line_rows[place]

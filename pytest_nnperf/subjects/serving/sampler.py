@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import linecache
 import os
 import sys
 import threading
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
+from ...core import clocks
+from ..call.sampler import sampling_thread
 from ..call.sources import Owner, owner_of
 from .clients import CLIENT, Clients, Window, scheduled_by_thread, scheduled_s
 
@@ -66,15 +66,13 @@ def _suspended_stack(coroutine: Any) -> list[FrameType]:
     return frames[::-1]
 
 
-class _Sampler(threading.Thread):
+class _Sampler:
     def __init__(self, clients: Clients) -> None:
-        super().__init__(name="nnperf-sampler", daemon=True)
         self.times = defaultdict[_Line, list[float]](lambda: [0.0, 0.0])
         self.waits_in_libraries = defaultdict[_Line, float](float)
         self.has_server_threads = False
         self.python_threads: set[int | None] = set()
-        self.is_done = threading.Event()
-        self._clients, self._before = clients, scheduled_by_thread()
+        self._clients, self._before, self._last_s = clients, scheduled_by_thread(), clocks.wall_s()
 
     def _spent(self, thread: int, period_s: float) -> tuple[float, float]:
         """For how long the thread ran and was blocked since the last sample."""
@@ -95,11 +93,13 @@ class _Sampler(threading.Thread):
             self.times[line][1] += blocked_s
         return True
 
-    def _sample(self, period_s: float) -> None:
-        frames = sys._current_frames()
+    def sample(self) -> None:
+        frames, now_s = sys._current_frames(), clocks.wall_s()
+        period_s, self._last_s = now_s - self._last_s, now_s
+        self.python_threads.add(threading.get_native_id())
         for thread in threading.enumerate():
             self.python_threads.add(thread.native_id)
-            if thread is not self and thread.native_id:
+            if thread.native_id:
                 running_s, blocked_s = self._spent(thread.native_id, period_s)
                 is_in_project = self._add(_stack(frames.get(thread.ident or 0)), running_s, blocked_s)
                 self.has_server_threads |= is_in_project and running_s > 0 and not thread.name.startswith(CLIENT)
@@ -108,39 +108,16 @@ class _Sampler(threading.Thread):
 
     def finish(self) -> None:
         """A client that waits for a server's thread in this process only repeats what that thread's lines show."""
-        self.is_done.set()
-        self.join()
         for line, blocked_s in () if self.has_server_threads else self.waits_in_libraries.items():
             self.times[line][1] += blocked_s
-
-    def run(self) -> None:
-        last = time.perf_counter()
-        while not self.is_done.wait(_PERIOD_S):
-            now = time.perf_counter()
-            self._sample(now - last)
-            last = now
-
-
-@contextlib.contextmanager
-def _switching_often() -> Iterator[None]:
-    """The sampler must get its turn while another thread runs Python."""
-    earlier = sys.getswitchinterval()
-    sys.setswitchinterval(min(earlier, _PERIOD_S / 2))
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(earlier)
 
 
 def profile(clients: Clients, *window: Any, locate: Callable[[str], str] = str) -> LoadProfile:
     """Samples every thread during one window. `locate` gives a file's path as reports show it."""
     sampler, before = _Sampler(clients), scheduled_by_thread()
-    sampler.start()
-    try:
-        with _switching_often():
-            found: Window = clients.window(*window)
-    finally:
-        sampler.finish()
+    with sampling_thread(sampler.sample, _PERIOD_S):
+        found: Window = clients.window(*window)
+    sampler.finish()
     count, own = len(found.answers), {*sampler.python_threads, os.getpid()}
     native = [now[0] - before.get(each, (0, 0))[0] for each, now in scheduled_by_thread().items() if each not in own]
     lines = [
