@@ -12,7 +12,6 @@ from pytest_nnperf.core.timings import Timing, summarize
 from pytest_nnperf.gate.diff.changes import op_diff
 from pytest_nnperf.subjects.call.attribution import Timeline
 from pytest_nnperf.subjects.call.profiler import with_op_times
-from pytest_nnperf.subjects.call.sampler import Reading
 from pytest_nnperf.subjects.call.tracing import OTHER_PYTHON, Trace
 from pytest_nnperf.subjects.torch import kineto
 from tests.gpu import traces
@@ -23,9 +22,8 @@ OPS = {"addmm": "fc.addmm", "add": "add", "mm": "fc.backward.mm", "_local_scalar
 def profiled(folder, call_s=1e-3, **step):
     ops = tuple(Op(name, op_type, "aten", device="cuda", output_shapes=((4,),)) for op_type, name in OPS.items())
     start, end = traces.BASE_NS, traces.BASE_NS + 1_000_000
-    readings = [Reading(start, 0.0, None, False), Reading(end, 1e-3, None, False)]
     recorded = {op_type: [name] for op_type, name in OPS.items()}
-    run = Timeline(readings, range(0), kineto.read(traces.step(**step), OPS), recorded).run(start, end, with_spans=True)
+    run = Timeline([(start, 0)], kineto.read(traces.step(**step), OPS), recorded).run(start, end, with_spans=True)
     rows = {op.name: op for op in (*ops, Op.extra_row("python", OTHER_PYTHON, "Python"))}
     (folder / "trace").write_bytes(pickle.dumps(Trace(rows, [[run]])))
     timing = Timing("cuda", "torch", 1, 0, 0, 0, **summarize([call_s]))
