@@ -49,7 +49,7 @@ def _difference(change: OpChange) -> str:
     """What is different about an op: its shapes, and anything else that changed."""
     old, new = change.old, change.new
     if change.op.kind == "python":
-        return change.op.stack[0].text if change.op.stack else ""
+        return change.op.stack[-1].text if change.op.stack else ""
     if old is None or new is None:
         return shapes_text(change.op) if change.op.output_shapes else ""
     parts: list[str] = []
@@ -77,6 +77,12 @@ def _difference(change: OpChange) -> str:
     ]
     text = ", ".join(parts) or (shapes_text(new) if new.output_shapes else "")
     return f"{text} (did not run)" if not new.calls and new.parent is not None else text
+
+
+def _source_with_text(change: OpChange) -> str:
+    source = change.op.source or ""
+    text = next((each.text for each in change.op.stack if f"{each.file}:{each.line}" == source), "")
+    return f"{source}: {text}" if text else source
 
 
 def _resizing(change: OpChange) -> str:
@@ -212,7 +218,7 @@ def edit_blocks(comparison: Comparison, limit: int | None, hint: str = "") -> li
             "name": title,
             **{column.key: _delta(changes, column.key) for column in columns},
             "shapes": _resizing(first) if " -> " in title else _difference(first),
-            "source": "" if first.op.kind == "python" else first.op.source or "",  # A line's name has it.
+            "source": "" if first.op.kind == "python" else _source_with_text(first),  # A line's name has it.
         })  # fmt: skip
     moved = moved_fields(comparison.checks)[0]
     columns = [each for each in columns if each.key in moved or any(row[each.key] != 0 for row in rows)]

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from ..core.checks import Record
+from ..gate.parts import worst
+from . import origins
+from .headline import main_cause
 from .tables import printable
 from .words import moved_text
 
@@ -38,12 +41,13 @@ def _commands(records: list[Record], in_repository: Callable[[str], str | None])
             suspects = sorted(comparison.result.ops, key=lambda op: (op.macs or 0, op.params), reverse=True)[:1]
         if suspects:
             message += f" Largest cause: {suspects[0].label} ({suspects[0].op_type})."
-        # The innermost line may be in a library. The project's line that called it is then used.
-        places = [
-            place
-            for op in suspects[:1]
-            for place in (op.source or "", *(f"{each.file}:{each.line}" for each in op.stack[::-1]))
-        ]
+        # Changed lines come first, since a reviewer reads those. A line in a library gives way to its caller.
+        cause = main_cause(worst(comparison.parts).comparison if comparison.parts else comparison)
+        changed = origins.changed_places(comparison.changed_files, cause.changes, cause.field)
+        places = [f"{file}:{line}" for file, line in changed if line]
+        places += (
+            each for op in suspects[:1] for each in (op.source or "", *(f"{x.file}:{x.line}" for x in op.stack[::-1]))
+        )
         where = ""
         for place in (*places, record.location):
             file, _, line = place.rpartition(":")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from ..core.checks import FAIL, IMPROVED, Check, Comparison, OpChange, Part
 from ..core.metrics import METRICS, TIME
 from ..core.units import format_change, format_rate, plural, some_of
@@ -14,13 +16,22 @@ from .words import check_name
 
 _MOST = 0.5
 """An edit is named as the cause only if it explains this share of the change."""
+_MAX_QUOTED = 60
 
 
-def main_cause(comparison: Comparison) -> tuple[Check | None, str]:
-    """The most important check that one edit explains for the most part, and words for that edit."""
+class Cause(NamedTuple):
+    check: Check | None = None
+    text: str = ""
+    changes: tuple[OpChange, ...] = ()
+    field: str = TIME.op_field
+    """The field of `Op` in which `changes` explain the check."""
+
+
+def main_cause(comparison: Comparison) -> Cause:
+    """The most important check that one edit explains for the most part, and that edit."""
     if comparison.op_diff and comparison.op_diff[0].error_added is not None:
         parity = next((check for check in comparison.checks if check.metric == "parity"), None)
-        return parity, comparison.op_diff[0].op.label
+        return Cause(parity, comparison.op_diff[0].op.label, comparison.op_diff[:1])
     edits, direction = edits_of(comparison), moved_fields(comparison.checks)[1]
     titles = [title for title, changes in edits.items() if changes[0].op.kind not in GLUE] or list(edits)
     for field, check in moved_checks(comparison.checks).items():
@@ -32,8 +43,10 @@ def main_cause(comparison: Comparison) -> tuple[Check | None, str]:
             rows = {id(x): x for title in named for x in _with_consequences(comparison, edits, title)}
             share = share_of_change(comparison, field, [*rows.values()])
             if share is None or share > _MOST:
-                return check, " and ".join(_cause_text(comparison, edits, title, direction) for title in named)
-    return None, ""
+                text = " and ".join(_cause_text(comparison, edits, title, direction) for title in named)
+                return Cause(check, text, tuple(change for title in named for change in edits[title]), field)
+    field = next(iter(moved_checks(comparison.checks)), TIME.op_field)
+    return Cause(changes=tuple(change for title in titles for change in edits[title]), field=field)
 
 
 def _with_consequences(comparison: Comparison, edits: dict[str, list[OpChange]], title: str) -> list[OpChange]:
@@ -59,11 +72,43 @@ def _cause_text(comparison: Comparison, edits: dict[str, list[OpChange]], title:
         return f"{told(origin)}, and so other shapes for {title}"
     if parent := origins.runner(comparison, edits[title]):
         return f"{parent.label} running {title} {'more' if direction > 0 else 'less'} often"
-    return told(title)
+    return told(title) + _calls_text(edits[title][0], direction)
+
+
+def _calls_text(change: OpChange, direction: int) -> str:
+    """A clause on how often the op runs, or the line's function is called, if that moved as the check did."""
+    if not (change.old and change.new):
+        return ""
+    was, now = (op.function_calls if op.kind == "python" else op.calls for op in (change.old, change.new))
+    if not (was and now and direction * (now - was) > 0):
+        return ""
+    return f", now {'called' if change.op.kind == 'python' else 'run'} {plural(now, 'time')} instead of {was:,}"
+
+
+def _after_changes(comparison: Comparison, cause: Cause) -> str:
+    """A clause that names what changed, for when no changed line is known to lead to the cause."""
+    places = origins.changed_places(comparison.changed_files, cause.changes, cause.field)
+    names = [f"{file}:{line}" if line else file for file, line in places]
+    is_near = places and any(x.file == places[0][0] for each in cause.changes[:1] for x in origins.frames_of(each.op))
+    names[bool(is_near) : bool(is_near)] = comparison.changed_packages
+    more = f" and {len(names) - 2} more" if len(names) > 2 else ""
+    return f" after a change in {(', ' if more else ' and ').join(names[:2])}{more}" if names else ""
+
+
+def _from_changed_line(comparison: Comparison, cause: Cause) -> str:
+    """The changed line that leads to most of the cause, and then the cause. Empty if no line does."""
+    frame, share = origins.changed_line(comparison.changed_files, cause.changes, cause.field)
+    if not (frame and cause.check and share > _MOST):
+        return ""
+    place, leader = f"{frame.file}:{frame.line}", cause.changes[0].op
+    code = frame.text if len(frame.text) <= _MAX_QUOTED else f"{frame.text[: _MAX_QUOTED - 3]}..."
+    text = f"the changed line {place}, `{code}`" if code else f"the changed line {place}"
+    is_own_time = leader.kind == "python" and leader.source == place and cause.text == leader.label
+    return text if is_own_time else f"{text}, which leads to {cause.text}"
 
 
 def _told(check: Check) -> str:
-    name, by = check_name(check), format_change(check.ratio) if check.ratio else ""
+    name, by = check_name(check), "" if check.ratio is None else format_change(check.ratio)
     if check.metric == "growth":
         return f"{name} is now {power_name(int(check.current or 0))}"
     if check.kind == "budget" and check.metric == "throughput" and isinstance(check.baseline, float):
@@ -72,7 +117,8 @@ def _told(check: Check) -> str:
         return f"{by.lstrip('+')} over the {name}" if by else f"the {name}"
     if not by and isinstance(check.current, int | float) and check.baseline == 0 and check.metric in METRICS:
         return f"{name} from 0 to {METRICS[check.metric].format(check.current)}"
-    return f"{name} {by}" if by else f"{name} {'changed' if check.metric in ('inputs', 'outputs') else 'failed'}"
+    word = "improved" if check.verdict == IMPROVED else "changed" if check.metric in ("inputs", "outputs") else "failed"
+    return f"{name} {by or word}"
 
 
 def gains(comparison: Comparison) -> str:
@@ -103,16 +149,18 @@ def _change_and_cause(comparison: Comparison) -> str:
     first, *others = moved
     text = _told(first) + (f" and {plural(len(others), 'more check')}" if others else "")
     if first.op_field is None and first.metric != "parity":
-        return text
+        return text + _after_changes(comparison, Cause())
     if settings := comparison.changed_settings:
         return f"{text}, after a change of {some_of(settings, 2)}"
     if first.kind == "budget" and not any(check.moved for check in moved):
         field, ops = first.op_field or "", comparison.result_for(first).ops
         top = max(ops, key=lambda op: getattr(op, field) or 0, default=None)
         return f"{text}; the costliest op is {top.label}" if top and getattr(top, field) else text
-    explained, cause = main_cause(worst_part.comparison)
-    if explained and explained.op_field == first.op_field and first.part in ("", explained.part):
-        return f"{text}, mostly from {cause}"
-    if explained:
-        return f"{text}; the change in {check_name(explained)} is mostly from {cause}"
-    return f"{text}, with no one op to blame" if first.op_field == TIME.op_field else text
+    cause = main_cause(worst_part.comparison)
+    if not (words := _from_changed_line(comparison, cause)):
+        text, words = text + _after_changes(comparison, cause), cause.text
+    if cause.check and cause.check.op_field == first.op_field and first.part in ("", cause.check.part):
+        return f"{text}, mostly from {words}"
+    if cause.check:
+        return f"{text}; the change in {check_name(cause.check)} is mostly from {words}"
+    return f"{text}, with no one op or line to blame" if first.op_field == TIME.op_field else text

@@ -1,12 +1,43 @@
-"""Finding why an unedited op costs more: an earlier edit gave it larger inputs, or runs it more often."""
+"""Finding why an op costs more: a changed line leads to it, or an earlier edit resized it or runs it more often."""
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ..core.checks import Comparison, OpChange
-from ..core.results import Op, Result
+from ..core.checks import ChangedFile, Comparison, OpChange
+from ..core.results import Frame, Op, Result
 from ..gate.diff.likeness import attribute_changes
+
+
+def frames_of(op: Op) -> list[Frame]:
+    """The lines that lead to an op, innermost first."""
+    file, _, number = (op.source or "").rpartition(":")
+    return list(op.stack[::-1]) or ([Frame(file, int(number), "", "")] if number.isdecimal() else [])
+
+
+def changed_line(files: Sequence[ChangedFile], changes: Sequence[OpChange], field: str) -> tuple[Frame | None, float]:
+    """The changed line that leads to the most of these rows' change, and its share. A tie goes to the innermost."""
+    changed, sizes = {(each.path, line) for each in files for line in each.lines}, defaultdict[Frame, float](float)
+    total = sum(change.delta(field) or 0 for change in changes)
+    for change in changes if total else ():
+        frames = {frame[:2]: frame for frame in frames_of(change.new)} if change.new else {}
+        for frame in (frames[place] for place in frames if place in changed):
+            sizes[frame] += (change.delta(field) or 0) / total
+    return max(((frame, size) for frame, size in sizes.items() if size > 0), key=lambda x: x[1], default=(None, 0.0))
+
+
+def changed_places(files: Sequence[ChangedFile], changes: Sequence[OpChange], field: str) -> list[tuple[str, int]]:
+    """Each changed file with its line that is nearest to these rows, or 0 if it has no lines. The nearest is first."""
+    leading = changed_line(files, changes, field)[0]
+    frames = [leading] if leading else [frame for change in changes[:1] for frame in frames_of(change.op)]
+
+    def distance(place: tuple[str, int]) -> tuple[float, bool]:
+        near = (abs(frame.line - place[1]) for frame in frames if frame.file == place[0])
+        return min(near, default=math.inf), not place[1]
+
+    return sorted((min(((each.path, at) for at in each.lines or (0,)), key=distance) for each in files), key=distance)
 
 
 def _is_untouched(change: OpChange) -> bool:

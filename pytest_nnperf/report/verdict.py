@@ -71,7 +71,7 @@ def _to_explain(comparison: Comparison) -> list[Part]:
 
     def is_news(part: Part) -> bool:
         has_failed = any(each.metric not in PROCESS_METRICS for each in part.comparison.failures)
-        return has_failed and main_cause(part.comparison)[1] != main_cause(first.comparison)[1]
+        return has_failed and main_cause(part.comparison).text != main_cause(first.comparison).text
 
     others = [each for each in comparison.parts if each is not first and not each.sizes and is_news(each)]
     over_budget = tuple(check for check in comparison.failures if check.kind == "budget" and not check.part)

@@ -130,7 +130,7 @@ def moved_text(comparison: Comparison, checks: Sequence[Check] | None = None, *,
         told = {(check.metric, check.kind): check for check in by_severity}.values()
         checks = [check for check in comparison.checks if check in told or not comparison.is_sweep]
     for check in checks:
-        change = format_change(check.ratio) if check.ratio and with_figures else ""
+        change = format_change(check.ratio) if check.ratio is not None and with_figures else ""
         name = check_name(check) if with_figures else metric_name(check)
         if check.verdict == MISSING and not comparison.has_reference:
             parts["no baseline"] = None

@@ -53,28 +53,29 @@ Group = list[Edit]
 
 def _function_of(op: Op) -> tuple[str, str, str] | None:
     """The file and the function of a line's row, and whether it runs or waits there."""
-    return (op.stack[0].file, op.stack[0].function, op.op_type) if op.kind == "python" and op.stack else None
+    return (op.stack[-1].file, op.stack[-1].function, op.op_type) if op.kind == "python" and op.stack else None
 
 
 def _by_name(rows: Sequence[Op]) -> dict[tuple[object, int], Op]:
     """Keys rows by name and occurrence. A line goes by its text, since any edit above it shifts its number."""
     named: dict[tuple[object, int], Op] = {}
     taken: Counter[object] = Counter()
-    for op in sorted(rows, key=lambda op: op.stack[0].line if _function_of(op) else 0):
-        name = (_function_of(op), op.stack[0].text) if _function_of(op) else op.name
+    for op in sorted(rows, key=lambda op: op.stack[-1].line if _function_of(op) else 0):
+        name = (_function_of(op), op.stack[-1].text) if _function_of(op) else op.name
         named[name, taken[name]] = op
         taken[name] += 1
     return named
 
 
 def _with_edited_lines_paired(pairs: list[Pair]) -> list[Pair]:
-    """Pairs a line that is gone with a new one of the same function that reads much like it."""
+    """Pairs a line that is gone with a new one of the same function that reads much like it, or has its number."""
     gone = [old for old, new in pairs if old and not new and _function_of(old)]
     found: list[Pair] = []
     for old, new in [pair for pair in pairs if pair[1] or not (pair[0] and _function_of(pair[0]))]:
         if new and not old and (function := _function_of(new)):
-            texts = {each.stack[0].text: each for each in gone if _function_of(each) == function}
-            for text in difflib.get_close_matches(new.stack[0].text, texts, 1, _LIKE_TEXT):
+            texts = {each.stack[-1].text: each for each in gone if _function_of(each) == function}
+            in_place = [text for text, each in texts.items() if each.source == new.source]
+            for text in difflib.get_close_matches(new.stack[-1].text, texts, 1, _LIKE_TEXT) or in_place[:1]:
                 gone.remove(old := texts[text])
         found.append((old, new))
     return found + [(old, None) for old in gone]
@@ -100,8 +101,8 @@ def _exceeds_noise(change: OpChange, field: str, direction: int) -> bool:
     delta, quicker = direction * (change.delta(field) or 0.0), change.old if direction > 0 else change.new
     if quicker is None:
         return delta > 0
-    share = _LINE_NOISE if change.op.kind == "python" else _TIME_NOISE
-    return delta > share * (getattr(quicker, field) or 0.0) + quicker.time_spread_s + _PROFILER_NOISE_S
+    share, floor_s = (_LINE_NOISE, 0.0) if change.op.kind == "python" else (_TIME_NOISE, _PROFILER_NOISE_S)
+    return delta > share * (getattr(quicker, field) or 0.0) + quicker.time_spread_s + floor_s
 
 
 def time_field(checks: Sequence[Check]) -> str:
@@ -182,7 +183,10 @@ def _time_change_s(old: Result, new: Result, checks: Sequence[Check], has_edits:
 
 
 def _unedited_time_changes(changes: Iterable[OpChange], field: str, change_s: float) -> list[Group]:
-    """Groups by type the unedited ops whose time moved beyond noise. Keeps groups that make up 20% of `change_s`."""
+    """Groups by type the unedited ops whose time moved beyond noise. Keeps groups that make up 20% of `change_s`.
+
+    If those explain too little, as when the time is spread over many functions, all lines of Python form one group.
+    """
     direction, by_type = 1 if change_s > 0 else -1, defaultdict[object, list[OpChange]](list)
     for change in changes:
         if _exceeds_noise(change, field, direction):
@@ -192,8 +196,13 @@ def _unedited_time_changes(changes: Iterable[OpChange], field: str, change_s: fl
         largest = max(found, key=lambda each: abs(each.delta(field) or 0))
         stands_out = abs(largest.delta(field) or 0) > 2 * abs(_total(found, field)) / 3
         groups.append([Edit([each], None, each.op_type) for each in ([largest] if stands_out else found)])
-    sizes = [abs(_total(_changes_of(group), field)) for group in groups]
-    return [group for group, size in zip(groups, sizes, strict=True) if size >= _NOTABLE_SHARE * abs(change_s)]
+    groups = [group for group in groups if _total(_changes_of(group), field) / change_s >= _NOTABLE_SHARE]
+    lines = [each for found in by_type.values() for each in found if _function_of(each.op)]
+    explained = sum(_total(_changes_of(group), field) for group in groups) / change_s
+    if explained <= _EXPLAINED_SHARE < _total(lines, field) / change_s:
+        others = [group for group in groups if not _function_of(group[0].changes[0].op)]
+        return [*others, [Edit([each], None, each.op_type) for each in lines]]
+    return groups
 
 
 def _joins_an_edit(lines: Group, groups: Sequence[Group], field: str) -> bool:
@@ -201,7 +210,7 @@ def _joins_an_edit(lines: Group, groups: Sequence[Group], field: str) -> bool:
     largest = max(_changes_of(lines), key=lambda each: abs(each.delta(field) or 0)).op
     for group in groups if _function_of(largest) else ():
         added = [each for each in _changes_of(group) if each.change == "added"]
-        is_theirs = any(frame[:2] == largest.stack[0][:2] for each in added for frame in each.op.stack)
+        is_theirs = any(frame[:2] == largest.stack[-1][:2] for each in added for frame in each.op.stack)
         if is_theirs and _total(added, field) > _NOTABLE_SHARE * _total(_changes_of(lines), field) > 0:
             group += lines
             return True
