@@ -370,4 +370,8 @@ def describe_runtime(runtime: str) -> str:
 
 
 def describe_tensors(tensors: Iterable[TensorInfo]) -> str:
-    return ", ".join(f"{name} {dtype}{list(shape or ())}" for name, dtype, shape in tensors)
+    """A whole number, whose type holds its value as in "int=3", reads as `name=3`."""
+    return ", ".join(
+        f"{name}={dtype.partition('=')[2]}" if "=" in dtype else f"{name} {dtype}{list(shape) if shape else ''}"
+        for name, dtype, shape in tensors
+    )

@@ -135,6 +135,11 @@ def format_seconds(value: float) -> str:
     return _scaled(round(value * 1e6, 2), 1000, ("us", "ms", "s"))
 
 
+def format_rough_seconds(value: float) -> str:
+    """Two digits, for a time that was measured only once or a few times."""
+    return re.sub(r"\.?0+ ", " ", text) if "." in (text := format_seconds(float(f"{value:.2g}"))) else text
+
+
 def format_rate(value: float) -> str:
     return f"{value:,.0f}/s" if value >= 99.95 else f"{value:.3g}/s"
 

@@ -40,7 +40,7 @@ def model_line(record: Record, *, updating: bool, verbose: bool) -> str:
     if record.accept and not record.failed and is_worth_locking_in(comparison):
         moved += "; improved: update to lock it in"
     sizes = f"{plural(len(comparison.parts), 'size')}, the largest " if comparison.is_sweep else ""
-    line = f"{record.outcome} {record.title}: {sizes}{figures_line(comparison.result, in_full=verbose)}"
+    line = f"{record.outcome} {record.title}: {sizes}{figures_line(comparison, in_full=verbose)}"
     return f"{line} ({moved})" if moved else line
 
 

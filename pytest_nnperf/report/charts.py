@@ -22,6 +22,8 @@ from .words import clock_note, shown_figures
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 420, 230, 62, 392, 12, 190
 _BINS = 32
+_MIN_RATED_S = 5e-6
+"""A profiler counts whole microseconds, so the rate of a shorter op may be far too high."""
 
 
 class Mark(NamedTuple):
@@ -149,14 +151,22 @@ def _traffic_bytes(op: Op) -> float:
     return op.calls * (data + op.weight_bytes + (op.output_bytes or 0))
 
 
+def _is_in_float32(op: Op) -> bool:
+    return op.dtype == "float32" and op.weight_bytes >= 4 * op.params
+
+
 def roofline(result: Result, changed: set[str], max_points: int) -> Chart | None:
     limits = result.profile and result.profile.roofline
     timed = sorted((op for op in result.ops if op.time_s and op.time_s > 0), key=lambda op: -(op.time_s or 0))
     work = [(op, (op.flops or 0) + (op.elementwise_flops or 0), _traffic_bytes(op)) for op in timed[:max_points]]
     points = [(op, flops / moved, flops / (op.time_s or 1)) for op, flops, moved in work if flops > 0 and moved > 0]
-    if not limits or min(limits) <= 0 or not points:
+    if not limits or min(limits) <= 0:
         return None
-    peak, bandwidth = limits
+    if not (points := [each for each in points if (each[0].time_s or 0) >= _MIN_RATED_S or each[2] <= limits[0]]):
+        return None
+    # The machine may have been busy while its peak was measured. It can do at least what a float32 op did.
+    peak = max([limits.flops_per_s, *(rate for op, _, rate in points if _is_in_float32(op))])
+    bandwidth = limits.bytes_per_s
     ridge = peak / bandwidth
     intensities, rates = [point[1] for point in points], [point[2] for point in points]
     x = Axis("FLOPs per byte", min(*intensities, ridge / 10) / 2, max(*intensities, ridge * 4) * 2, "{:g}".format, True)

@@ -8,9 +8,20 @@ from dataclasses import replace
 from ..core import metrics
 from ..core.checks import FAIL, PASS, Check, Comparison
 from ..core.metrics import METRICS, Rule
+from ..core.results import Result
+from ..core.units import format_rough_seconds, plural
 from ..gate.growth import power_name
 from .tables import Block, Column, Row, Table, Text
-from .words import change_text, check_name, clock_note, metric_name, shown_figures, verdict_word
+from .words import (
+    FEW_SAMPLES,
+    change_text,
+    check_name,
+    clock_note,
+    has_counts,
+    metric_name,
+    shown_figures,
+    verdict_word,
+)
 
 
 def _amount(check: Check, value: float | str | None) -> str:
@@ -18,6 +29,10 @@ def _amount(check: Check, value: float | str | None) -> str:
         return power_name(value)
     if value is None or isinstance(value, str):
         return "-" if value is None else "see below"
+    if check.metric == "finite":
+        return plural(int(value), "output")
+    if check.metric in FEW_SAMPLES and check.kind == "baseline":
+        return format_rough_seconds(value)
     return METRICS[check.metric].format(value) if check.metric in METRICS else str(value)
 
 
@@ -53,12 +68,23 @@ def _passed_line(checks: Sequence[Check]) -> str:
     return f"Passed: {', '.join(dict.fromkeys(names))}." if passed else ""
 
 
+def _counts_nothing(check: Check, result: Result) -> bool:
+    is_count = check.metric in METRICS and METRICS[check.metric].rule is Rule.EXACT
+    return is_count and (check.kind, check.verdict) == ("baseline", PASS) and not has_counts(result)
+
+
 def checks_blocks(comparison: Comparison, checks: Sequence[Check], *, in_full: bool) -> list[Block]:
     """The table of checks. Those that passed share one line, unless `in_full`."""
+    checks = [check for check in checks if not _counts_nothing(check, comparison.result_for(check))]
     listed = checks if in_full else [check for check in checks if check.verdict != PASS]
     single = () if comparison.result.service else listed
     timed = next((each for each in single if each.op_field == metrics.TIME.op_field and each.kind == "baseline"), None)
-    lines = ("" if in_full else _passed_line(checks), clock_note(comparison.result_for(timed)) if timed else "")
+    lines: tuple[str, ...] = (
+        "" if in_full else _passed_line(checks),
+        clock_note(comparison.result_for(timed)) if timed else "",
+    )
+    if timed and timed.metric != "per_token" and any(check.metric == "per_token" for check in listed):
+        lines = (*lines, "per_token is a mean.")
     if not listed:
         return [Text(line) for line in lines if line]
     return [replace(_table(comparison, listed), footnote=" ".join(filter(None, lines)))]

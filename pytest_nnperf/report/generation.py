@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from statistics import fmean
 from typing import Any
 
 from ..core.checks import Comparison
 from ..core.results import COPIED_CACHE, SHARED_CACHE, Op, Result
 from ..core.units import format_bytes, format_count, format_seconds, plural, some_of
 from .tables import Block, Column, Row, Table, Text
+from .words import tokens_per_s
 
 _LOOKUPS = ("Gather", "GatherBlockQuantized", "embedding")
 _WITH_ROTARY_TABLES = ("GroupQueryAttention", "PagedAttention")
@@ -44,14 +44,13 @@ def bytes_read(step: Result) -> int:
 
 def phases_table(comparison: Comparison) -> Table:
     def facts(result: Result) -> Iterator[tuple[str, float | None, Callable[[Any], str]]]:
-        median_s = result.timing.median_s if result.timing else None
         yield "FLOPs", result.flops, format_count
         yield "parameters", result.params, format_count
         yield "weights", result.weight_bytes, format_bytes
         yield "peak activations", result.peak_activation_bytes, format_bytes
         yield "KV cache, afterwards", result.kv_cache_bytes, format_bytes
-        yield "wall time", result.first_token_s or result.per_token_s or median_s, format_seconds
-        yield "tokens per second", result.tokens_per_s, "{:,.1f}".format
+        yield "time", result.shown_s, format_seconds
+        yield "tokens per second", tokens_per_s(result), "{:,.1f}".format
         yield "peak resident memory", result.peak_rss_bytes, format_bytes
 
     results = {part.label: part.comparison.result for part in comparison.parts}
@@ -80,7 +79,7 @@ def rates(comparison: Comparison) -> Iterator[str]:
             f"{format_count(limits.flops_per_s)}FLOP/s measured here in float32."
         )
     if decode and decode.timing:
-        rate = bytes_read(decode) / (fmean(decode.timing.steady_samples_s) or 1)
+        rate = bytes_read(decode) / (decode.shown_s or 1)
         yield (
             f"Decode reads {format_bytes(bytes_read(decode))} a step, at {format_bytes(rate)}/s: "
             f"{rate / limits.bytes_per_s:.0%} of the {format_bytes(limits.bytes_per_s)}/s of bandwidth measured here."

@@ -77,7 +77,8 @@ def scope_path(op: Op) -> list[Step]:
 
 
 def code_path(op: Op, all_frames: bool) -> list[Step]:
-    frames = [frame for frame in op.stack if all_frames or not frame.in_framework][:_MAX_DEPTH]
+    stack = op.stack[-1:] if op.kind == "python" else op.stack  # A line's time is summed over all its callers.
+    frames = [frame for frame in stack if all_frames or not frame.in_framework][:_MAX_DEPTH]
     if not frames:
         name = op.source or "(no source)"
         return [(name, name, "")]

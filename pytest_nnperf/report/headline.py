@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from ..core.checks import FAIL, IMPROVED, Check, Comparison, OpChange, Part
 from ..core.metrics import METRICS, TIME
-from ..core.units import format_change, format_rate, plural, some_of
+from ..core.units import format_rate, plural, some_of
 from ..gate.diff.changes import GLUE, moved_checks, moved_fields, precedence
 from ..gate.growth import power_name
 from ..gate.parts import worst
 from . import origins
 from .diff import edits_of, share_of_change
-from .words import check_name
+from .words import check_name, ratio_text
 
 _MOST = 0.5
 """An edit is named as the cause only if it explains this share of the change."""
@@ -108,7 +108,7 @@ def _from_changed_line(comparison: Comparison, cause: Cause) -> str:
 
 
 def _told(check: Check) -> str:
-    name, by = check_name(check), "" if check.ratio is None else format_change(check.ratio)
+    name, by = check_name(check), ratio_text(check)
     if check.metric == "growth":
         return f"{name} is now {power_name(int(check.current or 0))}"
     if check.kind == "budget" and check.metric == "throughput" and isinstance(check.baseline, float):

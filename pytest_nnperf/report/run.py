@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from ..core.serial import parse_json
 from ..core.units import plural
 from .tables import Block, Column, Row, Table, Text, first_rows
 from .verdict import accepted_blocks, record_blocks, with_lead
-from .words import NOT_COMPARED, moved_text, work, work_text
+from .words import NOT_COMPARED, has_counts, moved_text, work, work_text
 
 SCHEMA_VERSION = 1
 _LISTED_PER_DETAILED = 5
@@ -173,7 +173,12 @@ def tally(run: Run) -> str:
     return f"{text}, and the run failed" if run.problems else text
 
 
-def overview(records: Sequence[Record], limit: int | None = None, errors: Mapping[str, str] | None = None) -> Table:
+def overview(
+    records: Sequence[Record],
+    limit: int | None = None,
+    errors: Mapping[str, str] | None = None,
+    checks_text: Callable[[Record], str] = lambda record: moved_text(record.comparison),
+) -> Table:
     """A table with a row for each test, which links to its place among `records`. `errors` is as in `Run`."""
     rows: list[Row] = [
         {"name": nodeid, "outcome": "error", "checks": f"could not be measured: {message}"}
@@ -183,15 +188,15 @@ def overview(records: Sequence[Record], limit: int | None = None, errors: Mappin
         result = record.comparison.result
         uncounted = f"uncounted: {' '.join(result.uncounted)}" if result.uncounted else ""
         accepted = f"accepted: {', '.join(each.metric for each in record.accepted)}" if record.accepted else ""
-        remarks = ", ".join(filter(None, (moved_text(record.comparison), accepted, uncounted, record.own_failure)))
+        remarks = ", ".join(filter(None, (checks_text(record), accepted, uncounted, record.own_failure)))
         row: dict[str, Any] = {
             "name": record.title,
             "outcome": standing_word(record),
-            "flops": work(result),
-            "params": result.params,
             "raw": {"flops": result.flops, "outcome": record.outcome},
         }
-        row |= {"memory": result.memory_bytes, "checks": remarks, "link": f"#model-{number}"}
+        row |= {"checks": remarks, "link": f"#model-{number}"}
+        if has_counts(result):
+            row |= {"flops": work(result), "params": result.params, "memory": result.memory_bytes}
         if timing := result.timing:
             row |= {"latency": timing.median_s if result.service else timing.undisturbed_s, "device": timing.device}
             row["raw"]["latency"] = timing.median_s

@@ -11,14 +11,22 @@ from ..core.checks import Comparison
 from ..core.metrics import COUNTS, METRICS
 from ..core.results import Result, describe_runtime, describe_tensors
 from ..core.timings import summarize
-from ..core.units import format_bytes, format_change, format_count, format_seconds, plural, some_of
+from ..core.units import (
+    format_bytes,
+    format_change,
+    format_count,
+    format_rough_seconds,
+    format_seconds,
+    plural,
+    some_of,
+)
 from ..gate.counts import ratio
 from ..gate.diff.align import Pair
 from . import generation, grouping, service, sweep, training
 from .options import Options
 from .tables import Block, Column, Row, Table, Text
 from .views import View, caveats, has_times
-from .words import clock_note
+from .words import clock_note, has_counts, time_text
 
 _STATISTICS = ("min_s", "median_s", "mean_s", "p95_s", "p99_s", "max_s", "stdev_s")
 _LAYOUT_OPS = ("Transpose", "Cast", "Concat", "Split", "Slice", "Pad", "Reshape", "Expand", "Tile")
@@ -30,8 +38,9 @@ _TOP_OPS, _TOP_TYPES = 10, 4
 
 
 def _facts(result: Result) -> Iterator[tuple[str, float, Callable[[Any], str]]]:
-    yield "MACs", result.macs, format_count
-    for metric in COUNTS:
+    if has_counts(result):
+        yield "MACs", result.macs, format_count
+    for metric in COUNTS if has_counts(result) else ():
         if (value := metric.of(result)) is not None and (value or metric.since_format < 3):
             yield metric.label, value, metric.format
     if result.gradient_bytes:
@@ -52,18 +61,20 @@ def _facts(result: Result) -> Iterator[tuple[str, float, Callable[[Any], str]]]:
     if trees := result.trees:
         for name, value in zip(("trees", "nodes of trees", "depth of trees"), trees, strict=True):
             yield name, value, "{:,}".format
-    yield "nodes", len(result.ops), "{:,}".format
-    if result.profile:
+    if result.ops:
+        yield "nodes", len(result.ops), "{:,}".format
+    if result.ops and result.profile:
         yield "nodes executed, after fusion", sum(result.profile.kernels.values()), "{:,}".format
     if timing := result.timing:
-        yield "session start", timing.session_start_s, format_seconds
-        yield "first run", timing.first_run_s, format_seconds
+        yield "session start", timing.session_start_s, format_rough_seconds
+        yield "first run", timing.first_run_s, format_rough_seconds
         yield "warm-up runs", timing.warmup_runs, str
         if timing.device_s is not None:
             yield "device busy", timing.device_s, format_seconds
         if timing.transfer_s is not None:
             yield "input and output transfers", timing.transfer_s, format_seconds
-        yield "achieved FLOP/s", result.flops * (result.requests_per_s or 1 / (timing.undisturbed_s or 1)), format_count
+        if result.flops:
+            yield "achieved FLOP/s", result.flops * (result.requests_per_s or 1 / (result.shown_s or 1)), format_count
 
 
 def totals(result: Result, old: Result | None) -> Table:
@@ -73,7 +84,8 @@ def totals(result: Result, old: Result | None) -> Table:
         row: dict[str, Any] = {"name": name, "value": formatter(value), "raw": {"value": value}}
         if name in before:
             change = ratio(value, before[name])
-            row |= {"old": formatter(before[name]), "change": format_change(change) if change else ""}
+            is_told = change and formatter is not format_rough_seconds
+            row |= {"old": formatter(before[name]), "change": format_change(change or 1) if is_told else ""}
             row["raw"] |= {"old": before[name], "change": None if change is None else change - 1}
         rows.append(row)
     columns = [Column("name", "total"), Column("value", "new" if old else "value", numeric=True)]
@@ -94,11 +106,12 @@ def _latency(result: Result, old: Result | None) -> Table:
             rows.append(
                 {key: figures[key] for key in ("count", *_STATISTICS)} | {"name": f"{prefix}, profiler on".lstrip(", ")}
             )
-    footnote = f"{format_seconds(result.timing.undisturbed_s)} a run. {clock_note(result)}" if result.timing else ""
+    footnote = f"{time_text(result)} a run. {clock_note(result)}" if result.timing else ""
     if result.timing and result.timing.p99_s is None:
-        footnote += " For p99, set runs to 100 or more."
+        footnote += " For p99, set runs to 100 or more: --runs, or --nnperf-runs under pytest."
+    formatter = format_rough_seconds if result.timing and result.timing.count == 1 else format_seconds
     columns = [
-        Column(key, key.removesuffix("_s"), format_seconds, True, "drop" if key in ("mean_s", "stdev_s") else "keep")
+        Column(key, key.removesuffix("_s"), formatter, True, "drop" if key in ("mean_s", "stdev_s") else "keep")
         for key in _STATISTICS
         if any(row[key] is not None for row in rows)
     ]
@@ -203,7 +216,7 @@ def summary(result: Result, old: Result | None, options: Options) -> list[Block]
     blocks += [
         *training.totals(result, old),
         _top_ops(result, old, options, pairs, key, title),
-        _top_ops(result, old, options, pairs, "bytes", "Top ops by memory"),
+        *([_top_ops(result, old, options, pairs, "bytes", "Top ops by memory")] if has_counts(result) else []),
         View("op", result, old, options, pairs).table(),
     ]
     return [*blocks, *caveats(result), *(Text(f"Advice: {line}") for line in advice(result))]

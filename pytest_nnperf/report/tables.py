@@ -69,7 +69,11 @@ def printable(text: str) -> str:
 
 
 def signed(formatter: Callable[[float], str]) -> Callable[[float], str]:
-    return lambda value: ("+" if value > 0 else "-") + formatter(abs(value)) if value else "0"
+    def text(value: float) -> str:
+        amount = formatter(abs(value))
+        return "0" if amount == formatter(0) else ("+" if value > 0 else "-") + amount
+
+    return text
 
 
 def percent(share: float) -> str:

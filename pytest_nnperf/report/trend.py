@@ -20,7 +20,7 @@ from .charts import Axis, Chart
 from .headline import lead
 from .tables import Block, Column, Row, Table, Text
 from .verdict import verdict_blocks
-from .words import work, work_text
+from .words import check_name, work, work_text
 
 _DIFF_ROWS = 25
 _FIGURES: dict[str, tuple[Quantity, Callable[[Result], int]]] = {
@@ -74,10 +74,33 @@ class Trend:
     note: str = ""
 
 
+def _costliest(points: Sequence[Point]) -> tuple[Point | None, str]:
+    """The commit that added the most latency or, if none added any, the most FLOPs, and words for that rise."""
+    for name in ("latency", "flops"):
+        rises = [
+            (check.ratio, f"{check_name(check)} {format_change(check.ratio)}", point)
+            for point in points
+            for check in (point.change.checks if point.change else ())
+            if check.ratio
+            and check.verdict == FAIL
+            and (check.is_latency if name == "latency" else check.metric == name)
+        ]
+        if rises:
+            _, words, point = max(rises, key=lambda rise: rise[0])
+            return point, words
+    return None, ""
+
+
+def _multiple(ratio: float) -> str:
+    """A time over today's. As a percentage, that of a quicker past would read as a gain."""
+    return f"{ratio:.2f}x"
+
+
 def _latency_text(estimate: Estimate) -> str:
     if not estimate.rounds:
         return "today"
-    return format_change(estimate.ratio, (estimate.low, estimate.high) if math.isfinite(estimate.high) else None)
+    interval = f" ({estimate.low:.2f}..{estimate.high:.2f})" if math.isfinite(estimate.high) else ""
+    return _multiple(estimate.ratio) + interval
 
 
 def _row(trend: Trend, point: Point) -> Row:
@@ -109,7 +132,7 @@ def _columns(trends: Sequence[Trend]) -> list[Column]:
     for key, quantity in (("params", PARAMS), ("memory", MEMORY)):
         columns.append(Column(key, quantity.title, quantity.format, True, "drop"))
     if any(point.latency for point in points):
-        columns.append(Column("latency", "latency, against today's", numeric=True))
+        columns.append(Column("latency", "latency / today's", numeric=True))
     columns += [
         Column(key, title, narrow="wrap")
         for key, title in (("subject", "subject"), ("change", "change"), ("edit", "main edit"))
@@ -152,15 +175,17 @@ def _chart(
     title: str, values: dict[int, float], styles: dict[int, str], y: Axis, trend: Trend, links: Sequence[str]
 ) -> Chart:
     """A line chart of one quantity, oldest on the left. `values` and `styles` are keyed by position in the trend."""
-    last = len(trend.points) - 1
+    last, costliest = len(trend.points) - 1, _costliest(trend.points)[0]
     x = Axis("commits that changed the baseline", 0, max(last, 1), lambda at: trend.points[last - round(at)].commit[:7])
     x.fixed_ticks = sorted({round(last * step / 3) for step in range(4)})
     chart = Chart(title, x, y, "A point opens its commit's diff.")
     chart.add("line", "", [(last - index, value) for index, value in values.items()])
     for index, value in values.items():
         point = trend.points[index]
-        chart.add("dot", styles[index], [(last - index, value)], f"{point.title}: {y.format(value)}", links[index])
-    chart.legend = {"worse": "rose", "better": "fell", "old": "no change seen"}
+        style = "much-worse" if point is costliest and styles[index] == "worse" else styles[index]
+        chart.add("dot", style, [(last - index, value)], f"{point.title}: {y.format(value)}", links[index])
+    legend = {"much-worse": "costliest commit", "worse": "rose", "better": "fell", "old": "no change seen"}
+    chart.legend = {style: words for style, words in legend.items() if any(x.style == style for x in chart.marks)}
     return chart
 
 
@@ -183,10 +208,10 @@ def _charts(trend: Trend, links: Sequence[str]) -> Iterator[Chart]:
     if timed:
         bounded = {index: each for index, each in timed.items() if math.isfinite(each.high)}
         ends = [*(each.ratio for each in timed.values()), *(end for each in bounded.values() for end in each[1:3])]
-        y = Axis("", min(ends) - 0.01, max(ends) + 0.01, format_change)
+        y = Axis("", min(ends) - 0.01, max(ends) + 0.01, _multiple)
         ratios = {index: each.ratio for index, each in timed.items()}
         styles = {index: _latency_style(trend.points[index]) for index in timed}
-        chart = _chart("Latency, against today's", ratios, styles, y, trend, links)
+        chart = _chart("Latency, as a multiple of today's", ratios, styles, y, trend, links)
         for index, each in bounded.items():
             at = len(trend.points) - 1 - index
             chart.add("line", "interval", [(at, each.low), (at, each.high)])
@@ -209,9 +234,15 @@ def as_page_parts(trends: Sequence[Trend]) -> tuple[list[Any], list[dict[str, An
         links = [f"#model-{len(sections) + index + 1}" for index in range(len(trend.points))]
         heading, table, *notes = as_blocks([trend])
         assert isinstance(table, Table)
-        rows = [{**row, "link": link} for row, link in zip(table.rows, links, strict=True)]
+        costliest, rise = _costliest(trend.points)
+        rows = [
+            {**row, "link": link, "outcome": "costliest" if point is costliest else ""}
+            for row, link, point in zip(table.rows, links, trend.points, strict=True)
+        ]
+        columns = [column for column in table.columns if any(row.get(column.key) for row in rows)]
         charts = list(_charts(trend, links)) if len(trend.points) > 1 else []
-        top += [heading, charts, replace(table, rows=rows), *notes]
+        top += [heading, *([Text(f"The costliest commit, with {rise}, is {costliest.title}.")] if costliest else [])]
+        top += [charts, replace(table, rows=rows, columns=columns), *notes]
         for point in trend.points:
             blocks = verdict_blocks(point.change, _DIFF_ROWS) if point.change else []
             sections.append(

@@ -9,12 +9,14 @@ from ..core import remarks
 from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check, Comparison
 from ..core.metrics import BUDGETS, LATENCIES, METRICS, PHASE_METRICS, PROCESS_METRICS, Rule
 from ..core.results import Result
-from ..core.units import format_bytes, format_change, format_count, format_rate, format_seconds
+from ..core.units import format_bytes, format_change, format_count, format_rate, format_rough_seconds, format_seconds
 
 _WORDS = {PASS: "ok", FAIL: "FAIL", IMPROVED: "improved", INCONCLUSIVE: "inconclusive", MISSING: "MISSING"}
 _BUDGET_NAMES = {marker.metric.name: name.replace("_", " ") for name, marker in BUDGETS.items()}
 _MAX_OWNERS = 3
 NOT_COMPARED = "not compared"
+FEW_SAMPLES = ("startup", "compile_time")
+"""The times that come from one start of each side, or a few. They are shown with fewer digits."""
 
 
 def verdict_word(check: Check) -> str:
@@ -24,7 +26,33 @@ def verdict_word(check: Check) -> str:
 def change_text(check: Check) -> str:
     if check.ratio is None:
         return "from 0" if check.baseline == 0 and check.current else ""
-    return format_change(check.ratio, check.interval)
+    return ratio_text(check) if not check.interval else format_change(check.ratio, check.interval)
+
+
+def ratio_text(check: Check) -> str:
+    if check.ratio is None:
+        return ""
+    return (
+        f"{check.ratio - 1:+.0%}".replace("-0%", "+0%") if check.metric in FEW_SAMPLES else format_change(check.ratio)
+    )
+
+
+def has_counts(result: Result) -> bool:
+    """False for a call that runs no op of a framework. Its counts of zero say nothing of what it does."""
+    return bool(result.ops or result.macs or result.elementwise_flops or result.memory_bytes)
+
+
+def time_text(result: Result) -> str:
+    """The time that tables and charts show."""
+    assert result.timing and result.shown_s is not None
+    return (format_rough_seconds if result.timing.count == 1 else format_seconds)(result.shown_s)
+
+
+def tokens_per_s(decode: Result) -> float | None:
+    """The rate of decoding, on the clock of the time that is shown for it."""
+    if not (decode.tokens_per_s and decode.per_token_s and decode.shown_s):
+        return None
+    return decode.tokens_per_s * decode.per_token_s / decode.shown_s
 
 
 def metric_name(check: Check) -> str:
@@ -95,25 +123,26 @@ def work_text(amount: int | str) -> str:
     return amount if isinstance(amount, str) else format_count(amount)
 
 
-def figures_line(result: Result, *, in_full: bool = True) -> str:
+def figures_line(comparison: Comparison, *, in_full: bool = True) -> str:
     """Its counts and its time. Unless `in_full`, a timed subject has only its work and its time."""
+    result, phases = comparison.result, [part.comparison.result for part in comparison.parts]
     parts = [f"{format_count(result.flops)}FLOPs" if result.flops >= 1000 else f"{result.flops} FLOPs"]
     if result.trees:
         parts[0 : not result.flops] = [str(result.trees)]
-    elif not (result.ops or result.macs or result.elementwise_flops or result.memory_bytes):
+    elif not has_counts(result):
         parts = ["no counted op"]
-    if in_full or not result.timing:
+    if has_counts(result) and (in_full or not result.timing):
         parts += [f"{format_count(result.params)} params", format_bytes(result.memory_bytes)]
         parts += [] if result.kv_cache_bytes is None else [f"{format_bytes(result.kv_cache_bytes)} of cache"]
     if result.timing and result.requests_per_s:
         tail = "" if result.timing.p99_s is None else f", p99 {format_seconds(result.timing.p99_s)}"
         parts.append(f"{format_rate(result.requests_per_s)}{tail} on {result.timing.device}")
-    elif result.timing and result.first_token_s:
-        rate = f", {result.tokens_per_s:,.1f} tokens/s" if result.tokens_per_s else ""
-        parts.append(f"first token {format_seconds(result.first_token_s)}{rate} on {result.timing.device}")
+    elif result.timing and result.first_token_s and phases:
+        rate = f", {each:,.1f} tokens/s" if (each := tokens_per_s(phases[-1])) else ""
+        parts.append(f"first token {time_text(phases[0])}{rate} on {result.timing.device}")
     elif result.timing:
         busy = f" ({format_seconds(result.timing.median_s)} of wall time, as it was busy)"
-        time = f"{format_seconds(result.timing.undisturbed_s)} on {result.timing.device}"
+        time = f"{time_text(result)} on {result.timing.device}"
         parts.append(time + busy if in_full and result.timing.was_busy else time)
     if result.uncounted:
         parts.append(f"uncounted: {' '.join(result.uncounted)}")
@@ -130,7 +159,7 @@ def moved_text(comparison: Comparison, checks: Sequence[Check] | None = None, *,
         told = {(check.metric, check.kind): check for check in by_severity}.values()
         checks = [check for check in comparison.checks if check in told or not comparison.is_sweep]
     for check in checks:
-        change = format_change(check.ratio) if check.ratio is not None and with_figures else ""
+        change = ratio_text(check) if with_figures else ""
         name = check_name(check) if with_figures else metric_name(check)
         if check.verdict == MISSING and not comparison.has_reference:
             parts["no baseline"] = None

@@ -69,7 +69,7 @@ def test_log_shows_the_latency_that_updates_accepted_with_no_replay(project, rep
     out = cli("log")[1]
     assert out.index("latency +200.0%") < out.index("latency +30.0%")
     page = cli("log", "--format", "html")[1]
-    assert page.count('class="model fail"') == 2 and "Latency, against today" in page
+    assert page.count('class="model fail"') == 2 and "Latency, as a multiple of today" in page
 
 
 def test_inspect_says_that_its_sizes_are_guesses(project, cli):

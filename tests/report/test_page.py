@@ -100,9 +100,17 @@ def test_a_point_of_the_trend_opens_its_commits_diff(repo, cli, visit):
     repo.record()
     assert cli("log", "--replay", "--output", "log.html")[0] == 0
     page = visit(repo.path / "log.html")
-    assert page.locator("figure h3").all_text_contents() == ["Latency, against today's", "FLOPs", "Params", "Memory"]
+    assert page.locator("figure h3").all_text_contents() == [
+        "Latency, as a multiple of today's",
+        "FLOPs",
+        "Params",
+        "Memory",
+    ]
     assert page.locator("details.model[open]").count() == 0
-    page.locator("figure").nth(1).locator("circle.worse").click()
+    assert page.locator("[data-state=costliest]").count() == 1
+    assert "The costliest commit, with flops +100.0%" in page.content()
+    point = page.locator("figure").nth(1).locator("circle.much-worse").bounding_box()
+    page.mouse.click(point["x"] - 20, point["y"] + 30)  # A finger is not exact.
     assert "32x64 -> 32x128" in page.locator("details.model[open]").text_content()
 
 
@@ -113,7 +121,7 @@ def test_each_point_of_the_trend_has_its_own_figures_colour_and_a_phone_shows_th
     assert cli("log", "--output", "log.html")[0] == 0
     page = on_a_phone(visit(repo.path / "log.html"))
     newest = [figure.locator("circle").first.get_attribute("class") for figure in page.locator("figure").all()]
-    assert newest == ["worse", "better", "better"]
+    assert newest == ["much-worse", "better", "better"]
     cells = page.locator("[data-table=log] tbody tr").first.locator("td:visible")
     assert "MatMul" in cells.last.text_content() and all(map(is_in_sight, cells.all()))
 

@@ -74,7 +74,8 @@ def _with_edited_lines_paired(pairs: list[Pair]) -> list[Pair]:
     for old, new in [pair for pair in pairs if pair[1] or not (pair[0] and _function_of(pair[0]))]:
         if new and not old and (function := _function_of(new)):
             texts = {each.stack[-1].text: each for each in gone if _function_of(each) == function}
-            in_place = [text for text, each in texts.items() if each.source == new.source]
+            least_s = _NOTABLE_SHARE * (new.time_s or 0)  # A smaller one may only be too small for a row now.
+            in_place = [text for text, x in texts.items() if x.source == new.source and (x.time_s or 0) > least_s]
             for text in difflib.get_close_matches(new.stack[-1].text, texts, 1, _LIKE_TEXT) or in_place[:1]:
                 gone.remove(old := texts[text])
         found.append((old, new))

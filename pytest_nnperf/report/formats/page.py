@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from ...core.checks import Comparison, Part, Record
-from ...core.results import Op
+from ...core.checks import PASS, Comparison, Part, Record
+from ...core.results import Result
 from ...gate.parts import worst
 from .. import charts, generation, grouping, service, sweep, training
 from ..figures import FIGURES
@@ -19,6 +19,7 @@ from ..summary import advice, headline, totals
 from ..tables import Block, Table, Text, printable
 from ..verdict import Status, accepted_line, record_blocks, status
 from ..views import View, has_times
+from ..words import moved_text
 
 _FULL_DETAIL_UP_TO = 20
 """The most models that a page shows in full. Beyond that, one that simply passed lists only its costliest ops."""
@@ -57,22 +58,17 @@ def _cut(table: Table, limit: int) -> Table:
     return replace(table, rows=[table.rows[index] for index in kept], footnote=footnote)
 
 
-def _in_step_with_its_check(comparison: Comparison) -> Comparison:
-    """Scales the old ops' times, so that their total changes as the latency check found. A profile is less exact."""
+def _old_side(comparison: Comparison) -> Result | None:
+    """The old side, with its runs in step with the latency check. It has none if that did not compare them."""
     new, old = comparison.result, comparison.reference
+    if not (old and old.timing):
+        return old
+    if any(check.is_speed and check.unmeasured for check in comparison.checks):
+        return replace(old, timing=None)
     ratio = next((check.ratio for check in comparison.checks if check.is_latency), None)
-    if not (old and ratio and has_times(new, old)):
-        return comparison
-    now, before = (FIGURES["time"].of(side.rows) for side in (new, old))
-    if not (now and before):
-        return comparison
-
-    def scaled(ops: Sequence[Op]) -> tuple[Op, ...]:
-        return tuple(replace(op, time_s=op.time_s * now / ratio / before) if op.time_s else op for op in ops)
-
-    profile = old.profile and replace(old.profile, glue=scaled(old.profile.glue))
-    timing = new.timing and old.timing and old.timing.scaled((new.shown_s or 0) / ratio / (old.shown_s or 1))
-    return replace(comparison, reference=replace(old, ops=scaled(old.ops), profile=profile, timing=timing))
+    if not (ratio and new.shown_s and old.shown_s):
+        return old
+    return replace(old, timing=old.timing.scaled(new.shown_s / ratio / old.shown_s))
 
 
 def _top_tables(view: Table, key: str) -> Iterator[Table]:
@@ -82,12 +78,13 @@ def _top_tables(view: Table, key: str) -> Iterator[Table]:
         if rows := [row for row in ordered if (row["type"] == "Python") == is_python][:_TOP_OPS]:
             columns = [x for x in view.columns if x.key != "cumulative" and any(r.get(x.key, "") != "" for r in rows)]
             columns = [x for x in columns if not (is_python and x.key in ("type", "shapes", "source"))]
+            columns = [replace(x, title="line") if is_python and x.key == "name" else x for x in columns]
             yield Table(name, f"Top {what} by {FIGURES[key].title}", columns, rows)
 
 
 def _detail(label: str, comparison: Comparison, options: Options, rows: int) -> dict[str, Any]:
     """The charts and tables of one model, size or phase. `rows` limits the longest table, and the rest scale to it."""
-    comparison = _in_step_with_its_check(comparison)
+    comparison = replace(comparison, reference=_old_side(comparison))
     result, old = comparison.result, comparison.reference
     pairs, points = grouping.accounted_pairs(result, old, options), min(rows, _MAX_POINTS)
     changed = {change.name for change in comparison.op_diff if not change.is_minor}
@@ -158,13 +155,13 @@ def _section(record: Record, options: Options, rows: int, is_open: bool) -> dict
     }
 
 
-def _overview(records: Sequence[Record], run: Run) -> Table:
-    """The overview table, in which a failure's row shows its lead sentence in place of a list of every check."""
-    table = overview(records, errors=run.errors)
-    leads = {f"#model-{number}": lead(_told(record)) for number, record in enumerate(records, 1)}
-    return replace(
-        table, rows=[{**row, "checks": leads.get(row.get("link", "")) or row["checks"]} for row in table.rows]
-    )
+def _checks_text(record: Record) -> str:
+    """The lead sentence, and the name of every check that did not pass, so that a search finds each."""
+    comparison = _told(record)
+    if not (sentence := lead(comparison)):
+        return moved_text(record.comparison)
+    moved = [check for check in comparison.checks if check.verdict != PASS]
+    return f"{sentence}. Checks: {moved_text(comparison, moved, with_figures=False)}" if moved[1:] else sentence
 
 
 def render_blocks(title: str, blocks: Sequence[Block], sections: Sequence[dict[str, Any]] = ()) -> str:
@@ -187,7 +184,7 @@ def render(run: Run, options: Options, title: str | None = None) -> str:
     records = run.in_order()
     opened = [len(records) <= _FULL_DETAIL_UP_TO or needs_attention(record) for record in records]
     blocks: list[Block] = [*map(Text, run.problems), *(Text(accepted_line(each)) for each in records if each.accepted)]
-    blocks += [_overview(records, run)] if (records or run.errors) and title is None else []
+    blocks += [overview(records, None, run.errors, _checks_text)] if (records or run.errors) and title is None else []
     blocks += [*run.added_and_removed(), *stale_blocks(run.stale)]
     for rows in _row_limits(records, opened):
         sections = [

@@ -109,7 +109,9 @@ function activate(target) {
 document.addEventListener("click", ({ target }) => {
   activate(target);
   if (target.matches(".command button")) copy(target);
-  else if (target.closest("a")) openLinked(target.closest("a").getAttribute("href"));
+  // A tap anywhere on a chart follows the link of the nearest point.
+  const link = (target.closest("a") ?? target.closest("svg")?.querySelector("a.shown"))?.getAttribute("href");
+  if (link) openLinked((location.hash = link));
 });
 document.addEventListener("pointermove", readNearest);
 document.addEventListener("pointerdown", readNearest);
