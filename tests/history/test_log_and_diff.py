@@ -82,7 +82,7 @@ def test_replay_times_each_twin_beside_todays_with_no_model_at_hand(graph, cli):
     found = rows(cli, "--replay")
     assert [row["latency"] for row in found] == pytest.approx([1, 2, 0.5])
     assert found[1]["latency_low"] == pytest.approx(2)
-    assert "+100.0% (100.0..100.0)" in cli("log", "--replay")[1]
+    assert "2.00x (2.00..2.00)" in cli("log", "--replay")[1]
 
 
 def test_replay_says_why_a_revision_was_not_timed(graph, cli):

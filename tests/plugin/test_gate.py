@@ -54,8 +54,8 @@ def test_a_regression_has_a_sentence_then_the_checks_then_the_edits_then_the_com
             "  flops *24.6 k *1.57 M *+6300.0% *+1% *FAIL",
             "  latency *FAIL",
             "  Passed: startup, finite.*",
-            "  ~  net/layer.0/MatMul *net.py:10",
-            "*32x64 -> 32x4096",
+            "  ~  net/layer.0/MatMul *",
+            "*32x64 -> 32x4096  net.py:10: x = self.layer0(x)",
             "*pytest --nnperf-update test_it.py::test_model",
         ]
     )
