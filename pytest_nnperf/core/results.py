@@ -114,6 +114,9 @@ class Op:
     """The size of the tensors that this rank gives to it, if it is a collective."""
     function_calls: int | None = None
     """For a line of Python: how often its function is called in one run."""
+    page_faults: int | None = None
+    collector_s: float | None = None
+    """The garbage collector's time at a line of Python. This and `page_faults` are None if none were seen."""
     time_spread_s: float = field(default=0.0, metadata={"stored": False})
     """Where it was profiled several times: how much longer it took in the worst than `time_s`, which is the best."""
 

@@ -17,6 +17,8 @@ from .words import check_name, ratio_text
 _MOST = 0.5
 """An edit is named as the cause only if it explains this share of the change."""
 _MAX_QUOTED = 60
+_PAGE_FAULT_S = 1e-6
+"""About what a minor page fault costs, with the clearing of its page."""
 
 
 class Cause(NamedTuple):
@@ -72,7 +74,21 @@ def _cause_text(comparison: Comparison, edits: dict[str, list[OpChange]], title:
         return f"{told(origin)}, and so other shapes for {title}"
     if parent := origins.runner(comparison, edits[title]):
         return f"{parent.label} running {title} {'more' if direction > 0 else 'less'} often"
-    return told(title) + _calls_text(edits[title][0], direction)
+    return told(title) + (_calls_text(edits[title][0], direction) or _allocation_text(edits[title][0]))
+
+
+def _allocation_text(change: OpChange) -> str:
+    """A clause on the garbage collector or on page faults, if either accounts for most of a line's added time."""
+
+    def added(field: str) -> float:
+        return float((getattr(change.new, field, 0) or 0) - (getattr(change.old, field, 0) or 0))
+
+    if (least_s := _MOST * added("time_s")) <= 0:
+        return ""
+    if added("collector_s") > least_s:
+        return ", where the garbage collector takes most of the added time"
+    faults = int(added("page_faults"))
+    return f", with {faults:,} more page faults" if faults * _PAGE_FAULT_S > least_s else ""
 
 
 def _calls_text(change: OpChange, direction: int) -> str:
@@ -103,8 +119,10 @@ def _from_changed_line(comparison: Comparison, cause: Cause) -> str:
     place, leader = f"{frame.file}:{frame.line}", cause.changes[0].op
     code = frame.text if len(frame.text) <= _MAX_QUOTED else f"{frame.text[: _MAX_QUOTED - 3]}..."
     text = f"the changed line {place}, `{code}`" if code else f"the changed line {place}"
-    is_own_time = leader.kind == "python" and leader.source == place and cause.text == leader.label
-    return text if is_own_time else f"{text}, which leads to {cause.text}"
+    rest = cause.text.removeprefix(leader.label)
+    if leader.kind == "python" and leader.source == place and not rest.startswith(" and "):
+        return text + rest
+    return f"{text}, which leads to {cause.text}"
 
 
 def _told(check: Check) -> str:

@@ -1,5 +1,7 @@
 """The time of each line of Python. Each slow line here takes many times as long as all the others together."""
 
+import gc
+import mmap
 import sys
 import threading
 import time
@@ -90,6 +92,20 @@ def test_the_rest_of_a_long_call_is_sampled_and_its_calls_are_unknown(monkeypatc
     assert (row.stack[0].text, row.stack[-1].function, row.function_calls) == ("return nap()", "nap", None)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems count page faults in other ways")
+def test_page_faults_and_collections_are_charged_to_their_lines():
+    def call():
+        with mmap.mmap(-1, 4 << 20) as pages:
+            pages[::4096] = bytes(1024)
+        kept = [[] for _ in range(600)]
+        gc.collect(0)
+        return kept
+
+    rows = [row for row in profile(call, runs=2).rows if row.stack]
+    assert max(rows, key=lambda row: row.page_faults or 0).stack[-1].text == "pages[::4096] = bytes(1024)"
+    assert max(rows, key=lambda row: row.collector_s or 0).stack[-1].text == "gc.collect(0)"
+
+
 def test_the_cost_of_tracing_comes_off_the_many_short_steps():
     times = without_tracing({"loop": 10.0, "operator": 3.0}, {"loop": 10.0, "operator": 0.0}, total_s=4.0)
     assert times == {"loop": pytest.approx(1.0), "operator": 3.0}
@@ -105,7 +121,7 @@ def test_profiling_leaves_the_interpreter_as_it_was(raises):
     def own_trace(*event):
         return None
 
-    before, switch_s = sys.gettrace(), sys.getswitchinterval()
+    before, switch_s, callbacks = sys.gettrace(), sys.getswitchinterval(), list(gc.callbacks)
     sys.settrace(own_trace)
     try:
         if raises:
@@ -113,6 +129,6 @@ def test_profiling_leaves_the_interpreter_as_it_was(raises):
                 profile(call, runs=2)
         else:
             profile(call, runs=2)
-        assert (sys.gettrace(), sys.getswitchinterval()) == (own_trace, switch_s)
+        assert (sys.gettrace(), sys.getswitchinterval(), gc.callbacks) == (own_trace, switch_s, callbacks)
     finally:
         sys.settrace(before)

@@ -73,6 +73,19 @@ def test_a_rewritten_line_that_costs_the_same_is_not_blamed():
     assert lead(found).endswith("mostly from score (scoring.py:2)")
 
 
+@pytest.mark.parametrize(
+    ("figures", "ending"),
+    [
+        ({"collector_s": 600e-6}, "`, where the garbage collector takes most of the added time"),
+        ({"page_faults": 700}, "`, with 700 more page faults"),
+        ({"collector_s": 50e-6, "page_faults": 70}, "`return sum(items)`"),
+    ],
+)
+def test_the_collector_and_page_faults_are_named_if_they_take_most_of_the_added_time(figures, ending):
+    found = slower([line(CALLEE, us=100)], [replace(line(CALLEE, us=900), **figures)], ("scoring.py", (2,)))
+    assert lead(found).endswith(ending)
+
+
 def test_an_op_is_shown_with_the_text_of_its_line():
     op = Op("mm", "mm", "aten", source="scoring.py:2", stack=(CALLER, CALLEE), macs=1, time_s=1e-3)
     found = slower([op], [replace(op, macs=4, calls=4, time_s=4e-3)], ("app.py", (3,)))

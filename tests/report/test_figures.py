@@ -66,7 +66,8 @@ def test_the_overview_names_every_check_that_did_not_pass():
 
 def test_a_page_gives_one_change_for_a_row():
     op = Op("mm", "mm", macs=1, time_s=900e-6)
-    old, new = timed(1e-3, 1e-3, ops=(op,)), timed(2e-3, 2e-3, ops=(replace(op, macs=2, time_s=2e-3),))
+    old = timed(1e-3, 1e-3, ops=(op,), profile=Profile((1e-3,), {}))
+    new = timed(2e-3, 2e-3, ops=(replace(op, macs=2, time_s=2e-3),), profile=old.profile)
     page = Comparison(new, old, (SLOWER,), op_diff(old, new, (SLOWER,))).view(format="html")
     assert page.count("+1.10 ms") > 2 and "+1.00 ms" not in page
 

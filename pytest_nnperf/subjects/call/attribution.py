@@ -41,6 +41,8 @@ class ProfiledCall:
     """See `OpSpan.events`."""
     tracing_s: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """The most that tracing can have added to each line."""
+    page_faults: Counter[str] = field(default_factory=Counter)
+    collector_ns: Counter[str] = field(default_factory=Counter)
     kernel_s: defaultdict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
     """By row and kernel. The row is empty if no op launched it."""
     device_s: float | None = None

@@ -118,6 +118,7 @@ def with_op_times(counts: Result, path: Path) -> Result:
     usual = host_times(typical, timing.undisturbed_s if timing else None)
     mean = host_times(runs, statistics.fmean(timing.steady_samples_s) if timing else None)
     first, kernels = host_times(trace.batches[0][:1], None), _kernel_times(rows, typical)
+    faults, collector_ns = _mean([run.page_faults for run in typical]), _mean([run.collector_ns for run in typical])
     steps = [list(rows.spans(batch[-1].placed)) for batch in batches]
     starts = {row: each.start_s for row, each in reversed(steps[-1])}
 
@@ -139,6 +140,8 @@ def with_op_times(counts: Result, path: Path) -> Result:
             first_time_s=first[op.name],
             start_s=starts.get(op.name),
             device=seen.device if seen else timing.device if timing and own else None,
+            page_faults=round(faults[op.name]) if faults.get(op.name) else None,
+            collector_s=collector_ns[op.name] / 1e9 if collector_ns.get(op.name) else None,
             kernel=max(own, key=own.__getitem__) if own else kernel,
             fused_into=trace.rows[op.name].fused_into if op.name in trace.rows else None,
         )

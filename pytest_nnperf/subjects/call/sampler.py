@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import gc
 import inspect
 import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -55,6 +57,15 @@ def _file_of(frame: FrameType) -> str:
 
 def _is_for_waiting(file: str) -> bool:
     return file.endswith(_WAITING_MODULES) and owner_of(file) is Owner.PYTHON
+
+
+def _page_faults() -> int | None:
+    """The number of this process's minor page faults so far. None on Windows."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 class LineChooser:
@@ -131,14 +142,24 @@ def sampling_thread(sample: Callable[[], None], period_s: float) -> Iterator[Non
         sys.setswitchinterval(switch_s)
 
 
+@dataclass
+class TracedCall:
+    start_ns: int = 0
+    steps: list[Any] = field(default_factory=list)
+    """The start, the end and the site of each step, in a flat list so that no step leaves an object to collect."""
+    entries: Counter[int] = field(default_factory=Counter)
+    """How often it entered each function, by the id of its code. Empty if it was not traced to its end."""
+    page_faults: Counter[Site] = field(default_factory=Counter)
+    collector_ns: Counter[Site] = field(default_factory=Counter)
+
+
 class LineTimer:
     """Divides calls into steps, each of which is spent at one `Site`. The time of the trace function is in no step."""
 
     def __init__(self, chooser: LineChooser) -> None:
-        self.steps: list[Any] = []
-        """The start, the end and the site of each step of the latest call, in a flat list that the collector skips."""
-        self.entries = Counter[int]()
-        """How often the latest call entered each function, by the id of its code. Empty if it was not fully traced."""
+        self.call = TracedCall()
+        """The latest call."""
+        self._faults, self._collection_ns = _page_faults(), 0
         self._chooser, self._root, self._waiting = chooser, Site(), Site(WAITING)
         self._site: Site | None = None
         self._rank, self._stopwatch = cache(self._rank_on_first_sight), Stopwatch()
@@ -151,48 +172,59 @@ class LineTimer:
     def __enter__(self) -> LineTimer:
         """Another trace function, such as a debugger's, is set again afterwards."""
         self._exits.callback(sys.settrace, sys.gettrace())
+        gc.callbacks.append(self._on_collection)
+        self._exits.callback(gc.callbacks.remove, self._on_collection)
         return self
 
     def __exit__(self, *error: object) -> None:
         self._site = None
         self._exits.close()
 
-    def start(self) -> int:
-        """Starts a call, and returns the time. Tracing stays on between calls, as Python 3.12 is slow to start it."""
-        self.steps, self.entries = [], Counter()
+    def start(self) -> None:
+        """Starts a call. Tracing stays on between calls, as Python 3.12 is slow to start it."""
         if not self._is_tracing:
             self._is_tracing = True
             sys.settrace(self._on_event)
-        self._note_lost_time(wall_ns())
+        self.call = TracedCall()
+        self._lap(wall_ns(), self._root)
+        self.call.page_faults.clear()  # They came before the call.
         self._site = self._root
-        self._started_ns = self._ended_ns
-        return self._started_ns
+        self.call.start_ns = self._started_ns = self._ended_ns
 
     def switch(self, *, to_waiting: bool) -> None:
         """Notes that the wait for queued work begins or ends."""
         self._on_event(self._base, "switch", None)
         self._site = self._waiting if to_waiting else self._root
 
-    def stop(self) -> int:
+    def stop(self) -> TracedCall:
         self.switch(to_waiting=False)
         self._site = None
-        return int(self.steps[-2])
+        return self.call
 
-    def _note_lost_time(self, now_ns: int) -> None:
-        """Whatever was lost since the last lap was lost in the last step, since all those before it were short."""
+    def _on_collection(self, phase: str, details: object) -> None:
+        if phase == "start":
+            self._collection_ns = wall_ns()
+        elif self._site and _thread.get_ident() == self._thread:
+            self.call.collector_ns[self._site] += wall_ns() - self._collection_ns
+
+    def _lap(self, now_ns: int, site: Site) -> None:
+        """Charges the lost time and the page faults since the last lap to the last step, as all others were short."""
+        if (faults := _page_faults()) is not None:
+            self.call.page_faults[site] += faults - (self._faults or 0)
+            self._faults = faults
         lost_ns, before_ns = now_ns - self._lap_ns - int(self._stopwatch.lap_s() * 1e9), self.lost_ns[-1][1]
         self.lost_ns += (self._ended_ns, before_ns), (now_ns, before_ns + min(max(lost_ns, 0), now_ns - self._ended_ns))
         self._lap_ns = self._ended_ns = wall_ns()
 
     def _on_event(self, frame: FrameType, event: str, argument: object) -> Any:
-        now_ns, site, steps = wall_ns(), self._site, self.steps
+        now_ns, site, steps = wall_ns(), self._site, self.call.steps
         if site is None:
             return None
         steps += self._started_ns, now_ns, site
         if now_ns - self._ended_ns > _LONG_STEP_NS:
             if event == "call" and _is_for_waiting(_file_of(frame)):  # It woke before the sampler did.
                 steps[-1] = self._on_other_threads(site)
-            self._note_lost_time(now_ns)
+            self._lap(now_ns, steps[-1])
         else:
             self._ended_ns = now_ns
         traced: Any = None
@@ -200,7 +232,7 @@ class LineTimer:
             rank = self._rank(_file_of(frame))
             if rank and rank >= site.rank and self._is_traced(code := frame.f_code):
                 resumes = code.co_flags & _RESUMABLE
-                self.entries[id(code)] += not resumes
+                self.call.entries[id(code)] += not resumes
                 self._site, traced = site.callee(code, frame.f_lineno if resumes else 0, rank), self._on_event
         elif event == "line" and site.caller:
             self._site = site.caller.callee(site.code, frame.f_lineno, site.rank)
@@ -224,7 +256,7 @@ class LineTimer:
         sys.settrace(None)
         for frame in self._frames(innermost):
             frame.f_trace = None
-        self._is_tracing, self.entries = False, Counter()
+        self._is_tracing, self.call.entries = False, Counter()
         self._start_sampler()
 
     def _start_sampler(self) -> None:
@@ -256,7 +288,7 @@ class LineTimer:
 
     def _sample(self) -> None:
         """Ends a step if tracing has stopped, or if the call waits for other threads."""
-        current, steps, frame = self._site, self.steps, sys._current_frames()[self._thread]
+        current, steps, frame = self._site, self.call.steps, sys._current_frames()[self._thread]
         is_waiting = _is_for_waiting(_file_of(frame))
         if current is None or current is self._waiting or (self._is_tracing and not is_waiting):
             return

@@ -21,7 +21,7 @@ from .activity import Activity
 from .attribution import ProfiledCall, Timeline
 from .invocation import Invocation
 from .recording import Event
-from .sampler import WAITING, Line, LineChooser, LineTimer, Site
+from .sampler import WAITING, Line, LineChooser, LineTimer, Site, TracedCall
 from .sessions import GraphRun, model_key
 from .watching import Recorder
 
@@ -120,7 +120,7 @@ class Tracer:
 
     def add_batch(self, wait: Callable[[Any], None]) -> None:
         """Profiles one call, or several short ones. `wait` blocks until their queued work is done."""
-        activity, calls = Activity(), list[tuple[int, int, list[Any]]]()
+        activity, calls = Activity(), list[TracedCall]()
         self._call.prepare()
         with contextlib.ExitStack() as stack:
             for each in frameworks.loaded():
@@ -132,33 +132,37 @@ class Tracer:
                 if calls:
                     self._call.prepare()
                 wait(None)
-                start_ns = timer.start()
+                timer.start()
                 result = self._call()
                 timer.switch(to_waiting=True)
                 wait(result)
                 timer.switch(to_waiting=False)
                 del result
-                calls.append((start_ns, timer.stop(), timer.steps))
+                calls.append(timer.stop())
         shift_ns = max(clocks.epoch_ns() - clocks.wall_ns() for _ in range(3))
         timeline = Timeline([(at + shift_ns, lost) for at, lost in timer.lost_ns], activity, self._recorded)
-        runs: list[ProfiledCall] = []
-        for start_ns, end_ns, steps in reversed(calls):  # `timer.entries` is of the last.
-            run = timeline.run(start_ns + shift_ns, end_ns + shift_ns, with_spans=not runs)
-            lines = timeline.lines(np.array([steps[::3], steps[1::3]], np.int64).T + shift_ns, steps[2::3])
-            for site, spent_s, tracing_s in sorted(lines, key=lambda each: -each[1]):
-                run.host_s[name := self._row_of(site, timer)] += spent_s
-                run.tracing_s[name] += tracing_s
-            runs.append(run)
-        self.trace.batches.append(runs[::-1])
         if len(self.trace.batches) <= PROFILER_WARMUP_RUNS:
             self._line_rows.clear()  # A warm call may reach a line by another way.
+        runs = [self._divided(call, timeline, shift_ns, with_spans=call is calls[-1]) for call in reversed(calls)]
+        self.trace.batches.append(runs[::-1])
 
-    def _row_of(self, site: Site, timer: LineTimer) -> str:
+    def _divided(self, call: TracedCall, timeline: Timeline, shift_ns: int, *, with_spans: bool) -> ProfiledCall:
+        """`shift_ns` turns the call's clock into the timeline's."""
+        steps = np.array([call.steps[::3], call.steps[1::3]], np.int64).T + shift_ns
+        run = timeline.run(call.start_ns + shift_ns, int(steps[-1, 1]), with_spans=with_spans)
+        for site, spent_s, tracing_s in sorted(timeline.lines(steps, call.steps[2::3]), key=lambda each: -each[1]):
+            run.host_s[name := self._row_of(site, call)] += spent_s
+            run.tracing_s[name] += tracing_s
+            run.page_faults[name] += call.page_faults[site]
+            run.collector_ns[name] += call.collector_ns[site]
+        return run
+
+    def _row_of(self, site: Site, call: TracedCall) -> str:
         """The name of a line's row. The row has the callers of the first site that is given, the costliest."""
         if (place := site.line and site.line[:2]) not in self._line_rows:
             while site.caller and site.caller.line and site.caller.line[:2] == place:  # An entry, or a lambda.
                 site = site.caller
-            row = _line_row(site.stack(), timer.entries[id(site.code)] or None, self._root)
+            row = _line_row(site.stack(), call.entries[id(site.code)] or None, self._root)
             self.trace.rows[row.name], self._line_rows[place] = row, row.name
             self.trace.ops_by_line[row.name] = self._launchers[place or ("", -1)]
         return self._line_rows[place]
