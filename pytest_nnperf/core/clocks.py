@@ -11,11 +11,26 @@ from functools import cache, partial
 
 wall_s, wall_ns = partial(time.perf_counter), partial(time.perf_counter_ns)
 thread_cpu_s, process_cpu_s = partial(time.thread_time), partial(time.process_time)
-epoch_ns = partial(time.time_ns)
+_system_ns = partial(time.time_ns)
+_HAS_FINE_SYSTEM_CLOCK = time.get_clock_info("time").resolution <= 1e-6
 
 _MAX_TICK_S = 10e-6
 _MAX_READINGS = 200_000
 """They take longer than three ticks of any known clock."""
+
+
+@cache
+def _epoch_offset_ns() -> int:
+    """What turns `wall_ns` into the system's time. It is exact only at the moment when that clock ticks."""
+    before_ns = _system_ns()
+    while (now_ns := _system_ns()) == before_ns:
+        pass
+    return now_ns - wall_ns()
+
+
+def epoch_ns() -> int:
+    """The system's time, which profilers use. Before Python 3.13, `time.time_ns` ticks every 15.6 ms on Windows."""
+    return _system_ns() if _HAS_FINE_SYSTEM_CLOCK else _epoch_offset_ns() + wall_ns()
 
 
 def cpu_tick_s() -> float:

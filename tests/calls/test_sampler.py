@@ -1,5 +1,6 @@
 """The time of each line of Python. Each slow line here takes many times as long as all the others together."""
 
+import functools
 import gc
 import mmap
 import sys
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 from pytest_nnperf import NnperfError, profile
+from pytest_nnperf.core import clocks
 from pytest_nnperf.subjects.call import sampler
 from pytest_nnperf.subjects.call.attribution import without_tracing
 
@@ -104,6 +106,14 @@ def test_page_faults_and_collections_are_charged_to_their_lines():
     rows = [row for row in profile(call, runs=2).rows if row.stack]
     assert max(rows, key=lambda row: row.page_faults or 0).stack[-1].text == "pages[::4096] = bytes(1024)"
     assert max(rows, key=lambda row: row.collector_s or 0).stack[-1].text == "gc.collect(0)"
+
+
+def test_profiles_have_a_fine_clock_where_the_systems_is_coarse(monkeypatch):
+    monkeypatch.setattr(clocks, "_HAS_FINE_SYSTEM_CLOCK", False)
+    monkeypatch.setattr(clocks, "_system_ns", iter([0, 0, 15_600_000]).__next__)
+    monkeypatch.setattr(clocks, "wall_ns", iter([500, 600, 700]).__next__)
+    monkeypatch.setattr(clocks, "_epoch_offset_ns", functools.cache(clocks._epoch_offset_ns.__wrapped__))
+    assert [clocks.epoch_ns(), clocks.epoch_ns()] == [15_600_100, 15_600_200]
 
 
 def test_the_cost_of_tracing_comes_off_the_many_short_steps():

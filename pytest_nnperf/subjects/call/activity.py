@@ -1,4 +1,4 @@
-"""What frameworks did during some calls, on one timeline. Times are nanoseconds of `time.time_ns`."""
+"""What frameworks did during some calls, on one timeline. Times are nanoseconds of `clocks.epoch_ns`."""
 
 from __future__ import annotations
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from ...core.clocks import epoch_ns
 from ...core.results import Op, Shape
 from ..base import Untimeable
 from .sources import Owner, owner_of
@@ -104,9 +104,9 @@ class Recording:
 
     def run_op(self, framework: str, op: Op, work: Callable[[], T]) -> T:
         """Does the work of an op whose cost is known beforehand, and records it at the current line."""
-        site, start_ns = CallSite(self.places()), time.time_ns()
+        site, start_ns = CallSite(self.places()), epoch_ns()
         result = work()
-        self.events.append(Event(framework, site, op, period_ns=(start_ns, time.time_ns())))
+        self.events.append(Event(framework, site, op, period_ns=(start_ns, epoch_ns())))
         return result
 
     def allocate(self, shape: Shape, size: int) -> Buffer:

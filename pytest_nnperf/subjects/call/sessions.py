@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
-import time
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 from unittest import mock
 
+from ...core.clocks import epoch_ns
 from ...core.results import Op
 from .activity import Activity, OpSpan
 from .framework import Framework, Watched
@@ -167,8 +167,8 @@ class OnnxRuntime(Framework):
     def timing_ops(self, op_types: Collection[str], device: str, activity: Activity) -> Iterator[None]:
         def timed(method: Callable[..., Any]) -> Callable[..., Any]:
             def run(*args: Any) -> Any:
-                start_ns, result = time.time_ns(), method(*args)
-                activity.ops.append(OpSpan(_OP_TYPE, start_ns, time.time_ns(), events=0))
+                start_ns, result = epoch_ns(), method(*args)
+                activity.ops.append(OpSpan(_OP_TYPE, start_ns, epoch_ns(), events=0))
                 return result
 
             return run
