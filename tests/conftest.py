@@ -15,7 +15,8 @@ import pytest
 
 import pytest_nnperf.cli
 from pytest_nnperf.core.results import Roofline
-from pytest_nnperf.measure import processes, worker
+from pytest_nnperf.measure import worker
+from pytest_nnperf.measure.session import SideSession
 from pytest_nnperf.subjects.call import keys
 from pytest_nnperf.subjects.onnx import subject
 from pytest_nnperf.subjects.onnx.runtime import devices, session
@@ -211,12 +212,7 @@ def per_session(draw):
 @pytest.fixture
 def no_workers(monkeypatch):
     """Runners are hosted in this process, where a test can reach them, and a device's limits are given."""
-    real = worker._connect
-
-    def connect(program, huge_pages):
-        return real(program, huge_pages) if program.is_single_use else worker._ThisProcess(program)
-
-    monkeypatch.setattr(worker, "_connect", connect)
+    monkeypatch.setattr(worker, "_connect", lambda program, huge_pages: worker._ThisProcess(program))
     monkeypatch.setattr(subject, "device_limits", lambda *arguments: Roofline(1e11, 1e10))
 
 
@@ -354,28 +350,17 @@ def repo(project):
 
 @pytest.fixture
 def packages(tmp_path, monkeypatch):
-    """A fork server would keep a version of a made-up package imported, so each run gets its own."""
-    run = Project.run
-
-    def afresh(*arguments, **options):
-        servers = processes._fork_servers(os.getpid())
-        for key in [key for key in servers if key[0].is_single_use]:
-            servers.pop(key).close()
-        return run(*arguments, **options)
-
-    monkeypatch.setattr(Project, "run", afresh)
     return Packages(tmp_path, monkeypatch)
 
 
 @pytest.fixture
-def workers(monkeypatch):
-    """The program of each worker that is started."""
-    started, start = [], processes.start
+def sessions(monkeypatch):
+    """For each side's session that is started, whether it is in the working tree ("new") or in a commit ("old")."""
+    started, start = [], SideSession.__init__
 
-    def noting(program, *arguments, **options):
-        if program.is_single_use:
-            started.append(program)
-        return start(program, *arguments, **options)
+    def noting(session, spec, *arguments):
+        started.append("old" if spec.tree else "new")
+        start(session, spec, *arguments)
 
-    monkeypatch.setattr(processes, "start", noting)
+    monkeypatch.setattr(SideSession, "__init__", noting)
     return started

@@ -112,6 +112,11 @@ class Op:
     """How often it would make the host wait for an accelerator."""
     collective_bytes: int = 0
     """The size of the tensors that this rank gives to it, if it is a collective."""
+    function_calls: int | None = None
+    """For a line of Python: how often its function is called in one run."""
+    page_faults: int | None = None
+    collector_s: float | None = None
+    """The garbage collector's time at a line of Python. This and `page_faults` are None if none were seen."""
     time_spread_s: float = field(default=0.0, metadata={"stored": False})
     """Where it was profiled several times: how much longer it took in the worst than `time_s`, which is the best."""
 
@@ -368,4 +373,8 @@ def describe_runtime(runtime: str) -> str:
 
 
 def describe_tensors(tensors: Iterable[TensorInfo]) -> str:
-    return ", ".join(f"{name} {dtype}{list(shape or ())}" for name, dtype, shape in tensors)
+    """A whole number, whose type holds its value as in "int=3", reads as `name=3`."""
+    return ", ".join(
+        f"{name}={dtype.partition('=')[2]}" if "=" in dtype else f"{name} {dtype}{list(shape) if shape else ''}"
+        for name, dtype, shape in tensors
+    )

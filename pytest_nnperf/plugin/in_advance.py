@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import inspect
 import os
 import pickle
-import re
+import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -42,19 +43,32 @@ class _FoundCall(NamedTuple):
     error: str = ""
 
 
+def _uses_of_the_fixture(item: pytest.Item) -> list[bool]:
+    """For each mention of the fixture in the test's source, whether it can only measure model files."""
+    try:
+        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(item.function)))))  # type: ignore[attr-defined]
+    except (OSError, TypeError, AttributeError, SyntaxError):
+        return []
+    calls = {getattr(node.func, "value", node.func): node for node in nodes if isinstance(node, ast.Call)}
+
+    def names_files(call: ast.Call | None) -> bool:
+        subjects = [*call.args[:1], *(x.value for x in call.keywords if x.arg in (None, "reference"))] if call else []
+        return bool(subjects) and all(isinstance(x, ast.Constant | ast.JoinedStr | ast.BinOp) for x in subjects)
+
+    return [names_files(calls.get(node)) for node in nodes if isinstance(node, ast.Name) and node.id == "nnperf"]
+
+
 def _needs_sessions(item: pytest.Item, *, may_have_a_call: bool) -> bool:
     """A graph is gated in its own test, with no session, unless its old model may have to come from an old commit."""
     mode = item.config.stash[MODE]
     with contextlib.suppress(NnperfError):  # The test itself will report it.
         settings, test = markers.settings_for(item), identify(item)
-        baselines = [
-            each for each in mode.cache.baselines_in(item.config.rootpath / settings.baseline_dir) if each.test == test
-        ]
+        listed = mode.cache.baselines_in(item.config.rootpath / settings.baseline_dir)
+        baselines = [each for each in listed if each.test == test]
         if settings.against or not all(each.has_twin for each in baselines):
             return True
-        with contextlib.suppress(OSError, TypeError, AttributeError):
-            uses = re.findall(r"(?<![\w.])nnperf[.(]", inspect.getsource(item.function))  # type: ignore[attr-defined]
-            return may_have_a_call and (mode.update or len(baselines) < max(len(uses), 1))
+        uses = _uses_of_the_fixture(item) or [False]
+        return may_have_a_call and not all(uses) and (mode.update or len(baselines) < len(uses))
     return may_have_a_call
 
 

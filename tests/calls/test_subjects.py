@@ -5,13 +5,14 @@ import functools
 import itertools
 import json
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
 import pytest
 
 from pytest_nnperf import NnperfError, analyze, compare, profile
-from pytest_nnperf.subjects.call import clocks, values
+from pytest_nnperf.subjects.call import stopwatch, values
 from pytest_nnperf.subjects.runners import Sample
 from tests import models
 
@@ -182,9 +183,11 @@ def test_a_calls_time_has_its_sleep_and_its_helpers_but_not_its_wait_for_a_core(
 @pytest.mark.parametrize(("switches", "blocked_s"), [(0, 0), (1, 0.25)])
 def test_only_a_thread_that_gave_up_its_core_was_blocked(monkeypatch, switches, blocked_s):
     readings, wall = iter([(0, 0.0), (switches, 0.25)]), itertools.count()
-    monkeypatch.setattr(clocks, "_switches_and_blocked_s", lambda: next(readings))
-    monkeypatch.setattr(clocks, "time", type("Time", (), {"perf_counter": wall.__next__, "thread_time": float}))
-    assert clocks.Stopwatch().lap() == (1, 0, blocked_s, 0)
+    monkeypatch.setattr(stopwatch, "_switches_and_blocked_s", lambda: next(readings))
+    monkeypatch.setattr(
+        stopwatch, "clocks", SimpleNamespace(wall_s=wall.__next__, thread_cpu_s=float, has_fine_cpu_clock=bool)
+    )
+    assert stopwatch.Stopwatch().lap()[:3] == (1, 0, blocked_s)
 
 
 @pytest.mark.parametrize(

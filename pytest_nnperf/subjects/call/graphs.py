@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
+from ...core import clocks
 from ...core.errors import NnperfError
 from ...core.results import Result
 from ...core.settings import Settings
@@ -85,8 +85,8 @@ class SessionGraphs:
 def _profiled(side: Side) -> Result:
     with contextlib.closing(side.subject.open(side.case, _LocalHost(), profiling=True)) as runner:
         runner.run(PROFILER_WARMUP_RUNS + _MIN_RUNS, with_copies=True)
-        deadline = time.perf_counter() + _PROFILE_S
+        deadline = clocks.wall_s() + _PROFILE_S
         for _ in range(_MAX_RUNS - _MIN_RUNS):
-            if time.perf_counter() < deadline:
+            if clocks.wall_s() < deadline:
                 runner.run(1, with_copies=True)
         return side.subject.with_op_times(side.counts, Path(runner.profile()))

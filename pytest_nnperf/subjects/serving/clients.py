@@ -1,4 +1,4 @@
-"""The load generator. A graph's worker may run it in another interpreter, so it imports only the standard library."""
+"""The load generator. A graph's worker may run it in another interpreter, so it needs no other package."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
+
+from ...core import clocks
 
 CLIENT = "nnperf-client"
 """The start of the names of the clients' threads."""
@@ -75,13 +77,13 @@ def _idle_s() -> float:
 
 def _cpu_s() -> float:
     """It includes the child processes that have ended."""
-    return time.process_time() + sum(os.times()[2:4])
+    return clocks.process_cpu_s() + sum(os.times()[2:4])
 
 
 def _wait_until_idle() -> None:
     """Threads that still spin would slow the other side's window."""
-    deadline, before = time.perf_counter() + _MAX_SPINNING_S, -1.0
-    while (now := time.process_time()) - before > _QUIET_S / 10 and time.perf_counter() < deadline:
+    deadline, before = clocks.wall_s() + _MAX_SPINNING_S, -1.0
+    while (now := clocks.process_cpu_s()) - before > _QUIET_S / 10 and clocks.wall_s() < deadline:
         before = now
         time.sleep(_QUIET_S)
 
@@ -93,10 +95,10 @@ class _Queue:
         self.answers: list[Answer] = []
         self.failure: tuple[int, BaseException] | None = None
         self._numbers, self._due_s, self._limit_s, self._next = numbers, due_s, limit_s, itertools.count()
-        self._origin = time.perf_counter()
+        self._origin = clocks.wall_s()
 
     def now_s(self) -> float:
-        return time.perf_counter() - self._origin
+        return clocks.wall_s() - self._origin
 
     def take(self) -> tuple[int, float] | None:
         """The next request's number, and when it is due. None if there is none, or it is too late to send more."""
