@@ -307,6 +307,8 @@ class Record:
     """The checks that fail against `base`, and that the test's own baseline has accepted."""
     own_failure: str = ""
     """Why the test failed, if not for a check. Its first note says the same."""
+    group: str = ""
+    """The group of a test that uses the `benchmark` fixture or marker."""
 
     @property
     def title(self) -> str:
@@ -322,7 +324,7 @@ class Record:
         return self.outcome in ("failed", "error")
 
     def to_dict(self) -> dict[str, Any]:
-        own = ("nodeid", "name", "outcome", "against", "accept", "location", "own_failure")
+        own = ("nodeid", "name", "outcome", "against", "accept", "location", "own_failure", "group")
         entry = {name: getattr(self, name) for name in own} | self.comparison.to_dict()
         del entry["passed"]  # `outcome` says that, and an update passes what its checks fail.
         return entry | {"accepted": to_plain(self.accepted), "base": self.base and self.base.to_dict()}

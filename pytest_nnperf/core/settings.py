@@ -140,6 +140,12 @@ class Settings:
     target: str | None = _setting(
         None, one_of("cuda"), "cuda if production runs on a GPU, so that a new host sync fails on any machine"
     )
+    benchmarks: bool = _setting(
+        False, BOOLEAN, "gate the tests that use the benchmark fixture or marker of pytest-benchmark or pytest-codspeed"
+    )
+    time_budget: float | None = _setting(
+        None, DURATION, "the time limit for the rounds of the whole run, such as 300s (default: none)"
+    )
 
     layers: tuple[_Layer, ...] = field(default=(), compare=False, repr=False)
     """What was given, lowest precedence first."""

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+from ..core import clocks
 from ..core.cores import usable_cores
 from ..core.progress import Progress
 from ..subjects.base import Side
@@ -24,7 +25,7 @@ from ..subjects.runners import Runner, Sample, Visit
 from . import timing
 from .pacing import Batch, Pacing
 from .protocol import TuneAllocator
-from .rounds import Status, now_s, off_the_clock, run_rounds
+from .rounds import Status, TimeBudget, now_s, off_the_clock, run_rounds, time_budget
 from .timing import SHORTEST_S, Clock, Samples
 from .worker import Worker, start_workers, together
 
@@ -91,6 +92,8 @@ class Replay:
     """Set by the stopping rule, if the next round must not be forked from the processes of the last."""
     is_hopeless: bool = False
     """Set by the stopping rule, if no number of rounds that there is time for could give a verdict."""
+    is_out_of_budget: bool = False
+    """Whether `time_budget` ended the rounds before they gave a verdict."""
     settling: Replay | None = None
     """Further rounds that kept freed memory, if page faults scattered these too much for a verdict."""
     stops_spinning: bool = False
@@ -150,14 +153,24 @@ class PairSampler(contextlib.ExitStack):
 
     def run(self, rule: Rule, progress: Progress) -> Replay:
         replay, device = self.replay, self.sides[1].subject.device
+        budget, tolerance = time_budget.get() or TimeBudget(None), self.sides[1].subject.settings.tolerance["latency"]
 
-        def add_round(number: int) -> None:
+        def add_round(number: int) -> float:
+            started = clocks.wall_s()
             progress(f"comparing, round {number + 1}")
             replay.rounds.append(self.sample(number)._replace(generation=self._generation))
+            return clocks.wall_s() - started
+
+        def status(rounds_s: Sequence[float], rounds_left: int) -> Status:
+            found = rule(replay, rounds_left)
+            is_near = statistics.fmean(replay.log_ratios) > math.log1p(tolerance or 0) / 2
+            has_room = budget.has_room_for(rounds_s[-1], is_near_failing=is_near)
+            replay.is_out_of_budget = found is Status.OPEN and not has_room
+            return Status.SETTLED if replay.is_out_of_budget else found
 
         was_shared = device.is_used_by_others()
-        with self:
-            run_rounds(add_round, lambda _, rounds_left: rule(replay, rounds_left), self.max_time)
+        with self, budget.spending():
+            run_rounds(add_round, status, self.max_time)
         _log.info("%s: stopping after %d rounds.", self.sides[1].subject.name, len(replay.rounds))
         if was_shared or device.is_used_by_others():
             replay.disturbance = "another process was using the device"

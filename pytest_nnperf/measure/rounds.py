@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from enum import Enum, auto
@@ -28,6 +29,35 @@ Sampler = Callable[[int], T]
 """Takes the round of that number, from 0."""
 StoppingRule = Callable[[Sequence[T], int], Status]
 """It is given the rounds so far, and the number of further rounds that there is time for."""
+
+
+class TimeBudget:
+    """The time that all tests of a run may spend on paired rounds. Tests that share a round count once."""
+
+    def __init__(self, limit_s: float | None) -> None:
+        self._limit_s, self._spent_s, self._since_s, self._users = limit_s or math.inf, 0.0, 0.0, 0
+
+    def _update(self, more_users: int = 0) -> None:
+        now = clocks.wall_s()
+        self._spent_s += (now - self._since_s) * bool(self._users)
+        self._since_s, self._users = now, self._users + more_users
+
+    @contextlib.contextmanager
+    def spending(self) -> Iterator[None]:
+        self._update(1)
+        try:
+            yield
+        finally:
+            self._update(-1)
+
+    def has_room_for(self, round_s: float, *, is_near_failing: bool) -> bool:
+        """The second half of the budget is kept for the tests that are near failing."""
+        self._update()
+        return self._spent_s + round_s <= self._limit_s / (1 if is_near_failing else 2)
+
+
+time_budget = ContextVar[TimeBudget | None]("time_budget", default=None)
+"""That of the run which the current test belongs to."""
 
 
 def now_s() -> float:

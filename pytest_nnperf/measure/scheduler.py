@@ -154,7 +154,6 @@ class Scheduler:
             self.generation, self._hash_seed = self.generation + 1, random.SystemRandom().randrange(1, 1 << 32)
         self._passes += 1
         undecided = plural(len({each.tests[-1] for each in self._waiting}), "test")
-        self.progress(f"round {self._passes}, {undecided} undecided")
         by_tests = defaultdict[tuple[str, ...], list[_Waiting]](list)
         for each in sorted(company, key=lambda each: self.order.get(each.tests[-1], 0)):
             by_tests[each.tests].append(each)
@@ -171,6 +170,7 @@ class Scheduler:
         with contextlib.suppress(StoppedError, NnperfError):
             opening_s = 0.0
             for tests in chosen:
+                self.progress(f"round {self._passes}, {undecided} undecided")
                 opening_s = self._serve_test(sessions, by_tests[tests], opening_s)
             for session in sessions:
                 session.finish_pass()

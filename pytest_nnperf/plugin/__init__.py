@@ -24,6 +24,20 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     flags.add_to(parser)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None, None, None]:
+    """The `benchmark` fixture is registered before any conftest.py, which may then override or wrap it."""
+    if not flags.gates_benchmarks(early_config):
+        return (yield)
+    from .benchmark.suite import BenchmarkSuite
+
+    early_config.pluginmanager.register(suite := BenchmarkSuite(early_config, args), flags.BENCHMARKS)
+    yield
+    suite.add_missing_flags(parser)
+
+
 def pytest_configure(config: pytest.Config) -> None:
     markers.register(config)
     try:
@@ -35,7 +49,7 @@ def pytest_configure(config: pytest.Config) -> None:
     collected = Collected(config)
     config.pluginmanager.register(collected, flags.COLLECTED)
     if not hasattr(config, "workerinput"):  # Under xdist, only the controller writes.
-        config.pluginmanager.register(RunLog(config, mode, collected), "nnperf-results")
+        config.pluginmanager.register(RunLog(config, mode, collected), flags.RESULTS)
 
 
 @pytest.fixture
@@ -81,6 +95,8 @@ def nnperf_side(request: pytest.FixtureRequest) -> str:
 def pytest_runtestloop(session: pytest.Session) -> Generator[None, Any, Any]:
     """Calls are measured in sessions of their own, before any fixture of this one is set up."""
     config, items = session.config, [item for item in session.items if "nnperf" in getattr(item, "fixturenames", ())]
+    if suite := config.pluginmanager.get_plugin(flags.BENCHMARKS):
+        items = list(filter(suite.needs_measuring, items))
     runs_tests = not any(config.getoption(name, False) for name in ("collectonly", "setuponly", "setupplan"))
     runs_tests &= not session.testsfailed or config.getoption("continue_on_collection_errors")
     if items and runs_tests and config.stash[flags.MODE].timed and not config.pluginmanager.has_plugin(flags.SIDE):

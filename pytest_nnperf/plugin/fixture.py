@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -68,7 +69,8 @@ class Gate(Fixture):
             : 2 if is_timed and reference is not None else 1
         ]
         with contextlib.ExitStack() as stack:
-            progress = stack.enter_context(ProgressLine(terminal_writer(self._config)))
+            stack.enter_context(self._config.stash[MODE].within_time_budget())
+            progress = stack.enter_context(progress_of(self._config))
             groups = [stack.enter_context(open_group(each, settings, self._config.rootpath)) for each in subjects]
             entry = FixtureCall(self._item, name, settings, earlier, progress).entry(*groups)
         if is_timed and loading.is_call(given, settings):
@@ -98,18 +100,18 @@ class Gate(Fixture):
         self._item.user_properties[:] = [*kept, *properties.items()]
 
 
-def terminal_writer(config: pytest.Config) -> Any:
-    plugins = config.pluginmanager
+def progress_of(config: pytest.Config) -> ProgressLine:
+    """An xdist worker has no terminal, but its standard error reaches the user."""
+    plugins, is_worker = config.pluginmanager, hasattr(config, "workerinput")
     reporter, capture = plugins.get_plugin("terminalreporter"), plugins.get_plugin("capturemanager")
-    if reporter is None or hasattr(config, "workerinput"):
-        return None
-    if not (reporter.isatty() if callable(reporter.isatty) else reporter.isatty):
-        return None
+    if reporter is None:
+        return ProgressLine(None)
 
     def write(text: str) -> None:
         with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
-            terminal = config.get_terminal_writer()._file  # Past the writer, which counts columns.
+            terminal = sys.stderr if is_worker else config.get_terminal_writer()._file  # The writer counts columns.
             terminal.write(text)
             terminal.flush()
 
-    return write
+    is_terminal = not is_worker and (reporter.isatty() if callable(reporter.isatty) else reporter.isatty)
+    return ProgressLine(write, is_log=not is_terminal)

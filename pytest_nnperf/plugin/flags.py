@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import argparse
+import contextlib
 import os
+import re
 import shlex
 import subprocess
 import sys
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,10 +17,11 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ..core.errors import NnperfError
-from ..core.settings import HELP, Settings, project_settings
+from ..core.settings import HELP, Settings, project_settings, settings_file
 from ..references.baseline import naming
 
 if TYPE_CHECKING:
+    from ..measure.rounds import TimeBudget
     from ..references.cache import ReferenceCache
     from ..subjects.runners import Launch
 
@@ -49,7 +54,23 @@ def add_to(parser: pytest.Parser) -> None:
         help="write a report to a .json, .md or .html file. It can be given several times",
     )
     for name, summary in HELP.items():
-        group.addoption(_flag(name), action="append", metavar="VALUE", help=summary)
+        if name != "benchmarks":
+            group.addoption(_flag(name), action="append", metavar="VALUE", help=summary)
+    # Each form is a flag of its own, since an optional value would take the path that follows it.
+    for suffix, value in (("", "true"), ("=true", "true"), ("=false", "false")):
+        summary = argparse.SUPPRESS if suffix else HELP["benchmarks"]
+        flag = _flag("benchmarks") + suffix
+        group.addoption(flag, action="append_const", const=value, dest="nnperf_benchmarks", help=summary)
+
+
+def gates_benchmarks(early_config: pytest.Config) -> bool:
+    """The setting `benchmarks`. Every run asks, so pyproject.toml is parsed only if it may have that."""
+    if given := early_config.known_args_namespace.nnperf_benchmarks:
+        return bool(given[-1] == "true")
+    with contextlib.suppress(NnperfError, OSError):  # A run that uses the settings will report it.
+        if (file := settings_file(early_config.rootpath)) and re.search(rb"(?s)nnperf.*benchmarks", file.read_bytes()):
+            return project_settings(early_config.rootpath).benchmarks
+    return False
 
 
 class Mode:
@@ -92,9 +113,27 @@ class Mode:
         return cache
 
     @cached_property
+    def _time_budget(self) -> TimeBudget:
+        from ..measure.rounds import TimeBudget
+
+        return TimeBudget(self.settings.time_budget)
+
+    @contextlib.contextmanager
+    def within_time_budget(self) -> Iterator[None]:
+        from ..measure.rounds import time_budget
+
+        token = time_budget.set(self._time_budget)
+        try:
+            yield
+        finally:
+            time_budget.reset(token)
+
+    @cached_property
     def launch(self) -> Launch:
         config, state = self._config, startup_state(self._config)
         words = list(map(str, config.invocation_params.args))
+        if config.pluginmanager.has_plugin(BENCHMARKS):  # An old commit may not have the setting.
+            words.insert(0, _flag("benchmarks"))
         revisions = self.cache.revisions(self._root)
         return revisions.launch(config.inipath, config.invocation_params.dir, state.sys_path, state.environment, words)
 
@@ -146,3 +185,5 @@ def startup_state(config: pytest.Config) -> StartupState:
 MODE = pytest.StashKey[Mode]()
 START, COLLECTED, SIDE = "nnperf-start", "nnperf-collected", "nnperf-side"
 """The names of three plugins: the `StartupState`, the `Collected`, and the one that only a side's session has."""
+RESULTS, BENCHMARKS = "nnperf-results", "nnperf-benchmarks"
+"""The names of the `RunLog` and of the `BenchmarkSuite`."""

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import pytest
 
 from ..core.errors import NnperfError, as_internal_error
-from ..core.progress import Progress, ProgressLine, quiet
+from ..core.progress import Progress, quiet
 from ..core.scratch import ScratchFiles
 from ..measure.protocol import Arrival, CountSubject
 from ..measure.scheduler import SLOWEST_TEST_S
@@ -28,7 +28,7 @@ from ..references.code.capture import CapturedGroup
 from ..subjects.runners import FIRST_CALL, Origin, Visit
 from ..subjects.usage import Usage
 from . import markers
-from .fixture import terminal_writer
+from .fixture import progress_of
 from .flags import MODE, startup_state
 from .outcome import MeasuredCall, MeasuredTest, identify
 from .verdicts import FixtureCall, origin_of
@@ -74,7 +74,7 @@ def _needs_sessions(item: pytest.Item, *, may_have_a_call: bool) -> bool:
 
 class _Run:
     def __init__(self, config: pytest.Config, items: Sequence[pytest.Item], progress: Progress) -> None:
-        self._mode, self._items, self._progress = config.stash[MODE], items, progress
+        self._mode, self._items = config.stash[MODE], items
         self._revisions = self._mode.cache.revisions(config.rootpath)
         self._scheduler = self._revisions.scheduler
         self._scheduler.order, self._scheduler.progress = (
@@ -129,10 +129,10 @@ class _Run:
                     call = self._take(call, session)
             if error := call.error or next(filter(None, (each.unrepeatable for each in call.captured)), ""):
                 raise NnperfError(error)
-            with as_internal_error(), ScratchFiles() as files:
+            with as_internal_error(), ScratchFiles() as files, self._mode.within_time_budget():
                 origins = (origin, replace(origin, is_reference=True))
                 groups = [each.restored(own, files) for each, own in zip(call.captured, origins, strict=False)]
-                judged = FixtureCall(item, name, call.arrival.settings, call.earlier_names, self._progress, self._files)
+                judged = FixtureCall(item, name, call.arrival.settings, call.earlier_names, quiet, self._files)
                 self.measured[origin.test].calls[name] = MeasuredCall(judged.entry(*groups))
         except NnperfError as error:
             self.measured[origin.test].calls[name] = MeasuredCall(error=str(error))
@@ -152,7 +152,7 @@ class _Run:
 def _measure(config: pytest.Config, items: Sequence[pytest.Item]) -> dict[str, MeasuredTest]:
     if not (items := [item for item in items if _needs_sessions(item, may_have_a_call=True)]):
         return {}
-    with ProgressLine(terminal_writer(config)) as progress:
+    with progress_of(config) as progress:
         (run := _Run(config, items, progress)).run()
     return run.measured
 

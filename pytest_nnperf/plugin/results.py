@@ -101,6 +101,10 @@ class RunLog:
         if self._problems and session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         reporter = self._config.pluginmanager.get_plugin("terminalreporter")
+        if reporter and len(reporter.stats.get("failed", ())) > 1 and mode.asked and self._config.get_verbosity() < 2:
+            from .summary import tell_each_cause_once
+
+            tell_each_cause_once(reporter.stats["failed"], self._records, self._errors)
         if reporter and self._config.getoption("no_summary", False):
             for problem in self._problems:
                 reporter.write_line("\n" + printable(problem), red=True)
@@ -129,27 +133,27 @@ class RunLog:
 
     def _warn_of_gaps(self) -> None:
         if self._mode.timed and not (self._records or self._errors):
-            self._warn("--nnperf was given, but no test measured a model. Call the nnperf fixture in a test.")
+            self.warn("--nnperf was given, but no test measured a model. Call the nnperf fixture in a test.")
         if self._mode.asks_to_fail_on_accepted and not (
             self._mode.settings.against or any(record.base for record in self._records)
         ):
-            self._warn("--nnperf-fail-on=accepted does nothing without a revision. Add --nnperf-against=origin/main.")
+            self.warn("--nnperf-fail-on=accepted does nothing without a revision. Add --nnperf-against=origin/main.")
         root, tests = self._config.rootpath, [*(record.location for record in self._records), *self._errors]
         folders = {(root / test.partition(":")[0]).parent for test in tests}
         for message in unread_settings(root, folders, self._config.inipath) if tests else ():
-            self._warn(message)
+            self.warn(message)
         for note in dict.fromkeys(note for record in self._records for note in record.comparison.warnings):
-            self._warn(note)
+            self.warn(note)
         for record in () if self._mode.update else self._records:
             checks = record.comparison.checks if record.outcome == "passed" else ()
             if unmeasured := dict.fromkeys(check.note for check in checks if check.unmeasured):
-                self._warn(f"{record.title}: {' '.join(unmeasured)}", record)
+                self.warn(f"{record.title}: {' '.join(unmeasured)}", record)
             if unsure := [check for check in checks if check.verdict == INCONCLUSIVE and not check.unmeasured]:
                 names = some_of([check_name(check) for check in unsure])
                 why = " ".join(dict.fromkeys(check.note for check in unsure))
-                self._warn(f"{record.title}: {names} {'are' if unsure[1:] else 'is'} inconclusive. {why}", record)
+                self.warn(f"{record.title}: {names} {'are' if unsure[1:] else 'is'} inconclusive. {why}", record)
 
-    def _warn(self, message: str, record: Record | None = None) -> None:
+    def warn(self, message: str, record: Record | None = None) -> None:
         """Adds a warning to pytest's summary directly, so that only `fail_on`, and not `-W error`, makes it fail."""
         file, _, line = record.location.rpartition(":") if record else ("nnperf", "", "0")
         warning = warnings.WarningMessage(NnperfWarning(printable(message)), NnperfWarning, file, int(line))
@@ -242,7 +246,7 @@ class RunLog:
         if not (self._records or self._lines or self._stale or self._problems or self._removed):
             return
         from ..report.github import error_commands
-        from .summary import accepted_lines, model_line, note_lines
+        from .summary import accepted_lines, listed, model_line, note_lines
 
         def write(line: str, **style: bool) -> None:
             terminalreporter.write_line(printable(line), **style)
@@ -251,8 +255,10 @@ class RunLog:
         for line in accepted_lines(self._records, None if self._config.get_verbosity() >= 2 else ROWS):
             write(line, yellow=True)
         flags = {"updating": self._mode.update, "verbose": self._config.get_verbosity() >= 1}
-        for record in self._records:
+        for record in (shown := listed(self._records, verbose=flags["verbose"])):
             write(model_line(record, **flags), red=record.failed)
+        if len(shown) < len(self._records):
+            write(f"{len(self._records) - len(shown)} {'more ' * bool(shown)}passed, which -v lists")
         for line in (*note_lines(self._records, **flags), *self._lines):
             write(line)
         for kind, titles in (("new", self._new), ("removed", self._removed)):

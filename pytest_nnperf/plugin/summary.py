@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Comparison, Record
 from ..core.units import plural
 from ..gate.diff.changes import precedence
 from ..report.formats import text
+from ..report.many_tests import FEW_TESTS, by_cause, same_cause
+from ..report.run import standing_word
 from ..report.verdict import accepted_blocks, is_worth_locking_in
 from ..report.words import change_text, check_name, figures_line, moved_text, needless_remarks, notes_of
 
@@ -42,6 +46,35 @@ def model_line(record: Record, *, updating: bool, verbose: bool) -> str:
     sizes = f"{plural(len(comparison.parts), 'size')}, the largest " if comparison.is_sweep else ""
     line = f"{record.outcome} {record.title}: {sizes}{figures_line(comparison, in_full=verbose)}"
     return f"{line} ({moved})" if moved else line
+
+
+def listed(records: Sequence[Record], *, verbose: bool) -> list[Record]:
+    """The records that get a line each. In a large run, those that simply passed are only counted."""
+    is_short = verbose or len(records) <= FEW_TESTS
+    return [each for each in records if is_short or standing_word(each) != "passed"]
+
+
+def tell_each_cause_once(reports: Iterable[Any], records: Sequence[Record], errors: Mapping[str, str]) -> None:
+    """Of pytest's failure reports that have one cause, the first lists the others, and those are cut to one line."""
+    by_test = {each.nodeid: each for each in reports if getattr(each, "when", "") == "call"}
+    counts = Counter(record.nodeid for record in records)
+
+    def merge(first: str, others: Sequence[str], listing: str) -> None:
+        by_test[first].sections.append(("nnperf", listing))
+        for nodeid in others:
+            by_test[nodeid].longrepr = f"for the same cause as {first}"
+            by_test[nodeid]._pdbshown = True  # pytest leaves such a report out of its FAILURES section.
+
+    for record, *others in by_cause(x for x in records if x.nodeid in by_test and counts[x.nodeid] == 1):
+        if others:
+            merge(record.nodeid, [each.nodeid for each in others], text.render(same_cause(others), None).rstrip())
+    by_message = defaultdict[str, list[str]](list)
+    for nodeid in by_test:
+        if nodeid in errors and errors[nodeid] == by_test[nodeid].longreprtext:  # It is ours, with no traceback.
+            by_message[errors[nodeid]].append(nodeid)
+    for first, *tests in by_message.values():
+        if tests:
+            merge(first, tests, "\n".join([f"{plural(len(tests), 'more test')} failed with this message:", *tests]))
 
 
 def _notes(record: Record, *, updating: bool, verbose: bool) -> Iterator[str]:

@@ -15,6 +15,7 @@ from ..core.errors import NnperfError
 from ..core.metrics import FLOPS, MEMORY, PARAMS, TIME
 from ..core.serial import parse_json
 from ..core.units import plural
+from .many_tests import by_cause, largest_changes, same_cause
 from .tables import Block, Column, Row, Table, Text, first_rows
 from .verdict import accepted_blocks, record_blocks, with_lead
 from .words import NOT_COMPARED, has_counts, moved_text, work, work_text
@@ -229,12 +230,13 @@ def run_blocks(run: Run, limit: int | None = None, rows: int | None = 12) -> lis
     leading = [each for each in records if each.accepted and each.comparison.passed][:limit]
     for record in leading:
         blocks += accepted_blocks(record, rows)
+    blocks += largest_changes(records)
     if records:
         blocks.append(overview(records, limit and _LISTED_PER_DETAILED * limit))
-    noted = [each for each in records if needs_attention(each) and not any(each is other for other in leading)]
-    for record in noted[:limit]:
+    noted = by_cause(x for x in records if needs_attention(x) and not any(x is other for other in leading))
+    for record, *others in noted[:limit]:
         blocks.append(with_lead(f"{record.title}: {record.outcome}", record.comparison))
-        blocks += record_blocks(record, rows)
+        blocks += [*record_blocks(record, rows), *same_cause(others, limit)]
     if limit is not None and len(noted) > limit:
         blocks.append(Text(f"{len(noted) - limit} more to look at are in the test log and in the HTML report."))
     return [*blocks, *run.added_and_removed(limit), *stale_blocks(run.stale, limit)]

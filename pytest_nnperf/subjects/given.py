@@ -98,6 +98,8 @@ class SubjectArguments:
     load: Load | None = None
     sizes: tuple[dict[str, int], ...] = ()
     """Each combination of a sweep's axes. `dims` then has the axes that stay fixed."""
+    is_benchmark: bool = False
+    """Whether `source` is a `BenchmarkCall`, which has its arguments, and which its test has made once."""
 
     @classmethod
     def sweep(cls, source: Any, inputs: Any, dims: Any, setup: Any = None) -> SubjectArguments:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ..core.errors import NnperfError
 from ..core.results import Result
@@ -59,7 +59,7 @@ def invocation_of(given: SubjectArguments, part: str, root: Path) -> Invocation:
 
 def run_once(given: SubjectArguments, root: Path, *, searches_heap: bool) -> None:
     """Makes a call that is measured elsewhere, since its test may go on to look at its effects."""
-    if given.lengths or _is_module(given.source):
+    if given.lengths or given.is_benchmark or _is_module(given.source):
         return
     for label in map(label_of, given.sizes or [{}]):
         call = invocation_of(given, label, root)
@@ -73,6 +73,8 @@ def _as_invocation(given: SubjectArguments, root: Path) -> Invocation:
     from .paths import find_file
 
     source = given.source
+    if given.is_benchmark:
+        return cast("Invocation", source)
     if isinstance(source, type) and "Module" in _torch_classes(source):
         raise NnperfError(f"{source.__name__} is a class. Pass a module that is made from it: {source.__name__}(...).")
     if isinstance(source, str | os.PathLike):

@@ -241,6 +241,8 @@ def replayed_checks(situation: Situation, plan: Plan, replay: Replay) -> list[Ch
 
 def _advice(replay: Replay, max_time: float, *, is_under_load: bool) -> str:
     replay = replay.settling or replay
+    if replay.is_out_of_budget:
+        return "time_budget ran out before a verdict. Raise it, or select fewer tests."
     if replay.is_hopeless:
         return "The rounds scatter too much for this machine to decide. Try a quieter machine or a wider tolerance."
     if len(replay.rounds) >= statistics.MAX_ROUNDS:

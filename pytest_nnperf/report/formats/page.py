@@ -13,6 +13,7 @@ from ...gate.parts import worst
 from .. import charts, generation, grouping, service, sweep, training
 from ..figures import FIGURES
 from ..headline import lead
+from ..many_tests import largest_changes
 from ..options import Options
 from ..run import Run, needs_attention, overview, stale_blocks, tally
 from ..summary import advice, headline, totals
@@ -184,6 +185,7 @@ def render(run: Run, options: Options, title: str | None = None) -> str:
     records = run.in_order()
     opened = [len(records) <= _FULL_DETAIL_UP_TO or needs_attention(record) for record in records]
     blocks: list[Block] = [*map(Text, run.problems), *(Text(accepted_line(each)) for each in records if each.accepted)]
+    blocks += largest_changes(records)
     blocks += [overview(records, None, run.errors, _checks_text)] if (records or run.errors) and title is None else []
     blocks += [*run.added_and_removed(), *stale_blocks(run.stale)]
     for rows in _row_limits(records, opened):

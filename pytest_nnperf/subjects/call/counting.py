@@ -76,7 +76,7 @@ def _facts(counts: Result, recording: Recording, call: Invocation) -> CallFacts:
 
 def _iterator_notes(call: Invocation) -> Iterator[str]:
     """A note for each iterator among the inputs. Raises NnperfError for one that is used up and cannot be rewound."""
-    for name, value in () if call.setup else call.inputs:
+    for name, value in () if call.setup or call.is_as_written else call.inputs:
         if not isinstance(value, Iterator):
             continue
         if type(value).__module__ in ("builtins", "itertools") and next(value, _END) is _END:
@@ -101,8 +101,8 @@ def _periodic_work(counted: Result, call_s: float, count_next: Callable[[], Resu
 
 
 def _refuse_lazy(call: Invocation, leaves: Sequence[tuple[str, Any]]) -> None:
-    for name, value in leaves:
-        package, kind = type(value).__module__.partition(".")[0], type(value).__name__
+    for name, value in () if call.is_as_written else leaves:
+        package, kind = str(type(value).__module__).partition(".")[0], type(value).__name__
         device = f"torch on {value.device.type}" if package == "torch" and kind == "Tensor" else ""
         if fix := _LAZY.get(package) or _LAZY.get(f"{package}.{kind}") or _LAZY.get(device):
             raise NnperfError(

@@ -21,18 +21,19 @@ from collections.abc import (
 )
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from ...core.errors import InternalError, NnperfError, brief
 from ...core.results import Result, TensorInfo
 from ..paths import portable_path
+from ..runners import Sample
 from . import frameworks, keys, values
 from .completion import completed, look_for_a_loop_again
 from .framework import Wait, Watched
 from .sources import Owner, owner_of
-from .walk import ContainerWalk
+from .walk import ContainerWalk, or_else
 
 if TYPE_CHECKING:
     from ..serving.clients import Clients
@@ -68,6 +69,10 @@ class Invocation:
     setup: Callable[[], object] | None = None
     is_module: bool = False
     """Whether it is a torch module itself, which runs as its export would: in eval mode, and with no gradients."""
+    only_sample: Sample | None = None
+    """The time of a call that may be made only once in a session, and that has been made."""
+    is_as_written: ClassVar[bool] = False
+    """Whether it is never refused for doing its work only once, and a lazy result is left unfinished."""
 
     @property
     def name(self) -> str:
@@ -98,7 +103,7 @@ class Invocation:
     def filled_inputs(self) -> list[tuple[str, Any]]:
         """The mutable containers among its inputs that held something when this was first asked for."""
         found = (*self.inputs, *self._walk.containers)
-        return [(name, each) for name, each in found if isinstance(each, _MUTABLE_CONTAINERS) and each]
+        return [(name, each) for name, each in found if isinstance(each, _MUTABLE_CONTAINERS) and or_else(0, len, each)]
 
     @functools.cached_property
     def infos(self) -> tuple[TensorInfo, ...]:
@@ -139,7 +144,8 @@ class Invocation:
     def __call__(self) -> Any:
         """Makes the call. A coroutine or a lazy iterator has done nothing yet, so it is run to its end."""
         args, kwargs = self._copies.arguments or (self.args, self.kwargs)
-        return completed(self.function(*args, **kwargs), self.input_ids)
+        result = self.function(*args, **kwargs)
+        return result if self.is_as_written else completed(result, self.input_ids)
 
     def is_bare(self) -> bool:
         """Makes the call, and tells whether it needs nothing around it: no setup, no copies and no completion."""

@@ -15,7 +15,7 @@ from ...core.results import Result
 from ...core.units import format_seconds
 from .invocation import Invocation
 from .stopwatch import Stopwatch
-from .walk import ContainerWalk, is_scalar
+from .walk import ContainerWalk, is_scalar, or_else
 
 _SUSPICIOUS_RATIO, _MIN_FIRST_CALL_S = 30, 200e-6
 """A call is looked into if its first run took this many times as long as the later ones, and at least this long."""
@@ -44,11 +44,12 @@ def fingerprint(value: Any) -> list[object]:
 
     def of(leaf: Any) -> object:
         if is_scalar(leaf):
-            return repr(leaf) if isinstance(leaf, float) else leaf
+            return leaf if type(leaf) in (int, str, bytes) else repr(leaf)
         attributes = getattr(leaf, "__dict__", {})
         return type(leaf), [(name, repr(each) if is_scalar(each) else id(each)) for name, each in attributes.items()]
 
-    return list(map(of, itertools.islice(ContainerWalk().flat(value), _MAX_FINGERPRINTED)))
+    leaves = itertools.islice(ContainerWalk().flat(value), _MAX_FINGERPRINTED)
+    return [or_else(type(leaf), of, leaf) for leaf in leaves]
 
 
 def refusal(call: Invocation, evidence: str) -> NnperfError:
@@ -60,7 +61,8 @@ def refusal(call: Invocation, evidence: str) -> NnperfError:
 
 def emptied_input(call: Invocation) -> str | None:
     """The name of an input that held something before the first call, and is empty now."""
-    return None if call.setup else next((name for name, container in call.filled_inputs if not container), None)
+    filled = () if call.setup or call.is_as_written else call.filled_inputs
+    return next((name for name, container in filled if not or_else(1, len, container)), None)
 
 
 def _timed(call: Invocation) -> tuple[float, Any]:

@@ -112,6 +112,8 @@ class CallRunner:
 
     def _next(self, most_calls: int = _MAX_CALLS_IN_A_SAMPLE) -> Sample:
         """Times one call, or several together if they are short."""
+        if self.call.only_sample:
+            return self.call.only_sample
         calls = min(int(_SHORTEST_SAMPLE_S / max(self._fastest_s, 1e-9)), most_calls, _MAX_CALLS_IN_A_SAMPLE)
         if calls > 1 and not self._wait.args[0] and self._is_bare():
             sample = self._watch.time(partial(self.call.repeat, calls), calls)

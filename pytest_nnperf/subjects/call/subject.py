@@ -88,7 +88,7 @@ class CallSubject(Call):
     def check_repeatable(self) -> None:
         call, recorder, first = self.files.call, self.files.recorder, self.files.first_call
         assert first
-        if not call.is_module:
+        if not (call.is_module or call.is_as_written):
             with call.running(recorder.root):
                 repeatability.check(call, first, lambda: recorder.rows(recorder.record(call)).result(call.name))
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...core.results import TensorInfo
 from . import frameworks
-from .walk import ContainerWalk, holds_scalars, is_scalar
+from .walk import ContainerWalk, holds_scalars, is_scalar, or_else
 
 
 def _characters(value: Any) -> int:
@@ -24,6 +24,10 @@ def _characters(value: Any) -> int:
 
 def describe(name: str, value: Any, *, is_input: bool) -> TensorInfo:
     """The type and shape of a value. For an input, also what sets the work: an integer's value, or a text's length."""
+    return or_else(TensorInfo(name, type(value).__name__, ()), _describe, name, value, is_input)
+
+
+def _describe(name: str, value: Any, is_input: bool) -> TensorInfo:
     for framework in frameworks.loaded():
         if described := framework.describe(value):
             return TensorInfo(name, *described)
@@ -37,7 +41,7 @@ def describe(name: str, value: Any, *, is_input: bool) -> TensorInfo:
     if isinstance(value, list | tuple | Mapping | set | frozenset | range):
         return TensorInfo(name, kind, (len(value),))
     shape = getattr(value, "shape", None) or getattr(value, "size", None)  # A data frame, or an image.
-    return TensorInfo(name, kind, shape if isinstance(shape, tuple) and holds_scalars(shape) else ())
+    return TensorInfo(name, kind, tuple(map(int, shape)) if isinstance(shape, tuple) else ())
 
 
 def is_plain_data(value: Any) -> bool:
@@ -52,6 +56,10 @@ def is_plain_data(value: Any) -> bool:
 
 def as_array(value: Any) -> Any:
     """The value as a numpy array, which is flat if it is ragged. None unless it is made of numbers or of text."""
+    return or_else(None, _as_array, value)
+
+
+def _as_array(value: Any) -> Any:
     owner = None if is_scalar(value) else next((each for each in frameworks.loaded() if each.describe(value)), None)
     value = owner.to_numpy(value) if owner else value
     if isinstance(value, list | tuple | Mapping):

@@ -1,18 +1,23 @@
-"""Walking through the containers in a call's arguments or result, whatever cycles they hold."""
+"""Walking through the containers in a call's arguments or result, whatever cycles they hold.
+
+A walk never raises. A container is read as far as it can be, and what is left of it is one opaque value.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import numbers
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ...core.errors import NnperfError
 from . import keys
 
-MAX_NAMED_VALUES, MAX_CONTAINERS, MAX_LIST_DEPTH = 100_000, 2_000_000, 100
+T = TypeVar("T")
+_MAX_NAMED_VALUES, _MAX_CONTAINERS, _MAX_ITEMS, _MAX_LIST_DEPTH = 100_000, 2_000_000, 10_000_000, 100
 _MAX_DEPTH = 8
 """A container that lies deeper is one value."""
 _MAX_LISTED = 64
@@ -21,11 +26,21 @@ _MAX_LISTED = 64
 _Items = Iterable[tuple[str, Any]]
 
 
-def _too_large(what: str) -> NnperfError:
-    return NnperfError(
-        f"The call's arguments or its result {what}. Pass such a structure by a closure, as in "
-        "nnperf(lambda: run(structure)), and return less of it."
-    )
+def or_else(default: T, read: Callable[..., T], *arguments: Any) -> T:
+    """What `read` returns, or the default if it raises. Looking at a user's object runs code of its own."""
+    try:
+        return read(*arguments)
+    except Exception:
+        return default
+
+
+class Opaque:
+    """Stands for a value that raises when it is asked for its class, as a dead or unbound proxy does."""
+
+
+def _bounded(items: Iterable[T], length: int | None = None) -> Iterable[T]:
+    """Its items, up to a limit, since iterating over a container of another library need not end."""
+    return items if type(items) in (list, tuple) else itertools.islice(items, length or _MAX_ITEMS)
 
 
 def is_scalar(value: Any) -> bool:
@@ -37,16 +52,14 @@ def holds_scalars(value: Any) -> bool:
     known: dict[int, bool] = {}
 
     def holds(item: Any, depth: int) -> bool:
-        if not isinstance(item, list | tuple):
+        if not isinstance(item, list | tuple) or depth > _MAX_LIST_DEPTH:
             return False
         if id(item) not in known:
-            if depth > MAX_LIST_DEPTH:
-                raise _too_large(f"have lists that are nested deeper than the limit of {MAX_LIST_DEPTH}")
             known[id(item)] = False  # The answer for a list that holds itself.
-            known[id(item)] = all(is_scalar(each) or holds(each, depth + 1) for each in item)
+            known[id(item)] = all(is_scalar(each) or holds(each, depth + 1) for each in _bounded(item))
         return known[id(item)]
 
-    return holds(value, 1)
+    return or_else(False, holds, value, 1)
 
 
 def _fields(value: Any) -> dict[str, Any] | None:
@@ -59,19 +72,22 @@ def _fields(value: Any) -> dict[str, Any] | None:
 def _named_items(value: Any) -> _Items | None:
     fields = _fields(value)
     if isinstance(value, Mapping):
-        if len(value) > _MAX_LISTED:
+        # A table of another library may have the length of its rows, and iterate over those.
+        listed = list(_bounded(value.keys(), _MAX_LISTED + 1))
+        if len(listed) > _MAX_LISTED:
             return None
-        return zip((f".{name}" for name in keys.names_of(value, fields or ())), value.values(), strict=True)
+        names = keys.names_of(value if isinstance(value, Counter) else dict.fromkeys(listed), fields or ())
+        return zip((f".{name}" for name in names), value.values(), strict=True)
     if fields is not None:
         return ((f".{name}", item) for name, item in fields.items()) if len(fields) <= _MAX_LISTED else None
     if isinstance(value, list | tuple) and len(value) <= _MAX_LISTED and not holds_scalars(value):
-        return ((f"[{index}]", item) for index, item in enumerate(value))
+        return ((f"[{index}]", item) for index, item in enumerate(_bounded(value, _MAX_LISTED)))
     return None
 
 
 def _all_items(value: Any) -> _Items | None:
     if isinstance(value, Mapping | list | tuple):
-        return (("", item) for item in (value.values() if isinstance(value, Mapping) else value))
+        return (("", item) for item in _bounded(value.values() if isinstance(value, Mapping) else value))
     return None if (fields := _fields(value)) is None else (("", item) for item in fields.values())
 
 
@@ -91,17 +107,21 @@ class ContainerWalk:
         if id(value) in self._closed:
             self._skips += 1
             return
-        items = None if depth == _MAX_DEPTH or is_scalar(value) else items_of(value)
+        if (is_leaf := or_else(None, is_scalar, value)) is None:
+            value = Opaque()
+        is_leaf = is_leaf or depth == _MAX_DEPTH or len(self.containers) == _MAX_CONTAINERS
+        items = None if is_leaf else or_else(None, items_of, value)
         if items is None:
             yield path, value
             return
-        if len(self.containers) == MAX_CONTAINERS:
-            raise _too_large(f"hold more containers than the limit of {MAX_CONTAINERS:,}")
         self.containers.append((path, value))  # This also keeps its id from being used again.
         self._closed.add(id(value))
         entered, skips = len(self.containers), self._skips
-        for suffix, item in items:
-            yield from self._walk(item, path + suffix, items_of, depth + 1)
+        try:
+            for suffix, item in items:
+                yield from self._walk(item, path + suffix, items_of, depth + 1)
+        except Exception:
+            yield path, value
         if self._skips == skips and len(self.containers) - entered <= _MAX_LISTED:
             self._closed.remove(id(value))
 
@@ -110,8 +130,8 @@ class ContainerWalk:
         for path, leaf in self._walk(value, name, _named_items, 0):
             if leaf is not None:
                 self._named += 1
-                if self._named > MAX_NAMED_VALUES:
-                    raise _too_large(f"have more named values than the limit of {MAX_NAMED_VALUES:,}")
+                if self._named > _MAX_NAMED_VALUES:
+                    return
                 yield path, leaf
 
     def flat(self, value: Any) -> Iterator[Any]:

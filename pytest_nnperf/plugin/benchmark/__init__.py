@@ -1,0 +1,1 @@
+"""Gating suites that were written for pytest-benchmark or pytest-codspeed. Only `benchmarks` imports it."""
