@@ -126,19 +126,13 @@ def deep_list():
     return nested
 
 
-@pytest.mark.parametrize(
-    ("make", "limit"),
-    [
-        (deep_list, "nested deeper than the limit of 100"),
-        (lambda: [[[X] * 64 for _ in range(64)] for _ in range(64)], "named values than the limit of 100,000"),
-    ],
-)
-def test_a_structure_past_a_limit_is_refused_with_the_limit(make, limit):
-    with pytest.raises(NnperfError, match=f"{limit}.*closure"):
-        analyze(len, (make(),))
+def test_a_structure_past_a_limit_is_described_up_to_that_limit(monkeypatch):
+    monkeypatch.setattr(walk, "_MAX_NAMED_VALUES", 10)
+    assert [each.dtype for each in analyze(len, (deep_list(),)).inputs] == ["list"]
+    assert len(analyze(len, ([X] * 64,)).inputs) == 10
 
 
 def test_an_error_of_ours_is_not_told_as_the_users(monkeypatch):
-    monkeypatch.setattr(walk, "holds_scalars", None)
+    monkeypatch.setattr(walk.ContainerWalk, "leaves", None)
     with pytest.raises(NnperfError, match=r"^pytest-nnperf itself raised TypeError.*not in your code"):
         analyze(len, ([1],))

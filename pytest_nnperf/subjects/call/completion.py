@@ -25,6 +25,8 @@ _MAX_PARTS = 16
 def _is_pending(kind: type) -> bool:
     if issubclass(kind, io.IOBase):  # A file is an iterator too.
         return False
+    if hasattr(kind, "__next__") and hasattr(kind, "__add__"):  # A proxy has every method, whatever it stands for.
+        return False
     return issubclass(kind, Future) or any(hasattr(kind, name) for name in ("__next__", "__await__", "__anext__"))
 
 
