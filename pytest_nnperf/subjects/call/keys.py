@@ -61,6 +61,12 @@ def _is_literal(key: Any) -> bool:
     return _is_in_project(key) or key in _names_in_functions(len(sys.modules))  # pathlib interns file names too.
 
 
+def _sort_key(key: Any) -> tuple[int, str]:
+    """Keys of other types keep their order, since their own `repr` may raise or never end."""
+    text = repr(key) if type(key).__module__ in ("builtins", "numpy", "pathlib") else ""
+    return len(text), text
+
+
 def names_of(mapping: Mapping[Any, Any], known: Collection[str] = ()) -> Iterable[str]:
     """A name for each key: the key itself if it is code or is among `known`, and otherwise a placeholder.
 
@@ -74,5 +80,5 @@ def names_of(mapping: Mapping[Any, Any], known: Collection[str] = ()) -> Iterabl
     else:
         hidden = [key for key in keys if key not in known and not _is_literal(key)]
     # A set's order differs between processes, so placeholders are numbered in sorted order.
-    ranks = {id(key): rank for rank, key in enumerate(sorted(hidden, key=lambda key: (len(repr(key)), repr(key))))}
+    ranks = {id(key): rank for rank, key in enumerate(sorted(hidden, key=_sort_key))}
     return [placeholder(ranks[id(key)]) if id(key) in ranks else f"{key}" for key in keys]

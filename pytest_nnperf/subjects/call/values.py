@@ -41,7 +41,7 @@ def _describe(name: str, value: Any, is_input: bool) -> TensorInfo:
     if isinstance(value, list | tuple | Mapping | set | frozenset | range):
         return TensorInfo(name, kind, (len(value),))
     shape = getattr(value, "shape", None) or getattr(value, "size", None)  # A data frame, or an image.
-    return TensorInfo(name, kind, tuple(map(int, shape)) if isinstance(shape, tuple) else ())
+    return TensorInfo(name, kind, tuple(map(int, tuple.__iter__(shape))) if isinstance(shape, tuple) else ())
 
 
 def is_plain_data(value: Any) -> bool:
@@ -66,7 +66,7 @@ def _as_array(value: Any) -> Any:
         parts = [as_array(each) for each in ContainerWalk().flat(value) if not isinstance(each, list | tuple | Mapping)]
         parts = [part.ravel() for part in parts if part is not None]
         row = np.concatenate(parts) if parts else np.zeros(0)
-        is_table = holds_scalars(value) and value and all(holds_scalars(each) for each in value)
+        is_table = type(value) in (list, tuple) and value and all(holds_scalars(each) for each in value)
         return (
             row.reshape(len(value), -1)
             if is_table and {len(each) * len(value) for each in value} == {row.size}

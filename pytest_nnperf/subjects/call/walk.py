@@ -76,7 +76,7 @@ def _named_items(value: Any) -> _Items | None:
         listed = list(_bounded(value.keys(), _MAX_LISTED + 1))
         if len(listed) > _MAX_LISTED:
             return None
-        names = keys.names_of(value if isinstance(value, Counter) else dict.fromkeys(listed), fields or ())
+        names = keys.names_of(Counter(listed) if isinstance(value, Counter) else dict.fromkeys(listed), fields or ())
         return zip((f".{name}" for name in names), value.values(), strict=True)
     if fields is not None:
         return ((f".{name}", item) for name, item in fields.items()) if len(fields) <= _MAX_LISTED else None
