@@ -25,7 +25,7 @@ from .subjects.runners import Interpreter
 
 Setup = Callable[[], object] | None
 _OF_BASELINES = ("baseline_dir", "machine", "twin", "against")
-_OF_COMPARISONS = ("parity", "fail_on", "baseline_python")
+_OF_COMPARISONS = ("parity", "fail_on", "allow_unmeasured", "baseline_python")
 
 
 @dataclass(frozen=True)

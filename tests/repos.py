@@ -13,6 +13,21 @@ TWO_ROUNDS = "max_time = 0.1\nruns = 4"
 
 `runs` fixes the length of the profiles, which would otherwise be cut short too.
 """
+FAKE_CLOCK = """
+import sys
+from pytest_nnperf.core import clocks
+
+spent_s = [0.0]
+if sys.argv[2:3] == ["worker"]:
+    clocks.has_fine_cpu_clock()
+    clocks.wall_s = clocks.thread_cpu_s = clocks.process_cpu_s = lambda: spent_s[0]
+
+def spend(milliseconds):
+    spent_s[0] += milliseconds / 1000
+"""
+"""A module for a project. In a side's session, time passes only where the code calls `spend`."""
+WORK = "from fake_clock import spend\ndef work(size=1):\n    spend(size * {})\n"
+TEST_OF_WORK = "import lib\ndef test_model(nnperf):\n    nnperf(lib.work)\n"
 TEST_OF_ANSWER = """
 from lib import answer
 def test_model(nnperf):
@@ -35,6 +50,14 @@ class Repo:
     def of_a_graph(self):
         self.project.save(models.mlp())
         self.project.test("def test_model(nnperf):\n    nnperf('model.onnx')")
+        self.project.configure("")
+        return self
+
+    def of_work(self, source=None, test=TEST_OF_WORK):
+        """Puts a call that is timed on a fake clock in the place of the first."""
+        self.write("fake_clock.py", FAKE_CLOCK)
+        self.write("lib.py", source or WORK.format(1))
+        self.project.test(test)
         self.project.configure("")
         return self
 

@@ -100,8 +100,9 @@ class Settings:
     fail_on: tuple[str, ...] = _setting(
         (),
         list_of(one_of("unmeasured", "inconclusive", "improved", "stale", "accepted")),
-        "also fail on any of: unmeasured, inconclusive, improved, stale, accepted",
+        "also fail on any of: inconclusive, improved, stale, accepted; or unmeasured, in spite of allow_unmeasured",
     )
+    allow_unmeasured: bool = _setting(False, BOOLEAN, "true to let a check pass that could not be compared")
     allow_uncounted: tuple[str, ...] = _setting((), list_of(TEXT), "op types that need no FLOPs formula, such as MyOp")
     conv_transpose: str = _setting(
         "input", one_of("input", "output"), "count ConvTranspose on its input or output size"
@@ -123,7 +124,7 @@ class Settings:
         "onnxruntime", one_of("onnxruntime", "torch"), "what runs a torch module: onnxruntime, or torch itself"
     )
     against: str | None = _setting(
-        None, TEXT, "a git revision, such as origin/main, whose merge base is compared with too"
+        None, TEXT, "a git revision, such as origin/main, whose merge base each test is compared with"
     )
     genai_config: Mapping[str, Any] = _setting(
         {},
@@ -132,7 +133,7 @@ class Settings:
         committed=True,
     )
     install_old_packages: bool = _setting(
-        False, BOOLEAN, "true to run the old code with the package versions that its baseline recorded"
+        False, BOOLEAN, "true to run the old code with the package versions that were pinned or recorded"
     )
     prepare: str | None = _setting(
         None, TEXT, "a command that fetches or builds an old commit's ignored files, such as 'make models'"
@@ -182,6 +183,11 @@ class Settings:
         """These settings as if that one had never been given."""
         layers = (each._replace(values={k: v for k, v in each.values.items() if k != name}) for each in self.layers)
         return replace(self, layers=tuple(layers), **{name: getattr(Settings(), name)})
+
+    @property
+    def failing(self) -> tuple[str, ...]:
+        """`fail_on`, with what fails by default."""
+        return self.fail_on if self.allow_unmeasured else tuple(dict.fromkeys((*self.fail_on, "unmeasured")))
 
     @property
     def thread_count(self) -> int:

@@ -22,7 +22,7 @@ def judge(situation: Situation, plan: Plan, evidence: Evidence) -> Comparison:
     limits += (*_not_timed(situation), *service.rate_check(new))
     if old is None:
         checks = (*_missing_checks(situation, new), *limits)
-        return Comparison(new, None, checks, (), notes(situation, plan, evidence, checks, ()), settings.fail_on)
+        return Comparison(new, None, checks, (), notes(situation, plan, evidence, checks, ()), settings.failing)
     checks = (*allow(situation, [*plan.exact_checks, *_measured_checks(situation, plan, evidence)], old, new), *limits)
     checks = _without_unfounded_passes(situation, plan, checks)
     if plan.stored and not old.profile:
@@ -36,7 +36,15 @@ def judge(situation: Situation, plan: Plan, evidence: Evidence) -> Comparison:
         changes = parity.leading(parity.sources(old, new, evidence.errors), changes)
     remarks = notes(situation, plan, evidence, checks, changes)
     return Comparison(
-        new, old, checks, changes, remarks, settings.fail_on, changed_settings=(*changed_settings(situation),)
+        new,
+        old,
+        checks,
+        changes,
+        remarks,
+        settings.failing,
+        changed_settings=(*changed_settings(situation),),
+        changed_files=situation.old.changed_files,
+        changed_packages=situation.old.outdated,
     )
 
 

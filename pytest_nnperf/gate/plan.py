@@ -144,6 +144,7 @@ def plan(situation: Situation) -> Plan:
 def _comparison(situation: Situation, old_counts: Result) -> Plan:
     settings, reference, baseline, old = situation.settings, situation.reference, situation.baseline, situation.old
     inputs = counts.inputs_check(old_counts, situation.counts, by_name=reference.names_inputs_alike)
+    inputs = None if reference.may_have_other_inputs else inputs
     mismatches = [check for check in (inputs, baseline and _outputs_check(situation, baseline)) if check]
     checks = (*mismatches, *counts.against_reference(old_counts, situation.counts, settings, reference.ungated))
     if not (situation.on_accelerator or settings.target or settings.names_tolerance("host_syncs")):
@@ -169,13 +170,11 @@ def _comparison(situation: Situation, old_counts: Result) -> Plan:
     runs_differently = (
         old.has_own_packages or situation.old_settings.execution_settings() != settings.execution_settings()
     )
-    gives_recorded_outputs = bool(
-        old.unchanged and not old.outdated and baseline and baseline.runtime == situation.runtime
-    )
+    gives_recorded_outputs = old.unchanged and not old.outdated and (baseline or situation).runtime == situation.runtime
     return Plan(
         exact_checks=checks,
         latency=latency,
-        runs_old_side=bool(paired) or parity is Parity.COMPARED or not baseline,
+        runs_old_side=bool(paired) or parity is Parity.COMPARED or not (baseline or old.unchanged),
         paired=paired,
         drift=_drift(situation, baseline, stored, latency) if baseline else Drift.NOT_WANTED,
         stored=stored,

@@ -1,200 +1,227 @@
-"""What a test was at the merge base with a revision."""
+"""What a test is compared with at the merge base: today's test on the old code, and the test as it was."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
-from ..core.checks import FAIL, MISSING, PASS, Base, Check, Comparison
-from ..core.errors import NnperfError
+from ..core.checks import Base
 from ..core.units import some_of
-from ..references import at_commit, moves, recorded, stored
-from ..references.baseline.document import SCHEMA_VERSION
-from ..references.baseline.store import BaselineHeader
+from ..references import at_commit, moves, recorded, same_model
 from ..references.cache import ReferenceCache
-from ..references.code.git import FETCH, GitError
-from ..references.code.revisions import Revisions
+from ..references.code import old_files, todays_tests
+from ..references.code.git import GitError
+from ..references.code.old_side import CONFINEMENT
+from ..references.code.survey import Edit, Survey
 from ..references.recorded import BaselineSlot
-from ..references.reference import Reference
-from ..references.stored import StoredBaseline
+from ..references.reference import CAUSE, Gap, OldSide, Reference
+from ..references.reproduction import Reproduction
 from ..subjects.base import Side, SubjectGroup
-from ..subjects.runners import NO_SUCH_CALL, NO_SUCH_TEST, RunnerError
-from .versions import path_before_renames
+from ..subjects.runners import NO_SUCH_CALL, NO_SUCH_TEST, OURS, RunnerError
+from ..subjects.usage import Usage
+from . import earlier_test
 
-_PURPOSE = "against"
-
-
-class MergeBaseLookup(NamedTuple):
-    base: Base
-    """It has no comparison yet."""
-    references: Sequence[Reference] = ()
-    """The reference of each part. Empty if there is nothing to compare with."""
+_NATIVE_SOURCE = re.compile(
+    r"\.(c|cc|cpp|cxx|h|hpp|cu|cuh|pyx|pxd|rs|f90)$|(^|/)(CMakeLists\.txt|meson\.build|setup\.py)$"
+)
+_COMPILED = (".so", ".pyd", ".dylib", ".dll")
+_LARGEST_SCRIPT_BYTES = 1 << 20
 
 
-def merge_base(revisions: Revisions, revision: str) -> str:
-    repository = revisions.repository(_PURPOSE)
-    if commit := repository.merge_base(revisions.commit("HEAD", _PURPOSE), revisions.commit(revision, _PURPOSE)):
-        return commit
-    fix = FETCH if repository.is_shallow else "Name a revision that this branch started from."
-    raise NnperfError(f"{_PURPOSE}: HEAD and {revision} have no merge base here. {fix}")
+@dataclass
+class MergeBase:
+    """One call of the fixture at the merge base. `measured` has the names of the test's earlier calls."""
 
+    revision: str
+    slot: BaselineSlot
+    new: SubjectGroup
+    usage: Usage | None
+    """What today's test used. None if no session has run it."""
+    fixtures: Collection[str]
+    measured: Sequence[str | None]
+    cache: ReferenceCache
 
-def baselines_at(revisions: Revisions, commit: str, folder: Path) -> list[BaselineHeader]:
-    inside = revisions.path_at(commit, folder)
-    return [] if inside is None else list(stored.listed_in(revisions.repository(_PURPOSE), commit, inside))
-
-
-def _other_models(slot: BaselineSlot, measured: Sequence[str | None], cache: ReferenceCache) -> list[BaselineHeader]:
-    """The baselines of the test's other calls of the fixture. One whose name is no longer in its file is stale."""
-    source = ""
-    with contextlib.suppress(OSError):
-        source = (slot.root / slot.test.partition("::")[0]).read_text("utf-8", "replace")
-
-    def is_used(name: str | None) -> bool:
-        return name in measured or (name is not None and any(f"{mark}{name}{mark}" in source for mark in "'\""))
-
-    ours = (each for each in cache.baselines_in(slot.folder) if each.test == slot.test)
-    return [each for each in ours if each.name != slot.name and is_used(each.name)]
-
-
-def _paths_of(slot: BaselineSlot, new: Side, cache: ReferenceCache) -> Iterator[Path]:
-    """Where the test's baseline is, and where it lies under an earlier name, in the working tree or in HEAD."""
-    yield slot.path
-    if not slot.path.exists() and len(unmoved := recorded.before_a_move(slot, new, cache)) == 1:
-        yield from unmoved
-    revisions = cache.revisions(slot.root)
-    committed = baselines_at(revisions, revisions.commit("HEAD", _PURPOSE), slot.folder)
-    if all(each.path != slot.path for each in committed):
-        orphans = (each for each in committed if slot.is_gone(each.test))
-        found = moves.likeliest_predecessors(slot.listed(new), orphans, moves.WorkingTree(revisions.project, slot.root))
-        yield from [found[0].path] if len(found) == 1 else []
-
-
-def _stored_at(
-    commit: str, slot: BaselineSlot, new: Side, measured: Sequence[str | None], cache: ReferenceCache
-) -> StoredBaseline | None:
-    """The test's baseline in a commit, through any renames. Raises ValueError if it cannot be used."""
-    revisions = cache.revisions(slot.root)
-    project, repository = revisions.project, revisions.repository(_PURPOSE)
-    if project.relative(slot.path) is None:
-        return None
-    for path in _paths_of(slot, new, cache):
-        if found := stored.in_commit(repository, commit, revisions.path_at(commit, path) or ""):
-            return found
-        renamed = path_before_renames(repository, project.relative(path) or "", "HEAD", commit, revisions.root)
-        if renamed and (found := stored.in_commit(repository, commit, renamed)):
-            return found
-    wanted, olds = slot.listed(new), baselines_at(revisions, commit, slot.folder)
-    only = moves.only_model(wanted, olds, [wanted, *_other_models(slot, measured, cache)])
-    if only and only.name not in measured:
-        candidates = [only]
-    else:
-        orphans = (each for each in olds if slot.is_gone(each.test))
-        candidates = moves.likeliest_predecessors(wanted, orphans, moves.WorkingTree(project, slot.root, commit))
-    if len(candidates) > 1:
-        raise ValueError(f"it may have been any of {some_of([each.test for each in candidates])}")
-    return stored.in_commit(repository, commit, project.relative(candidates[0].path) or "") if candidates else None
-
-
-def find(
-    revision: str,
-    slot: BaselineSlot,
-    new: SubjectGroup,
-    measured: Sequence[str | None],
-    cache: ReferenceCache,
-) -> MergeBaseLookup:
-    """The test at the merge base: its baseline there or, with none or if `parity` needs it, the test run there.
-
-    `measured` has the names of the test's earlier calls of the fixture.
-    """
-    revisions, settings = cache.revisions(slot.root), new.parts[0].subject.settings
-    base = Base(revision, merge_base(revisions, revision))
-    try:
-        old = _stored_at(base.commit, slot, new.main, measured, cache)
-    except ValueError as error:
-        old, base = None, replace(base, note=f"Its baseline at {revision} cannot be used: {error}.")
-    if old:
-        is_renamed = (old.baseline.test, old.baseline.name) != (slot.test, slot.name)
-        note = moves.note(revision, old.baseline.title) if is_renamed else ""
-        base = replace(base, test=old.baseline.test, note=note)
-        if not settings.parity or old.baseline.has_real_weights:
-            found = recorded.from_stored(old, slot, new, cache)
-            return MergeBaseLookup(base, [each if each.counts else Reference() for each in found])
-    test, name = (old.baseline.test, old.baseline.name) if old else (slot.test, slot.name)
-    file = revisions.path_at(base.commit, slot.root / test.partition("::")[0])
-    lacking = MergeBaseLookup(replace(base, is_new=True, note="") if old or not base.note else base)
-    if not (file and revisions.repository(_PURPOSE).object_at(base.commit, file)):
-        return lacking
-    if not old:
-        (source,) = revisions.repository(_PURPOSE).read([f"{base.commit}:{file}"])
-        if not moves.is_defined(test, source):
-            earlier = moves.earlier_names(test, source, (slot.root / test.partition("::")[0]).read_bytes())
-            test = earlier[0] if len(earlier) == 1 else test
-    # Only a first call can go without a name. Where the test has baselines, they have told what became of that one.
-    may_be_newly_named = not (old or measured or name is None) and all(
-        each.test != test for each in baselines_at(revisions, base.commit, slot.folder)
-    )
-    for then in (name, None) if may_be_newly_named else (name,):
+    def __post_init__(self) -> None:
+        slot, self._revisions = self.slot, self.cache.revisions(self.slot.root)
+        assert slot.origin
+        self._origin, self._settings = slot.origin(), self.new.parts[0].subject.settings
+        self._is_call = bool(self.new.main.subject.identify(self.new.main.case).counted_on)
+        self._commit = commit = self._revisions.merge_base(self.revision)
+        self._edits = self._revisions.edits_since(commit)
+        self._of_tests = self._revisions.todays_tests(commit, self._origin.spec)
+        self._survey = Survey(self._revisions.project, self._origin, self.usage or Usage(), self._revisions.started_ns)
+        self.base = Base(self.revision, commit)
         try:
-            assert slot.origin
-            origin, baseline = slot.origin().of_test(test, then), old and old.baseline
-            taken = at_commit.take(base.commit, origin, baseline, settings, cache, slot.progress)
-            olds, reproduction = taken.opened(settings, baseline, cache)
+            self.stored = earlier_test.baseline_at(commit, slot, self.new.main, self.measured, self.cache)
+        except ValueError as error:
+            self.stored, self.base = (
+                None,
+                replace(self.base, note=f"Its baseline at {self.revision} cannot be used: {error}."),
+            )
+        old = self.stored and self.stored.baseline
+        test = old.test if old else earlier_test.name_at(commit, slot.test, slot.root, self._revisions)
+        self._name = old.name if old else slot.name
+        self.base = replace(self.base, test=test or "", is_new=test is None)
+        if test and (test, self._name) != (slot.test, slot.name):
+            self.base = replace(self.base, note=moves.note(self.revision, old.title if old else test))
+
+    @cached_property
+    def _used_edits(self) -> list[str]:
+        return self._survey.edits_that_matter(self._edits, ()) if self.usage else sorted(self._edits)
+
+    @cached_property
+    def _test_edits(self) -> list[str]:
+        """The edited files of the tests, of which this test uses an edited part."""
+        project, (file, _, within) = self._revisions.project, self.slot.test.partition("::")
+        names, config_file = (
+            {*within.partition("[")[0].split("::"), *self.fixtures},
+            self._origin.spec.launch.config_file,
+        )
+
+        def is_seen(path: str) -> bool:
+            is_module = Path(path).name == "conftest.py" or path == project.relative(self.slot.root / file)
+            is_config = config_file and path == project.relative(config_file)
+            if not (is_module or is_config) or str(project.top / path) in self._survey.usage.opened:
+                return True
+            old, new = self._revisions.source_at(self._commit, path), project.tree.source(path)
+            return (
+                todays_tests.differs_for(names, old, new) if is_module else todays_tests.differs_in_settings(old, new)
+            )
+
+        return [path for path in self._used_edits if path in self._of_tests and is_seen(path)]
+
+    @cached_property
+    def _packages(self) -> Reproduction:
+        installed = self.cache.packages.today
+        used = self._survey.environment(installed)
+        if not self._is_call:
+            graph = installed.environment_of_graph(self.new.main.subject.runtime_packages())
+            used = replace(used, packages=used.packages | graph.packages)
+        return self.cache.packages.of_commit(self._revisions, self._commit, used, self._settings, self.slot.progress)
+
+    @cached_property
+    def _untracked(self) -> tuple[list[str], list[str]]:
+        """The test's files outside git: those that `prepare` makes differently, and those that it does not make.
+
+        Both are empty if the pull request edits nothing that could have changed them.
+        """
+        files = self._survey.untracked_data(self.new.main.subject.source_files())
+        if not (files and self._unexplained_edits):
+            return [], []
+        if not self._settings.prepare:
+            return [], files
+        checkout, _ = old_files.checkout_of(
+            self._revisions, self._commit, None, self._settings, self.slot.progress, always=True
+        )
+        return [each for each in files if each in checkout.changed], [x for x in files if x not in checkout.prepared]
+
+    @cached_property
+    def _unexplained_edits(self) -> list[str]:
+        """The edits that may be to whatever fetches or builds a file."""
+        edited = (
+            path for path, edit in self._edits.items() if edit is not Edit.COMMENTS and path not in self._of_tests
+        )
+        return [path for path in edited if not path.endswith((".md", ".rst"))]
+
+    def _may_have_changed(self, file: str) -> bool:
+        """Whether there is a sign that the pull request changed a file outside git, of which both sides get today's."""
+        top, name = self._revisions.project.top, Path(file).name
+        if code := self.stored and self.stored.baseline.code:
+            return any(
+                file.startswith(x.name) for x in old_files.changed_since(code, self._revisions.project.tree).changed
+            )
+        for path in set(self._unexplained_edits) - set(self._used_edits):
+            is_script = (top / path).is_file() and (top / path).stat().st_size < _LARGEST_SCRIPT_BYTES
+            if name in path or (is_script and name.encode() in (top / path).read_bytes()):
+                return True
+        return name.endswith(_COMPILED) and any(map(_NATIVE_SOURCE.search, self._unexplained_edits))
+
+    @cached_property
+    def _gap(self) -> Gap | None:
+        """A graph would be compared with itself. A call's other code is still compared."""
+        models = {self._revisions.project.relative(x) or str(x) for x in self.new.main.subject.source_files()}
+        unknown = [each for each in self._untracked[1] if each in models or self._may_have_changed(each)]
+        reason = f"git does not hold {some_of(unknown)}, which this change may have replaced"
+        record = "" if self._is_call else f" A baseline on {self.revision} would serve too, since it holds a twin."
+        return Gap(reason, old_files.SET_PREPARE + record) if unknown else None
+
+    def _finished(self, reference: Reference, reproduction: Reproduction, edits: Sequence[str] = ()) -> Reference:
+        old = reproduction.applied_to(replace(reference.old, not_reproduced=self._gap))
+        files = tuple(self._revisions.changed_file(self._commit, path) for path in edits)
+        return replace(reference, old=replace(old, changed_files=files))
+
+    def _itself(self, side: Side) -> Reference:
+        unchanged = f"Nothing that the test uses has changed since {self.revision}, so there was no replay."
+        shared = old_files.shared_files_note(self._untracked[1])
+        old = OldSide(side, is_same_model=True, unchanged=unchanged, has_same_outputs=True, notes=shared)
+        return self._finished(Reference(side.counts, old, side.subject.settings, has_same_graph=True), self._packages)
+
+    def _run(self, test: str, name: str | None, *, with_todays_tests: bool) -> list[Reference]:
+        """Runs a test in a scratch copy of the merge base. Raises RunnerError or GitError."""
+        origin, progress = self._origin.of_test(test, name), self.slot.progress
+        version = at_commit.Version(self._commit, with_todays_tests, self._packages, self._is_call)
+        taken = at_commit.take(version, origin, None, self._settings, self.cache, progress)
+        if taken.captured.unrepeatable:
+            raise RunnerError(f"At {self.revision}, {taken.captured.unrepeatable}")
+        olds, reproduction = taken.opened(self._settings, None, self.cache)
+        edits = [each for each in self._used_edits if each not in self._of_tests]
+        edits += [] if with_todays_tests else self._test_edits
+        failed = OldSide(gap=Gap("the old code cannot be timed", f"{CAUSE} {CONFINEMENT}"))
+        references = Reference.of_sides(
+            olds.parts, self.new, lambda old: replace(old, fallback=failed), schema_version=3
+        )
+        return [
+            self._finished(same_model.recognised(each, side), reproduction, edits) if each.counts else each
+            for each, side in zip(references, self.new.parts, strict=True)
+        ]
+
+    def _as_it_was(self) -> list[Reference]:
+        """Empty if the merge base has no such test or call. Only a first call can have gone without a name."""
+        for name in dict.fromkeys([self._name, *([] if self.stored or self.measured else [None])]):
+            try:
+                return self._run(self.base.test, name, with_todays_tests=False)
+            except RunnerError as error:
+                if error.error_code not in (NO_SUCH_CALL, NO_SUCH_TEST):
+                    raise
+        self.base = replace(self.base, test="", is_new=True, note="")
+        return []
+
+    def _by_twin(self) -> list[Reference]:
+        if self._is_call or not self.stored:
+            return []
+        references = recorded.from_stored(self.stored, self.slot._replace(uses_pins=True), self.new, self.cache)
+        return [replace(x, old=self._packages.applied_to(x.old)) if x.counts else Reference() for x in references]
+
+    def _versions(self) -> Iterator[list[Reference]]:
+        if not self._is_call and self._gap and (twins := self._by_twin()):
+            yield twins
+            return
+        has_code_edits = any(each not in self._of_tests for each in self._used_edits) or self._untracked[0]
+        needs_old_test = bool(self._test_edits) or self.base.test != self.slot.test
+        runs_on_old_code = True
+        if has_code_edits or self._packages.interpreter != OURS:
+            try:
+                yield self._run(self.slot.test, self.slot.name, with_todays_tests=True)
+            except RunnerError as error:
+                if not (self._of_tests or self.base.is_new):
+                    raise
+                needs_old_test, runs_on_old_code, cause = True, False, str(error).splitlines()[0]
+                self.base = replace(
+                    self.base, note=f"Today's test does not run on the code of {self.revision}. {cause}"
+                )
+        elif self.base.is_new or not needs_old_test:
+            yield list(map(self._itself, self.new.parts))
+        if needs_old_test and not self.base.is_new and (references := self._as_it_was()):
+            note = f"The old side ran the test as it was at {self.revision}."
+            yield [replace(each, notes=(note,), may_have_other_inputs=runs_on_old_code) for each in references]
+
+    def versions(self) -> Iterator[list[Reference]]:
+        """The reference of each part, for each old version of the test. There is none for a new test of new code."""
+        try:
+            yield from self._versions()
         except (RunnerError, GitError) as error:
-            if (code := getattr(error, "error_code", "")) == NO_SUCH_TEST:
-                break
-            if code == NO_SUCH_CALL:
-                continue
-            return MergeBaseLookup(replace(base, note=str(error)))
-        renamed = moves.note(revision, test)
-        base = replace(base, test=test, note=base.note if old or (test, then) == (slot.test, name) else renamed)
-        references = Reference.of_sides(olds.parts, new, reproduction.applied_to, schema_version=SCHEMA_VERSION)
-        return MergeBaseLookup(base, references)
-    return lacking
-
-
-def accepted(own: Comparison | None, base: Base) -> tuple[Check, ...]:
-    """The checks that fail against the base, and not against what the test is compared with today.
-
-    An update accepts them all, and passes None.
-    """
-    failing = {(check.metric, check.part) for check in own.failures if check.kind == "baseline"} if own else set()
-    checks = base.comparison.checks if base.comparison else ()
-    return tuple(check for check in checks if check.verdict == FAIL and (check.metric, check.part) not in failing)
-
-
-def with_gaps_of(own: Comparison, base: Base) -> Comparison:
-    """Adds an unmeasured check if the merge base was not compared, since a regression may have been accepted since."""
-    told = {check.note for check in own.checks}
-    if base.comparison:
-        gaps = [each.note for each in base.comparison.checks if each.unmeasured or each.verdict == MISSING]
-    else:
-        gaps = [] if base.is_new else [base.note]
-    if not (gaps := [gap for gap in dict.fromkeys(gaps) if gap and gap not in told]):
-        return own
-    reason = f"the test cannot be measured at {base.revision}"
-    return replace(own, checks=(*own.checks, Check.not_compared("against", reason, " ".join(gaps))))
-
-
-def with_parity_of(own: Comparison, base: Base) -> Comparison:
-    """Makes the base's `parity` check the test's own. A baseline holds no values, so it cannot accept a change."""
-
-    def checks() -> Iterator[Check]:
-        for check in own.checks:
-            if (check.metric, check.verdict) != ("parity", MISSING):
-                yield check
-            elif base.is_new:
-                yield replace(check, verdict=PASS, note=f"parity has no old model: {base.revision} lacks this test.")
-            else:
-                theirs = base.comparison.checks if base.comparison else ()
-                yield next((each for each in theirs if (each.metric, each.part) == ("parity", check.part)), check)
-
-    merged = replace(own, checks=tuple(checks()))
-    merged = replace(merged, parts=tuple(merged.with_own_checks(part) for part in own.parts))
-    if merged.checks == own.checks or not base.comparison:
-        return merged
-    errors = (change for change in base.comparison.op_diff if change.error_added is not None)
-    return replace(merged, op_diff=(*errors, *own.op_diff))
+            gap = Gap(f"the test does not run at {self.revision}", f"{error} {CONFINEMENT}")
+            yield self._by_twin() or [Reference(x.counts, OldSide(gap=gap, not_reproduced=gap)) for x in self.new.parts]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import PurePosixPath
 
 from ..core.checks import FAIL, INCONCLUSIVE, Check, Comparison
@@ -166,7 +167,35 @@ def bisect(workspace: Workspace, name: str | None, good: str, bad: str, progress
             FETCH if repository.is_shallow and start != end else "Name an earlier commit of the same branch as --good."
         )
         raise NnperfError(f"{good} does not come before {bad}. {fix}")
-    names, sides, opened = [test], HistoricalSides(workspace, progress), dict[Commit, PastSubject]()
+    search, by_todays_test = partial(_search, workspace, test, name, start, end, progress), None
+    if workspace.has_other_tests(test, start.id, end.id):
+        with contextlib.suppress(NnperfError):
+            by_todays_test = search(has_todays_tests=True)
+    if by_todays_test and by_todays_test.commit:
+        return by_todays_test
+    try:
+        return search(has_todays_tests=False)  # A model may be built in the tests' own files.
+    except NnperfError:
+        if by_todays_test is None:
+            raise
+    return by_todays_test
+
+
+def _search(
+    workspace: Workspace,
+    test: str,
+    name: str | None,
+    start: Commit,
+    end: Commit,
+    progress: Progress,
+    *,
+    has_todays_tests: bool,
+) -> Culprit:
+    repository, sides = (
+        workspace.revisions.repository(_PURPOSE),
+        HistoricalSides(workspace, progress, has_todays_tests=has_todays_tests),
+    )
+    names, opened = [test], dict[Commit, PastSubject]()
 
     def side_at(commit: Commit) -> PastSubject:
         if commit not in opened:

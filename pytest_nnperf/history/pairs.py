@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -63,6 +64,18 @@ def _compare(workspace: Workspace, sides: dict[str, StoredBaseline], timed: bool
     return replace(comparison, checks=(*comparison.checks, *gaps))
 
 
+def _by_todays_test(
+    workspace: Workspace, header: BaselineHeader, old: str, new: str, progress: Progress
+) -> Comparison | None:
+    """Runs the working tree's test on the code of two commits. None if that adds nothing, or it does not run there."""
+    with contextlib.suppress(NnperfError):
+        if not header.has_twin and workspace.has_other_tests(header.test, old, new):
+            sides = HistoricalSides(workspace, progress, has_todays_tests=True)
+            after = sides.by_running(new, [header.test], header.name, is_old=False)
+            return judge(sides.by_running(old, [header.test], header.name, is_old=True), after, progress)
+    return None
+
+
 def of_files(workspace: Workspace, old: Path, new: Path, timed: bool, progress: Progress) -> Comparison:
     sides = {}
     for side, path in (("old", old), ("new", new)):
@@ -110,11 +123,16 @@ def of_revisions(workspace: Workspace, old: str, new: str, timed: bool, progress
         assert found
         return found
 
+    def record_of(comparison: Comparison, header: BaselineHeader) -> Record:
+        return Record(comparison, header.test, header.name, "passed" if comparison.passed else "failed", old)
+
     for path, after in news.items():
         if not workspace.selects(after.test):
             continue
+        by_todays_test = _by_todays_test(workspace, after, old_commit, new_commit, progress) if timed else None
         if (before := earlier(path, after)) is None:
             run.new_tests.append(after.title)
+            run.records += [record_of(by_todays_test, after)] if by_todays_test else []
             continue
         orphans.pop(before.path, None)
         try:
@@ -126,7 +144,7 @@ def of_revisions(workspace: Workspace, old: str, new: str, timed: bool, progress
         comparison = _compare(
             workspace, sides, timed and (was != now or bool(now.code and old_commit != new_commit)), progress
         )
-        record = Record(comparison, after.test, after.name, "passed" if comparison.passed else "failed", old)
+        record = record_of(by_todays_test if by_todays_test and not by_todays_test.passed else comparison, after)
         if before.title != after.title:
             record = replace(record, base=Base(old, old_commit, before.test, note=moves.note(old, before.title)))
         run.records.append(record)

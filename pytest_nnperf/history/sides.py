@@ -44,8 +44,16 @@ class PastSubject(NamedTuple):
 class HistoricalSides:
     """Opens a test's subject as it was in a commit. Each method raises NnperfError if there is no such side."""
 
-    def __init__(self, workspace: Workspace, progress: Progress, settings: Settings | None = None) -> None:
+    def __init__(
+        self,
+        workspace: Workspace,
+        progress: Progress,
+        settings: Settings | None = None,
+        *,
+        has_todays_tests: bool = False,
+    ) -> None:
         """With no `settings`, all are judged by those of the first test that is run."""
+        self._has_todays_tests = has_todays_tests
         self._workspace, self._progress, self._settings = workspace, progress, settings
         self.ran_as: dict[str, str] = {}
         """The name that the test had in each commit where it ran."""
@@ -68,7 +76,8 @@ class HistoricalSides:
     def _take(self, commit: str, test: str, name: str | None, baseline: Baseline | None, is_old: bool) -> CapturedTest:
         origin, settings = self._workspace.origin(test, name), self._settings_for(baseline, is_old=is_old)
         try:
-            return at_commit.take(commit, origin, baseline, settings, self._workspace.cache, self._progress)
+            version = at_commit.Version(commit, self._has_todays_tests)
+            return at_commit.take(version, origin, baseline, settings, self._workspace.cache, self._progress)
         except GitError as error:
             raise NnperfError(f"git cannot check out {commit[:SHORT]}: {error}.") from None
 

@@ -93,6 +93,11 @@ class Workspace:
         """The working directory is on its path, as it is under `python -m pytest`."""
         return self.revisions.launch(self.config_file, Path.cwd(), [*sys.path, ""], os.environ, self.flags)
 
+    def has_other_tests(self, test: str, *commits: str) -> bool:
+        """Whether the working tree has the test's file, and the tests of one of the commits differ from its own."""
+        spec = self.origin(test, None).spec
+        return (self.root / spec.files[0]).is_file() and any(self.revisions.todays_tests(x, spec) for x in commits)
+
     def origin(self, test: str, name: str | None) -> Origin:
         spec = SideSpec(self._launch, (test.partition("::")[0],), self.settings.thread_count)
         return Origin(self.revisions.scheduler, spec, test, name)

@@ -27,18 +27,30 @@ def _flag(name: str) -> str:
     return "--nnperf-" + name.replace("_", "-")
 
 
+def command_line(*words: str) -> str:
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
 def add_to(parser: pytest.Parser) -> None:
     group = parser.getgroup("nnperf", "neural network performance (each setting can also go under [tool.nnperf])")
     group.addoption(
         "--nnperf",
         action="store_true",
         help="time the models that tests pass to the nnperf fixture, and fail those that are worse than their "
-        "baselines. Example: pytest --nnperf --nnperf-against=origin/main --nnperf-fail-on=unmeasured",
+        "baselines. To check a pull request, with no baseline, use --nnperf-against=origin/main",
     )
     group.addoption(
         "--nnperf-update",
         action="store_true",
         help="record baselines, and so accept the current state. Commit the files that it writes. It implies --nnperf",
+    )
+    group.addoption(
+        "--nnperf-accept",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="with --nnperf-against, accept the regressions of the tests whose node id contains the pattern. "
+        "It takes *, and can be given several times",
     )
     group.addoption("--nnperf-prune", action="store_true", help="remove the baselines that no test uses")
     group.addoption(
@@ -58,6 +70,7 @@ class Mode:
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._root = config, config.rootpath
         self._flags: dict[str, list[str]] = {name: texts for name in HELP if (texts := config.getoption(_flag(name)))}
+        self._trailers: dict[str | None, list[str]] = {}
         self.update: bool = config.getoption("--nnperf-update")
         self.prune: bool = config.getoption("--nnperf-prune")
         self.timed = bool(
@@ -78,6 +91,25 @@ class Mode:
     def asks_to_fail_on_accepted(self) -> bool:
         """Whether a flag asks for that. In pyproject.toml, the setting may be meant for CI alone."""
         return "fail_on" in self._flags and "accepted" in Settings().with_flags(self._flags, _flag).fail_on
+
+    @property
+    def must_measure(self) -> bool:
+        """Whether the command line asks for a gate. A flag in `addopts` is also there for runs of other tests."""
+        words = (str(word).partition("=")[0] for word in self._config.invocation_params.args)
+        return (
+            not self.update
+            and "unmeasured" in self.settings.failing
+            and not {"--nnperf", _flag("against")}.isdisjoint(words)
+        )
+
+    def accepting_patterns(self, revision: str | None) -> list[str]:
+        """Those of the flag, and of the trailers since the merge base with a revision."""
+        from ..history.acceptance import trailers
+
+        patterns, revisions = list(self._config.getoption("--nnperf-accept")), self.cache.revisions(self._root)
+        if revision and revision not in self._trailers:
+            self._trailers[revision] = trailers(revisions.repository("against"), revisions.merge_base(revision))
+        return patterns + self._trailers.get(revision, [])
 
     @cached_property
     def settings(self) -> Settings:
@@ -109,8 +141,7 @@ class Mode:
 
     def update_command(self, target: str) -> str:
         """The command that records a test, with the flags of this run that decide what is recorded, and where."""
-        words = ["pytest", "--nnperf-update", *self.setting_flags(), target]
-        return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+        return command_line("pytest", "--nnperf-update", *self.setting_flags(), target)
 
     def shown(self, path: Path) -> str:
         return naming.shown(path, self._root)

@@ -65,7 +65,7 @@ def _needs_sessions(item: pytest.Item, *, may_have_a_call: bool) -> bool:
         settings, test = markers.settings_for(item), identify(item)
         listed = mode.cache.baselines_in(item.config.rootpath / settings.baseline_dir)
         baselines = [each for each in listed if each.test == test]
-        if settings.against or not all(each.has_twin for each in baselines):
+        if (settings.against and not mode.update) or not all(each.has_twin for each in baselines):
             return True
         uses = _uses_of_the_fixture(item) or [False]
         return may_have_a_call and not all(uses) and (mode.update or len(baselines) < len(uses))
@@ -133,7 +133,9 @@ class _Run:
                 origins = (origin, replace(origin, is_reference=True))
                 groups = [each.restored(own, files) for each, own in zip(call.captured, origins, strict=False)]
                 judged = FixtureCall(item, name, call.arrival.settings, call.earlier_names, self._progress, self._files)
-                self.measured[origin.test].calls[name] = MeasuredCall(judged.entry(*groups))
+                self.measured[origin.test].calls[name] = MeasuredCall(
+                    judged.entry(*groups, usage=call.captured[0].usage)
+                )
         except NnperfError as error:
             self.measured[origin.test].calls[name] = MeasuredCall(error=str(error))
 

@@ -18,6 +18,7 @@ from ..core.errors import NnperfError, NnperfWarning
 from ..core.files import write_output
 from ..core.units import some_of
 from ..core.unread import unread_settings
+from ..history.acceptance import matches
 from ..references.baseline import naming
 from ..report.tables import printable
 from ..report.words import check_name
@@ -92,7 +93,7 @@ class RunLog:
         if mode.update:
             self._write_baselines(attempts)
         self._warn_of_gaps()
-        if mode.timed and mode.settings.against:
+        if mode.timed and mode.settings.against and not mode.update:
             self._find_removed(mode.settings.against, attempts)
         if mode.timed or mode.prune:
             self._find_stale(attempts, self._collected.is_partial(session, exitstatus))
@@ -129,7 +130,17 @@ class RunLog:
 
     def _warn_of_gaps(self) -> None:
         if self._mode.timed and not (self._records or self._errors):
-            self._warn("--nnperf was given, but no test measured a model. Call the nnperf fixture in a test.")
+            message = "No test measured a model. Call the nnperf fixture in a test, and select that test."
+            if self._mode.must_measure:
+                self._problems.append(f"{message} To let such a run pass, add --nnperf-allow-unmeasured=true.")
+            else:
+                self._warn(message)
+        revisions = {record.base.revision for record in self._records if record.base}
+        for pattern in (
+            {x for each in revisions or [None] for x in self._mode.accepting_patterns(each)} if self._records else ()
+        ):
+            if not any(record.base and matches([pattern], record.nodeid) for record in self._records):
+                self._warn(f"The pattern {pattern!r} matches no test that was compared with a merge base.")
         if self._mode.asks_to_fail_on_accepted and not (
             self._mode.settings.against or any(record.base for record in self._records)
         ):
@@ -166,14 +177,14 @@ class RunLog:
         return [record.title for record in self._records if record.base and record.base.is_new]
 
     def _find_removed(self, revision: str, attempts: list[Attempt]) -> None:
-        from ..history import against
+        from ..history.earlier_test import baselines_at
 
         root, judged = self._config.rootpath, {record.base.test for record in self._records if record.base}
         passed = (each.payload for each in attempts if each.outcome == "passed" and each.ran_to_end)
         measured = {payload.test: [each.record.name for each in payload.entries] for payload in passed}
         revisions, folder = self._mode.cache.revisions(root), root / self._mode.settings.baseline_dir
         with contextlib.suppress(NnperfError):  # Each test has told of it.
-            earlier = against.baselines_at(revisions, against.merge_base(revisions, revision), folder)
+            earlier = baselines_at(revisions, revisions.merge_base(revision), folder)
             ours = [each for each in earlier if each.project == naming.project_of(root, folder)]
             models = Counter(each.test for each in ours)
 

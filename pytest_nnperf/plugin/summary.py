@@ -36,8 +36,8 @@ def model_line(record: Record, *, updating: bool, verbose: bool) -> str:
         moved = ", ".join(f"{'accepted ' * (x.verdict == FAIL)}{check_name(x)} {change_text(x)}" for x in replayed)
         moved = "" if comparison.is_sweep and not verbose else moved  # The line about the update has each size.
     if record.accepted and not record.failed:
-        moved = "accepted a regression" + (f"; against its own baseline, {moved}" if verbose and moved else "")
-    if record.accept and not record.failed and is_worth_locking_in(comparison):
+        moved = "accepted a regression"
+    if "--nnperf-update" in record.accept and not record.failed and is_worth_locking_in(comparison):
         moved += "; improved: update to lock it in"
     sizes = f"{plural(len(comparison.parts), 'size')}, the largest " if comparison.is_sweep else ""
     line = f"{record.outcome} {record.title}: {sizes}{figures_line(comparison, in_full=verbose)}"
@@ -53,7 +53,7 @@ def _notes(record: Record, *, updating: bool, verbose: bool) -> Iterator[str]:
     warned_of = (MISSING, INCONCLUSIVE)
     checks = (x for x in comparison.checks if x.verdict == PASS or not (updating or x.verdict in warned_of))
     yield from notes_of(checks, with_standing=verbose)
-    if record.base and (record.base.comparison or updating) and not record.accepted:  # That has shown it.
+    if record.base and not record.accepted:  # That has shown it.
         yield record.base.note
     left_out = {*comparison.warnings, *(() if verbose else needless)}
     yield from (note for note in (*comparison.notes, *comparison.result.notes) if note not in left_out)

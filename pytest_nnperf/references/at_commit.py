@@ -19,6 +19,15 @@ from .code.git import SHORT
 from .reproduction import Change, Reproduction
 
 
+class Version(NamedTuple):
+    commit: str
+    has_todays_tests: bool = False
+    packages: Reproduction | None = None
+    """If they are known already."""
+    is_call: bool = False
+    """Whether its subject is known to be a call."""
+
+
 class CapturedTest(NamedTuple):
     captured: CapturedGroup
     origin: Origin
@@ -43,7 +52,7 @@ class CapturedTest(NamedTuple):
 
 
 def take(
-    commit: str,
+    version: Version,
     origin: Origin,
     baseline: Baseline | None,
     settings: Settings,
@@ -52,21 +61,24 @@ def take(
 ) -> CapturedTest:
     """Runs the test in a scratch copy. `baseline` is the commit's own. Raises RunnerError or GitError."""
     root, code = Path(origin.spec.launch.root), baseline.code if baseline else None
-    revisions = cache.revisions(root)
+    revisions, commit, is_call = cache.revisions(root), version.commit, version.is_call or code
     checkout, files = old_files.checkout_of(revisions, commit, code, settings, progress, always=True)
+    if version.has_todays_tests:
+        tests = revisions.todays_tests(commit, origin.spec)
+        checkout = revisions.checkout(commit, checkout.untracked._replace(todays_tests=tests))
     there = revisions.in_checkout(
         replace(origin, label=f"its subject at {commit[:SHORT]}"), checkout, code.ignored if code else ()
     )
-    packages = cache.packages.reproduce(baseline, settings, root, progress)
+    packages = version.packages or cache.packages.reproduce(baseline, settings, root, progress)
 
     def taken(found: Reproduction) -> tuple[CapturedGroup, Origin]:
         """A graph is loaded and counted by this interpreter, and only run by another."""
-        return capture.take(there.with_spec(interpreter=found.interpreter) if code else there, revisions)
+        return capture.take(there.with_spec(interpreter=found.interpreter) if is_call else there, revisions)
 
     try:
         captured, there = taken(packages)
     except RunnerError as error:
-        if error.error_code or not (code and (plainer := packages.without_old_packages(str(error).splitlines()[0]))):
+        if error.error_code or not (is_call and (plainer := packages.without_old_packages(str(error).splitlines()[0]))):
             raise
         captured, there = taken(packages := plainer)
     usage = captured.usage or Usage()

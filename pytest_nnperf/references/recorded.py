@@ -19,7 +19,7 @@ from ..subjects.base import Side, SubjectGroup
 from ..subjects.runners import Origin
 from . import moves, stored, twin_side
 from .baseline import naming, store
-from .baseline.document import Baseline
+from .baseline.document import Baseline, Environment
 from .baseline.store import BaselineHeader
 from .cache import ReferenceCache, check_ops, check_size
 from .reference import Gap, OldSide, Reference
@@ -44,6 +44,8 @@ class BaselineSlot(NamedTuple):
     origin: Callable[[], Origin] | None = None
     """Gives the means to run the test in a worker."""
     progress: Progress = quiet
+    uses_pins: bool = False
+    """Whether the old packages are the project's pins, and not those of whoever recorded the baseline."""
 
     def listed(self, new: Side) -> BaselineHeader:
         """The baseline that it would record."""
@@ -122,6 +124,12 @@ def from_stored(
 
 
 def _of_part(source: StoredBaseline, slot: BaselineSlot, new: Side, cache: ReferenceCache) -> Reference:
+    if slot.uses_pins:
+        runtime, times = new.subject.runtime, source.baseline.times
+        times = {machine: time for machine, time in times.items() if time.runtime == runtime}
+        source = source._replace(
+            baseline=replace(source.baseline, environment=Environment("", {}), runtime=runtime, times=times)
+        )
     baseline, counts, identity = source.baseline, source.baseline.counts, new.subject.identify(new.case)
     inputs, outputs = named_like(counts.inputs, new.counts.inputs), named_like(counts.outputs, new.counts.outputs)
     found = Reference(

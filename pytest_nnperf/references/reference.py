@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from ..core.checks import ChangedFile
 from ..core.results import Result
 from ..core.settings import Settings
 from ..subjects.base import Side, SubjectGroup
@@ -53,6 +54,7 @@ class OldSide:
     """The top-level modules of the packages in which it differs from the new side."""
     outdated: tuple[str, ...] = ()
     """A clause for each package or ignored file that is no longer the recorded one."""
+    changed_files: tuple[ChangedFile, ...] = ()
     fallback: OldSide | None = None
     """What is left if `side` does not run. Its gaps hold `CAUSE`. With None, that is an error of the test."""
 
@@ -88,6 +90,8 @@ class Reference:
     """A check that is newer than this baseline format is only a note."""
     names_inputs_alike: bool = True
     """False if a model file is compared with a Python callable. Their inputs are matched by type and shape alone."""
+    may_have_other_inputs: bool = False
+    """Whether another comparison covers today's inputs, so that this one only asks if the test has got slower."""
     finite: Mapping[str, bool] | None = None
     """Whether each old output was finite, if that was recorded."""
     new_finite: Mapping[str, bool] | None = None
@@ -122,10 +126,6 @@ class Reference:
 
         found = {side.part: side for side in olds}
         return [of(found[each.part], each) if each.part in found else cls() for each in new.parts]
-
-    def is_same_as(self, other: Reference) -> bool:
-        """Whether both have the same old side. A call's old code is in git, so equal baselines do not show that."""
-        return bool(self.baseline and self.baseline == other.baseline and not self.baseline.code)
 
     def between_twins(self, old: Baseline, new: Baseline) -> Reference:
         """A copy for comparing the twins of two baselines."""

@@ -13,8 +13,6 @@ from . import same_model
 from .baseline.document import Baseline
 from .reference import CAUSE, Gap, OldSide
 
-_UNCHANGED = "The model, its inputs and its settings are unchanged, so there was no replay."
-
 
 def no_twin(reason: str, *, is_same_model: bool = False) -> OldSide:
     fix = 'For a paired verdict, record it with twin="exact", or pass the old model as reference=.'
@@ -47,7 +45,7 @@ def old_side(baseline: Baseline, counts: Result, twin: Side | None, new: Side, i
     """Chooses what runs beside `new`. Nothing here runs or reads anything."""
     is_same_model, is_exact = has_recorded_model(baseline, identity), baseline.twin == "exact"
     if is_same_model and (baseline.committed is not None or new.subject.settings.baseline_python):
-        unchanged = _UNCHANGED if baseline.inputs_sha256 == identity.inputs_sha256 else ""
+        unchanged = same_model.UNCHANGED if baseline.inputs_sha256 == identity.inputs_sha256 else ""
         return replace(same_model.old_side(baseline, counts, new, unchanged), has_real_weights=is_exact)
     if twin is None:
         reason = baseline.no_twin_reason or f"it was recorded {'from a call' if baseline.code else 'without one'}"

@@ -115,8 +115,9 @@ def verdict_blocks(
     verdicts = {check.verdict for check in checks if check.kind == "baseline" and not _needs_a_reference(check)}
     leads = {
         "Intended? Accept it with:": FAIL in verdicts,
-        "Record it with:": MISSING in verdicts,
-        "Improved: update to lock it in:": is_worth_locking_in(comparison),
+        "Record it with:": MISSING in verdicts and "--nnperf-update" in accept,
+        "To accept it without measuring it:": any(check.unmeasured for check in comparison.failures),
+        "Improved: update to lock it in:": is_worth_locking_in(comparison) and "--nnperf-update" in accept,
     }
     words = next((words for words, applies in leads.items() if applies), None)
     return [*blocks, Text(accept, "command", words)] if accept and words else blocks
@@ -138,7 +139,7 @@ def accepted_line(record: Record) -> str:
 
 
 def accepted_blocks(record: Record, limit: int | None, hint: str = "") -> list[Block]:
-    """What its baseline has accepted since the merge base, with the ops to blame."""
+    """What the pull request has accepted since the merge base, with the ops to blame."""
     base = record.base
     if not (base and base.comparison and record.accepted):
         return []
@@ -163,11 +164,12 @@ def record_blocks(record: Record, limit: int | None, hint: str = "", *, in_full:
     """A test's own verdict and what it has accepted. The verdict comes first if it is a failure."""
     own = verdict_blocks(record.comparison, limit, hint, record.accept, in_full=in_full)
     if not (accepted := accepted_blocks(record, limit, hint)):
-        is_told = any(check.metric == "against" for check in record.comparison.checks)
-        return [*own, Text(record.base.note)] if record.base and record.base.note and not is_told else own
+        return [Text(record.base.note), *own] if record.base and record.base.note else own
+    if record.base and record.against == record.base.revision and record.comparison.passed:
+        return accepted
     own = [each for each in own if not (isinstance(each, Text) and each in accepted)]
     return (
-        [*accepted, Text("Against its own baseline", "heading"), *own]
+        [*accepted, Text(f"Against {record.against}", "heading"), *own]
         if record.comparison.passed
         else [*own, *accepted]
     )

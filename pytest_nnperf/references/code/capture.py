@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -101,7 +102,9 @@ def take_from(
         # Its memory includes that of counting: of the other parts, or of a compiled call that ran uncompiled.
         start = start._replace(peak_rss_bytes=None) if parts[1:] or side.policy.compiles else start
         parts[at] = parts[at]._replace(lone_run=start, trace=brief_trace(side, session) if profiles else None)
-    return replace(captured, parts=tuple(parts), usage=session.usage())
+    if usage := session.usage():
+        usage.opened |= set(map(os.path.abspath, captured.source_files))
+    return replace(captured, parts=tuple(parts), usage=usage)
 
 
 def take(origin: Origin, files: ScratchFiles, **options: bool) -> tuple[CapturedGroup, Origin]:

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import os
 import re
+import shutil
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -55,6 +56,8 @@ class Untracked(NamedTuple):
     """Paths under which nothing is taken from the working tree."""
     only_environments: bool = False
     """Whether nothing but virtual environments is, as `prepare` itself must start with no model in place."""
+    todays_tests: frozenset[str] = frozenset()
+    """Files that are the working tree's too, or are absent as they are there, whatever the commit holds."""
 
 
 class Checkout:
@@ -70,7 +73,7 @@ class Checkout:
         untracked: Untracked,
     ) -> None:
         """With `move`, the rootdir is put where it is today, so that each path means the same in both trees."""
-        self._project, self.commit, self._folder, self._untracked = project, commit, folder, untracked
+        self._project, self.commit, self._folder, self.untracked = project, commit, folder, untracked
         self.top = Path(os.path.realpath(folder)) / "old" / project.top.name
         self.files: set[str] = set()
         self.prepared = walk(untracked.prepared) if untracked.prepared else set()
@@ -79,6 +82,8 @@ class Checkout:
         self._ignored: list[str] = []
         self._gaps: list[str] = []
         self._export(repository, commit, "", move)
+        for path in untracked.todays_tests:
+            self._take_from_today(path)
         self.tree = Tree(self.top, self.files)
         self._mirror = Mirror(project.top, self.top)
         self.read_only = {project.top, Path(os.path.realpath(repository.own_file("")))}
@@ -133,6 +138,18 @@ class Checkout:
         else:
             self._gaps.append(f"the LFS file {path} (run `git lfs fetch origin {self.commit[:SHORT]}`)")
 
+    def _take_from_today(self, path: str) -> None:
+        source, place = self._project.top / path, self.top / path
+        with contextlib.suppress(OSError):  # It may be a folder on one side.
+            if Path(os.path.realpath(place.parent)).is_relative_to(self.top):
+                self._sources.pop(place, None)
+                self.files.discard(path)
+                place.unlink(missing_ok=True)
+                if os.path.lexists(source):
+                    place.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy(source, place, follow_symlinks=False)
+                    self.files.add(path)
+
     def _add_prepared(self, folder: Path) -> None:
         for path in self.prepared:
             place = self.top / path
@@ -142,10 +159,10 @@ class Checkout:
                 self._sources[place] = folder / path
 
     def _add_ignored(self, path: str) -> None:
-        source, place, left_out = self._project.top / path, self.top / path, self._untracked.left_out
+        source, place, left_out = self._project.top / path, self.top / path, self.untracked.left_out
         if not CACHES.isdisjoint(path.split("/")) or path.endswith(".pyc") or self.top.is_relative_to(source):
             return
-        if path in left_out or (self._untracked.only_environments and not is_environment(source)):
+        if path in left_out or (self.untracked.only_environments and not is_environment(source)):
             return
         is_partly_left_out = any(PurePosixPath(each).is_relative_to(path) for each in left_out)
         if source.is_dir() and (place.is_dir() or is_partly_left_out) and not place.is_symlink():

@@ -163,6 +163,9 @@ class Repository:
         records = self._list("log", "--no-show-signature", f"--format={_COMMIT_FORMAT}", *selection, "--")
         return [Commit.parse(record) for record in records]
 
+    def messages(self, start: str, since: str) -> str:
+        return self._text("log", "--no-show-signature", "--format=%B", start, f"^{since}", "--")
+
     def changes_to(self, path: str, start: str, since: str | None = None) -> list[FileChange]:
         """Newest first. A merge is among them only if its file is neither parent's."""
         options = ["--no-show-signature", "--topo-order", "--no-renames", "--raw", "--no-abbrev", "--root", "-c"]

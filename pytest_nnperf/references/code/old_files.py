@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.machinery
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ...core.files import ABSENT
 from ...core.progress import Progress
@@ -31,7 +31,10 @@ def changed_since(code: Code | None, tree: Tree) -> Reproduction:
 
 
 def shared_note(checkout: Checkout, read: Iterable[str]) -> tuple[str, ...]:
-    shared = sorted(filter(checkout.is_shared, read))
+    return shared_files_note(sorted(filter(checkout.is_shared, read)))
+
+
+def shared_files_note(shared: Sequence[str]) -> tuple[str, ...]:
     return (f"Both sides read the same copy of these files, which git ignores: {some_of(shared)}.",) if shared else ()
 
 

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import sys
 import sysconfig
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 from ...core import clocks, scratch
+from ...core.checks import ChangedFile
 from ...core.errors import NnperfError
-from ...core.files import CACHES, building, cache_folder, short_digest
+from ...core.files import CACHES, building, cache_folder, relative_to, short_digest
 from ...core.progress import Progress
 from ...core.scratch import ScratchFiles
 from ...core.settings import Settings
 from ...measure.scheduler import Scheduler
 from ...subjects.base import Side
-from ...subjects.runners import Launch, OldTree, Origin
+from ...subjects.runners import Launch, OldTree, Origin, SideSpec
 from ...subjects.usage import Usage
-from . import ignored, landlock, prepare, syntax
+from . import ignored, landlock, prepare, syntax, todays_tests
 from .checkout import Checkout, Untracked
 from .git import FETCH, FETCH_IN_CI, SHORT, GitError, Repository
 from .moved_root import RootMove, move_since
@@ -42,6 +45,9 @@ class Revisions(ScratchFiles):
         self.used = Usage()
         """All that today's tests are known to use."""
         self._edits, self._trees = dict[str, dict[str, Edit]](), dict[Checkout, OldTree]()
+        self._merge_bases: dict[str, str] = {}
+        self.source_at, self.changed_file = cache(self._source_at), cache(self._changed_file)
+        self.todays_tests = cache(self._todays_tests)
         self._failures: dict[Path, PrepareError] = {}
         self._moves: dict[str, RootMove | None] = {}
 
@@ -62,6 +68,15 @@ class Revisions(ScratchFiles):
         else:
             fix = FETCH if repository.is_shallow else "Check its name, or fetch it."
         raise NnperfError(f"{purpose}: git knows no revision {revision!r}. {fix}")
+
+    def merge_base(self, revision: str) -> str:
+        if revision not in self._merge_bases:
+            repository, commits = self.repository("against"), [self.commit(x, "against") for x in ("HEAD", revision)]
+            if not (commit := repository.merge_base(*commits)):
+                fix = FETCH if repository.is_shallow else "Name a revision that this branch started from."
+                raise NnperfError(f"against: HEAD and {revision} have no merge base here. {fix}")
+            self._merge_bases[revision] = commit
+        return self._merge_bases[revision]
 
     def _move_since(self, commit: str) -> RootMove | None:
         if commit not in self._moves:
@@ -87,13 +102,13 @@ class Revisions(ScratchFiles):
     def prepared(self, commit: str, settings: Settings, progress: Progress) -> Path:
         """The cached folder of the files that `prepare` makes for a commit. Raises PrepareError or GitError."""
         assert settings.prepare
-        cache = cache_folder(settings.cache_dir, "prepared")
+        parent = cache_folder(settings.cache_dir, "prepared")
         made_by = settings.prepare, self.root, sys.implementation.cache_tag, sysconfig.get_platform()
-        folder = cache / f"{commit}-{short_digest(repr(made_by).encode())}"
+        folder = parent / f"{commit}-{short_digest(repr(made_by).encode())}"
         if folder in self._failures:
             raise self._failures[folder]
         try:
-            with building(folder, cache) as partial, scratch.folder() as place:
+            with building(folder, parent) as partial, scratch.folder() as place:
                 if partial:
                     progress(f"running prepare at {commit[:SHORT]}")
                     checkout = self._new_checkout(commit, place, Untracked(only_environments=True))
@@ -117,6 +132,22 @@ class Revisions(ScratchFiles):
                     edits[path] = Edit.COMMENTS
             self._edits[commit] = edits
         return self._edits[commit]
+
+    def _todays_tests(self, commit: str, spec: SideSpec) -> frozenset[str]:
+        """The files of the tests that differ from a commit's."""
+        return todays_tests.among(self.edits_since(commit), self.project, spec)
+
+    def _source_at(self, commit: str, path: str) -> bytes:
+        """It is empty for a file that the commit lacks."""
+        return ("\n" not in path and self.repository("A revision").read([f"{commit}:{path}"])[0]) or b""
+
+    def _changed_file(self, commit: str, path: str) -> ChangedFile:
+        lines = list[int]()
+        if path.endswith(".py"):
+            old, new = self.source_at(commit, path).splitlines(), self.project.tree.source(path).splitlines()
+            for kind, _, _, start, end in difflib.SequenceMatcher(None, old, new).get_opcodes():
+                lines += range(start + 1, max(end, start + 1) + 1) if kind != "equal" else ()
+        return ChangedFile(relative_to(self.project.top / path, self._rootdir), tuple(lines))
 
     def survey_of(self, side: Side) -> Survey | None:
         """None if the side has not run in a session of its own."""

@@ -108,6 +108,13 @@ class Survey:
 
         return sorted(path for path, edit in edits.items() if matters(path, edit))
 
+    def untracked_data(self, models: Iterable[Path]) -> list[str]:
+        """What it reads that git does not hold, and no test has written. Outside the project, only `models` count."""
+        project = self.project
+        paths = {path for path in self._read | self._modules if ignored.is_data(project.top, path)}
+        paths |= {project.relative(each) or str(each) for each in models}
+        return sorted(x for x in paths - project.files if (project.top / x).is_file() and not self._is_written(x))
+
     def _is_written(self, entry: str) -> bool:
         with contextlib.suppress(OSError):
             return (self.project.top / entry).stat().st_ctime_ns >= self.started_ns

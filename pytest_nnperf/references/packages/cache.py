@@ -72,6 +72,11 @@ class PackageCache:
         recorded = baseline and _recorded(baseline, settings)
         return tuple(changes.since(recorded, self.today)) if recorded else ()
 
+    def of_commit(
+        self, revisions: object, commit: str, used: Environment, settings: Settings, progress: Progress
+    ) -> Reproduction:
+        return Reproduction(Interpreter(settings.baseline_python))
+
     def reproduce(self, baseline: Baseline | None, settings: Settings, root: Path, progress: Progress) -> Reproduction:
         """Installs the recorded versions if the settings allow it. Raises NnperfError for a wrong baseline_python."""
         python, recorded = settings.baseline_python, baseline and _recorded(baseline, settings)

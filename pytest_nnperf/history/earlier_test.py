@@ -1,0 +1,102 @@
+"""What a test was called in an earlier commit, and the baseline that it had there."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+
+from ..core.files import relative_to
+from ..core.units import some_of
+from ..references import moves, recorded, stored
+from ..references.baseline.store import BaselineHeader
+from ..references.cache import ReferenceCache
+from ..references.code.git import Repository
+from ..references.code.revisions import Revisions
+from ..references.recorded import BaselineSlot
+from ..references.stored import StoredBaseline
+from ..subjects.base import Side
+from .versions import path_before_renames
+
+_PURPOSE = "against"
+
+
+def baselines_at(revisions: Revisions, commit: str, folder: Path) -> list[BaselineHeader]:
+    inside = revisions.path_at(commit, folder)
+    return [] if inside is None else _listed(revisions.repository(_PURPOSE), commit, inside)
+
+
+@cache
+def _listed(repository: Repository, commit: str, folder: str) -> list[BaselineHeader]:
+    return list(stored.listed_in(repository, commit, folder))
+
+
+def _other_models(slot: BaselineSlot, measured: Sequence[str | None], cache: ReferenceCache) -> list[BaselineHeader]:
+    """The baselines of the test's other calls of the fixture. One whose name is no longer in its file is stale."""
+    source = ""
+    with contextlib.suppress(OSError):
+        source = (slot.root / slot.test.partition("::")[0]).read_text("utf-8", "replace")
+
+    def is_used(name: str | None) -> bool:
+        return name in measured or (name is not None and any(f"{mark}{name}{mark}" in source for mark in "'\""))
+
+    ours = (each for each in cache.baselines_in(slot.folder) if each.test == slot.test)
+    return [each for each in ours if each.name != slot.name and is_used(each.name)]
+
+
+def _paths_of(slot: BaselineSlot, new: Side, cache: ReferenceCache) -> Iterator[Path]:
+    """Where the test's baseline is, and where it lies under an earlier name, in the working tree or in HEAD."""
+    yield slot.path
+    if not slot.path.exists() and len(unmoved := recorded.before_a_move(slot, new, cache)) == 1:
+        yield from unmoved
+    revisions = cache.revisions(slot.root)
+    committed = baselines_at(revisions, revisions.commit("HEAD", _PURPOSE), slot.folder)
+    if all(each.path != slot.path for each in committed):
+        orphans = (each for each in committed if slot.is_gone(each.test))
+        found = moves.likeliest_predecessors(slot.listed(new), orphans, moves.WorkingTree(revisions.project, slot.root))
+        yield from [found[0].path] if len(found) == 1 else []
+
+
+def baseline_at(
+    commit: str, slot: BaselineSlot, new: Side, measured: Sequence[str | None], cache: ReferenceCache
+) -> StoredBaseline | None:
+    """The test's baseline in a commit, through any renames. Raises ValueError if it cannot be used."""
+    revisions = cache.revisions(slot.root)
+    project, repository = revisions.project, revisions.repository(_PURPOSE)
+    if not baselines_at(revisions, commit, slot.folder):
+        return None
+    for path in _paths_of(slot, new, cache):
+        if found := stored.in_commit(repository, commit, revisions.path_at(commit, path) or ""):
+            return found
+        renamed = path_before_renames(repository, project.relative(path) or "", "HEAD", commit, revisions.root)
+        if renamed and (found := stored.in_commit(repository, commit, renamed)):
+            return found
+    wanted, olds = slot.listed(new), baselines_at(revisions, commit, slot.folder)
+    only = moves.only_model(wanted, olds, [wanted, *_other_models(slot, measured, cache)])
+    if only and only.name not in measured:
+        candidates = [only]
+    else:
+        orphans = (each for each in olds if slot.is_gone(each.test))
+        candidates = moves.likeliest_predecessors(wanted, orphans, moves.WorkingTree(project, slot.root, commit))
+    if len(candidates) > 1:
+        raise ValueError(f"it may have been any of {some_of([each.test for each in candidates])}")
+    return stored.in_commit(repository, commit, project.relative(candidates[0].path) or "") if candidates else None
+
+
+def name_at(commit: str, test: str, root: Path, revisions: Revisions) -> str | None:
+    """The name of a test in a commit, by its code. None if it is new."""
+    file, separator, within = test.partition("::")
+    path, edits = revisions.project.relative(root / file), revisions.edits_since(commit)
+    if path is None or path not in edits:
+        return test
+    if source := revisions.source_at(commit, revisions.path_at(commit, root / file) or path):
+        earlier = (
+            [test] if moves.is_defined(test, source) else moves.earlier_names(test, source, (root / file).read_bytes())
+        )
+    else:
+        top = revisions.project.top
+        gone = [each for each in edits if each.endswith(".py") and not (top / each).exists()]
+        files = [each for each in gone if moves.is_defined(test, revisions.source_at(commit, each))]
+        earlier = [relative_to(top / each, root) + separator + within for each in files]
+    return earlier[0] if len(earlier) == 1 else None
