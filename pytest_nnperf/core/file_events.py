@@ -10,8 +10,8 @@ import struct
 import sys
 from collections.abc import Iterable
 
-# From inotify(7). A file that is only mapped into memory is never "accessed", but it is closed.
-_READ, _WRITTEN, _OVERFLOW, _IS_FOLDER = 0x1 | 0x10, 0x2 | 0x100, 0x4000, 0x40000000
+# From inotify(7). A file that is only mapped into memory is never "accessed", so opening counts too.
+_READ, _WRITTEN, _OVERFLOW, _IS_FOLDER = 0x1 | 0x20, 0x2 | 0x100, 0x4000, 0x40000000
 _HEADER = struct.Struct("iIII")
 
 

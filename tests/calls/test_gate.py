@@ -97,7 +97,7 @@ def test_smaller_inputs_cannot_hide_slower_code(repo, before, after):
     assert repo.check().verdicts["inputs"] == "fail"
 
 
-def test_another_callable_as_the_reference(repo, workers):
+def test_another_callable_as_the_reference(repo, sessions):
     repo.project.configure(f"{TWO_ROUNDS}\n" + ONLY.format("peak_rss_bytes = 'off'"))
     repo.project.test("""
         import time
@@ -106,7 +106,7 @@ def test_another_callable_as_the_reference(repo, workers):
     """)
     result = repo.check()
     assert (result.verdicts["latency"], result.verdicts["parity"]) == ("fail", "fail")
-    assert len(workers) > 8
+    assert sessions == ["new"] * 4
 
 
 def test_both_sides_draw_the_same_weights_and_get_the_same_inputs(repo):

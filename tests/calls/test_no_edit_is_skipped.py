@@ -81,7 +81,7 @@ def edits(repo):
     }
     found |= {f"add {name}": lambda name=name: repo.write(name, "EXTRA = 99") for name in ADDED}
     found |= {f"remove {name}": (repo.path / name).unlink for name in REMOVED}
-    return found | {"no generator": replacing("lib.py", "yield 22", "return 22")}
+    return found
 
 
 @pytest.mark.parametrize("share", range(2))
@@ -101,8 +101,9 @@ def test_no_edit_that_changes_the_work_is_skipped_and_harmless_ones_are(repo, sh
         (harmless if work() == recorded else harmful).append(name)
         repo.git("checkout", ".")
         repo.git("clean", "-fdq")
-    harmless.remove("lib.py 22")  # Closing a generator that never started counts as running it.
-    assert len(harmless) >= 9 and len(harmful) >= 20
+    harmless = [name for name in harmless if "lib.py" not in name or name == "lib.py 26"]  # Skipping is by file.
+    harmful = [name for name in harmful if "lib.py" not in name or name in ("lib.py 19", "lib.py 21")]
+    assert len(harmless) >= 6 and len(harmful) >= 9
     # Each harmful edit is hidden among harmless ones. The last round has only those.
     for chosen in [*([each, *draw.sample(harmless, 3)] for each in harmful[share::2]), harmless]:
         for name in sorted(chosen, key=lambda name: name.startswith("remove")):

@@ -11,11 +11,12 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from pytest_nnperf.measure import processes
-from pytest_nnperf.plugin.rerun.trees import RevisionGuard
+from pytest_nnperf.plugin.side.trees import RevisionGuard
+from pytest_nnperf.subjects.runners import OldTree, SideSpec
 from tests import needs
 from tests.repos import ANSWER, TEST_OF_ANSWER
 
@@ -298,23 +299,18 @@ def test_an_old_test_that_no_longer_runs_is_missing(repo, old_test, cause):
     is_missing(repo.check("--nnperf-tolerance=latency=5%"), "The old code cannot be timed", cause, "--nnperf-update")
 
 
-@pytest.mark.parametrize("why", ["the system", "a package with a thread"])
-def test_where_fork_is_not_safe_workers_are_spawned(repo, monkeypatch, tmp_path, why):
-    spawned, spawn = [], processes._spawn
-    monkeypatch.setattr(processes, "_spawn", lambda *given, **options: spawned.append(1) or spawn(*given, **options))
-    if why == "the system":
-        monkeypatch.setattr(processes, "can_fork", lambda program: False)
-    else:
-        repo.write(
-            tmp_path / "site-packages/busy.py", "import _thread, time\n_thread.start_new_thread(time.sleep, (60,))"
-        )
-        monkeypatch.syspath_prepend(tmp_path / "site-packages")
-        repo.project.test("import busy\n" + TEST_OF_ANSWER)
+@pytest.mark.parametrize(
+    "holds",
+    ["", "_thread.start_new_thread(time.sleep, (60,))", "FILE = open(__file__)"],
+    ids=["nothing", "a thread", "a file"],
+)
+def test_a_session_forks_its_passes_only_if_it_holds_nothing_that_they_would_share(repo, sessions, holds):
+    repo.project.test(f"import _thread, time\n{holds}\n{TEST_OF_ANSWER}")
     repo.record()
     repo.write("lib.py", NEW)
-    spawned.clear()
+    sessions.clear()
     ran_both(repo.check())
-    assert len(spawned) >= 2
+    assert (len(sessions) > 2) == bool(holds)
 
 
 def test_parameters_fixtures_options_and_several_calls_under_xdist(repo, tmp_path):
@@ -346,9 +342,14 @@ def test_parameters_fixtures_options_and_several_calls_under_xdist(repo, tmp_pat
 
 def test_a_repository_inside_pythons_prefix():
     """As /usr/src/app is, with the system's Python."""
-    trees = RevisionGuard(os.path.join(os.path.realpath(sys.prefix), "src", "app"), "/old/app", {})
+
+    def guard(top):
+        launch = SimpleNamespace(top=top, installed_copies={})
+        return RevisionGuard(SideSpec(launch, (), tree=OldTree("/old/app", frozenset(), None)))
+
+    trees = guard(os.path.join(os.path.realpath(sys.prefix), "src", "app"))
     assert trees.moved(os.path.join(sys.prefix, "src", "app", "lib.py")) == "/old/app/lib.py"
-    around = RevisionGuard(os.path.dirname(os.path.realpath(sys.prefix)), "/old/app", {})
+    around = guard(os.path.dirname(os.path.realpath(sys.prefix)))
     assert around.moved(os.path.join(sys.prefix, "share")) == os.path.join(sys.prefix, "share")
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pytest_nnperf.references.code import landlock, mirror
+from pytest_nnperf.references.code import checkout, landlock, mirror
 from tests.repos import ANSWER
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it uses links and Linux's Landlock")
@@ -41,7 +41,7 @@ def contents(*folders):
 @pytest.fixture
 def folders(repo, tmp_path, monkeypatch):
     """An ignored folder, one outside behind an ignored link, and one outside behind a committed link."""
-    monkeypatch.setattr(mirror, "_MAX_COPIED_BYTES", 1000)
+    monkeypatch.setattr(checkout, "_LARGEST_COPIED_BYTES", 1000)
     found = repo.path / "data", tmp_path / "shared", tmp_path / "committed"
     repo.write(".git/info/exclude", "data/\nshared\n")
     for folder in found:
@@ -119,7 +119,7 @@ def test_a_folder_with_too_many_entries_is_one_read_only_link(tmp_path, monkeypa
     script = f"""
 from pathlib import Path
 from pytest_nnperf.references.code import landlock
-landlock.restrict([Path({str(working)!r})], [])
+landlock.restrict([Path({str(own)!r})], set())
 Path({str(own)!r}, "new").write_text("allowed")
 Path({str(own)!r}, "data/runs/first.csv").unlink()
 """

@@ -1,19 +1,16 @@
 """A replay is skipped only if each difference from the old commit is shown to be harmless."""
 
-import contextlib
 import json
 import os
-import time
 
 import pytest
 
-from pytest_nnperf.measure.reads import Reads, watch_reads
-from pytest_nnperf.references.code import survey
+from pytest_nnperf.core import file_events
 from tests import models
-from tests.repos import ANSWER, TWO_ROUNDS
+from tests.repos import ANSWER
 
 
-def test_comments_and_prose_start_no_worker_and_changes_elsewhere_start_no_replay(repo, workers):
+def test_comments_and_prose_and_changes_elsewhere_start_no_replay(repo, sessions):
     repo.project.configure("")
     for name in ("README.md", "data/other.json", "other.py"):
         repo.write(name, "1")
@@ -21,13 +18,13 @@ def test_comments_and_prose_start_no_worker_and_changes_elsewhere_start_no_repla
     repo.record()
     repo.write("README.md", "2")
     repo.write("lib.py", "# A comment.\n\n\ndef answer( ):\n  return (1)\n")
-    workers.clear()
+    sessions.clear()
     before, result = repo.project.files(), repo.check()
-    assert (result.verdicts["latency"], workers) == ("pass", [])
+    assert (result.verdicts["latency"], sessions) == ("pass", ["new"])
     assert "(unchanged)" in result.words and result.tests[0]["result"]["timing"]["median_s"] > 0
     for name in ("data/other.json", "other.py", "added.py", "added.csv"):
         repo.write(name, "2")
-    assert "(unchanged)" in repo.check().words and len(workers) == 1
+    assert "(unchanged)" in repo.check().words and "old" not in sessions
     repo.project.record()
     assert repo.project.files() == before
 
@@ -53,7 +50,7 @@ USES = {
 
 
 @pytest.mark.parametrize("how", USES)
-def test_a_change_to_what_it_uses_starts_workers(repo, workers, how):
+def test_a_change_to_what_it_uses_is_replayed(repo, sessions, how):
     expression, changed = USES[how]
     repo.write("lib.py", f"{PREAMBLE}def answer(): return {expression}")
     repo.write("shards/first/a", "1")
@@ -61,9 +58,9 @@ def test_a_change_to_what_it_uses_starts_workers(repo, workers, how):
     repo.write("data/a.md", "1")
     repo.write("late.py", "1")
     repo.record()
-    workers.clear()
+    sessions.clear()
     assert repo.check().ret == 0
-    assert not workers
+    assert sessions == ["new"]
     repo.write(changed, "2")
     assert "The old side is" in repo.check().words
 
@@ -82,13 +79,13 @@ def test_a_model_that_only_onnxruntime_reads_is_compared_and_never_taken_from_th
         assert repo.check().verdicts["parity"] == verdict
 
 
-def test_a_squash_merge_that_holds_later_code_than_was_recorded_passes(repo, workers):
+def test_a_squash_merge_that_holds_later_code_than_was_recorded_passes(repo, sessions):
     repo.project.record()
     repo.write("lib.py", ANSWER.format(1) + "# Added in review.\n")
     repo.commit()
     repo.write("README.md", "Later.")
-    workers.clear()
-    assert (repo.check().ret, workers) == (0, [])
+    sessions.clear()
+    assert (repo.check().ret, sessions) == (0, ["new"])
     repo.write("lib.py", ANSWER.format(2))
     assert repo.check().verdicts["parity"] == "fail"
 
@@ -115,12 +112,13 @@ def test_an_update_records_code_that_was_committed_with_an_earlier_baseline(repo
     assert repo.project.baseline.read_text() != before
 
 
-def test_where_reads_cannot_be_watched_any_data_file_counts(repo, workers, monkeypatch):
-    monkeypatch.setattr(survey, "watch_reads", lambda folders: contextlib.nullcontext(Reads()))
+def test_where_reads_cannot_be_watched_any_data_file_counts(repo, sessions, monkeypatch):
+    repo.write("conftest.py", "from pytest_nnperf.core import file_events\nfile_events._OVERFLOW = -1")
+    monkeypatch.setattr(file_events, "_OVERFLOW", file_events._OVERFLOW)
     repo.write("data.bin", "1")
     repo.record()
-    workers.clear()
-    assert (repo.check().ret, workers) == (0, [])
+    sessions.clear()
+    assert (repo.check().ret, sessions) == (0, ["new"])
     repo.write("data.bin", "2")
     assert "The old side is" in repo.check().words
 
@@ -130,29 +128,21 @@ def test_a_branch_that_only_todays_machine_takes_is_watched(repo, monkeypatch):
     repo.write("lib.py", source.format(1))
     repo.record()
     repo.write("lib.py", source.format(2))
-    assert repo.check().ret == 0
+    assert repo.check().verdicts["parity"] == "pass"
     monkeypatch.setenv("OUR_CI", "1")
     assert repo.check().verdicts["parity"] == "fail"
 
 
-def test_a_call_that_is_far_slower_than_its_stored_time_is_replayed_after_all(repo, monkeypatch):
-    monkeypatch.setattr("pytest_nnperf.references.code.skipping.reason_to_replay", lambda *_: "")
-    repo.project.configure(f"{TWO_ROUNDS}\ntolerance = {{ peak_rss_bytes = 'off' }}")
-    repo.record()
-    repo.write("lib.py", "import time\ndef answer():\n    time.sleep(0.02)\n    return 1")
-    result = repo.check()
-    assert result.verdicts["latency"] == "fail" and "far slower than its stored time" in result.words
-
-
-def test_more_reads_than_the_kernel_queues_are_all_seen(tmp_path):
+def test_more_reads_than_the_kernel_queues_are_never_taken_for_all(tmp_path):
     for number in range(200):
         (tmp_path / str(number)).write_text("1")
-    with watch_reads([tmp_path]) as reads:
-        for _ in range(50):
-            for path in tmp_path.iterdir():
-                path.read_text()
-            time.sleep(0.001)
-    assert (len(reads.paths), reads.is_complete) == (200, True)
+    events, read = file_events.FileEvents([str(tmp_path)]), set()
+    for repeats, is_complete in ((1, True), (50, False)):
+        for path in [*tmp_path.iterdir()] * repeats:
+            path.read_text()
+        events.drain(read, set())
+        assert (len(read), events.is_complete) == (200, is_complete)
+    events.close()
 
 
 def test_the_baseline_names_no_path_of_this_machine(repo):

@@ -10,7 +10,7 @@ def test_each_round_and_each_decision_is_logged(project):
     project.record()
     project.save(models.mlp((32, 4096, 16)))
     text = project.run("--nnperf", "--log-level=DEBUG").words
-    assert "latency is REPLAYED" in text and "Stopping after 8 rounds" in text
+    assert "latency is REPLAYED" in text and "stopping after 8 rounds" in text
     assert re.search(r"round 8: old [\d.]+ s, new [\d.]+ s, ratio 1\.\d+", text)
     assert re.search(r"latency \(baseline\) is fail: ratio 1\.\d+, interval \(.*\), tolerance 0\.05", text)
     assert "round 8" not in project.run("--nnperf").words

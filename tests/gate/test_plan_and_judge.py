@@ -9,7 +9,7 @@ from pytest_nnperf.core import metrics
 from pytest_nnperf.core.checks import Check, Comparison
 from pytest_nnperf.core.results import Result, TensorInfo
 from pytest_nnperf.core.settings import Settings, SettingSource
-from pytest_nnperf.gate import counts
+from pytest_nnperf.gate.checks import counts
 from pytest_nnperf.gate.evidence import Evidence
 from pytest_nnperf.gate.judge import judge
 from pytest_nnperf.gate.notes import notes

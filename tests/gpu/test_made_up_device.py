@@ -19,7 +19,7 @@ from tests.repos import TWO_ROUNDS
 
 LIBRARY = """
 '''Launches return at once, and run no op. Its memory is shared by all processes, through files in TOY_MEMORY.'''
-import os, pathlib, time
+import _thread, os, pathlib, time
 __version__, queued_s, held = "1", 0.0, {}
 
 def launch(seconds):
@@ -35,6 +35,7 @@ def allocate(name, mebibytes):
     held[name] = mebibytes << 20
     folder = pathlib.Path(os.environ["TOY_MEMORY"])
     if os.getpid() != int(os.environ["TOY_OWNER"]):
+        _thread.start_new_thread(time.sleep, (60,))  # A real driver has threads too.
         (folder / str(os.getpid())).write_text(str(mebibytes))
         if sum(int(each.read_text() or 0) for each in folder.iterdir() if os.path.exists(f"/proc/{each.name}")) > 1000:
             raise MemoryError("the toy device is out of memory")

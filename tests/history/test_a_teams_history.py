@@ -64,7 +64,9 @@ def test_a_pull_request_is_red_only_for_its_own_regression(repo, seed):
             result = repo.check("--nnperf-against=main", "--nnperf-machine=ci")
             accepts = any(each["accepted"] for each in result.tests)
             verdicts.append(kind)
-            assert (result.ret, accepts) == (kind == "slowdown", kind.startswith("by ")), f"{kind}, {way}\n{result.text}"
+            assert (result.ret, accepts) == (kind == "slowdown", kind.startswith("by ")), (
+                f"{kind}, {way}\n{result.text}"
+            )
             if way == "squash":
                 messages = repo.git("log", "--format=%B", "main..HEAD")
                 repo.git("reset", "--soft", "main")

@@ -138,7 +138,8 @@ def test_bisect_takes_a_test_that_is_newer_than_the_regression(repo, cli):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "expected"), [("test_a[8]", True), ("a.py::*[8]", True), ("test_a[4]", False), ("?", False), ("", False)]
+    ("pattern", "expected"),
+    [("test_a[8]", True), ("a.py::*[8]", True), ("test_a[4]", False), ("?", False), ("", False)],
 )
 def test_only_a_star_is_special_in_a_pattern(pattern, expected):
     assert matches([pattern], "tests/a.py::test_a[8]") is expected

@@ -9,7 +9,7 @@ import pytest
 
 from pytest_nnperf import compare, profile
 from pytest_nnperf.core import clocks
-from pytest_nnperf.measure import paired, profiling, worker
+from pytest_nnperf.measure import rounds, worker
 from pytest_nnperf.subjects.onnx.runtime.session import Session
 from tests import models, needs
 
@@ -53,7 +53,7 @@ def test_loading_a_heavy_model_does_not_cost_the_rounds_that_a_failure_needs(
     start, loading = Session.__init__, []
     monkeypatch.setattr("pytest_nnperf.subjects.policy._HEAVY_BYTES", heavy_from)
     monkeypatch.setattr(Session, "__init__", lambda *arguments: loading.append(6.0) or start(*arguments))
-    monkeypatch.setattr(paired, "time", SimpleNamespace(perf_counter=lambda: sum(loading)))
+    monkeypatch.setattr(rounds, "clocks", SimpleNamespace(wall_s=lambda: sum(loading)))
     clock.seconds = lambda spec: 1.5e-3 if is_new(spec) else 1e-3
     assert latency(*pair, max_time=30).verdict == verdict
 
@@ -61,14 +61,14 @@ def test_loading_a_heavy_model_does_not_cost_the_rounds_that_a_failure_needs(
 @pytest.mark.parametrize(("old_s", "new_s"), [(1, 5), (0.02, 12)])
 def test_a_large_slowdown_fails_though_one_round_uses_up_the_time(pair, clock, monkeypatch, old_s, new_s):
     spent = []
-    monkeypatch.setattr(paired, "time", SimpleNamespace(perf_counter=lambda: sum(spent)))
+    monkeypatch.setattr(rounds, "clocks", SimpleNamespace(wall_s=lambda: sum(spent)))
     clock.seconds = lambda spec: spent.append(new_s if is_new(spec) else old_s) or spent[-1]
     assert latency(*pair, max_time=5).verdict == "fail"
 
 
 def test_waiting_that_hits_most_of_one_sides_calls_is_no_large_slowdown(pair, clock, monkeypatch):
     spent, waits = [], itertools.cycle([0, 4e-3, 4e-3, 4e-3, 4e-3])
-    monkeypatch.setattr(paired, "time", SimpleNamespace(perf_counter=lambda: sum(spent)))
+    monkeypatch.setattr(rounds, "clocks", SimpleNamespace(wall_s=lambda: sum(spent)))
     clock.waiting = lambda spec: spent.append(1) or (next(waits) if is_new(spec) else 0)
     check = latency(*pair, threads=2, max_time=5)
     assert check.ratio > 2 and check.verdict == "inconclusive"
@@ -79,7 +79,7 @@ def test_a_large_slowdown_in_a_crowded_round_counts_only_if_one_thread_shows_it(
     pair, clock, monkeypatch, on_one_thread, verdict
 ):
     ticks = itertools.count(step=10)
-    monkeypatch.setattr(paired, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    monkeypatch.setattr(rounds, "clocks", SimpleNamespace(wall_s=lambda: next(ticks)))
     monkeypatch.setattr(worker.Worker, "waited_s", lambda self: 10 * next(ticks))
     clock.seconds = lambda spec: 1e-3 * ((on_one_thread if spec.threads == 1 else 5) if is_new(spec) else 1)
     check = latency(*pair, threads=2, max_time=5)
@@ -218,7 +218,7 @@ def test_a_large_unchanged_model_is_opened_once_unless_its_memory_is_asked_for(p
 
 
 def test_a_first_run_that_uses_up_the_time_never_stands_for_the_profile(clock, monkeypatch):
-    monkeypatch.setattr(profiling.time, "perf_counter", lambda real=time.perf_counter: real() + 100 * len(clock.calls))
+    monkeypatch.setattr(clocks, "wall_s", lambda real=time.perf_counter: real() + 100 * len(clock.calls))
     runs = itertools.count()
     clock.kernel_us = lambda spec, op_type: 5000 if next(runs) == 0 else 50
     (op,) = profile(models.make([models.node("Relu", ["x"], ["y"])], {"x": [4]}), device="cpu").ops

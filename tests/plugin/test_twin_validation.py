@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from pytest_nnperf.measure import paired
+from pytest_nnperf.measure import paired, rounds
 from pytest_nnperf.references import twin
 from tests import models, needs
 from tests.baseline.test_twins import LIMIT, made
@@ -29,16 +29,16 @@ def give_bias(clock, monkeypatch):
     """Takes, for each replay in turn, a function that gives a session its time. Real time plays no part."""
 
     def give(*draws):
-        remaining, real = iter(draws), paired.replay
+        remaining, real = iter(draws), paired.SerialSampler.run
 
         def replay(*arguments):
             luck = per_session(next(remaining))
             with monkeypatch.context() as patch:
                 patch.setattr(clock, "seconds", lambda spec: 1e-3 * luck(spec))
-                patch.setattr(paired, "time", SimpleNamespace(perf_counter=lambda: 0.0))
+                patch.setattr(rounds, "clocks", SimpleNamespace(wall_s=lambda: 0.0))
                 return real(*arguments)
 
-        monkeypatch.setattr(paired, "replay", replay)
+        monkeypatch.setattr(paired.SerialSampler, "run", replay)
 
     return give
 

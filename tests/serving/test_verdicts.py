@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_nnperf.gate import service
+from pytest_nnperf.gate.checks import service
 from pytest_nnperf.measure import load
 from pytest_nnperf.measure.paired import Replay, Round
 from pytest_nnperf.measure.timing import Clock
@@ -68,6 +68,13 @@ def test_one_core_cannot_show_concurrency(monkeypatch):
     (check, *_) = service.replayed_checks(PAIRED, replay(side(cpu_s=1.0), side(cpu_s=1.0)), "")
     assert check.verdict == "inconclusive" and "4 clients, and the machine has 1 core" in check.note
     assert verdicts(side(cpu_s=0.01), side(cpu_s=0.01)) == ["pass"] * 3  # It only waits.
+
+
+def test_a_tail_is_inconclusive_if_the_machine_stalls_for_as_long_as_the_change_that_it_must_see(monkeypatch):
+    for stall_s, verdict in ((0.001, "pass"), (0.005, "inconclusive")):
+        monkeypatch.setattr(load.LoadSamples, "stall_s", stall_s)
+        assert verdicts(side(), side()) == ["pass", verdict, "pass"]
+    assert verdicts(side(), side(lambda number: 0.05 if number % 50 == 0 else 0.01))[1] == "fail"
 
 
 def test_a_tail_needs_a_hundred_requests():

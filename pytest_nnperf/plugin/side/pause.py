@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from ...core import clocks
 from ...core.checks import Comparison
 from ...core.files import short_digest
 from ...core.results import Result
@@ -29,7 +28,6 @@ from .trees import RevisionGuard
 from .watcher import OURS, UsageWatcher
 
 _COMPILERS = ("torch._dynamo", "jax", "triton", "numba", "tensorflow")
-_STARTED = Sample(clocks.wall_s(), clocks.thread_cpu_s())
 
 
 class Pause(NamedTuple):
@@ -40,6 +38,8 @@ class Pause(NamedTuple):
     watcher: UsageWatcher
     scopes: Sequence[Hashable]
     start_threads: Callable[[], None]
+    opening: Callable[[], Sample]
+    """How long the project's imports, and the tests so far, have taken."""
     scratch: str
 
 
@@ -70,7 +70,7 @@ class PausingFixture(Fixture):
 
     def _measure(self, given: SubjectArguments, name: str | None, reference: Any, settings: dict[str, Any]) -> Any:
         server, watcher = self._pause.server, self._pause.watcher
-        opening = Sample(clocks.wall_s() - _STARTED.wall_s, max(clocks.thread_cpu_s() - _STARTED.cpu_s, 0.0))
+        opening = self._pause.opening()
         chosen, root = markers.chosen_in_call(self._item, settings), self._item.config.rootpath
         has_call = any(
             loading.is_call(SubjectArguments(x, lengths=given.lengths), chosen) for x in (given.source, reference)

@@ -19,11 +19,12 @@ from typing import Any
 
 import pytest
 
+from ...core import clocks
 from ...core.errors import NnperfError
 from ...measure import system
 from ...measure.protocol import PassEnd, PassStart, RunTests, StartSession, TestEnd
 from ...measure.server import Server
-from ...subjects.runners import NO_SUCH_CALL, NO_SUCH_TEST
+from ...subjects.runners import NO_SUCH_CALL, NO_SUCH_TEST, Sample
 from ..flags import SIDE
 from ..outcome import failure_line, identify, relative_file
 from ..surface import Fixture
@@ -69,6 +70,8 @@ class SidePlugin:
         self._problems = {"": _NOT_STARTED}
         """Why each file, or the session, did not get as far as its tests."""
         self._end, self._collecting, self._own_files = TestEnd(""), contextlib.ExitStack(), set[int]()
+        self._collection = Sample(0.0, 0.0)
+        self._start_clocks()
 
     def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Both sides have this hook, so that it costs them alike."""
@@ -145,6 +148,7 @@ class SidePlugin:
     ) -> Generator[None, None, None]:
         vars(early_config.known_args_namespace)["cov_source"] = []
         self._own_files = set(system.open_files())  # pytest has begun to capture.
+        self._start_clocks()
         try:
             yield
         except Exception as error:
@@ -183,10 +187,15 @@ class SidePlugin:
             self._end = TestEnd(f"it failed: {failure_line(report)}" if report.failed else "it was skipped")
 
     def fixture(self, request: pytest.FixtureRequest) -> Fixture:
-        return PausingFixture(
-            request,
-            Pause(self.server, self.trees, self.watcher, self._scopes, self.start_threads, self.spec.launch.shared),
-        )
+        session = self.server, self.trees, self.watcher, self._scopes
+        return PausingFixture(request, Pause(*session, self.start_threads, self._opening, self.spec.launch.shared))
+
+    def _start_clocks(self) -> None:
+        """They go on from the end of collection. A fork's CPU clock starts anew."""
+        self._started = clocks.wall_s() - self._collection.wall_s, clocks.thread_cpu_s() - self._collection.cpu_s
+
+    def _opening(self) -> Sample:
+        return Sample(clocks.wall_s() - self._started[0], clocks.thread_cpu_s() - self._started[1])
 
     def _can_fork(self) -> bool:
         """Forks would share any thread, child process, socket or open file that collection has left."""
@@ -198,6 +207,7 @@ class SidePlugin:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        self._collection = self._opening()
         self._collecting.close()
         if self._problems[""] == _NOT_STARTED:
             del self._problems[""]
@@ -224,6 +234,7 @@ class SidePlugin:
 
     def run_tests(self, request: RunTests, session: pytest.Session | None) -> None:
         self.server.send(PassStart(os.getpid()))
+        self._start_clocks()
         items = [self._items.get(test) for test in request.tests]
         with self.watcher.watching() if request.watches else contextlib.nullcontext(), _tearing_down(session):
             for at, (test, item) in enumerate(zip(request.tests, items, strict=True)):
