@@ -49,7 +49,7 @@ COUNTS_ONLY = "benchmarks = true\nbaseline = false\nmax_time = 0.1\nruns = 4"
 def test_a_slowdown_fails_each_form_of_benchmark_and_is_told_once(repo):
     repo.write("app.py", APP)
     repo.project.test(SUITE)
-    repo.project.configure(TWO_ROUNDS + "\nbaseline = false")
+    repo.project.configure(TWO_ROUNDS)
     repo.commit()
     repo.write("app.py", APP.replace("range(size)", "range(size * 30)"))
     result = repo.check("--nnperf-against=main", "--nnperf-benchmarks", "test_it.py", "--benchmark-json", "times.json")

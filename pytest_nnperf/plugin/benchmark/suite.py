@@ -134,6 +134,8 @@ class BenchmarkSuite:
         config = self._config
         if not (log := config.pluginmanager.get_plugin(RESULTS)) or config.getoption("collectonly"):
             return
+        if config.stash[MODE].timed and self._is_disabled:
+            log.warn("--benchmark-disable is on, so no benchmark was gated. Add --benchmark-enable to gate them.")
         if self._ignored:
             log.warn(f"nnperf times the benchmarks, so these options have no effect: {', '.join(self._ignored)}.")
         if self._has(_JSON) and not self._entries:
