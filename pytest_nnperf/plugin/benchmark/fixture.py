@@ -22,8 +22,9 @@ class Benchmark:
         self._comparison: Comparison | None = None
         self.name, self.fullname, self.group, self.extra_info = item.name, item.nodeid, group, dict[str, Any]()
         self.enabled, self.disabled = enabled, not enabled
-        callspec = getattr(item, "callspec", None)
-        self.param, self.params = (callspec.id, callspec.params) if callspec else (None, None)
+        callspec: Any = getattr(item, "callspec", None)
+        self.param: str | None = callspec and callspec.id
+        self.params: dict[str, Any] | None = callspec and callspec.params
 
     def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Gates `function(*args, **kwargs)`, and returns its result."""

@@ -19,7 +19,7 @@ from collections.abc import (
     MutableSet,
     Sequence,
 )
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -69,7 +69,7 @@ class Invocation:
     setup: Callable[[], object] | None = None
     is_module: bool = False
     """Whether it is a torch module itself, which runs as its export would: in eval mode, and with no gradients."""
-    only_sample: Sample | None = None
+    only_sample: Sample | None = field(default=None, kw_only=True)
     """The time of a call that may be made only once in a session, and that has been made."""
     is_as_written: ClassVar[bool] = False
     """Whether it is never refused for doing its work only once, and a lazy result is left unfinished."""

@@ -49,7 +49,7 @@ def fingerprint(value: Any) -> list[object]:
         return type(leaf), [(name, repr(each) if is_scalar(each) else id(each)) for name, each in attributes.items()]
 
     leaves = itertools.islice(ContainerWalk().flat(value), _MAX_FINGERPRINTED)
-    return [or_else(type(leaf), of, leaf) for leaf in leaves]
+    return [or_else(None, of, leaf) for leaf in leaves]
 
 
 def refusal(call: Invocation, evidence: str) -> NnperfError:
