@@ -180,7 +180,9 @@ class MergeBase:
 
     def _as_it_was(self) -> list[Reference]:
         """Empty if the merge base has no such test or call. Only a first call can have gone without a name."""
-        for name in dict.fromkeys([self._name, *([] if self.stored or self.measured else [None])]):
+        recorded_then = earlier_test.baselines_at(self._revisions, self._commit, self.slot.folder)
+        may_be_newly_named = not (self.measured or any(each.test == self.base.test for each in recorded_then))
+        for name in dict.fromkeys([self._name, *[None] * may_be_newly_named]):
             try:
                 return self._run(self.base.test, name, with_todays_tests=False)
             except RunnerError as error:
@@ -224,4 +226,5 @@ class MergeBase:
             yield from self._versions()
         except (RunnerError, GitError) as error:
             gap = Gap(f"the test does not run at {self.revision}", f"{error} {CONFINEMENT}")
-            yield self._by_twin() or [Reference(x.counts, OldSide(gap=gap, not_reproduced=gap)) for x in self.new.parts]
+            itself = map(self._itself, self.new.parts)
+            yield self._by_twin() or [replace(each, old=replace(each.old, not_reproduced=gap)) for each in itself]

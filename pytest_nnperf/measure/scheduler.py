@@ -26,7 +26,7 @@ from ..subjects.runners import FIRST_CALL, Failure, Origin, RunnerError, SideSpe
 from . import rounds
 from .protocol import Arrival
 from .session import SideSession
-from .worker import StoppedError
+from .worker import StoppedError, error_code
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -202,7 +202,7 @@ class Scheduler:
                 return None
             passed.add(event.name)
             session.proceed()
-        return waiting.error(side, f"{event.problem.rstrip('.')}.", Failure.LOAD, event.code)
+        return waiting.error(side, f"{event.problem.rstrip('.')}.", Failure.LOAD, error_code(*event))
 
     def _serve_test(self, sessions: Sequence[SideSession], visits: Sequence[_Waiting], opening_s: float) -> float:
         """Resumes each job at its call. Returns how long the pass took to reach its first, which each job pays for."""

@@ -167,6 +167,10 @@ def _unusable(program: Program, cause: object) -> NnperfError:
     )
 
 
+def error_code(message: str, code: str) -> str:
+    return OUT_OF_MEMORY if _NO_MEMORY.search(message) else code
+
+
 def _request(channel: _Channel, request: object, recipe: Recipe, failure: Failure, extra_s: float) -> Any:
     """The value of the reply. Raises RunnerError, in the terms of the recipe's subject."""
     subject = recipe.subject
@@ -178,8 +182,7 @@ def _request(channel: _Channel, request: object, recipe: Recipe, failure: Failur
         return reply.value
     if os.strerror(errno.ENOSPC) in reply.message:
         raise NnperfError(full_disk_message())
-    code = OUT_OF_MEMORY if _NO_MEMORY.search(reply.message) else reply.code
-    raise RunnerError(recipe.explain(failure, reply.message), failure, subject.name, code)
+    raise RunnerError(recipe.explain(failure, reply.message), failure, subject.name, error_code(*reply))
 
 
 class _HostedRunner:

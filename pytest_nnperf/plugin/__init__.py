@@ -20,6 +20,8 @@ __all__ = ["nnperf", "nnperf_device", "nnperf_side"]
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    # pytest would parse and rewrite each of this package's modules, which takes seconds after every new install.
+    getattr(pluginmanager.rewrite_hook, "_must_rewrite", set()).discard("pytest_nnperf")
     pluginmanager.register(flags.StartupState(), flags.START)
     flags.add_to(parser)
 

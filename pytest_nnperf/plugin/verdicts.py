@@ -142,8 +142,9 @@ class FixtureCall:
         What the baseline cannot compare is left out, since the merge base stands in for it.
         """
         slot = self._slot._replace(uses_pins=True)
+        paths = [slot.path] if slot.path.exists() else recorded.before_a_move(slot, new.main, self._mode.cache)
         with contextlib.suppress(ValueError):  # Checking against it says what is wrong with it.
-            now = store.read(slot.path, slot.folder) if self._settings.baseline else None
+            now = store.read(paths[0], slot.folder) if self._settings.baseline and len(paths) == 1 else None
             if not now or (then and _what_it_holds(now) == _what_it_holds(then.baseline)):
                 return None
         own = self._by_baseline(new, slot)

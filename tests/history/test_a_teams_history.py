@@ -23,7 +23,8 @@ def edit(repo, kind, module):
     elif kind == "rename":
         test.rename(test.with_stem(f"{test.stem}_2"))
     elif kind != "laptop":
-        repo.write(f"{module}.py", source.replace("size * ", "size * 0.4 * " if kind == "gain" else "size * 2.5 * "))
+        factor = {"gain": 0.4, "slowdown": 2.5, "by trailer": 2.6, "by baseline": 2.7}[kind]
+        repo.write(f"{module}.py", source.replace("size * ", f"size * {factor} * "))
     if kind in ("laptop", "by baseline"):
         repo.project.record(test.name, "--nnperf-machine=laptop")
     if kind == "laptop":

@@ -79,10 +79,9 @@ def test_a_rootdir_below_the_top(graph, monkeypatch):
 def test_with_no_baseline_there_that_revisions_test_is_run(repo, source):
     repo.of_a_graph().project.test(f"def test_model(nnperf): nnperf({source})")
     start = repo.commit()
-    accept(repo, 1024)
+    repo.project.save(widened(1024))
     result = repo.check(f"--nnperf-against={start}")
-    assert {"flops", "latency"} <= set(accepted(result)), result.text
-    assert repo.check(f"--nnperf-against={start}", "--nnperf-baseline=false").ret == 1
+    assert (result.ret, result.verdicts["flops"], result.verdicts["latency"]) == (1, "fail", "fail"), result.text
 
 
 def test_parity_gets_the_real_old_model_and_no_baseline_can_accept_its_failure(branch):
@@ -173,10 +172,10 @@ def test_with_no_baselines_a_first_call_that_gains_a_name_is_still_judged(repo):
 def test_a_test_that_does_not_run_there_is_no_silent_pass(repo):
     repo.of_a_graph().project.test("import gone\ndef test_model(nnperf): pass")
     start = repo.commit()
-    repo.of_a_graph().record()
-    words = repo.check(f"--nnperf-against={start}").words
-    assert "NnperfWarning" in words and "against was not compared" in words and "No module named 'gone'" in words
-    assert repo.check(f"--nnperf-against={start}", "--nnperf-fail-on=unmeasured").ret == 1
+    repo.of_a_graph()
+    result = repo.check(f"--nnperf-against={start}")
+    assert result.ret == 1 and "latency was not compared" in result.words and "No module named 'gone'" in result.words
+    assert repo.check(f"--nnperf-against={start}", "--nnperf-allow-unmeasured=true").ret == 0
 
 
 @pytest.mark.parametrize("revision", ["nowhere", "--output=written", "-h", "^main", "main..work", "main:model.onnx"])
@@ -184,7 +183,7 @@ def test_an_unknown_revision_is_named_and_never_taken_for_an_option(branch, revi
     result = branch.check(f"--nnperf-against={revision}")
     assert result.ret == 1
     assert f"git knows no revision {revision!r}" in result.words
-    assert "no test measured a model" not in result.words
+    assert "No test measured a model" not in result.words
     assert not (branch.path / "written").exists()
 
 

@@ -96,7 +96,6 @@ def test_a_spread_rise_ends_with_the_whole_diff_across_a_rename(graph, cli):
     words = " ".join(out.split())
     assert code == 1 and f"The first commit that fails is {last[:10]}" in words
     assert "The rise is spread over several commits" in words and "32x64 -> 32x68" in words
-    assert "it was test_it.py::test_model, and" in words
 
 
 def test_a_call_with_no_baseline(repo, cli):

@@ -126,7 +126,7 @@ def test_diff_reads_each_revisions_baselines_from_its_own_folder(graph, cli):
 
 
 def failures(cli, *revisions):
-    code, out, errors = cli("diff", *revisions, "--format", "json")
+    code, out, errors = cli("diff", *revisions, "--format", "json", "--allow-unmeasured=true")
     (test,) = json.loads(out)["tests"]
     failed = {each["metric"] for each in test["checks"] if each["verdict"] == "fail"}
     assert code == bool(failed), errors
@@ -162,7 +162,7 @@ def test_diff_allows_for_how_each_twin_differs_from_its_model(graph, cli, monkey
     start, wider = graph.git("rev-parse", "HEAD"), accept(graph, 128)
     slower = rewrite_baseline(graph, twin_factors={"startup": 4})
     faster = rewrite_baseline(graph, twin_factors={"startup": 0.25})
-    monkeypatch.setattr("pytest_nnperf.gate.starts.best", lambda metric, starts: (1.0, 1.0))
+    monkeypatch.setattr("pytest_nnperf.gate.checks.memory.best", lambda metric, starts: (1.0, 1.0))
     assert failures(cli, wider, slower) == set()
     monkeypatch.setattr("pytest_nnperf.gate.starts.best", lambda metric, starts: (1.0, 3.0))
     assert {"mean_latency", "startup"} <= failures(cli, start, wider)

@@ -214,7 +214,8 @@ def test_a_large_unchanged_model_is_opened_once_unless_its_memory_is_asked_for(p
     for marker, sessions in (("", 1), ("@pytest.mark.rss_budget('1 GiB')\n", 2)):
         project.test(marker + body)
         clock.calls.clear()
-        assert project.run("--nnperf").ret == 0 and len(set(clock.calls)) == sessions
+        assert project.run("--nnperf", "--nnperf-allow-unmeasured=true").ret == 0
+        assert len(set(clock.calls)) == sessions
 
 
 def test_a_first_run_that_uses_up_the_time_never_stands_for_the_profile(clock, monkeypatch):

@@ -110,7 +110,7 @@ def test_an_inconclusive_verdict_warns_and_fails_only_on_request(project):
 def test_a_run_that_measured_no_model_warns(project):
     project.test("def test_other(): pass")
     result = project.run("--nnperf", "-Werror")
-    assert result.ret == 0 and "no test measured a model" in result.text
+    assert result.ret == 1 and "No test measured a model" in result.text
 
 
 def test_the_tests_own_failure_is_shown_with_the_gates(project):

@@ -29,7 +29,10 @@ from . import confinement
 
 
 class _Loader(SourceFileLoader):
-    """Loads the project's modules. Only the working tree has bytecode, so both sides keep theirs under `folder`."""
+    """Loads the project's modules. Only the working tree has bytecode, so both sides keep theirs under `folder`.
+
+    It also serves a library that has no bytecode and may write none, which each session would compile again.
+    """
 
     folder: str
 
@@ -118,11 +121,14 @@ class RevisionGuard:
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if not (spec and spec.has_location and spec.origin and self._may_be_in_project(spec.origin)):
+        if not (spec and spec.has_location and spec.origin):
             return spec
-        spec = self._in_own_tree(name, spec)
-        if type(spec.loader) is SourceFileLoader and spec.origin and spec.origin.startswith(self.own):
-            spec.loader = _Loader(name, spec.origin)
+        if is_own := self._may_be_in_project(spec.origin):
+            spec = self._in_own_tree(name, spec)
+        if type(spec.loader) is SourceFileLoader and spec.origin:
+            is_never_cached = sys.dont_write_bytecode and not os.path.exists(spec.cached or "")
+            if is_never_cached or (is_own and spec.origin.startswith(self.own)):
+                spec.loader = _Loader(name, spec.origin)
         return spec
 
     def _in_own_tree(self, name: str, spec: ModuleSpec) -> ModuleSpec:
