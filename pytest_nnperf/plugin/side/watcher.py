@@ -80,6 +80,8 @@ class _Scope:
     peak_bytes: int = 0
     """These two leave out the pages of files, and what inner scopes added."""
     file_bytes: int = 0
+    imported: tuple[object, list[str]] = (None, [])
+    """The scopes that it imports, after the counts of imports and of modules for which that holds."""
 
 
 class UsageWatcher:
@@ -245,17 +247,25 @@ class UsageWatcher:
         if self.handlers and sys.platform == "linux":
             getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
 
+    def _imported_by(self, scope: _Scope, files: Mapping[str, str]) -> list[str]:
+        """The answer is kept, since a large package has thousands of imports, and each test asks."""
+        if scope.imported[0] != (counts := (len(scope.usage.imports), len(files))):
+            keys = list[str]()
+            for name in list(scope.usage.imports):
+                parents = [name.rsplit(".", count)[0] for count in range(name.count(".") + 1)]
+                own = [file for each in parents if owner_of(file := files.get(each, __file__)) is Owner.PROJECT]
+                keys += own or parents[-1:]
+            scope.imported = counts, list(dict.fromkeys(keys))
+        return scope.imported[1]
+
     def _reached(self, keys: Iterable[Hashable], files: Mapping[str, str]) -> list[Hashable]:
         """These scopes, and those of the modules that they import."""
         self._settle()
         reached = list(dict.fromkeys(keys))
         seen = {*reached, OURS}
         for key in reached:
-            for name in list(self._scopes[key].usage.imports):
-                parents = [name.rsplit(".", count)[0] for count in range(name.count(".") + 1)]
-                own = [file for each in parents if owner_of(file := files.get(each, __file__)) is Owner.PROJECT]
-                reached += (new := [each for each in own or parents[-1:] if each not in seen])
-                seen.update(new)
+            reached += (new := [each for each in self._imported_by(self._scopes[key], files) if each not in seen])
+            seen.update(new)
         return reached
 
     def peak_bytes(self, keys: Iterable[Hashable]) -> int | None:
