@@ -12,7 +12,7 @@ from ..core.units import plural
 from ..gate.parts import worst
 from . import origins
 from .headline import main_cause
-from .tables import Block, Column, Table, first_rows
+from .tables import Block, Column, Table, Text, first_rows
 from .words import change_text, verdict_word
 
 FEW_TESTS = 10
@@ -20,6 +20,7 @@ FEW_TESTS = 10
 _MAX_GROUPS, _ROWS_PER_GROUP = 10, 8
 _MAX_GAP_LINES = 10
 """Changed lines that are no further apart are one edit."""
+_ACCEPT_EACH = "The command above accepts one test. To accept these too, name each, or give a pattern that covers them."
 
 
 def _cause(record: Record) -> Hashable:
@@ -79,7 +80,8 @@ def _changes_table(name: str, title: str, records: Sequence[Record], limit: int 
 
 def same_cause(others: Sequence[Record], limit: int | None = None) -> list[Block]:
     title = f"{plural(len(others), 'more test')} failed for the same cause"
-    return [_changes_table("same_cause", title, others, limit)] if others else []
+    blocks: list[Block] = [_changes_table("same_cause", title, others, limit)] if others else []
+    return [*blocks, Text(_ACCEPT_EACH)] if any(each.accept for each in others) else blocks
 
 
 def largest_changes(records: Sequence[Record]) -> list[Block]:

@@ -72,7 +72,7 @@ class Invocation:
     only_sample: Sample | None = field(default=None, kw_only=True)
     """The time of a call that may be made only once in a session, and that has been made."""
     is_as_written: ClassVar[bool] = False
-    """Whether it is never refused for doing its work only once, and a lazy result is left unfinished."""
+    """Whether it is never refused for doing its work only once, and its result and its state are left alone."""
 
     @property
     def name(self) -> str:
@@ -205,7 +205,7 @@ class Invocation:
         with contextlib.ExitStack() as stack:
             stack.callback(random.setstate, random.getstate())
             stack.callback(np.random.set_state, np.random.get_state())
-            for framework in frameworks.loaded() if searches_heap else ():
+            for framework in frameworks.loaded() if searches_heap and not self.is_as_written else ():
                 stack.enter_context(framework.restoring_state([value for _, value in self.inputs]))
             module: Any = self.function
             for part in module.modules() if self.is_module else ():
