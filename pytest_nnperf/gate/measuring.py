@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..core.checks import PASS
+from ..core.checks import INCONCLUSIVE, PASS
 from ..core.metrics import METRICS, PROCESS_METRICS
 from ..core.progress import Progress
 from ..core.results import Result
@@ -135,7 +135,8 @@ def _has_a_change_to_explain(situation: Situation, plan: Plan, evidence: Evidenc
         return False
     decisions = latency.decisions(plan, evidence.replay).values() if evidence.replay else ()
     has_errors = bool(evidence.errors and evidence.errors.by_op)
-    return plan.profiles_old_side or has_errors or any(decision.verdict != PASS for decision in decisions)
+    needless = (PASS, INCONCLUSIVE) if evidence.replay and evidence.replay.is_out_of_budget else (PASS,)
+    return plan.profiles_old_side or has_errors or any(decision.verdict not in needless for decision in decisions)
 
 
 def with_limits(result: Result, side: Side) -> Result:

@@ -7,7 +7,7 @@ import contextlib
 import os
 import shutil
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -155,14 +155,17 @@ class RunLog:
             self.warn(message)
         for note in dict.fromkeys(note for record in self._records for note in record.comparison.warnings):
             self.warn(note)
+        gaps = defaultdict[str, list[Record]](list)
         for record in () if self._mode.update else self._records:
             checks = record.comparison.checks if record.outcome == "passed" else ()
             if unmeasured := dict.fromkeys(check.note for check in checks if check.unmeasured):
-                self.warn(f"{record.title}: {' '.join(unmeasured)}", record)
+                gaps[" ".join(unmeasured)].append(record)
             if unsure := [check for check in checks if check.verdict == INCONCLUSIVE and not check.unmeasured]:
                 names = some_of([check_name(check) for check in unsure])
                 why = " ".join(dict.fromkeys(check.note for check in unsure))
-                self.warn(f"{record.title}: {names} {'are' if unsure[1:] else 'is'} inconclusive. {why}", record)
+                gaps[f"{names} {'are' if unsure[1:] else 'is'} inconclusive. {why}"].append(record)
+        for gap, records in gaps.items():
+            self.warn(f"{some_of([each.title for each in records])}: {gap}", records[0])
 
     def warn(self, message: str, record: Record | None = None) -> None:
         """Adds a warning to pytest's summary directly, so that only `fail_on`, and not `-W error`, makes it fail."""
