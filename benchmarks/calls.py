@@ -1,20 +1,19 @@
 """False alarms and caught regressions of calls, in a real git repository, beside pytest-benchmark.
 
-    python -m benchmarks.calls FOLDER [--passes 5] [--minutes 60] [--models plain,pipeline,training,resnet,jitted]
+    python -m benchmarks.calls FOLDER [--passes 5] [--minutes 60] [--models plain,pipeline,training,convolution,...]
 
-Each edit is a commit. It is gated by a whole pytest process that has several copies of each test, and so shares one
-process that forks the workers. Checks of arithmetic and size are off, and all others are on. A harmless edit adds
-comments and a function that nothing calls.
-Each pass visits every load. FOLDER keeps every trial in trials.jsonl, and the tables cover all of those.
-It needs tokenizers, and downloads all-MiniLM-L6-v2.
+Each edit is a commit, which a whole pytest process judges against the first. That has several copies of each test, and
+their trials share its sessions. Checks of arithmetic and size are off, and all others are on. A harmless edit adds
+comments and a function that nothing calls. Each pass visits every load. FOLDER keeps every trial in trials.jsonl, and
+the tables cover all of those. The model `pipeline` needs tokenizers, and downloads all-MiniLM-L6-v2.
 """
 
 import argparse
 import json
+import os
 import random
 import re
 import shutil
-import statistics
 import subprocess
 import sys
 import time
@@ -26,11 +25,19 @@ from . import gating, load, project
 from .verdicts import share
 
 SOURCES = Path(__file__).with_name("call_project")
-EDITED = {"plain": "stem", "pipeline": "pool", "training": "loss_of", "resnet": "classify", "jitted": "encode"}
+EDITED = {
+    "plain": "stem",
+    "pipeline": "pool",
+    "training": "loss_of",
+    "convolution": "loss_of",
+    "resnet": "classify",
+    "jitted": "encode",
+}
 """The function of each workload that an edit goes into."""
-COPIES = {"plain": 5, "pipeline": 3, "training": 4, "resnet": 1, "jitted": 5}
+COPIES = {"plain": 6, "pipeline": 4, "training": 5, "convolution": 5, "resnet": 1, "jitted": 4}
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "PJRT_NPROC": "1"}
+"""The user's own choice, which every process here starts with."""
 STILL_ON = ("host_syncs", "state_bytes", "collective_bytes", "graph_breaks")
-OF_GPUS_OFF = "--nnperf-tolerance=host_syncs=off,leak_bytes=off,compile_time=off,peak_device_bytes=off"
 # Each edit's statement, and the size that its cost is measured at.
 EDITS = {
     "op": ("torch.ones({}, 256).lgamma_()", 200),
@@ -46,15 +53,11 @@ def test_{name}(nnperf, copy):
 
 def test_peer_{name}(benchmark):
     call, inputs, setup = {name}.build()
-    getattr({name}, "torch", None) and {name}.torch.set_num_threads(1)
     call(*inputs), call(*inputs)
     benchmark(lambda: (setup and setup(), getattr(call(*inputs), "block_until_ready", object)()))
 """
 TRUTH = """
-import ctypes, os, statistics, sys, time, torch
-os.environ.update(JAX_CPU_ENABLE_ASYNC_DISPATCH="false", PJRT_NPROC="1")
-torch.set_num_threads(1)
-ctypes.CDLL(None).mallopt(-3, 32 << 20), ctypes.CDLL(None).mallopt(-1, 1 << 30)
+import statistics, sys, time, torch
 space = {"EDITED": False}
 exec(sys.argv[1], space)
 call, inputs, setup = space["build"]()
@@ -78,7 +81,7 @@ def source(name, statement="# edit"):
 def true_change(repo, name, statement):
     """The slowdown and the old time, by switching the edit on and off in one process that has none of our code."""
     command = [sys.executable, "-c", TRUTH, source(name, f"EDITED and {statement}")]
-    return tuple(map(float, subprocess.check_output(command, cwd=repo).split()))
+    return tuple(map(float, subprocess.check_output(command, cwd=repo, env=os.environ | ONE_THREAD).split()))
 
 
 def sized(repo, name, edit):
@@ -105,15 +108,10 @@ def commit(repo, sources):
     git(repo, "commit", "--message=An edit")
 
 
-def pytest_in(repo, *arguments):
+def pytest_in(repo, *arguments, variables=None):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:randomly", *arguments]
-    return subprocess.run(
-        command,
-        cwd=repo,
-        env=project.WITH_ALL_PLUGINS,
-        capture_output=True,
-        text=True,
-    )
+    environment = project.WITH_ALL_PLUGINS | (variables or {})
+    return subprocess.run(command, cwd=repo, env=environment, capture_output=True, text=True)
 
 
 def prepare(folder):
@@ -121,7 +119,7 @@ def prepare(folder):
     if not path.exists():
         shutil.rmtree(repo, ignore_errors=True)
         (repo / "weights").mkdir(parents=True)
-        for file in ("tokenizer.json", "onnx/model.onnx"):
+        for file in ("tokenizer.json", "onnx/model.onnx") if "pipeline" in EDITED else ():
             shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", file), repo / "weights" / Path(file).name)
         git(repo, "init")
         (repo / ".gitignore").write_text("weights/\n__pycache__/\n.benchmarks/\n")
@@ -133,18 +131,28 @@ def prepare(folder):
             f"test_{name}": TEST.format(name=name, copies=copies) for name, copies in COPIES.items() if name in EDITED
         }
         commit(repo, tests | {name: source(name) for name in EDITED})
-        pytest_in(repo, "--nnperf-update", "-k", "not peer").check_returncode()
-        commit(repo, {})
-        pytest_in(repo, "-k", "peer", "--benchmark-save=recorded").check_returncode()
-        cases = [(name, edit) for name in EDITED for edit in EDITS if (name, edit) != ("plain", "op")]
-        path.write_text(json.dumps({f"{name}-{edit}": sized(repo, name, edit) for name, edit in cases}))
-    return repo, json.loads(path.read_text())
+        git(repo, "tag", "first")
+        pytest_in(
+            repo, "-k", "peer", "--benchmark-save=recorded", "--benchmark-max-time=0.5", variables=ONE_THREAD
+        ).check_returncode()
+        path.write_text("{}")
+    return repo
 
 
-def gate(repo, edit, selection, *options):
-    report, times = repo.parent / "report.json", repo.parent / "times.xml"
-    done = pytest_in(repo, "--nnperf", f"--nnperf-report={report}", f"--junitxml={times}", "-k", selection, *options)
-    seconds = dict(re.findall(r' name="([^"]+)" time="([^"]+)"', times.read_text()))
+def truth_of(repo, edit):
+    """Sizes an edit for each workload, the first time that it is needed. Call it with no load on the machine."""
+    path = repo.parent / "truth.json"
+    truth = json.loads(path.read_text())
+    for name in EDITED if edit else ():
+        if f"{name}-{edit}" not in truth and (name, edit) != ("plain", "op"):
+            truth[f"{name}-{edit}"] = sized(repo, name, edit)
+    path.write_text(json.dumps(truth))
+    return truth
+
+
+def gate(repo, edit, selection):
+    report = repo.parent / "report.json"
+    done = pytest_in(repo, "--nnperf-against=first", f"--nnperf-report={report}", "-k", selection, variables=ONE_THREAD)
     for test in json.loads(report.read_text())["tests"]:
         title, checks = test["nodeid"].partition("::")[2], {each["metric"]: each for each in test["checks"]}
         name, first = title.removeprefix("test_").partition("[")[0], next(iter(test["op_diff"]), {}).get("name", "")
@@ -159,14 +167,12 @@ def gate(repo, edit, selection, *options):
             ],
             "first": first,
             "blamed": ("lgamma" if edit == "op" else f"{EDITED[name]} (") in first,
-            "is_first_copy": title.endswith("[0]"),
-            "s": float(seconds[title]),
         }
 
 
 def peer(repo, names):
     options = ["--benchmark-compare=0001", "--benchmark-compare-fail=median:5%", "--benchmark-max-time=0.5"]
-    done = pytest_in(repo, "-k", f"peer and ({' or '.join(names)})", *options)
+    done = pytest_in(repo, "-k", f"peer and ({' or '.join(names)})", *options, variables=ONE_THREAD)
     assert "Comparing against" in done.stdout + done.stderr, done.stdout
     flagged = re.findall(r"test_peer_(\w+).*has failed", done.stdout + done.stderr)
     return [{"tool": "peer", "model": name, "verdict": "fail" if name in flagged else "pass"} for name in names]
@@ -181,15 +187,6 @@ def trials_of(repo, truth, edit):
         commit(repo, {name: source(name, truth[f"{name}-{edit}"]["statement"]) for name in names})
     selection = "not peer" if edit == "harmless" else f"0 and not peer and ({' or '.join(names)})"
     return [*gate(repo, edit, selection), *peer(repo, names)]
-
-
-def added_time(repo):
-    """How much longer harmless verdicts take with the checks of syncs, leaks, compile time and device memory."""
-    commit(repo, {name: f"{source(name)}\nUNUSED = {random.random()}\n" for name in EDITED})
-    seconds = {(): 0, (OF_GPUS_OFF,): 0}
-    for options in (*seconds, *reversed(seconds)):
-        seconds[options] += sum(each["s"] for each in gate(repo, "harmless", "0 and not peer", *options))
-    print("With those checks {:.1f} s, and without them {:.1f} s.".format(*seconds.values()))
 
 
 def report(trials, truth):
@@ -217,13 +214,11 @@ def report(trials, truth):
         for value in values:
             print(f"| {value or 'all'} | {' | '.join(cells(**{key: value}))} |")
         print()
-    print("| Call | Latency | True size of each edit | Quiet: median time to pass | to fail |\n" + "|---" * 5 + "|")
+    print("| Call | Latency | True size of each edit |\n|---|---|---|")
     for name in EDITED:
         own = [each for key, each in truth.items() if key.startswith(name)]
-        quiet = [pick(harmless=harmless, model=name, condition="quiet") for harmless in (True, False)]
-        times = (f"{statistics.median([each['s'] for each in side] or [float('nan')]):.1f} s" for side in quiet)
         sizes = ", ".join(f"{each['change']:+.1%}" for each in own)
-        print(f"| {name} | {own[0]['latency'] * 1e3:.3g} ms | {sizes} | {' | '.join(times)} |")
+        print(f"| {name} | {own[0]['latency'] * 1e3:.3g} ms | {sizes} |" if own else f"| {name} | | |")
 
 
 def main():
@@ -234,14 +229,11 @@ def main():
     parser.add_argument("--passes", type=int, default=5)
     parser.add_argument("--minutes", type=float, default=600, help="starts no further load after this long")
     parser.add_argument("--models", default=",".join(EDITED))
-    parser.add_argument("--added-time", action="store_true", help=added_time.__doc__)
     arguments = parser.parse_args()
     for name in set(EDITED) - set(arguments.models.split(",")):
         del EDITED[name]
     folder, deadline = arguments.folder.resolve(), time.monotonic() + 60 * arguments.minutes
-    (repo, truth), log = prepare(folder), folder / "trials.jsonl"
-    if arguments.added_time:
-        return added_time(repo)
+    repo, log = prepare(folder), folder / "trials.jsonl"
     log.touch()
     done = max((json.loads(line)["turn"] + 1 for line in log.read_text().splitlines()), default=0)
     for turn in range(done, done + arguments.passes):
@@ -249,6 +241,7 @@ def main():
             if time.monotonic() > deadline:
                 break
             slower = list(EDITS)[(turn + load.REPORTED.index(condition)) % len(EDITS)]
+            truth = truth_of(repo, None if arguments.harmless_only else slower)
             with load.under(condition), log.open("a") as file:
                 for edit in ["harmless"] if arguments.harmless_only else ["harmless", slower]:
                     for trial in trials_of(repo, truth, edit):
@@ -257,7 +250,7 @@ def main():
                             file=file,
                             flush=True,
                         )
-    report([json.loads(line) for line in log.read_text().splitlines()], truth)
+    report([json.loads(line) for line in log.read_text().splitlines()], truth_of(repo, None))
 
 
 if __name__ == "__main__":

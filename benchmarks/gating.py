@@ -8,6 +8,7 @@ from pytest_nnperf.core.metrics import COUNTS
 from pytest_nnperf.core.progress import quiet
 from pytest_nnperf.core.settings import Settings
 from pytest_nnperf.gate import measuring, run, sides, validation
+from pytest_nnperf.gate.checks import memory
 from pytest_nnperf.references.cache import ReferenceCache
 from pytest_nnperf.references.recorded import BaselineSlot
 from pytest_nnperf.subjects.given import SubjectArguments
@@ -34,8 +35,9 @@ def _timing_starts():
 
         return call
 
-    with mock.patch.multiple(
-        measuring, start_both=timed(measuring.start_both), start_alone=timed(measuring.start_alone)
+    with (
+        mock.patch.object(memory, "start_both", timed(memory.start_both)),
+        mock.patch.object(measuring, "start_alone", timed(measuring.start_alone)),
     ):
         yield spent
 
@@ -57,7 +59,7 @@ def trial(model, folder, test, tolerance, **settings):
         "verdict": checks["latency"].verdict,
         "ratio": checks["latency"].ratio,
         "rounds": len(replay.rounds),
-        "on_one_thread": replay.on_one_thread,
+        "on_one_thread": replay.method.on_one_thread,
         "new_checks": {
             name: checks[name].verdict for name in NEW_CHECKS if name in checks and checks[name].verdict != "pass"
         },

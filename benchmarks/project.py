@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-WITH_ALL_PLUGINS = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+WITH_ALL_PLUGINS = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "PYTHONDONTWRITEBYTECODE": ""}
 ENVIRONMENT = WITH_ALL_PLUGINS | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "pytest_nnperf.plugin", "--nnperf-device=cpu"]
 
