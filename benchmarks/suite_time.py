@@ -122,9 +122,7 @@ def mixed(folder, _):
 
 def growth(folder, _):
     (few_s, few_bytes), (many_s, many_bytes) = (gate(folder / f"of{x}", x, watches_memory=True) for x in (60, 600))
-    print(
-        f"Time grew {many_s / few_s:.1f} times, and memory {many_bytes / few_bytes:.1f} times, to {many_bytes >> 20} MiB."
-    )
+    print(f"Time grew {many_s / few_s:.1f}x, and memory {many_bytes / few_bytes:.1f}x, to {many_bytes >> 20} MiB.")
 
 
 def small(folder, peer):

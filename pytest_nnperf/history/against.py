@@ -15,7 +15,7 @@ from ..references.cache import ReferenceCache
 from ..references.code import old_files, todays_tests
 from ..references.code.git import GitError
 from ..references.code.old_side import CONFINEMENT
-from ..references.code.survey import Edit, Survey
+from ..references.code.survey import Difference, Survey
 from ..references.recorded import BaselineSlot
 from ..references.reference import CAUSE, Gap, OldSide, Reference
 from ..references.reproduction import Reproduction
@@ -122,7 +122,7 @@ class MergeBase:
     def _unexplained_edits(self) -> list[str]:
         """The edits that may be to whatever fetches or builds a file."""
         edited = (
-            path for path, edit in self._edits.items() if edit is not Edit.COMMENTS and path not in self._of_tests
+            path for path, edit in self._edits.items() if edit is not Difference.COMMENTS and path not in self._of_tests
         )
         return [path for path in edited if not path.endswith((".md", ".rst"))]
 
@@ -162,7 +162,7 @@ class MergeBase:
     def _run(self, test: str, name: str | None, *, with_todays_tests: bool) -> list[Reference]:
         """Runs a test in a scratch copy of the merge base. Raises RunnerError or GitError."""
         origin, progress = self._origin.of_test(test, name), self.slot.progress
-        version = at_commit.Version(self._commit, with_todays_tests, self._packages, self._is_call)
+        version = at_commit.OldCode(self._commit, with_todays_tests, self._packages, self._is_call)
         taken = at_commit.take(version, origin, None, self._settings, self.cache, progress)
         if taken.captured.unrepeatable:
             raise RunnerError(f"At {self.revision}, {taken.captured.unrepeatable}")

@@ -76,7 +76,7 @@ class HistoricalSides:
     def _take(self, commit: str, test: str, name: str | None, baseline: Baseline | None, is_old: bool) -> CapturedTest:
         origin, settings = self._workspace.origin(test, name), self._settings_for(baseline, is_old=is_old)
         try:
-            version = at_commit.Version(commit, self._has_todays_tests)
+            version = at_commit.OldCode(commit, self._has_todays_tests)
             return at_commit.take(version, origin, baseline, settings, self._workspace.cache, self._progress)
         except GitError as error:
             raise NnperfError(f"git cannot check out {commit[:SHORT]}: {error}.") from None

@@ -19,7 +19,7 @@ from .code.git import SHORT
 from .reproduction import Change, Reproduction
 
 
-class Version(NamedTuple):
+class OldCode(NamedTuple):
     commit: str
     has_todays_tests: bool = False
     packages: Reproduction | None = None
@@ -52,7 +52,7 @@ class CapturedTest(NamedTuple):
 
 
 def take(
-    version: Version,
+    version: OldCode,
     origin: Origin,
     baseline: Baseline | None,
     settings: Settings,

@@ -34,7 +34,7 @@ def old_side(
         if not commit:
             return without
         progress(f"loading the model of {commit[:SHORT]}")
-        taken = at_commit.take(at_commit.Version(commit), test, None, new.subject.settings, cache, progress)
+        taken = at_commit.take(at_commit.OldCode(commit), test, None, new.subject.settings, cache, progress)
     except GitError:
         return without
     except RunnerError as error:

@@ -22,7 +22,7 @@ _WORTHWHILE_GAIN = 0.05
 _PASSING_GAINS = ("startup", "compile_time", "mean_latency", "drift", "elementwise_flops", "peak_activation_bytes")
 
 
-class Status(Enum):
+class Standing(Enum):
     """The outcome in a few words, most severe first."""
 
     REGRESSED = "regressed"
@@ -34,17 +34,22 @@ class Status(Enum):
     PASSED = "passed"
 
 
-def status(comparison: Comparison) -> Status:
-    def of(check: Check) -> Status:
+def status(comparison: Comparison) -> Standing:
+    def of(check: Check) -> Standing:
         if check.verdict == FAIL:
-            return Status.REGRESSED if check.kind == "baseline" else Status.OVER_BUDGET
-        return Status.UNMEASURED if check.unmeasured else _STATUSES[check.verdict]
+            return Standing.REGRESSED if check.kind == "baseline" else Standing.OVER_BUDGET
+        return Standing.UNMEASURED if check.unmeasured else _STATUSES[check.verdict]
 
     found = set(map(of, comparison.failures or comparison.checks))
-    return next((each for each in Status if each in found), Status.PASSED)
+    return next((each for each in Standing if each in found), Standing.PASSED)
 
 
-_STATUSES = {MISSING: Status.MISSING, INCONCLUSIVE: Status.INCONCLUSIVE, IMPROVED: Status.IMPROVED, PASS: Status.PASSED}
+_STATUSES = {
+    MISSING: Standing.MISSING,
+    INCONCLUSIVE: Standing.INCONCLUSIVE,
+    IMPROVED: Standing.IMPROVED,
+    PASS: Standing.PASSED,
+}
 
 
 def _needs_a_reference(check: Check) -> bool:
@@ -178,8 +183,8 @@ def record_blocks(record: Record, limit: int | None, hint: str = "", *, in_full:
 def heading(record: Record) -> Text:
     name = record.title.partition("::")[2] or record.title
     outcome = status(record.comparison)
-    if outcome is Status.MISSING and record.comparison.has_reference:
+    if outcome is Standing.MISSING and record.comparison.has_reference:
         return Text(f"{name} could not be fully checked against {record.against}", "heading")
-    if record.against and outcome not in (Status.OVER_BUDGET, Status.MISSING):
+    if record.against and outcome not in (Standing.OVER_BUDGET, Standing.MISSING):
         return with_lead(f"{name} {outcome.value} against {record.against}", record.comparison)
     return with_lead(f"{name} {outcome.value}", record.comparison)

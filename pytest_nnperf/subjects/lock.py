@@ -6,32 +6,33 @@ import contextlib
 import os
 import sys
 import tempfile
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..core.errors import NnperfError
 
-_stacks, _holders = dict[str, contextlib.ExitStack](), Counter[str]()
+_stacks, _holders = dict[object, contextlib.ExitStack](), Counter[object]()
 
 
 @contextlib.contextmanager
 def accelerator_lock(identity: str) -> Iterator[None]:
     """Keeps other processes on this host, such as xdist workers, from timing on the same accelerator.
 
-    The tests that one process measures together share the lock, and the last to finish releases it.
+    The tests that one thread measures together share the lock, and the last to finish releases it.
     """
-    if identity not in _stacks:
+    if (key := (identity, threading.get_ident())) not in _stacks:
         with contextlib.ExitStack() as stack:
             stack.enter_context(_locked(identity))
-            _stacks[identity] = stack.pop_all()
-    _holders[identity] += 1
+            _stacks[key] = stack.pop_all()
+    _holders[key] += 1
     try:
         yield
     finally:
-        _holders[identity] -= 1
-        if not _holders[identity]:
-            _stacks.pop(identity).close()
+        _holders[key] -= 1
+        if not _holders[key]:
+            _stacks.pop(key).close()
 
 
 @contextlib.contextmanager

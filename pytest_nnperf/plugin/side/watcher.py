@@ -181,8 +181,9 @@ class UsageWatcher:
     def _noting_statements(self, real: Callable[..., Any]) -> Callable[..., Any]:
         def noting(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
             module = real(name, globals, locals, fromlist, level)
-            if not str((globals or {}).get("__name__")).startswith((OURS, "_pytest", "pluggy")):
-                full_name = getattr(module, "__name__", name) if level else name
+            full_name = getattr(module, "__name__", name) if level else name
+            is_within_package = full_name.partition(".")[0] == self._stack[-1]
+            if not (is_within_package or str((globals or {}).get("__name__")).startswith((OURS, "_pytest", "pluggy"))):
                 self._usage.imports.update((full_name, *(f"{full_name}.{each}" for each in fromlist or ())))
             return module
 

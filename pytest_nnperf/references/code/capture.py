@@ -102,7 +102,8 @@ def take_from(
         # Its memory includes that of counting: of the other parts, or of a compiled call that ran uncompiled.
         start = start._replace(peak_rss_bytes=None) if parts[1:] or side.policy.compiles else start
         parts[at] = parts[at]._replace(lone_run=start, trace=brief_trace(side, session) if profiles else None)
-    if usage := session.usage():
+    last = parts[-1].lone_run
+    if usage := last.usage if last else session.usage():
         usage.opened |= set(map(os.path.abspath, captured.source_files))
     return replace(captured, parts=tuple(parts), usage=usage)
 

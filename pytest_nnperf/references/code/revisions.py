@@ -28,7 +28,7 @@ from .git import FETCH, FETCH_IN_CI, SHORT, GitError, Repository
 from .moved_root import RootMove, move_since
 from .prepare import PrepareError
 from .project import Project, is_of_a_baseline
-from .survey import Edit, Survey
+from .survey import Difference, Survey
 
 _FROM_THE_WORKING_TREE = Untracked()
 _OF_THIS_RUN = ("PYTEST_CURRENT_TEST", "COV_CORE_", "COVERAGE_PROCESS_", "GITHUB_STEP_SUMMARY", "PYTEST_XDIST_")
@@ -44,7 +44,7 @@ class Revisions(ScratchFiles):
         self._rootdir, self.scheduler, self.started_ns = root, Scheduler(), clocks.epoch_ns()
         self.used = Usage()
         """All that today's tests are known to use."""
-        self._edits, self._trees = dict[str, dict[str, Edit]](), dict[Checkout, OldTree]()
+        self._edits, self._trees = dict[str, dict[str, Difference]](), dict[Checkout, OldTree]()
         self._merge_bases: dict[str, str] = {}
         self.source_at, self.changed_file = cache(self._source_at), cache(self._changed_file)
         self.todays_tests = cache(self._todays_tests)
@@ -118,18 +118,18 @@ class Revisions(ScratchFiles):
             raise self._failures[folder] from None
         return folder
 
-    def edits_since(self, commit: str) -> dict[str, Edit]:
+    def edits_since(self, commit: str) -> dict[str, Difference]:
         """The paths that differ from a commit, but for baselines."""
         if commit not in self._edits:
             repository, project = self.repository("A revision"), self.project
             paths = [x for x in repository.changed_since(commit) if CACHES.isdisjoint(x.split("/"))]
             paths = [path for path in paths if not is_of_a_baseline(project.top / path)]
             on_both = {each.path for each in repository.entries(commit)} & project.files if paths else set()
-            edits = {path: Edit.CONTENT if path in on_both else Edit.EXISTENCE for path in paths}
+            edits = {path: Difference.CONTENT if path in on_both else Difference.EXISTENCE for path in paths}
             modules = [path for path in paths if path.endswith(".py") and path in on_both and "\n" not in path]
             for path, old in zip(modules, repository.read([f"{commit}:{path}" for path in modules]), strict=True):
                 if old is not None and syntax.digest(old) == syntax.digest(project.tree.source(path)):
-                    edits[path] = Edit.COMMENTS
+                    edits[path] = Difference.COMMENTS
             self._edits[commit] = edits
         return self._edits[commit]
 

@@ -25,7 +25,7 @@ _FOUND_BY_PYTEST = ("conftest.py", "__init__.py")
 _PROSE = (".md", ".rst")
 
 
-class Edit(Enum):
+class Difference(Enum):
     """How a file differs between two revisions."""
 
     COMMENTS = auto()
@@ -79,7 +79,7 @@ class Survey:
             self.usage.listed
         )
 
-    def edits_that_matter(self, edits: Mapping[str, Edit], recorded: Iterable[str]) -> list[str]:
+    def edits_that_matter(self, edits: Mapping[str, Difference], recorded: Iterable[str]) -> list[str]:
         """Those that the test may meet. It has run, and up to the first of those, the old revision would run alike."""
         usage, top = self.usage, self.project.top
         data = self._read | self._without_own_imports(usage.of_earlier_tests)
@@ -87,8 +87,8 @@ class Survey:
         folders = {str(folder) for path in used for folder in PurePosixPath(path).parents}
         names = {name for file in (*usage.modules, *usage.packages) for name in Path(file).with_suffix("").parts[-2:]}
 
-        def matters(path: str, edit: Edit) -> bool:
-            if edit is Edit.COMMENTS or (path.endswith(_PROSE) and edit is Edit.CONTENT):
+        def matters(path: str, edit: Difference) -> bool:
+            if edit is Difference.COMMENTS or (path.endswith(_PROSE) and edit is Difference.CONTENT):
                 return path in data
             if path in used or path in folders or (top / path).is_symlink():
                 return True
@@ -98,7 +98,7 @@ class Survey:
                 and (usage.has_children or not path.endswith(".py"))
             ):
                 return True
-            if edit is not Edit.EXISTENCE:
+            if edit is not Difference.EXISTENCE:
                 return False
             pure = PurePosixPath(path)
             is_sought = any(str(folder) in self._listed or str(folder) in used for folder in list(pure.parents)[:-1])

@@ -17,7 +17,7 @@ from ..options import Options
 from ..run import Run, needs_attention, overview, stale_blocks, tally
 from ..summary import advice, headline, totals
 from ..tables import Block, Table, Text, printable
-from ..verdict import Status, accepted_line, record_blocks, status
+from ..verdict import Standing, accepted_line, record_blocks, status
 from ..views import View, has_times
 from ..words import moved_text
 
@@ -136,7 +136,7 @@ def _section(record: Record, options: Options, rows: int, is_open: bool) -> dict
     comparison = record.comparison
     checks_decided = comparison.checks and (record.outcome == "passed" or not comparison.passed)
     state = status(comparison).value if checks_decided else record.outcome
-    is_good = record.outcome == "passed" and (state == Status.IMPROVED.value or not needs_attention(record))
+    is_good = record.outcome == "passed" and (state == Standing.IMPROVED.value or not needs_attention(record))
     sentence, limit = lead(told := _told(record)), max(rows // 6, _MIN_ROWS)
     blocks = record_blocks(record, limit, in_full=is_open)
     if not sentence:  # The test's own failure becomes the lead sentence, so it is not repeated.
