@@ -72,7 +72,7 @@ def test_a_fixture_that_sets_a_file_aside_never_runs_inside_itself(repo):
 def test_sides_that_need_one_port_are_judged_in_turn(repo):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = free.getsockname()
-    test = f"import lib, socket\ndef test_model(nnperf):\n    with socket.create_server({address}):\n        nnperf(lib.work)"
+    test = f"import lib, socket\ndef test_model(nnperf):\n with socket.create_server({address}): nnperf(lib.work)"
     repo.of_work(test=test).commit()
     repo.write("lib.py", WORK.format(3))
     result = repo.check(AGAINST)
@@ -102,7 +102,7 @@ def test_a_test_is_not_blamed_for_what_an_earlier_one_left_behind(repo):
 
 @on_linux
 def test_a_whole_suite_shares_one_session_for_each_side(repo, sessions):
-    tests = "import lib\n@pytest.mark.parametrize('size', range(1, 7))\ndef test_model(nnperf, size): nnperf(lib.work, size)"
+    tests = "import lib\n@pytest.mark.parametrize('n', range(1, 7))\ndef test_a(nnperf, n): nnperf(lib.work, n)"
     repo.of_work(test=tests).commit()
     repo.write("lib.py", WORK.format("+1"))
     found = (each for test in repo.check(AGAINST).tests for each in test["checks"] if each["metric"] == "latency")

@@ -96,3 +96,24 @@ def test_one_slow_call_in_twenty_shows_in_the_mean_of_eight_short_rounds():
 def test_rounds_that_are_far_noisier_than_the_tolerance_raise_no_alarm():
     verdicts = [decide(noisy(1.0, seed, spread=0.2, ruined=0), rounds=50).verdict for seed in range(600)]
     assert verdicts.count("fail") + verdicts.count("improved") <= 2
+
+
+@pytest.mark.parametrize("is_costly", [False, True])
+def test_looking_after_every_round_keeps_the_rate_of_false_alarms_of_one_look(is_costly):
+    """A change of exactly the tolerance is the worst case. One look at a 95% interval fails it 2.5% of the time."""
+
+    def fails(seed):
+        seen = []
+        for ratio in itertools.islice(noisy(1.05, seed, spread=0.02, ruined=0), MAX_ROUNDS):
+            seen.append(math.log(ratio))
+            if (decision := statistics.decide(seen, 0.05, is_costly=is_costly)).is_settled:
+                break
+        return decision.verdict == "fail"
+
+    assert sum(map(fails, range(200))) <= 0.025 * 200
+
+
+def test_rounds_that_cannot_decide_in_the_time_left_are_given_up():
+    decision = statistics.decide([0.5, -0.4] * 4, 0.05)
+    assert statistics.is_hopeless(decision, 0.05, rounds_left=10)
+    assert not statistics.is_hopeless(statistics.decide([0.1, -0.04] * 4, 0.05), 0.05, rounds_left=10)

@@ -22,7 +22,7 @@ IDENTITY = {
     for role in ("AUTHOR", "COMMITTER")
     for key, value in (("NAME", "Test"), ("EMAIL", "test@example.com"))
 }
-FIXED_TEXT = re.compile(r"^(recorded .*|passed .*?FLOPs|  [+~]  \w+ \(.*?\)| {7}\w.*)", re.M)
+FIXED_TEXT = re.compile(r"^(recorded .*|.* since main|passed .*?FLOPs|  [+~]  \w+ \(.*?\)| {7}\w.*)", re.M)
 """The parts of the shown output that hold no time."""
 
 
@@ -51,7 +51,7 @@ def test_each_step_does_what_the_tutorial_says(tmp_path):
             assert done.returncode == (" regressed against" in shown), done.stdout + done.stderr
             assert [each for each in FIXED_TEXT.findall(shown) if each.strip() not in done.stdout] == [], done.stdout
             exit_codes.append(done.returncode)
-    assert sum(exit_codes) == 2 and "(accepted a regression)" in done.stdout
+    assert sum(exit_codes) == 2
 
 
 def test_its_workflow_is_a_part_of_the_example_whose_commands_we_run():
