@@ -10,12 +10,24 @@ from collections.abc import Hashable, Sequence
 from ...core.garbage import collector_paused
 from ...core.results import RECOMPUTE, Op
 from .likeness import cost, family, signature
-from .myers import Match, common_subsequence
 
+Match = tuple[int, int]
+"""A position in the old list, and one in the new."""
 Pair = tuple[Op | None, Op | None]
 _NUMBERS = re.compile(r"_?\d+")
 _QUANTISED_ENDINGS = ("_quant", "_Q4", "_Q8")
 """The suffixes that onnxruntime's quantisers add to an op's name."""
+_MAX_TABLE_BITS = 1 << 30
+
+
+def common_subsequence(old: Sequence[int], new: Sequence[int]) -> list[Match]:
+    """Pairs of positions with equal keys, in order. The subsequence is a longest one unless the lists are very long."""
+    from rapidfuzz.distance import LCSseq, Levenshtein
+
+    # LCSseq keeps a bit for each pair of keys. Levenshtein needs only linear memory, but may find fewer matches.
+    fits = len(old) * len(new) <= _MAX_TABLE_BITS
+    edits = LCSseq.editops(old, new) if fits else Levenshtein.editops(old, new, score_hint=1)
+    return [(block.a + step, block.b + step) for block in edits.as_matching_blocks() for step in range(block.size)]
 
 
 def _refine(matches: list[Match], old: Sequence[int], new: Sequence[int]) -> list[Match]:
