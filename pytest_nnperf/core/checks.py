@@ -45,8 +45,6 @@ class Check:
     """The size of a sweep, or the phase of a generation, that it is about."""
     unmeasured: str = ""
     """Why the check could not see a change, such as "onnxruntime 1.20.1 -> 1.21.0". Empty if it could."""
-    is_waived: bool = False
-    """Whether it would fail, and passes only because the check is newer than its baseline."""
 
     @classmethod
     def not_compared(cls, metric: str, reason: str, fix: str, current: float | None = None) -> Check:

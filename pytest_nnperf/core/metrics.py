@@ -70,9 +70,6 @@ class Metric:
     """The field of `Result` that holds it, where that is not its name."""
     floor: float = 0.0
     """The smallest absolute change that counts, whatever the tolerance."""
-    since_format: int = 1
-    """Against an older baseline, or none, it is only a note unless the user names its tolerance."""
-
     higher_is_better: bool = False
 
     def of(self, result: Result) -> int | None:
@@ -94,9 +91,9 @@ METRICS = {
         Metric("peak_activation_bytes", "peak activations", Rule.EXACT, ACTIVATIONS, 0.01),
         Metric("graph_breaks", "graph breaks", Rule.EXACT, BREAKS, 0.0),
         Metric("kv_cache_bytes", "KV cache", Rule.EXACT, CACHE, 0.01),
-        Metric("host_syncs", "host syncs", Rule.EXACT, SYNCS, 0.0, since_format=3),
-        Metric("state_bytes", "state", Rule.EXACT, MEASURED_BYTES, 0.01, since_format=3),
-        Metric("collective_bytes", "bytes to collectives", Rule.EXACT, COLLECTIVES, 0.01, since_format=3),
+        Metric("host_syncs", "host syncs", Rule.EXACT, SYNCS, 0.0),
+        Metric("state_bytes", "state", Rule.EXACT, MEASURED_BYTES, 0.01),
+        Metric("collective_bytes", "bytes to collectives", Rule.EXACT, COLLECTIVES, 0.01),
         Metric("growth", "growth", Rule.MATCH, tolerance=0.0),
         Metric("memory", "weights, state and peak activations", Rule.EXACT, MEMORY, result_field="memory_bytes"),
         Metric("latency", "latency", Rule.PAIRED, TIME, 0.05),
@@ -106,17 +103,13 @@ METRICS = {
         Metric("tail_latency", "99th percentile of latency", Rule.PAIRED, TIME, 0.25),
         Metric("cpu_per_request", "CPU time per request", Rule.PAIRED, TIME, 0.25, floor=50e-6),
         Metric("drift", "drift", Rule.STORED, TIME, 0.50),
-        Metric("mean_latency", "mean latency", Rule.PAIRED, TIME, 0.25, since_format=2),
-        Metric("startup", "start-up", Rule.PAIRED, STARTUP, 0.50, floor=0.05, since_format=2),
-        Metric("peak_rss_bytes", "peak resident memory", Rule.PAIRED, RESIDENT, 0.10, floor=8 << 20, since_format=2),
-        Metric(
-            "peak_device_bytes", "peak device memory", Rule.PAIRED, MEASURED_BYTES, 0.05, floor=16 << 20, since_format=3
-        ),
-        Metric(
-            "leak_bytes", "memory kept by each call", Rule.PAIRED, MEASURED_BYTES, 0.05, floor=4 << 10, since_format=3
-        ),
-        Metric("compile_time", "compile time", Rule.PAIRED, MEASURED_TIME, 0.50, floor=1.0, since_format=3),
-        Metric("finite", "finite outputs", Rule.MATCH, tolerance=0.0, since_format=2),
+        Metric("mean_latency", "mean latency", Rule.PAIRED, TIME, 0.25),
+        Metric("startup", "start-up", Rule.PAIRED, STARTUP, 0.50, floor=0.05),
+        Metric("peak_rss_bytes", "peak resident memory", Rule.PAIRED, RESIDENT, 0.10, floor=8 << 20),
+        Metric("peak_device_bytes", "peak device memory", Rule.PAIRED, MEASURED_BYTES, 0.05, floor=16 << 20),
+        Metric("leak_bytes", "memory kept by each call", Rule.PAIRED, MEASURED_BYTES, 0.05, floor=4 << 10),
+        Metric("compile_time", "compile time", Rule.PAIRED, MEASURED_TIME, 0.50, floor=1.0),
+        Metric("finite", "finite outputs", Rule.MATCH, tolerance=0.0),
         Metric("parity", "parity", Rule.CLOSENESS),
         Metric("inputs", "inputs", Rule.MATCH),
         Metric("outputs", "outputs", Rule.MATCH),

@@ -95,7 +95,7 @@ def _without_unfounded_passes(situation: Situation, plan: Plan, checks: tuple[Ch
 
 
 def _recorded_finite(situation: Situation, evidence: Evidence) -> Mapping[str, bool] | None:
-    if situation.baseline:
+    if situation.reference.finite is not None:
         return situation.reference.finite
     return {each.name: each.finite for each in evidence.starts[0].old.outputs} if evidence.starts else None
 

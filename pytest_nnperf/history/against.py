@@ -12,7 +12,6 @@ from ..core.checks import FAIL, MISSING, PASS, Base, Check, Comparison
 from ..core.errors import NnperfError
 from ..core.units import some_of
 from ..references import at_commit, moves, recorded, stored
-from ..references.baseline.document import SCHEMA_VERSION
 from ..references.baseline.store import BaselineHeader
 from ..references.cache import ReferenceCache
 from ..references.code.git import FETCH, GitError
@@ -151,7 +150,7 @@ def find(
             return MergeBaseLookup(replace(base, note=str(error)))
         renamed = moves.note(revision, test)
         base = replace(base, test=test, note=base.note if old or (test, then) == (slot.test, name) else renamed)
-        references = Reference.of_sides(olds.parts, new, reproduction.applied_to, schema_version=SCHEMA_VERSION)
+        references = Reference.of_sides(olds.parts, new, reproduction.applied_to)
         return MergeBaseLookup(base, references)
     return lacking
 

@@ -13,7 +13,6 @@ from ..gate.plan import Situation
 from ..gate.run import check
 from ..references import moves, stored
 from ..references.baseline import store
-from ..references.baseline.document import SCHEMA_VERSION
 from ..references.baseline.store import BaselineHeader
 from ..references.reference import Reference
 from ..references.stored import StoredBaseline
@@ -50,7 +49,7 @@ def _compare(workspace: Workspace, sides: dict[str, StoredBaseline], timed: bool
         raise NnperfError("The two baselines have no size or phase in common.")
 
     def compared(part: str) -> Comparison:
-        reference = Reference(olds.get(part), schema_version=SCHEMA_VERSION)
+        reference = Reference(olds.get(part))
         reference = reference.between_twins(*baselines[part]) if part in baselines else reference
         return check(Situation(news[part], settings, reference, timed=False), None).comparison
 

@@ -14,7 +14,7 @@ from ..core.settings import Settings
 from ..gate.run import check_group
 from ..references import at_commit, stored, twin, twin_side
 from ..references.at_commit import CapturedTest
-from ..references.baseline.document import SCHEMA_VERSION, Baseline
+from ..references.baseline.document import Baseline
 from ..references.cache import lone_twins
 from ..references.code.git import SHORT, GitError
 from ..references.reference import OldSide, Reference
@@ -130,7 +130,7 @@ def judge(
             difference.applied_to(side), has_own_packages=has_own_packages, changed_modules=difference.modules
         )
 
-    plain = Reference.of_sides(old.group.parts, new.group, finish, schema_version=SCHEMA_VERSION)
+    plain = Reference.of_sides(old.group.parts, new.group, finish)
     references = [
         each.between_twins(*baselines[side.part]) if baselines and each.counts else each
         for side, each in zip(new.group.parts, plain, strict=True)

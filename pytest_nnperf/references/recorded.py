@@ -127,7 +127,6 @@ def _of_part(source: StoredBaseline, slot: BaselineSlot, new: Side, cache: Refer
     found = Reference(
         replace(counts, inputs=inputs, outputs=outputs),
         settings=recorded_settings(baseline, new.subject.settings),
-        schema_version=baseline.schema_version,
         finite=baseline.finite,
         baseline=baseline,
         has_same_graph=identity.graph_sha256 == baseline.graph_sha256,

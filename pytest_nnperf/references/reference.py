@@ -84,8 +84,6 @@ class Reference:
     """Whether its baseline or its twin is there and cannot be used."""
     ambiguity: str = ""
     """A clause, if the test may have had any of several baselines under an earlier name."""
-    schema_version: int = 1
-    """A check that is newer than this baseline format is only a note."""
     names_inputs_alike: bool = True
     """False if a model file is compared with a Python callable. Their inputs are matched by type and shape alone."""
     finite: Mapping[str, bool] | None = None
@@ -132,5 +130,4 @@ class Reference:
         # The factors were measured at different times, so they may only loosen a check.
         names = old.twin_factors | new.twin_factors
         factors = {name: max(1, old.twin_factors.get(name, 1) / (new.twin_factors.get(name) or 1)) for name in names}
-        version, side = min(old.schema_version, new.schema_version), replace(self.old, factors=factors)
-        return replace(self, old=side, schema_version=version, finite=old.finite, new_finite=new.finite or {})
+        return replace(self, old=replace(self.old, factors=factors), finite=old.finite, new_finite=new.finite or {})

@@ -51,13 +51,12 @@ def _is_only_a_note(check: Check) -> bool:
     """Whether it passes though it is beyond its tolerance, for the reason in its note."""
     if check.verdict != PASS or not check.note:
         return False
-    is_beyond = check.ratio is not None and check.tolerance is not None and check.ratio > 1 + check.tolerance
-    return is_beyond or check.is_waived
+    return check.ratio is not None and check.tolerance is not None and check.ratio > 1 + check.tolerance
 
 
 def _passed_line(checks: Sequence[Check]) -> str:
     """The line that names what passed. A metric that passed in only some sizes or phases is left to the table."""
-    others = {check.metric for check in checks if check.verdict != PASS or check.is_waived}
+    others = {check.metric for check in checks if check.verdict != PASS}
     passed = [
         check for check in checks if check.verdict == PASS and (check.metric not in others or check.kind == "budget")
     ]

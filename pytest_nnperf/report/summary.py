@@ -35,13 +35,14 @@ _NOTABLE_SHARE, _WORK_PER_TIME = 0.2, 0.25
 _NOTABLE_LAYOUT_SHARE, _NOTABLE_IDLE_SHARE = 0.15, 0.3
 _INPUTS_IN_HEADLINE = 4
 _TOP_OPS, _TOP_TYPES = 10, 4
+_HIDDEN_IF_ZERO = ("host_syncs", "state_bytes", "collective_bytes")
 
 
 def _facts(result: Result) -> Iterator[tuple[str, float, Callable[[Any], str]]]:
     if has_counts(result):
         yield "MACs", result.macs, format_count
     for metric in COUNTS if has_counts(result) else ():
-        if (value := metric.of(result)) is not None and (value or metric.since_format < 3):
+        if (value := metric.of(result)) is not None and (value or metric.name not in _HIDDEN_IF_ZERO):
             yield metric.label, value, metric.format
     if result.gradient_bytes:
         yield "trainable parameters", result.trainable_params or 0, format_count

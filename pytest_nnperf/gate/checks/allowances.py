@@ -1,16 +1,22 @@
-"""Checks that would fail, or ask for an update, and should not."""
+"""Checks that would fail, and should not."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check
-from ...core.metrics import METRICS
+from ...core.checks import FAIL, IMPROVED, INCONCLUSIVE, PASS, Check
+from ...core.metrics import COUNTS, METRICS
 from ...core.results import Result
-from ...core.units import format_bytes, format_change
+from ...core.units import format_bytes
 from ..plan import Situation
 from . import counts
+
+_NEGLIGIBLE = {
+    **dict.fromkeys(("flops", "elementwise_flops"), (10**6, "1 MFLOP")),
+    **{metric.name: (1 << 20, "1 MiB") for metric in COUNTS if metric.name.endswith("_bytes")},
+}
+"""For each count, the growth below which a measured gain outweighs it."""
 
 
 def _why_a_proxy_yields(check: Check, checks: Sequence[Check], old: Result, new: Result) -> str | None:
@@ -41,31 +47,29 @@ def _why_it_follows_latency(check: Check, checks: Sequence[Check]) -> str | None
     return None
 
 
-def _as_a_note(check: Check, situation: Situation) -> Check:
-    if check.verdict != FAIL:
-        return replace(check, verdict=PASS, note="")
-    what = f"{check.metric} is {format_change(check.ratio)}." if check.ratio else check.note
-    fix = "Update the baseline" if situation.baseline else f'Name "{check.metric}" in tolerance'
-    return replace(check, verdict=PASS, note=f"{what} That is only a note. {fix} to have it checked.", is_waived=True)
+def _why_it_is_negligible(check: Check, checks: Sequence[Check], old: Result, new: Result) -> str | None:
+    """Why a count that grew by very little passes. Parameters are judged by the bytes that they take."""
+    metric = METRICS["weight_bytes" if check.metric == "params" else check.metric]
+    if metric.name not in _NEGLIGIBLE or not any(x.metric == "latency" and x.verdict == IMPROVED for x in checks):
+        return None
+    limit, text = _NEGLIGIBLE[metric.name]
+    is_negligible = (metric.of(new) or 0) - (metric.of(old) or 0) < limit
+    return f"{check.metric} grew by under {text}, and latency has improved." if is_negligible else None
 
 
 def allow(situation: Situation, checks: Sequence[Check], old: Result, new: Result) -> list[Check]:
-    """Waives the failure of a count that a measurement contradicts, and of a check that is newer than its baseline.
-
-    Neither is done for a metric whose tolerance the user has given.
-    """
+    """Passes a failed check that a measurement outweighs, unless the user has given that metric's tolerance."""
 
     def allowed(check: Check) -> Check:
-        if situation.settings.names_tolerance(check.metric) or check.verdict in (PASS, MISSING) or check.unmeasured:
+        if situation.settings.names_tolerance(check.metric) or check.unmeasured:
             return check
-        if METRICS[check.metric].since_format > situation.reference.schema_version:
-            return _as_a_note(check, situation)
         if check.verdict not in (FAIL, INCONCLUSIVE):
             return check
         if _is_proxy_of_an_undecided_latency(check, checks):
             note = "There are more elementwise FLOPs. That fails only if the model is slower, which is undecided."
             return replace(check, verdict=INCONCLUSIVE, note=note)
         reason = _why_a_proxy_yields(check, checks, old, new) or _why_it_follows_latency(check, checks)
+        reason = reason or _why_it_is_negligible(check, checks, old, new)
         return replace(check, verdict=PASS, note=reason) if reason else check
 
     return list(map(allowed, checks))
