@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import shutil
@@ -130,6 +131,16 @@ def walk(top: Path) -> set[str]:
 
 def short_digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
+
+
+@functools.lru_cache(1024)
+def slow_digest(text: str, salt: str) -> str:
+    """A digest of what may be a short secret. It misses one change in a million.
+
+    Testing one guess costs a run of scrypt with 16 MiB, and 20 bits cannot single out a longer secret.
+    """
+    content, prefix = (os.fsencode(each) for each in (text, f"pytest-nnperf {salt}"))
+    return hashlib.scrypt(content, salt=prefix, n=1 << 14, r=8, p=1).hex()[:5]
 
 
 def digest(path: Path) -> str:

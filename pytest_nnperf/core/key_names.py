@@ -1,13 +1,16 @@
-"""The names that stand for the keys of a dict when those keys are data, such as the words of a word count."""
+"""What stands for the data in a call's inputs: keys of a dict, such as the words of a word count, and whole numbers."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from .files import slow_digest
 from .results import TensorInfo
 
 _PLACEHOLDER = re.compile(r"<key \d+>")
+_NUMBER, _HIDDEN_NUMBER = re.compile(r"(?<==)-?(\d+)$"), re.compile(r"(?<==)<hidden \w+>$")
+"""These match the end of a type, such as "int=3"."""
 
 
 def placeholder(rank: int) -> str:
@@ -18,11 +21,32 @@ def _pattern(name: str) -> re.Pattern[str]:
     return re.compile(".*".join(map(re.escape, _PLACEHOLDER.split(name))), re.S)
 
 
-def named_like(tensors: Sequence[TensorInfo], others: Sequence[TensorInfo]) -> tuple[TensorInfo, ...]:
-    """`tensors`, with a placeholder of `others` wherever that stands for a part of a name.
+def _hiding(names: Collection[str], tensors: Sequence[TensorInfo]) -> tuple[TensorInfo, ...]:
+    """The tensors, with one digest of all the named numbers in place of each."""
+    numbers = sorted((name, dtype) for name, dtype, _ in tensors if name in names)
+    hidden = f"<hidden {slow_digest(repr(numbers), 'numbers')}>" if numbers else ""
+    return tuple(x._replace(dtype=_NUMBER.sub(hidden, x.dtype)) if x.name in names else x for x in tensors)
 
-    A baseline from a release that stored every key then matches today's names, and no key reaches a report.
+
+def without_private_numbers(tensors: Sequence[TensorInfo], words: Collection[str]) -> tuple[TensorInfo, ...]:
+    """Hides the whole numbers that are not among `words`, which the project's source spells out."""
+    private = {name for name, dtype, _ in tensors if (number := _NUMBER.search(dtype)) and number[1] not in words}
+    return _hiding(private, tensors)
+
+
+def _with_numbers_of(tensors: Sequence[TensorInfo], others: Sequence[TensorInfo]) -> Sequence[TensorInfo]:
+    """The tensors, with the numbers of `others` if those are the ones that they hide."""
+    names = {tensor.name for tensor in tensors if _HIDDEN_NUMBER.search(tensor.dtype)}
+    plain = dict(zip(_hiding(names, others), others, strict=True))
+    return [plain.get(tensor, tensor) for tensor in tensors]
+
+
+def named_like(tensors: Sequence[TensorInfo], others: Sequence[TensorInfo]) -> tuple[TensorInfo, ...]:
+    """`tensors`, with a placeholder of `others` wherever that stands for a part of a name, and with their numbers.
+
+    A stored key that is data today then matches its placeholder, and does not reach a report.
     """
+    tensors = _with_numbers_of(tensors, others)
     hidden = [each for each in others if _PLACEHOLDER.search(each.name)]
     if not hidden:
         return tuple(tensors)
@@ -43,11 +67,3 @@ def named_like(tensors: Sequence[TensorInfo], others: Sequence[TensorInfo]) -> t
         return tensor._replace(name=fitting[0].name) if fitting and not _PLACEHOLDER.search(tensor.name) else tensor
 
     return tuple(map(renamed, tensors))
-
-
-def holds_keys(stored: Sequence[TensorInfo], today: Sequence[TensorInfo]) -> bool:
-    """Whether `stored` spells out a key for which `today` has a placeholder."""
-    renamed = named_like(stored, today)
-    return any(
-        was.name != now.name and not _PLACEHOLDER.search(was.name) for was, now in zip(stored, renamed, strict=True)
-    )

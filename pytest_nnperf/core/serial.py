@@ -116,7 +116,14 @@ def _record_reader(kind: Any) -> Reader:
 
     def read(data: Any) -> Any:
         readers = _field_readers(kind)  # Resolved lazily, since a record type may be recursive.
-        return kind(**{name: readers[name](value) for name, value in _checked(data, dict).items() if name in readers})
+        values = {}
+        for name, value in _checked(data, dict).items():
+            try:
+                if name in readers:
+                    values[name] = readers[name](value)
+            except TypeError as error:
+                raise TypeError(f"{name}: {error}") from None
+        return kind(**values)
 
     return read
 

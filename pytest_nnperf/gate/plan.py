@@ -84,8 +84,6 @@ class Latency(Enum):
     REPLAYED = auto()
     BY_STORED_TIME = auto()
     """There is no twin, and `drift` stands in."""
-    SAME_MODEL = auto()
-    """There is neither a twin nor a stored time, but the model is the recorded one."""
     NO_OLD_TIME = auto()
     OLD_SIDE_MISSING = auto()
     """The twin is damaged, or a call's old code cannot be had."""
@@ -152,8 +150,6 @@ def _comparison(situation: Situation, old_counts: Result) -> Plan:
         checks = tuple(
             counts.allowing_for_draws(x, situation.counts, situation.draws) if x.moved else x for x in checks
         )
-    if reference.not_comparable:
-        checks = tuple(counts.not_compared(check, reference.not_comparable) for check in checks)
     if reference.finite and reference.new_finite and situation.wants("finite") and not mismatches:
         checks += (finite.check(reference.finite, reference.new_finite),)
     if mismatches and baseline:
@@ -244,9 +240,7 @@ def _latency(situation: Situation, stored: StoredTime | None) -> Latency:
         return Latency.REPLAYED
     if not old.gap.stored_time_serves:
         return Latency.OLD_SIDE_MISSING
-    if stored:
-        return Latency.BY_STORED_TIME
-    return Latency.SAME_MODEL if old.is_same_model else Latency.NO_OLD_TIME
+    return Latency.BY_STORED_TIME if stored else Latency.NO_OLD_TIME
 
 
 def _drift(situation: Situation, baseline: Baseline, stored: StoredTime | None, latency: Latency) -> Drift:

@@ -7,22 +7,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..core.checks import MISSING, PASS, Comparison
-from ..core.key_names import holds_keys
+from ..core.checks import FAIL, MISSING, Comparison
+from ..core.key_names import named_like, without_private_numbers
 from ..core.metrics import COUNTS
-from ..core.results import describe_runtime
 from ..core.units import format_change, plural, some_of
 from ..references.baseline import document
 from ..references.baseline.document import Baseline, CountingSettings, RelativeLatency, StoredTime
+from ..references.baseline.migration import SCHEMA_VERSION
 from ..references.baseline.store import Update
 from ..references.recorded import BaselineSlot
+from ..references.twin_side import inputs_digest
 from ..subjects.base import Side
 from .checks import service
-from .plan import Situation
 from .run import Finding
 from .validation import NOT_RUN, TwinValidation
 
-_SHORTEST_STORED_S = 1e-9
+_HOW_IT_RUNS = ("committed", "twin", "external_data", "project")
 
 
 def draft(finding: Finding, slot: BaselineSlot, new: Side) -> Baseline:
@@ -42,7 +42,7 @@ def draft(finding: Finding, slot: BaselineSlot, new: Side) -> Baseline:
         times={} if finding.evidence.cannot_run else {situation.machine: _stored_time(finding)},
         project=slot.project,
         committed=settings.committed(),
-        inputs_sha256=identity.inputs_sha256,
+        inputs_digest=inputs_digest(identity),
         external_data=identity.external_data,
         twin=settings.twin,
         finite=None if outputs is None else {each.name: each.finite for each in outputs},
@@ -54,7 +54,7 @@ def _stored_time(finding: Finding) -> StoredTime:
     assert result.timing and undisturbed_s is not None
 
     def rounded(seconds: float) -> float:
-        return float(f"{max(seconds, _SHORTEST_STORED_S):.3g}")
+        return float(f"{max(seconds, document.SHORTEST_STORED_S):.3g}")
 
     return StoredTime(
         runtime=result.timing.runtime,
@@ -71,16 +71,16 @@ def _is_same_model(old: Baseline, new: Baseline) -> bool:
     def described(baseline: Baseline) -> object:
         entries = [document.op_entry(replace(op, source=None)) for op in baseline.counts.ops]
         counted = None if old.unrepeatable else (entries, [metric.of(baseline.counts) for metric in COUNTS])
-        return baseline.graph_sha256, set(baseline.counts.inputs), baseline.settings, baseline.revisions, counted
+        inputs = set(named_like(baseline.counts.inputs, new.counts.inputs))
+        return baseline.graph_sha256, inputs, baseline.settings, baseline.revisions, counted
 
     return described(old) == described(new)
 
 
-def _is_as_fast_as_recorded(finding: Finding) -> bool:
-    """Whether a call is no slower. Its baseline then stays, so that small slowdowns add up against one commit."""
-    return finding.situation.old.is_same_model or any(
-        (each.metric, each.kind, each.verdict) == ("latency", "baseline", PASS) for each in finding.comparison.checks
-    )
+def _needs_a_new_old_side(finding: Finding) -> bool:
+    """Whether a call cannot pass against its old code. If it can, small slowdowns go on adding up against that."""
+    old, failures = finding.situation.old, finding.comparison.failures
+    return bool(old.gap or old.not_reproduced or any(x.kind == "baseline" and x.metric != "drift" for x in failures))
 
 
 def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:
@@ -95,41 +95,37 @@ def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:
         reasons.append(f"moved from {reference.moved_from or old.test}")
     if reference.dropped:
         reasons.append(f"no longer {some_of(reference.dropped)}")
-    if holds_keys(old.counts.inputs, new.counts.inputs) or holds_keys(old.counts.outputs, new.counts.outputs):
-        reasons.append("the keys of dicts that hold data are no longer stored")
-    elif not _is_same_model(old, new):
+    if old.is_migrated:
+        reasons.append(f"now in format {SCHEMA_VERSION}")
+    if not _is_same_model(old, new):
         changes = len(comparison.op_diff)
         reasons.append(f"{plural(changes, 'op')} changed" if changes else "the graph changed")
     elif any(check.metric != "drift" and check.moved for check in comparison.checks):
         is_edited = old.code and not reference.old.is_same_model
         same = "code" if old.code else "graph"
         reasons.append("the code changed" if is_edited else f"the same {same} runs differently")
-    elif old.twin == "exact" and old.weights_sha256 != new.weights_sha256:
-        reasons.append("new weights")
-    elif old.code and not outdated and (reference.old.not_reproduced or not _is_as_fast_as_recorded(finding)):
+    elif (old.twin == "exact" or not old.twin_sha256) and old.weights_sha256 != new.weights_sha256:
+        reasons.append("new weights")  # With no twin, other machines pass only the very model that was recorded.
+    elif old.code and not outdated and _needs_a_new_old_side(finding):
         reasons.append("the code changed")
     if outdated:
         reasons.append(some_of(outdated))
-    if old.times and not new.times:
-        reasons.append("it no longer runs here")
+    if bool(old.times) != bool(new.times):
+        reasons.append("it now runs" if new.times else "it no longer runs here")
+    if not reasons and any(x.metric == "drift" and (x.verdict == FAIL or x.unmeasured) for x in comparison.checks):
+        reasons.append(f"time stored for {new.runtime} on this machine")
     if reference.is_damaged:
         reasons.append("repaired")
-    if old.schema_version != new.schema_version:
-        reasons.append(f"now in format {new.schema_version}")
-    elif any(getattr(old, name) != getattr(new, name) for name in ("committed", "twin", "external_data", "project")):
+    if not old.is_migrated and any(getattr(old, name) != getattr(new, name) for name in _HOW_IT_RUNS):
         reasons.append("the settings or the model's storage changed")
     return reasons
 
 
 def needs_validation(finding: Finding, new: Baseline) -> bool:
-    """Whether to validate again. Every update does for a twin that was refused, or not shown to be as fast."""
+    """Whether the baseline may have to be written. An old side that could not be had is tried again each time."""
     old = finding.situation.baseline
-    if old and old.code and old.code.files:
-        has_moved = any(check.moved for check in finding.comparison.checks)
-        return bool(
-            has_moved or _reasons_to_replace(finding, new) or _reasons_to_amend(finding.situation, old, new, None)
-        )
-    return bool(_reasons_to_replace(finding, new)) or not (old and old.twin_sha256 and old.twin_proven)
+    has_old_side = old and (old.code.files if old.code else old.twin_sha256 and old.twin_proven)
+    return not has_old_side or bool(_reasons_to_replace(finding, new))
 
 
 def what_moved(comparison: Comparison) -> list[str]:
@@ -151,24 +147,12 @@ def what_moved(comparison: Comparison) -> list[str]:
     return told
 
 
-def _reasons_to_amend(
-    situation: Situation, old: Baseline, new: Baseline, validation: TwinValidation | None
-) -> list[str]:
-    reasons = []
-    if validation and validation.code and old.code and validation.code.files and not old.code.files:
-        reasons.append("a worker can now run it")
-    elif validation and validation.content and (not old.twin_sha256 or validation.is_complete):
-        reasons.append("the twin is now validated" if validation.is_complete else "there is now a twin")
-    elif validation and old.twin_sha256 and not validation.content:
-        reasons.append("the twin is now refused")
-    if not old.twin_sha256 and old.weights_sha256 != new.weights_sha256:
-        reasons.append("new weights")  # With no twin, other machines pass only the very model that was recorded.
-    stored = old.times.get(situation.machine)
-    if new.times and stored is None:
-        reasons.append("time stored for this machine")
-    elif stored and stored.runtime != situation.runtime:  # Another machine's update has recorded the packages.
-        reasons.append(f"{describe_runtime(stored.runtime)} to {situation.runtime}")
-    return reasons
+def _changes_of_the_old_side(old: Baseline, validation: TwinValidation) -> list[str]:
+    if validation.code and validation.code.files and not (old.code and old.code.files):
+        return ["a worker can now run it"]
+    if bool(validation.content) == bool(old.twin_sha256):
+        return []
+    return ["there is now a twin" if validation.content else "the twin is now refused"]
 
 
 def _caveats(validation: TwinValidation) -> list[str]:
@@ -209,38 +193,29 @@ class _Revised(NamedTuple):
     """The remarks for the update's summary. Empty if the baseline on disk still holds."""
 
 
-def _revised(finding: Finding, new: Baseline, validation: TwinValidation | None) -> _Revised:
-    situation, old = finding.situation, finding.situation.baseline
+def _revised(finding: Finding, new: Baseline, validation: TwinValidation) -> _Revised:
+    situation, old, comparison = finding.situation, finding.situation.baseline, finding.comparison
     reasons = _reasons_to_replace(finding, new)
     if old:
         new = replace(new, relative_latency=_relative_latency(finding, old) if reasons else old.relative_latency)
-    if old and not reasons:
-        reasons = _reasons_to_amend(situation, old, new, validation)
-    is_needed = reasons or any(check.moved for check in finding.comparison.checks)
-    changed_speed = any(check.metric == "latency" and check.moved for check in finding.comparison.checks)
+        reasons = reasons or _changes_of_the_old_side(old, validation)
+    changed_speed = any(check.metric == "latency" and check.moved for check in comparison.checks)
     changed_speed |= bool(old and old.code and situation.old.outdated)
     if old and new.times and _is_same_model(old, new) and not changed_speed:  # Other machines' times still hold.
-        new = replace(new, times=old.times | new.times if is_needed else old.times)
-    if validation:
-        content = validation.content
-        sha256 = hashlib.sha256(content).hexdigest() if content else None
-        new = replace(new, twin_sha256=sha256, no_twin_reason=validation.refusal, twin_proven=validation.is_complete)
-        new = replace(
-            new, unrepeatable=validation.unrepeatable, twin_factors=dict(validation.factors), code=validation.code
-        )
-        new = replace(new, environment=validation.environment)
-    else:
-        assert old
-        content = situation.reference.twin_content
-        new = replace(new, counts=old.counts, twin_sha256=old.twin_sha256, unrepeatable=old.unrepeatable)
-        new = replace(new, twin_factors=old.twin_factors, twin_proven=old.twin_proven, code=old.code)
-        new = replace(new, environment=old.environment)
-    told = [
-        *what_moved(service.as_reported(finding.comparison, situation.settings.tolerance)),
-        *reasons,
-        *(_caveats(validation) if validation else ()),
-    ]
-    return _Revised(new, content, told if is_needed else [])
+        new = replace(new, times=old.times | new.times if reasons else old.times)
+    new = replace(
+        new,
+        counts=replace(new.counts, inputs=without_private_numbers(new.counts.inputs, validation.public_words)),
+        twin_sha256=hashlib.sha256(validation.content).hexdigest() if validation.content else None,
+        no_twin_reason=validation.refusal,
+        twin_proven=validation.is_complete,
+        twin_factors=dict(validation.factors),
+        unrepeatable=validation.unrepeatable,
+        code=validation.code,
+        environment=validation.environment,
+    )
+    moved = what_moved(service.as_reported(comparison, situation.settings.tolerance))
+    return _Revised(new, validation.content, [*moved, *reasons, *_caveats(validation)] if reasons else [])
 
 
 def summary(told: Mapping[str, Sequence[str]]) -> str:
@@ -259,9 +234,7 @@ def plan_update(
 
     Each argument has an item for each part, and the part at `main` heads the file.
     """
-    parts = [
-        _revised(finding, drafts[at], validations[at] if validations else None) for at, finding in enumerate(findings)
-    ]
+    parts = list(map(_revised, findings, drafts, validations or ()))
     if not any(part.told for part in parts):
         return None
     others = [part.baseline for part in parts]

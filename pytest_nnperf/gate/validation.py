@@ -6,6 +6,7 @@ A twin is refused only on evidence that would repeat. Noise and a lack of time r
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from ..measure.worker import start_worker
 from ..references import twin
 from ..references.baseline.document import Code, Environment
 from ..references.cache import ReferenceCache
+from ..references.code import private_paths
 from ..references.twin import NoTwinError
 from ..subjects.base import Side
 from ..subjects.runners import RunnerError
@@ -45,7 +47,9 @@ class TwinValidation(NamedTuple):
     """See `Baseline.twin_factors`."""
     code: Code | None = None
     """The files that a call uses. It has no twin, and `refusal` then says why no worker could run it."""
-    environment: Environment | None = None
+    environment: Environment = Environment()
+    public_words: frozenset[str] = frozenset()
+    """See `Survey.public_words`."""
 
 
 NOT_RUN = TwinValidation(None, "the model did not run where it was recorded")
@@ -54,12 +58,21 @@ NOT_RUN = TwinValidation(None, "the model did not run where it was recorded")
 def validate(new: Side, evidence: Evidence, root: Path, cache: ReferenceCache, progress: Progress) -> TwinValidation:
     if new.subject.untimeable:
         return NOT_RUN
-    environment, code, problem = cache.survey_of(new, root)
-    if code:
-        return TwinValidation(None, problem, unrepeatable=_unrepeatable(new), code=code, environment=environment)
+    if counted_on := new.subject.identify(new.case).counted_on:
+        return _validate_call(new, counted_on, root, cache)
     if evidence.cannot_run:
         return NOT_RUN
+    environment = cache.packages.today.environment_of_graph(new.subject.runtime_packages())
     return validate_twin(new, evidence.new.profile, cache, progress)._replace(environment=environment)
+
+
+def _validate_call(call: Side, counted_on: str, root: Path, cache: ReferenceCache) -> TwinValidation:
+    found = TwinValidation(None, unrepeatable=_unrepeatable(call), code=Code({}, counted_on))
+    if not (survey := cache.revisions(root).survey_of(call)):
+        return found._replace(refusal="no session of its own could run the test")
+    words = survey.public_words()
+    code = private_paths.hidden(replace(survey.code(), counted_on=counted_on), words)
+    return found._replace(code=code, environment=survey.environment(cache.packages.today), public_words=words)
 
 
 def validate_twin(model: Side, profile: Profile | None, cache: ReferenceCache, progress: Progress) -> TwinValidation:

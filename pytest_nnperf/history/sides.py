@@ -53,7 +53,7 @@ class HistoricalSides:
     def _settings_for(self, baseline: Baseline | None, *, is_old: bool) -> Settings:
         """`baseline_python` runs the old side, and any other whose recorded packages are not today's."""
         settings = self._workspace.settings
-        needs_it = is_old or self._workspace.cache.packages.changed_since(baseline, settings)
+        needs_it = is_old or self._workspace.cache.packages.changed_since(baseline)
         return settings if needs_it else replace(settings, baseline_python=None)
 
     def _baseline_at(self, commit: str, test: str, name: str | None) -> Baseline | None:

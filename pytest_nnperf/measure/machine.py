@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import platform
 import subprocess
@@ -11,6 +10,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
+from ..core.files import short_digest, slow_digest
 from ..core.settings import Settings
 from ..subjects.base import Device
 
@@ -36,5 +36,6 @@ def machine_key(device: Device, settings: Settings) -> str:
     parts += [f"threads={settings.thread_count}", f"optimization={settings.optimization}"]
     for name, options in (("options", settings.provider_options), ("session", settings.session_options)):
         if options:  # They may hold paths.
-            parts.append(f"{name}={hashlib.sha256(repr(sorted(options.items())).encode()).hexdigest()[:8]}")
+            plain = short_digest(repr(sorted(options.items())).encode())[:8]
+            parts.append(f"{name}={slow_digest(plain, 'options')}")
     return ", ".join(parts)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..core.errors import NnperfError
 from ..core.results import DECODE, PREFILL
@@ -23,7 +23,7 @@ from ..subjects.onnx.runtime.files import Files
 from ..subjects.onnx.subject import OnnxSubject
 from . import twin
 from .baseline import store
-from .baseline.document import Baseline, Code, Environment
+from .baseline.document import Baseline
 from .code.revisions import Revisions
 from .packages.cache import PackageCache
 from .same_model import recorded_settings
@@ -41,14 +41,6 @@ def _stored_bytes(graphs: Sequence[Files]) -> int:
 def _close(graphs: Sequence[Files]) -> None:
     for files in graphs:
         files.close()
-
-
-class Surveyed(NamedTuple):
-    environment: Environment | None
-    code: Code | None = None
-    """Only a call has it."""
-    problem: str | None = None
-    """Why no worker could run a call."""
 
 
 class ReferenceCache:
@@ -69,14 +61,6 @@ class ReferenceCache:
     def revisions(self, root: Path) -> Revisions:
         self._revisions = self._revisions or Revisions(root)
         return self._revisions
-
-    def survey_of(self, new: Side, root: Path) -> Surveyed:
-        """What a subject uses."""
-        if not (counted_on := new.subject.identify(new.case).counted_on):
-            return Surveyed(self.packages.today.environment_of_graph(new.subject.runtime_packages()))
-        if not (survey := self.revisions(root).survey_of(new)):
-            return Surveyed(None, Code({}, False, counted_on), "no session of its own could run the test")
-        return Surveyed(survey.environment(self.packages.today), replace(survey.code(), counted_on=counted_on))
 
     def open(
         self,

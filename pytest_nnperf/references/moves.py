@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Protocol
 
+from ..core.key_names import named_like
 from .baseline.store import BaselineHeader
 from .code.git import GitError, Repository
 from .code.project import Project
@@ -44,7 +45,7 @@ def likeliest_predecessors(
     """The `orphans` (baselines whose tests are gone) that `wanted` most likely was. A tie returns several."""
 
     def is_same_model(each: BaselineHeader) -> bool:
-        if (each.graph_sha256, each.inputs) != (wanted.graph_sha256, wanted.inputs):
+        if each.graph_sha256 != wanted.graph_sha256 or named_like(each.inputs, wanted.inputs) != wanted.inputs:
             return False
         # All calls that run no op have one graph, so they must also share their name or their code.
         if wanted.has_ops or _within_file(each) == _within_file(wanted):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,24 +11,28 @@ from typing import NamedTuple
 
 from ..core.errors import NnperfError
 from ..core.key_names import named_like
+from ..core.metrics import COUNTS
 from ..core.progress import Progress, quiet
 from ..core.results import Result
-from ..core.serial import to_plain
 from ..core.units import some_of
 from ..measure.worker import start_worker
 from ..subjects.base import Side, SubjectGroup
-from ..subjects.runners import Origin
-from . import moves, stored, twin_side
+from ..subjects.call.hosted import HostedCall
+from ..subjects.runners import Origin, RunnerError
+from . import model_in_git, moves, stored, twin_side
 from .baseline import naming, store
 from .baseline.document import Baseline
 from .baseline.store import BaselineHeader
 from .cache import ReferenceCache, check_ops, check_size
+from .code import capture
+from .code.old_side import OldCall
 from .reference import Gap, OldSide, Reference
 from .same_model import recorded_settings
 from .stored import StoredBaseline
 from .twin import MAX_UNPACKED_BYTES
 
 _UNREPEATABLE = "This count did not repeat when it was recorded, so it is not gated."
+_OTHER_RULES = "The counting rules have changed, and the old side cannot be counted again, so this count is left out."
 _KERNEL_DEPENDENT_COUNTS = ("elementwise_flops", "peak_activation_bytes", "graph_breaks", "host_syncs")
 """The counts of a call that depend on how torch carries it out."""
 
@@ -49,7 +54,7 @@ class BaselineSlot(NamedTuple):
         """The baseline that it would record."""
         identity = new.subject.identify(new.case)
         digests = identity.graph_sha256, identity.weights_sha256
-        inputs, has_ops = to_plain(new.counts.inputs), bool(new.counts.ops)
+        inputs, has_ops = new.counts.inputs, bool(new.counts.ops)
         return BaselineHeader(self.path, self.test, self.name, self.project, *digests, inputs, has_ops)
 
     @property
@@ -141,12 +146,13 @@ def _of_part(source: StoredBaseline, slot: BaselineSlot, new: Side, cache: Refer
             name, cause = store.twin_path(source.path, baseline.twin_sha256).name, str(error).rstrip(".")
             gap = Gap("its twin cannot be used", f"The baseline's twin {name} cannot be used: {cause}.")
             found = replace(found, old=OldSide(gap=gap), is_damaged=True)
-    found = _by_todays_rules(found, twin, new)
-    assert found.counts
-    if found.is_damaged or new.subject.untimeable:
-        return found
-    packages = cache.packages.reproduce(baseline, new.subject.settings, slot.root, slot.progress)
-    found = replace(found, old=packages.applied_to(_old_side(source, slot, found.counts, twin, new, cache)))
+    if not (found.is_damaged or new.subject.untimeable):
+        assert found.counts
+        found = replace(found, old=_old_side(source, slot, found.counts, twin, new, cache))
+        packages = cache.packages.reproduce(baseline, new.subject.settings, slot.root, slot.progress)
+        found = replace(found, old=packages.applied_to(found.old))
+    if not _has_todays_rules(baseline, twin, new):
+        found = _by_todays_rules(found, twin, new)
     if not (baseline.code and identity.counted_on) or (then := baseline.code.counted_on) == identity.counted_on:
         return found
     reason = f"It was counted on {then}, and now on {identity.counted_on}, where other kernels may run."
@@ -158,15 +164,11 @@ def _old_side(
 ) -> OldSide:
     baseline, identity = source.baseline, new.subject.identify(new.case)
     if baseline.code and identity.counted_on:
-        from .code.old_side import OldCall
-
         return OldCall(cache.revisions(slot.root), source, counts, new, slot.progress).find()
     found = twin_side.old_side(baseline, counts, twin, new, identity)
     may_be_in_git = baseline.weights_sha256 and baseline.times and has_same_inputs(counts, new.counts)
-    if found.side or found.is_same_model or not (may_be_in_git and slot.origin):
+    if found.side or not (may_be_in_git and slot.origin):
         return found
-    from . import model_in_git
-
     return model_in_git.old_side(found, source, counts, new, slot.origin, cache, slot.progress)
 
 
@@ -189,25 +191,33 @@ def _twin(content: bytes, baseline: Baseline, new: Side, cache: ReferenceCache) 
     return new._replace(subject=subject, counts=baseline.counts)
 
 
-def _by_todays_rules(found: Reference, twin: Side | None, new: Side) -> Reference:
-    """Counts the old side again if a formula has been corrected since, so that the correction is no regression."""
-    baseline, old = found.baseline, found.counts
-    assert baseline and old
+def _has_todays_rules(baseline: Baseline, twin: Side | None, new: Side) -> bool:
     today = new.subject.revisions()
     for kind, revision in twin.subject.revisions().items() if twin else ():
         today[kind] = max(today.get(kind, revision), revision)
     same_rules = all(today.get(kind, revision) == revision for kind, revision in baseline.revisions.items())
-    if same_rules and baseline.settings.conv_transpose == new.subject.settings.conv_transpose:
-        return found
-    same_inputs = has_same_inputs(old, new.counts)
-    if same_inputs and found.has_same_graph and len(old.ops) == len(new.counts.ops):
+    return same_rules and baseline.settings.conv_transpose == new.subject.settings.conv_transpose
+
+
+def _recounted(found: Reference, twin: Side | None, new: Side) -> Result | None:
+    """The old side's counts by today's rules. None if they cannot be had."""
+    old, side = found.counts, found.old.side
+    if not (old and has_same_inputs(old, new.counts)):
+        return None
+    if side and isinstance(side.subject, HostedCall):
+        if found.old.unchanged:
+            return new.counts
+        with contextlib.suppress(RunnerError):  # Old code can only be counted in a session of its own.
+            captured, _ = capture.take(side.subject.origin, side.subject.files)
+            fresh = next((part.counts for part in captured.parts if part.label == new.part), None)
+            return fresh and replace(fresh, model=old.model, inputs=old.inputs, notes=())
+        return None
+    if found.has_same_graph and len(old.ops) == len(new.counts.ops):
         fresh = new.counts
-    elif same_inputs and twin:
+    elif twin:
         fresh = twin.subject.count(twin.case, start_worker)
     else:
-        return replace(
-            found, not_comparable="the counting rules have changed, and the baseline cannot be counted again"
-        )
+        return None
     ops = tuple(
         replace(op, name=was.name, scope=was.scope, source=was.source, stack=())
         for op, was in zip(fresh.ops, old.ops, strict=True)
@@ -216,5 +226,12 @@ def _by_todays_rules(found: Reference, twin: Side | None, new: Side) -> Referenc
     if old.exported_params is not None and fresh.exported_params is None:  # A twin does not know its module.
         ops = tuple(replace(op, params=was.params) for op, was in zip(ops, old.ops, strict=True))
         counts = replace(counts, ops=ops, params=old.params, exported_params=fresh.params)
+    return counts
+
+
+def _by_todays_rules(found: Reference, twin: Side | None, new: Side) -> Reference:
+    """Counts the old side again after a formula was corrected, so that the correction is no regression."""
+    if not (counts := _recounted(found, twin, new)):
+        return replace(found, ungated={metric.name: _OTHER_RULES for metric in COUNTS})
     note = "The counting rules have changed, so the baseline was counted again by today's."
-    return replace(found, counts=counts, notes=(note,))
+    return replace(found, counts=counts, old=found.old.with_counts(counts), notes=(note,))

@@ -64,6 +64,10 @@ class OldSide:
 
         return (old := self.fallback) and replace(old, gap=told(old.gap), not_reproduced=told(old.not_reproduced))
 
+    def with_counts(self, counts: Result) -> OldSide:
+        side, fallback = self.side and self.side._replace(counts=counts), self.fallback
+        return replace(self, side=side, fallback=fallback and fallback.with_counts(counts))
+
     def with_details(self, counts: Result) -> Result:
         """The old counts with what only a page needs, and a baseline does not store."""
         return counts
@@ -97,8 +101,6 @@ class Reference:
     twin_content: bytes | None = None
     ungated: Mapping[str, str] = field(default_factory=dict)
     """The reason for each count that is only reported."""
-    not_comparable: str = ""
-    """Why its counts cannot be compared with today's at all."""
     notes: tuple[str, ...] = ()
     moved_from: str | None = None
     """Where the baseline is, if that is under an earlier name of the test."""

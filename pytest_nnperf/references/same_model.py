@@ -10,8 +10,8 @@ from .reference import OldSide
 
 
 def recorded_settings(baseline: Baseline, today: Settings) -> Settings:
-    """The settings that the old side runs with. A format 1 baseline has none of its own."""
-    return today if baseline.committed is None else today.as_recorded(baseline.committed)
+    """The settings that the old side runs with."""
+    return today.as_recorded(today.committed() | baseline.committed)
 
 
 def old_side(baseline: Baseline, counts: Result, new: Side, unchanged: str) -> OldSide:

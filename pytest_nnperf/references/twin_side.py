@@ -6,6 +6,7 @@ import contextlib
 from dataclasses import dataclass, replace
 
 from ..core.errors import NnperfError
+from ..core.files import slow_digest
 from ..core.results import Result
 from ..measure.worker import start_worker
 from ..subjects.base import Identity, Side
@@ -16,9 +17,9 @@ from .reference import CAUSE, Gap, OldSide
 _UNCHANGED = "The model, its inputs and its settings are unchanged, so there was no replay."
 
 
-def no_twin(reason: str, *, is_same_model: bool = False) -> OldSide:
+def no_twin(reason: str) -> OldSide:
     fix = 'For a paired verdict, record it with twin="exact", or pass the old model as reference=.'
-    return OldSide(gap=Gap(f"there is no validated twin ({reason})", fix, True), is_same_model=is_same_model)
+    return OldSide(gap=Gap(f"there is no validated twin ({reason})", fix, True))
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ class TwinSide(OldSide):
         return counts
 
 
+def inputs_digest(identity: Identity) -> str | None:
+    """The digest of the input arrays as a baseline holds it. They may be as short as a few token ids."""
+    return identity.inputs_sha256 and slow_digest(identity.inputs_sha256, "inputs")
+
+
 def has_recorded_model(baseline: Baseline, identity: Identity) -> bool:
     return bool(
         baseline.weights_sha256
@@ -45,18 +51,17 @@ def has_recorded_model(baseline: Baseline, identity: Identity) -> bool:
 
 def old_side(baseline: Baseline, counts: Result, twin: Side | None, new: Side, identity: Identity) -> OldSide:
     """Chooses what runs beside `new`. Nothing here runs or reads anything."""
-    is_same_model, is_exact = has_recorded_model(baseline, identity), baseline.twin == "exact"
-    if is_same_model and (baseline.committed is not None or new.subject.settings.baseline_python):
-        unchanged = _UNCHANGED if baseline.inputs_sha256 == identity.inputs_sha256 else ""
+    is_exact = baseline.twin == "exact"
+    if has_recorded_model(baseline, identity):
+        unchanged = _UNCHANGED if baseline.inputs_digest == inputs_digest(identity) else ""
         return replace(same_model.old_side(baseline, counts, new, unchanged), has_real_weights=is_exact)
     if twin is None:
         reason = baseline.no_twin_reason or f"it was recorded {'from a call' if baseline.code else 'without one'}"
-        return no_twin(reason, is_same_model=is_same_model)
+        return no_twin(reason)
 
-    fallback = no_twin(f"it does not run here: {CAUSE}", is_same_model=is_same_model)
+    fallback = no_twin(f"it does not run here: {CAUSE}")
     return TwinSide(
         twin._replace(counts=counts),
-        is_same_model=is_same_model,
         has_real_weights=is_exact,
         factors=baseline.twin_factors,
         fallback=None if new.subject.settings.baseline_python else fallback,  # That is the likelier cause.

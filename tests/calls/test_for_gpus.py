@@ -213,6 +213,6 @@ def test_a_devices_limits_are_for_the_type_in_use():
     assert limits.measure("cpu", "bool", start_worker) is None
 
 
-def test_new_checks_are_notes_in_a_comparison():
+def test_a_new_host_sync_fails_a_comparison():
     found = compare(lambda x: x + 0, lambda x: (x + 0).tolist(), torch.ones(2), timing=False, target="cuda")
-    assert found.passed and next(each for each in found.checks if each.metric == "host_syncs").is_waived
+    assert [check.metric for check in found.failures] == ["host_syncs"]

@@ -81,10 +81,11 @@ def test_a_baseline_that_holds_keys_passes_keeps_them_out_of_reports_and_is_clea
     baseline = repo.project.baseline
     assert SECRET not in baseline.read_text()
     baseline.write_text(baseline.read_text().replace("<key 0>", SECRET).replace("<key 1>", f"x{SECRET}"))
+    repo.project.edit_baseline(lambda data: (data.update(schema_version=3), data["code"].update(modules={})))
     repo.commit()
     result = repo.check()
     assert result.ret == 0 and SECRET not in result.text + json.dumps(result.report)
-    assert "no longer stored" in repo.project.record().words and SECRET not in baseline.read_text()
+    assert "now in format 4" in repo.project.record().words and SECRET not in baseline.read_text()
 
 
 @dataclasses.dataclass(eq=False)

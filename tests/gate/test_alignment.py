@@ -4,9 +4,8 @@ import pytest
 
 from examples import networks
 from pytest_nnperf import Op, compare
-from pytest_nnperf.gate.diff.align import align
+from pytest_nnperf.gate.diff.align import align, common_subsequence
 from pytest_nnperf.gate.diff.likeness import signature
-from pytest_nnperf.gate.diff.align import common_subsequence
 from tests import models
 
 

@@ -44,7 +44,7 @@ RECORDED = Identity("a" * 64, "b" * 64, "c" * 64, False)
 RETRAINED = replace(RECORDED, weights_sha256="d" * 64)
 BASELINE = Baseline(
     "test", None, COUNTS, CountingSettings("input", ()), {}, RECORDED.graph_sha256, "1.0",
-    weights_sha256=RECORDED.weights_sha256, inputs_sha256=RECORDED.inputs_sha256, external_data=False,
+    weights_sha256=RECORDED.weights_sha256, inputs_digest=twin_side.inputs_digest(RECORDED), external_data=False,
     committed=Settings().committed(),
 )  # fmt: skip
 
@@ -54,11 +54,11 @@ def situation(
 ):
     baseline = replace(BASELINE, times={"here": StoredTime("1.0", 1.0, 1.0)} if stored else {})
     if version == 1:
-        baseline = replace(baseline, schema_version=1, committed=None, inputs_sha256=None, external_data=None)
+        baseline = replace(baseline, committed={}, inputs_digest=None, external_data=None)
     chosen = Settings().merged(flags or {}, "flag", SettingSource.FLAG).merged(settings, "call")
     old = twin_side.old_side(baseline, COUNTS, twin and TWIN, Side(Named("itself", chosen), None, new), identity)
     old = Reproduction(Interpreter(chosen.baseline_python), lacking, lacking).applied_to(old)
-    reference = Reference(COUNTS, old, recorded_settings(baseline, chosen), schema_version=version, baseline=baseline)
+    reference = Reference(COUNTS, old, recorded_settings(baseline, chosen), baseline=baseline)
     if twin is DAMAGED:
         reference = replace(reference, old=OldSide(gap=Gap("why", "Why.")), is_damaged=True)
     return Situation(new, chosen, reference, (), True, "here", runtime)
@@ -132,7 +132,11 @@ TABLE = {
     "no twin, no stored time": (situation(NONE, stored=False), {}, {"latency": "missing"}),
     "no twin, no stored time, off": (situation(NONE, stored=False, tolerance=OFF), {}, {}),
     "no twin, unchanged": (situation(NONE, identity=RECORDED), {"today_s": 2}, {"latency": "pass"}),
-    "no twin, unchanged, format 1": (situation(NONE, identity=RECORDED, version=1), {"today_s": 2}, {"drift": "fail"}),
+    "no twin, unchanged, format 1": (
+        situation(NONE, identity=RECORDED, version=1),
+        {"today_s": 2},
+        {"latency": "pass"},
+    ),
     "no twin or time, unchanged, format 1": (
         situation(NONE, False, identity=RECORDED, version=1),
         {},

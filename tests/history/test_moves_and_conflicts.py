@@ -129,7 +129,7 @@ def test_what_counts_as_the_same_code(repo, source, test, is_followed):
     repo.write("test_it.py", source)
     end, project = repo.commit(), Project.around(repo.path)
     old, new = (
-        BaselineHeader(repo.path, f"test_it.py::{each}", None, None, "", None, [], False)
+        BaselineHeader(repo.path, f"test_it.py::{each}", None, None, "", None, (), False)
         for each in ("test_a[x]", test)
     )
     for sources in (moves.WorkingTree(project, repo.path), moves.TwoCommits(project.repository, ".", start, end)):

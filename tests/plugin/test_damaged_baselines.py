@@ -22,7 +22,7 @@ HARMFUL = {
     ),
     "truncated": lambda text: text[: len(text) // 2],
     "empty": lambda text: "",
-    "newer pytest-nnperf": lambda text: text.replace('"schema_version": 3', '"schema_version": 99'),
+    "newer pytest-nnperf": lambda text: text.replace('"schema_version": 4', '"schema_version": 99'),
     "schema (counts.flops": lambda text: text.replace('"flops": 24576', '"flops": "many"'),
     "the number NaN": lambda text: text.replace('"flops": 24576', '"flops": NaN'),
     "schema (twin_sha256": lambda text: text.replace('"twin_sha256": "', '"twin_sha256": "../../'),

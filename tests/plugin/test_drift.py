@@ -19,11 +19,17 @@ def upgraded(project, monkeypatch):
     return project
 
 
-def test_an_upgrade_that_keeps_the_speed_passes_and_is_recorded(upgraded):
+def test_an_upgrade_that_keeps_the_speed_passes_and_rewrites_nothing_for_its_time(upgraded):
     result = upgraded.check()
     assert (result.ret, result.verdicts["drift"]) == (0, "pass")
-    assert "onnxruntime 1.0.0 to 2.0.0" in upgraded.record().text
-    assert "drift" not in upgraded.check().verdicts
+    assert "no baseline was changed" in upgraded.record().text
+
+
+@pytest.mark.parametrize(("machine", "factor"), [((), 2), (("--nnperf-machine=other",), 1)])
+def test_an_update_stores_the_time_without_which_drift_cannot_pass(upgraded, clock, machine, factor):
+    clock.factor = factor
+    assert "time stored for 2.0.0" in upgraded.record(*machine).text
+    assert "drift" not in upgraded.check(*machine).verdicts
 
 
 def test_a_slower_runtime_fails_with_both_versions_and_the_kernels_that_came_and_went(upgraded, clock):

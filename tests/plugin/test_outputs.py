@@ -1,7 +1,6 @@
 """The checks of outputs, and that a new check never fails a test that uses only released features."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -60,21 +59,19 @@ def nan_mlp():
     return model
 
 
-def test_against_a_format_1_baseline_a_new_check_is_a_note_until_it_is_named_or_updated(project):
+def test_nan_outputs_fail_against_a_format_1_baseline(project):
     shutil.copytree(V1 / "baselines", project.path / "baselines")
     project.save(nan_mlp())
     result = project.check()
-    assert result.ret == 0 and "hold NaN or infinity: y" in result.words and "only a note" in result.words
-    assert not re.search(r"Passed: [^.]*finite", result.words)
-    assert project.check("--nnperf-tolerance=finite=0").verdicts["finite"] == "fail"
+    assert (result.ret, result.verdicts["finite"]) == (1, "fail") and "hold NaN or infinity: y" in result.words
     project.save(models.mlp())
-    assert "now in format 3" in project.record().text
+    assert "now in format 4" in project.record().text
     assert any(key.startswith("fixture") for key in json.loads(project.baseline.read_text())["times"])
     project.save(nan_mlp())
     assert project.check().ret == 1
 
 
-def test_beside_a_reference_a_new_check_is_a_note_until_it_is_named(clock):
-    found = compare(models.mlp(), nan_mlp(), device="cpu", fail_on=["improved", "inconclusive"])
-    assert found.passed and "hold NaN" in found.view()
-    assert not compare(models.mlp(), nan_mlp(), device="cpu", tolerance={"finite": 0}).passed
+def test_beside_a_reference_nan_outputs_fail(clock):
+    found = compare(models.mlp(), nan_mlp(), device="cpu")
+    assert not found.passed and "hold NaN" in found.view()
+    assert compare(models.mlp(), nan_mlp(), device="cpu", tolerance={"finite": "off"}).passed

@@ -40,15 +40,15 @@ def test_an_update_accepts_a_regression_and_says_what_changed(project):
     project.check().assert_outcomes(passed=1)
 
 
-def test_another_machine_adds_its_time_and_a_new_graph_drops_the_others(project):
+def test_another_machine_rewrites_nothing_for_its_time_and_a_new_graph_drops_the_others(project):
     def machines():
         return [key.split(",")[0] for key in json.loads(project.baseline.read_text())["times"]]
 
     project.record("--nnperf-machine=laptop")
-    twin = project.twin
+    before = project.files()
     project.check("--nnperf-machine=runner").assert_outcomes(passed=1, warnings=0)
     project.record("--nnperf-machine=runner")
-    assert (machines(), project.twin) == (["laptop", "runner"], twin)
+    assert (machines(), project.files()) == (["laptop"], before)
     project.save(models.mlp((32, 65, 16)))
     project.record("--nnperf-machine=runner")
     assert machines() == ["runner"]

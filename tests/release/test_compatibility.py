@@ -99,10 +99,21 @@ def test_settings_flags_markers_fixtures_and_commands(project):
     assert all(name in parser().format_help() for name in commands)
 
 
+def opens_whole(content):
+    """Whether all that a baseline holds survives its migration, but for what today's format has no use for."""
+    stored, written = json.loads(content), json.loads(document.dump(document.parse(content)))
+    for part in (stored, *stored.get("parts", ())):
+        part.pop("schema_version", None), part.pop("inputs_sha256", None)
+    if code := stored.get("code"):
+        del code["is_complete"]
+        code["modules"] = {path: module["syntax"] for path, module in code.get("modules", {}).items()}
+    return holds(written, stored)
+
+
 def test_a_version_1_baseline_opens_whole_and_still_gates(project):
     shutil.copytree(V1 / "baselines", project.path / "baselines")
     content = project.baseline.read_bytes()
-    assert json.loads(document.dump(document.parse(content))) == json.loads(content)
+    assert opens_whole(content)
     result = project.check()
     assert (result.ret, result.verdicts["flops"], result.verdicts["latency"]) == (0, "pass", "pass")
     project.save(models.mlp((32, 4096, 16)))
@@ -112,7 +123,7 @@ def test_a_version_1_baseline_opens_whole_and_still_gates(project):
 def test_a_version_2_baseline_opens_whole_and_still_gates(project, clock):
     shutil.copytree(V2 / "baselines", project.path / "baselines")
     content = project.baseline.read_bytes()
-    assert json.loads(document.dump(document.parse(content))) == json.loads(content)
+    assert opens_whole(content)
     clock.seconds = lambda spec: 1e-3 if spec.optimization == "extended" else 2e-3
     assert project.check().verdicts["latency"] == "fail"
     project.configure('optimization = "extended"')
@@ -125,7 +136,7 @@ def test_a_version_2_baseline_of_a_call_opens_whole_and_still_gates(project):
     shutil.copytree(V2.with_name("v2-call"), project.path, dirs_exist_ok=True)
     (project.path / "test_it.py.txt").replace(project.path / "test_it.py")
     content = project.baseline.read_bytes()
-    assert document.dump(document.parse(content)) == content
+    assert opens_whole(content)
     is_the_recorded_python = sys.version_info[:2] == (3, 11)
     assert project.check().verdicts["latency"] == ("pass" if is_the_recorded_python else "inconclusive")
     project.test("def test_model(nnperf): nnperf(sorted, [1, 2, 3])")
@@ -156,17 +167,19 @@ def test_version_2_baselines_of_a_sweep_and_a_generation_open_whole_and_still_ga
     shutil.copytree(V2.with_name("v2-parts"), project.path, dirs_exist_ok=True)
     (project.path / "test_it.py.txt").replace(project.path / "test_it.py")
     for content in (content for name, content in project.files().items() if name.endswith(".json")):
-        assert document.dump(document.parse(content)) == content
+        assert opens_whole(content)
     for width, failed in ((decoders.WIDE, 0), (2 * decoders.WIDE, 2)):
         project.save(decoders.fused(seed=1, wide=width))
         project.check("--nnperf-tolerance=latency=off,drift=off").assert_outcomes(passed=2 - failed, failed=failed)
 
 
-def test_version_3_baselines_of_a_graph_a_call_and_a_service_open_whole_and_still_gate(project):
-    shutil.copytree(V2.with_name("v3"), project.path, dirs_exist_ok=True)
+@pytest.mark.parametrize("version", ["v3", "v4"])
+def test_later_baselines_of_a_graph_a_call_and_a_service_open_whole_and_still_gate(project, version):
+    shutil.copytree(V2.with_name(version), project.path, dirs_exist_ok=True)
     (project.path / "test_it.py.txt").replace(project.path / "test_it.py")
     contents = [content for name, content in project.files().items() if name.endswith(".json")]
-    assert len(contents) == 3 and all(document.dump(document.parse(each)) == each for each in contents)
+    assert len(contents) == 3
+    assert all(opens_whole(x) if version == "v3" else document.dump(document.parse(x)) == x for x in contents)
     off = "--nnperf-tolerance=latency=off,drift=off,peak_rss_bytes=off,finite=off"
     for width, failed in ((64, 0), (128, 2)):
         project.save(models.mlp((32, width, 16)))

@@ -65,7 +65,7 @@ def inputs_check(old: Result, new: Result, *, by_name: bool = True) -> Check | N
 
 
 def _as_exported(side: Result) -> int:
-    """What can be compared with a file's parameters, or with a baseline that has those of a module's export."""
+    """What can be compared with the parameters of a file, or of a module's export."""
     return side.params if side.exported_params is None else side.exported_params
 
 
@@ -105,13 +105,6 @@ def allowing_for_draws(check: Check, new: Result, draws: Sequence[Result]) -> Ch
     tolerance = round(check.tolerance + spread, 6)
     note = f"{check.metric} varies by {spread:.1%} between {len(values)} random draws, which is added to its tolerance."
     return replace(check, verdict=within(values[0], check.baseline, tolerance), tolerance=tolerance, note=note)
-
-
-def not_compared(check: Check, reason: str) -> Check:
-    """For counts that were taken by different rules. One that agrees with its baseline still passes."""
-    if check.verdict == PASS or METRICS[check.metric].rule is not Rule.EXACT:
-        return check
-    return replace(Check.not_compared(check.metric, reason, "Update the baseline."), current=check.current)
 
 
 def budget_check(budget: Budget, current: float, fault: str = "") -> Check:

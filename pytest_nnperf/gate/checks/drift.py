@@ -37,10 +37,9 @@ def no_stored_time(situation: Situation) -> tuple[str, str]:
     """The change of runtime since the baseline, such as "onnxruntime 1.20.1 -> 1.21.0", and how to measure it."""
     assert situation.baseline
     then, now = describe_runtime(situation.baseline.runtime), describe_runtime(situation.runtime)
-    can_install = situation.baseline.environment or not situation.baseline.code
-    fix = f"{'Set install_old_packages = true, use' if can_install else 'Use'} --nnperf-baseline-python"
     change = f"{then} -> {now.removeprefix(then.rpartition(' ')[0]).strip()}"
-    return change, f"No time is stored for this machine. {fix}, or record on this machine before upgrading."
+    fix = "Set install_old_packages = true, use --nnperf-baseline-python, or record on this machine before upgrading."
+    return change, f"No time is stored for this machine. {fix}"
 
 
 def check(situation: Situation, plan: Plan, replay: Replay | None, undisturbed_s: float | None) -> Check | None:

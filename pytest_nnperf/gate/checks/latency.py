@@ -311,9 +311,6 @@ def unreplayed_check(situation: Situation, plan: Plan, evidence: Evidence) -> Ch
     if plan.latency is Latency.OLD_SIDE_MISSING:
         return Check("latency", "baseline", MISSING, note=gap.fix)
     lack = f"No time is stored for this machine, and {gap.reason}."
-    if plan.latency is Latency.SAME_MODEL:
-        note = f"{lack} The model is byte for byte the recorded one. {gap.fix}"
-        return Check("latency", "baseline", PASS, None, current, note=note)
     note = f'{lack} Record on this machine, or set tolerance={{"latency": "off"}}. {gap.fix}'
     return (
         Check("latency", "baseline", MISSING, None, current, note=note) if plan.latency is Latency.NO_OLD_TIME else None

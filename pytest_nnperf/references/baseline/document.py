@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import json
+import re
 import textwrap
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from ...core import schemas
 from ...core.errors import NnperfError
 from ...core.metrics import COUNTS
 from ...core.results import Op, Result
 from ...core.serial import from_plain, parse_json, to_plain
 from ...core.settings import Settings, TwinKind
 from ...core.units import title_of
+from .migration import SCHEMA_VERSION, migrated
 
-SCHEMA_VERSION = 3
-MAX_OPS = 500_000
-_IF_SET = ("code", "part", "relative_latency")
+MAX_OPS, _MAX_PARTS, _MAX_COEFFICIENTS = 500_000, 256, 64
+SHORTEST_STORED_S = 1e-9
+_IF_SET = ("code", "part", "relative_latency", "is_migrated")
 _OP_FIELDS = (
     "name", "op_type", "domain", "scope", "source", "attributes", "dtype", "input_shapes", "output_shapes", "macs",
     "elementwise_flops", "params", "weight_bytes", "output_bytes", "workspace_bytes", "calls", "parent",
     "depends_on_values", "uncounted", "trees", "host_syncs", "collective_bytes",
 )  # fmt: skip
 _DEFAULTS = {each.name: each.default for each in fields(Op)} | {"dtype": "float32"}
-_FROM_FORMAT_2, _FROM_FORMAT_3 = {"since": 2}, {"since": 3}
 _RESULT_FIELDS = {each.name for each in fields(Result)}
 
 
@@ -55,40 +55,28 @@ class CountingSettings:
     outputs: tuple[str, ...]
 
 
-class Module(NamedTuple):
-    """A Python module as a test used it. Its digests leave out comments and layout."""
-
-    syntax: str
-    executed: str
-    """The digest without the bodies of the functions that did not run."""
-    functions: tuple[str, ...] | None
-    """The qualified names of those that ran. None if any may have."""
-
-
 @dataclass(frozen=True)
 class Code:
     """What a call's test used of its project."""
 
     files: dict[str, str]
     """The start of each one's digest, by its path from the top of the repository."""
-    is_complete: bool
-    """False if native code or a child process may have read others."""
     counted_on: str = ""
     """The runtime and the kind of machine, which decide what kernels torch runs."""
-    modules: dict[str, Module] = field(default_factory=dict, metadata=_FROM_FORMAT_3)
-    """Those of `files` that it imported, and did not read in any other way."""
-    absent: tuple[str, ...] = field(default=(), metadata=_FROM_FORMAT_3)
+    modules: dict[str, str] = field(default_factory=dict)
+    """For those of `files` that it only imported, a digest that leaves out comments and layout."""
+    absent: tuple[str, ...] = ()
     """The paths that it looked for and did not find."""
-    ignored: dict[str, str] = field(default_factory=dict, metadata=_FROM_FORMAT_3)
-    """As `files`, for the paths that git ignores."""
+    ignored: dict[str, str] = field(default_factory=dict)
+    """As `files`, for the paths that git ignores. `private_paths` says how these and `absent` are stored."""
 
 
 @dataclass(frozen=True)
 class Environment:
     """The packages that ran a subject. Each table has versions by the distributions' normalised names."""
 
-    platform: str
-    packages: dict[str, str]
+    platform: str = ""
+    packages: dict[str, str] = field(default_factory=dict)
     python: str = ""
     """Its major and minor version. It is empty for a graph, whose speed does not depend on it."""
     requirements: dict[str, str] = field(default_factory=dict)
@@ -120,35 +108,34 @@ class Baseline:
     twin_sha256: str | None = None
     no_twin_reason: str | None = None
     weights_sha256: str | None = None
-    """Format 1 has it only where there is no twin."""
     unrepeatable: tuple[str, ...] = ()
     """Metrics that came out differently when counted twice."""
     times: dict[str, StoredTime] = field(default_factory=dict)
-    schema_version: int = SCHEMA_VERSION
-
-    project: str | None = field(default=None, metadata=_FROM_FORMAT_2)
+    project: str | None = None
     """See `naming.project_of`."""
-    committed: dict[str, Any] | None = field(default=None, metadata=_FROM_FORMAT_2)
-    """See `Settings.committed`."""
-    inputs_sha256: str | None = field(default=None, metadata=_FROM_FORMAT_2)
-    external_data: bool | None = field(default=None, metadata=_FROM_FORMAT_2)
-    twin: TwinKind = field(default="weightless", metadata=_FROM_FORMAT_2)
-    twin_proven: bool = field(default=True, metadata=_FROM_FORMAT_2)
+    committed: dict[str, Any] = field(default_factory=dict)
+    """See `Settings.committed`. The old side has today's value of any setting that is not here."""
+    inputs_digest: str | None = None
+    """A `slow_digest` of `Identity.inputs_sha256`."""
+    external_data: bool | None = None
+    twin: TwinKind = "weightless"
+    twin_proven: bool = True
     """Whether the twin was shown to run as fast as the model. There may have been too little time."""
-    twin_factors: dict[str, float] = field(default_factory=dict, metadata=_FROM_FORMAT_2)
+    twin_factors: dict[str, float] = field(default_factory=dict)
     """The model's start-up or memory over its twin's, where they differ. A twin has no metadata to read."""
-    finite: dict[str, bool] | None = field(default=None, metadata=_FROM_FORMAT_2)
+    finite: dict[str, bool] | None = None
     """Whether each output was finite. None if the model was not run."""
-    code: Code | None = field(default=None, metadata=_FROM_FORMAT_2)
+    code: Code | None = None
     """The files that a call uses. Only the baseline of a call has this key."""
-    part: str = field(default="", metadata=_FROM_FORMAT_2)
+    part: str = ""
     """The label of its size or phase. The file is headed by the largest size, or the last phase."""
-    parts: tuple[Baseline, ...] = field(default=(), metadata={"stored": False, **_FROM_FORMAT_2})
+    parts: tuple[Baseline, ...] = field(default=(), metadata={"stored": False})
     """The others. In the file, each has its ops, and those keys in which it differs."""
-    environment: Environment | None = field(default=None, metadata=_FROM_FORMAT_3)
-    """None if it is unknown."""
-    relative_latency: RelativeLatency | None = field(default=None, metadata=_FROM_FORMAT_3)
+    environment: Environment = field(default_factory=Environment)
+    relative_latency: RelativeLatency | None = None
     """None until an update changes it."""
+    is_migrated: bool = False
+    """Whether it came from a file in an earlier format, which an update replaces. No check depends on that."""
 
     @property
     def title(self) -> str:
@@ -170,15 +157,10 @@ def op_entry(op: Op) -> dict[str, Any]:
     return {name: to_plain(value) for name in _OP_FIELDS if (value := getattr(op, name)) != _DEFAULTS[name]}
 
 
-def _in_format(record: Baseline | Code, version: int) -> dict[str, Any]:
-    own = (each.name for each in fields(record) if each.metadata.get("since", 1) <= version)
-    return {name: to_plain(getattr(record, name)) for name in own if name not in ("counts", "parts")}
-
-
 def _document(baseline: Baseline) -> dict[str, Any]:
     counts = baseline.counts
-    data: dict[str, Any] = _in_format(baseline, baseline.schema_version) | {
-        "code": baseline.code and _in_format(baseline.code, baseline.schema_version),
+    data: dict[str, Any] = to_plain(replace(baseline, counts=replace(counts, ops=()))) | {
+        "schema_version": SCHEMA_VERSION,
         "counts": {metric.name: value for metric in COUNTS if (value := metric.of(counts)) is not None},
         "inputs": to_plain(counts.inputs),
         "outputs": to_plain(counts.outputs),
@@ -188,7 +170,7 @@ def _document(baseline: Baseline) -> dict[str, Any]:
         data["counts"]["exported_params"] = counts.exported_params
     if baseline.part:
         data["curves"] = to_plain(counts.curves)
-    if data.get("committed") and not data["committed"].get("genai_config", True):
+    if not data["committed"].get("genai_config", True):
         del data["committed"]["genai_config"]
     return {key: value for key, value in data.items() if value or key not in _IF_SET}
 
@@ -207,7 +189,7 @@ def _text(data: dict[str, Any]) -> str:
         if value and key == "code" and value.get("modules"):
             return _text(value)
         is_long = key in ("code", "environment", "files", "ignored")
-        is_long |= key == "committed" and bool(value) and "genai_config" in value
+        is_long |= key == "committed" and "genai_config" in value
         return json.dumps(value, sort_keys=True, indent=2) if is_long else _line(value)
 
     return (
@@ -228,34 +210,49 @@ def dump(baseline: Baseline) -> bytes:
 def parse(content: bytes, known_ops: dict[str, Op] | None = None) -> Baseline:
     """Reads a baseline, or raises ValueError. Versions that are given one `known_ops` share their equal ops."""
     data = parse_json(content)
-    version = data.get("schema_version") if isinstance(data, dict) else None
-    if isinstance(version, int) and version > SCHEMA_VERSION:
-        raise ValueError(
-            f"it is in format version {version}, from a newer pytest-nnperf than this one, which reads up to "
-            f"{SCHEMA_VERSION}; upgrade pytest-nnperf"
-        )
-    baseline, others = _baseline(data, known_ops), data.pop("parts", [])
-    return replace(baseline, parts=tuple(_baseline(data | each, known_ops) for each in others))
+    try:
+        baseline, others = _baseline(data, known_ops), data.pop("parts", [])
+        _require(len(others) <= _MAX_PARTS, "parts")
+        return replace(baseline, parts=tuple(_baseline(data | part, known_ops) for part in others))
+    except (TypeError, KeyError, AttributeError, NnperfError) as error:
+        problem = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise ValueError(f"it does not match the baseline schema ({problem})") from None
 
 
-def _baseline(data: Any, known_ops: dict[str, Op] | None) -> Baseline:
-    entries = data.get("ops") if isinstance(data, dict) else None
-    # Checking thousands of ops against the schema takes seconds. `_op` makes the same checks quickly.
-    if problem := schemas.violation("baseline", data | {"ops": []} if isinstance(entries, list) else data):
-        raise ValueError(f"it does not match the baseline schema ({problem})")
+def _baseline(stored: Any, known_ops: dict[str, Op] | None) -> Baseline:
+    """Building each record checks its types, so the published schema, which is slow to apply, is not needed."""
+    data = migrated(stored)
     if len(data["ops"]) > MAX_OPS:
         raise ValueError(f"it has more ops than the limit of {MAX_OPS:,}")
+    for name, count in data["counts"].items():
+        _require(type(count) is int and count >= 0, f"counts.{name}")
     # A count that the file lacks keeps its default, None, and is not compared.
     totals = {name: value for name, value in data["counts"].items() if name in _RESULT_FIELDS}
     counts: dict[str, Any] = totals | {"model": "baseline", "macs": data["counts"]["flops"] // 2, "ops": []}
-    counts |= {key: data.get(key, []) for key in ("inputs", "outputs", "curves")}
-    try:
-        baseline = from_plain(Baseline, data | {"counts": counts})
-        ops = tuple(_op(entry, index, known_ops) for index, entry in enumerate(data["ops"]))
-        committed = baseline.committed and Settings().merged(baseline.committed, "committed").execution_settings()
-    except (TypeError, NnperfError) as error:
-        raise ValueError(f"it does not match the baseline schema ({error})") from None
+    counts |= {"inputs": data["inputs"], "outputs": data["outputs"], "curves": data.get("curves", [])}
+    baseline = from_plain(Baseline, data | {"counts": counts})
+    _check_values(baseline)
+    ops = tuple(_op(entry, index, known_ops) for index, entry in enumerate(data["ops"]))
+    committed = baseline.committed and Settings().merged(baseline.committed, "committed").execution_settings()
     return replace(baseline, counts=replace(baseline.counts, ops=ops), committed=committed)
+
+
+def _require(is_valid: object, key: str) -> None:
+    if not is_valid:
+        raise TypeError(f"{key} has a value that is not allowed")
+
+
+def _check_values(baseline: Baseline) -> None:
+    """The limits that types do not express."""
+    for name in ("graph_sha256", "twin_sha256", "weights_sha256"):
+        _require((digest := getattr(baseline, name)) is None or re.fullmatch("[0-9a-f]{64}", digest), name)
+    counts, times = baseline.counts, baseline.times.values()
+    _require(all(size >= 0 for tensor in (*counts.inputs, *counts.outputs) for size in tensor.shape or ()), "shape")
+    _require(all(0 < len(curve.coefficients) <= _MAX_COEFFICIENTS for curve in counts.curves), "curves")
+    _require(all(min(time.median_s, time.undisturbed_s) >= SHORTEST_STORED_S for time in times), "times")
+    _require(baseline.settings.conv_transpose in ("input", "output"), "conv_transpose")
+    _require(all(factor > 0 for factor in baseline.twin_factors.values()), "twin_factors")
+    _require(not baseline.relative_latency or baseline.relative_latency.ratio > 0, "relative_latency")
 
 
 def _op(entry: Any, index: int, known: dict[str, Op] | None = None) -> Op:

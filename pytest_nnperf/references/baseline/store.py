@@ -17,7 +17,8 @@ from typing import NamedTuple
 
 from ...core.errors import NnperfError
 from ...core.files import write_atomically
-from ...core.serial import parse_json
+from ...core.results import TensorInfo
+from ...core.serial import from_plain, parse_json
 from ...core.units import format_bytes, title_of
 from . import document
 from .document import Baseline
@@ -115,8 +116,7 @@ class BaselineHeader(NamedTuple):
     project: str | None
     graph_sha256: str
     weights_sha256: str | None
-    inputs: object
-    """Its inputs, as plain data."""
+    inputs: tuple[TensorInfo, ...]
     has_ops: bool
     has_twin: bool = False
 
@@ -131,19 +131,11 @@ def listed(path: Path, content: bytes) -> BaselineHeader | None:
         data = parse_json(content)
         if isinstance(data, dict) and "graph_sha256" in data and isinstance(data.get("test"), str):
             name = data["name"] if isinstance(data.get("name"), str) else None
-            keys = ("project", "graph_sha256", "weights_sha256", "inputs")
-            project, graph, weights, inputs = (data.get(key) for key in keys)
-            return BaselineHeader(
-                path,
-                data["test"],
-                name,
-                project,
-                str(graph),
-                weights,
-                inputs,
-                bool(data.get("ops")),
-                bool(data.get("twin_sha256")),
-            )
+            digests, inputs = (str(data["graph_sha256"]), data.get("weights_sha256")), tuple[TensorInfo, ...]()
+            with contextlib.suppress(TypeError):
+                inputs = from_plain(tuple[TensorInfo, ...], data.get("inputs"))
+            flags = bool(data.get("ops")), bool(data.get("twin_sha256"))
+            return BaselineHeader(path, data["test"], name, data.get("project"), *digests, inputs, *flags)
     return None
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.machinery
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ...core.files import ABSENT
 from ...core.progress import Progress
@@ -23,10 +23,10 @@ SET_PREPARE = (
 _COMPILED = (*importlib.machinery.EXTENSION_SUFFIXES, ".dylib", ".dll")
 
 
-def changed_since(code: Code | None, tree: Tree) -> Reproduction:
+def changed_since(code: Code | None, tree: Tree, read: Collection[str] | None = None) -> Reproduction:
     """The ignored files that are not the recorded ones, all of which the old side so far lacks."""
-    paths = tree.ignored_differences(code) if code else []
-    changed = tuple(Change(path, code.ignored[path], tree.digest_of_ignored(path), True) for path in paths if code)
+    stored = tree.ignored_differences(code, read) if code else {}
+    changed = tuple(Change(path, then, tree.digest_of_ignored(path), True) for path, then in stored.items())
     return Reproduction(changed=changed, lacking=changed, fix=SET_PREPARE)
 
 
@@ -35,20 +35,25 @@ def shared_note(checkout: Checkout, read: Iterable[str]) -> tuple[str, ...]:
     return (f"Both sides read the same copy of these files, which git ignores: {some_of(shared)}.",) if shared else ()
 
 
-def _is_reproduced(change: Change, checkout: Checkout) -> bool:
+def _is_rebuilt(change: Change, checkout: Checkout) -> bool:
     """A build need not repeat bit for bit. But a command that gives today's file may not follow its commit."""
     found = checkout.tree.digest_of_ignored(change.name)
-    if found == change.then:
-        return True
     is_made = any(path == change.name or path.startswith(change.name.rstrip("/") + "/") for path in checkout.prepared)
     return is_made and found != ABSENT and (found != change.now or change.name.endswith(_COMPILED))
 
 
 def checkout_of(
-    revisions: Revisions, commit: str, code: Code | None, settings: Settings, progress: Progress, *, always: bool
+    revisions: Revisions,
+    commit: str,
+    code: Code | None,
+    settings: Settings,
+    progress: Progress,
+    *,
+    always: bool = False,
+    read: Collection[str] | None = None,
 ) -> tuple[Checkout, Reproduction]:
-    """It runs `prepare` if a recorded file has changed, or `always`. Raises GitError."""
-    found = changed_since(code, revisions.project.tree)
+    """It runs `prepare` if a recorded file has changed, or `always`. See `Tree` for `read`. Raises GitError."""
+    found = changed_since(code, revisions.project.tree, read)
     if not (settings.prepare and (found.changed or always)):
         return revisions.checkout(commit), found
     try:
@@ -58,7 +63,8 @@ def checkout_of(
         fix = f"Correct the prepare command: at {commit[:SHORT]}, {error}."
         return revisions.checkout(commit), Reproduction(changed=lacking, lacking=lacking, fix=fix)
     checkout = revisions.checkout(commit, Untracked(prepared, frozenset(x.name.rstrip("/") for x in found.changed)))
-    if lacking := tuple(each for each in found.changed if not _is_reproduced(each, checkout)):
+    differing = {each.name for each in changed_since(code, checkout.tree, read).changed}
+    if lacking := tuple(x for x in found.changed if x.name in differing and not _is_rebuilt(x, checkout)):
         fix = f"prepare did not make the recorded file at {commit[:SHORT]}. Have it fetch what that commit pins."
         checkout = revisions.checkout(commit, Untracked(prepared))
         return checkout, Reproduction(changed=found.changed, lacking=lacking, fix=fix)

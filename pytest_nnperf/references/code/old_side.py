@@ -15,13 +15,11 @@ from ..reference import CAUSE, Gap, OldSide
 from ..stored import StoredBaseline
 from . import old_files
 from .git import FETCH, SHORT, GitError
+from .private_paths import HIDDEN
 from .revisions import Revisions
 
 _log = logging.getLogger(__name__)
 _UNCHANGED = "Nothing of the project that the test uses has changed, so there was no replay."
-_OLDER_FORMAT = (
-    "The baseline is too old to list packages and ignored files, so a change in them would not show. Update it."
-)
 _CANNOT_RUN = "the old code cannot be run"
 _NOT_COMMITTED = Gap(
     _CANNOT_RUN,
@@ -72,21 +70,23 @@ class OldCall:
             self.stored.baseline.code,
             self.revisions.project,
         )
-        self._files = old_files.changed_since(self._code, self._project.tree)
+        self._survey, self._today = self.revisions.survey_of(self.new), None
+        if self._survey and any(HIDDEN in path for path in (*self._code.ignored, *self._code.absent)):
+            self._today = self._survey.code()  # Only today's run can tell which files a hidden name stands for.
+        self._read = self._today.ignored if self._today else None
+        self._files = old_files.changed_since(self._code, self._project.tree, self._read)
 
     def find(self) -> OldSide:
-        edited = self._project.tree.differences(self._code)
+        edited = self._project.tree.differences(self._code, self._today.files if self._today else ())
         is_unedited = bool(self._code.files) and not edited
         try:
-            found = self._from_git(is_unedited, edited)
+            return self._from_git(is_unedited, edited)
         except GitError as error:
             if self.stored.commit:
                 raise
             fix = error.fix or "Run in a git clone, or pass the old function as reference=."
             message = f"The code has changed, and git cannot give the old code to time it against: {error}. {fix}"
-            found = self._same() if is_unedited else OldSide(gap=Gap(_CANNOT_RUN, message, update_helps=False))
-        is_older = self._baseline.environment is None and self._code.files
-        return replace(found, notes=(*found.notes, _OLDER_FORMAT)) if is_older else found
+            return self._same() if is_unedited else OldSide(gap=Gap(_CANNOT_RUN, message, update_helps=False))
 
     def _same(self) -> OldSide:
         found = same_model.old_side(self._baseline, self.counts, self.new, _UNCHANGED)
@@ -97,7 +97,7 @@ class OldCall:
         needs_old_files = self._files.changed and self.new.subject.settings.prepare
         if commit is None or (gap and is_unedited and not needs_old_files):
             return self._same() if is_unedited else OldSide(gap=gap)
-        if not (survey := self.revisions.survey_of(self.new)):
+        if not (survey := self._survey):
             return self._same() if is_unedited else OldSide(gap=_NO_SESSION)
         if gap and (not self._code.files or self.revisions.checkout(commit).tree.differences(self._code)):
             return OldSide(gap=gap)
@@ -119,16 +119,16 @@ class OldCall:
         baseline, subject = self._baseline, self.new.subject
         assert isinstance(subject, HostedCall)
         checkout, files = old_files.checkout_of(
-            self.revisions, commit, self._code, subject.settings, self.progress, always=baseline.environment is None
+            self.revisions, commit, self._code, subject.settings, self.progress, read=self._read
         )
-        origin = subject.origin.of_test(baseline.test, baseline.name)
+        origin, read = subject.origin.of_test(baseline.test, baseline.name), {*self._code.ignored, *(self._read or ())}
         old = replace(
             subject,
             name=f"{subject.name} at {commit[:SHORT]}",
             settings=same_model.recorded_settings(baseline, subject.settings),
-            origin=self.revisions.in_checkout(origin, checkout, self._code.ignored),
+            origin=self.revisions.in_checkout(origin, checkout, read),
         )
-        notes += (*checkout.notes, *old_files.shared_note(checkout, self._code.ignored))
+        notes += (*checkout.notes, *old_files.shared_note(checkout, read))
         fix = f"The old code cannot be timed. {CAUSE} {CONFINEMENT} If that cannot be mended, record it again."
         side = self.new.with_subject(old)._replace(counts=self.counts)
         return files.applied_to(OldSide(side, notes=notes, fallback=OldSide(gap=Gap(_CANNOT_RUN, fix), notes=notes)))

@@ -14,12 +14,11 @@ from pathlib import Path, PurePosixPath
 from ...subjects.call.sources import Owner, owner_of
 from ...subjects.runners import Origin
 from ...subjects.usage import Usage
-from ..baseline.document import Code, Environment, Module
+from ..baseline.document import Code, Environment
 from ..packages.installed import Installed
-from . import ignored, syntax
+from . import ignored, private_paths, syntax
 from .git import Repository
 from .project import Project, is_of_a_baseline
-from .tree import WRITTEN
 
 _FOUND_BY_PYTEST = ("conftest.py", "__init__.py")
 _PROSE = (".md", ".rst")
@@ -123,9 +122,16 @@ class Survey:
         found = (candidates - absent) | project.repository.would_ignore(absent)
         entries = {f"{path}/" for path in found & listed}
         entries |= {path for path in found - listed if not os.path.isdir(project.top / path)}
-        return {x: WRITTEN if self._is_written(x) else project.tree.digest_of_ignored(x) for x in sorted(entries)}
+        return {x: project.tree.digest_of_ignored(x) for x in sorted(entries) if not self._is_written(x)}
+
+    def public_words(self) -> frozenset[str]:
+        """The names and numbers that are code, and not data: those of the project's modules that the test imports."""
+        tree = self.project.tree
+        names = (PurePosixPath(path).name for path in (*tree.folders, *_FOUND_BY_PYTEST))
+        return private_paths.words_in(map(tree.source, self._modules)).union(names)
 
     def code(self) -> Code:
+        """It has the real paths, so it must go through `private_paths.hidden` before it is stored."""
         project, usage, tree, listed = self.project, self.usage, self.project.tree, self._listed
         touched = (self._read | self._modules | self._inside(usage.looked_for)) - self._inside(usage.created)
         touched = {path for path in touched if not is_of_a_baseline(project.top / path)}
@@ -141,8 +147,7 @@ class Survey:
         modules = sorted(path for path in self._modules & used - self._inside(usage.opened) if path.endswith(".py"))
         return Code(
             files={each: tree.digest(each) for each in sorted(entries)},
-            is_complete=not usage.has_unseen_reads and test in project.files,
-            modules={path: Module(digest := syntax.digest(tree.source(path)), digest, None) for path in modules},
+            modules={path: syntax.digest(tree.source(path)) for path in modules},
             absent=tuple(sorted(absent - self._inside(usage.created))),
             ignored=outside,
         )

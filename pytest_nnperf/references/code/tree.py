@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import posixpath
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,12 +13,10 @@ from pathlib import Path, PurePosixPath
 
 from ...core.files import ABSENT, digest, short_digest
 from ..baseline.document import Code
-from . import ignored, syntax
+from . import ignored, private_paths, syntax
 
 FOLDER = "folder"
 """Stands for the digest of a folder that the test looked for."""
-WRITTEN = "written"
-"""Stands for the digest of an ignored file that the test itself changes. Format 2 has it for any written file."""
 
 
 @dataclass(frozen=True)
@@ -58,21 +57,34 @@ class Tree:
             return (self.top / path).read_bytes() if path in self.files else b""
         return b""
 
-    def differences(self, code: Code) -> set[str]:
-        """The paths that are not as the test found them, apart from the comments and the layout of modules."""
+    def differences(self, code: Code, used: Collection[str] = ()) -> set[str]:
+        """The paths that are not as the test found them, apart from the comments and the layout of modules.
+
+        `used` has the files that the test uses today. One of them may have been absent under a hidden name.
+        """
 
         def differs(entry: str, known: str) -> bool:
-            if known in (WRITTEN, found := self.digest(entry)):
+            if known == (found := self.digest(entry)):
                 return False
             module = code.modules.get(entry)
-            return found == ABSENT or not module or syntax.digest(self.source(entry)) != module.syntax
+            return found == ABSENT or not module or syntax.digest(self.source(entry)) != module
 
-        return {
-            each for each, known in (code.files | dict.fromkeys(code.absent, ABSENT)).items() if differs(each, known)
-        }
+        absent = private_paths.matching(code.absent, set(used) - set(code.files))
+        recorded = code.files | {path: ABSENT for paths in absent.values() for path in paths}
+        return {entry for entry, known in recorded.items() if differs(entry, known)}
 
-    def ignored_differences(self, code: Code) -> list[str]:
-        return [each for each, known in code.ignored.items() if known not in (WRITTEN, self.digest_of_ignored(each))]
+    def ignored_differences(self, code: Code, read: Collection[str] | None = None) -> dict[str, str]:
+        """The stored digest of each ignored path that has changed. Files that share a digest go by their folder.
+
+        `read` has the ignored paths that the test reads today. Without it, hidden names cannot be checked.
+        """
+        changed = {}
+        for pattern, paths in private_paths.matching(code.ignored, read or ()).items():
+            digests, stored = {path: self.digest_of_ignored(path) for path in paths}, code.ignored[pattern]
+            if (paths or read is not None) and not private_paths.is_recorded(pattern, stored, digests):
+                folder = posixpath.commonpath(paths) if paths else ""
+                changed[paths[0] if len(paths) == 1 else f"{folder}/" if folder else pattern] = stored
+        return changed
 
 
 def _of_names(names: Collection[str]) -> str:

@@ -12,7 +12,7 @@ from ...core.files import cache_folder
 from ...core.progress import Progress
 from ...core.settings import Settings
 from ...subjects.runners import Interpreter
-from ..baseline.document import Baseline, Environment
+from ..baseline.document import Baseline
 from ..reproduction import NAME_A_PYTHON, Change, Reproduction, listed
 from . import changes
 from .changes import NOT_INSTALLED, PYTHON
@@ -24,14 +24,6 @@ _TURN_ON = (
     "--nnperf-baseline-python."
 )
 _MAX_PROBLEMS = 3
-
-
-def _recorded(baseline: Baseline, settings: Settings) -> Environment | None:
-    """An older baseline of a graph tells its runtime's version, which is enough to install that."""
-    if baseline.environment or baseline.code or not settings.install_old_packages:
-        return baseline.environment
-    versions = baseline.runtime.split(" under genai ")
-    return Environment("", dict(zip(("onnxruntime", "onnxruntime-genai"), versions, strict=False)))
 
 
 def _with_installed(
@@ -68,18 +60,18 @@ class PackageCache:
             self._others[python] = Installed.of(python)
         return self._others[python] if python else self.today
 
-    def changed_since(self, baseline: Baseline | None, settings: Settings) -> tuple[Change, ...]:
-        recorded = baseline and _recorded(baseline, settings)
+    def changed_since(self, baseline: Baseline | None) -> tuple[Change, ...]:
+        recorded = baseline and baseline.environment
         return tuple(changes.since(recorded, self.today)) if recorded else ()
 
     def reproduce(self, baseline: Baseline | None, settings: Settings, root: Path, progress: Progress) -> Reproduction:
         """Installs the recorded versions if the settings allow it. Raises NnperfError for a wrong baseline_python."""
-        python, recorded = settings.baseline_python, baseline and _recorded(baseline, settings)
+        python, recorded = settings.baseline_python, baseline and baseline.environment
         target = self._installed(python)
         if not recorded:
             return Reproduction(Interpreter(python))
         wanted = tuple(changes.since(recorded, target))
-        found = Reproduction(Interpreter(python), self.changed_since(baseline, settings), wanted, _TURN_ON)
+        found = Reproduction(Interpreter(python), self.changed_since(baseline), wanted, _TURN_ON)
         if wanted and wanted[0].name == PYTHON:
             found = replace(found, fix=f"Run this job on Python {recorded.python}. {NAME_A_PYTHON}")
         elif wanted and settings.install_old_packages:
