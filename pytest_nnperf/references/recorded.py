@@ -21,7 +21,7 @@ from ..subjects.call.hosted import HostedCall
 from ..subjects.runners import Origin, RunnerError
 from . import model_in_git, moves, stored, twin_side
 from .baseline import naming, store
-from .baseline.document import Baseline
+from .baseline.document import Baseline, Environment
 from .baseline.store import BaselineHeader
 from .cache import ReferenceCache, check_ops, check_size
 from .code import capture
@@ -49,6 +49,8 @@ class BaselineSlot(NamedTuple):
     origin: Callable[[], Origin] | None = None
     """Gives the means to run the test in a worker."""
     progress: Progress = quiet
+    uses_pins: bool = False
+    """Whether the old packages are the project's pins, and not those of whoever recorded the baseline."""
 
     def listed(self, new: Side) -> BaselineHeader:
         """The baseline that it would record."""
@@ -127,6 +129,12 @@ def from_stored(
 
 
 def _of_part(source: StoredBaseline, slot: BaselineSlot, new: Side, cache: ReferenceCache) -> Reference:
+    if slot.uses_pins:
+        runtime, times = new.subject.runtime, source.baseline.times
+        times = {machine: time for machine, time in times.items() if time.runtime == runtime}
+        source = source._replace(
+            baseline=replace(source.baseline, environment=Environment("", {}), runtime=runtime, times=times)
+        )
     baseline, counts, identity = source.baseline, source.baseline.counts, new.subject.identify(new.case)
     inputs, outputs = named_like(counts.inputs, new.counts.inputs), named_like(counts.outputs, new.counts.outputs)
     found = Reference(
