@@ -247,8 +247,7 @@ def _drift(situation: Situation, baseline: Baseline, stored: StoredTime | None, 
         return Drift.NOT_WANTED
     replays_old_runtime = latency is Latency.REPLAYED and situation.old.has_own_packages
     is_upgraded = (stored or baseline).runtime != situation.runtime and not replays_old_runtime
-    if not stored:
-        is_told = situation.old.not_reproduced and latency is not Latency.NOT_WANTED
-        return Drift.NO_STORED_TIME if is_upgraded and not is_told else Drift.NOT_WANTED
     lacks_something = situation.old.not_reproduced and latency is not Latency.NOT_WANTED
+    if not stored:
+        return Drift.NO_STORED_TIME if is_upgraded and not lacks_something else Drift.NOT_WANTED
     return Drift.COMPARED if is_upgraded or lacks_something or latency is Latency.BY_STORED_TIME else Drift.NOT_WANTED

@@ -149,7 +149,7 @@ def _of_part(source: StoredBaseline, slot: BaselineSlot, new: Side, cache: Refer
     if baseline.twin_sha256:
         try:
             content = source.read_twin(baseline.twin_sha256, MAX_UNPACKED_BYTES[baseline.twin])
-            twin, found = _twin(content, baseline, new, cache), replace(found, twin_content=content)
+            twin = _twin(content, baseline, new, cache)
         except (ValueError, NnperfError) as error:
             name, cause = store.twin_path(source.path, baseline.twin_sha256).name, str(error).rstrip(".")
             gap = Gap("its twin cannot be used", f"The baseline's twin {name} cannot be used: {cause}.")

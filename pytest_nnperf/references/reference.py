@@ -102,7 +102,6 @@ class Reference:
     baseline: Baseline | None = None
     """The file that it was read from. The fields below describe that."""
     has_same_graph: bool = False
-    twin_content: bytes | None = None
     ungated: Mapping[str, str] = field(default_factory=dict)
     """The reason for each count that is only reported."""
     notes: tuple[str, ...] = ()

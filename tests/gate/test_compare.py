@@ -19,7 +19,7 @@ def verdicts(comparison):
 def test_a_slowdown_that_no_count_shows_fails_and_names_its_op(clock):
     clock.slow_down_powers()
     found = compare(models.power(2), models.power(2.5), device="cpu")
-    assert [check.metric for check in found.failures] == ["latency"]
+    assert [check.metric for check in found.failures] == ["latency", "mean_latency"]
     assert (found.op_diff[0].name, found.op_diff[0].change) == ("power", "changed")
     assert found.new.timing.median_s > found.old.timing.median_s
 
@@ -56,7 +56,7 @@ def test_timing_statistics_and_the_settings_that_fix_them(clock):
 
 @pytest.mark.parametrize(("seconds", "verdict"), [(0.08, "fail"), (0.8, "fail"), (6.0, "inconclusive")])
 def test_a_slow_model_gets_its_verdict_within_max_time(clock, monkeypatch, seconds, verdict):
-    now, spans, real = [0.0], [], paired.replay
+    now, spans, real = [0.0], [], paired.PairSampler.run
 
     def spend(spec):
         taken = seconds * (1.5 if os.path.getsize(spec.model) > 20_000 else 1)
@@ -70,7 +70,7 @@ def test_a_slow_model_gets_its_verdict_within_max_time(clock, monkeypatch, secon
 
     clock.seconds = spend
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(paired, "replay", watched)
+    monkeypatch.setattr(paired.PairSampler, "run", watched)
     found = compare(models.mlp(), models.mlp((32, 128, 16)), device="cpu", max_time=30)
     assert verdicts(found)["latency"] == verdict
     assert spans[0] <= 30
@@ -92,3 +92,19 @@ def test_the_old_model_need_not_have_the_new_ones_dynamic_axes():
 def test_a_misspelt_setting_is_refused():
     with pytest.raises(NnperfError, match="unknown setting 'thraeds'. Did you mean 'threads'"):
         analyze(models.mlp(), thraeds=2)
+
+
+@pytest.mark.parametrize(
+    ("width", "new_s", "tolerance", "passes"),
+    [
+        (128, 1e-3, {}, True),
+        (128, 2e-3, {}, False),
+        (128, 1e-3, {"flops": "1%"}, False),
+        (4096, 1e-3, {}, False),
+    ],
+    ids=["a gain", "no gain", "a named tolerance", "over 1 MFLOP"],
+)
+def test_a_tiny_count_passes_only_beside_a_measured_gain(clock, width, new_s, tolerance, passes):
+    clock.seconds = lambda spec: new_s if os.path.getsize(spec.model) > 20_000 else 2e-3
+    found = compare(models.mlp(), models.mlp((32, width, 16)), device="cpu", tolerance=tolerance)
+    assert (found.passed, verdicts(found)["flops"]) == (passes, "pass" if passes else "fail")

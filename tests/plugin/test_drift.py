@@ -48,7 +48,7 @@ def test_a_slower_runtime_fails_with_both_versions_and_the_kernels_that_came_and
 
 def test_an_upgrade_with_no_time_for_this_machine_is_not_compared_and_shows_no_ratio(upgraded):
     reports = ("--nnperf-report=report.md", "--nnperf-report=report.html", "--junitxml=junit.xml")
-    result = upgraded.check("--nnperf-machine=other", *reports)
+    result = upgraded.check("--nnperf-machine=other", "--nnperf-allow-unmeasured=true", *reports)
     result.assert_outcomes(passed=1, warnings=1)
     for check in (checks(result)["drift"], checks(result)["latency"]):
         assert (check["verdict"], check["ratio"]) == ("inconclusive", None)

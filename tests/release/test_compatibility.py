@@ -40,7 +40,7 @@ MEMBERS = {
 }
 SETTINGS = (
     "baseline_dir baseline baseline_python tolerance device threads optimization provider_options max_time runs warmup "
-    "delay outputs machine fail_on allow_uncounted conv_transpose custom_op_libraries cache_dir "
+    "delay outputs machine fail_on allow_unmeasured allow_uncounted conv_transpose custom_op_libraries cache_dir "
     "twin session_options parity runtime against genai_config install_old_packages prepare target"
 )
 VIEW_OPTIONS = (

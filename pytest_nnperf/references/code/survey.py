@@ -134,7 +134,7 @@ class Survey:
     def public_words(self) -> frozenset[str]:
         """The names and numbers that are code, and not data: those of the project's modules that the test imports."""
         tree = self.project.tree
-        names = (PurePosixPath(path).name for path in (*tree.folders, *_FOUND_BY_PYTEST))
+        names = (PurePosixPath(path).name for path in (*tree.folders, *_FOUND_BY_PYTEST, ".git", ".hg"))
         return private_paths.words_in(map(tree.source, self._modules)).union(names)
 
     def code(self) -> Code:

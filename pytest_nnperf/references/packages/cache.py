@@ -12,7 +12,7 @@ from ...core.files import cache_folder
 from ...core.progress import Progress
 from ...core.settings import Settings
 from ...subjects.runners import Interpreter
-from ..baseline.document import Baseline
+from ..baseline.document import Baseline, Environment
 from ..reproduction import NAME_A_PYTHON, Change, Reproduction, listed
 from . import changes
 from .changes import NOT_INSTALLED, PYTHON
