@@ -69,7 +69,7 @@ def test_a_slow_model_gets_its_verdict_within_max_time(clock, monkeypatch, secon
         return check
 
     clock.seconds = spend
-    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr("pytest_nnperf.core.clocks.wall_s", lambda: now[0])
     monkeypatch.setattr(paired.PairSampler, "run", watched)
     found = compare(models.mlp(), models.mlp((32, 128, 16)), device="cpu", max_time=30)
     assert verdicts(found)["latency"] == verdict
