@@ -96,9 +96,10 @@ def test_two_sessions_are_compared_each_with_its_own_options(project, clock):
         ort.InferenceSession("model.onnx", each, ["CPUExecutionProvider"]) for each in (plain, production_options())
     )
     found = compare(old, new)
-    assert [check.metric for check in found.failures] == ["latency"] and "session_options was {}" in found.view(
-        width=300
-    )
+    assert [check.metric for check in found.failures] == [
+        "latency",
+        "mean_latency",
+    ] and "session_options was {}" in found.view(width=300)
 
 
 @pytest.mark.parametrize(

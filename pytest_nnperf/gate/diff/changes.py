@@ -13,7 +13,7 @@ from ...core.metrics import BREAKS, SYNCS, TIME
 from ...core.results import Op, Result
 from . import edits
 from .align import Pair, align
-from .edits import Edit
+from .edits import ModelEdit
 from .likeness import signature
 
 _COUNT_FIELDS = (
@@ -48,7 +48,7 @@ _EXPLAINED_SHARE = 0.5
 """If the edited ops account for this fraction, no unedited op is blamed."""
 _NOTABLE_SHARE = 0.2
 GLUE = ("runtime", "unattributed")
-Group = list[Edit]
+Group = list[ModelEdit]
 
 
 def _function_of(op: Op) -> tuple[str, str, str] | None:
@@ -196,13 +196,13 @@ def _unedited_time_changes(changes: Iterable[OpChange], field: str, change_s: fl
     for found in by_type.values():
         largest = max(found, key=lambda each: abs(each.delta(field) or 0))
         stands_out = abs(largest.delta(field) or 0) > 2 * abs(_total(found, field)) / 3
-        groups.append([Edit([each], None, each.op_type) for each in ([largest] if stands_out else found)])
+        groups.append([ModelEdit([each], None, each.op_type) for each in ([largest] if stands_out else found)])
     groups = [group for group in groups if _total(_changes_of(group), field) / change_s >= _NOTABLE_SHARE]
     lines = [each for found in by_type.values() for each in found if _function_of(each.op)]
     explained = sum(_total(_changes_of(group), field) for group in groups) / change_s
     if explained <= _EXPLAINED_SHARE < _total(lines, field) / change_s:
         others = [group for group in groups if not _function_of(group[0].changes[0].op)]
-        return [*others, [Edit([each], None, each.op_type) for each in lines]]
+        return [*others, [ModelEdit([each], None, each.op_type) for each in lines]]
     return groups
 
 
@@ -242,7 +242,7 @@ def op_diff(old: Result, new: Result, checks: Sequence[Check]) -> tuple[OpChange
         groups += [each for each in others if not _joins_an_edit(each, groups, time)]
     # Rows that the runtime adds are consequences of an edit, so they are never listed first.
     leading = ranked(group for group in groups if group[0].changes[0].op.kind not in GLUE)[:1]
-    groups += [[Edit([change], None, change.op_type)] for change in glue]
+    groups += [[ModelEdit([change], None, change.op_type)] for change in glue]
     listed: list[OpChange] = []
     for group in (*leading, *ranked(each for each in groups if not any(each is first for first in leading))):
         members = sorted(_changes_of(group), key=lambda each: (each.op.kind != "python", rank([each])), reverse=True)

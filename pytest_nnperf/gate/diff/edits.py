@@ -26,7 +26,7 @@ _NUMBER = re.compile(r"([0-9]+)")
 
 
 @dataclass
-class Edit:
+class ModelEdit:
     """One edit, in one place."""
 
     changes: list[OpChange]
@@ -87,17 +87,17 @@ def _conversion_title(change: OpChange) -> str:
     return " -> ".join(forms) if forms[0] != forms[1] else ""
 
 
-def _in_place(change: OpChange) -> Edit:
+def _in_place(change: OpChange) -> ModelEdit:
     old, new = change.old, change.new
     assert old and new
     if title := _conversion_title(change):
-        return Edit([change], title, title)
+        return ModelEdit([change], title, title)
     has_same_shapes = (old.input_shapes, old.output_shapes) == (new.input_shapes, new.output_shapes)
     if has_same_shapes and old.dtype != new.dtype:
-        return Edit([change], (old.dtype, new.dtype), f"{old.dtype} -> {new.dtype}")
+        return ModelEdit([change], (old.dtype, new.dtype), f"{old.dtype} -> {new.dtype}")
     shapes = () if has_same_shapes else (_NUMBER.sub("", new.scope), old.input_shapes, new.input_shapes)
     kind = new.op_type, str(attribute_changes(old, new)), shapes, new.calls < old.calls
-    return Edit([change], kind, new.op_type)
+    return ModelEdit([change], kind, new.op_type)
 
 
 def _quantisation_ops(changes: Sequence[OpChange], hosts: Sequence[int], new_ops: Sequence[Op]) -> dict[int, int]:
@@ -122,12 +122,14 @@ def _types(changes: Iterable[OpChange], change: str) -> list[str]:
     return sorted(counts, key=lambda name: name not in products) if len(counts) > _MAX_TYPES else list(counts)
 
 
-def _replacement(changes: list[OpChange]) -> Edit:
+def _replacement(changes: list[OpChange]) -> ModelEdit:
     removed, added = (frozenset(_types(changes, change)) for change in ("removed", "added"))
-    return Edit(changes, _ReplacementKind(removed, added, frozenset(each.op_type for each in changes if each.op.macs)))
+    return ModelEdit(
+        changes, _ReplacementKind(removed, added, frozenset(each.op_type for each in changes if each.op.macs))
+    )
 
 
-def _split(run: list[OpChange]) -> Iterator[Edit]:
+def _split(run: list[OpChange]) -> Iterator[ModelEdit]:
     """Splits a run of added and removed ops into edits, at its first and last product (a norm, then an attention).
 
     A run that only adds or only removes is split by scope instead, unless its ops share one.
@@ -147,12 +149,12 @@ def _split(run: list[OpChange]) -> Iterator[Edit]:
     yield from map(_replacement, [[change for change in run if id(change) not in taken], *outer])
 
 
-def find(changes: Sequence[OpChange], new_ops: Sequence[Op]) -> list[Edit]:
+def find(changes: Sequence[OpChange], new_ops: Sequence[Op]) -> list[ModelEdit]:
     """The edits among `changes`, which must hold every op of both models, in order."""
     again = [each for each in changes if each.op.phase == RECOMPUTE and each.change != "changed"]
     if again:
         others = [each for each in changes if each.op.phase != RECOMPUTE or each.change == "changed"]
-        return [*find(others, new_ops), Edit(again, RECOMPUTE, _CHECKPOINTING)]
+        return [*find(others, new_ops), ModelEdit(again, RECOMPUTE, _CHECKPOINTING)]
     edited = {position for position, change in enumerate(changes) if not is_minor(change)}
     in_place = {at: _in_place(changes[at]) for at in sorted(edited) if changes[at].change == "changed"}
     helpers = _quantisation_ops(changes, [at for at in in_place if _conversion_title(changes[at])], new_ops)
@@ -169,10 +171,10 @@ def find(changes: Sequence[OpChange], new_ops: Sequence[Op]) -> list[Edit]:
     return [*in_place.values(), *(edit for run in runs for edit in _split(run))]
 
 
-def repeats(edits: Sequence[Edit]) -> list[list[Edit]]:
+def repeats(edits: Sequence[ModelEdit]) -> list[list[ModelEdit]]:
     """Groups the repeats of each edit. A type that changed in many ways, as after a change of width, is one group."""
     kinds = Counter(title for title, _ in {(edit.title, edit.kind) for edit in edits})
-    groups: dict[Hashable, list[Edit]] = {}
+    groups: dict[Hashable, list[ModelEdit]] = {}
     for edit in edits:
         key = edit.title if edit.title and kinds[edit.title] > _MAX_KINDS_OF_A_TYPE else edit.kind
         if isinstance(key, _ReplacementKind) and key not in groups:
@@ -214,14 +216,14 @@ def _shared_scope(changes: Iterable[OpChange]) -> str:
     return separator.join(_common_prefix(scope.split(separator) for scope in scopes))
 
 
-def _scope(edit: Edit) -> str:
+def _scope(edit: ModelEdit) -> str:
     """The edit's scope. A replacement takes it from the side with more ops, since a fused op has none of its own."""
     sides = ([each for each in edit.changes if each.change == change] for change in ("added", "removed"))
     longer = max(sides, key=len)
     return _shared_scope(edit.changes[:1] if edit.title else longer)
 
 
-def title(group: Sequence[Edit], leader: OpChange) -> str:
+def title(group: Sequence[ModelEdit], leader: OpChange) -> str:
     """The title of a group, such as `22x Relu -> Sigmoid, Mul in */activation`. A single op goes by its name."""
     changes, what = [change for edit in group for change in edit.changes], group[0].title
     if what == _CHECKPOINTING:
