@@ -99,7 +99,8 @@ def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:
         reasons.append(f"now in format {SCHEMA_VERSION}")
     if not _is_same_model(old, new):
         changes = len(comparison.op_diff)
-        reasons.append(f"{plural(changes, 'op')} changed" if changes else "the graph changed")
+        what = "the graph" if old.revisions == new.revisions else "the graph or the counting rules"
+        reasons.append(f"{plural(changes, 'op') if changes else what} changed")
     elif any(check.metric != "drift" and check.moved for check in comparison.checks):
         is_edited = old.code and not reference.old.is_same_model
         same = "code" if old.code else "graph"

@@ -83,7 +83,7 @@ def test_a_refused_twin_is_tried_again_by_every_update(project, clock):
     clock.seconds = lambda spec: 3e-3 if is_twin(spec) else 1e-3
     assert "no baseline was changed" in project.record().text
     clock.seconds = lambda spec: 1e-3
-    assert "the twin is now validated" in project.record().text
+    assert "there is now a twin" in project.record().text
     assert project.twin.exists() and recorded(project)["no_twin_reason"] is None
 
 

@@ -77,8 +77,9 @@ class OldCall:
         self._files = old_files.changed_since(self._code, self._project.tree, self._read)
 
     def find(self) -> OldSide:
-        edited = self._project.tree.differences(self._code, self._today.files if self._today else ())
-        is_unedited = bool(self._code.files) and not edited
+        tree, code = self._project.tree, self._code
+        edited = tree.differences(code)
+        is_unedited = bool(code.files) and not (edited or (self._today and tree.differences(code, self._today.files)))
         try:
             return self._from_git(is_unedited, edited)
         except GitError as error:
