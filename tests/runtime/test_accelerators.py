@@ -49,7 +49,7 @@ def test_the_whole_gate_with_a_baseline_recorded_on_the_cpu(project, device):
             "pass",
             device,
         )
-    assert len(json.loads(project.baseline.read_text())["times"]) == 2
+    assert len(json.loads(project.baseline.read_text())["times"]) == 1
     project.save(models.mlp((side, *new_widths), side))
     result = project.check(f"--nnperf-device={device}", in_subprocess=True)
     assert (result.ret, result.verdicts["latency"], result.tests[0]["op_diff"][0]["op_type"]) == (1, "fail", "MatMul")

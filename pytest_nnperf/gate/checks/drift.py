@@ -38,7 +38,7 @@ def no_stored_time(situation: Situation) -> tuple[str, str]:
     assert situation.baseline
     then, now = describe_runtime(situation.baseline.runtime), describe_runtime(situation.runtime)
     change = f"{then} -> {now.removeprefix(then.rpartition(' ')[0]).strip()}"
-    fix = "Set install_old_packages = true, use --nnperf-baseline-python, or record on this machine before upgrading."
+    fix = "Set install_old_packages = true or --nnperf-baseline-python. To accept the change, update the baseline."
     return change, f"No time is stored for this machine. {fix}"
 
 
