@@ -78,9 +78,11 @@ def _is_same_model(old: Baseline, new: Baseline) -> bool:
 
 
 def _needs_a_new_old_side(finding: Finding) -> bool:
-    """Whether a call cannot pass against its old code. If it can, small slowdowns go on adding up against that."""
-    old, failures = finding.situation.old, finding.comparison.failures
-    return bool(old.gap or old.not_reproduced or any(x.kind == "baseline" and x.metric != "drift" for x in failures))
+    """Whether a call failed against its old code, or was not timed against it. Otherwise small slowdowns add up."""
+    old, comparison = finding.situation.old, finding.comparison
+    is_timed = old.is_same_model or any(check.is_latency and check.ratio for check in comparison.checks)
+    has_failed = any(check.kind == "baseline" and check.metric != "drift" for check in comparison.failures)
+    return bool(old.not_reproduced) or has_failed or not is_timed
 
 
 def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:

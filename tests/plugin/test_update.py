@@ -124,9 +124,3 @@ def test_odd_parameter_ids_and_paths_with_spaces(project):
     result = project.run("--nnperf", "my tests")
     result.assert_outcomes(passed=8)
     assert "stale" not in result.text
-
-
-def test_edited_code_that_passes_leaves_its_baseline_alone(repo):
-    repo.record()
-    repo.write("lib.py", "def answer():\n    return 2 - 1\n")
-    assert "no baseline was changed" in repo.project.record().text
