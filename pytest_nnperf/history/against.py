@@ -126,13 +126,19 @@ class MergeBase:
         )
         return [path for path in edited if not path.endswith((".md", ".rst"))]
 
+    @cached_property
+    def _changed_ignored(self) -> tuple[str, ...] | None:
+        """The ignored paths that differ from what the merge base's baseline recorded. None if it has no such record."""
+        code = self.stored and self.stored.baseline.code
+        return (
+            tuple(self._revisions.project.tree.ignored_differences(code, self._survey.code().ignored)) if code else None
+        )
+
     def _may_have_changed(self, file: str) -> bool:
         """Whether there is a sign that the pull request changed a file outside git, of which both sides get today's."""
         top, name = self._revisions.project.top, Path(file).name
-        if code := self.stored and self.stored.baseline.code:
-            return any(
-                file.startswith(x.name) for x in old_files.changed_since(code, self._revisions.project.tree).changed
-            )
+        if self._changed_ignored is not None:
+            return file.startswith(self._changed_ignored)
         for path in set(self._unexplained_edits) - set(self._used_edits):
             is_script = (top / path).is_file() and (top / path).stat().st_size < _LARGEST_SCRIPT_BYTES
             if name in path or (is_script and name.encode() in (top / path).read_bytes()):
@@ -170,9 +176,7 @@ class MergeBase:
         edits = [each for each in self._used_edits if each not in self._of_tests]
         edits += [] if with_todays_tests else self._test_edits
         failed = OldSide(gap=Gap("the old code cannot be timed", f"{CAUSE} {CONFINEMENT}"))
-        references = Reference.of_sides(
-            olds.parts, self.new, lambda old: replace(old, fallback=failed), schema_version=3
-        )
+        references = Reference.of_sides(olds.parts, self.new, lambda old: replace(old, fallback=failed))
         return [
             self._finished(same_model.recognised(each, side), reproduction, edits) if each.counts else each
             for each, side in zip(references, self.new.parts, strict=True)

@@ -66,6 +66,10 @@ class OldSide:
 
         return (old := self.fallback) and replace(old, gap=told(old.gap), not_reproduced=told(old.not_reproduced))
 
+    def with_counts(self, counts: Result) -> OldSide:
+        side, fallback = self.side and self.side._replace(counts=counts), self.fallback
+        return replace(self, side=side, fallback=fallback and fallback.with_counts(counts))
+
     def with_details(self, counts: Result) -> Result:
         """The old counts with what only a page needs, and a baseline does not store."""
         return counts
@@ -86,8 +90,6 @@ class Reference:
     """Whether its baseline or its twin is there and cannot be used."""
     ambiguity: str = ""
     """A clause, if the test may have had any of several baselines under an earlier name."""
-    schema_version: int = 1
-    """A check that is newer than this baseline format is only a note."""
     names_inputs_alike: bool = True
     """False if a model file is compared with a Python callable. Their inputs are matched by type and shape alone."""
     may_have_other_inputs: bool = False
@@ -100,11 +102,8 @@ class Reference:
     baseline: Baseline | None = None
     """The file that it was read from. The fields below describe that."""
     has_same_graph: bool = False
-    twin_content: bytes | None = None
     ungated: Mapping[str, str] = field(default_factory=dict)
     """The reason for each count that is only reported."""
-    not_comparable: str = ""
-    """Why its counts cannot be compared with today's at all."""
     notes: tuple[str, ...] = ()
     moved_from: str | None = None
     """Where the baseline is, if that is under an earlier name of the test."""
@@ -132,5 +131,4 @@ class Reference:
         # The factors were measured at different times, so they may only loosen a check.
         names = old.twin_factors | new.twin_factors
         factors = {name: max(1, old.twin_factors.get(name, 1) / (new.twin_factors.get(name) or 1)) for name in names}
-        version, side = min(old.schema_version, new.schema_version), replace(self.old, factors=factors)
-        return replace(self, old=side, schema_version=version, finite=old.finite, new_finite=new.finite or {})
+        return replace(self, old=replace(self.old, factors=factors), finite=old.finite, new_finite=new.finite or {})
