@@ -149,7 +149,7 @@ def _with_later_changes(total: Comparison, bad: Reproduction, *, is_head: bool) 
     fix = (
         bad.fix
         if bad.lacking
-        else "Each commit ran with the packages of its baseline. `pytest --nnperf` measures this."
+        else "Each commit ran with the packages of its pins or its baseline. `pytest --nnperf` measures this."
     )
     check = Check.not_compared("latency", f"since its baseline was recorded, {listed(unseen)}", fix)
     return replace(total, checks=(*(each for each in total.checks if not each.is_latency), check))

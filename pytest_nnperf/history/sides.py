@@ -14,9 +14,10 @@ from ..core.settings import Settings
 from ..gate.run import check_group
 from ..references import at_commit, stored, twin, twin_side
 from ..references.at_commit import CapturedTest
-from ..references.baseline.document import SCHEMA_VERSION, Baseline
+from ..references.baseline.document import SCHEMA_VERSION, Baseline, Environment
 from ..references.cache import lone_twins
 from ..references.code.git import SHORT, GitError
+from ..references.packages.cache import recorded_environment
 from ..references.reference import OldSide, Reference
 from ..references.reproduction import Reproduction
 from ..references.stored import StoredBaseline
@@ -50,10 +51,15 @@ class HistoricalSides:
         self.ran_as: dict[str, str] = {}
         """The name that the test had in each commit where it ran."""
 
-    def _settings_for(self, baseline: Baseline | None, *, is_old: bool) -> Settings:
-        """`baseline_python` runs the old side, and any other whose recorded packages are not today's."""
+    def _environment(self, commit: str | None, baseline: Baseline | None) -> Environment | None:
+        workspace = self._workspace
+        found = recorded_environment(baseline, workspace.settings)
+        return workspace.cache.packages.with_pins(workspace.revisions, commit, found) if found and commit else found
+
+    def _settings_for(self, environment: Environment | None, *, is_old: bool) -> Settings:
+        """`baseline_python` runs the old side, and any other whose packages are not today's."""
         settings = self._workspace.settings
-        needs_it = is_old or self._workspace.cache.packages.changed_since(baseline, settings)
+        needs_it = is_old or self._workspace.cache.packages.changed_since(environment)
         return settings if needs_it else replace(settings, baseline_python=None)
 
     def _baseline_at(self, commit: str, test: str, name: str | None) -> Baseline | None:
@@ -66,7 +72,8 @@ class HistoricalSides:
         return None
 
     def _take(self, commit: str, test: str, name: str | None, baseline: Baseline | None, is_old: bool) -> CapturedTest:
-        origin, settings = self._workspace.origin(test, name), self._settings_for(baseline, is_old=is_old)
+        origin = self._workspace.origin(test, name)
+        settings = self._settings_for(self._environment(commit, baseline), is_old=is_old)
         try:
             return at_commit.take(commit, origin, baseline, settings, self._workspace.cache, self._progress)
         except GitError as error:
@@ -99,9 +106,10 @@ class HistoricalSides:
             except ValueError as error:
                 raise NnperfError(f"its twin cannot be used: {error}") from None
             workspace.revisions.callback(group.main.subject.close)
-            settings = self._settings_for(baseline, is_old=is_old)
+            environment, packages = self._environment(source.commit, baseline), workspace.cache.packages
+            settings = self._settings_for(environment, is_old=is_old)
             return PastSubject.of(
-                group, workspace.cache.packages.reproduce(baseline, settings, workspace.root, self._progress)
+                group, packages.reproduce(workspace.revisions, source.commit, environment, settings, self._progress)
             )
         no_twin = f"it has no twin: {baseline.no_twin_reason}"
         if not source.commit or not (baseline.code or baseline.times):

@@ -47,7 +47,7 @@ class Process:
 
 
 def _launch(program: Program, role: str, variables: Mapping[str, str], **streams: Any) -> subprocess.Popen[bytes]:
-    paths, (python, overlay, hidden) = list(map(str, sys.path)), program.interpreter
+    paths, (python, overlay, hidden, _) = list(map(str, sys.path)), program.interpreter
     if python not in (None, sys.executable):  # It must not find our packages.
         variables = {name: text for name, text in variables.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
         paths = []
@@ -57,9 +57,10 @@ def _launch(program: Program, role: str, variables: Mapping[str, str], **streams
     return subprocess.Popen(command, env=variables, start_new_session=True, **streams)
 
 
-def _variables(huge_pages: bool) -> dict[str, str]:
-    tunables = ":".join(filter(None, (_HUGE_PAGES, os.environ.get("GLIBC_TUNABLES"))))
-    return os.environ | _NO_THREADS | ({"GLIBC_TUNABLES": tunables} if huge_pages else {})
+def _variables(program: Program, huge_pages: bool) -> dict[str, str]:
+    environment = program.interpreter.environment(os.environ)
+    tunables = ":".join(filter(None, (_HUGE_PAGES, environment.get("GLIBC_TUNABLES"))))
+    return environment | _NO_THREADS | ({"GLIBC_TUNABLES": tunables} if huge_pages else {})
 
 
 def spawn(program: Program, log: IO[bytes], variables: Mapping[str, str]) -> Process:
@@ -84,7 +85,7 @@ class _ForkServer:
         with theirs:
             nowhere = subprocess.DEVNULL
             self._process = _launch(
-                program, "fork_server", _variables(huge_pages), stdin=theirs, stdout=nowhere, stderr=nowhere
+                program, "fork_server", _variables(program, huge_pages), stdin=theirs, stdout=nowhere, stderr=nowhere
             )
         atexit.register(self.close)
 
@@ -135,4 +136,4 @@ def get_ready(program: Program) -> None:
 def start(program: Program, log: IO[bytes], *, huge_pages: bool) -> Process:
     """A new worker, whose output goes to `log`. Raises OSError if the interpreter cannot be started."""
     forked = _fork_server(program, huge_pages, os.getpid()).fork(log) if can_fork(program) else None
-    return forked or spawn(program, log, _variables(huge_pages))
+    return forked or spawn(program, log, _variables(program, huge_pages))

@@ -41,7 +41,8 @@ class _Labelled(NamedTuple):
 
 class SideSession(Worker):
     def __init__(self, spec: SideSpec, name: str, generation: int, hash_seed: int) -> None:
-        variables = {"PYTHONHASHSEED": str(hash_seed), **spec.launch.environment, **dict(spec.variables)}
+        environment = spec.interpreter.environment(spec.launch.environment)
+        variables = {"PYTHONHASHSEED": str(hash_seed), **environment, **dict(spec.variables)}
         program = Program(_PROGRAM, spec.interpreter)
         self._process = OtherProcess(
             program, partial(processes.spawn, program, variables=variables), spec.launch.folder

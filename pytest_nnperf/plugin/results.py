@@ -91,6 +91,7 @@ class RunLog:
         self._errors |= {each.nodeid: each.error for each in attempts if each.error}
         if mode.update:
             self._write_baselines(attempts)
+            self._warn_of_unpinned_versions(attempts)
         self._warn_of_gaps()
         if mode.timed and mode.settings.against:
             self._find_removed(mode.settings.against, attempts)
@@ -126,6 +127,18 @@ class RunLog:
             self._lines.append(f"recorded {self._mode.shown(path)}: {update.summary}")
         except (NnperfError, OSError) as error:
             self._problems.append(str(error))
+
+    def _warn_of_unpinned_versions(self, attempts: list[Attempt]) -> None:
+        from ..references.baseline import store
+
+        root, cache, used = self._config.rootpath, self._mode.cache, set[str]()
+        for test, (record, update) in ((x.payload.test, entry) for x in attempts for entry in x.payload.entries):
+            folder = root / (update.folder if update else self._mode.settings.baseline_dir)
+            with contextlib.suppress(ValueError):  # The test has reported that its baseline is damaged.
+                baseline = store.read(folder / naming.relative_path(test, record.name), folder)
+                used.update(baseline.environment.packages if baseline and baseline.environment else ())
+        if used and (warning := cache.packages.unpinned_versions(cache.revisions(root), used)):
+            self._warn(warning)
 
     def _warn_of_gaps(self) -> None:
         if self._mode.timed and not (self._records or self._errors):

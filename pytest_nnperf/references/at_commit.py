@@ -37,9 +37,10 @@ class CapturedTest(NamedTuple):
         subject, recorded = group.main.subject, baseline and baseline.weights_sha256
         models = [path for path in self.shared if any(x.as_posix().endswith(path) for x in subject.source_files())]
         if models and recorded and recorded != (found := subject.identify(group.main.case).weights_sha256):
+            revisions.discard_prepared(self.commit)
             lacking = (Change(models[0], recorded, found or "", True),)
-            files = files.with_files(Reproduction(changed=lacking, lacking=lacking, fix=old_files.SET_PREPARE))
-        return group, self.packages.with_files(files)
+            files = files.combined(Reproduction(changed=lacking, lacking=lacking, fix=old_files.SET_PREPARE))
+        return group, self.packages.combined(files)
 
 
 def take(
@@ -57,7 +58,7 @@ def take(
     there = revisions.in_checkout(
         replace(origin, label=f"its subject at {commit[:SHORT]}"), checkout, code.ignored if code else ()
     )
-    packages = cache.packages.reproduce(baseline, settings, root, progress)
+    packages = cache.packages_at(commit, origin, baseline, settings, progress)
 
     def taken(found: Reproduction) -> tuple[CapturedGroup, Origin]:
         """A graph is loaded and counted by this interpreter, and only run by another."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..core.errors import NnperfError
+from ..core.progress import Progress
 from ..core.results import DECODE, PREFILL
 from ..core.settings import Settings, TwinKind
 from ..core.units import format_bytes
@@ -21,11 +22,14 @@ from ..subjects.generation.subject import Phase
 from ..subjects.onnx.model.inputs import Feeds
 from ..subjects.onnx.runtime.files import Files
 from ..subjects.onnx.subject import OnnxSubject
+from ..subjects.runners import Origin, RunnerError
 from . import twin
 from .baseline import store
 from .baseline.document import Baseline, Code, Environment
+from .code import capture
 from .code.revisions import Revisions
-from .packages.cache import PackageCache
+from .packages.cache import PackageCache, recorded_environment
+from .reproduction import Reproduction
 from .same_model import recorded_settings
 from .twin import GraphSubject
 
@@ -58,6 +62,7 @@ class ReferenceCache:
         self._files: dict[tuple[bytes, bool], list[Files]] = {}
         self._listed: dict[Path, list[store.BaselineHeader]] = {}
         self._revisions: Revisions | None = None
+        self._used: dict[tuple[str, str | None], Environment] = {}
         self.packages = PackageCache()
 
     def baselines_in(self, folder: Path) -> list[store.BaselineHeader]:
@@ -77,6 +82,29 @@ class ReferenceCache:
         if not (survey := self.revisions(root).survey_of(new)):
             return Surveyed(None, Code({}, False, counted_on), "no session of its own could run the test")
         return Surveyed(survey.environment(self.packages.today), replace(survey.code(), counted_on=counted_on))
+
+    def _used_today(self, origin: Origin, every: Environment) -> Environment:
+        """The packages that a test uses in the working tree. If it does not run there, `every` stands for them."""
+        if (key := (origin.test, origin.name)) not in self._used:
+            root = Path(origin.spec.launch.root)
+            try:
+                captured, origin = capture.take(origin, self.revisions(root))
+            except RunnerError:
+                self._used[key] = every
+            else:
+                side = captured.restored(origin, self.revisions(root)).main
+                self._used[key] = self.survey_of(side, root).environment or every
+        return self._used[key]
+
+    def packages_at(
+        self, commit: str, origin: Origin, baseline: Baseline | None, settings: Settings, progress: Progress
+    ) -> Reproduction:
+        """A test's packages in a commit: those that it pins, and for the others those of its baseline there."""
+        revisions, packages = self.revisions(Path(origin.spec.launch.root)), self.packages
+        if not (used := recorded_environment(baseline, settings)):
+            every = packages.today.environment_of_graph(packages.pins(revisions, commit).names)
+            used = every if packages.with_pins(revisions, commit, every) == every else self._used_today(origin, every)
+        return packages.reproduce(revisions, commit, packages.with_pins(revisions, commit, used), settings, progress)
 
     def open(
         self,

@@ -43,6 +43,7 @@ def old_side(
     side = group.part(new.part)
     identity = side and side.subject.identify(side.case)
     if not (side and identity and twin_side.has_recorded_model(baseline, identity)):
+        cache.revisions(Path(test.spec.launch.root)).discard_prepared(commit)
         fix = f" {gap.fix}" if (gap := taken.files.gap) else " If git ignores the model, set prepare to fetch it."
         return replace(without, notes=(f"{commit[:SHORT]} has another model than was recorded.{fix}",))
 

@@ -22,6 +22,7 @@ from .baseline import naming, store
 from .baseline.document import Baseline
 from .baseline.store import BaselineHeader
 from .cache import ReferenceCache, check_ops, check_size
+from .packages.cache import recorded_environment
 from .reference import Gap, OldSide, Reference
 from .same_model import recorded_settings
 from .stored import StoredBaseline
@@ -146,7 +147,9 @@ def _of_part(source: StoredBaseline, slot: BaselineSlot, new: Side, cache: Refer
     assert found.counts
     if found.is_damaged or new.subject.untimeable:
         return found
-    packages = cache.packages.reproduce(baseline, new.subject.settings, slot.root, slot.progress)
+    settings = new.subject.settings
+    environment = recorded_environment(baseline, settings)
+    packages = cache.packages.reproduce(cache.revisions(slot.root), None, environment, settings, slot.progress)
     found = replace(found, old=packages.applied_to(_old_side(source, slot, found.counts, twin, new, cache)))
     if not (baseline.code and identity.counted_on) or (then := baseline.code.counted_on) == identity.counted_on:
         return found

@@ -1,4 +1,4 @@
-"""How far the packages and the ignored files of an old side could be had again."""
+"""How far the packages, the variables and the ignored files of an old side could be had again."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from .reference import CAUSE, Gap, OldSide
 
 OR_UPDATE = "To accept the change without measuring it, record the baseline again."
 NAME_A_PYTHON = "Name an interpreter that has the old versions with --nnperf-baseline-python."
+NOT_INSTALLED = "not installed"
 _MAX_NAMED = 8
 
 
 class Change(NamedTuple):
-    """A package with its two versions, or a file that git ignores with its two digests.
+    """A package with its two versions, a variable with its two values, or a file that git ignores with its two digests.
 
     With no name, it stands for whatever files a failed `prepare` would have made.
     """
@@ -25,6 +26,7 @@ class Change(NamedTuple):
     then: str
     now: str
     is_file: bool = False
+    is_variable: bool = False
 
     def __str__(self) -> str:
         if not self.name:
@@ -40,22 +42,29 @@ def listed(changes: Sequence[Change]) -> str:
 class Reproduction:
     interpreter: Interpreter = OURS
     changed: tuple[Change, ...] = ()
-    """How today's packages or files differ from the recorded ones."""
+    """How today's packages, variables or files differ from the old ones."""
     lacking: tuple[Change, ...] = ()
     """Those of the changes that the old side has too, so that a replay cannot show them."""
     fix: str = ""
     modules: tuple[str, ...] = ()
     """The top-level modules of the packages in which the two sides differ."""
     notes: tuple[str, ...] = ()
+    way_to_accept: str = OR_UPDATE
 
     @property
     def gap(self) -> Gap | None:
-        return Gap(listed(self.lacking), f"{self.fix} {OR_UPDATE}") if self.lacking else None
+        return Gap(listed(self.lacking), f"{self.fix} {self.way_to_accept}".strip()) if self.lacking else None
 
-    def with_files(self, files: Reproduction) -> Reproduction:
-        fixes = " ".join(each.fix for each in (self, files) if each.lacking)
-        changed, lacking = self.changed + files.changed, self.lacking + files.lacking
-        return replace(self, changed=changed, lacking=lacking, fix=fixes, notes=self.notes + files.notes)
+    def combined(self, other: Reproduction) -> Reproduction:
+        """Adds another's files or variables."""
+        return replace(
+            self,
+            interpreter=self.interpreter._replace(variables=self.interpreter.variables + other.interpreter.variables),
+            changed=self.changed + other.changed,
+            lacking=self.lacking + other.lacking,
+            fix=" ".join(each.fix for each in (self, other) if each.lacking),
+            notes=self.notes + other.notes,
+        )
 
     def until(self, later: Reproduction) -> Reproduction:
         """The changes from this revision to a later one. Whatever both lack alike is no difference between them."""
@@ -74,18 +83,24 @@ class Reproduction:
 
     def _comparison_notes(self) -> Iterator[str]:
         compared = [each for each in self.changed if each not in self.lacking]
-        if packages := [each for each in compared if not each.is_file]:
+        if packages := [each for each in compared if not (each.is_file or each.is_variable)]:
             yield f"Packages changed, and each side ran with its own: {listed(packages)}."
+        if variables := [each for each in compared if each.is_variable]:
+            yield f"Environment variables changed, and each side ran with its own: {listed(variables)}."
         if files := [each.name for each in compared if each.is_file]:
             yield f"Ignored files changed, and prepare gave the old side its own: {some_of(files)}."
 
     def without_old_packages(self, cause: str) -> Reproduction | None:
-        """What to try if the old side does not run. None if nothing was installed for it."""
+        """What to try if the old side does not run. None if it has today's packages and variables.
+
+        If it needs a package that was hidden from it, as today's tests may, both sides have that package.
+        """
         if (plain := Interpreter(self.interpreter.python)) == self.interpreter:
             return None
-        lacking = tuple(each for each in self.changed if not each.is_file or each in self.lacking)
-        fix = f"The old side does not run with the recorded versions. {cause} {NAME_A_PYTHON}"
-        return Reproduction(plain, self.changed, lacking, fix)
+        changed = tuple(each for each in self.changed if each.then != NOT_INSTALLED)
+        lacking = tuple(each for each in changed if not each.is_file or each in self.lacking)
+        fix = f"The old side does not run with its own packages and variables. {cause} {NAME_A_PYTHON}"
+        return Reproduction(plain, changed, lacking, fix, way_to_accept=self.way_to_accept)
 
     def applied_to(self, old: OldSide) -> OldSide:
         """The old side with this interpreter, and with what it lacks."""

@@ -99,7 +99,7 @@ class RunnerError(NnperfError):
 
 
 class Interpreter(NamedTuple):
-    """The Python that runs a worker, and the packages that it sees. The default is this process's."""
+    """The Python that runs a worker, with its packages and variables. The default is this process's."""
 
     python: str | None = None
     """The setting `baseline_python`, if that is used."""
@@ -107,6 +107,11 @@ class Interpreter(NamedTuple):
     """Folders of old packages, which come first on its import path."""
     hidden: tuple[str, ...] = ()
     """Modules that it must fail to import."""
+    variables: tuple[tuple[str, str | None], ...] = ()
+    """Environment variables that replace today's. None unsets one."""
+
+    def environment(self, today: Mapping[str, str]) -> dict[str, str]:
+        return {name: text for name, text in {**today, **dict(self.variables)}.items() if text is not None}
 
 
 OURS = Interpreter()

@@ -13,9 +13,9 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from pytest_nnperf.plugin.rerun.trees import RevisionGuard
 
 from pytest_nnperf.measure import processes
-from pytest_nnperf.plugin.rerun.trees import RevisionGuard
 from tests import needs
 from tests.repos import ANSWER, TEST_OF_ANSWER
 

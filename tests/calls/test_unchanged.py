@@ -6,8 +6,8 @@ import os
 import time
 
 import pytest
-
 from pytest_nnperf.measure.reads import Reads, watch_reads
+
 from pytest_nnperf.references.code import survey
 from tests import models
 from tests.repos import ANSWER, TWO_ROUNDS

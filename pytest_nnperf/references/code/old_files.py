@@ -59,6 +59,7 @@ def checkout_of(
         return revisions.checkout(commit), Reproduction(changed=lacking, lacking=lacking, fix=fix)
     checkout = revisions.checkout(commit, Untracked(prepared, frozenset(x.name.rstrip("/") for x in found.changed)))
     if lacking := tuple(each for each in found.changed if not _is_reproduced(each, checkout)):
+        revisions.discard_prepared(commit)
         fix = f"prepare did not make the recorded file at {commit[:SHORT]}. Have it fetch what that commit pins."
         checkout = revisions.checkout(commit, Untracked(prepared))
         return checkout, Reproduction(changed=found.changed, lacking=lacking, fix=fix)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import codecs
+import contextlib
 import os
+import shutil
 import sys
 import sysconfig
 import tempfile
@@ -43,6 +46,9 @@ class Revisions(ScratchFiles):
         """All that today's tests are known to use."""
         self._edits, self._trees = dict[str, dict[str, Edit]](), dict[Checkout, OldTree]()
         self._failures: dict[Path, PrepareError] = {}
+        self._prepared: dict[str, Path] = {}
+        self.environment: Mapping[str, str] = os.environ
+        """The variables that the run was started with."""
         self._moves: dict[str, RootMove | None] = {}
 
     def repository(self, purpose: str) -> Repository:
@@ -73,6 +79,21 @@ class Revisions(ScratchFiles):
         inside, move = self.project.relative(path), self._move_since(commit)
         return move.backwards(inside) if inside and move else inside
 
+    def paths(self, commit: str | None) -> Iterable[str]:
+        """The files of a commit, or with None of the working tree."""
+        return [each.path for each in self.repository("A revision").entries(commit)] if commit else self.project.files
+
+    def text(self, commit: str | None, path: str) -> str:
+        """The text of one of `paths`, or "" if it is absent. PowerShell's `pip freeze >` writes UTF-16."""
+        content = b""
+        with contextlib.suppress(OSError, GitError):
+            if commit:
+                content = self.repository("A revision").read([f"{commit}:{path}"])[0] or b""
+            else:
+                content = (self.project.top / path).read_bytes()
+        encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        return "\n".join(content.decode(encoding, "replace").splitlines())
+
     def _new_checkout(self, commit: str, folder: Path, untracked: Untracked) -> Checkout:
         return Checkout(
             self.project, self.repository("A checkout"), commit, folder, self._move_since(commit), untracked
@@ -101,7 +122,15 @@ class Revisions(ScratchFiles):
         except (PrepareError, OSError) as error:
             self._failures[folder] = PrepareError(str(error))
             raise self._failures[folder] from None
+        self._prepared[commit] = folder
+        if not any(folder.iterdir()):
+            self.discard_prepared(commit)
         return folder
+
+    def discard_prepared(self, commit: str) -> None:
+        """Makes the next run call `prepare` again. The files stay until this one ends, for its checkouts."""
+        if folder := self._prepared.pop(commit, None):
+            self.callback(shutil.rmtree, folder, ignore_errors=True)
 
     def edits_since(self, commit: str) -> dict[str, Edit]:
         """The paths that differ from a commit, but for baselines."""
@@ -131,7 +160,7 @@ class Revisions(ScratchFiles):
         variables: Mapping[str, str],
         arguments: Sequence[str],
     ) -> Launch:
-        project = self.project
+        project, self.environment = self.project, variables
         folders = [project.top / folder / each for folder in project.tree.folders for each in ("", "__pycache__")]
         folders += ignored.folders(project.repository) if isinstance(project.repository, Repository) else []
         return Launch(

@@ -1,1 +1,1 @@
-"""The packages that ran a recorded subject, and how to have them again."""
+"""The packages and the environment variables of an old side, and how to have them again."""

@@ -1,23 +1,25 @@
-"""Choosing the interpreter and the packages that an old side runs with, and saying what could not be had."""
+"""Choosing the interpreter, the packages and the variables of an old side, and saying what could not be had."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cache, cached_property, partial
 
 from ...core.files import cache_folder
 from ...core.progress import Progress
 from ...core.settings import Settings
+from ...core.units import some_of
 from ...subjects.runners import Interpreter
 from ..baseline.document import Baseline, Environment
-from ..reproduction import NAME_A_PYTHON, Change, Reproduction, listed
-from . import changes
-from .changes import NOT_INSTALLED, PYTHON
+from ..code.revisions import Revisions
+from ..reproduction import NAME_A_PYTHON, NOT_INSTALLED, Change, Reproduction, listed
+from . import changes, variables
+from .changes import PYTHON, is_met
 from .installed import Installed
 from .installer import InstallError, install
+from .pins import Pins, changes_between, version_among
 
 _TURN_ON = (
     "Set install_old_packages = true under [tool.nnperf], or name an interpreter that has the old versions with "
@@ -26,75 +28,154 @@ _TURN_ON = (
 _MAX_PROBLEMS = 3
 
 
-def _recorded(baseline: Baseline, settings: Settings) -> Environment | None:
+def recorded_environment(baseline: Baseline | None, settings: Settings) -> Environment | None:
     """An older baseline of a graph tells its runtime's version, which is enough to install that."""
-    if baseline.environment or baseline.code or not settings.install_old_packages:
-        return baseline.environment
+    if not baseline or baseline.environment or baseline.code or not settings.install_old_packages:
+        return baseline.environment if baseline else None
     versions = baseline.runtime.split(" under genai ")
     return Environment("", dict(zip(("onnxruntime", "onnxruntime-genai"), versions, strict=False)))
 
 
 def _with_installed(
-    found: Reproduction, requirements: Iterable[Change], install_one: Callable[[Change], str]
+    found: Reproduction, beside: Iterable[Change], install_one: Callable[[Change], str]
 ) -> Reproduction:
     overlay, problems = list[str](), dict[Change, str]()
-    for change in (each for each in found.lacking if each.then != NOT_INSTALLED):
+    for change in found.lacking:
         try:
             overlay.append(install_one(change))
         except InstallError as error:
             problems[change] = f"{change.name} {change.then} cannot be installed: {error}."
-    for change in requirements if overlay else ():
+    for change in beside:
         with contextlib.suppress(InstallError):  # If it is needed, the old side will fail and say so.
             overlay.append(install_one(change))
-    hidden = tuple(each.name for each in found.lacking if each.then == NOT_INSTALLED)
-    interpreter = Interpreter(found.interpreter.python, tuple(overlay), hidden)
     fix = " ".join([*list(problems.values())[:_MAX_PROBLEMS], NAME_A_PYTHON])
+    interpreter = found.interpreter._replace(overlay=tuple(overlay))
     return replace(found, interpreter=interpreter, lacking=tuple(problems), fix=fix)
 
 
 class PackageCache:
-    """The interpreters that a run has asked about, and the outcome of each install."""
+    """The interpreters and the revisions that a run has asked about, and the outcome of each install."""
 
     def __init__(self) -> None:
-        self._others: dict[str, Installed] = {}
-        self._outcomes: dict[tuple[str, str, str], str | InstallError] = {}
+        self._other, self.pins, self._variables = cache(Installed.of), cache(Pins), cache(variables.since)
+        self._outcomes: dict[tuple[str, ...], str | InstallError] = {}
 
     @cached_property
     def today(self) -> Installed:
         return Installed.here()
 
-    def _installed(self, python: str | None) -> Installed:
-        if python and python not in self._others:
-            self._others[python] = Installed.of(python)
-        return self._others[python] if python else self.today
+    def _target(self, settings: Settings) -> Installed:
+        """Raises NnperfError for a wrong baseline_python."""
+        return self._other(settings.baseline_python) if settings.baseline_python else self.today
 
-    def changed_since(self, baseline: Baseline | None, settings: Settings) -> tuple[Change, ...]:
-        recorded = baseline and _recorded(baseline, settings)
+    def changed_since(self, recorded: Environment | None) -> tuple[Change, ...]:
         return tuple(changes.since(recorded, self.today)) if recorded else ()
 
-    def reproduce(self, baseline: Baseline | None, settings: Settings, root: Path, progress: Progress) -> Reproduction:
-        """Installs the recorded versions if the settings allow it. Raises NnperfError for a wrong baseline_python."""
-        python, recorded = settings.baseline_python, baseline and _recorded(baseline, settings)
-        target = self._installed(python)
+    def reproduce(
+        self,
+        revisions: Revisions,
+        commit: str | None,
+        recorded: Environment | None,
+        settings: Settings,
+        progress: Progress,
+    ) -> Reproduction:
+        """The recorded versions, from the indexes that `commit` or else the working tree names."""
+        target, interpreter = self._target(settings), Interpreter(settings.baseline_python)
         if not recorded:
-            return Reproduction(Interpreter(python))
+            return Reproduction(interpreter)
         wanted = tuple(changes.since(recorded, target))
-        found = Reproduction(Interpreter(python), self.changed_since(baseline, settings), wanted, _TURN_ON)
+        found = Reproduction(interpreter, self.changed_since(recorded), wanted, _TURN_ON)
         if wanted and wanted[0].name == PYTHON:
-            found = replace(found, fix=f"Run this job on Python {recorded.python}. {NAME_A_PYTHON}")
-        elif wanted and settings.install_old_packages:
-            install_one = partial(self._install, target, cache_folder(settings.cache_dir, "packages"), root, progress)
-            found = _with_installed(found, changes.among(recorded.requirements, recorded, target), install_one)
+            return self._described(replace(found, fix=f"Run this job on Python {recorded.python}. {NAME_A_PYTHON}"))
+        beside = list(changes.among(recorded.requirements, recorded, target)) if wanted else []
+        return self._provided(found, beside, revisions, commit, settings, progress)
+
+    def with_pins(self, revisions: Revisions, commit: str, recorded: Environment) -> Environment:
+        """The environment with a commit's pins in place of the recorded versions."""
+
+        def pinned(name: str, version: str) -> str:
+            installed = self.today.version(name) or version
+            then, now = (self.pins(revisions, each).of(name, installed) for each in (commit, None))
+            if any(is_met(pin, installed) and (pin in now or " (" not in pin) for pin in then):
+                return installed
+            return version_among(then, installed) or version
+
+        packages = {name: pinned(name, version) for name, version in recorded.packages.items()}
+        requirements = {name: pinned(name, version) for name, version in recorded.requirements.items()}
+        return replace(recorded, packages=packages, requirements=requirements)
+
+    def of_commit(
+        self, revisions: Revisions, commit: str, used: Environment, settings: Settings, progress: Progress
+    ) -> Reproduction:
+        """The packages and the variables that changed since a commit, for a test that today has `used`."""
+        then, now, target = self.pins(revisions, commit), self.pins(revisions, None), self._target(settings)
+        changed = list(changes_between(then, now, used.packages))
+        unmet = tuple(each for each in changed if each.now != used.packages[each.name])
+        # Today's run cannot show whether the old code imports a package that is gone, unless it tries that too.
+        gone = [name for name in sorted(then.names - now.names) if used.python and not self.today.version(name)]
+        removed = [Change(name, version_among(then.of(name, ""), ""), NOT_INSTALLED) for name in gone]
+        changed += (each for each in removed if each.name.replace("-", "_") in used.missing)
+        there = (each._replace(now=target.version(each.name) or NOT_INSTALLED) for each in changed if each not in unmet)
+        wanted = tuple(x for x in there if x.then != x.now and (target is self.today or not is_met(x.then, x.now)))
+        required = changes_between(then, now, used.requirements) if wanted else ()
+        beside = [each for each in (*required, *removed) if each not in changed and each.then != NOT_INSTALLED]
+        found = Reproduction(Interpreter(settings.baseline_python), tuple(changed), wanted, _TURN_ON, way_to_accept="")
+        found = self._provided(found, beside, revisions, commit, settings, progress)
+        if unmet:
+            installed = some_of([f"{each.name} {used.packages[each.name]}" for each in unmet])
+            fix = f"Install the versions that the project pins today, since this environment has {installed}."
+            found = found.combined(Reproduction(lacking=unmet, fix=fix))
+        return found.combined(self._variables(revisions, commit))
+
+    def unpinned_versions(self, revisions: Revisions, names: Iterable[str]) -> str | None:
+        """A warning if any of these packages is installed in another version than the project pins."""
+        unmet = []
+        for name in sorted(names):
+            version, pins = self.today.version(name) or "", self.pins(revisions, None)
+            pinned = pins.of(name, version)
+            if version and pinned and not any(is_met(pin, version) for pin in pinned):
+                unmet.append(
+                    f"{name} {version} ({pins.deciding_file(name, version)} has {' or '.join(sorted(pinned))})"
+                )
+        if not unmet:
+            return None
+        return (
+            f"The update ran with versions that the project does not pin: {some_of(unmet)}. "
+            "Install the pinned versions and update again, or `pytest --nnperf` will find changed packages elsewhere."
+        )
+
+    def _provided(
+        self,
+        found: Reproduction,
+        beside: Sequence[Change],
+        revisions: Revisions,
+        commit: str | None,
+        settings: Settings,
+        progress: Progress,
+    ) -> Reproduction:
+        """Hides the packages that were absent, and installs the others if the settings allow it."""
+        absent = [each for each in found.lacking if each.then == NOT_INSTALLED]
+        hidden = tuple(module for each in absent for module in sorted(self.today.modules(each.name)) or [each.name])
+        lacking = tuple(each for each in found.lacking if each not in absent)
+        found = replace(found, interpreter=found.interpreter._replace(hidden=hidden), lacking=lacking)
+        if settings.install_old_packages:
+            found = _with_installed(found, beside, partial(self._install, revisions, commit, settings, progress))
         return self._described(found)
 
-    def _install(self, target: Installed, cache: Path, root: Path, progress: Progress, change: Change) -> str:
+    def _install(
+        self, revisions: Revisions, commit: str | None, settings: Settings, progress: Progress, change: Change
+    ) -> str:
         if source := change.then.partition(" (")[2]:
             raise InstallError(f"it came from {'conda' if source == 'conda)' else 'a path or a URL'}, and not an index")
-        name, version = target.name_on_the_index(change.name), changes.release_of(change.then)
-        if (key := (target.executable, name, version)) not in self._outcomes:
+        if " or " in change.then:
+            raise InstallError("nothing tells which of those pins was in use")
+        target, indexes = self._target(settings), self.pins(revisions, commit).index_options(change.name)
+        name, version = target.name_on_the_index(change.name), change.then
+        if (key := (target.executable, name, version, *indexes)) not in self._outcomes:
             progress(f"installing {name} {version} for the old side")
+            folder, root = cache_folder(settings.cache_dir, "packages"), revisions.project.top / revisions.root
             try:
-                self._outcomes[key] = install(target, name, version, cache, root)
+                self._outcomes[key] = install(target, name, version, folder, root, indexes)
             except InstallError as error:
                 self._outcomes[key] = error
         if isinstance(outcome := self._outcomes[key], InstallError):
@@ -102,10 +183,10 @@ class PackageCache:
         return outcome
 
     def _described(self, found: Reproduction) -> Reproduction:
-        """Adds the notes. baseline_python may have a version that is neither the recorded one nor today's."""
+        """Adds the notes. baseline_python may have a version that is neither the old one nor today's."""
         others = tuple(each for each in found.lacking if each not in found.changed)
         lacking = tuple(each for each in found.lacking if each in found.changed)
         compared = tuple(each for each in found.changed if each not in lacking)
-        notes = [f"baseline_python does not have the recorded versions: {listed(others)}."] if others else []
+        notes = [f"baseline_python does not have the old versions: {listed(others)}."] if others else []
         modules = sorted({module for each in compared for module in self.today.modules(each.name)})
         return replace(found, lacking=lacking, modules=tuple(modules), notes=tuple(notes))

@@ -34,8 +34,8 @@ _DESCRIBE = (
 )
 
 
-def _key(name: str) -> str:
-    """A distribution's name in a baseline."""
+def package_key(name: str) -> str:
+    """A distribution's name in a baseline and among the pins."""
     family, _, build = (normal := canonicalize_name(name)).rpartition("-")
     return family if family.startswith("onnxruntime") and build in _BUILDS else normal
 
@@ -153,7 +153,7 @@ class Installed:
                     break
             return found
 
-        return {_key(_name(each)) for each in set(filter(None, map(owner, files)))}
+        return {package_key(_name(each)) for each in set(filter(None, map(owner, files)))}
 
     def _requirements(self, name: str) -> Iterator[str]:
         for text in (found.requires if (found := self._find(name)) else None) or ():
@@ -162,7 +162,7 @@ class Installed:
             except InvalidRequirement:
                 continue
             if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
-                yield _key(requirement.name)
+                yield package_key(requirement.name)
 
     def _with_requirements(self, names: Collection[str], *, of_runner: bool = False) -> set[str]:
         found = [name for name in names if of_runner or not _RUNNER.match(name)]
@@ -175,7 +175,7 @@ class Installed:
     @cached_property
     def _of_the_runner(self) -> set[str]:
         """What a worker imports whatever its test does: pytest, its plugins, and their requirements."""
-        plugins = {_key(_name(each.dist)) for each in metadata.entry_points(group="pytest11") if each.dist}
+        plugins = {package_key(_name(each.dist)) for each in metadata.entry_points(group="pytest11") if each.dist}
         return self._with_requirements({"pytest", "pytest-nnperf", *plugins}, of_runner=True)
 
     def environment_of_call(
