@@ -15,6 +15,7 @@ from .cache import ReferenceCache
 from .code.git import SHORT, GitError
 from .code.old_side import commit_of
 from .reference import CAUSE, OldSide
+from .reproduction import Reproduction
 from .stored import StoredBaseline
 
 
@@ -34,7 +35,8 @@ def old_side(
         if not commit:
             return without
         progress(f"loading the model of {commit[:SHORT]}")
-        taken = at_commit.take(commit, test, None, new.subject.settings, cache, progress)
+        version = at_commit.Version(commit, packages=Reproduction())  # Only its model is wanted.
+        taken = at_commit.take(version, test, None, new.subject.settings, cache, progress)
     except GitError:
         return without
     except RunnerError as error:

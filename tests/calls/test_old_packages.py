@@ -227,3 +227,18 @@ def test_a_package_from_a_url_or_a_folder_changes_with_its_files(packages, tmp_p
         return {Installed.here().version(name) for name in ("edited", "fetched")}
 
     assert versions(ONE) == versions(ONE) and not versions(ONE) & versions(TWO)
+
+
+@pytest.mark.slow
+def test_an_override_of_uv_does_not_replace_the_old_version(packages, tmp_path, monkeypatch):
+    target = Installed.of(str(packages.environment("env", "uv = 0.9\n")[0]))
+    for version in ("1.0", "2.0"):
+        packages.publish("somelib", version, "")
+    monkeypatch.delenv("UV_NO_CONFIG")
+    (tmp_path / "uv.toml").write_text("no-index = true\noverride-dependencies = ['somelib==2.0']")
+    monkeypatch.setenv("UV_CONFIG_FILE", str(tmp_path / "uv.toml"))
+    with pytest.raises(InstallError, match="gave 2.0 in its place"):
+        install(target, "somelib", "1.0", tmp_path / "cache", tmp_path)
+    monkeypatch.delenv("UV_CONFIG_FILE")
+    folder = install(target, "somelib", "1.0", tmp_path / "cache", tmp_path, ["--no-index"])
+    assert Path(folder, "somelib-1.0.dist-info").is_dir()
