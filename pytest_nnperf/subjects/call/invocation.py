@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import numpy.random
 
 from ...core.errors import InternalError, NnperfError, brief
 from ...core.results import Result, TensorInfo
