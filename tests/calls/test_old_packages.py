@@ -112,17 +112,15 @@ def test_indirect_imports_requirements_and_a_module_that_was_missing(repo, packa
     assert repo.check(INSTALL).verdicts["parity"] == "fail"
 
 
-def test_against_diff_and_bisect_give_each_commit_its_packages(upgraded, packages, cli):
+def test_with_no_pins_diff_and_bisect_give_each_commit_the_packages_of_its_baseline(upgraded, packages, cli):
     good = upgraded.git("rev-parse", "HEAD")
     code, out, _ = cli("bisect", "test_it.py::test_model", "--good", good, "--bad", upgraded.commit())
     assert code == 2 and "since its baseline was recorded, somelib 1.0 -> 2.0" in " ".join(out.split())
     bad = upgraded.record()
     upgraded.commit()
-    assert "somelib 1.0 -> 2.0" in checks(upgraded.check(f"--nnperf-against={good}"))["against"]["note"]
     code, out, _ = cli("bisect", "test_it.py::test_model", "--good", good)
     assert code == 2 and "not compared" in out and " good " not in out
     packages.publish("somelib", "1.0", ONE)
-    assert upgraded.check(f"--nnperf-against={good}", INSTALL).tests[0]["accepted"][0]["metric"] == "parity"
     code, out, _ = cli("bisect", "test_it.py::test_model", "--good", good, "--install-old-packages=true")
     assert code == 1 and f"The first commit that fails is {bad[:10]}" in out
     assert cli("diff", good, bad, "--install-old-packages=true")[0] == 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import contextlib
 import difflib
 import os
 import shutil
@@ -100,12 +99,7 @@ class Revisions(ScratchFiles):
 
     def text(self, commit: str | None, path: str) -> str:
         """The text of one of `paths`, or "" if it is absent. PowerShell's `pip freeze >` writes UTF-16."""
-        content = b""
-        with contextlib.suppress(OSError, GitError):
-            if commit:
-                content = self.repository("A revision").read([f"{commit}:{path}"])[0] or b""
-            else:
-                content = (self.project.top / path).read_bytes()
+        content = self.source_at(commit, path) if commit else self.project.tree.source(path)
         encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
         return "\n".join(content.decode(encoding, "replace").splitlines())
 

@@ -61,7 +61,8 @@ class Pins:
         folder = posixpath.dirname(path)
         for entry in kind.read(self._revisions.text(self._commit, path)):
             if isinstance(entry, Include):
-                if (included := posixpath.normpath(posixpath.join(folder, entry.path))) not in seen:
+                included = posixpath.normpath(posixpath.join(folder, entry.path))
+                if included not in seen and not included.startswith("../"):
                     yield from self._entries(included, Format((), lock_files.requirements), seen)
             elif isinstance(entry, Index):
                 location = os.path.expandvars(entry.location)
