@@ -106,7 +106,8 @@ def test_indirect_imports_requirements_and_a_module_that_was_missing(repo, packa
     assert repo.check(STRICT).ret == 0
     packages.install("deep", "2.0", ONE)
     packages.install("extra", "3.0", TWO)  # As top gave with the recorded versions.
-    assert unmeasured(repo.check()) == "deep 1.0 -> 2.0, extra not installed -> 3.0"
+    words = repo.check().words
+    assert "its own: extra not installed -> 3.0" in words and "reproduced in full: deep 1.0 -> 2.0" in words
     assert repo.check(INSTALL, STRICT).ret == 0
     packages.install("extra", "3.0", ONE)
     assert repo.check(INSTALL).verdicts["parity"] == "fail"

@@ -133,3 +133,16 @@ def test_against_and_bisect_follow_the_pins_and_their_index_with_no_baseline(rep
     assert result.verdicts["parity"] == "fail" and "somelib 1.0+cpu -> 2.0+cpu" in result.words
     code, out, _ = cli("bisect", "test_it.py::test_model", "--good", good, "--install-old-packages=true")
     assert code == 1 and f"The first commit that fails is {bad[:10]}" in out
+
+
+def test_old_code_gets_a_removed_package_and_an_added_one_that_todays_test_needs(repo, packages):
+    packages.publish("some_lib", "1.0", ANSWER.format(1))
+    packages.install("added", "1.0", "")
+    repo.write("lib.py", "from some_lib import answer")
+    repo.write("uv.lock", ONE)
+    base = repo.commit()
+    repo.write("lib.py", ANSWER.format(1))
+    repo.write("uv.lock", ONE.replace("Some_Lib", "added"))
+    repo.project.test("import added, lib\ndef test_new(nnperf): nnperf(lib.answer)")
+    result = repo.check(f"--nnperf-against={base}", "--nnperf-install-old-packages=true")
+    assert result.verdicts.get("parity") == "pass" and result.ret == 0, result.text

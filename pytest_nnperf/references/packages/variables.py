@@ -40,7 +40,7 @@ def assignments(path: str, text: str, environment: Mapping[str, str]) -> Iterato
     """The name and the value of each variable that a file may set."""
     if path.endswith((".yml", ".yaml")) and not re.search(r"\b(env|environment|variables|run|script):", text):
         return
-    text, is_a_list = re.sub(r"(?m)^[ \t]*#.*", "", text), bool(re.search(r"\.env(?!rc)|\.ini$", path))
+    text, is_a_list = re.sub(r"(?m)^[ \t]*#.*", "", text), bool(re.search(r"(?i)\.env(?!rc)|\.ini$", path))
     for match in _ASSIGNMENT.finditer(text):
         name, operator = match["name"], match["operator"]
         before = text[text.rfind("\n", 0, match.start()) + 1 : match.start("name")].strip()

@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import numpy.random
+import numpy.random  # If numpy imported it on first use, every test would seem to use numpy.
 
 from ...core.errors import InternalError, NnperfError, brief
 from ...core.results import Result, TensorInfo
