@@ -72,16 +72,17 @@ def take(
     )
     packages = version.packages or cache.packages_at(commit, origin, baseline, settings, progress)
 
-    def taken(found: Reproduction) -> tuple[CapturedGroup, Origin]:
+    def taken(found: Reproduction) -> tuple[CapturedGroup, Origin, Reproduction]:
         """A graph is loaded and counted by this interpreter, and only run by another."""
-        return capture.take(there.with_spec(interpreter=found.interpreter) if is_call else there, revisions)
+        try:
+            return *capture.take(there.with_spec(interpreter=found.interpreter) if is_call else there, revisions), found
+        except RunnerError as error:
+            plainer = found.without_old_packages(str(error).splitlines()[0])
+            if error.error_code or not (is_call and plainer):
+                raise
+            return taken(plainer)
 
-    try:
-        captured, there = taken(packages)
-    except RunnerError as error:
-        if error.error_code or not (is_call and (plainer := packages.without_old_packages(str(error).splitlines()[0]))):
-            raise
-        captured, there = taken(packages := plainer)
+    captured, there, packages = taken(packages)
     usage = captured.usage or Usage()
     used = [*map(Path, usage.opened | usage.modules), *captured.source_files]
     read = sorted(path.relative_to(checkout.top).as_posix() for path in used if path.is_relative_to(checkout.top))

@@ -97,10 +97,12 @@ class Reproduction:
         """
         if (plain := Interpreter(self.interpreter.python)) == self.interpreter:
             return None
-        changed = tuple(each for each in self.changed if each.then != NOT_INSTALLED)
-        lacking = tuple(each for each in changed if not each.is_file or each in self.lacking)
+        if self.interpreter.hidden:
+            changed = tuple(each for each in self.changed if each.then != NOT_INSTALLED)
+            return replace(self, interpreter=self.interpreter._replace(hidden=()), changed=changed)
+        lacking = tuple(each for each in self.changed if not each.is_file or each in self.lacking)
         fix = f"The old side does not run with its own packages and variables. {cause} {NAME_A_PYTHON}"
-        return Reproduction(plain, changed, lacking, fix, way_to_accept=self.way_to_accept)
+        return Reproduction(plain, self.changed, lacking, fix, way_to_accept=self.way_to_accept)
 
     def applied_to(self, old: OldSide) -> OldSide:
         """The old side with this interpreter, and with what it lacks."""
