@@ -83,7 +83,7 @@ class HistoricalSides:
         origin = self._workspace.origin(test, name)
         settings = self._settings_for(self._environment(commit, baseline), is_old=is_old)
         try:
-            version = at_commit.Version(commit, self._has_todays_tests)
+            version = at_commit.OldCode(commit, self._has_todays_tests)
             return at_commit.take(version, origin, baseline, settings, self._workspace.cache, self._progress)
         except GitError as error:
             raise NnperfError(f"git cannot check out {commit[:SHORT]}: {error}.") from None

@@ -35,7 +35,7 @@ def old_side(
         if not commit:
             return without
         progress(f"loading the model of {commit[:SHORT]}")
-        version = at_commit.Version(commit, packages=Reproduction())  # Only its model is wanted.
+        version = at_commit.OldCode(commit, packages=Reproduction())  # Only its model is wanted.
         taken = at_commit.take(version, test, None, new.subject.settings, cache, progress)
     except GitError:
         return without
