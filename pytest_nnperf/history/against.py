@@ -201,6 +201,14 @@ class MergeBase:
         references = recorded.from_stored(self.stored, self.slot._replace(uses_pins=True), self.new, self.cache)
         return [replace(x, old=self._packages.applied_to(x.old)) if x.counts else Reference() for x in references]
 
+    def _lacks_a_package(self, error: RunnerError) -> bool:
+        """Whether the old code failed on an import that today's test does not need, and so not for lack of new code."""
+        missing = re.search(r"No module named '(\w+)'", str(error))
+        usage = self._survey.usage
+        return bool(
+            missing and all(missing[1] not in Path(x).with_suffix("").parts for x in usage.modules | usage.packages)
+        )
+
     def _versions(self) -> Iterator[list[Reference]]:
         if not self._is_call and self._gap and (twins := self._by_twin()):
             yield twins
@@ -212,7 +220,7 @@ class MergeBase:
             try:
                 yield self._run(self.slot.test, self.slot.name, with_todays_tests=True)
             except RunnerError as error:
-                if not (self._of_tests or self.base.is_new):
+                if not (self._of_tests or self.base.is_new) or self._lacks_a_package(error):
                     raise
                 needs_old_test, runs_on_old_code, cause = True, False, str(error).splitlines()[0]
                 self.base = replace(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..core.progress import Progress
 from ..core.settings import Settings
 from ..subjects.base import SubjectGroup
-from ..subjects.runners import Origin, RunnerError
+from ..subjects.runners import OURS, Origin, RunnerError
 from ..subjects.usage import Usage
 from .baseline.document import Baseline
 from .cache import ReferenceCache
@@ -46,9 +46,10 @@ class CapturedTest(NamedTuple):
         subject, recorded = group.main.subject, baseline and baseline.weights_sha256
         models = [path for path in self.shared if any(x.as_posix().endswith(path) for x in subject.source_files())]
         if models and recorded and recorded != (found := subject.identify(group.main.case).weights_sha256):
+            revisions.discard_prepared(self.commit)
             lacking = (Change(models[0], recorded, found or "", True),)
-            files = files.with_files(Reproduction(changed=lacking, lacking=lacking, fix=old_files.SET_PREPARE))
-        return group, self.packages.with_files(files)
+            files = files.combined(Reproduction(changed=lacking, lacking=lacking, fix=old_files.SET_PREPARE))
+        return group, self.packages.combined(files)
 
 
 def take(
@@ -69,23 +70,31 @@ def take(
     there = revisions.in_checkout(
         replace(origin, label=f"its subject at {commit[:SHORT]}"), checkout, code.ignored if code else ()
     )
-    packages = version.packages or cache.packages.reproduce(baseline, settings, root, progress)
+    packages = version.packages or cache.packages_at(commit, origin, baseline, settings, progress)
 
-    def taken(found: Reproduction) -> tuple[CapturedGroup, Origin]:
-        """A graph is loaded and counted by this interpreter, and only run by another."""
-        return capture.take(there.with_spec(interpreter=found.interpreter) if is_call else there, revisions)
+    def taken(found: Reproduction) -> tuple[CapturedGroup, Origin, Reproduction]:
+        """A graph is loaded and counted by this Python, and only run by another."""
+        interpreter = found.interpreter if is_call else OURS if baseline else found.interpreter._replace(python=None)
+        try:
+            return *capture.take(there.with_spec(interpreter=interpreter), revisions), found
+        except RunnerError as error:
+            plainer = found.without_old_packages(str(error).splitlines()[0])
+            if error.error_code or interpreter == OURS or not plainer:
+                revisions.discard_prepared(commit)
+                raise
+            return taken(plainer)
 
-    try:
-        captured, there = taken(packages)
-    except RunnerError as error:
-        if error.error_code or not (is_call and (plainer := packages.without_old_packages(str(error).splitlines()[0]))):
-            raise
-        captured, there = taken(packages := plainer)
+    captured, there, packages = taken(packages)
     usage = captured.usage or Usage()
     used = [*map(Path, usage.opened | usage.modules), *captured.source_files]
     read = sorted(path.relative_to(checkout.top).as_posix() for path in used if path.is_relative_to(checkout.top))
     shared = tuple(
         path for path in dict.fromkeys(read) if checkout.is_shared(path) and ignored.is_data(checkout.top, path)
     )
+    if not files.changed:  # A baseline hides the names of private files, so only running the test shows them.
+        unmade = tuple(
+            x for x in old_files.changed_since(code, revisions.project.tree, read).changed if x.name in shared
+        )
+        files = Reproduction(changed=unmade, lacking=unmade, fix=old_files.SET_PREPARE)
     files = replace(files, notes=(*checkout.notes, *files.notes, *old_files.shared_note(checkout, shared)))
     return CapturedTest(captured, there, commit, files, packages, shared)

@@ -157,7 +157,9 @@ def _of_part(source: StoredBaseline, slot: BaselineSlot, new: Side, cache: Refer
     if not (found.is_damaged or new.subject.untimeable):
         assert found.counts
         found = replace(found, old=_old_side(source, slot, found.counts, twin, new, cache))
-        packages = cache.packages.reproduce(baseline, new.subject.settings, slot.root, slot.progress)
+        packages = cache.packages.reproduce(
+            cache.revisions(slot.root), None, baseline.environment, new.subject.settings, slot.progress
+        )
         found = replace(found, old=packages.applied_to(found.old))
     if not _has_todays_rules(baseline, twin, new):
         found = _by_todays_rules(found, twin, new)

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from pytest_nnperf.core import files
+from pytest_nnperf.core.files import cache_folder
 from pytest_nnperf.references.code import landlock
 from tests import models, needs
 from tests.conftest import checks
@@ -63,6 +64,7 @@ def test_new_weights_are_not_compared_until_prepare_gives_the_old_ones(retrained
 def test_a_prepare_that_does_not_give_the_old_file_is_not_compared(retrained, command, words):
     result = retrained.check(f"--nnperf-prepare={command}", STRICT)
     assert result.ret == 1 and checks(result)["parity"]["unmeasured"] and words in result.words
+    assert not [each for each in cache_folder(None, "prepared").glob(f"{retrained.good}-*") if each.is_dir()]
 
 
 def test_bisect_never_calls_the_commit_that_moved_a_pin_good(retrained, cli):

@@ -106,23 +106,22 @@ def test_indirect_imports_requirements_and_a_module_that_was_missing(repo, packa
     assert repo.check(STRICT).ret == 0
     packages.install("deep", "2.0", ONE)
     packages.install("extra", "3.0", TWO)  # As top gave with the recorded versions.
-    assert unmeasured(repo.check()) == "deep 1.0 -> 2.0, extra not installed -> 3.0"
+    words = repo.check().words
+    assert "its own: extra not installed -> 3.0" in words and "reproduced in full: deep 1.0 -> 2.0" in words
     assert repo.check(INSTALL, STRICT).ret == 0
     packages.install("extra", "3.0", ONE)
     assert repo.check(INSTALL).verdicts["parity"] == "fail"
 
 
-def test_against_diff_and_bisect_give_each_commit_its_packages(upgraded, packages, cli):
+def test_with_no_pins_diff_and_bisect_give_each_commit_the_packages_of_its_baseline(upgraded, packages, cli):
     good = upgraded.git("rev-parse", "HEAD")
     code, out, _ = cli("bisect", "test_it.py::test_model", "--good", good, "--bad", upgraded.commit())
     assert code == 2 and "since its baseline was recorded, somelib 1.0 -> 2.0" in " ".join(out.split())
     bad = upgraded.record()
     upgraded.commit()
-    assert "somelib 1.0 -> 2.0" in checks(upgraded.check(f"--nnperf-against={good}"))["against"]["note"]
     code, out, _ = cli("bisect", "test_it.py::test_model", "--good", good)
     assert code == 2 and "not compared" in out and " good " not in out
     packages.publish("somelib", "1.0", ONE)
-    assert upgraded.check(f"--nnperf-against={good}", INSTALL).tests[0]["accepted"][0]["metric"] == "parity"
     code, out, _ = cli("bisect", "test_it.py::test_model", "--good", good, "--install-old-packages=true")
     assert code == 1 and f"The first commit that fails is {bad[:10]}" in out
     assert cli("diff", good, bad, "--install-old-packages=true")[0] == 1
@@ -227,3 +226,18 @@ def test_a_package_from_a_url_or_a_folder_changes_with_its_files(packages, tmp_p
         return {Installed.here().version(name) for name in ("edited", "fetched")}
 
     assert versions(ONE) == versions(ONE) and not versions(ONE) & versions(TWO)
+
+
+@pytest.mark.slow
+def test_an_override_of_uv_does_not_replace_the_old_version(packages, tmp_path, monkeypatch):
+    target = Installed.of(str(packages.environment("env", "uv = 0.9\n")[0]))
+    for version in ("1.0", "2.0"):
+        packages.publish("somelib", version, "")
+    monkeypatch.delenv("UV_NO_CONFIG")
+    (tmp_path / "uv.toml").write_text("no-index = true\noverride-dependencies = ['somelib==2.0']")
+    monkeypatch.setenv("UV_CONFIG_FILE", str(tmp_path / "uv.toml"))
+    with pytest.raises(InstallError, match="gave 2.0 in its place"):
+        install(target, "somelib", "1.0", tmp_path / "cache", tmp_path)
+    monkeypatch.delenv("UV_CONFIG_FILE")
+    folder = install(target, "somelib", "1.0", tmp_path / "cache", tmp_path, ["--no-index"])
+    assert Path(folder, "somelib-1.0.dist-info").is_dir()

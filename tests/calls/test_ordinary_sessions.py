@@ -33,7 +33,8 @@ def test_a_side_keeps_its_collector_its_allocator_and_the_users_threads(repo, mo
             nnperf(lambda: open({str(tmp_path)!r} + "/" + nnperf_side, "w").write(json.dumps(lib.answer())))
     """)
     repo.commit()
-    assert repo.check(AGAINST).ret == 0
+    result = repo.check(AGAINST)
+    assert result.ret == 0, result.text
     command = [sys.executable, "-c", "import json, lib; print(json.dumps(lib.answer()))"]
     assert json.loads((tmp_path / "side1").read_text()) == json.loads(subprocess.check_output(command, cwd=repo.path))
     assert (tmp_path / "main").exists()

@@ -68,6 +68,7 @@ def checkout_of(
     checkout = revisions.checkout(commit, Untracked(prepared, frozenset(x.name.rstrip("/") for x in found.changed)))
     differing = {each.name for each in changed_since(code, checkout.tree, read).changed}
     if lacking := tuple(x for x in found.changed if x.name in differing and not _is_rebuilt(x, checkout)):
+        revisions.discard_prepared(commit)
         fix = f"prepare did not make the recorded file at {commit[:SHORT]}. Have it fetch what that commit pins."
         checkout = revisions.checkout(commit, Untracked(prepared))
         return checkout, Reproduction(changed=found.changed, lacking=lacking, fix=fix)
