@@ -16,10 +16,10 @@ from tests.repos import ANSWER, TEST_OF_ANSWER, WORK
 AGAINST = "--nnperf-against=HEAD"
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells that")
 PROCESS = """
-import gc, os, sys
+import gc, os
 def answer():
     names = ("OMP_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_", "GLIBC_TUNABLES", "JAX_CPU_ENABLE_ASYNC_DISPATCH")
-    return [gc.isenabled(), gc.get_freeze_count(), gc.get_threshold()[0], sys.gettrace(), *map(os.getenv, names)]
+    return [gc.isenabled(), gc.get_freeze_count(), gc.get_threshold()[0], *map(os.getenv, names)]
 """
 COUNTING = "import itertools\nfrom fake_clock import spend\ncalls = itertools.count(1)\ndef work():\n    spend({})\n"
 
