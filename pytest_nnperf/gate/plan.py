@@ -84,8 +84,6 @@ class Latency(Enum):
     REPLAYED = auto()
     BY_STORED_TIME = auto()
     """There is no twin, and `drift` stands in."""
-    SAME_MODEL = auto()
-    """There is neither a twin nor a stored time, but the model is the recorded one."""
     NO_OLD_TIME = auto()
     OLD_SIDE_MISSING = auto()
     """The twin is damaged, or a call's old code cannot be had."""
@@ -153,8 +151,6 @@ def _comparison(situation: Situation, old_counts: Result) -> Plan:
         checks = tuple(
             counts.allowing_for_draws(x, situation.counts, situation.draws) if x.moved else x for x in checks
         )
-    if reference.not_comparable:
-        checks = tuple(counts.not_compared(check, reference.not_comparable) for check in checks)
     if reference.finite and reference.new_finite and situation.wants("finite") and not mismatches:
         checks += (finite.check(reference.finite, reference.new_finite),)
     if mismatches and baseline:
@@ -243,9 +239,7 @@ def _latency(situation: Situation, stored: StoredTime | None) -> Latency:
         return Latency.REPLAYED
     if not old.gap.stored_time_serves:
         return Latency.OLD_SIDE_MISSING
-    if stored:
-        return Latency.BY_STORED_TIME
-    return Latency.SAME_MODEL if old.is_same_model else Latency.NO_OLD_TIME
+    return Latency.BY_STORED_TIME if stored else Latency.NO_OLD_TIME
 
 
 def _drift(situation: Situation, baseline: Baseline, stored: StoredTime | None, latency: Latency) -> Drift:
@@ -253,8 +247,7 @@ def _drift(situation: Situation, baseline: Baseline, stored: StoredTime | None, 
         return Drift.NOT_WANTED
     replays_old_runtime = latency is Latency.REPLAYED and situation.old.has_own_packages
     is_upgraded = (stored or baseline).runtime != situation.runtime and not replays_old_runtime
-    if not stored:
-        is_told = situation.old.not_reproduced and latency is not Latency.NOT_WANTED
-        return Drift.NO_STORED_TIME if is_upgraded and not is_told else Drift.NOT_WANTED
     lacks_something = situation.old.not_reproduced and latency is not Latency.NOT_WANTED
+    if not stored:
+        return Drift.NO_STORED_TIME if is_upgraded and not lacks_something else Drift.NOT_WANTED
     return Drift.COMPARED if is_upgraded or lacks_something or latency is Latency.BY_STORED_TIME else Drift.NOT_WANTED

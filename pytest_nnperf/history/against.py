@@ -15,7 +15,7 @@ from ..references.cache import ReferenceCache
 from ..references.code import old_files, todays_tests
 from ..references.code.git import GitError
 from ..references.code.old_side import CONFINEMENT
-from ..references.code.survey import Edit, Survey
+from ..references.code.survey import Difference, Survey
 from ..references.recorded import BaselineSlot
 from ..references.reference import CAUSE, Gap, OldSide, Reference
 from ..references.reproduction import Reproduction
@@ -122,17 +122,23 @@ class MergeBase:
     def _unexplained_edits(self) -> list[str]:
         """The edits that may be to whatever fetches or builds a file."""
         edited = (
-            path for path, edit in self._edits.items() if edit is not Edit.COMMENTS and path not in self._of_tests
+            path for path, edit in self._edits.items() if edit is not Difference.COMMENTS and path not in self._of_tests
         )
         return [path for path in edited if not path.endswith((".md", ".rst"))]
+
+    @cached_property
+    def _changed_ignored(self) -> tuple[str, ...] | None:
+        """The ignored paths that differ from what the merge base's baseline recorded. None if it has no such record."""
+        code = self.stored and self.stored.baseline.code
+        return (
+            tuple(self._revisions.project.tree.ignored_differences(code, self._survey.code().ignored)) if code else None
+        )
 
     def _may_have_changed(self, file: str) -> bool:
         """Whether there is a sign that the pull request changed a file outside git, of which both sides get today's."""
         top, name = self._revisions.project.top, Path(file).name
-        if code := self.stored and self.stored.baseline.code:
-            return any(
-                file.startswith(x.name) for x in old_files.changed_since(code, self._revisions.project.tree).changed
-            )
+        if self._changed_ignored is not None:
+            return file.startswith(self._changed_ignored)
         for path in set(self._unexplained_edits) - set(self._used_edits):
             is_script = (top / path).is_file() and (top / path).stat().st_size < _LARGEST_SCRIPT_BYTES
             if name in path or (is_script and name.encode() in (top / path).read_bytes()):
@@ -162,7 +168,7 @@ class MergeBase:
     def _run(self, test: str, name: str | None, *, with_todays_tests: bool) -> list[Reference]:
         """Runs a test in a scratch copy of the merge base. Raises RunnerError or GitError."""
         origin, progress = self._origin.of_test(test, name), self.slot.progress
-        version = at_commit.Version(self._commit, with_todays_tests, self._packages, self._is_call)
+        version = at_commit.OldCode(self._commit, with_todays_tests, self._packages, self._is_call)
         taken = at_commit.take(version, origin, None, self._settings, self.cache, progress)
         if taken.captured.unrepeatable:
             raise RunnerError(f"At {self.revision}, {taken.captured.unrepeatable}")
@@ -170,9 +176,7 @@ class MergeBase:
         edits = [each for each in self._used_edits if each not in self._of_tests]
         edits += [] if with_todays_tests else self._test_edits
         failed = OldSide(gap=Gap("the old code cannot be timed", f"{CAUSE} {CONFINEMENT}"))
-        references = Reference.of_sides(
-            olds.parts, self.new, lambda old: replace(old, fallback=failed), schema_version=3
-        )
+        references = Reference.of_sides(olds.parts, self.new, lambda old: replace(old, fallback=failed))
         return [
             self._finished(same_model.recognised(each, side), reproduction, edits) if each.counts else each
             for each, side in zip(references, self.new.parts, strict=True)
@@ -197,6 +201,14 @@ class MergeBase:
         references = recorded.from_stored(self.stored, self.slot._replace(uses_pins=True), self.new, self.cache)
         return [replace(x, old=self._packages.applied_to(x.old)) if x.counts else Reference() for x in references]
 
+    def _lacks_a_package(self, error: RunnerError) -> bool:
+        """Whether the old code failed on an import that today's test does not need, and so not for lack of new code."""
+        missing = re.search(r"No module named '(\w+)'", str(error))
+        usage = self._survey.usage
+        return bool(
+            missing and all(missing[1] not in Path(x).with_suffix("").parts for x in usage.modules | usage.packages)
+        )
+
     def _versions(self) -> Iterator[list[Reference]]:
         if not self._is_call and self._gap and (twins := self._by_twin()):
             yield twins
@@ -208,7 +220,7 @@ class MergeBase:
             try:
                 yield self._run(self.slot.test, self.slot.name, with_todays_tests=True)
             except RunnerError as error:
-                if not (self._of_tests or self.base.is_new):
+                if not (self._of_tests or self.base.is_new) or self._lacks_a_package(error):
                     raise
                 needs_old_test, runs_on_old_code, cause = True, False, str(error).splitlines()[0]
                 self.base = replace(

@@ -14,7 +14,7 @@ from ..core.settings import Settings
 from ..gate.run import check_group
 from ..references import at_commit, stored, twin, twin_side
 from ..references.at_commit import CapturedTest
-from ..references.baseline.document import SCHEMA_VERSION, Baseline
+from ..references.baseline.document import Baseline, Environment
 from ..references.cache import lone_twins
 from ..references.code.git import SHORT, GitError
 from ..references.reference import OldSide, Reference
@@ -58,10 +58,15 @@ class HistoricalSides:
         self.ran_as: dict[str, str] = {}
         """The name that the test had in each commit where it ran."""
 
-    def _settings_for(self, baseline: Baseline | None, *, is_old: bool) -> Settings:
-        """`baseline_python` runs the old side, and any other whose recorded packages are not today's."""
+    def _environment(self, commit: str | None, baseline: Baseline | None) -> Environment | None:
+        workspace = self._workspace
+        found = baseline.environment if baseline else None
+        return workspace.cache.packages.with_pins(workspace.revisions, commit, found) if found and commit else found
+
+    def _settings_for(self, environment: Environment | None, *, is_old: bool) -> Settings:
+        """`baseline_python` runs the old side, and any other whose packages are not today's."""
         settings = self._workspace.settings
-        needs_it = is_old or self._workspace.cache.packages.changed_since(baseline, settings)
+        needs_it = is_old or self._workspace.cache.packages.changed_since(environment)
         return settings if needs_it else replace(settings, baseline_python=None)
 
     def _baseline_at(self, commit: str, test: str, name: str | None) -> Baseline | None:
@@ -74,9 +79,10 @@ class HistoricalSides:
         return None
 
     def _take(self, commit: str, test: str, name: str | None, baseline: Baseline | None, is_old: bool) -> CapturedTest:
-        origin, settings = self._workspace.origin(test, name), self._settings_for(baseline, is_old=is_old)
+        origin = self._workspace.origin(test, name)
+        settings = self._settings_for(self._environment(commit, baseline), is_old=is_old)
         try:
-            version = at_commit.Version(commit, self._has_todays_tests)
+            version = at_commit.OldCode(commit, self._has_todays_tests)
             return at_commit.take(version, origin, baseline, settings, self._workspace.cache, self._progress)
         except GitError as error:
             raise NnperfError(f"git cannot check out {commit[:SHORT]}: {error}.") from None
@@ -108,9 +114,10 @@ class HistoricalSides:
             except ValueError as error:
                 raise NnperfError(f"its twin cannot be used: {error}") from None
             workspace.revisions.callback(group.main.subject.close)
-            settings = self._settings_for(baseline, is_old=is_old)
+            environment, packages = self._environment(source.commit, baseline), workspace.cache.packages
+            settings = self._settings_for(environment, is_old=is_old)
             return PastSubject.of(
-                group, workspace.cache.packages.reproduce(baseline, settings, workspace.root, self._progress)
+                group, packages.reproduce(workspace.revisions, source.commit, environment, settings, self._progress)
             )
         no_twin = f"it has no twin: {baseline.no_twin_reason}"
         if not source.commit or not (baseline.code or baseline.times):
@@ -139,7 +146,7 @@ def judge(
             difference.applied_to(side), has_own_packages=has_own_packages, changed_modules=difference.modules
         )
 
-    plain = Reference.of_sides(old.group.parts, new.group, finish, schema_version=SCHEMA_VERSION)
+    plain = Reference.of_sides(old.group.parts, new.group, finish)
     references = [
         each.between_twins(*baselines[side.part]) if baselines and each.counts else each
         for side, each in zip(new.group.parts, plain, strict=True)

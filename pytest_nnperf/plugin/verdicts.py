@@ -153,8 +153,13 @@ class FixtureCall:
 
     def _has_outgrown(self, then: StoredBaseline | None, new: SubjectGroup) -> bool:
         """Whether the test fails the merge base's baseline, as it does after a slowdown that a trailer accepted."""
-        references = then and recorded.from_stored(then, self._slot._replace(uses_pins=True), new, self._mode.cache)
-        return bool(references) and any(x.verdict == FAIL for x in self._check(new, references).comparison.checks)
+        if not (then and then.commit):
+            return False
+        repository = self._mode.cache.revisions(self._root).repository("against")
+        last, *_ = repository.changes_to(then.path.relative_to(repository.top).as_posix(), then.commit)
+        then, slot = then._replace(commit=last.commit.id), self._slot._replace(uses_pins=True)
+        references = recorded.from_stored(then, slot, new, self._mode.cache)
+        return any(x.verdict == FAIL for x in self._check(new, references).comparison.checks)
 
     def _by_merge_base(
         self, revision: str, new: SubjectGroup, usage: Usage | None, by_reference: Measurement | None

@@ -15,6 +15,7 @@ from .cache import ReferenceCache
 from .code.git import SHORT, GitError
 from .code.old_side import commit_of
 from .reference import CAUSE, OldSide
+from .reproduction import Reproduction
 from .stored import StoredBaseline
 
 
@@ -34,7 +35,8 @@ def old_side(
         if not commit:
             return without
         progress(f"loading the model of {commit[:SHORT]}")
-        taken = at_commit.take(at_commit.Version(commit), test, None, new.subject.settings, cache, progress)
+        version = at_commit.OldCode(commit, packages=Reproduction())  # Only its model is wanted.
+        taken = at_commit.take(version, test, None, new.subject.settings, cache, progress)
     except GitError:
         return without
     except RunnerError as error:
@@ -43,6 +45,7 @@ def old_side(
     side = group.part(new.part)
     identity = side and side.subject.identify(side.case)
     if not (side and identity and twin_side.has_recorded_model(baseline, identity)):
+        cache.revisions(Path(test.spec.launch.root)).discard_prepared(commit)
         fix = f" {gap.fix}" if (gap := taken.files.gap) else " If git ignores the model, set prepare to fetch it."
         return replace(without, notes=(f"{commit[:SHORT]} has another model than was recorded.{fix}",))
 

@@ -60,6 +60,12 @@ def test_a_new_test_of_new_code_passes_and_the_others_in_its_file_are_still_comp
     assert result.report["new_tests"] == ["test_it.py::test_new"] and "cannot import name 'added'" in result.words
 
 
+def test_a_new_test_is_not_compared_if_the_old_code_needs_a_package_that_is_gone(repo):
+    start_branch(repo.of_work("import removed_package\n" + WORK.format(1), test="")).of_work(WORK.format(3))
+    result = repo.check(AGAINST)
+    assert result.ret == 1 and "not compared" in result.words and "removed_package" in result.words
+
+
 def test_adding_a_test_or_a_readme_replays_nothing(branch, sessions):
     branch.write("README.md", "Hello")
     branch.project.test(f"import math\n{TEST_OF_WORK}def test_new(nnperf):\n    nnperf(lambda: lib.work(math.e))\n")

@@ -132,7 +132,7 @@ def test_the_ci_examples_commands_run(project, repo, service):
     for shard in shards:
         project.test("def test_model(nnperf): nnperf('model.onnx')", f"tests/{shard}/test_{shard}_model.py")
     repo.git("update-ref", "refs/remotes/origin/main", repo.record())
-    branches = {"GITHUB_BASE_REF": "main", "CI_MERGE_REQUEST_TARGET_BRANCH_NAME": "main"}
+    branches = {"BASE": "origin/main", "ACCEPT": "", "CI_MERGE_REQUEST_TARGET_BRANCH_NAME": "main"}
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     for step in filter(lambda each: each.startswith(("pytest", "nnperf")), steps):
         for shard in shards:
@@ -142,12 +142,33 @@ def test_the_ci_examples_commands_run(project, repo, service):
 
 def test_the_ci_examples_fail_on_what_was_not_compared_and_run_no_forks_code_with_a_token():
     gate, comment, gitlab = ((ROOT / f"examples/ci/{name}.yml").read_text() for name in CI_EXAMPLES)
-    assert "--nnperf-fail-on=unmeasured" in gate and "--nnperf-fail-on=unmeasured" in gitlab
+    assert "allow-unmeasured" not in gate + gitlab
     assert yaml.safe_load(gate)["permissions"] == {"contents": "read"}
     workflow = yaml.safe_load(comment)
     assert workflow[True]["workflow_run"]["workflows"] == [yaml.safe_load(gate)["name"]]
     (step,) = workflow["jobs"]["comment"]["steps"]
     assert set(step) == {"run"} and "${{" not in step["run"]
+
+
+@pytest.mark.parametrize(
+    ("tag", "failed", "expected"),
+    [
+        ("v1", "t.py::test[a b]", ["--nnperf-against=v1 ", "bisect|t.py::test[a b]|--good|v1|"]),
+        ("", "t.py::test", ["--nnperf ", "bisect|t.py::test|--good|recorded|"]),
+    ],
+)
+def test_the_scheduled_workflow_bisects_from_the_last_tag_or_the_baselines(tmp_path, tag, failed, expected):
+    steps = yaml.safe_load((ROOT / "examples/ci/github-scheduled.yml").read_text())["jobs"]["nnperf"]["steps"]
+    stand_ins = f"""
+        git() {{ if [ $1 = log ]; then echo recorded; else echo {tag}; [ -n "{tag}" ]; fi; }}
+        pytest() {{ echo "$*"; mkdir -p .pytest_cache/v/cache; echo '{{"{failed}": true}}' > $FAILED; }}
+        nnperf() {{ printf '%s|' "$@"; return 1; }}
+        python() {{ "{sys.executable}" "$@"; }}
+    """
+    environment = os.environ | {"FAILED": ".pytest_cache/v/cache/lastfailed", "GITHUB_STEP_SUMMARY": "summary"}
+    scripts = [stand_ins + step["run"] for step in steps if "name" in step]
+    for script, words in zip(scripts, expected, strict=True):
+        assert words in subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, env=environment, text=True)
 
 
 @pytest.mark.parametrize(("earlier", "endpoint"), [("", "issues/7/comments"), ("42", "issues/comments/42")])

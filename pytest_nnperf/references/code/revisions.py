@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import codecs
 import difflib
 import os
+import shutil
 import sys
 import sysconfig
 import tempfile
@@ -28,7 +30,7 @@ from .git import FETCH, FETCH_IN_CI, SHORT, GitError, Repository
 from .moved_root import RootMove, move_since
 from .prepare import PrepareError
 from .project import Project, is_of_a_baseline
-from .survey import Edit, Survey
+from .survey import Difference, Survey
 
 _FROM_THE_WORKING_TREE = Untracked()
 _OF_THIS_RUN = ("PYTEST_CURRENT_TEST", "COV_CORE_", "COVERAGE_PROCESS_", "GITHUB_STEP_SUMMARY", "PYTEST_XDIST_")
@@ -44,11 +46,14 @@ class Revisions(ScratchFiles):
         self._rootdir, self.scheduler, self.started_ns = root, Scheduler(), clocks.epoch_ns()
         self.used = Usage()
         """All that today's tests are known to use."""
-        self._edits, self._trees = dict[str, dict[str, Edit]](), dict[Checkout, OldTree]()
+        self._edits, self._trees = dict[str, dict[str, Difference]](), dict[Checkout, OldTree]()
         self._merge_bases: dict[str, str] = {}
         self.source_at, self.changed_file = cache(self._source_at), cache(self._changed_file)
         self.todays_tests = cache(self._todays_tests)
         self._failures: dict[Path, PrepareError] = {}
+        self._prepared: dict[str, Path] = {}
+        self.environment: Mapping[str, str] = os.environ
+        """The variables that the run was started with."""
         self._moves: dict[str, RootMove | None] = {}
 
     def repository(self, purpose: str) -> Repository:
@@ -88,6 +93,16 @@ class Revisions(ScratchFiles):
         inside, move = self.project.relative(path), self._move_since(commit)
         return move.backwards(inside) if inside and move else inside
 
+    def paths(self, commit: str | None) -> Iterable[str]:
+        """The files of a commit, or with None of the working tree."""
+        return [each.path for each in self.repository("A revision").entries(commit)] if commit else self.project.files
+
+    def text(self, commit: str | None, path: str) -> str:
+        """The text of one of `paths`, or "" if it is absent. PowerShell's `pip freeze >` writes UTF-16."""
+        content = self.source_at(commit, path) if commit else self.project.tree.source(path)
+        encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        return "\n".join(content.decode(encoding, "replace").splitlines())
+
     def _new_checkout(self, commit: str, folder: Path, untracked: Untracked) -> Checkout:
         return Checkout(
             self.project, self.repository("A checkout"), commit, folder, self._move_since(commit), untracked
@@ -116,20 +131,28 @@ class Revisions(ScratchFiles):
         except (PrepareError, OSError) as error:
             self._failures[folder] = PrepareError(str(error))
             raise self._failures[folder] from None
+        self._prepared[commit] = folder
+        if not any(folder.iterdir()):
+            self.discard_prepared(commit)
         return folder
 
-    def edits_since(self, commit: str) -> dict[str, Edit]:
+    def discard_prepared(self, commit: str) -> None:
+        """Makes the next run call `prepare` again. The files stay until this one ends, for its checkouts."""
+        if folder := self._prepared.pop(commit, None):
+            self.callback(shutil.rmtree, folder, ignore_errors=True)
+
+    def edits_since(self, commit: str) -> dict[str, Difference]:
         """The paths that differ from a commit, but for baselines."""
         if commit not in self._edits:
             repository, project = self.repository("A revision"), self.project
             paths = [x for x in repository.changed_since(commit) if CACHES.isdisjoint(x.split("/"))]
             paths = [path for path in paths if not is_of_a_baseline(project.top / path)]
             on_both = {each.path for each in repository.entries(commit)} & project.files if paths else set()
-            edits = {path: Edit.CONTENT if path in on_both else Edit.EXISTENCE for path in paths}
+            edits = {path: Difference.CONTENT if path in on_both else Difference.EXISTENCE for path in paths}
             modules = [path for path in paths if path.endswith(".py") and path in on_both and "\n" not in path]
             for path, old in zip(modules, repository.read([f"{commit}:{path}" for path in modules]), strict=True):
                 if old is not None and syntax.digest(old) == syntax.digest(project.tree.source(path)):
-                    edits[path] = Edit.COMMENTS
+                    edits[path] = Difference.COMMENTS
             self._edits[commit] = edits
         return self._edits[commit]
 
@@ -162,7 +185,7 @@ class Revisions(ScratchFiles):
         variables: Mapping[str, str],
         arguments: Sequence[str],
     ) -> Launch:
-        project = self.project
+        project, self.environment = self.project, variables
         folders = [project.top / folder / each for folder in project.tree.folders for each in ("", "__pycache__")]
         folders += ignored.folders(project.repository) if isinstance(project.repository, Repository) else []
         return Launch(

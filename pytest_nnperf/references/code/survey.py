@@ -14,18 +14,17 @@ from pathlib import Path, PurePosixPath
 from ...subjects.call.sources import Owner, owner_of
 from ...subjects.runners import Origin
 from ...subjects.usage import Usage
-from ..baseline.document import Code, Environment, Module
+from ..baseline.document import Code, Environment
 from ..packages.installed import Installed
-from . import ignored, syntax
+from . import ignored, private_paths, syntax
 from .git import Repository
 from .project import Project, is_of_a_baseline
-from .tree import WRITTEN
 
 _FOUND_BY_PYTEST = ("conftest.py", "__init__.py")
 _PROSE = (".md", ".rst")
 
 
-class Edit(Enum):
+class Difference(Enum):
     """How a file differs between two revisions."""
 
     COMMENTS = auto()
@@ -79,7 +78,7 @@ class Survey:
             self.usage.listed
         )
 
-    def edits_that_matter(self, edits: Mapping[str, Edit], recorded: Iterable[str]) -> list[str]:
+    def edits_that_matter(self, edits: Mapping[str, Difference], recorded: Iterable[str]) -> list[str]:
         """Those that the test may meet. It has run, and up to the first of those, the old revision would run alike."""
         usage, top = self.usage, self.project.top
         data = self._read | self._without_own_imports(usage.of_earlier_tests)
@@ -87,8 +86,8 @@ class Survey:
         folders = {str(folder) for path in used for folder in PurePosixPath(path).parents}
         names = {name for file in (*usage.modules, *usage.packages) for name in Path(file).with_suffix("").parts[-2:]}
 
-        def matters(path: str, edit: Edit) -> bool:
-            if edit is Edit.COMMENTS or (path.endswith(_PROSE) and edit is Edit.CONTENT):
+        def matters(path: str, edit: Difference) -> bool:
+            if edit is Difference.COMMENTS or (path.endswith(_PROSE) and edit is Difference.CONTENT):
                 return path in data
             if path in used or path in folders or (top / path).is_symlink():
                 return True
@@ -98,7 +97,7 @@ class Survey:
                 and (usage.has_children or not path.endswith(".py"))
             ):
                 return True
-            if edit is not Edit.EXISTENCE:
+            if edit is not Difference.EXISTENCE:
                 return False
             pure = PurePosixPath(path)
             is_sought = any(str(folder) in self._listed or str(folder) in used for folder in list(pure.parents)[:-1])
@@ -130,9 +129,16 @@ class Survey:
         found = (candidates - absent) | project.repository.would_ignore(absent)
         entries = {f"{path}/" for path in found & listed}
         entries |= {path for path in found - listed if not os.path.isdir(project.top / path)}
-        return {x: WRITTEN if self._is_written(x) else project.tree.digest_of_ignored(x) for x in sorted(entries)}
+        return {x: project.tree.digest_of_ignored(x) for x in sorted(entries) if not self._is_written(x)}
+
+    def public_words(self) -> frozenset[str]:
+        """The names and numbers that are code, and not data: those of the project's modules that the test imports."""
+        tree = self.project.tree
+        names = (PurePosixPath(path).name for path in (*tree.folders, *_FOUND_BY_PYTEST, ".git", ".hg"))
+        return private_paths.words_in(map(tree.source, self._modules)).union(names)
 
     def code(self) -> Code:
+        """It has the real paths, so it must go through `private_paths.hidden` before it is stored."""
         project, usage, tree, listed = self.project, self.usage, self.project.tree, self._listed
         touched = (self._read | self._modules | self._inside(usage.looked_for)) - self._inside(usage.created)
         touched = {path for path in touched if not is_of_a_baseline(project.top / path)}
@@ -148,8 +154,7 @@ class Survey:
         modules = sorted(path for path in self._modules & used - self._inside(usage.opened) if path.endswith(".py"))
         return Code(
             files={each: tree.digest(each) for each in sorted(entries)},
-            is_complete=not usage.has_unseen_reads and test in project.files,
-            modules={path: Module(digest := syntax.digest(tree.source(path)), digest, None) for path in modules},
+            modules={path: syntax.digest(tree.source(path)) for path in modules},
             absent=tuple(sorted(absent - self._inside(usage.created))),
             ignored=outside,
         )
