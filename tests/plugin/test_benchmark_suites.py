@@ -57,6 +57,7 @@ def test_a_slowdown_fails_each_form_of_benchmark_and_is_told_once(repo):
     latencies = [check["verdict"] for test in result.tests for check in test["checks"] if check["metric"] == "latency"]
     assert latencies == ["fail"] * 4 and not any(test["own_failure"] for test in result.tests)
     assert result.text.count("regressed against") == 1 and "3 more tests failed for the same cause" in result.text
+    assert not any(check["metric"] == "peak_rss_bytes" for test in result.tests for check in test["checks"])
     assert [test["group"] for test in result.tests] == ["sums", "", "", ""]
     call = json.loads((repo.path / "times.json").read_text())["benchmarks"][0]
     assert (call["fullname"], call["group"], call["extra_info"]) == ("test_it.py::test_call", "sums", {"rows": 5000})

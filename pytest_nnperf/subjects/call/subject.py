@@ -134,7 +134,11 @@ def invocation(source: Any, inputs: Any, setup: Any, root: Path, *, is_module: b
 
 
 def load_call(call: Invocation, settings: Settings, root: Path) -> CallSubject:
-    """The call as a subject. Its start-up is all that its test does before it, so that is compared only on request."""
-    off = {} if settings.names_tolerance("startup") else {"startup": None}
+    """The call as a subject. Its start-up is all that its test does before it, so that is compared only on request.
+
+    The same holds for a benchmark's memory and compile time, which may take new sessions for each of hundreds of tests.
+    """
+    on_request = ("startup", "peak_rss_bytes", "compile_time") if call.is_as_written else ("startup",)
+    off = {metric: None for metric in on_request if not settings.names_tolerance(metric)}
     settings = replace(settings, tolerance={**settings.tolerance, **off}, outputs=())
     return CallSubject(call.name, settings, CallResources(call, settings, root))
