@@ -164,12 +164,12 @@ class PairSampler(contextlib.ExitStack):
         def status(rounds_s: Sequence[float], rounds_left: int) -> Status:
             found = rule(replay, rounds_left)
             is_near = statistics.fmean(replay.log_ratios) > math.log1p(tolerance or 0) / 2
-            has_room = budget.has_room_for(rounds_s[-1], is_near_failing=is_near)
+            has_room = budget.has_room_for(self, min(rounds_s), is_near_failing=is_near)
             replay.is_out_of_budget = found is Status.OPEN and not has_room
             return Status.SETTLED if replay.is_out_of_budget else found
 
         was_shared = device.is_used_by_others()
-        with self, budget.spending():
+        with self, budget.spending(self):
             run_rounds(add_round, status, self.max_time)
         _log.info("%s: stopping after %d rounds.", self.sides[1].subject.name, len(replay.rounds))
         if was_shared or device.is_used_by_others():

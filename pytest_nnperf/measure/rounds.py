@@ -35,25 +35,31 @@ class TimeBudget:
     """The time that all tests of a run may spend on paired rounds. Tests that share a round count once."""
 
     def __init__(self, limit_s: float | None) -> None:
-        self._limit_s, self._spent_s, self._since_s, self._users = limit_s or math.inf, 0.0, 0.0, 0
+        self._limit_s, self._spent_s, self._since_s = limit_s or math.inf, 0.0, 0.0
+        self._is_near_failing: dict[object, bool] = {}
+        """For each test that is taking rounds."""
 
-    def _update(self, more_users: int = 0) -> None:
+    def _update(self) -> None:
         now = clocks.wall_s()
-        self._spent_s += (now - self._since_s) * bool(self._users)
-        self._since_s, self._users = now, self._users + more_users
+        self._spent_s += (now - self._since_s) * bool(self._is_near_failing)
+        self._since_s = now
 
     @contextlib.contextmanager
-    def spending(self) -> Iterator[None]:
-        self._update(1)
+    def spending(self, test: object) -> Iterator[None]:
+        self._update()
+        self._is_near_failing[test] = False
         try:
             yield
         finally:
-            self._update(-1)
+            self._update()
+            del self._is_near_failing[test]
 
-    def has_room_for(self, round_s: float, *, is_near_failing: bool) -> bool:
-        """The second half of the budget is kept for the tests that are near failing."""
+    def has_room_for(self, test: object, round_s: float, *, is_near_failing: bool) -> bool:
+        """While any undecided test is near failing, the second half of the budget is kept for such tests."""
         self._update()
-        return self._spent_s + round_s <= self._limit_s / (1 if is_near_failing else 2)
+        self._is_near_failing[test] = is_near_failing
+        must_yield = not is_near_failing and any(self._is_near_failing.values())
+        return self._spent_s + round_s <= self._limit_s / (2 if must_yield else 1)
 
 
 time_budget = ContextVar[TimeBudget | None]("time_budget", default=None)

@@ -22,11 +22,13 @@ def test_the_second_half_of_a_budget_is_for_tests_near_failing_and_shared_rounds
     now = [0.0]
     monkeypatch.setattr(clocks, "wall_s", lambda: now[0])
     budget = TimeBudget(10)
-    with budget.spending(), budget.spending():
-        now[0] += 4
     now[0] += 100
-    assert [budget.has_room_for(each, is_near_failing=False) for each in (1, 2)] == [True, False]
-    assert [budget.has_room_for(each, is_near_failing=True) for each in (6, 7)] == [True, False]
+    with budget.spending("steady"):
+        with budget.spending("slower"):
+            now[0] += 4
+            assert [budget.has_room_for("slower", each, is_near_failing=True) for each in (6, 7)] == [True, False]
+            assert [budget.has_room_for("steady", each, is_near_failing=False) for each in (1, 2)] == [True, False]
+        assert [budget.has_room_for("steady", each, is_near_failing=False) for each in (6, 7)] == [True, False]
 
 
 def test_a_test_that_the_budget_leaves_undecided_is_inconclusive(project):
