@@ -16,7 +16,7 @@ from ..core.results import Op, Result
 from ..core.timings import quantile
 from ..subjects.base import Side
 from ..subjects.runners import PROFILER_WARMUP_RUNS, Runner, Sample
-from .rounds import now_s
+from .rounds import StoppingRule, now_s, run_rounds, until
 from .timing import NOTABLE_SHARE, Clock, Samples, calls_in, clock_for, time_transfers
 from .worker import Worker, start_worker, start_workers, together
 
@@ -40,6 +40,8 @@ _TIME_SHARE = 1 / 5
 """The share of `max_time` that profiling may take."""
 _TIME_SLICE_S = 4e-3
 """A scheduler's time slice. On a busy machine, a longer op waits for a core in nearly every run."""
+_TRIES, _LONGEST_SHARE = 3, 1.15
+_TOO_LONG = "The machine was busy, and the ops' times add up to more than a run takes. Their order may be wrong."
 
 
 class _Trace(NamedTuple):
@@ -71,6 +73,14 @@ def brief_trace(side: Side, worker: Worker) -> Path:
 
 
 def _profile_together(sides: Sequence[Side], progress: Progress) -> list[Result]:
+    """On a busy machine the ops can add up to more than their run. They are then profiled again."""
+    rule: StoppingRule[list[Result]] = until(lambda tries: not any(_TOO_LONG in x.notes for x in tries[-1]), _TRIES)
+    return run_rounds(lambda _: _profile_once(sides, progress), rule, sides[0].subject.settings.max_time * _TIME_SHARE)[
+        -1
+    ]
+
+
+def _profile_once(sides: Sequence[Side], progress: Progress) -> list[Result]:
     with contextlib.ExitStack() as stack:
         workers = start_workers([side.subject.program for side in sides], stack)
         jobs = [
@@ -89,7 +99,11 @@ def _with_op_times(side: Side, trace: _Trace) -> Result:
     """The counts with op times. A profiler that has only wall time has its waits for a core taken off."""
     result, policy = side.subject.with_op_times(side.counts, trace.path), side.policy
     is_on_cpu_time = trace.runs and not policy.measures_waiting and clock_for(policy) is Clock.CPU
-    return _without_waiting(result, trace.runs) if is_on_cpu_time else result
+    if not is_on_cpu_time:
+        return result
+    result, run_s = _without_waiting(result, trace.runs), quantile((run.cpu_s for run in trace.runs), 0.25)
+    is_too_long = sum(op.time_s or 0.0 for op in result.rows) > _LONGEST_SHARE * run_s + _TIME_SLICE_S
+    return replace(result, notes=(*result.notes, _TOO_LONG)) if is_too_long else result
 
 
 def _without_waiting(result: Result, runs: Sequence[Sample]) -> Result:

@@ -120,7 +120,7 @@ class OtherProcess:
             if now > since + limit_s:
                 raise StoppedError(
                     f"did not finish in {format_seconds(limit_s)}, and was stopped. Look for a loop that never ends "
-                    "on these inputs. If it is only slow, raise max_time."
+                    "on these inputs. If it is only slow, raise max_time (--nnperf-max-time)."
                 )
         if message is None:
             raise self._death()

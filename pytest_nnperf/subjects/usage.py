@@ -21,6 +21,8 @@ class Usage:
     imports: set[str] = field(default_factory=set)
     """The names of the modules that its code, or a child process, asked for."""
     failed_imports: set[str] = field(default_factory=set)
+    functions: set[tuple[str, int]] = field(default_factory=set)
+    """The file and the first line of each function of the project that ran, up to and in its first calls."""
     has_children: bool = False
     has_native_code: bool = False
     """Whether the project has an extension module, or uses ctypes."""

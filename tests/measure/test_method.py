@@ -46,6 +46,17 @@ def test_an_op_too_long_to_escape_waiting_is_given_its_cpu_time(clock, waiting_s
     assert [op.time_s for op in result.ops] == pytest.approx([0.5e-3, 0.5e-3, expected_s])
 
 
+@pytest.mark.parametrize(("disturbed_profiles", "says_so"), [(1, False), (9, True)])
+def test_ops_that_add_up_to_more_than_their_run_are_profiled_again(clock, monkeypatch, disturbed_profiles, says_so):
+    profiles, finish = [], Session.profile
+    monkeypatch.setattr(Session, "profile", lambda session: profiles.append(1) or finish(session))
+    clock.kernel_us = lambda spec, op_type: 3900 if len(profiles) <= disturbed_profiles else 1000
+    clock.seconds = lambda spec: 3e-3
+    result = profile(models.power(2.5), device="cpu")
+    assert any("add up to more than a run" in note for note in result.notes) == says_so
+    assert result.ops[0].time_s == pytest.approx(3.9e-3 if says_so else 1e-3)
+
+
 @pytest.mark.parametrize(("heavy_from", "verdict"), [(0, "fail"), (1 << 30, "inconclusive")])
 def test_loading_a_heavy_model_does_not_cost_the_rounds_that_a_failure_needs(
     pair, clock, monkeypatch, heavy_from, verdict

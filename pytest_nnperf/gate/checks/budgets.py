@@ -10,7 +10,7 @@ from dataclasses import replace
 from ...core.checks import FAIL, INCONCLUSIVE, Check
 from ...core.metrics import Budget, Rule
 from ...core.progress import Progress
-from ...core.units import format_seconds, plural
+from ...core.units import plural
 from ...measure.load import time_by_itself
 from ...measure.rounds import run_rounds, until
 from ...measure.starts import start_alone
@@ -98,5 +98,5 @@ def _latency_check(budget: Budget, attempts: Sequence[Samples], fixed_runs: int 
     over = sum(run.wall_s > budget.limit for run in best.runs)
     if long_enough or over > 1:  # Two slow runs are too many, however the rest would have gone.
         return replace(check, note=f"{what}, of {plural(runs, 'run')}.")
-    fix = f"Set runs to {needed}" if fixed_runs else f"Raise max_time to {format_seconds(2 * needed * best.median_s)}"
+    fix = f"Add --nnperf-runs={needed}" if fixed_runs else f"Add --nnperf-max-time={2 * needed * best.median_s:.3g}s"
     return replace(check, verdict=INCONCLUSIVE, note=f"{what}, which needs {needed:,} runs, and had {runs:,}. {fix}.")

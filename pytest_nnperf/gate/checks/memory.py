@@ -82,7 +82,7 @@ def best(metric: str, starts: Sequence[Starts]) -> tuple[float, float] | None:
 def _check(metric: Metric, old: float, new: float, tolerance: float, attempts: int) -> Check:
     verdict, note = counts.within(new, old, tolerance) if abs(new - old) > metric.floor else PASS, ""
     if verdict != PASS and attempts < 2:
-        verdict, note = INCONCLUSIVE, f"max_time left no time to measure {metric.label} again. Raise it."
+        verdict, note = INCONCLUSIVE, f"There was no time to measure {metric.label} again. Raise --nnperf-max-time."
     return Check(metric.name, "baseline", verdict, old, new, counts.ratio(new, old), tolerance, note=note)
 
 
@@ -115,7 +115,7 @@ def _leak_check(tolerance: float, first_look: Leak, leaks: Sequence[Leak | None]
     where = f" It is allocated at {new.source}" if new.source else ""
     note = (
         f"Each call keeps {metric.format(new.bytes_per_call)} more on the {'device' if new.is_on_device else 'host'}, "
-        f"and that had not stopped after {new.calls:,} calls. If a cache fills later, raise max_time.{where}"
+        f"and that had not stopped after {new.calls:,} calls. If a cache fills later, raise --nnperf-max-time.{where}"
     )
     return replace(check, note=note)
 

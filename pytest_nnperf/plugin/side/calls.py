@@ -67,6 +67,8 @@ class PausedCall:
     def count(self, folder: str, is_reference: bool, counts_twice: bool) -> capture.CapturedGroup:
         with contextlib.ExitStack() as stack:
             stack.callback(self.trees.check)
+            stack.callback(self.watcher.note_functions, goes_on=False)
+            self.watcher.note_functions(goes_on=True)
             group = stack.enter_context(open_group(self._subject(is_reference), self.settings, self.root))
             self.trees.check(also=[str(file) for file in group.main.subject.source_files()])
             return capture.save(group, Path(folder), Path(self.trees.own), counts_twice=counts_twice)

@@ -70,6 +70,7 @@ class PausingFixture(Fixture):
 
     def _measure(self, given: SubjectArguments, name: str | None, reference: Any, settings: dict[str, Any]) -> Any:
         server, watcher = self._pause.server, self._pause.watcher
+        watcher.note_functions(goes_on=False)
         opening = self._pause.opening()
         chosen, root = markers.chosen_in_call(self._item, settings), self._item.config.rootpath
         has_call = any(

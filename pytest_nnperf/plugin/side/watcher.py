@@ -30,6 +30,7 @@ from ...core.file_events import FileEvents
 from ...measure import system
 from ...subjects.call.sources import Owner, module_files, owner_of
 from ...subjects.usage import Usage
+from .functions import RunFunctions
 
 SESSION, OURS = "", "pytest_nnperf"
 """The scope of pytest's own start, which every test shares, and that of measuring, which none does."""
@@ -91,6 +92,7 @@ class UsageWatcher:
         pathlib.Path(self._own_folder, "sitecustomize.py").write_text(source, "utf-8")
         self._events, self._memory = FileEvents(()), dict[str, int]()
         self._packages, self._of_earlier_tests = set[Hashable](), set[str]()
+        self._profiler, self._functions = RunFunctions(), set[tuple[str, int]]()
         self.handlers: dict[str, Callable[..., None]] = {}
         """For the audit hook. It is empty while nothing is watched."""
 
@@ -245,6 +247,13 @@ class UsageWatcher:
         """What earlier tests have freed would otherwise hide what this one allocates."""
         if self.handlers and sys.platform == "linux":
             getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
+        self.note_functions(goes_on=True)
+
+    def note_functions(self, *, goes_on: bool) -> None:
+        """A profiler finds them, so it must stop before anything is timed. Only today's side needs them."""
+        self._functions |= self._profiler.stop()
+        if goes_on and self.handlers and self._folders:
+            self._profiler.start()
 
     def _reached(self, keys: Iterable[Hashable], files: Mapping[str, str]) -> list[Hashable]:
         """These scopes, and those of the modules that they import."""
@@ -295,7 +304,7 @@ class UsageWatcher:
         usage.failed_imports -= sys.modules.keys()  # A finder that was added after ours found it.
         others = (scope.usage for key, scope in self._scopes.items() if key != OURS)
         usage.of_earlier_tests = self._of_earlier_tests.union(*(each.opened | each.read_natively for each in others))
-        usage.imports = set()
+        usage.imports, usage.functions, self._functions = set(), self._functions, set()
         return usage
 
 

@@ -108,7 +108,8 @@ class OldCall:
         )
         if used or needs_old_files:
             role = "holds the code that was recorded" if gap else "is the last commit that changed the baseline"
-            return self._at(commit, () if self.stored.commit else (f"The old side is {commit[:SHORT]}, which {role}.",))
+            old = self._at(commit, () if self.stored.commit else (f"The old side is {commit[:SHORT]}, which {role}.",))
+            return replace(old, changed_files=tuple(self.revisions.changed_file(commit, path) for path in used))
         same = self._same()
         if self.stored.commit or not (unseen := sorted(edited & self._project.files)):
             return same

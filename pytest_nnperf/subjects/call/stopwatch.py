@@ -17,7 +17,7 @@ _IDLE_READINGS = 8
 
 
 def _switches_and_blocked_s() -> tuple[int, float] | None:
-    """The thread's voluntary context switches, and a clock that runs only while it is blocked. None except on Linux.
+    """The thread's voluntary context switches, and a clock that runs only while it is blocked. None on Windows.
 
     Reading CPU time can make the kernel preempt the thread, so the run-queue time and the wall clock are read together.
     """
@@ -28,6 +28,10 @@ def _switches_and_blocked_s() -> tuple[int, float] | None:
         with contextlib.suppress(OSError), open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
             figures, now_s = file.read(), clocks.wall_s()
             return switches, now_s - int(figures.split()[1]) / 1e9 - clocks.thread_cpu_s()
+    elif sys.platform == "darwin":  # It has no run-queue time, so only a call that never blocks has its waits left out.
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw, clocks.wall_s() - clocks.thread_cpu_s()
     return None
 
 
