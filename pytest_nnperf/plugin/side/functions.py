@@ -27,7 +27,7 @@ class RunFunctions:
 
     def stop(self) -> set[tuple[str, int]]:
         """The file and the first line of each function that has run since the start."""
-        threading.setprofile(None)  # type: ignore[arg-type]
+        threading.setprofile(None)
         profiles, self._profiles = self._profiles, []
         for profile in profiles:
             profile.disable()
