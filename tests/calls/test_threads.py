@@ -6,11 +6,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from pytest_nnperf.gate.counts import against_budgets
 
 from pytest_nnperf import NnperfError, analyze, profile
 from pytest_nnperf.core.metrics import Budget
 from pytest_nnperf.core.settings import Settings
+from pytest_nnperf.gate.checks.counts import against_budgets
 from pytest_nnperf.subjects.call.other_threads import OtherThreads
 from tests import needs
 

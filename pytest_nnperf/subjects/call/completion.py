@@ -82,6 +82,10 @@ look_for_a_loop_again = _loop_with_tasks.cache_clear
 """Each test has fixtures of its own."""
 
 
+def has_looked_for_a_loop() -> bool:
+    return bool(_loop_with_tasks.cache_info().currsize)
+
+
 @cache
 def _own_loop(pid: int) -> Any:
     import asyncio

@@ -13,6 +13,7 @@ from ...core.units import format_count
 from ..base import Untimeable
 from . import frameworks, values
 from .activity import Activity
+from .completion import has_looked_for_a_loop
 from .framework import UnknownCompilerError
 from .invocation import Invocation
 from .recording import Recording
@@ -142,7 +143,9 @@ def count(call: Invocation, recorder: Recorder) -> tuple[CallFacts, FirstCall]:
     before = fingerprint((call.args, call.kwargs))
     recording, counts = run()
     changed_inputs = fingerprint((call.args, call.kwargs)) != before
-    first = FirstCall(recording.seconds, counts, changed_inputs, returned, recording.has_imported)
+    first = FirstCall(
+        recording.seconds, counts, changed_inputs, returned, recording.has_imported or has_looked_for_a_loop()
+    )
     notes = [] if call.is_module else [remarks.ONLY_OPS]
     if recording.made_lasting_state or (counts.macs and not call.is_module):
         second, later = run()

@@ -36,7 +36,8 @@ class FirstCall(NamedTuple):
     changed_inputs: bool
     result: list[object] | None
     """Its fingerprint. None if it returned None."""
-    has_imported: bool
+    has_set_up: bool
+    """Whether it imported a module, or had an event loop found for it."""
 
 
 def fingerprint(value: Any) -> list[object]:
@@ -86,7 +87,7 @@ def _evidence_without_ops(call: Invocation, first: FirstCall) -> str | None:
         return None
     told = f"the first call took {format_seconds(first.seconds)}, and later ones {format_seconds(later_s)}"
     is_shared = result is None or isinstance(result, bool) or id(result) in call.input_ids
-    is_shared |= first.has_imported and is_scalar(result)  # A constant, returned after a slow import.
+    is_shared |= first.has_set_up and is_scalar(result)  # A constant, returned after a slow import.
     is_shared |= _is_constant(call, result) and first.seconds < _MIN_LOST_S
     if result is results[-2] and not is_shared and later_s < _MAX_LOOKUP_S:
         return f"{told} and return one and the same object"
@@ -94,7 +95,7 @@ def _evidence_without_ops(call: Invocation, first: FirstCall) -> str | None:
         return f"it changes its input; {told}"
     empty_s = min(_timed(Invocation(lambda: None, (), {}))[0] for _ in range(_LATER_RUNS))
     does_nothing = later_s < _EMPTY_CALLS * empty_s
-    return told if does_nothing and first.seconds > _MIN_LOST_S and not first.has_imported else None
+    return told if does_nothing and first.seconds > _MIN_LOST_S and not first.has_set_up else None
 
 
 def check(call: Invocation, first: FirstCall, count_again: Callable[[], Result]) -> None:
