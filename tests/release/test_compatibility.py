@@ -41,7 +41,8 @@ MEMBERS = {
 SETTINGS = (
     "baseline_dir baseline baseline_python tolerance device threads optimization provider_options max_time runs warmup "
     "delay outputs machine fail_on allow_unmeasured allow_uncounted conv_transpose custom_op_libraries cache_dir "
-    "twin session_options parity runtime against genai_config install_old_packages prepare target"
+    "twin session_options parity runtime against genai_config install_old_packages prepare target "
+    "benchmarks time_budget"
 )
 VIEW_OPTIONS = (
     "select order_by depth top min_time min_flops min_bytes min_params start show hide op_types devices step "

@@ -8,13 +8,10 @@ import platform
 from collections.abc import Iterable
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...core.timings import Timing, quantile
 from ...references.code.git import GitError, git
-
-if TYPE_CHECKING:
-    from .fixture import Benchmark
 
 _FORMAT_VERSION = "5.1.0"
 """The release of pytest-benchmark whose format is written."""
@@ -47,7 +44,8 @@ def _serializable(value: Any, depth: int = 8) -> Any:
     return value if isinstance(value, str | int | float | None) else f"UNSERIALIZABLE[{value!r}]"
 
 
-def entry(benchmark: Benchmark) -> str:
+def entry(benchmark: object) -> str:
+    """The JSON of one test, from its `benchmark` fixture."""
     fields = ("group", "name", "fullname", "params", "param", "extra_info", "stats")
     return json.dumps({"options": {}} | {name: _serializable(getattr(benchmark, name)) for name in fields})
 
