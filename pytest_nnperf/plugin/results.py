@@ -51,6 +51,8 @@ class RunLog:
         self._dead_workers: list[str] = []
         self._records: list[Record] = []
         self._lines: list[str] = []
+        self.warnings: list[str] = []
+        """Those that other parts of the plugin have for the whole run."""
         self._problems: list[str] = []
         self._stale: list[str] = []
         self._removed: list[str] = []
@@ -151,23 +153,23 @@ class RunLog:
             if self._mode.must_measure:
                 self._problems.append(f"{message} To let such a run pass, add --nnperf-allow-unmeasured=true.")
             else:
-                self.warn(message)
+                self._warn(message)
         revisions = {record.base.revision for record in self._records if record.base}
         for pattern in (
             {x for each in revisions or [None] for x in self._mode.accepting_patterns(each)} if self._records else ()
         ):
             if not any(record.base and matches([pattern], record.nodeid) for record in self._records):
-                self.warn(f"The pattern {pattern!r} matches no test that was compared with a merge base.")
+                self._warn(f"The pattern {pattern!r} matches no test that was compared with a merge base.")
         if self._mode.asks_to_fail_on_accepted and not (
             self._mode.settings.against or any(record.base for record in self._records)
         ):
-            self.warn("--nnperf-fail-on=accepted does nothing without a revision. Add --nnperf-against=origin/main.")
+            self._warn("--nnperf-fail-on=accepted does nothing without a revision. Add --nnperf-against=origin/main.")
         root, tests = self._config.rootpath, [*(record.location for record in self._records), *self._errors]
         folders = {(root / test.partition(":")[0]).parent for test in tests}
-        for message in unread_settings(root, folders, self._config.inipath) if tests else ():
-            self.warn(message)
+        for message in (*self.warnings, *(unread_settings(root, folders, self._config.inipath) if tests else ())):
+            self._warn(message)
         for note in dict.fromkeys(note for record in self._records for note in record.comparison.warnings):
-            self.warn(note)
+            self._warn(note)
         gaps = defaultdict[str, list[Record]](list)
         for record in () if self._mode.update else self._records:
             checks = record.comparison.checks if record.outcome == "passed" else ()
@@ -178,9 +180,9 @@ class RunLog:
                 why = " ".join(dict.fromkeys(check.note for check in unsure))
                 gaps[f"{names} {'are' if unsure[1:] else 'is'} inconclusive. {why}"].append(record)
         for gap, records in gaps.items():
-            self.warn(f"{some_of([each.title for each in records])}: {gap}", records[0])
+            self._warn(f"{some_of([each.title for each in records])}: {gap}", records[0])
 
-    def warn(self, message: str, record: Record | None = None) -> None:
+    def _warn(self, message: str, record: Record | None = None) -> None:
         """Adds a warning to pytest's summary directly, so that only `fail_on`, and not `-W error`, makes it fail."""
         file, _, line = record.location.rpartition(":") if record else ("nnperf", "", "0")
         warning = warnings.WarningMessage(NnperfWarning(printable(message)), NnperfWarning, file, int(line))

@@ -135,11 +135,17 @@ class BenchmarkSuite:
         if not (log := config.pluginmanager.get_plugin(RESULTS)) or config.getoption("collectonly"):
             return
         if config.stash[MODE].timed and self._is_disabled:
-            log.warn("--benchmark-disable is on, so no benchmark was gated. Add --benchmark-enable to gate them.")
+            log.warnings.append(
+                "--benchmark-disable is on, so no benchmark was gated. Add --benchmark-enable to gate them."
+            )
         if self._ignored:
-            log.warn(f"nnperf times the benchmarks, so these options have no effect: {', '.join(self._ignored)}.")
+            log.warnings.append(
+                f"nnperf times the benchmarks, so these options have no effect: {', '.join(self._ignored)}."
+            )
         if self._has(_JSON) and not self._entries:
-            log.warn(f"No benchmark was timed, so {_JSON} wrote nothing. Timing needs --nnperf or --nnperf-against.")
+            log.warnings.append(
+                f"No benchmark was timed, so {_JSON} wrote nothing. Timing needs --nnperf or --nnperf-against."
+            )
         elif self._has(_JSON):
             path = config.getoption(_JSON)  # Some releases of pytest-benchmark have opened the file already.
             path = config.invocation_params.dir / (path.name if hasattr(path, "write") else path)
