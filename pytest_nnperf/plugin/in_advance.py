@@ -19,6 +19,7 @@ import pytest
 from ..core.errors import NnperfError, as_internal_error
 from ..core.progress import Progress, quiet
 from ..core.scratch import ScratchFiles
+from ..history.unreached import unreached_functions
 from ..measure.protocol import Arrival, CountSubject
 from ..measure.scheduler import SLOWEST_TEST_S
 from ..measure.session import SideSession
@@ -149,6 +150,11 @@ class _Run:
             ]
             self._scheduler.concurrently(jobs)
         self._scheduler.order, self._scheduler.progress = {}, quiet
+        entries = (call.measurement for test in self.measured.values() for call in test.calls.values())
+        if base := next((each.record.base for each in entries if each and each.record.base), None):
+            spec = origin_of(self._items[0], None, self._files).spec
+            unreached = tuple(unreached_functions(self._revisions, base.commit, spec))
+            self.measured = {test: each._replace(unreached=unreached) for test, each in self.measured.items()}
 
 
 def _measure(config: pytest.Config, items: Sequence[pytest.Item]) -> dict[str, MeasuredTest]:

@@ -72,6 +72,7 @@ class Payload(NamedTuple):
     error: str | None = None
     baselines_used: tuple[str | None, ...] = ()
     entries: tuple[PackedEntry, ...] = ()
+    unreached: tuple[str, ...] = ()
 
 
 @dataclass
@@ -95,6 +96,8 @@ class MeasuredTest(NamedTuple):
     calls: dict[str | None, MeasuredCall]
     problem: str = ""
     """Why its session made no further call of the fixture."""
+    unreached: tuple[str, ...] = ()
+    """The changed functions that no test of the run has reached."""
 
 
 @dataclass
@@ -173,9 +176,9 @@ class TestState:
         if report.failed and not (is_ours or self.own_failure):
             self.own_failure = failure_line(report)
         if report.when == "teardown" and (self.was_called or self.error or self.item.config.stash[MODE].asked):
-            payload = Payload(
-                identify(self.item), self.error, tuple(self.baselines_used), tuple(map(self._packed, self.entries))
-            )
+            test, entries = identify(self.item), tuple(map(self._packed, self.entries))
+            unreached = self.item.config.stash.get(MEASURED, {}).get(test, MeasuredTest({})).unreached
+            payload = Payload(test, self.error, tuple(self.baselines_used), entries, unreached)
             setattr(report, PAYLOAD, json.dumps(to_plain(payload)))
 
     def _packed(self, entry: Measurement) -> PackedEntry:

@@ -198,6 +198,10 @@ class RunLog:
     def _new(self) -> list[str]:
         return [record.title for record in self._records if record.base and record.base.is_new]
 
+    @property
+    def _unreached(self) -> list[str]:
+        return list(next((each.payload.unreached for each in self._attempts if each.payload.unreached), ()))
+
     def _find_removed(self, revision: str, attempts: list[Attempt]) -> None:
         from ..history.earlier_test import baselines_at
 
@@ -257,7 +261,15 @@ class RunLog:
         from ..report.render import comment
         from ..report.run import Run
 
-        run = Run(self._records, self._errors, self._stale, [*self._problems, *endings], self._new, self._removed)
+        run = Run(
+            self._records,
+            self._errors,
+            self._stale,
+            [*self._problems, *endings],
+            self._new,
+            self._removed,
+            self._unreached,
+        )
         for path in self._mode.reports:
             try:
                 _write_report(path, run)
@@ -293,6 +305,8 @@ class RunLog:
         for kind, titles in (("new", self._new), ("removed", self._removed)):
             for title in titles:
                 write(f"{kind} test: {title}")
+        if self._unreached:
+            write(f"changed, and run by no measured test: {some_of(self._unreached, ROWS)}")
         for path in self._stale:
             write(f"stale baseline, which --nnperf-prune removes: {path}", yellow=True)
         for problem in self._problems:

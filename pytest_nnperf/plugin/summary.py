@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Comparison, Record
-from ..core.units import plural
+from ..core.units import plural, some_of
 from ..gate.diff.changes import precedence
 from ..report.formats import text
 from ..report.many_tests import FEW_TESTS, by_cause, same_cause
@@ -80,6 +80,9 @@ def tell_each_cause_once(reports: Iterable[Any], records: Sequence[Record], erro
 def _notes(record: Record, *, updating: bool, verbose: bool) -> Iterator[str]:
     comparison = record.comparison
     needless = needless_remarks(comparison)
+    causes = [*(each.path for each in comparison.changed_files), *comparison.changed_packages]
+    if verbose and causes and any(each.is_speed and each.ratio for each in comparison.checks):
+        yield f"It was replayed, since it uses what has changed: {some_of(causes)}."
     if record.failed:  # Its failure has shown the others.
         yield from (note for note in comparison.result.notes if verbose and note in needless)
         return

@@ -26,7 +26,7 @@ _STANDINGS = (
     "failed", "could not be measured", "accepted a regression", NOT_COMPARED, INCONCLUSIVE, IMPROVED, "passed",
     "skipped or expected to fail",
 )  # fmt: skip
-_LISTS = ("stale", "problems", "new_tests", "removed_tests")
+_LISTS = ("stale", "problems", "new_tests", "removed_tests", "unreached_functions")
 
 
 @dataclass
@@ -40,6 +40,8 @@ class Run:
     new_tests: list[str] = field(default_factory=list)
     removed_tests: list[str] = field(default_factory=list)
     """The tests that went since the revision that the run was compared with. `new_tests` has those that came."""
+    unreached_functions: list[str] = field(default_factory=list)
+    """The project's functions that changed since then, and that no measured test ran."""
 
     @property
     def failed(self) -> bool:
@@ -50,13 +52,17 @@ class Run:
         unmeasured = (f"{nodeid} could not be measured: {message}" for nodeid, message in self.errors.items())
         return [Text(line) for line in (*self.problems, *unmeasured)]
 
-    def added_and_removed(self, limit: int | None = None) -> list[Table]:
+    def coverage_tables(self, limit: int | None = None) -> list[Table]:
         tables = []
         for kind, tests in (("new", self.new_tests), ("removed", self.removed_tests)):
             rows, footnote = first_rows([{"name": test} for test in tests], limit)
             title = plural(len(tests), f"{kind} test")
             tables += [Table(f"{kind}_tests", title, [Column("name", "test")], rows, None, footnote)] if tests else []
-        return tables
+        rows, footnote = first_rows([{"name": each} for each in self.unreached_functions], limit)
+        title = f"{plural(len(self.unreached_functions), 'changed function')} that no measured test ran"
+        return (
+            [*tables, Table("unreached", title, [Column("name", "function")], rows, None, footnote)] if rows else tables
+        )
 
     def in_order(self) -> list[Record]:
         """Failures first, then accepted regressions, then whatever else needs a look."""
@@ -77,7 +83,7 @@ def to_json(run: Run) -> str:
     tests = ",\n".join(json.dumps(record.to_dict(), allow_nan=False) for record in ordered)
     errors = json.dumps([{"nodeid": nodeid, "message": message} for nodeid, message in sorted(run.errors.items())])
     head = f'"schema_version": {SCHEMA_VERSION}, "errors": {errors}, "stale": {json.dumps(run.stale)}'
-    for key in ("problems", "new_tests", "removed_tests"):
+    for key in _LISTS[1:]:
         head += f', "{key}": {json.dumps(getattr(run, key))}'
     return f'{{{head}, "tests": [\n{tests}\n]}}\n'
 
@@ -125,6 +131,7 @@ def parse(content: bytes) -> Run:
 def read(paths: Iterable[Path]) -> Run:
     """Merges reports. A test that failed in any of them stays failed; one listed twice on one device is kept once."""
     merged, records = Run(), dict[object, Record]()
+    unreached: list[set[str]] = []
     for path in paths:
         try:
             part = parse(path.read_bytes())
@@ -140,9 +147,11 @@ def read(paths: Iterable[Path]) -> Run:
             if key not in records or not records[key].failed:
                 records[key] = record
         merged.errors |= part.errors
+        unreached += [set(part.unreached_functions)] if part.records else []
         for name in _LISTS:
             setattr(merged, name, sorted({*getattr(merged, name), *getattr(part, name)}))
     merged.records = list(records.values())
+    merged.unreached_functions = sorted(set(merged.unreached_functions).intersection(*unreached))
     return merged
 
 
@@ -239,4 +248,4 @@ def run_blocks(run: Run, limit: int | None = None, rows: int | None = 12) -> lis
         blocks += [*record_blocks(record, rows), *same_cause(others, limit)]
     if limit is not None and len(noted) > limit:
         blocks.append(Text(f"{len(noted) - limit} more to look at are in the test log and in the HTML report."))
-    return [*blocks, *run.added_and_removed(limit), *stale_blocks(run.stale, limit)]
+    return [*blocks, *run.coverage_tables(limit), *stale_blocks(run.stale, limit)]

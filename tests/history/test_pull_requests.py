@@ -73,6 +73,28 @@ def test_adding_a_test_or_a_readme_replays_nothing(branch, sessions):
     assert (result.ret, sessions) == (0, ["new"])
 
 
+def test_the_report_says_which_changed_functions_no_test_ran_and_why_a_test_was_replayed(repo):
+    source = """
+        from fake_clock import spend
+        class Model:
+            def __init__(self): self.size = {0}
+            @staticmethod
+            def unused(): return {0}
+            def documented(self): "{0}"
+        def in_thread(): return {0}
+        def unchanged(): pass
+        def work():
+            spend(1)
+    """
+    test = "import lib, threading\n@pytest.fixture\ndef model():\n    threading.Thread(target=lib.in_thread).start()\n"
+    test += "    return lib.Model()\ndef test_model(nnperf, model):\n    nnperf(lib.work)"
+    start_branch(repo.of_work(source.format(1), test)).write("lib.py", source.format(2))
+    result = repo.check(AGAINST, "-v", "--nnperf-report=report.md")
+    assert (result.ret, result.report["unreached_functions"]) == (0, ["Model.unused (lib.py:5)"])
+    assert "run by no measured test: Model.unused" in result.words and "what has changed: lib.py" in result.words
+    assert "1 changed function that no measured test ran" in (repo.path / "report.md").read_text()
+
+
 def test_a_lighter_test_hides_nothing(repo):
     test = "import lib\ndef test_model(nnperf):\n    nnperf(lib.work, {})\n"
     start_branch(repo.of_work(test=test.format(8))).of_work(WORK.format(3), test.format(1))

@@ -187,7 +187,7 @@ def render(run: Run, options: Options, title: str | None = None) -> str:
     blocks: list[Block] = [*map(Text, run.problems), *(Text(accepted_line(each)) for each in records if each.accepted)]
     blocks += largest_changes(records)
     blocks += [overview(records, None, run.errors, _checks_text)] if (records or run.errors) and title is None else []
-    blocks += [*run.added_and_removed(), *stale_blocks(run.stale)]
+    blocks += [*run.coverage_tables(), *stale_blocks(run.stale)]
     for rows in _row_limits(records, opened):
         sections = [
             _section(record, options, rows if is_open else _MIN_ROWS, is_open)
