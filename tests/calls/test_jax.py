@@ -22,7 +22,7 @@ import jax  # noqa: E402
 import jax.numpy as jnp  # noqa: E402
 import torch  # noqa: E402
 
-from pytest_nnperf.subjects.jax import dispatch  # noqa: E402
+from pytest_nnperf.subjects.jax import dispatch, jaxprs  # noqa: E402
 
 X, W, KEY = jnp.ones((4, 8)), jnp.full((8, 8), 0.125), jax.random.key(0)
 MACS = 4 * 8 * 8
@@ -123,7 +123,7 @@ def test_functions_whose_primitives_differ_between_releases_of_jax_are_counted(f
 
 
 def test_a_fault_in_counting_is_not_blamed_on_the_function(monkeypatch):
-    monkeypatch.setattr("pytest_nnperf.subjects.jax.dispatch.cost_of", None)
+    monkeypatch.setattr("pytest_nnperf.subjects.jax.jaxprs.cost_of", None)
     with pytest.raises(NnperfError, match="pytest-nnperf itself raised TypeError"):
         analyze(layer, (X, W))
 
@@ -318,9 +318,9 @@ def test_pmap_and_shard_map_count_the_work_and_the_collectives_of_every_device()
 @pytest.mark.parametrize(
     ("module", "name", "renamed", "expected"),
     [
-        (dispatch, "_START_OF_TRACING", dispatch._START_OF_TRACING, (MACS, (), 0)),
-        (dispatch, "_traced_frames", lambda source: [], (0, ("dot_general", "tanh"), 0)),
-        (dispatch.EquationSite, "phase", "", (0, ("dot_general", "tanh"), 0)),
+        (jaxprs, "_START_OF_TRACING", jaxprs._START_OF_TRACING, (MACS, (), 0)),
+        (jaxprs, "traced_frames", lambda source: [], (0, ("dot_general", "tanh"), 0)),
+        (jaxprs.EquationSite, "phase", "", (0, ("dot_general", "tanh"), 0)),
         (framework, "_COMPILED", "renamed", (MACS, (), None)),
     ],
     ids=["nothing", "a frame", "a transformation", "an event"],
