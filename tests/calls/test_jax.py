@@ -319,7 +319,7 @@ def test_pmap_and_shard_map_count_the_work_and_the_collectives_of_every_device()
     ("module", "name", "renamed", "expected"),
     [
         (jaxprs, "_START_OF_TRACING", jaxprs._START_OF_TRACING, (MACS, (), 0)),
-        (jaxprs, "traced_frames", lambda source: [], (0, ("dot_general", "tanh"), 0)),
+        (dispatch, "traced_frames", lambda source: [], (0, ("dot_general", "tanh"), 0)),
         (jaxprs.EquationSite, "phase", "", (0, ("dot_general", "tanh"), 0)),
         (framework, "_COMPILED", "renamed", (MACS, (), None)),
     ],
