@@ -107,6 +107,8 @@ class LongRun(NamedTuple):
     """How many calls were made in all. More follow the samples if garbage was piling up."""
     keeps_memory: bool
     """Whether memory grew, and the collector did not free it. That may be a leak."""
+    compile_s: float | None = None
+    """How long its process has compiled since the long run before. None if a cache on disk may have shortened that."""
 
 
 class Start(NamedTuple):

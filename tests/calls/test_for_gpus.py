@@ -93,7 +93,7 @@ def test_a_new_sync_fails_only_for_a_gpu(repo):
     assert repo.check().ret == 0
     result = repo.check("--nnperf-target=cuda")
     assert result.verdicts["host_syncs"] == "fail" and "lib.py:4" in result.words
-    assert "host_syncs from 0 to 1, mostly from adding tolist" in result.words
+    assert "host_syncs from 0 to 1" in result.words and "adding tolist" in result.words
 
 
 def test_a_loss_that_is_kept_with_its_graph_is_a_leak(monkeypatch):

@@ -131,14 +131,21 @@ def test_fsdp(mesh):
     assert (result.macs, collectives(result)) == (4 * (3 * MACS - 16 * 32), [2 * PARAMS, 4 * PARAMS])
 
 
-def test_ddp_and_its_collectives_are_gated_and_a_real_group_is_not_timed(mesh, project, monkeypatch):
+def test_ddp_and_its_collectives_are_gated_and_a_real_group_is_not_timed(mesh, project):
     result = analyze(training(nn.parallel.DistributedDataParallel(mlp()), summed), torch.ones(4, 16))
     assert (result.params, result.collective_bytes) == (PARAMS, 4 * PARAMS)
-    source = "import torch\ndef test_model(nnperf): nnperf(lambda: torch.distributed.all_reduce(torch.ones({})))"
-    project.test(source.format(100))
+    source = """
+        import torch
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+        def test_model(nnperf, monkeypatch):
+            if not torch.distributed.is_initialized():
+                torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+            monkeypatch.setattr(torch.distributed, "get_backend", lambda: {!r})
+            nnperf(lambda: torch.distributed.all_reduce(torch.ones({})))
+    """
+    project.test(source.format("fake", 100))
     project.record()
-    project.test(source.format(200))
-    monkeypatch.setattr(torch.distributed, "get_backend", lambda: "gloo")
+    project.test(source.format("gloo", 200))
     result = project.check()
     assert result.verdicts["collective_bytes"] == "fail" and "allreduce_" in result.words
     assert "job of several processes" in checks(result)["latency"]["unmeasured"]

@@ -162,7 +162,7 @@ def test_editing_one_layer_fails_with_its_module_and_line(project):
     # A new process shows what importing torch and its first export warn of and log.
     result = project.run("--nnperf", "-Werror", in_subprocess=True)
     result.assert_outcomes(failed=1)
-    result.stdout.fnmatch_lines(["  ~  middle/* net.py:10"])
+    result.stdout.fnmatch_lines(["  ~  middle/*", "* net.py:10: return self.middle(x)"])
     assert "Captured log" not in result.text
 
 

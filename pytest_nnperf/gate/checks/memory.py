@@ -56,6 +56,10 @@ def measure(
         evidence = replace(evidence, leaks=leaks_of_both(old, new))
     if "compile_time" not in tolerances or not new.policy.compiles:
         return evidence
+    runs = (side.lone_run and side.lone_run.long_run for side in (old, new))
+    seen = [run.compile_s for run in runs if run and run.compile_s is not None]
+    if seen[1:] and max(seen) < METRICS["compile_time"].floor:  # No change of that size could fail.
+        return replace(evidence, compile_times=[seen])
     progress("compiling with empty caches")
     rule: StoppingRule[list[float]] = until(
         lambda tries: _compile_check(tolerances, tries).verdict == PASS, _COMPILE_ATTEMPTS, _COMPILE_ATTEMPTS

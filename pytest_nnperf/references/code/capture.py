@@ -100,7 +100,8 @@ def take_from(
             continue
         start = start_in(side, session)
         # Its memory includes that of counting: of the other parts, or of a compiled call that ran uncompiled.
-        start = start._replace(peak_rss_bytes=None) if parts[1:] or side.policy.compiles else start
+        ran_uncompiled = side.policy.compiles and not (start.long_run and start.long_run.compile_s is not None)
+        start = start._replace(peak_rss_bytes=None) if parts[1:] or ran_uncompiled else start
         parts[at] = parts[at]._replace(lone_run=start, trace=brief_trace(side, session) if profiles else None)
     last = parts[-1].lone_run
     if usage := last.usage if last else session.usage():

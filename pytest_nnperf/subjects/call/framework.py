@@ -91,6 +91,10 @@ class Framework:
         """How long it has spent compiling so far."""
         return 0.0
 
+    def has_cache_on_disk(self) -> bool:
+        """Whether what it compiles may come from an earlier process."""
+        return True
+
     def empty_caches(self, folder: str) -> Mapping[str, str]:
         """The variables that make a new process keep its compiler's caches in that folder."""
         return {}

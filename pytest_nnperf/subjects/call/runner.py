@@ -69,6 +69,9 @@ def _compilations() -> int:
 class CallRunner:
     """`tidy` is called between samples."""
 
+    _compiled_s = 0.0
+    """How long this process had compiled at the end of the last long run."""
+
     def __init__(
         self, call: Invocation, recorder: Recorder, spec: CallSpec, opening: Sample, tidy: Callable[[], object] = bool
     ) -> None:
@@ -167,7 +170,9 @@ class CallRunner:
             if has_garbage and not limits.calls:
                 more = self._until(steps, limits._replace(calls=LONG_RUN_CALLS))
                 calls = max(calls, sum(each.calls for each in more))
-        return LongRun(samples, calls, keeps_memory)
+        is_cached = any(each.has_cache_on_disk() for each in frameworks.loaded() if each.name in self._spec.devices)
+        earlier_s, CallRunner._compiled_s = self._compiled_s, sum(each.compile_s() for each in frameworks.loaded())
+        return LongRun(samples, calls, keeps_memory, None if is_cached else self._compiled_s - earlier_s)
 
     def serve(self, count: int, is_profiled: bool, *window: Any) -> Any:
         """Puts the call under the load of `count` clients. See `Clients.window`."""

@@ -139,6 +139,9 @@ class Jax(Framework):
     def compile_s(self) -> float:
         return _compilations().seconds
 
+    def has_cache_on_disk(self) -> bool:
+        return bool(self._jax.config.jax_compilation_cache_dir)
+
     def empty_caches(self, folder: str) -> dict[str, str]:
         return {"JAX_ENABLE_COMPILATION_CACHE": "false"}
 
