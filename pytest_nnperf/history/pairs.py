@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from ..references.reference import Reference
 from ..references.stored import StoredBaseline
 from ..report.run import Run
 from ..subjects.generation import phases
+from ..subjects.runners import FIRST_CALL
 from .sides import HistoricalSides, judge
 from .versions import path_before_renames
 from .workspace import Workspace
@@ -63,16 +65,35 @@ def _compare(workspace: Workspace, sides: dict[str, StoredBaseline], timed: bool
     return replace(comparison, checks=(*comparison.checks, *gaps))
 
 
+def _by_running(
+    sides: HistoricalSides, test: str, name: str | None, commits: Sequence[str], progress: Progress
+) -> Comparison:
+    new = sides.by_running(commits[1], [test], name, is_old=False)  # It comes first, so its settings judge.
+    return judge(sides.by_running(commits[0], [test], name, is_old=True), new, progress)
+
+
 def _by_todays_test(
-    workspace: Workspace, header: BaselineHeader, old: str, new: str, progress: Progress
+    workspace: Workspace, test: str, name: str | None, commits: Sequence[str], progress: Progress
 ) -> Comparison | None:
     """Runs the working tree's test on the code of two commits. None if that adds nothing, or it does not run there."""
     with contextlib.suppress(NnperfError):
-        if not header.has_twin and workspace.has_other_tests(header.test, old, new):
-            sides = HistoricalSides(workspace, progress, has_todays_tests=True)
-            after = sides.by_running(new, [header.test], header.name, is_old=False)
-            return judge(sides.by_running(old, [header.test], header.name, is_old=True), after, progress)
+        if workspace.has_other_tests(test, *commits):
+            return _by_running(
+                HistoricalSides(workspace, progress, has_todays_tests=True), test, name, commits, progress
+            )
     return None
+
+
+def _without_a_baseline(workspace: Workspace, test: str, commits: Sequence[str], progress: Progress) -> Comparison:
+    by_todays_test = _by_todays_test(workspace, test, FIRST_CALL, commits, progress)
+    if by_todays_test and not by_todays_test.passed:
+        return by_todays_test
+    try:
+        return _by_running(HistoricalSides(workspace, progress), test, FIRST_CALL, commits, progress)
+    except NnperfError:
+        if by_todays_test is None:
+            raise
+    return by_todays_test
 
 
 def of_files(workspace: Workspace, old: Path, new: Path, timed: bool, progress: Progress) -> Comparison:
@@ -101,8 +122,15 @@ def _baselines(workspace: Workspace, commit: str) -> dict[Path, BaselineHeader]:
 def of_revisions(workspace: Workspace, old: str, new: str, timed: bool, progress: Progress) -> Run:
     revisions = workspace.revisions
     repository, root = revisions.repository(_PURPOSE), revisions.root
-    old_commit, new_commit = (revisions.commit(each, _PURPOSE) for each in (old, new))
+    old_commit, new_commit = commits = [revisions.commit(each, _PURPOSE) for each in (old, new)]
     olds, news = (_baselines(workspace, commit) for commit in (old_commit, new_commit))
+
+    def record_of(comparison: Comparison, test: str, name: str | None) -> Record:
+        return Record(comparison, test, name, "passed" if comparison.passed else "failed", old)
+
+    test = workspace.test or ""
+    if timed and "::" in test and not any(workspace.selects(each.test) for each in (*olds.values(), *news.values())):
+        return Run([record_of(_without_a_baseline(workspace, test, commits, progress), test, None)])
     workspace.selected([*olds.values(), *news.values()])
     orphans, run = {each.path: each for path, each in olds.items() if path not in news}, Run()
     sources = moves.TwoCommits(repository, root, old_commit, new_commit)
@@ -122,16 +150,17 @@ def of_revisions(workspace: Workspace, old: str, new: str, timed: bool, progress
         assert found
         return found
 
-    def record_of(comparison: Comparison, header: BaselineHeader) -> Record:
-        return Record(comparison, header.test, header.name, "passed" if comparison.passed else "failed", old)
-
     for path, after in news.items():
         if not workspace.selects(after.test):
             continue
-        by_todays_test = _by_todays_test(workspace, after, old_commit, new_commit, progress) if timed else None
+        by_todays_test = (
+            _by_todays_test(workspace, after.test, after.name, commits, progress)
+            if timed and not after.has_twin
+            else None
+        )
         if (before := earlier(path, after)) is None:
             run.new_tests.append(after.title)
-            run.records += [record_of(by_todays_test, after)] if by_todays_test else []
+            run.records += [record_of(by_todays_test, after.test, after.name)] if by_todays_test else []
             continue
         orphans.pop(before.path, None)
         try:
@@ -143,7 +172,9 @@ def of_revisions(workspace: Workspace, old: str, new: str, timed: bool, progress
         comparison = _compare(
             workspace, sides, timed and (was != now or bool(now.code and old_commit != new_commit)), progress
         )
-        record = record_of(by_todays_test if by_todays_test and not by_todays_test.passed else comparison, after)
+        record = record_of(
+            by_todays_test if by_todays_test and not by_todays_test.passed else comparison, after.test, after.name
+        )
         if before.title != after.title:
             record = replace(record, base=Base(old, old_commit, before.test, note=moves.note(old, before.title)))
         run.records.append(record)

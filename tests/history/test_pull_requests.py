@@ -157,12 +157,14 @@ def test_a_gate_that_measured_nothing_fails_if_the_command_line_asked_for_it(pro
     assert project.run().ret == 0
 
 
-def test_bisect_takes_a_test_that_is_newer_than_the_regression(repo, cli):
+def test_bisect_and_diff_take_a_test_that_is_newer_than_the_regression(repo, cli):
     for step, factor in enumerate((1, 3, 3)):
         repo.of_work(WORK.format(factor) + f"STEP = {step}", test="").commit(message=f"Step {step}")
     repo.project.test(TEST_OF_WORK)
     code, out, _ = cli("bisect", "test_it.py::test_model", "--good", "HEAD~2")
     assert code == 1 and "Step 1" in out
+    code, out, _ = cli("diff", "HEAD~2", "HEAD", "--test", "test_it.py::test_model")
+    assert code == 1 and "latency +200.0%" in out
 
 
 @pytest.mark.parametrize(
