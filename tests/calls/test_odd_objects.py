@@ -94,6 +94,14 @@ def test_a_container_is_read_as_far_as_it_can_be():
     assert [(each.name, each.dtype) for each in found] == [("output[0]", "float64"), ("output", "Partial")]
 
 
+def test_a_field_is_read_only_if_it_is_stored():
+    reads = []
+    computed = dataclasses.make_dataclass("Computed", ["x"], init=False, namespace={"__getattr__": reads.append})
+    slotted = dataclasses.make_dataclass("Slotted", ["x"], slots=True)
+    found = analyze(lambda: (computed(), slotted(np.ones(2)))).outputs
+    assert [each.dtype for each in found] == ["Computed", "float64"] and "x" not in reads
+
+
 def test_a_dead_proxy_is_opaque():
     proxy = weakref.proxy(Point(1))
     assert [each.dtype for each in analyze(lambda given: [given], (proxy,)).outputs] == ["Opaque"]

@@ -10,6 +10,7 @@ import itertools
 import numbers
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MemberDescriptorType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -63,9 +64,11 @@ def holds_scalars(value: Any) -> bool:
 
 
 def _fields(value: Any) -> dict[str, Any] | None:
-    """Those of a dataclass or a named tuple."""
+    """Those of a dataclass or a named tuple. A computed field is left out, since reading it may take minutes."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
+        names, held = [each.name for each in dataclasses.fields(value)], getattr(value, "__dict__", ())
+        stored = [x for x in names if x in held or isinstance(getattr(type(value), x, None), MemberDescriptorType)]
+        return {name: getattr(value, name, None) for name in stored} if stored or not names else None
     return value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else None
 
 
