@@ -6,6 +6,10 @@ import sys
 
 import pytest
 
+from pytest_nnperf.core.settings import Settings
+from pytest_nnperf.subjects.call import counting
+from pytest_nnperf.subjects.call.benchmark import BenchmarkCall
+from pytest_nnperf.subjects.call.watching import Recorder
 from tests import needs
 from tests.repos import TWO_ROUNDS
 
@@ -114,6 +118,17 @@ def test_without_the_setting_pytest_benchmark_is_left_alone(project):
     needs.packages("pytest_benchmark")
     project.test("def test_it(benchmark):\n    assert type(benchmark).__name__ == 'BenchmarkFixture'")
     project.run("--nnperf", keep=["pytest_benchmark.plugin"]).assert_outcomes(passed=1)
+
+
+@pytest.mark.frameworks
+def test_a_benchmark_that_counting_would_break_is_only_timed(tmp_path):
+    torch = pytest.importorskip("torch")
+
+    def call():
+        assert not torch._C._len_torch_dispatch_stack()
+
+    found, _ = counting.count(BenchmarkCall(call, (), {}), Recorder(Settings(), tmp_path))
+    assert any("only timed" in note for note in found.counts.notes)
 
 
 def test_a_budget_holds_for_a_benchmark(project):

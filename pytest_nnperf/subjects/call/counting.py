@@ -161,6 +161,8 @@ def count(call: Invocation, recorder: Recorder) -> tuple[CallFacts, FirstCall]:
                     f"counted and timed, do {format_count(later.flops)}FLOPs. Clear any cache in setup=."
                 )
     notes += _iterator_notes(call)
+    if not recorder.sees_ops:
+        notes.append("The call raises while its ops are being counted, so it is only timed. Its counts are unknown.")
     if any(event.site.phase for event in recording.events):
         notes += [remarks.TRAINS, *_periodic_work(counts, recording.seconds, lambda: run()[1])]
     for framework in frameworks.loaded():

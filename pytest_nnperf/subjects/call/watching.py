@@ -30,6 +30,8 @@ class Recorder:
     def __init__(self, settings: Settings, root: Path) -> None:
         self._settings, self.root = settings, root
         self._has_recorded = False
+        self.sees_ops = True
+        """False once a benchmark has raised while its ops were watched. Its test has made that call with no error."""
 
     @cached_property
     def graphs(self) -> SessionGraphs:
@@ -39,13 +41,24 @@ class Recorder:
         return SessionGraphs(self._settings, self.root)
 
     def record(self, call: Invocation, *, on_result: Callable[[Any], object] = id) -> Recording:
-        """Runs the call once. The garbage collector is paused, so that tensors are always freed at one point."""
+        """Runs the call once. A benchmark that raises while its ops are watched is run again, unwatched."""
+        imported = frameworks.imported_modules()
+        try:
+            return self._record(call, on_result)
+        except Exception:
+            if not (call.is_as_written and self.sees_ops and imported == frameworks.imported_modules()):
+                raise
+        self.sees_ops = False
+        return self._record(call, on_result)
+
+    def _record(self, call: Invocation, on_result: Callable[[Any], object]) -> Recording:
+        """The garbage collector is paused, so that tensors are always freed at one point."""
         recording = Recording(self._settings.conv_transpose)
         call.prepare(is_recorded=True)
         imported, watched = frameworks.imported_modules(), call.watched()
         with collector_paused():
             with contextlib.ExitStack() as stack:
-                for framework in frameworks.loaded():
+                for framework in frameworks.loaded() if self.sees_ops else ():
                     stack.enter_context(framework.watching(recording, watched))
                 modules, watch = len(sys.modules), Stopwatch()
                 result = enter(call)
