@@ -131,6 +131,13 @@ def test_a_benchmark_that_counting_would_break_is_only_timed(tmp_path):
     assert any("only timed" in note for note in found.counts.notes)
 
 
+@pytest.mark.frameworks
+def test_a_call_that_makes_tensors_on_the_meta_device_runs_on_the_cpu(tmp_path):
+    torch = pytest.importorskip("torch")
+    call = BenchmarkCall(lambda weight: torch.empty_like(weight + 1, device="meta").shape, (torch.ones(4),), {})
+    assert counting.count(call, Recorder(Settings(), tmp_path))[0].device == "cpu"
+
+
 def test_a_budget_holds_for_a_benchmark(project):
     project.configure(COUNTS_ONLY)
     project.test("""

@@ -68,7 +68,10 @@ def _facts(counts: Result, recording: Recording, call: Invocation) -> CallFacts:
     devices = {}
     for framework in frameworks.loaded():
         if events := [event for event in recording.events if event.framework == framework.name]:
-            devices[framework.name] = tuple(dict.fromkeys(map(framework.device_of, events)))
+            names = list(map(framework.device_of, events))
+            if not recording.cannot_be_timed:  # Making a tensor on the meta device is the host's work.
+                names = ["cpu" if name == "meta" else name for name in names]
+            devices[framework.name] = tuple(dict.fromkeys(names))
     runtime = frameworks.versions(devices)
     if all(names == ("cpu",) for names in devices.values()) and not recording.cannot_be_timed:
         devices |= _devices_without_ops(call, has_cpu_ops=bool(devices))
