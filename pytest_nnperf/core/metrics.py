@@ -114,7 +114,6 @@ METRICS = {
         Metric("inputs", "inputs", Rule.MATCH),
         Metric("outputs", "outputs", Rule.MATCH),
         Metric("uncounted", "uncounted ops", Rule.MATCH),
-        Metric("against", "the merge base", Rule.MATCH),
     )
 }
 PHASE_METRICS = {"prefill": "first_token", "decode": "per_token"}
