@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 MAKEFLAGS += --jobs=4 --output-sync=target
 
 .PHONY: demo test lint test-examples test-suite test-frameworks test-webgpu test-openvino test-oldest test-oldest-genai
-.PHONY: test-quick test-quick-suite test-quick-torch test-gpu
+.PHONY: test-quick test-quick-suite test-quick-torch test-gpu test-windows
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
@@ -77,6 +77,14 @@ test-gpu:
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/pytest -n 2
 
+# CPython for Windows, under Wine, with no git. It needs `wine` and `micromamba`. Wine's server is ended with the tests.
+WINDOWS = .venv-windows
+WINDOWS_TESTS ?= tests/core tests/calls/test_without_git.py
+test-windows: export WINEPREFIX = $(abspath $(WINDOWS))/wine
+test-windows: export WINEDEBUG = -all
+test-windows: $(WINDOWS)/ready
+	trap 'wineserver --kill' EXIT; wine $(WINDOWS)/python/python.exe -m pytest -rs $(WINDOWS_TESTS) </dev/null
+
 # That release needs a newer onnxruntime than our oldest, so it runs in the main environment.
 test-oldest-genai: $(VENV)/oldest-genai
 	PYTHONPATH=$(abspath $<) $(VENV)/bin/pytest -rs tests/generation/test_gate.py -k "each_kind and genai"
@@ -116,4 +124,17 @@ $(VENV)/ready: pyproject.toml
 
 .venv-oldest/ready: pyproject.toml
 	$(call environment,onnxruntime==1.20.1 onnx==1.17.0 torch==2.8.0 -e '.[dev$(COMMA)torch]')
+	touch $@
+
+# Wine 8 lacks functions that later releases of numpy and rpds-py call. pip installs this machine's conditional
+# requirements, so pytest's for Windows is named. The tests import the package from the working tree.
+$(WINDOWS)/ready: SITE = $(WINDOWS)/python/Lib/site-packages
+$(WINDOWS)/ready: pyproject.toml
+	rm -rf $(WINDOWS)
+	$(PYTHON) -m venv $(WINDOWS)/pip
+	CONDA_OVERRIDE_WIN=10 micromamba create --quiet --yes --prefix $(abspath $(WINDOWS))/python --platform win-64 \
+		--override-channels --channel conda-forge python=3.11
+	rm -rf $(WINDOWS)/python/lib  # It has only pip's packages, and Wine could take it for Lib.
+	$(WINDOWS)/pip/bin/pip install --quiet --no-compile --upgrade --target $(SITE) --platform win_amd64 --python-version 3.11 \
+		--only-binary :all: -e . 'pytest>=9.2' colorama 'numpy==1.26.*' rpds-py==0.18.0 'ml_dtypes!=0.7.*'
 	touch $@

@@ -345,6 +345,7 @@ def cli(capsys):
 
 @pytest.fixture
 def repo(project):
+    needs.program("git")
     return Repo(project)
 
 

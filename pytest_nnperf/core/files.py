@@ -143,6 +143,14 @@ def slow_digest(text: str, salt: str) -> str:
     return hashlib.scrypt(content, salt=prefix, n=1 << 14, r=8, p=1).hex()[:5]
 
 
+def last_change_ns(found: os.stat_result) -> int:
+    """The latest moment, by `clocks.epoch_ns`, at which a file may have been made or written.
+
+    On Windows, st_ctime is the creation time, and file times come from a clock that ticks every 15.6 ms.
+    """
+    return max(found.st_ctime_ns, found.st_mtime_ns) + 16_000_000 if sys.platform == "win32" else found.st_ctime_ns
+
+
 def digest(path: Path) -> str:
     """A short digest of a file, or ABSENT. That of a large file is cached, by its size and its times."""
     try:

@@ -28,6 +28,7 @@ from .protocol import EnterFolder, OpenRunner, Refusal, Reply, TuneAllocator, Us
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_EXTENDED_LIMITS, _KILL_ON_JOB_CLOSE = 9, 0x2000
 MESSAGE_BYTES = 256
 
 
@@ -97,6 +98,16 @@ def kill_with_descendants(worker: int, *, pauses_worker: bool = True) -> None:
     with contextlib.suppress(OSError):
         os.killpg(worker, signal.SIGKILL)
     send(worker, signal.SIGKILL)
+
+
+def _tie_descendants() -> None:
+    """Windows has no process groups. It ends a job's processes when its last handle closes, which this one holds."""
+    if sys.platform == "win32":
+        kernel = ctypes.WinDLL("kernel32")
+        limits = (ctypes.c_uint32 * 36)(0, 0, 0, 0, _KILL_ON_JOB_CLOSE)  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
+        job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))
+        kernel.SetInformationJobObject(job, _EXTENDED_LIMITS, limits, ctypes.sizeof(limits))
+        kernel.AssignProcessToJobObject(job, ctypes.c_void_p(kernel.GetCurrentProcess()))
 
 
 def _serve(program: Any, receive: Callable[[], Any], replies: IO[bytes]) -> None:
@@ -194,6 +205,7 @@ def main(role: str, program_name: str, imports: str) -> None:
     has_watchdog = role == "worker" and sys.platform == "linux"
     if has_watchdog:
         _start_watchdog()
+    _tie_descendants()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever a library prints must not land among the replies.
     paths, overlay, hidden = json.loads(imports)

@@ -1,5 +1,6 @@
 """The limits of control groups, a full disk, and pytest's configuration files."""
 
+import _ctypes
 import errno
 import os
 import runpy
@@ -103,3 +104,16 @@ def test_the_standard_library_is_known_where_sysconfig_gives_a_link_to_it(monkey
     monkeypatch.setattr(sysconfig, "get_path", lambda name: "/opt/homebrew/opt/python/lib")
     module = runpy.run_path(sources.__file__)
     assert module["owner_of"](runpy.__file__).name == "PYTHON" and module["owner_of"](__file__).name == "PROJECT"
+
+
+def test_the_standard_librarys_native_modules_are_not_taken_for_the_project():
+    """Windows keeps them in a folder of their own."""
+    assert sources.owner_of(getattr(_ctypes, "__file__", runpy.__file__)).name == "PYTHON"
+
+
+@pytest.mark.parametrize(("created_ms", "modified_ms", "is_written"), [(0, 0, False), (0, 990, True), (990, 0, True)])
+def test_on_windows_a_file_is_written_if_it_is_rewritten_or_copied(monkeypatch, created_ms, modified_ms, is_written):
+    """The run starts at 1,000 ms. File times may be a tick behind that clock."""
+    monkeypatch.setattr(files, "sys", SimpleNamespace(platform="win32"))
+    found = SimpleNamespace(st_ctime_ns=created_ms * 10**6, st_mtime_ns=modified_ms * 10**6)
+    assert (files.last_change_ns(found) >= 10**9) == is_written

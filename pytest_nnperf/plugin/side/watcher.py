@@ -120,6 +120,8 @@ class UsageWatcher:
                 patch.setattr(os, name, noting := self._noting_lookups(real))
                 for supported in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
                     supported.update([noting] if real in supported else [])
+            for name in ("exists", "lexists", "isfile", "isdir", "islink") if sys.platform == "win32" else ():
+                patch.setattr(os.path, name, self._noting_lookups(getattr(os.path, name)))  # They may bypass `stat`.
             if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10 has bound the real one.
                 patch.setattr(accessor, "stat", staticmethod(os.stat))
             sys.meta_path.append(self)

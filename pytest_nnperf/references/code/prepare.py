@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...core import scratch
 from ...core.errors import brief
-from ...core.files import walk
+from ...core.files import last_change_ns, walk
 from ...measure.worker import StoppedError
 from ..commands import run_command
 from . import landlock
@@ -24,7 +24,7 @@ class PrepareError(Exception):
 
 
 def _states(top: Path) -> dict[str, int]:
-    return {path: os.lstat(top / path).st_ctime_ns for path in walk(top)}
+    return {path: last_change_ns(os.lstat(top / path)) for path in walk(top)}
 
 
 def _variables(temporary: Path) -> dict[str, str]:

@@ -11,6 +11,7 @@ from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
+from ...core.files import last_change_ns
 from ...subjects.call.sources import Owner, owner_of
 from ...subjects.runners import Origin
 from ...subjects.usage import Usage
@@ -116,7 +117,7 @@ class Survey:
 
     def _is_written(self, entry: str) -> bool:
         with contextlib.suppress(OSError):
-            return (self.project.top / entry).stat().st_ctime_ns >= self.started_ns
+            return last_change_ns((self.project.top / entry).stat()) >= self.started_ns
         return False
 
     def _ignored(self, paths: set[str], listed: set[str]) -> dict[str, str]:

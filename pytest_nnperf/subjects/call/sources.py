@@ -10,8 +10,11 @@ from functools import cache
 from pathlib import Path
 
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-_STANDARD = os.path.dirname(ast.__file__) + os.sep
-"""Where the standard library is imported from. Under Homebrew, `sysconfig` gives another path to it, through a link."""
+_STANDARD = (os.path.dirname(ast.__file__) + os.sep, os.path.join(sys.base_exec_prefix, "DLLs", ""))
+"""Where the standard library is imported from. Under Homebrew, `sysconfig` gives another path to it, through a link.
+
+Windows keeps its native modules in the second folder.
+"""
 _INSTALLED = tuple(f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist"))
 _FRAMEWORKS = tuple(
     f"{folder}{name}{os.sep}" for folder in _INSTALLED for name in ("torch", "onnxruntime", "jax", "jaxlib", "flax")
@@ -35,7 +38,7 @@ def owner_of(file: str) -> Owner:
         return Owner.FRAMEWORK
     if any(part in file for part in _INSTALLED):
         return Owner.LIBRARY
-    return Owner.PYTHON if file.startswith((_STANDARD, "<frozen")) else Owner.PROJECT
+    return Owner.PYTHON if file.startswith((*_STANDARD, "<frozen")) else Owner.PROJECT
 
 
 def module_files() -> dict[str, str]:
