@@ -78,12 +78,15 @@ test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/pytest -n 2
 
 # CPython for Windows, under Wine, with no git. It needs `wine` and `micromamba`. Wine's server is ended with the tests.
+# Its output goes through a pipe, because that Python does not start if it is redirected to a file.
 WINDOWS = .venv-windows
 WINDOWS_TESTS ?= tests/core tests/calls/test_without_git.py
+test-windows: SHELL = bash
 test-windows: export WINEPREFIX = $(abspath $(WINDOWS))/wine
 test-windows: export WINEDEBUG = -all
 test-windows: $(WINDOWS)/ready
-	trap 'wineserver --kill' EXIT; wine $(WINDOWS)/python/python.exe -m pytest -rs $(WINDOWS_TESTS) </dev/null
+	set -o pipefail; trap 'wineserver --kill || true' EXIT; \
+		wine $(WINDOWS)/python/python.exe -m pytest -rs $(WINDOWS_TESTS) </dev/null 2>&1 | cat
 
 # That release needs a newer onnxruntime than our oldest, so it runs in the main environment.
 test-oldest-genai: $(VENV)/oldest-genai
