@@ -32,7 +32,7 @@ class _Effort(NamedTuple):
 _ALONE = _Effort(fewest_runs=3, most_runs=20, target_s=0.05, most_events=6000)
 _BRIEF = _Effort(fewest_runs=1, most_runs=1, target_s=0.0, most_events=6000)
 _COMPARED = _Effort(fewest_runs=4, most_runs=40, target_s=0.3, most_events=24_000)
-_COMPARED_IN_TWO_WORKERS = _Effort(fewest_runs=10, most_runs=40, target_s=0.4, most_events=24_000)
+_COMPARED_IN_TWO_WORKERS = _Effort(fewest_runs=8, most_runs=40, target_s=0.2, most_events=24_000)
 _SINGLE_SESSION = _Effort(fewest_runs=1, most_runs=10, target_s=0.05, most_events=6000)
 _MAX_ASKED_RUNS = 100
 _MAX_EVENTS = 300_000

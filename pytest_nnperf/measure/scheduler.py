@@ -129,12 +129,19 @@ class Scheduler:
             self._run_pass(self._next_company())
 
     def _next_company(self) -> list[_Waiting]:
-        """Pairs come last, and the largest of those last of all, so that every other test catches up with it."""
-        sizes = Counter(each.company for each in self._waiting)
-        first = min(
-            self._waiting, key=lambda each: (len(each.origins), sizes[each.company] * (-1) ** len(each.origins))
-        )
-        return [each for each in self._waiting if each.company == first.company]
+        """Pairs come last, and the largest of those last of all, so that every other test catches up with it.
+
+        New sessions are slow to start, so those that need them wait until nothing is left for the present ones.
+        """
+        waiting = [each for each in self._waiting if each.origins[0].visit.after_generation < self.generation]
+        if not waiting:
+            self.close()
+            self.generation, self._hash_seed = self.generation + 1, random.SystemRandom().randrange(1, 1 << 32)
+            waiting = self._waiting
+        sizes = Counter(each.company for each in waiting)
+        first = min(waiting, key=lambda each: (len(each.origins), sizes[each.company] * (-1) ** len(each.origins)))
+        company = first.company
+        return [each for each in waiting if each.company == company]
 
     def _session(self, spec: SideSpec, copy: int) -> SideSession:
         taken = {each.name for each in self._sessions.values()}
@@ -149,9 +156,6 @@ class Scheduler:
 
     def _run_pass(self, company: Sequence[_Waiting]) -> None:
         visit, specs, started = company[0].origins[0].visit, company[0].specs, clocks.wall_s()
-        if any(each.origins[0].visit.after_generation >= self.generation for each in company):
-            self.close()
-            self.generation, self._hash_seed = self.generation + 1, random.SystemRandom().randrange(1, 1 << 32)
         self._passes += 1
         undecided = plural(len({each.tests[-1] for each in self._waiting}), "test")
         by_tests = defaultdict[tuple[str, ...], list[_Waiting]](list)

@@ -49,7 +49,7 @@ class Gate(Fixture):
             entry = self._measure_here(given, name, reference, chosen, measured.problem)
         elif loading.is_call(given, chosen):
             result = entry.record.comparison.result
-            loading.run_once(given, self._config.rootpath, searches_heap=result.host_syncs is not None)
+            loading.run_once(given, self._config.rootpath, is_exact=result.host_syncs is not None)
         state.entries.append(entry)
         self._add_properties(entry.record)
         return entry.record.comparison

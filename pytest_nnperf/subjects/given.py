@@ -98,6 +98,8 @@ class SubjectArguments:
     load: Load | None = None
     sizes: tuple[dict[str, int], ...] = ()
     """Each combination of a sweep's axes. `dims` then has the axes that stay fixed."""
+    is_in_a_side: bool = False
+    """Whether it is counted in a side's session, where only the state that training changes must be put back."""
     is_benchmark: bool = False
     """Whether `source` is a `BenchmarkCall`, which has its arguments, and which its test has made once."""
 

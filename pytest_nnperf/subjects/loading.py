@@ -57,14 +57,14 @@ def invocation_of(given: SubjectArguments, part: str, root: Path) -> Invocation:
     return _as_invocation(given.at(by_label[part]) if part else given, root)
 
 
-def run_once(given: SubjectArguments, root: Path, *, searches_heap: bool) -> None:
+def run_once(given: SubjectArguments, root: Path, *, is_exact: bool) -> None:
     """Makes a call that is measured elsewhere, since its test may go on to look at its effects."""
     if given.lengths or given.is_benchmark or _is_module(given.source):
         return
     for label in map(label_of, given.sizes or [{}]):
         call = invocation_of(given, label, root)
         call.read_inputs(root)
-        with contextlib.closing(call), call.restoring_state(searches_heap=searches_heap), call.running(root):
+        with contextlib.closing(call), call.restoring_state(is_exact=is_exact), call.running(root):
             call.with_setup()
 
 
@@ -133,7 +133,7 @@ def _call(given: SubjectArguments, loader: Loader) -> Side:
     from .call.subject import load_call
 
     call = _as_invocation(given, loader.root)
-    return loader.counted(load_call(call, loader.settings, loader.root), call)
+    return loader.counted(load_call(call, loader.settings, loader.root, is_in_a_side=given.is_in_a_side), call)
 
 
 def _graph(given: SubjectArguments, loader: Loader) -> Side:

@@ -29,7 +29,9 @@ from . import drift, service
 _log = logging.getLogger(__name__)
 _CALLS_FOR_A_VERDICT = 60
 _CROWDED_ROUNDS, _ROUNDS_FOR_A_LARGE_SLOWDOWN = 2, 3
-_QUICK_PASS_ROUNDS, _MAX_FORKED_ROUNDS = 3, 5
+_QUICK_PASS_ROUNDS, _MAX_FORKED_ROUNDS = 3, 10
+_PLAIN_CHANGE = math.log(1.35)
+"""Two pairs of steady sessions that agree on this much beyond the tolerance are enough for a failure."""
 _PAGE_FAULT_S = 0.5e-6
 """About the least that a page fault takes, with clearing its page."""
 _ROUNDS_BEFORE_KEEPING_MEMORY, _SMALL_CHANGE = 4, math.log(1.3)
@@ -44,22 +46,33 @@ def _fault_shares(replay: Replay) -> list[float]:
     ]
 
 
-def _may_pass_on_forks(replay: Replay, tolerance: float) -> bool:
+def _has_steady_processes(replay: Replay, tolerance: float) -> bool:
+    """Whether equal code differs by only a few percent between two sessions. Page faults can make that far more."""
+    faults_s = _PAGE_FAULT_S * max(max(each.page_faults) for each in replay.rounds)
+    return replay.rounds[0].generation is not None and faults_s < tolerance * replay.new.median_s / 2
+
+
+def _may_pass_on_forks(replay: Replay, tolerance: float, slack: float = 0.0) -> bool:
     """Whether the change is so small that the bias which forked rounds share cannot hide a regression.
 
-    That bias is a few percent, unless calls have page faults, whose number depends on the heap that the forks inherit.
+    That bias is taken to be at most half the tolerance, and it averages out over several pairs of sessions.
     """
-    faults_s = _PAGE_FAULT_S * max(max(each.page_faults) for each in replay.rounds)
-    is_small = abs(fmean(each.log_ratio for each in replay.rounds)) < math.log1p(tolerance) / 2
-    return replay.rounds[0].generation is not None and is_small and faults_s < tolerance * replay.new.median_s / 2
+    change, bias = statistics.estimate([each.log_ratio for each in replay.rounds]).ratio - 1, tolerance / 2
+    highest = tolerance - bias / math.sqrt(len(replay.log_ratios))
+    return -tolerance - slack < change < highest + slack and _has_steady_processes(replay, tolerance)
 
 
 def _decide_typical(replay: Replay, tolerance: float) -> Decision:
     pooled = statistics.estimate([each.log_ratio for each in replay.rounds])
     if pooled.rounds >= _QUICK_PASS_ROUNDS and pooled.high <= 1 + tolerance and _may_pass_on_forks(replay, tolerance):
         return Decision(PASS, pooled, True)
-    is_costly = replay.rounds[0].generation is not None
-    decision = statistics.decide_latency(replay.log_ratios, replay.lowest_log_ratios, tolerance, is_costly=is_costly)
+    is_costly, lowest = replay.rounds[0].generation is not None, replay.lowest_log_ratios
+    decision = statistics.decide_latency(replay.log_ratios, lowest, tolerance, is_costly=is_costly)
+    is_plain = (
+        lowest[1:] and min(lowest) > math.log1p(tolerance) + _PLAIN_CHANGE and max(lowest) - min(lowest) < _HIDDEN
+    )
+    if is_plain and _has_steady_processes(replay, tolerance):
+        return Decision(FAIL, decision.estimate, True)
     if replay.settling:
         return _decide_typical(replay.settling, tolerance)._replace(estimate=decision.estimate)
     return decision
@@ -110,7 +123,7 @@ class _Rounds:
         self._plan, self._sides, self._progress = plan, (old, new), progress
         self._single = [side.with_settings(replace(side.subject.settings, threads=1)) for side in self._sides]
         self._tolerance = plan.paired.get("latency", math.inf)
-        self._is_too_crowded = False
+        self._is_too_crowded = self._is_checking = False
         self._overruling: Replay | None = None
 
     def _can_use_one_thread(self) -> bool:
@@ -122,9 +135,11 @@ class _Rounds:
         plan, found, last = self._plan, decisions(self._plan, replay), replay.rounds[-1]
         large = math.log(statistics.large_ratio(self._tolerance))
         forked = sum(each.generation == last.generation for each in replay.rounds)
-        may_pass = all(each.estimate.ratio <= 1 + plan.paired[name] for name, each in found.items())
-        may_pass &= not plan.is_under_load and _may_pass_on_forks(replay, self._tolerance)
-        replay.wants_new_processes = forked >= _MAX_FORKED_ROUNDS or not may_pass
+        slack = 2 * self._tolerance / len(replay.rounds) if forked < _MAX_FORKED_ROUNDS / 2 else 0.0
+        may_pass = all(each.estimate.ratio <= 1 + plan.paired[name] + slack for name, each in found.items())
+        may_pass &= not plan.is_under_load and _may_pass_on_forks(replay, self._tolerance, slack)
+        is_second_opinion = self._is_checking and len(replay.rounds) < _ROUNDS_TO_OVERRULE
+        replay.wants_new_processes = forked >= _MAX_FORKED_ROUNDS or not (may_pass or is_second_opinion)
         crowded = [each.log_ratio for each in replay.rounds if each.is_crowded and not replay.method.on_one_thread]
         is_crowded = (len(crowded) >= _CROWDED_ROUNDS and rounds_left > 0) or any(each > large for each in crowded)
         self._is_too_crowded = is_crowded and self._can_use_one_thread()
@@ -153,8 +168,11 @@ class _Rounds:
         def agrees(other: Replay) -> bool:
             return not all(map(differs, other.rounds[:_ROUNDS_TO_OVERRULE]))
 
+        self._is_checking = True
         with off_the_clock():
-            return None if agrees(other := self._take(method, agrees)) else other
+            other = self._take(method, agrees)
+        self._is_checking = False
+        return None if agrees(other) else other
 
     def _by_lone_runs(self, replay: Replay) -> Replay | None:
         """Pairs are short and run at the same time. They miss periodic and late work, and the sides may interfere."""

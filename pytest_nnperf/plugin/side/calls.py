@@ -62,7 +62,8 @@ class PausedCall:
     opening: Sample
 
     def _subject(self, is_reference: bool) -> SubjectArguments:
-        return replace(self.given, source=self.reference, is_old=True) if is_reference else self.given
+        given = replace(self.given, is_in_a_side=True)
+        return replace(given, source=self.reference, is_old=True) if is_reference else given
 
     def count(self, folder: str, is_reference: bool, counts_twice: bool) -> capture.CapturedGroup:
         with contextlib.ExitStack() as stack:
@@ -81,7 +82,7 @@ class PausedCall:
         runner = _SideRunner(call, recorder, spec, self.opening, self._tidy)
         runner.paused = self
         runner.held.callback(recorder.close)
-        runner.held.enter_context(runner.call.restoring_state(searches_heap=spec.trains))
+        runner.held.enter_context(runner.call.restoring_state(is_exact=spec.trains))
         return runner
 
     def _tidy(self) -> None:

@@ -104,7 +104,7 @@ class PausingFixture(Fixture):
 
         if not is_opened and loading.is_call(given, chosen):
             with watcher.scope(OURS):
-                loading.run_once(given, root, searches_heap=False)
+                loading.run_once(given, root, is_exact=False)
 
         def comparison() -> Any:
             file = _result_file(self._pause.scratch, identify(self._item), name)

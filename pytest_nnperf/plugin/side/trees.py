@@ -58,6 +58,7 @@ class RevisionGuard:
         if spec.tree:
             self._sources[self._working] = ""
         self.opened, self._checked, self._private = set[str](), set[str](), set[str]()
+        self._module_count = 0
 
     def _in_project(self, path: str) -> str | None:
         """The path from the top of the project, if it lies in a wrong tree. None for all other paths."""
@@ -149,8 +150,11 @@ class RevisionGuard:
         raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
     def _files_used(self) -> Iterator[str]:
-        yield from module_files().values()
-        for path in list(self.opened):
+        if self._module_count != (count := len(sys.modules)):
+            self._module_count = count
+            yield from module_files().values()
+        while self.opened:
+            path = self.opened.pop()
             with contextlib.suppress(ValueError):
                 path = importlib.util.source_from_cache(path)
             yield path

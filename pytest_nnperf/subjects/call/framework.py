@@ -125,8 +125,8 @@ class Framework:
     def was_consumed(self, value: Any) -> bool:
         return False
 
-    def restoring_state(self, inputs: Sequence[Any]) -> AbstractContextManager[object]:
-        """Afterwards, puts back the state that calls inside the block have changed."""
+    def restoring_state(self, inputs: Sequence[Any], *, is_exact: bool) -> AbstractContextManager[object]:
+        """Afterwards, puts back the state that calls have changed. Unless `is_exact`, only training must be undone."""
         return contextlib.nullcontext()
 
     def using_threads(self, count: int) -> AbstractContextManager[object]:

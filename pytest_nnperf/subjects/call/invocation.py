@@ -201,13 +201,13 @@ class Invocation:
             raise self.failure(error, root) from error
 
     @contextlib.contextmanager
-    def restoring_state(self, *, searches_heap: bool = True) -> Iterator[None]:
-        """Afterwards, modes, gradients and random states are as they were. Finding all modules takes a heap search."""
+    def restoring_state(self, *, is_exact: bool) -> Iterator[None]:
+        """Afterwards, modes, gradients and random states are as they were. See `Framework.restoring_state`."""
         with contextlib.ExitStack() as stack:
             stack.callback(random.setstate, random.getstate())
             stack.callback(np.random.set_state, np.random.get_state())
-            for framework in frameworks.loaded() if searches_heap and not self.is_as_written else ():
-                stack.enter_context(framework.restoring_state([value for _, value in self.inputs]))
+            for framework in () if self.is_as_written else frameworks.loaded():
+                stack.enter_context(framework.restoring_state([value for _, value in self.inputs], is_exact=is_exact))
             module: Any = self.function
             for part in module.modules() if self.is_module else ():
                 if getattr(part, "training", False):  # An exported program's module refuses `eval`.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import pickle
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -28,7 +29,7 @@ from .watching import Recorder
 _MAX_COMPILING_CALLS = 10
 """How many calls may compile during warm-up. torch gives up on a function after eight compilations."""
 _SHORTEST_SAMPLE_S, _MAX_CALLS_IN_A_SAMPLE = 50e-6, 1000
-LONG_RUN_CALLS, _SHORTEST_LONG_RUN_S = 1000, 0.01
+LONG_RUN_CALLS, _SHORTEST_LONG_RUN_S, _LONG_RUNS_SAMPLE_S = 1000, 0.01, 300e-6
 _CALLS_FOR_A_RARE_ONE, _FEWEST_CALLS = 40, 3
 """A long run goes on beyond its usual time until it can have met one slow call in twenty."""
 
@@ -113,11 +114,11 @@ class CallRunner:
                 self._once()
         return sample
 
-    def _next(self, most_calls: int = _MAX_CALLS_IN_A_SAMPLE) -> Sample:
+    def _next(self, most_calls: int = _MAX_CALLS_IN_A_SAMPLE, span_s: float = _SHORTEST_SAMPLE_S) -> Sample:
         """Times one call, or several together if they are short."""
         if self.call.only_sample:
             return self.call.only_sample
-        calls = min(int(_SHORTEST_SAMPLE_S / max(self._fastest_s, 1e-9)), most_calls, _MAX_CALLS_IN_A_SAMPLE)
+        calls = min(int(span_s / max(self._fastest_s, 1e-9)), most_calls, _MAX_CALLS_IN_A_SAMPLE)
         if calls > 1 and not self._wait.args[0] and self._is_bare():
             sample = self._watch.time(partial(self.call.repeat, calls), calls)
         else:
@@ -146,7 +147,7 @@ class CallRunner:
     def _until(self, steps: int, limits: LongRunLimits) -> list[Sample]:
         samples, calls, spent_s, started = list[Sample](), 0, 0.0, clocks.wall_s()
         while True:
-            samples.append(sample := self._next((limits.calls or math.inf) - calls))  # type: ignore[arg-type]
+            samples.append(sample := self._next((limits.calls or sys.maxsize) - calls, _LONG_RUNS_SAMPLE_S))
             # By the call's own time, so that a busy machine makes as many calls as a quiet one.
             calls, spent_s = calls + sample.calls, spent_s + (sample.own_s or sample.wall_s) * sample.calls
             if limits.calls:

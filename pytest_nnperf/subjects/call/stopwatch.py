@@ -9,6 +9,9 @@ from collections.abc import Callable
 from ...core import clocks
 from ..runners import Sample
 
+if sys.platform != "win32":
+    import resource
+
 _NOTABLE_GAP_S = 20e-6
 """The smallest gap between wall time and thread CPU time that is worth a query of the scheduler's statistics."""
 _NOTABLE_HELP_S = 2e-6
@@ -22,15 +25,11 @@ def _switches_and_blocked_s() -> tuple[int, float] | None:
     Reading CPU time can make the kernel preempt the thread, so the run-queue time and the wall clock are read together.
     """
     if sys.platform == "linux":
-        import resource
-
         switches = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
         with contextlib.suppress(OSError), open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
             figures, now_s = file.read(), clocks.wall_s()
             return switches, now_s - int(figures.split()[1]) / 1e9 - clocks.thread_cpu_s()
     elif sys.platform == "darwin":  # It has no run-queue time, so only a call that never blocks has its waits left out.
-        import resource
-
         return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw, clocks.wall_s() - clocks.thread_cpu_s()
     return None
 
@@ -40,8 +39,6 @@ def _others_s_and_faults() -> tuple[float, int]:
     others_s = clocks.process_cpu_s() - clocks.thread_cpu_s()
     if sys.platform == "win32":
         return others_s, 0
-    import resource
-
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
     return others_s + children.ru_utime + children.ru_stime, resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 

@@ -30,13 +30,13 @@ METHOD_REVISION = 3
 class CallResources(ScratchFiles):
     """A call with its recorder and files. Closing it restores the state that the call changed."""
 
-    def __init__(self, call: Invocation, settings: Settings, root: Path) -> None:
+    def __init__(self, call: Invocation, settings: Settings, root: Path, *, is_in_a_side: bool = False) -> None:
         super().__init__()
         self.call, self.recorder = call, Recorder(settings, root)
         self.facts: CallFacts | None = None
         self.first_call: FirstCall | None = None
         call.read_inputs(root)
-        self.enter_context(call.restoring_state())
+        self.enter_context(call.restoring_state(is_exact=not is_in_a_side))
         self.callback(self.recorder.close)
         self.callback(call.close)
 
@@ -133,7 +133,7 @@ def invocation(source: Any, inputs: Any, setup: Any, root: Path, *, is_module: b
     return Invocation(source, () if inputs is None else tuple(inputs) if is_several else (inputs,), {}, setup)
 
 
-def load_call(call: Invocation, settings: Settings, root: Path) -> CallSubject:
+def load_call(call: Invocation, settings: Settings, root: Path, *, is_in_a_side: bool = False) -> CallSubject:
     """The call as a subject. Its start-up is all that its test does before it, so that is compared only on request.
 
     The same holds for a benchmark's memory and compile time, which may take new sessions for each of hundreds of tests.
@@ -141,4 +141,4 @@ def load_call(call: Invocation, settings: Settings, root: Path) -> CallSubject:
     on_request = ("startup", "peak_rss_bytes", "compile_time") if call.is_as_written else ("startup",)
     off = {metric: None for metric in on_request if not settings.names_tolerance(metric)}
     settings = replace(settings, tolerance={**settings.tolerance, **off}, outputs=())
-    return CallSubject(call.name, settings, CallResources(call, settings, root))
+    return CallSubject(call.name, settings, CallResources(call, settings, root, is_in_a_side=is_in_a_side))

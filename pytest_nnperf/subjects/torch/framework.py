@@ -131,10 +131,13 @@ class Torch(Framework):
         return shapes_only.running(getattr(call.function, "__self__", call.function), call.inputs)
 
     @contextlib.contextmanager
-    def restoring_state(self, inputs: Sequence[Any]) -> Iterator[None]:
+    def restoring_state(self, inputs: Sequence[Any], *, is_exact: bool) -> Iterator[None]:
         from . import state
 
-        with state.left_as_found(inputs), state.without_compile_traces():
+        with (
+            (state.left_as_found if is_exact else state.left_as_before_backward)(inputs),
+            state.without_compile_traces(),
+        ):
             yield
 
     @contextlib.contextmanager

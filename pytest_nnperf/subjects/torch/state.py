@@ -8,11 +8,13 @@ import gc
 import itertools
 import logging
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 from . import devices
 
@@ -20,18 +22,19 @@ from . import devices
 @contextlib.contextmanager
 def left_as_found(inputs: Sequence[Any]) -> Iterator[None]:
     """Restores every module's mode, every gradient, and the random state. Nothing tells which a call will touch."""
-    modules, tensors = [], [each for each in inputs if isinstance(each, torch.Tensor) and each.is_leaf]
+    tensors = [each for each in inputs if isinstance(each, torch.Tensor) and each.is_leaf]
     kinds = [torch.nn.Module, torch.Tensor]
     for kind in kinds:
         kinds += type.__subclasses__(kind)
     objects = gc.get_objects()  # Nearly every object is of neither kind, and no bytecode runs for those.
-    for each in itertools.compress(objects, map(set(kinds).__contains__, map(type, objects))):
-        if issubclass(type(each), torch.nn.Module):
-            modules.append(each)
-        elif issubclass(type(each), torch.nn.Parameter) or (type(each) is torch.Tensor and _is_trained(each)):
-            tensors.append(each)
+    objects = list(itertools.compress(objects, map(set(kinds).__contains__, map(type, objects))))
+    modules = [each for each in objects if issubclass(type(each), torch.nn.Module)]
+    tensors += (
+        x for x in objects if issubclass(type(x), torch.nn.Parameter) or (type(x) is torch.Tensor and _is_trained(x))
+    )
     modes = [(module, module.training) for module in modules if _has_mode(module)]
-    gradients = [(each, each.grad) for each in tensors]
+    gradients = [(weakref.ref(each), each.grad) for each in tensors]
+    del objects, tensors  # Holding them would keep what the call frees.
     saved = [(gradient, gradient.data, gradient.detach().clone()) for _, gradient in gradients if gradient is not None]
     try:
         started = [torch.device(each) for each in devices.started()]
@@ -44,9 +47,26 @@ def left_as_found(inputs: Sequence[Any]) -> Iterator[None]:
                 module.training = training
         for gradient, memory, values in saved:
             gradient.data = _refilled(memory, values)
-        for tensor, gradient in gradients:
-            if tensor.grad is not gradient:
+        for reference, gradient in gradients:
+            if (tensor := reference()) is not None and tensor.grad is not gradient:
                 tensor.grad = gradient
+
+
+@contextlib.contextmanager
+def left_as_before_backward(inputs: Sequence[Any]) -> Iterator[None]:
+    """As `left_as_found`, from the first backward pass on. That spares most calls its search of the heap."""
+    real = torch.autograd.backward
+
+    def backward(*arguments: Any, **options: Any) -> Any:
+        torch.autograd.backward = real
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            stack.enter_context(left_as_found(inputs))
+        return real(*arguments, **options)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, torch.autograd, "backward", real)
+        torch.autograd.backward = backward
+        yield
 
 
 def _is_trained(tensor: Any) -> bool:
