@@ -31,7 +31,7 @@ _MEMORY_BOUND_PAIRS = 32
 """Other programs' use of the shared cache changes from moment to moment, and only many pairs cancel it."""
 _VARYING_CALLS, _VARYING_BATCH_CALLS = 64, 5
 """The calls in a round and in a batch, for a side whose calls differ: enough to meet one call in twenty."""
-_SHORTEST_ROUND_S, _ROUNDS_PER_DOUBLING = 6e-3, 2
+_SHORTEST_ROUND_S, _LONGEST_ROUND_S, _ROUNDS_PER_DOUBLING = 6e-3, 0.15, 2
 """A round of a test's call is short while it may still be one of the few that a quiet machine needs."""
 _MIN_STEPPING_S = 0.25
 
@@ -91,9 +91,7 @@ class Pacing:
         if pairs % 2 or pairs < (_QUICK_PAIRS if pair_s < _QUICK_PAIR_S else 2):
             return False
         if self.has_long_runs:
-            return spent_s >= min(
-                _SHORTEST_ROUND_S * 2 ** (self.number / _ROUNDS_PER_DOUBLING), self.max_time * _LONG_ROUND_SHARE
-            )
+            return spent_s >= min(_SHORTEST_ROUND_S * 2 ** (self.number / _ROUNDS_PER_DOUBLING), _LONGEST_ROUND_S)
         if self.policy.is_memory_bound:
             worth_s = min(2 * self.opening_s, self.max_time * _LONG_ROUND_SHARE)
             return pairs >= _MEMORY_BOUND_PAIRS or spent_s >= worth_s

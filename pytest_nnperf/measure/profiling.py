@@ -69,7 +69,7 @@ def profile(sides: Sequence[Side], progress: Progress, *, in_turn: bool = False)
 def brief_trace(side: Side, worker: Worker) -> Path:
     """A profile that costs little, for a side that may need no explanation."""
     runner = side.subject.open(side.case, worker, profiling=True)
-    return _traces([side], [runner], _BRIEF, quiet)[0].path
+    return _traces([side], [runner], _BRIEF, quiet, done=PROFILER_WARMUP_RUNS * side.subject.device.is_cpu)[0].path
 
 
 def _profile_together(sides: Sequence[Side], progress: Progress) -> list[Result]:

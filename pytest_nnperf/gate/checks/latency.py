@@ -62,6 +62,13 @@ def _may_pass_on_forks(replay: Replay, tolerance: float, slack: float = 0.0) -> 
     return -tolerance - slack < change < highest + slack and _has_steady_processes(replay, tolerance)
 
 
+def _is_just_within(replay: Replay, tolerance: float) -> bool:
+    """Whether several pairs of sessions put the change a little under the tolerance. More would hardly fail it."""
+    found = statistics.estimate(replay.log_ratios)
+    is_near = 1 + tolerance / 2 < found.ratio < 1 + tolerance and found.high < 1 + 1.5 * tolerance
+    return is_near and found.rounds >= statistics.MIN_ROUNDS and replay.rounds[0].generation is not None
+
+
 def _decide_typical(replay: Replay, tolerance: float) -> Decision:
     pooled = statistics.estimate([each.log_ratio for each in replay.rounds])
     if pooled.rounds >= _QUICK_PASS_ROUNDS and pooled.high <= 1 + tolerance and _may_pass_on_forks(replay, tolerance):
@@ -138,7 +145,7 @@ class _Rounds:
         slack = 2 * self._tolerance / len(replay.rounds) if forked < _MAX_FORKED_ROUNDS / 2 else 0.0
         may_pass = all(each.estimate.ratio <= 1 + plan.paired[name] + slack for name, each in found.items())
         may_pass &= not plan.is_under_load and _may_pass_on_forks(replay, self._tolerance, slack)
-        is_second_opinion = self._is_checking and len(replay.rounds) < _ROUNDS_TO_OVERRULE
+        is_second_opinion = self._is_checking and len(replay.rounds) < _ROUNDS_TO_OVERRULE - 1
         replay.wants_new_processes = forked >= _MAX_FORKED_ROUNDS or not (may_pass or is_second_opinion)
         crowded = [each.log_ratio for each in replay.rounds if each.is_crowded and not replay.method.on_one_thread]
         is_crowded = (len(crowded) >= _CROWDED_ROUNDS and rounds_left > 0) or any(each > large for each in crowded)
@@ -153,7 +160,13 @@ class _Rounds:
         replay.is_hopeless = bool(open_ones) and all(
             statistics.is_hopeless(found[x], plan.paired[x], rounds_left) for x in open_ones
         )
-        is_done = not open_ones or replay.is_hopeless or is_overloaded or self._is_too_crowded
+        is_done = (
+            not open_ones
+            or (open_ones == ["latency"] and _is_just_within(replay, self._tolerance))
+            or replay.is_hopeless
+            or is_overloaded
+            or self._is_too_crowded
+        )
         return Status.SETTLED if is_done or _is_scattered_by_faults(plan, replay) else Status.OPEN
 
     def _take(self, method: Method, is_needless: Callable[[Replay], bool] = lambda replay: False) -> Replay:
@@ -232,7 +245,10 @@ def measure(plan: Plan, old: Side, new: Side, progress: Progress) -> Replay:
 
 
 def replayed_checks(situation: Situation, plan: Plan, replay: Replay) -> list[Check]:
-    advice, checks = _advice(replay, situation.settings.max_time, is_under_load=plan.is_under_load), list[Check]()
+    advice, checks = (
+        _advice(replay, situation.settings.max_time, plan.paired.get("latency", 0), is_under_load=plan.is_under_load),
+        list[Check](),
+    )
     if plan.is_under_load:
         return list(service.replayed_checks(plan.paired, replay, advice))
     for metric, (verdict, found, _) in decisions(plan, replay).items():
@@ -257,13 +273,13 @@ def replayed_checks(situation: Situation, plan: Plan, replay: Replay) -> list[Ch
     return checks
 
 
-def _advice(replay: Replay, max_time: float, *, is_under_load: bool) -> str:
+def _advice(replay: Replay, max_time: float, tolerance: float, *, is_under_load: bool) -> str:
     replay = replay.settling or replay
     if replay.is_out_of_budget:
         return "time_budget ran out before a verdict. Raise it, or select fewer tests."
     if replay.is_hopeless:
         return "The rounds scatter too much for this machine to decide. Try a quieter machine or a wider tolerance."
-    if len(replay.rounds) >= statistics.MAX_ROUNDS:
+    if len(replay.rounds) >= statistics.MAX_ROUNDS or _is_just_within(replay, tolerance):
         return "The change is too near the tolerance for this noise. Try a quieter machine or a wider tolerance."
     wanted = max(2 * max_time, 0 if is_under_load else _CALLS_FOR_A_VERDICT * replay.new.median_s)
     return (

@@ -7,6 +7,7 @@ importing the same packages again. Otherwise the session makes one pass, and end
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import itertools
 import os
@@ -213,6 +214,7 @@ class SidePlugin:
             del self._problems[""]
         if "numpy" in sys.modules:  # Each pass would import it otherwise.
             importlib.import_module("pytest_nnperf.plugin.side.calls")
+        gc.collect()  # Importing leaves a full collection due, and it would land in one side's timed calls.
         can_fork, self.has_served = self._can_fork(), True
         while isinstance(request := self.server.serve(), RunTests):
             if not can_fork:

@@ -85,7 +85,7 @@ class Call(Subject):
             varies_by_process=True,
             measures_waiting=True,
             min_starts=2,  # The first may fill caches on disk, such as a compiler's.
-            max_profiles=2,
+            max_profiles=2 if counts.macs else 1,
         )
 
     def spec(self, seed: int, profiling: bool) -> CallSpec:
