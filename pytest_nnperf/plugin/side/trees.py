@@ -58,7 +58,7 @@ class RevisionGuard:
         if spec.tree:
             self._sources[self._working] = ""
         self.opened, self._checked, self._private = set[str](), set[str](), set[str]()
-        self._module_count = 0
+        self._module_count, self._not_found = 0, dict[str, list[str]]()
 
     def _in_project(self, path: str) -> str | None:
         """The path from the top of the project, if it lies in a wrong tree. None for all other paths."""
@@ -120,8 +120,12 @@ class RevisionGuard:
                     yield each
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        if self._not_found.get(name) == sys.path:  # Searching before Python would double the cost of a failing import.
+            return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if not spec:
+            self._not_found[name] = list(sys.path)
         if not (spec and spec.has_location and spec.origin):
             return spec
         if is_own := self._may_be_in_project(spec.origin):

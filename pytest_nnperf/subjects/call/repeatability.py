@@ -96,7 +96,7 @@ def _evidence_without_ops(call: Invocation, first: FirstCall) -> str | None:
     if first.changed_inputs and (result is None or result is results[-2] or fingerprint(result) != first.result):
         return f"it changes its input; {told}"
     empty_s = min(_timed(Invocation(lambda: None, (), {}))[0] for _ in range(_LATER_RUNS))
-    does_nothing = later_s < _EMPTY_CALLS * empty_s
+    does_nothing = later_s < _EMPTY_CALLS * empty_s and (result is results[-2] or is_scalar(result))
     return told if does_nothing and first.seconds > _MIN_LOST_S and not first.has_set_up else None
 
 
