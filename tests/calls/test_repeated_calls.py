@@ -81,12 +81,12 @@ def test_a_call_that_only_loads_something_the_first_time_is_timed():
     assert profile(predict, (types.SimpleNamespace(), np.ones((200, 20))), runs=3).timing
 
 
-@pytest.mark.frameworks
 def test_a_very_short_call_that_makes_a_new_object_is_timed_however_slow_its_first_run_was():
-    pauses = iter([0.01])
-    assert profile(lambda: (time.sleep(next(pauses)) if pauses.__length_hint__() else None) or [], runs=2).timing
+    sizes = [500_000]
+    assert profile(lambda: [sizes and sum(range(sizes.pop()))], runs=2).timing
 
 
+@pytest.mark.frameworks
 @pytest.mark.parametrize("keeps_a_tensor", [True, False])
 def test_a_memoised_model_is_counted_by_its_first_call_and_not_timed(keeps_a_tensor):
     needs.packages("torch")
