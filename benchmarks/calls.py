@@ -166,7 +166,7 @@ def gate(repo, edit, selection):
                 metric for metric, check in checks.items() if metric != "latency" and check["verdict"] == "fail"
             ],
             "first": first,
-            "blamed": ("lgamma" if edit == "op" else f"{EDITED[name]} (") in first,
+            "blamed": ("lgamma" if edit == "op" and name != "jitted" else f"{EDITED[name]} (") in first,
         }
 
 
@@ -185,7 +185,7 @@ def trials_of(repo, truth, edit):
         commit(repo, {name: "# A comment.\n" * random.randrange(1, 9) + source(name) + unused for name in names})
     else:
         commit(repo, {name: source(name, truth[f"{name}-{edit}"]["statement"]) for name in names})
-    selection = "not peer" if edit == "harmless" else f"0 and not peer and ({' or '.join(names)})"
+    selection = "not peer" if edit == "harmless" else f"(0 or 1) and not peer and ({' or '.join(names)})"
     return [*gate(repo, edit, selection), *peer(repo, names)]
 
 

@@ -237,7 +237,7 @@ class LoadSampler(PairSampler):
         """Opens those sides, and gives each every window of the round."""
         sides, samples = [self.sides[at] for at in positions], [self._samples[at] for at in positions]
         with contextlib.ExitStack() as stack:
-            with self.opening(number):
+            with self.opening():
                 opened = _open_all(sides, self.workers(sides, stack, separate=True), self._traffic, samples, number)
             if not self._schedules:
                 request_s = self._request_s or max(each.request_s for each in opened) / len(

@@ -88,6 +88,8 @@ class Replay:
     varies: bool = False
     """Whether the calls of either side differ in their work."""
     method: Method = Method()  # noqa: RUF009
+    opening_s: float = math.inf
+    """The least time that a round has taken to open both sides."""
     wants_new_processes: bool = False
     """Set by the stopping rule, if the next round must not be forked from the processes of the last."""
     is_hopeless: bool = False
@@ -148,8 +150,12 @@ class PairSampler(contextlib.ExitStack):
         self._generation = max((each.generation for each in workers if each.generation is not None), default=None)
         return workers
 
-    def opening(self, number: int, *, is_slow: bool = True) -> contextlib.AbstractContextManager[None]:
-        return off_the_clock() if is_slow and number < _ROUNDS_WITH_UNCHARGED_OPENING else contextlib.nullcontext()
+    def opening(self, *, is_slow: bool = True) -> contextlib.AbstractContextManager[None]:
+        return (
+            off_the_clock()
+            if is_slow and len(self.replay.log_ratios) < _ROUNDS_WITH_UNCHARGED_OPENING
+            else contextlib.nullcontext()
+        )
 
     def run(self, rule: Rule, progress: Progress) -> Replay:
         replay, device = self.replay, self.sides[1].subject.device
@@ -275,13 +281,14 @@ class SerialSampler(PairSampler):
     def _side_by_side(self, number: int) -> tuple[_Pairs, bool]:
         """Also returns whether the round was crowded."""
         with contextlib.ExitStack() as stack:
-            with self.opening(number, is_slow=self._policy.is_slow_to_open):
+            with self.opening(is_slow=self._policy.is_slow_to_open):
                 started, is_kept = now_s(), not self._policy.new_process_per_round
                 workers = self._shared or self._start(self.sides, self if is_kept else stack)
                 self._shared = workers if is_kept else []
                 jobs = [partial(self._open, at, worker) for at, worker in enumerate(workers)]
                 old, new = together(jobs, workers, self._policy.on_cpu, last_leads=number % 2 == 1)
                 self._share_a_core(workers, stack)
+                self.replay.opening_s = min(self.replay.opening_s, now_s() - started)
                 pace = self._pacing((old.call_s, new.call_s), now_s() - started, number)
             started, waited_s, pairs = now_s(), self._waited_s(workers), _Pairs()
             old_leads = number % 4 in (0, 3)  # Each order of batches meets each order of opening.
@@ -299,11 +306,11 @@ class SerialSampler(PairSampler):
                 each.runner.close()
         return pairs, is_crowded
 
-    def _by_itself(self, at: int, number: int) -> list[Sample]:
+    def _by_itself(self, at: int) -> list[Sample]:
         """One side's part of a round in turn. A call's is as long as the longer of the two lone runs."""
         side, calls = self.sides[at], max((sum(x.calls for x in run.samples) for run in self._long_runs), default=None)
         with contextlib.ExitStack() as stack:
-            with self.opening(number):
+            with self.opening():
                 (worker,) = self._start([side], stack)
                 opened = self._open(at, worker)
             self._share_a_core([worker], stack)
@@ -318,7 +325,7 @@ class SerialSampler(PairSampler):
         self._core, self._is_throttled = random.SystemRandom().choice(usable_cores()), False
         if not self.replay.method.in_turn:
             return self._side_by_side(number)
-        runs = {at: self._by_itself(at, number) for at in ((1, 0) if number % 2 else (0, 1))}
+        runs = {at: self._by_itself(at) for at in ((1, 0) if number % 2 else (0, 1))}
         return [(runs[0], runs[1])], False
 
     def sample(self, number: int) -> Round:

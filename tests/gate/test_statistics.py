@@ -110,7 +110,7 @@ def test_looking_after_every_round_keeps_the_rate_of_false_alarms_of_one_look(is
                 break
         return decision.verdict == "fail"
 
-    assert sum(map(fails, range(200))) <= 0.025 * 200
+    assert sum(map(fails, range(200))) <= 9  # At 2.5%, more would come once in thirty such simulations.
 
 
 def test_rounds_that_cannot_decide_in_the_time_left_are_given_up():

@@ -30,6 +30,8 @@ _log = logging.getLogger(__name__)
 _CALLS_FOR_A_VERDICT = 60
 _CROWDED_ROUNDS, _ROUNDS_FOR_A_LARGE_SLOWDOWN = 2, 3
 _QUICK_PASS_ROUNDS, _MAX_FORKED_ROUNDS = 3, 10
+_FORKS_FOR_A_MEAN, _QUICK_OPENING_S = 3, 0.5
+"""Where forks are quick to open, a pair of sessions gets so many rounds of a small change, whose mean scatters less."""
 _PLAIN_CHANGE = math.log(1.35)
 """Two pairs of steady sessions that agree on this much beyond the tolerance are enough for a failure."""
 _PAGE_FAULT_S = 0.5e-6
@@ -145,8 +147,12 @@ class _Rounds:
         slack = 2 * self._tolerance / len(replay.rounds) if forked < _MAX_FORKED_ROUNDS / 2 else 0.0
         may_pass = all(each.estimate.ratio <= 1 + plan.paired[name] + slack for name, each in found.items())
         may_pass &= not plan.is_under_load and _may_pass_on_forks(replay, self._tolerance, slack)
+        is_small = abs(fmean(replay.log_ratios)) < _SMALL_CHANGE and not replay.method.in_turn
+        is_worth_a_fork = is_small and forked < _FORKS_FOR_A_MEAN and replay.opening_s < _QUICK_OPENING_S
         is_second_opinion = self._is_checking and len(replay.rounds) < _ROUNDS_TO_OVERRULE - 1
-        replay.wants_new_processes = forked >= _MAX_FORKED_ROUNDS or not (may_pass or is_second_opinion)
+        replay.wants_new_processes = forked >= _MAX_FORKED_ROUNDS or not (
+            may_pass or is_second_opinion or is_worth_a_fork
+        )
         crowded = [each.log_ratio for each in replay.rounds if each.is_crowded and not replay.method.on_one_thread]
         is_crowded = (len(crowded) >= _CROWDED_ROUNDS and rounds_left > 0) or any(each > large for each in crowded)
         self._is_too_crowded = is_crowded and self._can_use_one_thread()
