@@ -81,7 +81,7 @@ def _matching_outputs(old: Sequence[str], new: Sequence[str]) -> list[int | None
 def compare_outputs(old: Side, new: Side, rtol: float, atol: float) -> list[OutputPair]:
     """Runs both sides and compares their outputs. Both get the new side's inputs if their cases are of one type."""
     old_case = new.case if type(old.case) is type(new.case) else old.case
-    old_names, new_names = ([each.name for each in side.counts.outputs] for side in (old, new))
+    old_names, new_names = (side.subject.saved_outputs(side.counts) for side in (old, new))
     pairs = []
     with (
         scratch.folder() as folder,

@@ -284,6 +284,10 @@ class Subject:
         """The best rates that its device reaches."""
         return None
 
+    def saved_outputs(self, counts: Result) -> list[str]:
+        """The names of the outputs that `Runner.save_outputs` saves, in order."""
+        return [each.name for each in counts.outputs]
+
     def source_files(self) -> list[Path]:
         """The files that it was read from."""
         return []

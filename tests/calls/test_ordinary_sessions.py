@@ -98,7 +98,7 @@ def test_a_test_is_not_blamed_for_what_an_earlier_one_left_behind(repo):
     repo.of_work(source.format(1), tests).commit()
     repo.write("lib.py", source.format(5))
     result = repo.check(AGAINST)
-    assert result.ret == 0 and "judged by itself" in result.words
+    assert [each["outcome"] for each in result.tests] == ["passed", "passed"]
 
 
 @on_linux

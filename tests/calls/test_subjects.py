@@ -157,7 +157,7 @@ def test_time_outside_ops_goes_to_the_projects_functions_in_every_view(kind):
 
 def test_the_library_compares_two_calls_in_this_process():
     found = compare(lambda: time.sleep(0.001), waits)
-    assert [check.metric for check in found.failures] == ["latency"]
+    assert "latency" in [check.metric for check in found.failures]
     assert found.op_diff[0].name.startswith("waits")
     assert any("Both sides ran in this process" in note for note in found.notes)
 

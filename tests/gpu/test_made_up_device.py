@@ -36,8 +36,8 @@ def allocate(name, mebibytes):
     folder = pathlib.Path(os.environ["TOY_MEMORY"])
     if os.getpid() != int(os.environ["TOY_OWNER"]):
         _thread.start_new_thread(time.sleep, (60,))  # A real driver has threads too.
-        (folder / str(os.getpid())).write_text(str(mebibytes))
-        if sum(int(each.read_text() or 0) for each in folder.iterdir() if os.path.exists(f"/proc/{each.name}")) > 1000:
+        os.makedirs(folder / str(os.getpid()) / str(mebibytes), exist_ok=True)
+        if sum(int(each.name) for each in folder.glob("*/*") if os.path.exists(f"/proc/{each.parent.name}")) > 1000:
             raise MemoryError("the toy device is out of memory")
 """
 CONFTEST = """

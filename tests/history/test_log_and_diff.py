@@ -164,7 +164,7 @@ def test_diff_allows_for_how_each_twin_differs_from_its_model(graph, cli, monkey
     faster = rewrite_baseline(graph, twin_factors={"startup": 0.25})
     monkeypatch.setattr("pytest_nnperf.gate.checks.memory.best", lambda metric, starts: (1.0, 1.0))
     assert failures(cli, wider, slower) == set()
-    monkeypatch.setattr("pytest_nnperf.gate.starts.best", lambda metric, starts: (1.0, 3.0))
+    monkeypatch.setattr("pytest_nnperf.gate.checks.memory.best", lambda metric, starts: (1.0, 3.0))
     assert {"mean_latency", "startup"} <= failures(cli, start, wider)
     assert "startup" not in failures(cli, start, faster)
 

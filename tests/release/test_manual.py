@@ -74,7 +74,7 @@ def test_python_examples(files, source, request):
         exec(source, {"__name__": "example"})
         return
     files.test(source)
-    result = files.record()
+    result = files.record("--nnperf-allow-unmeasured=true")  # With no worker, resident memory is unknown.
     assert result.parseoutcomes()["passed"] >= source.count("def test_")
 
 

@@ -41,7 +41,7 @@ def test_a_lock_fails_with_the_line_that_waits(repo):
     assert result.tests[0]["reference"]["timing"]["p99_s"] == checks(result)["tail_latency"]["baseline"]
     first = result.tests[0]["op_diff"][0]
     assert (first["op_type"], first["new"]["stack"][0]["text"]) == ("Waiting", "with LOCK:")
-    assert "The time went to waiting" in result.words and "mostly from waiting in answer" in result.words
+    assert "The time went to waiting" in result.words and "the changed line lib.py:5, `with LOCK:`" in result.words
 
 
 def test_a_graph_is_gated_against_its_twin_and_a_lighter_load_fails(project):

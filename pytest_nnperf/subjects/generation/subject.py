@@ -69,6 +69,9 @@ class Phase(Subject):
     def has_own_weights(self) -> bool:
         return self._roles.later != self._roles.first
 
+    def saved_outputs(self, counts: Result) -> list[str]:
+        return ["logits"]
+
     def source_files(self) -> list[Path]:
         return [files.model.file for files in self.graphs if files.model.file]
 
