@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import tempfile
 import time
 from types import SimpleNamespace
 
@@ -65,9 +66,13 @@ MODEL = "import toy\ntoy.allocate('cache', {})\ndef answer(): toy.launch({})\n"
 
 
 @pytest.fixture
-def toy(repo, monkeypatch, tmp_path):
+def toy(repo, monkeypatch, request):
     monkeypatch.setattr(frameworks, "REGISTRY", dict(frameworks.REGISTRY))
-    monkeypatch.setenv("TOY_MEMORY", str(tmp_path))
+    if not os.path.isdir("/dev/shm"):
+        pytest.skip("the toy keeps its memory under /dev, where any side may write to a device")
+    memory = tempfile.TemporaryDirectory(dir="/dev/shm")
+    request.addfinalizer(memory.cleanup)
+    monkeypatch.setenv("TOY_MEMORY", memory.name)
     monkeypatch.setenv("TOY_OWNER", str(os.getpid()))
     repo.write("toy.py", LIBRARY)
     repo.write("conftest.py", CONFTEST)
