@@ -66,18 +66,18 @@ MODEL = "import toy\ntoy.allocate('cache', {})\ndef answer(): toy.launch({})\n"
 
 
 @pytest.fixture
-def toy(repo, monkeypatch, request):
+def toy(repo, monkeypatch):
     monkeypatch.setattr(frameworks, "REGISTRY", dict(frameworks.REGISTRY))
     if not os.path.isdir("/dev/shm"):
         pytest.skip("the toy keeps its memory under /dev, where any side may write to a device")
     memory = tempfile.TemporaryDirectory(dir="/dev/shm")
-    request.addfinalizer(memory.cleanup)
     monkeypatch.setenv("TOY_MEMORY", memory.name)
     monkeypatch.setenv("TOY_OWNER", str(os.getpid()))
     repo.write("toy.py", LIBRARY)
     repo.write("conftest.py", CONFTEST)
     repo.project.configure(f"{TWO_ROUNDS}\nwarmup = 1")
-    return repo
+    with memory:
+        yield repo
 
 
 def test_work_that_no_op_launches_is_waited_for_and_sides_that_do_not_fit_together_run_in_turn(toy):
