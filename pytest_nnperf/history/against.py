@@ -15,7 +15,7 @@ from ..references.cache import ReferenceCache
 from ..references.code import old_files, todays_tests
 from ..references.code.git import GitError
 from ..references.code.old_side import CONFINEMENT
-from ..references.code.survey import Difference, Survey
+from ..references.code.survey import PROSE, Difference, Survey
 from ..references.recorded import BaselineSlot
 from ..references.reference import CAUSE, Gap, OldSide, Reference
 from ..references.reproduction import Reproduction
@@ -27,7 +27,6 @@ from . import earlier_test
 _NATIVE_SOURCE = re.compile(
     r"\.(c|cc|cpp|cxx|h|hpp|cu|cuh|pyx|pxd|rs|f90)$|(^|/)(CMakeLists\.txt|meson\.build|setup\.py)$"
 )
-_COMPILED = (".so", ".pyd", ".dylib", ".dll")
 _LARGEST_SCRIPT_BYTES = 1 << 20
 
 
@@ -124,7 +123,7 @@ class MergeBase:
         edited = (
             path for path, edit in self._edits.items() if edit is not Difference.COMMENTS and path not in self._of_tests
         )
-        return [path for path in edited if not path.endswith((".md", ".rst"))]
+        return [path for path in edited if not path.endswith(PROSE)]
 
     @cached_property
     def _changed_ignored(self) -> tuple[str, ...] | None:
@@ -143,7 +142,7 @@ class MergeBase:
             is_script = (top / path).is_file() and (top / path).stat().st_size < _LARGEST_SCRIPT_BYTES
             if name in path or (is_script and name.encode() in (top / path).read_bytes()):
                 return True
-        return name.endswith(_COMPILED) and any(map(_NATIVE_SOURCE.search, self._unexplained_edits))
+        return name.endswith(old_files.COMPILED) and any(map(_NATIVE_SOURCE.search, self._unexplained_edits))
 
     @cached_property
     def _gap(self) -> Gap | None:

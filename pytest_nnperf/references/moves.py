@@ -18,7 +18,7 @@ from .code.project import Project
 
 _MIN_SIMILARITY = 0.5
 """The fraction of its lines that a file must keep to count as renamed, as in git."""
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def _file(each: BaselineHeader) -> str:
@@ -110,7 +110,7 @@ class _Definition:
             body = ast.parse(source or b"").body
         except (SyntaxError, ValueError, RecursionError):
             return None
-        while names and (named := [each for each in body if isinstance(each, _DEFINITIONS) and each.name == names[0]]):
+        while names and (named := [each for each in body if isinstance(each, DEFINITIONS) and each.name == names[0]]):
             node, body, names = named[-1], named[-1].body, names[1:]
         if node is None:
             return None

@@ -28,7 +28,7 @@ import pytest
 
 from ...core.file_events import FileEvents
 from ...measure import system
-from ...subjects.call.sources import Owner, module_files, owner_of
+from ...subjects.call.sources import Owner, module_files, owner_of, place_of
 from ...subjects.usage import Usage
 from .functions import RunFunctions
 
@@ -304,7 +304,7 @@ class UsageWatcher:
             named |= set(pathlib.Path(self._log).read_text().split()) if usage.has_children else set()
         tops = named | {key for key in reached if isinstance(key, str)}
         shallow = [(name.partition(".")[0], file) for name, file in files.items() if name.count(".") < 3]
-        of_children = [(name, place) for name in named - sys.modules.keys() if (place := _place_of(name))]
+        of_children = [(name, place) for name in named - sys.modules.keys() if (place := place_of(name))]
         usage.packages = {file for top, file in shallow + of_children if top in tops and _is_package(top, file)}
         usage.named_packages = {file for top, file in shallow + of_children if top in named} & usage.packages
         usage.libraries = set(filter(_is_library, system.mapped_files()))
@@ -327,12 +327,6 @@ def _is_library(file: str) -> bool:
 def _is_package(top: str, file: str) -> bool:
     """Whether the file is one that stands for an installed package."""
     return owner_of(file) not in (Owner.PYTHON, Owner.PLUGIN) and os.path.basename(file).startswith(("__init__.", top))
-
-
-def _place_of(name: str) -> str | None:
-    with contextlib.suppress(ImportError, ValueError):
-        return getattr(importlib.util.find_spec(name), "origin", None)
-    return None
 
 
 def _endpoint(address: Any) -> object:

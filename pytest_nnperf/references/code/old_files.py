@@ -20,7 +20,7 @@ from .tree import Tree
 SET_PREPARE = (
     "Set prepare to a command that fetches or builds it in a checkout of an old commit, or keep it in Git LFS."
 )
-_COMPILED = (*importlib.machinery.EXTENSION_SUFFIXES, ".dylib", ".dll")
+COMPILED = (*importlib.machinery.EXTENSION_SUFFIXES, ".dylib", ".dll")
 
 
 def changed_since(code: Code | None, tree: Tree, read: Collection[str] | None = None) -> Reproduction:
@@ -42,7 +42,7 @@ def _is_rebuilt(change: Change, checkout: Checkout) -> bool:
     """A build need not repeat bit for bit. But a command that gives today's file may not follow its commit."""
     found = checkout.tree.digest_of_ignored(change.name)
     is_made = any(path == change.name or path.startswith(change.name.rstrip("/") + "/") for path in checkout.prepared)
-    return is_made and found != ABSENT and (found != change.now or change.name.endswith(_COMPILED))
+    return is_made and found != ABSENT and (found != change.now or change.name.endswith(COMPILED))
 
 
 def checkout_of(

@@ -15,7 +15,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from ...core.files import CACHES, walk
-from ...subjects.call.sources import Owner, owner_of
+from ...subjects.call.sources import Owner, owner_of, place_of
 from .git import GitError, Repository
 from .tree import Tree
 
@@ -83,7 +83,7 @@ class Project:
         copies = {}
         for source in sorted(packages, key=lambda path: -path.count("/")):  # The shallowest comes last, and wins.
             name = PurePosixPath(source).name
-            file = _place_of(name)
+            file = place_of(name) if name.isidentifier() else None
             if file and owner_of(file) is Owner.LIBRARY and file.endswith(".py"):
                 is_package = file.endswith("__init__.py")
                 own = f"{source}/__init__.py" if is_package else f"{source}.py"
@@ -99,14 +99,6 @@ class Project:
             if url.scheme == "file" and self.relative(urllib.request.url2pathname(url.path)) is not None:
                 names |= {file.parts[0].removesuffix(".py") for file in distribution.files or ()}
         return names
-
-
-def _place_of(name: str) -> str | None:
-    """Where importing it would lead, without importing it."""
-    with contextlib.suppress(ImportError, ValueError):
-        spec = importlib.util.find_spec(name) if name.isidentifier() else None
-        return spec.origin if spec else None
-    return None
 
 
 def _is_copy(installed: Path, own: Path) -> bool:

@@ -47,7 +47,7 @@ class Revisions(ScratchFiles):
         self.used = Usage()
         """All that today's tests are known to use."""
         self._edits, self._trees = dict[str, dict[str, Difference]](), dict[Checkout, OldTree]()
-        self._merge_bases: dict[str, str] = {}
+        self.merge_base = cache(self._merge_base)
         self.source_at, self.changed_file = cache(self._source_at), cache(self._changed_file)
         self.todays_tests = cache(self._todays_tests)
         self._failures: dict[Path, PrepareError] = {}
@@ -74,14 +74,12 @@ class Revisions(ScratchFiles):
             fix = FETCH if repository.is_shallow else "Check its name, or fetch it."
         raise NnperfError(f"{purpose}: git knows no revision {revision!r}. {fix}")
 
-    def merge_base(self, revision: str) -> str:
-        if revision not in self._merge_bases:
-            repository, commits = self.repository("against"), [self.commit(x, "against") for x in ("HEAD", revision)]
-            if not (commit := repository.merge_base(*commits)):
-                fix = FETCH if repository.is_shallow else "Name a revision that this branch started from."
-                raise NnperfError(f"against: HEAD and {revision} have no merge base here. {fix}")
-            self._merge_bases[revision] = commit
-        return self._merge_bases[revision]
+    def _merge_base(self, revision: str) -> str:
+        repository, commits = self.repository("against"), [self.commit(x, "against") for x in ("HEAD", revision)]
+        if commit := repository.merge_base(*commits):
+            return commit
+        fix = FETCH if repository.is_shallow else "Name a revision that this branch started from."
+        raise NnperfError(f"against: HEAD and {revision} have no merge base here. {fix}")
 
     def _move_since(self, commit: str) -> RootMove | None:
         if commit not in self._moves:

@@ -22,7 +22,7 @@ from .git import Repository
 from .project import Project, is_of_a_baseline
 
 _FOUND_BY_PYTEST = ("conftest.py", "__init__.py")
-_PROSE = (".md", ".rst")
+PROSE = (".md", ".rst")
 
 
 class Difference(Enum):
@@ -88,22 +88,18 @@ class Survey:
         names = {name for file in (*usage.modules, *usage.packages) for name in Path(file).with_suffix("").parts[-2:]}
 
         def matters(path: str, edit: Difference) -> bool:
-            if edit is Difference.COMMENTS or (path.endswith(_PROSE) and edit is Difference.CONTENT):
+            if edit is Difference.COMMENTS or (path.endswith(PROSE) and edit is Difference.CONTENT):
                 return path in data
             if path in used or path in folders or (top / path).is_symlink():
                 return True
-            if (
-                usage.has_unseen_reads
-                and not path.endswith(_PROSE)
-                and (usage.has_children or not path.endswith(".py"))
-            ):
+            if usage.has_unseen_reads and not path.endswith(PROSE) and (usage.has_children or not path.endswith(".py")):
                 return True
             if edit is not Difference.EXISTENCE:
                 return False
             pure = PurePosixPath(path)
             is_sought = any(str(folder) in self._listed or str(folder) in used for folder in list(pure.parents)[:-1])
             was_imported = pure.suffix == ".py" and not (top / path).exists() and pure.stem in {"conftest", *names}
-            could_be_sought = (usage.has_children or usage.has_native_code) and not path.endswith(_PROSE)
+            could_be_sought = (usage.has_children or usage.has_native_code) and not path.endswith(PROSE)
             return is_sought or str(pure.parent) in self._listed or was_imported or could_be_sought
 
         return sorted(path for path, edit in edits.items() if matters(path, edit))

@@ -11,12 +11,12 @@ from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from ...subjects.runners import SideSpec
+from ..moves import DEFINITIONS
 from .project import Project
 
 _TEST_MODULE = re.compile(r"conftest\.py|test_.*\.py|.*_test\.py")
 _TEST_FOLDER = re.compile(r"(\w+[-_])?(tests?|testing|bench|benchmarks?|perf|performance)([-_]\w+)?", re.IGNORECASE)
 _RUN_BY_PYTEST = ("pytest_", "setup", "teardown", "setUp", "tearDown")
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def among(paths: Iterable[str], project: Project, spec: SideSpec) -> frozenset[str]:
@@ -37,7 +37,7 @@ def among(paths: Iterable[str], project: Project, spec: SideSpec) -> frozenset[s
 
 
 def _bound_by(statement: ast.stmt) -> set[str]:
-    if isinstance(statement, _DEFINITIONS):
+    if isinstance(statement, DEFINITIONS):
         aliases = (each for top in statement.decorator_list for each in ast.walk(top) if isinstance(each, ast.keyword))
         return {statement.name, *(getattr(each.value, "value", "") for each in aliases if each.arg == "name")}
     if isinstance(statement, ast.Import | ast.ImportFrom):
@@ -75,7 +75,7 @@ def _statements(source: bytes) -> list[tuple[str, set[str], set[str]]]:
     mentioned, found = set[str]().union(*mentions), []
     for statement, own in zip(statements, mentions, strict=True):
         names = _bound_by(statement)
-        if isinstance(statement, _DEFINITIONS):
+        if isinstance(statement, DEFINITIONS):
             is_always_run = "autouse" in own or statement.name.startswith(_RUN_BY_PYTEST)
         else:
             is_always_run = names.isdisjoint(mentioned)  # It can only be there for its effect.

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+import importlib.util
 import os
 import sys
 from enum import Enum, auto
@@ -45,6 +47,13 @@ def module_files() -> dict[str, str]:
     """The file of each imported module. It does not wake a module that loads on first use."""
     files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
     return {name: file for name, file in files.items() if isinstance(file, str)}
+
+
+def place_of(name: str) -> str | None:
+    """Where importing a top-level module would lead, without importing it."""
+    with contextlib.suppress(ImportError, ValueError):
+        return getattr(importlib.util.find_spec(name), "origin", None)
+    return None
 
 
 def imported_names(file: Path, *, every_part: bool = False) -> set[str]:
