@@ -26,8 +26,8 @@ PREFILL, DECODE = "prefill", "decode"
 TRAINING_PHASES = RECOMPUTE, BACKWARD, OPTIMISER = "recompute", "backward", "optimiser_step"
 SHARED_CACHE, COPIED_CACHE = "cache=shared", "cache=copied"
 """Among the attributes of an attention op that onnxruntime-genai runs."""
-NO_FORMULA = "no formula"
-"""One of the reasons in `Op.uncounted`."""
+NO_FORMULA, UNWATCHED = "no formula", "the call raises while its ops are watched"
+"""Two of the reasons in `Op.uncounted`."""
 _FRAMEWORKS = ("torch/", "onnxruntime/", "onnxscript/", "onnx_ir/", "jax/", "jaxlib/", "flax/", "pytest_nnperf/", "<")
 
 

@@ -3,10 +3,12 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from pytest_nnperf.core.settings import Settings
+from pytest_nnperf.gate.checks import counts
 from pytest_nnperf.subjects.call import counting
 from pytest_nnperf.subjects.call.benchmark import BenchmarkCall
 from pytest_nnperf.subjects.call.watching import Recorder
@@ -128,7 +130,9 @@ def test_a_benchmark_that_counting_would_break_is_only_timed(tmp_path):
         assert not torch._C._len_torch_dispatch_stack()
 
     found, _ = counting.count(BenchmarkCall(call, (), {}), Recorder(Settings(), tmp_path))
-    assert any("only timed" in note for note in found.counts.notes)
+    assert found.counts.uncounted and found.counts.ops[0].flops is None
+    counted = replace(found.counts, ops=(), macs=1 << 30)
+    assert counts.against_reference(found.counts, counted, Settings(), {}) == []
 
 
 @pytest.mark.frameworks

@@ -10,7 +10,7 @@ from fractions import Fraction
 from ...core.checks import FAIL, IMPROVED, INCONCLUSIVE, PASS, Check, Verdict
 from ...core.key_names import named_like
 from ...core.metrics import BUDGETS, COUNTS, METRICS, Budget, Rule
-from ...core.results import NO_FORMULA, Result, describe_tensors
+from ...core.results import NO_FORMULA, UNWATCHED, Result, describe_tensors
 from ...core.settings import Settings
 from . import growth
 
@@ -71,6 +71,8 @@ def _as_exported(side: Result) -> int:
 
 def against_reference(old: Result, new: Result, settings: Settings, ungated: Mapping[str, str]) -> list[Check]:
     """The checks of the counts. `ungated` gives the reason for each metric that is only reported."""
+    if any(op.uncounted == UNWATCHED for op in (*old.ops[:1], *new.ops[:1])):
+        return []
     checks = []
     for metric in COUNTS:
         tolerance, baseline, current = settings.tolerance[metric.name], metric.of(old), metric.of(new)

@@ -48,10 +48,9 @@ def _fault_shares(replay: Replay) -> list[float]:
     ]
 
 
-def _has_steady_processes(replay: Replay, tolerance: float) -> bool:
-    """Whether equal code differs by only a few percent between two sessions. Page faults can make that far more."""
-    faults_s = _PAGE_FAULT_S * max(max(each.page_faults) for each in replay.rounds)
-    return replay.rounds[0].generation is not None and faults_s < tolerance * replay.new.median_s / 2
+def _has_steady_processes(replay: Replay, change: float) -> bool:
+    """Whether the sides are sessions whose page faults differ by too little to make, or to hide, half of a change."""
+    return replay.rounds[0].generation is not None and max(map(abs, _fault_shares(replay))) < change / 2
 
 
 def _may_pass_on_forks(replay: Replay, tolerance: float, slack: float = 0.0) -> bool:
@@ -64,10 +63,10 @@ def _may_pass_on_forks(replay: Replay, tolerance: float, slack: float = 0.0) -> 
     return -tolerance - slack < change < highest + slack and _has_steady_processes(replay, tolerance)
 
 
-def _is_just_within(replay: Replay, tolerance: float) -> bool:
-    """Whether several pairs of sessions put the change a little under the tolerance. More would hardly fail it."""
+def _is_at_the_tolerance(replay: Replay, tolerance: float) -> bool:
+    """Whether several pairs of sessions put the change so near the tolerance that more would hardly decide it."""
     found = statistics.estimate(replay.log_ratios)
-    is_near = 1 + tolerance / 2 < found.ratio < 1 + tolerance and found.high < 1 + 1.5 * tolerance
+    is_near = 1 + tolerance / 2 < found.ratio < 1 + 1.25 * tolerance and found.high < 1 + 2 * tolerance
     return is_near and found.rounds >= statistics.MIN_ROUNDS and replay.rounds[0].generation is not None
 
 
@@ -80,7 +79,7 @@ def _decide_typical(replay: Replay, tolerance: float) -> Decision:
     is_plain = (
         lowest[1:] and min(lowest) > math.log1p(tolerance) + _PLAIN_CHANGE and max(lowest) - min(lowest) < _HIDDEN
     )
-    if is_plain and _has_steady_processes(replay, tolerance):
+    if is_plain and _has_steady_processes(replay, _PLAIN_CHANGE / 2):
         return Decision(FAIL, decision.estimate, True)
     if replay.settling:
         return _decide_typical(replay.settling, tolerance)._replace(estimate=decision.estimate)
@@ -168,7 +167,7 @@ class _Rounds:
         )
         is_done = (
             not open_ones
-            or (open_ones == ["latency"] and _is_just_within(replay, self._tolerance))
+            or (open_ones == ["latency"] and _is_at_the_tolerance(replay, self._tolerance))
             or replay.is_hopeless
             or is_overloaded
             or self._is_too_crowded
@@ -285,7 +284,7 @@ def _advice(replay: Replay, max_time: float, tolerance: float, *, is_under_load:
         return "time_budget ran out before a verdict. Raise it, or select fewer tests."
     if replay.is_hopeless:
         return "The rounds scatter too much for this machine to decide. Try a quieter machine or a wider tolerance."
-    if len(replay.rounds) >= statistics.MAX_ROUNDS or _is_just_within(replay, tolerance):
+    if len(replay.rounds) >= statistics.MAX_ROUNDS or _is_at_the_tolerance(replay, tolerance):
         return "The change is too near the tolerance for this noise. Try a quieter machine or a wider tolerance."
     wanted = max(2 * max_time, 0 if is_under_load else _CALLS_FOR_A_VERDICT * replay.new.median_s)
     return (

@@ -35,7 +35,8 @@ from .watcher import SESSION, UsageWatcher, absolute
 
 _OPTIONS = (
     "--nnperf --assert=plain -p no:randomly -p no:rerunfailures -p no:timeout -p no:faulthandler -o log_file= "
-    "-o required_plugins= -o strict=false -o strict_config=false -W ignore::pytest.PytestConfigWarning"
+    "-o required_plugins= -o strict=false -o strict_config=false -W ignore::pytest.PytestConfigWarning "
+    "-p no:unraisableexception"
 )
 _UNSET = (
     "cov_source numprocesses tx looponfail xmlpath htmlpath report_log json_report pastebin debug log_file usepdb "

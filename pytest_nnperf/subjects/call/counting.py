@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ...core import remarks
 from ...core.errors import NnperfError
-from ...core.results import Result, TensorInfo
+from ...core.results import UNWATCHED, Op, Result, TensorInfo
 from ...core.units import format_count
 from ..base import Untimeable
 from . import frameworks, values
@@ -166,6 +166,8 @@ def count(call: Invocation, recorder: Recorder) -> tuple[CallFacts, FirstCall]:
     notes += _iterator_notes(call)
     if not recorder.sees_ops:
         notes.append("The call raises while its ops are being counted, so it is only timed. Its counts are unknown.")
+        unknown = Op("(all ops)", "Unwatched", macs=None, elementwise_flops=None, output_bytes=None)
+        counts = replace(counts, ops=(replace(unknown, uncounted=UNWATCHED),))
     if any(event.site.phase for event in recording.events):
         notes += [remarks.TRAINS, *_periodic_work(counts, recording.seconds, lambda: run()[1])]
     for framework in frameworks.loaded():

@@ -21,7 +21,7 @@ from collections.abc import (
 )
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 import numpy.random  # If numpy imported it on first use, every test would seem to use numpy.
@@ -40,6 +40,11 @@ if TYPE_CHECKING:
     from ..serving.clients import Clients
 
 _MUTABLE_CONTAINERS = (MutableSequence, MutableMapping, MutableSet)
+
+
+class _Contents(NamedTuple):
+    leaves: list[tuple[str, Any]]
+    containers: list[tuple[str, Any]]
 
 
 class _Copies:
@@ -84,37 +89,50 @@ class Invocation:
         name: str = getattr(function, "__qualname__", None) or type(function).__name__
         return name.rpartition("<locals>.")[2]
 
-    @functools.cached_property
-    def _walk(self) -> ContainerWalk:
-        return ContainerWalk()
+    def _contents(self, *, names_keys: bool) -> _Contents:
+        """Positional arguments are named by position, so that a parameter can be renamed."""
+        walk, names = ContainerWalk(names_keys=names_keys), [f"arg{index}" for index in range(len(self.args))]
+        names += keys.names_of(self.kwargs, _parameters(self.function)) if names_keys and self.kwargs else self.kwargs
+        named = zip(names, (*self.args, *self.kwargs.values()), strict=True)
+        return _Contents([leaf for name, value in named for leaf in walk.leaves(value, name)], walk.containers)
 
     @functools.cached_property
     def inputs(self) -> list[tuple[str, Any]]:
-        """The leaves of its arguments. Positional ones are named by position, so that a parameter can be renamed."""
-        names = [f"arg{index}" for index in range(len(self.args))]
-        names += keys.names_of(self.kwargs, _parameters(self.function) if self.kwargs else ())
-        named = zip(names, (*self.args, *self.kwargs.values()), strict=True)
-        return [leaf for name, value in named for leaf in self._walk.leaves(value, name)]
+        """The leaves of its arguments, with their paths."""
+        return self._contents(names_keys=True).leaves
+
+    @functools.cached_property
+    def _unnamed(self) -> _Contents:
+        return self._contents(names_keys=False)
+
+    @functools.cached_property
+    def input_values(self) -> list[Any]:
+        return [value for _, value in self._unnamed.leaves]
 
     @functools.cached_property
     def input_ids(self) -> frozenset[int]:
-        return frozenset(id(value) for _, value in self.inputs)
+        return frozenset(map(id, self.input_values))
 
     @functools.cached_property
-    def filled_inputs(self) -> list[tuple[str, Any]]:
+    def filled_inputs(self) -> list[Any]:
         """The mutable containers among its inputs that held something when this was first asked for."""
-        found = (*self.inputs, *self._walk.containers)
-        return [(name, each) for name, each in found if isinstance(each, _MUTABLE_CONTAINERS) and or_else(0, len, each)]
+        found = (value for _, value in itertools.chain(*self._unnamed))
+        return [each for each in found if isinstance(each, _MUTABLE_CONTAINERS) and or_else(0, len, each)]
+
+    def path_of(self, value: Any) -> str:
+        """The path of a leaf or a container among its inputs."""
+        paths = (path for path, each in itertools.chain(*self._contents(names_keys=True)) if each is value)
+        return next(paths, "arguments")
 
     @functools.cached_property
     def infos(self) -> tuple[TensorInfo, ...]:
         return tuple(values.describe(name, value, is_input=True) for name, value in self.inputs)
 
-    def read_inputs(self, root: Path) -> None:
-        """Describes the inputs now, before any call has changed them, and so that no timed call pays for it."""
+    def read_inputs(self, root: Path, *, describes: bool = False) -> None:
+        """Looks at the inputs now, before any call has changed them, and so that no timed call pays for it."""
         look_for_a_loop_again()
         with self._explaining_errors(root):
-            _ = self.infos, self.input_ids, self.filled_inputs
+            _ = describes and self.infos, self.input_ids, self.filled_inputs
 
     def prepare(self, *, is_recorded: bool = False) -> None:
         """Runs the setup before a call. `is_recorded` says that the call will be counted or profiled."""
@@ -171,9 +189,7 @@ class Invocation:
         """The call as its next run will be."""
         args, kwargs = self._copies.arguments or (self.args, self.kwargs)
         names = [*_parameters(self.function), *(f"arg{index}" for index in range(len(args)))] if args else []
-        return Watched(
-            self.function, [value for _, value in self.inputs], dict(zip(names, args, strict=False)) | dict(kwargs)
-        )
+        return Watched(self.function, self.input_values, dict(zip(names, args, strict=False)) | dict(kwargs))
 
     def with_setup(self) -> Any:
         """Runs the setup, and then makes the call."""
@@ -185,7 +201,7 @@ class Invocation:
         """The state to make calls in. Whatever they raise becomes a message with the user's own lines."""
         with contextlib.ExitStack() as stack:
             for framework in frameworks.loaded():
-                stack.enter_context(framework.running(Watched(self.function, [value for _, value in self.inputs])))
+                stack.enter_context(framework.running(Watched(self.function, self.input_values)))
             if self.is_module:
                 stack.enter_context(sys.modules["torch"].no_grad())
             stack.enter_context(self._explaining_errors(root))
@@ -207,7 +223,7 @@ class Invocation:
             stack.callback(random.setstate, random.getstate())
             stack.callback(np.random.set_state, np.random.get_state())
             for framework in () if self.is_as_written else frameworks.loaded():
-                stack.enter_context(framework.restoring_state([value for _, value in self.inputs], is_exact=is_exact))
+                stack.enter_context(framework.restoring_state(self.input_values, is_exact=is_exact))
             module: Any = self.function
             for part in module.modules() if self.is_module else ():
                 if getattr(part, "training", False):  # An exported program's module refuses `eval`.

@@ -63,7 +63,7 @@ def refusal(call: Invocation, evidence: str) -> NnperfError:
 def emptied_input(call: Invocation) -> str | None:
     """The name of an input that held something before the first call, and is empty now."""
     filled = () if call.setup or call.is_as_written else call.filled_inputs
-    return next((name for name, container in filled if not or_else(1, len, container)), None)
+    return next((call.path_of(container) for container in filled if not or_else(1, len, container)), None)
 
 
 def _timed(call: Invocation) -> tuple[float, Any]:

@@ -145,11 +145,12 @@ class CallRunner:
             return samples[dropped:]
 
     def _until(self, steps: int, limits: LongRunLimits) -> list[Sample]:
-        samples, calls, spent_s, started = list[Sample](), 0, 0.0, clocks.wall_s()
+        samples, calls, own_s, started, started_cpu_s = list[Sample](), 0, 0.0, clocks.wall_s(), clocks.thread_cpu_s()
         while True:
             samples.append(sample := self._next((limits.calls or sys.maxsize) - calls, _LONG_RUNS_SAMPLE_S))
-            # By the call's own time, so that a busy machine makes as many calls as a quiet one.
-            calls, spent_s = calls + sample.calls, spent_s + (sample.own_s or sample.wall_s) * sample.calls
+            # By its own time or, with a setup, its CPU time, so that a busy machine makes as many calls as a quiet one.
+            calls, own_s = calls + sample.calls, own_s + (sample.own_s or sample.wall_s) * sample.calls
+            spent_s = max(own_s, clocks.thread_cpu_s() - started_cpu_s)
             if limits.calls:
                 is_enough = calls >= limits.calls
             else:

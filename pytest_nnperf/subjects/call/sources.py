@@ -8,7 +8,7 @@ import importlib.util
 import os
 import sys
 from enum import Enum, auto
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
@@ -45,6 +45,12 @@ def owner_of(file: str) -> Owner:
 
 def module_files() -> dict[str, str]:
     """The file of each imported module. It does not wake a module that loads on first use."""
+    return _module_files(len(sys.modules), next(reversed(sys.modules.copy())))
+
+
+@lru_cache(maxsize=1)
+def _module_files(count: int, last: str) -> dict[str, str]:
+    """The arguments only renew the cache after an import."""
     files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
     return {name: file for name, file in files.items() if isinstance(file, str)}
 

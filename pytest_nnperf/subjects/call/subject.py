@@ -35,7 +35,7 @@ class CallResources(ScratchFiles):
         self.call, self.recorder = call, Recorder(settings, root)
         self.facts: CallFacts | None = None
         self.first_call: FirstCall | None = None
-        call.read_inputs(root)
+        call.read_inputs(root, describes=True)
         self.enter_context(call.restoring_state(is_exact=not is_in_a_side))
         self.callback(self.recorder.close)
         self.callback(call.close)

@@ -10,6 +10,7 @@ import itertools
 import numbers
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from types import MemberDescriptorType
 from typing import Any, TypeVar
 
@@ -72,14 +73,15 @@ def _fields(value: Any) -> dict[str, Any] | None:
     return value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else None
 
 
-def _named_items(value: Any) -> _Items | None:
+def _named_items(value: Any, *, names_keys: bool) -> _Items | None:
     fields = _fields(value)
     if isinstance(value, Mapping):
         # A table of another library may have the length of its rows, and iterate over those.
         listed = list(_bounded(value.keys(), _MAX_LISTED + 1))
         if len(listed) > _MAX_LISTED:
             return None
-        names = keys.names_of(Counter(listed) if isinstance(value, Counter) else dict.fromkeys(listed), fields or ())
+        keyed = Counter(listed) if isinstance(value, Counter) else dict.fromkeys(listed)
+        names = keys.names_of(keyed, fields or ()) if names_keys else [""] * len(listed)
         return zip((f".{name}" for name in names), value.values(), strict=True)
     if fields is not None:
         return ((f".{name}", item) for name, item in fields.items()) if len(fields) <= _MAX_LISTED else None
@@ -98,9 +100,11 @@ class ContainerWalk:
     """One walk. A container that is met again is skipped, unless it is small and leads back to no other.
 
     So `[example] * 4` gives four examples, and a chunk's reference to its document gives nothing.
+    Naming the keys of dicts reads the project's source, so a walk that needs no paths leaves that out.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, names_keys: bool = True) -> None:
+        self._named_items = partial(_named_items, names_keys=names_keys)
         self.containers: list[tuple[str, Any]] = []
         """Each that was entered, with its path."""
         self._closed: set[int] = set()
@@ -130,7 +134,7 @@ class ContainerWalk:
 
     def leaves(self, value: Any, name: str) -> Iterator[tuple[str, Any]]:
         """Each with its path. A list of numbers or texts is one leaf, and so is any object that is no container."""
-        for path, leaf in self._walk(value, name, _named_items, 0):
+        for path, leaf in self._walk(value, name, self._named_items, 0):
             if leaf is not None:
                 self._named += 1
                 if self._named > _MAX_NAMED_VALUES:
