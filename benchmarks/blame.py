@@ -10,7 +10,7 @@ import re
 import shutil
 from pathlib import Path
 
-from pytest_nnperf.report import run
+from pytest_nnperf.report import whole_run
 from pytest_nnperf.report.headline import lead
 
 from . import load
@@ -143,7 +143,7 @@ def main():
     places = prepared(folder, {name: EDITS[name] for name in arguments.only or EDITS})
     with load.under(arguments.condition):
         pytest_in(folder, "--nnperf", "--nnperf-report=report.json")
-    records, named = {each.nodeid: each for each in run.read([folder / "report.json"]).records}, 0
+    records, named = {each.nodeid: each for each in whole_run.read([folder / "report.json"]).records}, 0
     print("| Edit | Names the changed line first | First sentence |\n|---|---|---|")
     for name, place in places.items():
         record = records.get(f"test_{name}.py::test_it")

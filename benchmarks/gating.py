@@ -7,11 +7,12 @@ from unittest import mock
 from pytest_nnperf.core.metrics import COUNTS
 from pytest_nnperf.core.progress import quiet
 from pytest_nnperf.core.settings import Settings
-from pytest_nnperf.gate import measuring, run, sides, validation
+from pytest_nnperf.gate import measuring, run, validation
 from pytest_nnperf.gate.checks import memory
-from pytest_nnperf.references.cache import ReferenceCache
-from pytest_nnperf.references.recorded import BaselineSlot
-from pytest_nnperf.subjects.given import SubjectArguments
+from pytest_nnperf.measure import starts
+from pytest_nnperf.references.from_baseline import BaselineSlot
+from pytest_nnperf.references.reference_cache import ReferenceCache
+from pytest_nnperf.subjects.subject_arguments import SubjectArguments
 
 COUNTS_OFF = dict.fromkeys((metric.name for metric in COUNTS), "off")
 NEW_CHECKS = ("mean_latency", "startup", "peak_rss_bytes", "finite")
@@ -46,7 +47,7 @@ def trial(model, folder, test, tolerance, **settings):
     """Gates a file against the baseline of a test. It is timed from the file to the finished comparison."""
     started = time.perf_counter()
     with (
-        sides.open_group(SubjectArguments(model), _settings(tolerance, **settings), folder) as group,
+        starts.open_group(SubjectArguments(model), _settings(tolerance, **settings), folder) as group,
         contextlib.closing(ReferenceCache()) as cache,
     ):
         references = run.baseline_of(group, BaselineSlot(folder, folder / "baselines", test, None), cache)
@@ -72,7 +73,7 @@ def trial(model, folder, test, tolerance, **settings):
 def recording(model, folder, profile=None, **settings):
     """Makes and proves a twin, which is all that decides whether a recording keeps it."""
     with (
-        sides.open_group(SubjectArguments(model), _settings({}, **settings), folder) as group,
+        starts.open_group(SubjectArguments(model), _settings({}, **settings), folder) as group,
         contextlib.closing(ReferenceCache()) as cache,
     ):
         found = validation.validate_twin(group.main, profile, cache, quiet)

@@ -16,12 +16,12 @@ from .core.results import Result
 from .core.settings import Settings, SettingSource
 from .gate.plan import Situation
 from .gate.run import check, check_group
-from .gate.sides import open_group
+from .measure.starts import open_group
 from .references.reference import OldSide, Reference
 from .references.reproduction import Reproduction
 from .subjects.base import SubjectGroup
-from .subjects.given import Lengths, Load, SubjectArguments
 from .subjects.runners import Interpreter
+from .subjects.subject_arguments import Lengths, Load, SubjectArguments
 
 Setup = Callable[[], object] | None
 _OF_BASELINES = ("baseline_dir", "machine", "twin", "against")

@@ -16,7 +16,7 @@ from ..core.errors import NnperfError
 from ..core.scratch import explaining_a_full_disk
 from ..report.tables import printable
 from .arguments import parser
-from .given import deliver
+from .shared_options import deliver
 
 
 def _command(arguments: Namespace) -> Callable[[Namespace], tuple[str, int]]:

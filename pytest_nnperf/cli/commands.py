@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from ..api import Request, ignored_settings
+from ..core.config_files import unread_settings
 from ..core.errors import NnperfError
 from ..core.progress import ProgressLine
 from ..core.settings import Settings, SettingSource, project_settings
-from ..core.unread import unread_settings
-from ..report import inspection, options, render, run
+from ..report import inspection, options, render, whole_run
 from ..report.tables import Block, Column, Table, Text, printable
-from ..subjects.given import Lengths, SubjectArguments
 from ..subjects.onnx.model.inputs import by_name
 from ..subjects.onnx.model.load import open_model
 from ..subjects.onnx.runtime import devices as runtime_devices
 from ..subjects.paths import read_npz
+from ..subjects.subject_arguments import Lengths, SubjectArguments
 from .arguments import flag
-from .given import format_of, progress_line, setting_flags, view_options
+from .shared_options import format_of, progress_line, setting_flags, view_options
 
 
 def warn(message: str) -> None:
@@ -116,7 +116,7 @@ def inspect(arguments: Namespace) -> tuple[str, int]:
 
 
 def report(arguments: Namespace) -> tuple[str, int]:
-    merged, chosen = run.read(arguments.results), options.parse_options(view_options(arguments))
+    merged, chosen = whole_run.read(arguments.results), options.parse_options(view_options(arguments))
     return render.render_run(merged, format_of(arguments), chosen, arguments.view), int(merged.failed)
 
 

@@ -20,12 +20,12 @@ from ..core.progress import Progress
 from ..core.settings import Settings, SettingSource
 from ..core.units import parse_latency
 from ..gate import tuning
-from ..gate.sides import open_group
+from ..measure.starts import open_group
 from ..report import tuning as report
 from ..subjects.base import Side
-from ..subjects.given import MAX_SIZES, Load, SubjectArguments
+from ..subjects.subject_arguments import MAX_SIZES, Load, SubjectArguments
 from .commands import dims_of, inputs_of, rendered, settings_of, warn
-from .given import format_of, progress_line
+from .shared_options import format_of, progress_line
 
 
 def _listed(uses: Sequence[str] | None) -> list[str]:

@@ -10,8 +10,8 @@ from ..core.metrics import Budget, Rule
 from ..core.results import Result
 from ..core.settings import Settings
 from ..core.units import some_of
-from ..subjects.given import label_of, sizes_in
 from ..subjects.grouping import Grouping
+from ..subjects.subject_arguments import label_of, sizes_in
 from .checks import counts, service
 
 _MAX_DOUBLINGS = 16

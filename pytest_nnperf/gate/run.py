@@ -14,10 +14,10 @@ from ..core.progress import Progress, quiet
 from ..measure import processes
 from ..measure.machine import machine_key
 from ..measure.worker import start_worker
-from ..references import recorded
-from ..references.cache import ReferenceCache
-from ..references.recorded import BaselineSlot
+from ..references import from_baseline
+from ..references.from_baseline import BaselineSlot
 from ..references.reference import Reference
+from ..references.reference_cache import ReferenceCache
 from ..subjects.base import Side, SubjectGroup
 from ..subjects.runners import Failure, RunnerError
 from . import parts
@@ -91,7 +91,7 @@ def _of_part(progress: Progress, part: str, message: str) -> None:
 
 def baseline_of(new: SubjectGroup, slot: BaselineSlot, cache: ReferenceCache) -> list[Reference]:
     processes.get_ready(new.main.subject.program)
-    return recorded.find(slot, new, cache)
+    return from_baseline.find(slot, new, cache)
 
 
 def _measure(situation: Situation, planned: Plan, new: Side | None, progress: Progress) -> Evidence:

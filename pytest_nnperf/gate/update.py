@@ -14,8 +14,8 @@ from ..core.units import format_change, plural, some_of
 from ..references.baseline import document
 from ..references.baseline.document import Baseline, CountingSettings, RelativeLatency, StoredTime
 from ..references.baseline.migration import SCHEMA_VERSION
-from ..references.baseline.store import Update
-from ..references.recorded import BaselineSlot
+from ..references.baseline.storage import Update
+from ..references.from_baseline import BaselineSlot
 from ..references.twin_side import inputs_digest
 from ..subjects.base import Side
 from .checks import service

@@ -21,8 +21,8 @@ from ..measure.starts import Starts
 from ..measure.worker import start_worker
 from ..references import twin
 from ..references.baseline.document import Code, Environment
-from ..references.cache import ReferenceCache
 from ..references.code import private_paths
+from ..references.reference_cache import ReferenceCache
 from ..references.twin import NoTwinError
 from ..subjects.base import Side
 from ..subjects.runners import RunnerError

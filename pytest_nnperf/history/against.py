@@ -10,14 +10,14 @@ from pathlib import Path
 
 from ..core.checks import Base
 from ..core.units import some_of
-from ..references import at_commit, moves, recorded, same_model
-from ..references.cache import ReferenceCache
+from ..references import at_commit, from_baseline, moves, same_model
 from ..references.code import old_files, todays_tests
 from ..references.code.git import GitError
-from ..references.code.old_side import CONFINEMENT
+from ..references.code.old_call import CONFINEMENT
 from ..references.code.survey import PROSE, Difference, Survey
-from ..references.recorded import BaselineSlot
+from ..references.from_baseline import BaselineSlot
 from ..references.reference import CAUSE, Gap, OldSide, Reference
+from ..references.reference_cache import ReferenceCache
 from ..references.reproduction import Reproduction
 from ..subjects.base import Side, SubjectGroup
 from ..subjects.runners import NO_SUCH_CALL, NO_SUCH_TEST, OURS, RunnerError
@@ -197,7 +197,7 @@ class MergeBase:
     def _by_twin(self) -> list[Reference]:
         if self._is_call or not self.stored:
             return []
-        references = recorded.from_stored(self.stored, self.slot._replace(uses_pins=True), self.new, self.cache)
+        references = from_baseline.from_stored(self.stored, self.slot._replace(uses_pins=True), self.new, self.cache)
         return [replace(x, old=self._packages.applied_to(x.old)) if x.counts else Reference() for x in references]
 
     def _lacks_a_package(self, error: RunnerError) -> bool:

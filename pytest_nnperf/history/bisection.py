@@ -11,15 +11,16 @@ from pathlib import PurePosixPath
 from ..core.checks import FAIL, INCONCLUSIVE, Check, Comparison
 from ..core.errors import NnperfError
 from ..core.progress import Progress
-from ..references import moves, stored
+from ..references import moves
+from ..references.baseline import stored_baseline
 from ..references.baseline.document import Baseline
 from ..references.code.git import FETCH, Commit, GitError
-from ..references.recorded import BaselineSlot
+from ..references.from_baseline import BaselineSlot
 from ..references.reproduction import Reproduction, listed
 from ..report.culprit import BisectStep, Culprit
 from ..subjects.base import Side
 from ..subjects.runners import FIRST_CALL, NO_SUCH_TEST, RunnerError
-from .sides import HistoricalSides, PastSubject, judge
+from .past_subjects import HistoricalSides, PastSubject, judge
 from .versions import versions
 from .workspace import Workspace
 
@@ -113,7 +114,7 @@ def _names(workspace: Workspace, slot: BaselineSlot, new: Side, bad: str, good: 
         return repository.read([f"{commit}:{PurePosixPath(root, test.partition('::')[0])}"])[0]
 
     with contextlib.suppress(NnperfError, GitError):
-        headers = list(stored.listed_in(repository, bad, workspace.folder))
+        headers = list(stored_baseline.listed_in(repository, bad, workspace.folder))
         found = [each for each in headers if each.test == slot.test and slot.name in (None, each.name)][:1]
         if not found:  # It was renamed, and its baseline was not.
             orphans = (each for each in headers if not moves.is_defined(each.test, source(bad, each.test)))
@@ -134,7 +135,9 @@ def _how_to_name(workspace: Workspace, test: str, commit: str) -> str:
     """Advice on naming a test, with the ids that its baselines have if it is parametrised."""
     recorded: list[str] = []
     with contextlib.suppress(NnperfError):
-        headers = stored.listed_in(workspace.revisions.repository(_PURPOSE), commit, workspace.folder_at(commit))
+        headers = stored_baseline.listed_in(
+            workspace.revisions.repository(_PURPOSE), commit, workspace.folder_at(commit)
+        )
         recorded = [each.test for each in headers]
     function = test.partition("[")[0]
     if ids := dict.fromkeys(each.removeprefix(function) for each in recorded if each.startswith(f"{function}[")):

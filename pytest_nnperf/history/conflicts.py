@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import re
 
-from ..references import stored
-from ..references.baseline import document
+from ..references.baseline import document, stored_baseline
+from ..references.baseline.stored_baseline import StoredBaseline
 from ..references.code.git import SHORT, GitError, Repository
 from ..references.code.project import Project
-from ..references.recorded import BaselineSlot
-from ..references.stored import StoredBaseline
+from ..references.from_baseline import BaselineSlot
 
 _CONFLICT = re.compile(rb"^<{7}[^\n]*\n(.*?)(?:^\|{7}[^\n]*\n.*?)?^={7}\r?\n(.*?)^>{7}[^\n]*(?:\n|\Z)", re.M | re.S)
 _BEING_APPLIED = ("MERGE_HEAD", "REBASE_HEAD", "CHERRY_PICK_HEAD")
@@ -37,11 +36,15 @@ def parents(slot: BaselineSlot, project: Project) -> dict[str, StoredBaseline]:
     if isinstance(repository, Repository) and path:
         with contextlib.suppress(GitError, ValueError):
             commits = _commits(repository, path)
-            found = {each[:SHORT]: one for each in commits if (one := stored.in_commit(repository, each, path))}
+            found = {
+                each[:SHORT]: one for each in commits if (one := stored_baseline.in_commit(repository, each, path))
+            }
             if len(found) > 1:
                 return found
     found = {}
     for label, group in (("ours", rb"\1"), ("theirs", rb"\2")):
         with contextlib.suppress(ValueError):
-            found[label] = stored.on_disk(document.parse(_CONFLICT.sub(group, content)), slot.path, slot.folder)
+            found[label] = stored_baseline.on_disk(
+                document.parse(_CONFLICT.sub(group, content)), slot.path, slot.folder
+            )
     return found

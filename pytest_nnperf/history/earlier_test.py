@@ -9,13 +9,14 @@ from pathlib import Path
 
 from ..core.files import relative_to
 from ..core.units import some_of
-from ..references import moves, recorded, stored
-from ..references.baseline.store import BaselineHeader
-from ..references.cache import ReferenceCache
+from ..references import from_baseline, moves
+from ..references.baseline import stored_baseline
+from ..references.baseline.storage import BaselineHeader
+from ..references.baseline.stored_baseline import StoredBaseline
 from ..references.code.git import Repository
 from ..references.code.revisions import Revisions
-from ..references.recorded import BaselineSlot
-from ..references.stored import StoredBaseline
+from ..references.from_baseline import BaselineSlot
+from ..references.reference_cache import ReferenceCache
 from ..subjects.base import Side
 from .versions import path_before_renames
 
@@ -29,7 +30,7 @@ def baselines_at(revisions: Revisions, commit: str, folder: Path) -> list[Baseli
 
 @cache
 def _listed(repository: Repository, commit: str, folder: str) -> list[BaselineHeader]:
-    return list(stored.listed_in(repository, commit, folder))
+    return list(stored_baseline.listed_in(repository, commit, folder))
 
 
 def _other_models(slot: BaselineSlot, measured: Sequence[str | None], cache: ReferenceCache) -> list[BaselineHeader]:
@@ -48,7 +49,7 @@ def _other_models(slot: BaselineSlot, measured: Sequence[str | None], cache: Ref
 def _paths_of(slot: BaselineSlot, new: Side, cache: ReferenceCache) -> Iterator[Path]:
     """Where the test's baseline is, and where it lies under an earlier name, in the working tree or in HEAD."""
     yield slot.path
-    if not slot.path.exists() and len(unmoved := recorded.before_a_move(slot, new, cache)) == 1:
+    if not slot.path.exists() and len(unmoved := from_baseline.before_a_move(slot, new, cache)) == 1:
         yield from unmoved
     revisions = cache.revisions(slot.root)
     committed = baselines_at(revisions, revisions.commit("HEAD", _PURPOSE), slot.folder)
@@ -67,10 +68,10 @@ def baseline_at(
     if not baselines_at(revisions, commit, slot.folder):
         return None
     for path in _paths_of(slot, new, cache):
-        if found := stored.in_commit(repository, commit, revisions.path_at(commit, path) or ""):
+        if found := stored_baseline.in_commit(repository, commit, revisions.path_at(commit, path) or ""):
             return found
         renamed = path_before_renames(repository, project.relative(path) or "", "HEAD", commit, revisions.root)
-        if renamed and (found := stored.in_commit(repository, commit, renamed)):
+        if renamed and (found := stored_baseline.in_commit(repository, commit, renamed)):
             return found
     wanted, olds = slot.listed(new), baselines_at(revisions, commit, slot.folder)
     only = moves.only_model(wanted, olds, [wanted, *_other_models(slot, measured, cache)])
@@ -81,7 +82,11 @@ def baseline_at(
         candidates = moves.likeliest_predecessors(wanted, orphans, moves.WorkingTree(project, slot.root, commit))
     if len(candidates) > 1:
         raise ValueError(f"it may have been any of {some_of([each.test for each in candidates])}")
-    return stored.in_commit(repository, commit, project.relative(candidates[0].path) or "") if candidates else None
+    return (
+        stored_baseline.in_commit(repository, commit, project.relative(candidates[0].path) or "")
+        if candidates
+        else None
+    )
 
 
 def name_at(commit: str, test: str, root: Path, revisions: Revisions) -> str | None:

@@ -13,8 +13,7 @@ from ..core.errors import NnperfError
 from ..core.progress import Progress
 from ..core.settings import Settings
 from ..gate import statistics
-from ..references import stored
-from ..references.baseline import naming
+from ..references.baseline import naming, stored_baseline
 from ..references.baseline.document import Baseline
 from ..references.code.git import FETCH, Repository
 from ..report.trend import Point, Trend
@@ -22,7 +21,7 @@ from .versions import Version, accepted_latency, change_in, versions
 from .workspace import Workspace
 
 if TYPE_CHECKING:
-    from .sides import PastSubject
+    from .past_subjects import PastSubject
 
 _PURPOSE = "nnperf log"
 _MIN_ROUNDS, _MAX_ROUNDS, _NARROW = 6, 30, 1.04
@@ -31,7 +30,7 @@ _MIN_ROUNDS, _MAX_ROUNDS, _NARROW = 6, 30, 1.04
 
 def _paths(workspace: Workspace, repository: Repository, head: str) -> list[str]:
     """The paths of the chosen tests' baselines. A test that is gone can still be chosen by its full name."""
-    listed = list(stored.listed_in(repository, head, workspace.folder))
+    listed = list(stored_baseline.listed_in(repository, head, workspace.folder))
     if workspace.test and "::" in workspace.test and not any(workspace.selects(each.test) for each in listed):
         path = f"{workspace.folder}/{naming.relative_path(workspace.test, None)}".removeprefix("./")
         if repository.last_to_change(path):
@@ -88,7 +87,7 @@ def _replayed(
     from ..measure import paired
     from ..measure.rounds import Status
     from ..measure.starts import interference
-    from .sides import HistoricalSides
+    from .past_subjects import HistoricalSides
 
     sides, repository = (
         HistoricalSides(workspace, progress, workspace.settings),
@@ -98,7 +97,7 @@ def _replayed(
     def subject_of(version: Version) -> PastSubject:
         if isinstance(version.baseline, str):
             raise NnperfError("it cannot be read")
-        there = stored.in_commit(repository, version.commit.id, version.path, version.baseline)
+        there = stored_baseline.in_commit(repository, version.commit.id, version.path, version.baseline)
         assert there
         return sides.of_baseline(there, version.commit.short, is_old=False)
 

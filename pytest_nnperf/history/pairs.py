@@ -13,15 +13,15 @@ from ..core.progress import Progress
 from ..gate.parts import combined
 from ..gate.plan import Situation
 from ..gate.run import check
-from ..references import moves, stored
-from ..references.baseline import store
-from ..references.baseline.store import BaselineHeader
+from ..references import moves
+from ..references.baseline import storage, stored_baseline
+from ..references.baseline.storage import BaselineHeader
+from ..references.baseline.stored_baseline import StoredBaseline
 from ..references.reference import Reference
-from ..references.stored import StoredBaseline
-from ..report.run import Run
+from ..report.whole_run import Run
 from ..subjects.generation import phases
 from ..subjects.runners import FIRST_CALL
-from .sides import HistoricalSides, judge
+from .past_subjects import HistoricalSides, judge
 from .versions import path_before_renames
 from .workspace import Workspace
 
@@ -100,12 +100,14 @@ def of_files(workspace: Workspace, old: Path, new: Path, timed: bool, progress: 
     sides = {}
     for side, path in (("old", old), ("new", new)):
         try:
-            baseline = store.read(path, path.resolve().parent)
+            baseline = storage.read(path, path.resolve().parent)
         except ValueError as error:
             raise NnperfError(f"The baseline {path} cannot be used: {error}.") from None
         if baseline is None:
             raise NnperfError(f"The baseline {path} was not found. Check the path.")
-        sides[f"{path} ({side})" if old == new else str(path)] = stored.on_disk(baseline, path, path.resolve().parent)
+        sides[f"{path} ({side})" if old == new else str(path)] = stored_baseline.on_disk(
+            baseline, path, path.resolve().parent
+        )
     return _compare(workspace, sides, timed, progress)
 
 
@@ -113,7 +115,7 @@ def _baselines(workspace: Workspace, commit: str) -> dict[Path, BaselineHeader]:
     """A commit's baselines, by their paths within the baseline folder, which may have moved."""
     repository = workspace.revisions.repository(_PURPOSE)
     for folder in (workspace.folder_at(commit), workspace.folder):
-        listed = stored.listed_in(repository, commit, folder)
+        listed = stored_baseline.listed_in(repository, commit, folder)
         if found := {each.path.relative_to(repository.top / folder): each for each in listed}:
             break
     return found
@@ -146,7 +148,7 @@ def of_revisions(workspace: Workspace, old: str, new: str, timed: bool, progress
         return found[0] if len(found) == 1 else None
 
     def read(commit: str, listed: BaselineHeader) -> StoredBaseline:
-        found = stored.in_commit(repository, commit, listed.path.relative_to(repository.top).as_posix())
+        found = stored_baseline.in_commit(repository, commit, listed.path.relative_to(repository.top).as_posix())
         assert found
         return found
 

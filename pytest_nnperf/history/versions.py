@@ -14,8 +14,8 @@ from ..core.settings import Settings
 from ..gate.checks import counts
 from ..gate.diff.changes import op_diff
 from ..gate.statistics import Estimate, verdict_if_exact
-from ..references import moves, stored
-from ..references.baseline import document, store
+from ..references import moves
+from ..references.baseline import document, storage, stored_baseline
 from ..references.baseline.document import Baseline, RelativeLatency
 from ..references.code.checkout import without_lfs
 from ..references.code.git import Commit, FileChange, Repository
@@ -39,7 +39,7 @@ def _moved_from(repository: Repository, added: FileChange, root: str) -> tuple[s
         return same[0], removed[same[0]]
     paths, contents = [added.path, *removed], repository.read([added.after or "", *removed.values()])
     wanted, *orphans = (
-        store.listed(repository.top / path, content or b"") for path, content in zip(paths, contents, strict=True)
+        storage.listed(repository.top / path, content or b"") for path, content in zip(paths, contents, strict=True)
     )
     if wanted is None:
         return None
@@ -47,7 +47,7 @@ def _moved_from(repository: Repository, added: FileChange, root: str) -> tuple[s
     found = moves.likeliest_predecessors(wanted, filter(None, orphans), sources)
     if any(each and each.test == wanted.test for each in orphans):
         folder = posixpath.dirname(added.path)
-        olds, news = (stored.listed_in(repository, each, folder) for each in (commit.parents[0], commit.id))
+        olds, news = (stored_baseline.listed_in(repository, each, folder) for each in (commit.parents[0], commit.id))
         only = moves.only_model(wanted, olds, news)
         found = [only] if only else found
     path = found[0].path.relative_to(repository.top).as_posix() if len(found) == 1 else None

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
+from ..core.config_files import find_config_file
 from ..core.errors import NnperfError, suggest
 from ..core.files import relative_to
-from ..core.pytest_config import find_config_file
 from ..core.settings import Settings, project_settings
-from ..references.baseline.store import BaselineHeader
-from ..references.cache import ReferenceCache
+from ..references.baseline.storage import BaselineHeader
 from ..references.code.revisions import Revisions
+from ..references.reference_cache import ReferenceCache
 from ..subjects.runners import Launch, Origin, SideSpec
 
 

@@ -5,14 +5,19 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from ..core import scratch
 from ..core.clocks import has_fine_cpu_clock
-from ..subjects.base import DeviceMemory, Leak, Side, Start
+from ..core.scratch import explaining_a_full_disk
+from ..core.settings import Settings
+from ..subjects.base import DeviceMemory, Leak, Side, Start, SubjectGroup
+from ..subjects.loading.loaders import load
 from ..subjects.runners import Runner, Visit
+from ..subjects.subject_arguments import Loader, SubjectArguments
 from ..subjects.usage import Usage
 from .protocol import CountSubject
 from .session import SideSession
@@ -21,6 +26,12 @@ from .worker import Worker, start_worker, start_workers, together
 
 T = TypeVar("T")
 _LEAK_SHARE = 1 / 2
+
+
+@contextlib.contextmanager
+def open_group(given: SubjectArguments, settings: Settings, root: Path) -> Iterator[SubjectGroup]:
+    with explaining_a_full_disk(), Loader(settings, root, start_worker) as loader:
+        yield load(given, loader)
 
 
 class Starts(NamedTuple):

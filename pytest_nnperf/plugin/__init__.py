@@ -11,10 +11,10 @@ from ..core.errors import NnperfError
 from . import flags, markers
 from .collected import Collected
 from .outcome import MEASURED, STATE, TestState
-from .results import RunLog
+from .run_log import RunLog
 
 if TYPE_CHECKING:
-    from .surface import Fixture
+    from .fixture_interface import Fixture
 
 __all__ = ["nnperf", "nnperf_device", "nnperf_side"]
 

@@ -14,12 +14,12 @@ from ..core.errors import NnperfError
 from ..core.metrics import COUNTS, METRICS, Rule
 from ..core.progress import ProgressLine
 from ..core.settings import Settings
-from ..subjects import loading
-from ..subjects.given import SubjectArguments
+from ..subjects.loading import loaders
+from ..subjects.subject_arguments import SubjectArguments
 from . import markers
+from .fixture_interface import Fixture
 from .flags import MODE
 from .outcome import MEASURED, STATE, MeasuredCall, MeasuredTest, Measurement, identify
-from .surface import Fixture
 
 _IF_KNOWN = ("first_token_s", "per_token_s", "tokens_per_s", "requests_per_s", "cpu_s_per_request")
 
@@ -47,9 +47,9 @@ class Gate(Fixture):
             raise NnperfError(error)
         if entry is None:
             entry = self._measure_here(given, name, reference, chosen, measured.problem)
-        elif loading.is_call(given, chosen):
+        elif loaders.is_call(given, chosen):
             result = entry.record.comparison.result
-            loading.run_once(given, self._config.rootpath, is_exact=result.host_syncs is not None)
+            loaders.run_once(given, self._config.rootpath, is_exact=result.host_syncs is not None)
         state.entries.append(entry)
         self._add_properties(entry.record)
         return entry.record.comparison
@@ -58,8 +58,8 @@ class Gate(Fixture):
         self, given: SubjectArguments, name: str | None, reference: Any, settings: Settings, problem: str
     ) -> Measurement:
         """Gates a graph, or counts a call in a run that times nothing. `problem` is why no session got to a call."""
-        from ..gate.sides import open_group
-        from .verdicts import FixtureCall
+        from ..measure.starts import open_group
+        from .fixture_call import FixtureCall
 
         is_timed, earlier = (
             self._config.stash[MODE].timed,
@@ -73,7 +73,7 @@ class Gate(Fixture):
             progress = stack.enter_context(progress_of(self._config))
             groups = [stack.enter_context(open_group(each, settings, self._config.rootpath)) for each in subjects]
             entry = FixtureCall(self._item, name, settings, earlier, progress).entry(*groups)
-        if is_timed and loading.is_call(given, settings):
+        if is_timed and loaders.is_call(given, settings):
             problem = problem or "The test did not ask for the fixture by name, or its baseline is that of a graph."
             note, comparison = f"It was timed in pytest's own process. {problem}", entry.record.comparison
             comparison = replace(comparison, notes=(*comparison.notes, note), warnings=(*comparison.warnings, note))

@@ -22,7 +22,7 @@ from ..references.baseline import naming
 
 if TYPE_CHECKING:
     from ..measure.rounds import TimeBudget
-    from ..references.cache import ReferenceCache
+    from ..references.reference_cache import ReferenceCache
     from ..subjects.runners import Launch
 
 REPORT_FORMATS = {".json": "json", ".md": "markdown", ".html": "html"}
@@ -138,7 +138,7 @@ class Mode:
 
     @cached_property
     def cache(self) -> ReferenceCache:
-        from ..references.cache import ReferenceCache
+        from ..references.reference_cache import ReferenceCache
 
         cache = ReferenceCache()
         self._config.add_cleanup(cache.close)

@@ -30,9 +30,9 @@ from ..subjects.runners import FIRST_CALL, Origin, Visit
 from ..subjects.usage import Usage
 from . import markers
 from .fixture import progress_of
+from .fixture_call import FixtureCall, origin_of
 from .flags import MODE, startup_state
 from .outcome import MeasuredCall, MeasuredTest, identify
-from .verdicts import FixtureCall, origin_of
 
 
 class _FoundCall(NamedTuple):

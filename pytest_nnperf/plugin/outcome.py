@@ -21,7 +21,7 @@ from . import markers
 from .flags import MODE
 
 if TYPE_CHECKING:
-    from ..references.baseline.store import Update
+    from ..references.baseline.storage import Update
 
 PAYLOAD = "nnperf_payload"
 ROWS = 12

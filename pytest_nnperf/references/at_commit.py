@@ -12,10 +12,10 @@ from ..subjects.base import SubjectGroup
 from ..subjects.runners import OURS, Origin, RunnerError
 from ..subjects.usage import Usage
 from .baseline.document import Baseline
-from .cache import ReferenceCache
 from .code import capture, ignored, old_files
 from .code.capture import CapturedGroup
 from .code.git import SHORT
+from .reference_cache import ReferenceCache
 from .reproduction import Change, Reproduction
 
 

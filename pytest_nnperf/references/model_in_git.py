@@ -11,12 +11,12 @@ from ..core.results import Result
 from ..subjects.base import Side
 from ..subjects.runners import Origin, RunnerError
 from . import at_commit, twin_side
-from .cache import ReferenceCache
+from .baseline.stored_baseline import StoredBaseline
 from .code.git import SHORT, GitError
-from .code.old_side import commit_of
+from .code.old_call import commit_of
 from .reference import CAUSE, OldSide
+from .reference_cache import ReferenceCache
 from .reproduction import Reproduction
-from .stored import StoredBaseline
 
 
 def old_side(

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 from ..core.key_names import named_like
-from .baseline.store import BaselineHeader
+from .baseline.storage import BaselineHeader
 from .code.git import GitError, Repository
 from .code.project import Project
 

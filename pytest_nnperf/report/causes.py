@@ -12,9 +12,9 @@ from ..core.units import format_bytes, format_seconds, format_shape
 from ..gate.diff.likeness import LARGE_TENSOR_BYTES
 from .diff import edits_of
 from .options import Options
+from .phrases import check_name
 from .tables import Column, Row, Table, first_rows
 from .views import View, has_times
-from .words import check_name
 
 _BUDGET_COLUMNS = {marker.metric.name: marker.columns for marker in BUDGETS.values()}
 _MAX_CAUSES, _MAX_TENSORS = 8, 3

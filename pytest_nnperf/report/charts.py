@@ -13,12 +13,12 @@ from ..core.results import Op, Result
 from ..core.timings import quantile
 from ..core.units import bits_of, format_bytes, format_change, format_count, format_seconds
 from ..gate.diff.align import Pair
-from . import grouping
+from . import op_groups
 from .figures import FIGURES, shapes_text
-from .grouping import Group
+from .op_groups import Group
+from .phrases import clock_note, shown_figures
 from .tables import percent, printable
 from .views import has_times
-from .words import clock_note, shown_figures
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 420, 230, 62, 392, 12, 190
 _BINS = 32
@@ -205,7 +205,7 @@ def flame(
     result: Result, old: Result | None, pairs: Sequence[Pair], changed: set[str], max_bars: int
 ) -> tuple[str, list[Bar]]:
     """The quantity's name, and the bars of a flame graph of scopes. Width shows the share, and colour the change."""
-    root = grouping.tree(pairs, grouping.scope_path)
+    root = op_groups.tree(pairs, op_groups.scope_path)
     timed = has_times(result, old) and FIGURES["time"].of(root.new)
     figure = FIGURES["time" if timed else "flops" if result.macs else "elementwise_flops"]
     total = figure.of(root.new)
@@ -216,7 +216,7 @@ def flame(
         if old and before is not None:
             growth = value / before if before else math.inf
             tip += f", {format_change(growth)}" if before else ", new"
-            is_blamed = any(grouping.either(pair).name in changed for pair in group.pairs)  # Noise gets no colour.
+            is_blamed = any(op_groups.either(pair).name in changed for pair in group.pairs)  # Noise gets no colour.
             style = _colour(growth, 0.1 if timed else 0.0) if is_blamed else "same"
         if value / total >= 1 / max_bars:
             yield Bar(printable(group.label), printable(tip), depth, left, value / total, style)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from ..core.checks import Comparison
 from ..core.units import plural, some_of
 from ..references.code.git import Commit
+from .phrases import moved_text
 from .tables import Block, Column, Table, Text
 from .verdict import verdict_blocks
-from .words import moved_text
 
 
 class BisectStep(NamedTuple):

@@ -15,9 +15,9 @@ from ..gate.diff.changes import change_under_load_s, is_edited, moved_checks, mo
 from ..gate.diff.likeness import attribute_changes
 from .figures import shapes_text
 from .origins import reshaping_edit
+from .phrases import shown_figures
 from .tables import Block, Column, Row, Table, Text, first_rows, signed
 from .views import has_times
-from .words import shown_figures
 
 _MARKS = {"added": "+", "removed": "-", "changed": "~"}
 _LEGEND = "+ added, - removed, ~ changed"

@@ -10,8 +10,8 @@ from typing import Any
 from ..core.checks import Comparison
 from ..core.results import COPIED_CACHE, SHARED_CACHE, Op, Result
 from ..core.units import bits_of, format_bytes, format_count, format_seconds, plural, some_of
+from .phrases import tokens_per_s
 from .tables import Block, Column, Row, Table, Text
-from .words import tokens_per_s
 
 _LOOKUPS = ("Gather", "GatherBlockQuantized", "embedding")
 _WITH_ROTARY_TABLES = ("GroupQueryAttention", "PagedAttention")

@@ -8,8 +8,8 @@ from ..core.checks import Record
 from ..gate.parts import worst
 from . import origins
 from .headline import main_cause
+from .phrases import moved_text
 from .tables import printable
-from .words import moved_text
 
 _MAX_SHOWN = 10
 """The number of error annotations that GitHub shows for a step. It silently drops the rest."""

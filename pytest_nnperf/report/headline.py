@@ -12,7 +12,7 @@ from ..gate.diff.changes import GLUE, moved_checks, moved_fields, precedence
 from ..gate.parts import worst
 from . import origins
 from .diff import edits_of, share_of_change
-from .words import check_name, ratio_text
+from .phrases import check_name, ratio_text
 
 _MOST = 0.5
 """An edit is named as the cause only if it explains this share of the change."""

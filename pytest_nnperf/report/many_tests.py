@@ -12,8 +12,8 @@ from ..core.units import plural
 from ..gate.parts import worst
 from . import origins
 from .headline import main_cause
+from .phrases import change_text, verdict_word
 from .tables import Block, Column, Table, Text, first_rows
-from .words import change_text, verdict_word
 
 FEW_TESTS = 10
 """Up to this many tests, each is shown by itself."""

@@ -13,10 +13,10 @@ from ..core.results import DECODE, PREFILL, Result
 from . import views
 from .formats import data, markdown, page, text, timeline, trackers
 from .options import FORMATS, VIEWS, Options, parse_options
-from .run import Run, overview, run_blocks, to_json
 from .summary import summary, summary_of_parts
 from .tables import Block, Table, Text
 from .verdict import status, verdict_blocks, with_lead
+from .whole_run import Run, overview, run_blocks, to_json
 
 _DIFF_ROWS = 25
 MAX_COMMENT_BYTES = 60_000

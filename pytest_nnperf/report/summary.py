@@ -22,11 +22,11 @@ from ..core.units import (
 )
 from ..gate.checks.counts import ratio
 from ..gate.diff.align import Pair
-from . import generation, grouping, service, sweep, training
+from . import generation, op_groups, service, sweep, training
 from .options import Options
+from .phrases import clock_note, has_counts, time_text
 from .tables import Block, Column, Row, Table, Text
 from .views import View, caveats, has_times
-from .words import clock_note, has_counts, time_text
 
 _STATISTICS = ("min_s", "median_s", "mean_s", "p95_s", "p99_s", "max_s", "stdev_s")
 _LAYOUT_OPS = ("Transpose", "Cast", "Concat", "Split", "Slice", "Pad", "Reshape", "Expand", "Tile")
@@ -142,7 +142,7 @@ def advice(result: Result) -> list[str]:
     ):
         return []
     lines = []
-    groups = grouping.tree(((None, op) for op in result.ops), lambda op: [(op.kernel or op.op_type, "", "")]).children
+    groups = op_groups.tree(((None, op) for op in result.ops), lambda op: [(op.kernel or op.op_type, "", "")]).children
     for kind, group in groups.items():
         share = sum(op.time_s or 0.0 for op in group.new) / total_s
         work = sum(op.flops or 0 for op in group.new) / (result.flops or 1)
@@ -209,7 +209,7 @@ def _top(options: Options) -> int:
 
 
 def summary(result: Result, old: Result | None, options: Options) -> list[Block]:
-    pairs = grouping.accounted_pairs(result, old, options)
+    pairs = op_groups.accounted_pairs(result, old, options)
     key, title = ("time", "Top ops by time") if has_times(result, old) else ("flops", "Top ops by FLOPs")
     blocks: list[Block] = [Text(headline(result), "heading"), *service.cost(result, old), totals(result, old)]
     if result.timing and not result.service:

@@ -8,8 +8,8 @@ from ..core.checks import PASS, Comparison, Part
 from ..core.metrics import FLOPS, MEMORY, TIME
 from ..core.units import format_change
 from ..gate.checks.growth import power_name
+from .phrases import change_text, moved_text
 from .tables import Column, Row, Table, Text
-from .words import change_text, moved_text
 
 
 def _row(part: Part) -> Row:

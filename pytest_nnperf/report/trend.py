@@ -18,9 +18,9 @@ from ..gate.statistics import Estimate
 from ..references.code.git import SHORT
 from .charts import Axis, Chart
 from .headline import lead
+from .phrases import check_name, work, work_text
 from .tables import Block, Column, Row, Table, Text
 from .verdict import verdict_blocks
-from .words import check_name, work, work_text
 
 _DIFF_ROWS = 25
 _FIGURES: dict[str, tuple[Quantity, Callable[[Result], int]]] = {

@@ -11,12 +11,12 @@ from ..core.metrics import PROCESS_METRICS
 from ..gate.parts import worst
 from . import sweep, training
 from .causes import causes_of_failures, device_memory_table, error_table
-from .checks import checks_blocks
+from .check_table import checks_blocks
 from .diff import edit_blocks, op_tables
 from .headline import gains, lead, main_cause
+from .phrases import change_text, check_name, needless_remarks, notes_of
 from .tables import Block, Table, Text
 from .views import caveats
-from .words import change_text, check_name, needless_remarks, notes_of
 
 _WORTHWHILE_GAIN = 0.05
 _PASSING_GAINS = ("startup", "compile_time", "mean_latency", "drift", "elementwise_flops", "peak_activation_bytes")

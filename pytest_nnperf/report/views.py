@@ -9,9 +9,9 @@ from typing import Any
 from ..core.errors import NnperfError
 from ..core.results import Result
 from ..gate.diff.align import Pair
-from . import grouping
+from . import op_groups
 from .figures import FIGURES, Figure
-from .grouping import Group
+from .op_groups import Group
 from .options import Options
 from .tables import Block, Column, Narrow, Row, Table, Text, first_rows, percent
 
@@ -54,13 +54,13 @@ class View:
         self.is_tree = kind in ("scope", "code")
         self._check_timing(result)
         if pairs is None:
-            pairs = grouping.accounted_pairs(result, old, options)
+            pairs = op_groups.accounted_pairs(result, old, options)
         if kind == "graph":
-            self.root = grouping.run_order(pairs)
+            self.root = op_groups.run_order(pairs)
         else:
-            paths = {"op": grouping.type_path, "scope": grouping.scope_path}
-            self.root = grouping.tree(
-                pairs, paths.get(kind) or partial(grouping.code_path, all_frames=options.all_frames)
+            paths = {"op": op_groups.type_path, "scope": op_groups.scope_path}
+            self.root = op_groups.tree(
+                pairs, paths.get(kind) or partial(op_groups.code_path, all_frames=options.all_frames)
             )
         timed = has_times(result, old) and FIGURES["time"].of(self.root.new) is not None
         self.chosen = self._choose(timed, on_accelerator=bool(result.timing and result.timing.device != "cpu"))

@@ -16,18 +16,7 @@ from ..core.scratch import ScratchFiles
 from ..core.settings import Settings
 from .grouping import Grouping
 from .policy import MeasurementPolicy
-from .runners import (
-    OURS,
-    Interpreter,
-    Origin,
-    Output,
-    Program,
-    Runner,
-    RunnerHost,
-    Sample,
-    StartWorker,
-    Visit,
-)
+from .runners import OURS, Interpreter, Origin, Output, Program, Runner, RunnerHost, Sample, StartWorker, Visit
 from .usage import Usage
 
 

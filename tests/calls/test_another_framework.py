@@ -24,7 +24,7 @@ import sys
 from unittest import mock
 from pytest_nnperf import Op
 from pytest_nnperf.subjects.call import frameworks
-from pytest_nnperf.subjects.call.framework import Framework
+from pytest_nnperf.subjects.frameworks.interface import Framework
 
 class Lazy(Framework):
     name = "lazy"

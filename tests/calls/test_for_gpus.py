@@ -13,8 +13,8 @@ from tests.calls.test_leaks import leak_check
 needs.packages("torch")
 import torch  # noqa: E402
 
-from pytest_nnperf.subjects.torch import breaks, devices, framework, limits, syncs  # noqa: E402
-from pytest_nnperf.subjects.torch.costs import TorchCall, cost_of, find_rule  # noqa: E402
+from pytest_nnperf.subjects.frameworks.torch import breaks, devices, framework, limits, syncs  # noqa: E402
+from pytest_nnperf.subjects.frameworks.torch.costs import TorchCall, cost_of, find_rule  # noqa: E402
 
 DEVICE = "cpu"
 SYNCS = {

@@ -13,7 +13,7 @@ import pytest
 
 from pytest_nnperf import NnperfError, analyze, profile
 from pytest_nnperf.subjects.call.other_threads import OtherThreads
-from pytest_nnperf.subjects.jax import framework
+from pytest_nnperf.subjects.frameworks.jax import framework
 from tests import needs
 from tests.repos import TWO_ROUNDS
 
@@ -22,7 +22,7 @@ import jax  # noqa: E402
 import jax.numpy as jnp  # noqa: E402
 import torch  # noqa: E402
 
-from pytest_nnperf.subjects.jax import dispatch, jaxprs  # noqa: E402
+from pytest_nnperf.subjects.frameworks.jax import dispatch, jaxprs  # noqa: E402
 
 X, W, KEY = jnp.ones((4, 8)), jnp.full((8, 8), 0.125), jax.random.key(0)
 MACS = 4 * 8 * 8
@@ -123,7 +123,7 @@ def test_functions_whose_primitives_differ_between_releases_of_jax_are_counted(f
 
 
 def test_a_fault_in_counting_is_not_blamed_on_the_function(monkeypatch):
-    monkeypatch.setattr("pytest_nnperf.subjects.jax.jaxprs.cost_of", None)
+    monkeypatch.setattr("pytest_nnperf.subjects.frameworks.jax.jaxprs.cost_of", None)
     with pytest.raises(NnperfError, match="pytest-nnperf itself raised TypeError"):
         analyze(layer, (X, W))
 

@@ -6,7 +6,7 @@ from pytest_nnperf.core.progress import quiet
 from pytest_nnperf.core.settings import Settings
 from pytest_nnperf.references.baseline.document import Environment
 from pytest_nnperf.references.code.revisions import Revisions
-from pytest_nnperf.references.packages.cache import PackageCache
+from pytest_nnperf.references.packages.old_environment import PackageCache
 from pytest_nnperf.references.packages.pins import Pins, changes_between
 from pytest_nnperf.subjects.runners import OURS
 from tests.repos import ANSWER

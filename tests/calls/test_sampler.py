@@ -13,7 +13,7 @@ import pytest
 
 from pytest_nnperf import NnperfError, profile
 from pytest_nnperf.core import clocks
-from pytest_nnperf.subjects.call import sampler
+from pytest_nnperf.subjects.call import line_timer
 from pytest_nnperf.subjects.call.attribution import without_tracing
 
 MATRIX, ROWS, ITEMS = np.ones((300, 300)), np.arange(100_000) % 300, list(range(100_000))
@@ -89,7 +89,7 @@ def test_the_rest_of_a_long_call_is_sampled_and_its_calls_are_unknown(monkeypatc
             score(1)
         return nap()
 
-    monkeypatch.setattr(sampler, "_MAX_TRACED_STEPS", 50)
+    monkeypatch.setattr(line_timer, "_MAX_TRACED_STEPS", 50)
     row = slowest(long_call)
     assert (row.stack[0].text, row.stack[-1].function, row.function_calls) == ("return nap()", "nap", None)
 
@@ -125,7 +125,7 @@ def test_the_cost_of_tracing_comes_off_the_many_short_steps():
 def test_profiling_leaves_the_interpreter_as_it_was(raises):
     def call():
         threading.Event().wait(0)  # It starts the sampling thread.
-        if raises and isinstance(getattr(sys.gettrace(), "__self__", None), sampler.LineTimer):
+        if raises and isinstance(getattr(sys.gettrace(), "__self__", None), line_timer.LineTimer):
             raise ValueError("only while traced")
 
     def own_trace(*event):

@@ -85,6 +85,6 @@ def test_a_module_on_a_thread_that_threading_does_not_know_is_unknown():
 
 
 def test_an_error_in_our_bookkeeping_is_not_told_as_the_ops(monkeypatch):
-    monkeypatch.setattr("pytest_nnperf.subjects.torch.dispatch._attributes", None)
+    monkeypatch.setattr("pytest_nnperf.subjects.frameworks.torch.dispatch._attributes", None)
     with pytest.raises(NnperfError, match="^pytest-nnperf itself raised TypeError"):
         analyze(lambda: X @ W)

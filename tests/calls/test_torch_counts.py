@@ -17,7 +17,7 @@ from torch.nn import functional  # noqa: E402
 from torch.nn.utils.rnn import pack_padded_sequence  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from pytest_nnperf.subjects.torch import costs, dispatch  # noqa: E402, F401
+from pytest_nnperf.subjects.frameworks.torch import costs, dispatch  # noqa: E402, F401
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 ones = torch.ones

@@ -11,7 +11,7 @@ needs.packages("torch")
 import torch  # noqa: E402
 from torch import nn  # noqa: E402
 
-from pytest_nnperf.subjects.torch import devices  # noqa: E402
+from pytest_nnperf.subjects.frameworks.torch import devices  # noqa: E402
 
 X = torch.ones(3, 4)
 
@@ -201,5 +201,5 @@ def test_a_session_with_every_available_provider_runs_on_the_cpu():
 
 def test_torch_is_not_asked_to_wait_for_a_device_that_only_onnxruntime_used(monkeypatch):
     session = onnxruntime.InferenceSession(models.mlp().SerializeToString(), providers=["CPUExecutionProvider"])
-    monkeypatch.setattr("pytest_nnperf.subjects.call.sessions.OnnxRuntime.device_of", lambda *_: "openvino")
+    monkeypatch.setattr("pytest_nnperf.subjects.frameworks.onnx_sessions.OnnxRuntime.device_of", lambda *_: "openvino")
     assert profile(lambda: session.run(None, {"x": torch.ones(4, 32).numpy()}), runs=1).timing.device == "openvino"

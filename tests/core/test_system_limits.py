@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from pytest_nnperf import NnperfError, profile
-from pytest_nnperf.core import cgroups, cores, files, pytest_config
+from pytest_nnperf.core import cgroups, config_files, cores, files
 from pytest_nnperf.core.settings import Settings
 from pytest_nnperf.measure import system, worker
 from pytest_nnperf.subjects.call import sources
@@ -84,7 +84,7 @@ def test_a_full_disk_is_told_with_the_fix(monkeypatch, place):
 def test_pytests_own_toml_files_are_read(tmp_path, name):
     (tmp_path / name).write_text('[pytest]\naddopts = ["-x"]\n')
     (tmp_path / "pyproject.toml").write_text('[tool.pytest.ini_options]\naddopts = "-q"\n')
-    assert pytest_config.find_config_file(tmp_path) == tmp_path / name
+    assert config_files.find_config_file(tmp_path) == tmp_path / name
 
 
 def test_on_windows_a_large_file_is_read_again_although_its_size_and_times_are_the_same(tmp_path, monkeypatch):

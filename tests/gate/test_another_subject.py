@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from pytest_nnperf.subjects import loading
+from pytest_nnperf.subjects.loading import loaders
 
 PROGRAM = """
 class Runner:
@@ -56,7 +56,7 @@ def steps(pytester, monkeypatch, tmp_path, request):
     (tmp_path / "steps_program.py").write_text(PROGRAM)
     (tmp_path / "steps.py").write_text(SUBJECT)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(loading, "LOADERS", [])
+    monkeypatch.setattr(loaders, "LOADERS", [])
     connect = sys.modules["pytest_nnperf.measure.worker"]._connect
     repo = request.getfixturevalue("repo")
     monkeypatch.setattr("pytest_nnperf.measure.worker._connect", connect)  # Its program runs in real workers.

@@ -13,7 +13,7 @@ from pytest_nnperf.gate.diff.changes import op_diff
 from pytest_nnperf.subjects.call.attribution import Timeline
 from pytest_nnperf.subjects.call.profiler import with_op_times
 from pytest_nnperf.subjects.call.tracing import OTHER_PYTHON, Trace
-from pytest_nnperf.subjects.torch import kineto
+from pytest_nnperf.subjects.frameworks.torch import kineto
 from tests.gpu import traces
 
 OPS = {"addmm": "fc.addmm", "add": "add", "mm": "fc.backward.mm", "_local_scalar_dense": "_local_scalar_dense"}

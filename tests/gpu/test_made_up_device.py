@@ -11,9 +11,9 @@ import pynvml
 import pytest
 
 from pytest_nnperf import NnperfError, profile
-from pytest_nnperf.subjects import accelerator, cuda
 from pytest_nnperf.subjects.call import frameworks
 from pytest_nnperf.subjects.call.common import CallDevice
+from pytest_nnperf.subjects.devices import accelerator, cuda
 from tests import models
 from tests.conftest import checks
 from tests.repos import TWO_ROUNDS
@@ -46,7 +46,7 @@ import contextlib, sys
 from pytest_nnperf.core.results import LiveTensor
 from pytest_nnperf.subjects.base import DeviceMemory
 from pytest_nnperf.subjects.call import frameworks
-from pytest_nnperf.subjects.call.framework import Framework
+from pytest_nnperf.subjects.frameworks.interface import Framework
 
 class Toy(Framework):
     name = "toy"

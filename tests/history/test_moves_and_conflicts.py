@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from pytest_nnperf.references import moves
-from pytest_nnperf.references.baseline.store import BaselineHeader
+from pytest_nnperf.references.baseline.storage import BaselineHeader
 from pytest_nnperf.references.code.project import Project
 from tests.history.conftest import accept, widened
 from tests.repos import ANSWER

@@ -11,7 +11,7 @@ from pytest_nnperf.core.settings import Settings
 from pytest_nnperf.gate.checks import counts
 from pytest_nnperf.subjects.call import counting
 from pytest_nnperf.subjects.call.benchmark import BenchmarkCall
-from pytest_nnperf.subjects.call.watching import Recorder
+from pytest_nnperf.subjects.call.recorder import Recorder
 from tests import needs
 from tests.repos import TWO_ROUNDS
 

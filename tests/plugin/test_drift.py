@@ -141,7 +141,7 @@ def test_a_graph_whose_recorded_runtime_is_another_package_gets_it_or_is_not_com
     assert checks(result)["latency"]["unmeasured"].startswith("onnxruntime 1.0.0 -> ")
     asked = []
     monkeypatch.setattr(
-        "pytest_nnperf.references.packages.cache.install", lambda *given: asked.append(given[1:3]) or "/"
+        "pytest_nnperf.references.packages.old_environment.install", lambda *given: asked.append(given[1:3]) or "/"
     )
     result = project.check("--nnperf-fail-on=unmeasured", "--nnperf-install-old-packages=true")
     assert (result.ret, asked, "drift" in result.verdicts) == (0, [("onnxruntime", "1.0.0")], False)

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import jsonschema
 import pytest
 
-from pytest_nnperf.report import render, run
+from pytest_nnperf.report import render, whole_run
 from pytest_nnperf.report.options import FORMATS, Options
 from tests import models
 from tests.plugin.test_damaged_baselines import mutated
@@ -80,11 +80,11 @@ def test_shards_merge_and_render_in_every_format(regressed, cli):
 
 def test_the_comment_stays_small_with_hundreds_of_failures(regressed):
     regressed.check()
-    fine, worse = run.read([regressed.path / "report.json"]).records
+    fine, worse = whole_run.read([regressed.path / "report.json"]).records
     many = [
         replace(each, nodeid=f"{each.nodeid}[{'x' * 300}{index}]") for index in range(400) for each in (fine, worse)
     ]
-    comment = render.comment(run.Run(many))
+    comment = render.comment(whole_run.Run(many))
     assert len(comment.encode()) <= render.MAX_COMMENT_BYTES
     assert "400 failed, 400 passed" in comment and "test_fine" not in comment and "more to look at" in comment
 
@@ -112,7 +112,7 @@ def test_a_mutated_report_is_refused_or_renders(regressed):
     for index in range(600):
         parsed = None
         with contextlib.suppress(ValueError):
-            parsed = run.parse(json.dumps(original | {"tests": mutated(original["tests"], rng)}).encode())
+            parsed = whole_run.parse(json.dumps(original | {"tests": mutated(original["tests"], rng)}).encode())
         if parsed:
             read += 1
             assert render.render_run(parsed, FORMATS[index % len(FORMATS)], Options())

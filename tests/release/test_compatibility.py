@@ -14,7 +14,7 @@ from pytest_nnperf.cli.arguments import parser
 from pytest_nnperf.core.settings import HELP
 from pytest_nnperf.plugin.fixture import Gate
 from pytest_nnperf.references.baseline import document
-from pytest_nnperf.report import options, run
+from pytest_nnperf.report import options, whole_run
 from pytest_nnperf.report.figures import FIGURES
 from tests import decoders, models
 
@@ -147,7 +147,7 @@ def test_a_version_2_baseline_of_a_call_opens_whole_and_still_gates(project):
 def test_the_rows_of_an_older_report_that_are_not_ops_get_their_kind():
     data = json.loads((V1 / "report.json").read_text())
     data["tests"][0]["result"]["profile"]["glue"] = [{"name": "(runtime Cast)", "op_type": "Cast", "domain": "runtime"}]
-    assert run.parse(json.dumps(data).encode()).records[0].comparison.result.rows[-1].kind == "runtime"
+    assert whole_run.parse(json.dumps(data).encode()).records[0].comparison.result.rows[-1].kind == "runtime"
 
 
 def holds(larger, smaller):
@@ -159,7 +159,10 @@ def holds(larger, smaller):
 
 
 def test_a_version_1_report_opens_whole(cli):
-    assert holds(json.loads(run.to_json(run.read([V1 / "report.json"]))), json.loads((V1 / "report.json").read_text()))
+    assert holds(
+        json.loads(whole_run.to_json(whole_run.read([V1 / "report.json"]))),
+        json.loads((V1 / "report.json").read_text()),
+    )
     code, out, _ = cli("report", V1 / "report.json")
     assert code == 1 and "32x64 -> 32x128" in out
 

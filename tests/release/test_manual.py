@@ -18,7 +18,7 @@ from examples import networks
 from pytest_nnperf import plugin
 from pytest_nnperf.core.metrics import BUDGETS, METRICS
 from pytest_nnperf.core.settings import HELP
-from pytest_nnperf.plugin.surface import Fixture
+from pytest_nnperf.plugin.fixture_interface import Fixture
 from pytest_nnperf.report import options
 from pytest_nnperf.subjects.onnx.counting import registry
 from tests import decoders, models, needs

@@ -13,8 +13,8 @@ from pytest_nnperf.plugin.summary import model_line
 from pytest_nnperf.report import charts, generation
 from pytest_nnperf.report.options import Options
 from pytest_nnperf.report.render import render_run
-from pytest_nnperf.report.run import Run
 from pytest_nnperf.report.tables import signed
+from pytest_nnperf.report.whole_run import Run
 
 
 def timed(*samples_s, ops=(), **fields):

@@ -9,7 +9,7 @@ import pytest
 
 from pytest_nnperf import analyze, compare
 from pytest_nnperf.core.checks import Record
-from pytest_nnperf.report import charts, options, render, run
+from pytest_nnperf.report import charts, options, render, whole_run
 from tests import decoders, models, needs
 from tests.conftest import per_session
 from tests.generation.test_sweeps import linear
@@ -288,12 +288,12 @@ def test_sorting_and_searching_keep_numbers_paths_and_totals_true(project, clock
 
 def test_a_run_of_200_tests_opens_only_what_needs_a_look(project, clock, visit):
     project.record_or_copy()
-    (passing,) = run.read([page_of(project, lambda path: path.with_name("run.json"))]).records
+    (passing,) = whole_run.read([page_of(project, lambda path: path.with_name("run.json"))]).records
     a_regression(project, clock)
-    (failing,) = run.read([page_of(project, lambda path: path.with_name("run.json"))]).records
+    (failing,) = whole_run.read([page_of(project, lambda path: path.with_name("run.json"))]).records
     records = [replace(failing if at % 50 == 7 else passing, nodeid=f"test_it.py::test_{at}") for at in range(200)]
     path = project.path / "page.html"
-    path.write_text(render.render_run(run.Run(records), "html", options.Options()), encoding="utf-8")
+    path.write_text(render.render_run(whole_run.Run(records), "html", options.Options()), encoding="utf-8")
     page = on_a_phone(visit(path))
     assert (page.locator("h1").text_content(), page.locator(".model[open]").count()) == (
         "nnperf: 4 failed, 196 passed",
@@ -313,7 +313,7 @@ def test_twenty_thousand_changed_ops_make_a_page_under_5_mb():
 def test_a_page_with_room_to_spare_cuts_no_table():
     found = compare(*(analyze(models.mlp((width,) * 20)) for width in (8, 9)))
     records = [Record(found, f"test_it.py::test_{at}", outcome="failed") for at in range(21)]
-    assert " largest of " not in render.render_run(run.Run(records), "html", options.Options())
+    assert " largest of " not in render.render_run(whole_run.Run(records), "html", options.Options())
 
 
 def test_the_memory_axis_of_one_op_counts_in_whole_numbers():

@@ -12,8 +12,8 @@ import pytest
 from pytest_nnperf import NnperfError, NnperfWarning, compare, profile
 from pytest_nnperf.core.settings import Settings
 from pytest_nnperf.measure.machine import machine_key
-from pytest_nnperf.subjects import cuda
-from pytest_nnperf.subjects.lock import accelerator_lock
+from pytest_nnperf.subjects.devices import cuda
+from pytest_nnperf.subjects.devices.accelerator import accelerator_lock
 from pytest_nnperf.subjects.onnx.runtime import devices, providers, session
 from tests import models
 from tests.runtime import stand_in

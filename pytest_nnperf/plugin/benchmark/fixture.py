@@ -10,9 +10,9 @@ import pytest
 
 from ...core.checks import Comparison
 from ...core.errors import NnperfError
-from ...subjects.given import SubjectArguments
+from ...subjects.subject_arguments import SubjectArguments
+from ..fixture_interface import Fixture
 from ..outcome import STATE
-from ..surface import Fixture
 from .results_file import Stats
 
 

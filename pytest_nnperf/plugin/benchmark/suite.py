@@ -12,9 +12,9 @@ import pytest
 
 from ...core.errors import NnperfError
 from ...core.files import write_output
+from ..fixture_interface import Fixture
 from ..flags import MODE, RESULTS, SIDE
 from ..markers import budgets_for
-from ..surface import Fixture
 from . import results_file
 from .fixture import Benchmark
 

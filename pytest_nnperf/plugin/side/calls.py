@@ -11,14 +11,14 @@ from typing import Any
 
 from ...core.errors import NnperfError
 from ...core.settings import Settings
-from ...gate.sides import open_group
+from ...measure.starts import open_group
 from ...references.code import capture
-from ...subjects import loading
 from ...subjects.call import subject  # noqa: F401  Loading it here spares each pass that import.
+from ...subjects.call.recorder import Recorder
 from ...subjects.call.runner import CallRunner, CallSpec
-from ...subjects.call.watching import Recorder
-from ...subjects.given import SubjectArguments
+from ...subjects.loading import loaders
 from ...subjects.runners import Sample
+from ...subjects.subject_arguments import SubjectArguments
 from .trees import RevisionGuard
 from .watcher import OURS, UsageWatcher
 
@@ -75,9 +75,9 @@ class PausedCall:
             return capture.save(group, Path(folder), Path(self.trees.own), counts_twice=counts_twice)
 
     def open_runner(self, spec: CallSpec, part: str, is_reference: bool) -> CallRunner:
-        if not loading.is_call(given := self._subject(is_reference), self.settings):
+        if not loaders.is_call(given := self._subject(is_reference), self.settings):
             raise NnperfError("The test measures no call there.")
-        call, recorder = loading.invocation_of(given, part, self.root), Recorder(self.settings, self.root)
+        call, recorder = loaders.invocation_of(given, part, self.root), Recorder(self.settings, self.root)
         self.trees.check()
         runner = _SideRunner(call, recorder, spec, self.opening, self._tidy)
         runner.paused = self

@@ -18,12 +18,12 @@ from ...core.files import short_digest
 from ...core.results import Result
 from ...measure.protocol import Arrival, CountSubject, ReadPeakMemory, ReadUsage
 from ...measure.server import Server
-from ...subjects import loading
-from ...subjects.given import SubjectArguments
+from ...subjects.loading import loaders
 from ...subjects.runners import Sample
+from ...subjects.subject_arguments import SubjectArguments
 from .. import markers
+from ..fixture_interface import Fixture
 from ..outcome import identify
-from ..surface import Fixture
 from .trees import RevisionGuard
 from .watcher import OURS, UsageWatcher
 
@@ -74,7 +74,7 @@ class PausingFixture(Fixture):
         opening = self._pause.opening()
         chosen, root = markers.chosen_in_call(self._item, settings), self._item.config.rootpath
         has_call = any(
-            loading.is_call(SubjectArguments(x, lengths=given.lengths), chosen) for x in (given.source, reference)
+            loaders.is_call(SubjectArguments(x, lengths=given.lengths), chosen) for x in (given.source, reference)
         )
         scopes = [*self._pause.scopes, *self._request._fixture_defs.values()]
 
@@ -102,9 +102,9 @@ class PausingFixture(Fixture):
             if server.serve() is None:
                 os._exit(1)
 
-        if not is_opened and loading.is_call(given, chosen):
+        if not is_opened and loaders.is_call(given, chosen):
             with watcher.scope(OURS):
-                loading.run_once(given, root, is_exact=False)
+                loaders.run_once(given, root, is_exact=False)
 
         def comparison() -> Any:
             file = _result_file(self._pause.scratch, identify(self._item), name)

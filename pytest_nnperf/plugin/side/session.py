@@ -26,9 +26,9 @@ from ...measure import system
 from ...measure.protocol import PassEnd, PassStart, RunTests, StartSession, TestEnd
 from ...measure.server import Server
 from ...subjects.runners import NO_SUCH_CALL, NO_SUCH_TEST, Sample
+from ..fixture_interface import Fixture
 from ..flags import SIDE
 from ..outcome import failure_line, identify, relative_file
-from ..surface import Fixture
 from .pause import Pause, PausingFixture
 from .trees import RevisionGuard
 from .watcher import SESSION, UsageWatcher, absolute
@@ -114,7 +114,7 @@ class SidePlugin:
             elif spec.name == "onnxruntime.capi._pybind_state":
                 self.trees.note_sessions()
             elif spec.name == "jax":  # What the test compiles before its call counts too.
-                importlib.import_module("pytest_nnperf.subjects.jax.framework").Jax().compilations()
+                importlib.import_module("pytest_nnperf.subjects.frameworks.jax.framework").Jax().compilations()
             return module
 
         return noting

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import cProfile
 import ctypes
 import functools
 import importlib.machinery
@@ -18,6 +19,7 @@ import pathlib
 import socket
 import sys
 import tempfile
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,7 +32,6 @@ from ...core.file_events import FileEvents
 from ...measure import system
 from ...subjects.call.sources import Owner, module_files, owner_of, place_of
 from ...subjects.usage import Usage
-from .functions import RunFunctions
 
 SESSION, OURS = "", "pytest_nnperf"
 """The scope of pytest's own start, which every test shares, and that of measuring, which none does."""
@@ -50,6 +51,31 @@ if spec := importlib.machinery.PathFinder.find_spec("sitecustomize"):
     spec.loader.exec_module(importlib.util.module_from_spec(spec))
 """
 """A Python child process runs this at its start, and so logs what it imports."""
+
+
+class RunFunctions:
+    def __init__(self) -> None:
+        self._profiles: list[cProfile.Profile] = []
+
+    def _start_here(self, *event: Any) -> None:
+        with contextlib.suppress(ValueError):  # Another profiler is in use.
+            (profile := cProfile.Profile(subcalls=False, builtins=False)).enable()
+            self._profiles.append(profile)
+
+    def start(self) -> None:
+        self._start_here()
+        if sys.version_info < (3, 12):  # From then on, one profiler sees every thread.
+            threading.setprofile(self._start_here)
+
+    def stop(self) -> set[tuple[str, int]]:
+        """The file and the first line of each function that has run since the start."""
+        threading.setprofile(None)
+        profiles, self._profiles = self._profiles, []
+        for profile in profiles:
+            profile.disable()
+        codes: list[Any] = [each.code for profile in profiles for each in profile.getstats()]
+        places = {(code.co_filename, code.co_firstlineno) for code in codes if not isinstance(code, str)}
+        return {place for place in places if owner_of(place[0]) is Owner.PROJECT}
 
 
 def _caller() -> str:

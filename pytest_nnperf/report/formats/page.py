@@ -10,17 +10,17 @@ from typing import Any
 from ...core.checks import PASS, Comparison, Part, Record
 from ...core.results import Result
 from ...gate.parts import worst
-from .. import charts, generation, grouping, service, sweep, training
+from .. import charts, generation, op_groups, service, sweep, training
 from ..figures import FIGURES
 from ..headline import lead
 from ..many_tests import largest_changes
 from ..options import Options
-from ..run import Run, needs_attention, overview, stale_blocks, tally
+from ..phrases import moved_text
 from ..summary import advice, headline, totals
 from ..tables import Block, Table, Text, printable
 from ..verdict import Standing, accepted_line, record_blocks, status
 from ..views import View, has_times
-from ..words import moved_text
+from ..whole_run import Run, needs_attention, overview, stale_blocks, tally
 
 _FULL_DETAIL_UP_TO = 20
 """The most models that a page shows in full. Beyond that, one that simply passed lists only its costliest ops."""
@@ -87,7 +87,7 @@ def _detail(label: str, comparison: Comparison, options: Options, rows: int) -> 
     """The charts and tables of one model, size or phase. `rows` limits the longest table, and the rest scale to it."""
     comparison = replace(comparison, reference=_old_side(comparison))
     result, old = comparison.result, comparison.reference
-    pairs, points = grouping.accounted_pairs(result, old, options), min(rows, _MAX_POINTS)
+    pairs, points = op_groups.accounted_pairs(result, old, options), min(rows, _MAX_POINTS)
     changed = {change.name for change in comparison.op_diff if not change.is_minor}
     figure, bars = charts.flame(result, old, pairs, changed, max(rows // 3, _MIN_ROWS))
     drawn = (charts.latency(comparison), charts.memory(result, old, points), charts.roofline(result, changed, points))

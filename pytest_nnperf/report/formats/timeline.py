@@ -9,7 +9,7 @@ from typing import Any
 
 from ...core.results import Result, Span
 from ..figures import shapes_text
-from ..grouping import scope_path
+from ..op_groups import scope_path
 from ..options import Options
 
 Event = dict[str, Any]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...core.metrics import COUNTS
 from ...core.results import Result
 from ...core.timings import quantile
-from ..run import Run
+from ..whole_run import Run
 
 _NS_PER_S = 1e9
 """Nanoseconds per second. Bencher's built-in latency measure is in nanoseconds."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .activity import Activity, Kernel, OpSpan, union
-from .sampler import WAITING, Site
+from .line_timer import WAITING, Site
 
 _MAX_COST_OF_AN_EVENT_S, _MIN_KEPT = 3e-6, 0.25
 _MAX_COST_OF_A_STEP_S, _MAX_TRACING_SHARE = 1e-6, 0.98

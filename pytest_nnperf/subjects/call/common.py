@@ -13,8 +13,8 @@ from ...core import remarks
 from ...core.results import LiveTensor, Result, Roofline
 from ...core.scratch import ScratchFiles
 from ...core.settings import Settings
-from ..accelerator import Accelerator
 from ..base import DeviceMemory, Identity, Leak, LongRun, Subject, Untimeable
+from ..devices.accelerator import Accelerator
 from ..policy import MeasurementPolicy
 from ..runners import FIRST_CALL_FACTOR, OURS, SLOWEST_COMPILATION_S, Runner, StartWorker
 from . import frameworks, profiler
@@ -119,7 +119,7 @@ class Call(Subject):
         if not (counts := self.facts.counts).macs:
             return None
         if not self.device.is_cpu:
-            from ..torch import limits
+            from ..frameworks.torch import limits
 
             main, has_torch = max(counts.ops, key=lambda op: op.macs or 0), "torch" in self.facts.devices
             return limits.measure(self.device.name, main.dtype, start_worker, main.op_type) if has_torch else None

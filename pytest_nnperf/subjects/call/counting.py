@@ -11,15 +11,15 @@ from ...core.errors import NnperfError
 from ...core.results import UNWATCHED, Op, Result, TensorInfo
 from ...core.units import format_count
 from ..base import Untimeable
+from ..frameworks.interface import UnknownCompilerError
 from . import frameworks, values
 from .activity import Activity
 from .completion import has_looked_for_a_loop
-from .framework import UnknownCompilerError
 from .invocation import Invocation
+from .recorder import Recorder
 from .recording import Recording
 from .repeatability import FirstCall, fingerprint, skips_its_ops
 from .walk import result_leaves
-from .watching import Recorder
 
 _END = object()
 _MAX_LOOKS, _LOOKING_S = 16, 0.5

@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from ..jax.framework import Jax
-from ..torch.framework import Torch
-from .cuda_driver import CudaDriver
-from .framework import Framework
-from .sessions import OnnxRuntime
+from ..frameworks.cuda_driver import CudaDriver
+from ..frameworks.interface import Framework
+from ..frameworks.jax.framework import Jax
+from ..frameworks.onnx_sessions import OnnxRuntime
+from ..frameworks.torch.framework import Torch
 
 REGISTRY: dict[str, Framework] = {each.name: each for each in (Torch(), OnnxRuntime(), Jax(), CudaDriver())}
 

@@ -12,11 +12,11 @@ from ...core.errors import NnperfError
 from ...core.results import Result
 from ...core.settings import Settings
 from ..base import Side
+from ..frameworks.onnx_sessions import GraphRun, model_key
 from ..onnx.model.inputs import resolve
 from ..onnx.runtime import session
 from ..onnx.subject import OnnxSubject, load_onnx
 from ..runners import PROFILER_WARMUP_RUNS, Recipe, Runner
-from .sessions import GraphRun, model_key
 
 _MIN_RUNS, _MAX_RUNS, _PROFILE_S = 3, 20, 0.3
 

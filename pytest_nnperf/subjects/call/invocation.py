@@ -28,11 +28,11 @@ import numpy.random  # If numpy imported it on first use, every test would seem 
 
 from ...core.errors import InternalError, NnperfError, brief
 from ...core.results import Result, TensorInfo
+from ..frameworks.interface import Wait, Watched
 from ..paths import portable_path
 from ..runners import Sample
 from . import frameworks, keys, values
 from .completion import completed, look_for_a_loop_again
-from .framework import Wait, Watched
 from .sources import Owner, owner_of
 from .walk import ContainerWalk, or_else
 
@@ -235,7 +235,7 @@ class Invocation:
         """The same call on another device, if it is a module. Any other call chooses its own."""
         if not self.is_module:
             return self
-        from ..torch import state
+        from ..frameworks.torch import state
 
         module, (args, kwargs) = state.on_device(self.function, (self.args, dict(self.kwargs)), device)
         return replace(self, function=module, args=args, kwargs=kwargs)

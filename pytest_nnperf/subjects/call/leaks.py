@@ -21,8 +21,8 @@ from ...core import clocks
 from ...core.metrics import METRICS
 from ..base import Leak
 from ..paths import portable_path
+from .line_timer import LineChooser
 from .recording import Recording
-from .sampler import LineChooser
 
 _FLAT_BYTES = METRICS["leak_bytes"].floor / 2
 """Memory has stopped growing once it rises by less than this for each call."""

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...core.results import Frame, LiveTensor, Op, Result
+from ..frameworks.onnx_sessions import model_key
 from ..paths import portable_path, source_of
 from .recording import CallSite, Event, Recording
-from .sessions import model_key
 
 if TYPE_CHECKING:
     from .graphs import SessionGraphs

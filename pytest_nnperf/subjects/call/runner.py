@@ -21,10 +21,10 @@ from ..paths import portable_path
 from ..runners import Output, Sample
 from . import frameworks, leaks, repeatability, values
 from .invocation import Invocation, wait_for
+from .recorder import Recorder
 from .stopwatch import ProcessStopwatch
 from .tracing import Tracer
 from .walk import result_leaves
-from .watching import Recorder
 
 _MAX_COMPILING_CALLS = 10
 """How many calls may compile during warm-up. torch gives up on a function after eight compilations."""

@@ -20,8 +20,8 @@ from .common import Call, CallDevice
 from .counting import CallFacts
 from .hosted import restore
 from .invocation import Invocation
+from .recorder import Recorder
 from .repeatability import FirstCall
-from .watching import Recorder
 
 METHOD_REVISION = 3
 """Raised when a change in torch's formulas, or in what is recorded, alters counts."""
@@ -101,7 +101,7 @@ class CallSubject(Call):
     def device(self) -> CallDevice:
         call = self.files.call
         if call.is_module and not self.untimeable:
-            from ..torch import devices
+            from ..frameworks.torch import devices
 
             return CallDevice(devices.choose(self.settings.device, call.function))
         return CallDevice(self.facts.device)
@@ -121,7 +121,7 @@ def invocation(source: Any, inputs: Any, setup: Any, root: Path, *, is_module: b
             f"setup={setup!r} cannot be called. Pass the function itself, as in setup=optimizer.zero_grad."
         )
     if is_module:
-        from ..torch.arguments import as_module, module_arguments
+        from ..frameworks.torch.arguments import as_module, module_arguments
 
         args, kwargs = module_arguments(source, inputs, root)
         return Invocation(as_module(source), args, kwargs, setup, is_module=True)

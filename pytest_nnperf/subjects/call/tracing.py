@@ -14,16 +14,16 @@ import numpy as np
 
 from ...core import clocks
 from ...core.results import Frame, Op, Result
+from ..frameworks.onnx_sessions import GraphRun, model_key
 from ..paths import portable_path
 from ..runners import PROFILER_WARMUP_RUNS
 from . import frameworks
 from .activity import Activity
 from .attribution import ProfiledCall, Timeline
 from .invocation import Invocation
+from .line_timer import WAITING, Line, LineChooser, LineTimer, Site, TracedCall
+from .recorder import Recorder
 from .recording import Event
-from .sampler import WAITING, Line, LineChooser, LineTimer, Site, TracedCall
-from .sessions import GraphRun, model_key
-from .watching import Recorder
 
 _BATCH_S, _MAX_BATCH_CALLS = 0.005, 40
 """A batch holds several short calls, since the first runs with cold caches."""

@@ -15,8 +15,7 @@ from ..base import Side, SubjectGroup
 from ..call import values
 from ..call.invocation import Invocation
 from ..call.subject import load_call
-from ..given import Lengths, SubjectArguments
-from ..loader import Loader
+from ..subject_arguments import Lengths, Loader, SubjectArguments
 from . import phases, stepping
 from .stepping import Generation
 

@@ -15,8 +15,8 @@ from ...core.results import DECODE, PREFILL, Op, Result, TensorInfo
 from ...core.settings import Settings
 from ...core.timings import Timing
 from ..base import Side, SubjectGroup
-from ..given import Lengths
 from ..grouping import Grouping
+from ..subject_arguments import Lengths
 
 _RUN_TIMES = ("first_run_s", "min_s", "median_s", "mean_s", "p95_s", "max_s")
 PROMPT, NEW = "prompt", "new_tokens"

@@ -13,12 +13,12 @@ import numpy as np
 from ...core.errors import NnperfError
 from ...core.results import Result, Shape, TensorInfo
 from ...core.units import bits_of
-from ..given import Lengths
 from ..onnx.model import decoder
 from ..onnx.model.graph import declared_dims
 from ..onnx.model.inputs import Feeds
 from ..onnx.model.ports import ROLES, Ports, is_cross_attention
 from ..onnx.subject import OnnxSubject
+from ..subject_arguments import Lengths
 from . import genai, phases
 
 ENCODER_MASK, ENCODED = "encoder_attention_mask", "encoder_hidden_states"

@@ -16,10 +16,10 @@ from ...core.errors import NnperfError
 from ...core.results import Result, TensorInfo
 from ..call import values
 from ..call.completion import event_loop, finished
-from ..call.framework import Wait
 from ..call.invocation import Invocation
 from ..call.walk import ContainerWalk, is_scalar
-from ..given import Load
+from ..frameworks.interface import Wait
+from ..subject_arguments import Load
 from .clients import Clients
 from .mix import Mix, of_request
 

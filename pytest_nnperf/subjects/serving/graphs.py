@@ -12,12 +12,11 @@ from typing import Any
 from ...core.errors import NnperfError
 from ...core.results import Result, TensorInfo
 from ..base import Identity, Restore, Restoring, Side
-from ..given import SubjectArguments, is_integer
-from ..loader import Loader
 from ..onnx.model import digests
 from ..onnx.model.inputs import Feeds
 from ..onnx.subject import OnnxSubject, load_onnx
 from ..runners import Runner, RunnerHost, StartWorker
+from ..subject_arguments import Loader, SubjectArguments, is_integer
 from .mix import Mix, of_request
 
 

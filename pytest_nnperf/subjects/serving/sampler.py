@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from ...core import clocks
-from ..call.sampler import sampling_thread
+from ..call.line_timer import sampling_thread
 from ..call.sources import Owner, owner_of
 from .clients import CLIENT, Clients, Window, scheduled_by_thread, scheduled_s
 

@@ -14,8 +14,8 @@ import numpy as np
 from ....core.errors import NnperfError, brief, nearest, suggest
 from ....core.results import Shape, TensorInfo
 from ....core.units import format_shape
-from ...given import is_integer
 from ...paths import read_npy, read_npz
+from ...subject_arguments import is_integer
 from . import decoder, dtypes
 from .generate import generate
 from .graph import Model, axis_name, declared_dims

@@ -17,8 +17,8 @@ from ....core.errors import NnperfError, brief
 from ....core.files import cache_folder
 from ....core.settings import Settings
 from ....core.units import format_shape
-from ...torch.arguments import load_program, module_arguments, quietly
-from ...torch.modules import memory_of
+from ...frameworks.torch.arguments import load_program, module_arguments, quietly
+from ...frameworks.torch.modules import memory_of
 from . import export_cache, one_path
 from .graph import Parameter
 from .provenance import REWRITE_KEY, SCOPES_KEY, STACK_KEY

@@ -17,8 +17,8 @@ from onnx import helper, numpy_helper
 from ....core.errors import NnperfError, brief, suggest
 from ....core.files import standard_error_to
 from ....core.settings import Settings
-from ... import cuda
-from ...accelerator import Accelerator
+from ...devices import cuda
+from ...devices.accelerator import Accelerator
 from ..model import dtypes
 from . import providers
 from .providers import CPU, ENGINE_CACHE, PROVIDERS, Provider

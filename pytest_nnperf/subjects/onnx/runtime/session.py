@@ -285,7 +285,7 @@ class Session:
 
     def serve(self, count: int, is_profiled: bool, *window: Any) -> Any:
         """Puts the session under the load of `count` clients. See `Clients.window`."""
-        from pytest_nnperf.subjects.serving import clients, sampler
+        from ...serving import clients, sampler
 
         if count not in self._clients:
             self._clients[count] = clients.Clients(lambda number: self._requests[number](), count)

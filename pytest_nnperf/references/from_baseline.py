@@ -1,0 +1,247 @@
+"""Finding a test's baseline and its twin, and bringing its counts up to today's rules."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ..core.errors import NnperfError
+from ..core.key_names import named_like
+from ..core.metrics import COUNTS
+from ..core.progress import Progress, quiet
+from ..core.results import Result
+from ..core.units import some_of
+from ..measure.worker import start_worker
+from ..subjects.base import Side, SubjectGroup
+from ..subjects.call.hosted import HostedCall
+from ..subjects.runners import Origin, RunnerError
+from . import model_in_git, moves, twin_side
+from .baseline import naming, storage, stored_baseline
+from .baseline.document import Baseline, Environment
+from .baseline.storage import BaselineHeader
+from .baseline.stored_baseline import StoredBaseline
+from .code import capture
+from .code.old_call import OldCall
+from .reference import Gap, OldSide, Reference
+from .reference_cache import ReferenceCache, check_ops, check_size
+from .same_model import recorded_settings
+from .twin import MAX_UNPACKED_BYTES
+
+_UNREPEATABLE = "This count did not repeat when it was recorded, so it is not gated."
+_OTHER_RULES = "The counting rules have changed, and the old side cannot be counted again, so this count is left out."
+_KERNEL_DEPENDENT_COUNTS = ("elementwise_flops", "peak_activation_bytes", "graph_breaks", "host_syncs")
+"""The counts of a call that depend on how torch carries it out."""
+
+
+class BaselineSlot(NamedTuple):
+    """Where one model of one test keeps its baseline."""
+
+    root: Path
+    folder: Path
+    test: str
+    name: str | None
+    is_gone: Callable[[str], bool] = lambda test: False
+    """Whether the project is known to have no test of that name."""
+    origin: Callable[[], Origin] | None = None
+    """Gives the means to run the test in a worker."""
+    progress: Progress = quiet
+    uses_pins: bool = False
+    """Whether the old packages are the project's pins, and not those of whoever recorded the baseline."""
+
+    def listed(self, new: Side) -> BaselineHeader:
+        """The baseline that it would record."""
+        identity = new.subject.identify(new.case)
+        digests = identity.graph_sha256, identity.weights_sha256
+        inputs, has_ops = new.counts.inputs, bool(new.counts.ops)
+        return BaselineHeader(self.path, self.test, self.name, self.project, *digests, inputs, has_ops)
+
+    @property
+    def path(self) -> Path:
+        return self.folder / naming.relative_path(self.test, self.name)
+
+    @property
+    def project(self) -> str | None:
+        return naming.project_of(self.root, self.folder)
+
+    @property
+    def shown(self) -> str:
+        return naming.shown(self.path, self.root)
+
+
+def has_same_inputs(old: Result, new: Result) -> bool:
+    return set(old.inputs) == set(new.inputs)
+
+
+def find(slot: BaselineSlot, new: SubjectGroup, cache: ReferenceCache) -> list[Reference]:
+    """The reference of each part, from the test's baseline in the working tree."""
+    path = slot.path
+    if not os.path.lexists(path):
+        earlier = before_a_move(slot, new.main, cache)
+        if len(earlier) != 1:
+            missing, ambiguity = f"There is no baseline at {slot.shown}.", ""
+            if candidates := [naming.shown(each, slot.root) for each in earlier]:
+                ambiguity = f"it is ambiguous which of these it was renamed from: {some_of(candidates)}"
+                missing += f" It may be a moved test, but {ambiguity}. Move the right one there, with its twin."
+            return [Reference(missing=missing, ambiguity=ambiguity)] * len(new.parts)
+        (path,) = earlier
+    try:
+        baseline = storage.read(path, slot.folder)
+    except ValueError as error:
+        missing = f"The baseline {naming.shown(path, slot.root)} cannot be used: {error}."
+        return [Reference(missing=missing, is_damaged=True)] * len(new.parts)
+    assert baseline
+    _refuse_another_projects(baseline, slot)
+    found = from_stored(stored_baseline.on_disk(baseline, path, slot.folder), slot, new, cache)
+    if path == slot.path:
+        return found
+    note = f"The test was {baseline.test}, and is judged against that baseline. An update moves its files."
+    moved_from = naming.shown(path, slot.root)
+    return [replace(each, moved_from=moved_from, notes=(note, *each.notes)) if each.counts else each for each in found]
+
+
+def before_a_move(slot: BaselineSlot, new: Side, cache: ReferenceCache) -> list[Path]:
+    """The baselines that the test may have had under another name."""
+    orphans = [each for each in cache.baselines_in(slot.folder) if slot.is_gone(each.test)]
+    if not orphans:
+        return []
+    sources = moves.WorkingTree(cache.revisions(slot.root).project, slot.root)
+    return [each.path for each in moves.likeliest_predecessors(slot.listed(new), orphans, sources)]
+
+
+def from_stored(
+    source: StoredBaseline, slot: BaselineSlot, new: SubjectGroup, cache: ReferenceCache
+) -> list[Reference]:
+    """The reference of each part, from a baseline on disk or in a commit."""
+    parts = {each.part: each for each in source.baseline.every_part}
+    dropped = tuple(label for label in parts if not new.part(label))
+
+    def of(side: Side) -> Reference:
+        if side.part not in parts:
+            has = f"it has {some_of(list(parts))}" if any(parts) else "it is of one size"
+            return Reference(missing=f"The baseline has no {side.part or 'model of one size'}: {has}.")
+        return replace(_of_part(source._replace(baseline=parts[side.part]), slot, side, cache), dropped=dropped)
+
+    return list(map(of, new.parts))
+
+
+def _of_part(source: StoredBaseline, slot: BaselineSlot, new: Side, cache: ReferenceCache) -> Reference:
+    if slot.uses_pins:
+        runtime, times = new.subject.runtime, source.baseline.times
+        times = {machine: time for machine, time in times.items() if time.runtime == runtime}
+        source = source._replace(
+            baseline=replace(source.baseline, environment=Environment("", {}), runtime=runtime, times=times)
+        )
+    baseline, counts, identity = source.baseline, source.baseline.counts, new.subject.identify(new.case)
+    inputs, outputs = named_like(counts.inputs, new.counts.inputs), named_like(counts.outputs, new.counts.outputs)
+    found = Reference(
+        replace(counts, inputs=inputs, outputs=outputs),
+        settings=recorded_settings(baseline, new.subject.settings),
+        finite=baseline.finite,
+        baseline=baseline,
+        has_same_graph=identity.graph_sha256 == baseline.graph_sha256,
+        ungated=dict.fromkeys(baseline.unrepeatable, _UNREPEATABLE),
+    )
+    twin = None
+    if baseline.twin_sha256:
+        try:
+            content = source.read_twin(baseline.twin_sha256, MAX_UNPACKED_BYTES[baseline.twin])
+            twin = _twin(content, baseline, new, cache)
+        except (ValueError, NnperfError) as error:
+            name, cause = storage.twin_path(source.path, baseline.twin_sha256).name, str(error).rstrip(".")
+            gap = Gap("its twin cannot be used", f"The baseline's twin {name} cannot be used: {cause}.")
+            found = replace(found, old=OldSide(gap=gap), is_damaged=True)
+    if not (found.is_damaged or new.subject.untimeable):
+        assert found.counts
+        found = replace(found, old=_old_side(source, slot, found.counts, twin, new, cache))
+        packages = cache.packages.reproduce(
+            cache.revisions(slot.root), None, baseline.environment, new.subject.settings, slot.progress
+        )
+        found = replace(found, old=packages.applied_to(found.old))
+    if not _has_todays_rules(baseline, twin, new):
+        found = _by_todays_rules(found, twin, new)
+    if not (baseline.code and identity.counted_on) or (then := baseline.code.counted_on) == identity.counted_on:
+        return found
+    reason = f"It was counted on {then}, and now on {identity.counted_on}, where other kernels may run."
+    return replace(found, ungated=dict.fromkeys(_KERNEL_DEPENDENT_COUNTS, reason) | dict(found.ungated))
+
+
+def _old_side(
+    source: StoredBaseline, slot: BaselineSlot, counts: Result, twin: Side | None, new: Side, cache: ReferenceCache
+) -> OldSide:
+    baseline, identity = source.baseline, new.subject.identify(new.case)
+    if baseline.code and identity.counted_on:
+        return OldCall(cache.revisions(slot.root), source, counts, new, slot.progress).find()
+    found = twin_side.old_side(baseline, counts, twin, new, identity)
+    may_be_in_git = baseline.weights_sha256 and baseline.times and has_same_inputs(counts, new.counts)
+    if found.side or not (may_be_in_git and slot.origin):
+        return found
+    return model_in_git.old_side(found, source, counts, new, slot.origin, cache, slot.progress)
+
+
+def _refuse_another_projects(baseline: Baseline, slot: BaselineSlot) -> None:
+    """Raises NnperfError if the baseline is that of another project which exists. A renamed project does not."""
+    theirs = baseline.project
+    if theirs and theirs != slot.project and (slot.folder / theirs / slot.test.partition("::")[0]).exists():
+        raise NnperfError(
+            f"{slot.shown} belongs to a test of the same name in the project {theirs}. "
+            "Give each project a baseline_dir of its own, or rename one of the tests."
+        )
+
+
+def _twin(content: bytes, baseline: Baseline, new: Side, cache: ReferenceCache) -> Side:
+    settings = recorded_settings(baseline, new.subject.settings)
+    subject = cache.open(content, new, settings, baseline.twin, external_data=baseline.external_data)
+    check_ops(subject, baseline)
+    if has_same_inputs(baseline.counts, new.counts):
+        check_size(subject, new)
+    return new._replace(subject=subject, counts=baseline.counts)
+
+
+def _has_todays_rules(baseline: Baseline, twin: Side | None, new: Side) -> bool:
+    today = new.subject.revisions()
+    for kind, revision in twin.subject.revisions().items() if twin else ():
+        today[kind] = max(today.get(kind, revision), revision)
+    same_rules = all(today.get(kind, revision) == revision for kind, revision in baseline.revisions.items())
+    return same_rules and baseline.settings.conv_transpose == new.subject.settings.conv_transpose
+
+
+def _recounted(found: Reference, twin: Side | None, new: Side) -> Result | None:
+    """The old side's counts by today's rules. None if they cannot be had."""
+    old, side = found.counts, found.old.side
+    if not (old and has_same_inputs(old, new.counts)):
+        return None
+    if side and isinstance(side.subject, HostedCall):
+        if found.old.unchanged:
+            return new.counts
+        with contextlib.suppress(RunnerError):  # Old code can only be counted in a session of its own.
+            captured, _ = capture.take(side.subject.origin, side.subject.files)
+            fresh = next((part.counts for part in captured.parts if part.label == new.part), None)
+            return fresh and replace(fresh, model=old.model, inputs=old.inputs, notes=())
+        return None
+    if found.has_same_graph and len(old.ops) == len(new.counts.ops):
+        fresh = new.counts
+    elif twin:
+        fresh = twin.subject.count(twin.case, start_worker)
+    else:
+        return None
+    ops = tuple(
+        replace(op, name=was.name, scope=was.scope, source=was.source, stack=())
+        for op, was in zip(fresh.ops, old.ops, strict=True)
+    )
+    counts = replace(fresh, model=old.model, ops=ops, notes=(), curves=old.curves)
+    if old.exported_params is not None and fresh.exported_params is None:  # A twin does not know its module.
+        ops = tuple(replace(op, params=was.params) for op, was in zip(ops, old.ops, strict=True))
+        counts = replace(counts, ops=ops, params=old.params, exported_params=fresh.params)
+    return counts
+
+
+def _by_todays_rules(found: Reference, twin: Side | None, new: Side) -> Reference:
+    """Counts the old side again after a formula was corrected, so that the correction is no regression."""
+    if not (counts := _recounted(found, twin, new)):
+        return replace(found, ungated={metric.name: _OTHER_RULES for metric in COUNTS})
+    note = "The counting rules have changed, so the baseline was counted again by today's."
+    return replace(found, counts=counts, old=found.old.with_counts(counts), notes=(note,))

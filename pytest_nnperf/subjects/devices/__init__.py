@@ -1,0 +1,1 @@
+"""Accelerators, whichever library runs on them."""

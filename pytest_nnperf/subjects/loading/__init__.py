@@ -1,0 +1,1 @@
+"""From what the user passes to counted sides. `loaders.py` chooses the kind of subject."""
