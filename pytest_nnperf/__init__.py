@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .core import clocks, views  # noqa: F401  The clocks must be bound before a test can freeze them.
+from .core import clocks  # noqa: F401  The clocks must be bound before a test can freeze them.
 
 if TYPE_CHECKING:
     from .api import analyze, compare, generate, profile, serve, sweep
@@ -50,15 +50,6 @@ _HOMES = (
     "subjects.onnx.counting.registry",
     "api",
 )
-
-
-def _render(*arguments: Any) -> str:
-    from .report.render import view
-
-    return view(*arguments)
-
-
-views.render = _render
 
 
 def __getattr__(name: str) -> Any:

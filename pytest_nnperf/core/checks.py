@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Final, Literal, NamedTuple
 
-from . import views
 from .metrics import LATENCIES, METRICS, SERVICE_METRICS
 from .results import Op, Result
 from .serial import from_plain, to_plain
@@ -214,7 +213,9 @@ class Comparison:
 
     def view(self, kind: str = "diff", *, format: str = "text", **options: Any) -> str:
         """The checks and the changed ops, or any view of `Result` with the change beside each figure."""
-        return views.render(self, kind, format, options)
+        from ..report.render import view
+
+        return view(self, kind, format, options)
 
     def to_dict(self) -> dict[str, Any]:
         return {

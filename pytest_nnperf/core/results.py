@@ -9,7 +9,6 @@ from functools import cached_property
 from math import prod
 from typing import Any, Literal, NamedTuple
 
-from . import views
 from .serial import to_plain
 from .timings import Timing
 from .units import bits_of, plural
@@ -349,7 +348,9 @@ class Result:
 
         Example: `print(result.view("scope", depth=2, order_by="flops"))`
         """
-        return views.render(self, kind, format, options)
+        from ..report.render import view
+
+        return view(self, kind, format, options)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data."""

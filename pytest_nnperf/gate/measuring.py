@@ -15,16 +15,21 @@ from ..measure.starts import interference, start_alone, with_lone_run
 from ..measure.timing import FEWEST_RUNS, Samples
 from ..measure.worker import start_worker
 from ..subjects.base import Side, Start
+from ..subjects.call.hosted import HostedCall
+from ..subjects.call.subject import CallSubject
 from .checks import budgets, drift, latency, memory, parity
 from .diff.changes import blames_unedited
 from .evidence import Evidence
 from .plan import Drift, Latency, Parity, Plan, Situation
 
+_MAX_PROFILES = 4
+
 
 def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progress: Progress) -> Evidence:
     evidence = Evidence(new.counts, situation.reference.counts)
     for side in filter(None, (new, old)) if situation.timed else ():
-        side.subject.check_repeatable()
+        if isinstance(side.subject, CallSubject):  # A session has checked its own.
+            side.subject.check_repeatable()
     if old and situation.timed and (plan.paired or plan.checks_finite):
         new, old = with_lone_run(new), with_lone_run(old)
     if old and plan.parity is Parity.COMPARED:
@@ -45,10 +50,16 @@ def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progre
     evidence = _with_own_times(situation, plan, evidence, new, progress)
     new = new._replace(counts=evidence.new)
     if old and evidence.old and _has_a_change_to_explain(situation, plan, evidence):
-        sides, modules = (new, old._replace(counts=evidence.old)), situation.old.changed_modules
-        traced = [side._replace(subject=side.subject.timing_functions_of(modules), trace=None) for side in sides]
-        return _with_both_profiles(situation, plan, evidence, traced, progress)
+        sides = [_for_profiling(side, situation) for side in (new, old._replace(counts=evidence.old))]
+        return _with_both_profiles(situation, plan, evidence, sides, progress)
     return replace(evidence, new=_profile([new], progress)[0])
+
+
+def _for_profiling(side: Side, situation: Situation) -> Side:
+    """A test's call also gets a row for each Python function of the packages that differ between the sides."""
+    if isinstance(side.subject, HostedCall):
+        side = side._replace(subject=replace(side.subject, timed_modules=situation.old.changed_modules))
+    return side._replace(trace=None)
 
 
 def _profile(sides: list[Side], progress: Progress, *, in_turn: bool = False) -> list[Result]:
@@ -82,7 +93,8 @@ def _with_both_profiles(
         of_new, of_old = best(profiles)
         return all(check.verdict == PASS for check in checks) or not blames_unedited(of_old, of_new, checks)
 
-    rule = until(is_clear, 1 if plan.is_under_load else new.policy.max_profiles, 2)
+    most = _MAX_PROFILES if not new.policy.runs_python else 2 if new.counts.macs else 1
+    rule = until(is_clear, 1 if plan.is_under_load else most, 2)
     profiled = best(run_rounds(lambda _: _profile(sides, progress, in_turn=in_turn), rule, situation.settings.max_time))
     return replace(evidence, new=profiled[0], old=profiled[1])
 

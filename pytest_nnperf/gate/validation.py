@@ -97,7 +97,7 @@ def validate_twin(model: Side, profile: Profile | None, cache: ReferenceCache, p
 
 
 def _unrepeatable(model: Side) -> tuple[str, ...]:
-    if not model.policy.counts_may_differ:
+    if not (model.policy.runs_python or model.counts.depends_on_values):
         return ()
     again = model.subject.count(model.case, start_worker)
     return tuple(metric.name for metric in COUNTS if metric.of(again) != metric.of(model.counts))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 from ..core import scratch
 from ..core.progress import Progress
 from ..core.results import Shape
-from ..subjects.base import Side
+from ..subjects.base import ObservableSubject, Side
 from ..subjects.runners import Runner
 from .worker import Worker, start_worker
 
@@ -113,10 +114,15 @@ def _batches(new: Side, points: Sequence[tuple[int, int]]) -> Iterator[list[tupl
 
 def _compare_batch(old: Side, new: Side, batch: Sequence[tuple[int, int]]) -> Iterator[tuple[int, float]]:
     old_ops, new_ops = zip(*batch, strict=True)
+
+    def observed(side: Side, ops: Sequence[int], path: Path) -> Any:
+        assert isinstance(side.subject, ObservableSubject)
+        return _tensors(side, partial(side.subject.observe_ops, new.case, ops=ops), path)
+
     with (
         scratch.folder() as folder,
-        _tensors(old, lambda worker: old.subject.observe_ops(new.case, worker, old_ops), folder / "old.npz") as olds,
-        _tensors(new, lambda worker: new.subject.observe_ops(new.case, worker, new_ops), folder / "new.npz") as news,
+        observed(old, old_ops, folder / "old.npz") as olds,
+        observed(new, new_ops, folder / "new.npz") as news,
     ):
         for position, op in enumerate(new_ops):
             before, after = olds.get(str(position)), news.get(str(position))

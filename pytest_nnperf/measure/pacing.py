@@ -66,7 +66,7 @@ class Pacing:
     def batch(self, side: int) -> Batch:
         if self.steps > 1:
             return Batch(1 if max(self.call_s) > _MEMORY_BOUND.slow_call_s else self.steps, 0)
-        size = _MEMORY_BOUND if self.policy.is_memory_bound and not self.has_long_runs else _USUAL
+        size = _MEMORY_BOUND if self.policy.memory.is_bound and not self.has_long_runs else _USUAL
         quickest_s, slowest_s = sorted(self.call_s)
         # Each further call finds the caches warmer, so sides of similar speed must get the same number.
         call_s = quickest_s if slowest_s < _SIMILAR_RATIO * quickest_s else self.call_s[side]
@@ -92,7 +92,7 @@ class Pacing:
             return False
         if self.has_long_runs:
             return spent_s >= min(_SHORTEST_ROUND_S * 2 ** (self.number / _ROUNDS_PER_DOUBLING), _LONGEST_ROUND_S)
-        if self.policy.is_memory_bound:
+        if self.policy.memory.is_bound:
             worth_s = min(2 * self.opening_s, self.max_time * _LONG_ROUND_SHARE)
             return pairs >= _MEMORY_BOUND_PAIRS or spent_s >= worth_s
         return pairs >= _MAX_PAIRS or 2 * spent_s >= self.opening_s

@@ -21,6 +21,7 @@ from ..core import clocks
 from ..core.cores import usable_cores
 from ..core.progress import Progress
 from ..subjects.base import Side
+from ..subjects.call.common import Call
 from ..subjects.runners import Runner, Sample, Visit
 from . import timing
 from .pacing import Batch, Pacing
@@ -146,7 +147,7 @@ class PairSampler(contextlib.ExitStack):
         replay = self.replay
         last = replay.rounds[-1].generation if replay.rounds and replay.wants_new_processes else None
         visit = Visit(is_only_test=replay.method.is_only_test, after_generation=-1 if last is None else last)
-        workers = start_workers([side.for_visit(visit).subject.program for side in sides], stack, **options)
+        workers = start_workers([side.subject.program for side in sides], stack, visit, **options)
         self._generation = max((each.generation for each in workers if each.generation is not None), default=None)
         return workers
 
@@ -232,8 +233,8 @@ class SerialSampler(PairSampler):
             old=Samples.of(old),
             new=Samples.of(new),
             clock=self._clock,
-            measures_waiting=policy.measures_waiting,
-            shares_a_process=any(x.policy.varies_by_process and x.subject.program.in_this_process for x in (old, new)),
+            measures_waiting=policy.runs_python,
+            shares_a_process=any(x.policy.runs_python and x.subject.program.in_this_process for x in (old, new)),
             varies=policy.calls_differ,
             method=method,
             stops_spinning=policy.stops_spinning,
@@ -246,10 +247,10 @@ class SerialSampler(PairSampler):
         """Huge pages come with other thresholds for malloc, which could hide what a setting or a runtime allocates."""
         old, new = (side.subject for side in self.sides)
         runs_alike = old.settings.execution_settings() == new.settings.execution_settings()
-        huge_pages = self._policy.wants_huge_pages and runs_alike and old.program == new.program
+        huge_pages = self._policy.memory.wants_huge_pages and runs_alike and old.program == new.program
         workers = self.workers(sides, stack, separate=self._policy.new_process_per_round, huge_pages=huge_pages)
         for worker in workers:
-            if huge_pages and self._policy.has_heavy_weights:
+            if huge_pages and self._policy.memory.has_heavy_weights:
                 worker.tune_allocator(_RETURN_FREED_WEIGHTS)
             if self.replay.method.keeps_freed_memory:
                 worker.tune_allocator(_KEEP_FREED_MEMORY)
@@ -314,8 +315,8 @@ class SerialSampler(PairSampler):
                 (worker,) = self._start([side], stack)
                 opened = self._open(at, worker)
             self._share_a_core([worker], stack)
-            if long_run := side.subject.long_run(opened.runner, side.steps, calls):
-                opened.samples.runs += (runs := list(long_run.samples))
+            if isinstance(side.subject, Call):
+                opened.samples.runs += (runs := list(side.subject.long_run(opened.runner, side.steps, calls).samples))
             else:
                 runs = opened.batch(Batch(side.steps * timing.calls_in(_WARM_PROCESS_WARMUP_S, opened.call_s), 0))
             self._is_throttled |= side.subject.device.is_throttled()

@@ -88,7 +88,7 @@ def _profile_once(sides: Sequence[Side], progress: Progress) -> list[Result]:
             for side, worker in zip(sides, workers, strict=True)
         ]
         runners = together(jobs, workers, sides[0].subject.device.is_cpu)
-        if len(sides) > 1 and all(each.policy.measures_waiting for each in sides):
+        if len(sides) > 1 and all(each.policy.runs_python for each in sides):
             _share_a_core(sides, runners, workers, stack)
         effort = _ALONE if len(sides) == 1 else _COMPARED if len(set(workers)) == 1 else _COMPARED_IN_TWO_WORKERS
         traces = _traces(sides, runners, effort, progress)
@@ -98,7 +98,7 @@ def _profile_once(sides: Sequence[Side], progress: Progress) -> list[Result]:
 def _with_op_times(side: Side, trace: _Trace) -> Result:
     """The counts with op times. A profiler that has only wall time has its waits for a core taken off."""
     result, policy = side.subject.with_op_times(side.counts, trace.path), side.policy
-    is_on_cpu_time = trace.runs and not policy.measures_waiting and clock_for(policy) is Clock.CPU
+    is_on_cpu_time = trace.runs and not policy.runs_python and clock_for(policy) is Clock.CPU
     if not is_on_cpu_time:
         return result
     result, run_s = _without_waiting(result, trace.runs), quantile((run.cpu_s for run in trace.runs), 0.25)

@@ -22,7 +22,7 @@ from ..core import clocks
 from ..core.errors import NnperfError
 from ..core.progress import Progress, quiet
 from ..core.units import plural
-from ..subjects.runners import FIRST_CALL, Failure, Origin, RunnerError, SideSpec
+from ..subjects.runners import FIRST_CALL, Failure, Origin, RunnerError, SideSpec, Visit
 from . import rounds
 from .protocol import Arrival
 from .session import SideSession
@@ -40,11 +40,12 @@ _MAX_IDLE_SESSIONS = 4
 @dataclass(eq=False)
 class _Waiting:
     origins: Sequence[Origin]
+    visit: Visit
     job: Any
 
     @property
     def specs(self) -> tuple[SideSpec, ...]:
-        if self.origins[0].visit.has_own_process:
+        if self.visit.has_own_process:
             return tuple(each.spec._replace(files=(each.test.partition("::")[0],)) for each in self.origins)
         return tuple(each.spec for each in self.origins)
 
@@ -55,8 +56,8 @@ class _Waiting:
     @property
     def company(self) -> Hashable:
         """Visits with equal values can share a pass."""
-        visit = self.origins[0].visit
-        return self.specs, visit.watches, self.tests if visit.is_only_test or visit.has_own_process else None
+        is_alone = self.visit.is_only_test or self.visit.has_own_process
+        return self.specs, self.visit.watches, self.tests if is_alone else None
 
     def error(self, side: int, problem: str, failure: Failure, code: str = "") -> RunnerError:
         label = self.origins[side].label
@@ -104,9 +105,9 @@ class Scheduler:
         return [result for result, _ in results]
 
     @contextlib.contextmanager
-    def visit(self, origins: Sequence[Origin]) -> Iterator[list[SideSession]]:
+    def visit(self, origins: Sequence[Origin], visit: Visit) -> Iterator[list[SideSession]]:
         """The session of each origin, paused at its call. Raises RunnerError if one does not get there."""
-        self._waiting.append(_Waiting(origins, getcurrent()))
+        self._waiting.append(_Waiting(origins, visit, getcurrent()))
         if isinstance(sessions := self._suspend(), Exception):
             raise sessions
         try:
@@ -133,7 +134,7 @@ class Scheduler:
 
         New sessions are slow to start, so those that need them wait until nothing is left for the present ones.
         """
-        waiting = [each for each in self._waiting if each.origins[0].visit.after_generation < self.generation]
+        waiting = [each for each in self._waiting if each.visit.after_generation < self.generation]
         if not waiting:
             self.close()
             self.generation, self._hash_seed = self.generation + 1, random.SystemRandom().randrange(1, 1 << 32)
@@ -155,7 +156,7 @@ class Scheduler:
             self._sessions.pop(key).close()
 
     def _run_pass(self, company: Sequence[_Waiting]) -> None:
-        visit, specs, started = company[0].origins[0].visit, company[0].specs, clocks.wall_s()
+        visit, specs, started = company[0].visit, company[0].specs, clocks.wall_s()
         self._passes += 1
         undecided = plural(len({each.tests[-1] for each in self._waiting}), "test")
         by_tests = defaultdict[tuple[str, ...], list[_Waiting]](list)

@@ -15,6 +15,8 @@ from ..core.clocks import has_fine_cpu_clock
 from ..core.scratch import explaining_a_full_disk
 from ..core.settings import Settings
 from ..subjects.base import DeviceMemory, Leak, Side, Start, SubjectGroup
+from ..subjects.call.common import Call
+from ..subjects.call.hosted import HostedCall
 from ..subjects.loading.loaders import load
 from ..subjects.runners import Runner, Visit
 from ..subjects.subject_arguments import Loader, SubjectArguments
@@ -54,7 +56,12 @@ def _device_memory(side: Side, runner: Runner, used_before: int | None) -> Devic
         return None
     used = side.subject.device.used_bytes()
     added = DeviceMemory(used - used_before) if used and used_before is not None and used > used_before else None
-    return side.subject.device_memory(runner) or added
+    return (side.subject.device_memory(runner) if isinstance(side.subject, Call) else None) or added
+
+
+def _leak(side: Side, runner: Runner, limit_s: float, *, finds_line: bool = False) -> Leak | None:
+    subject = side.subject
+    return subject.leak(runner, side.steps, limit_s, finds_line=finds_line) if isinstance(subject, Call) else None
 
 
 def start_in(side: Side, worker: Worker, *, needed_only: bool = False, calls: int | None = None) -> Start:
@@ -64,27 +71,25 @@ def start_in(side: Side, worker: Worker, *, needed_only: bool = False, calls: in
     runner = subject.open(side.case, worker)
     (first_run,) = runner.run(1, with_copies=True)
     outputs = runner.outputs()  # The second run is the first to take the memory plan's one large block.
-    long_run = subject.long_run(runner, side.steps, calls)
+    long_run = subject.long_run(runner, side.steps, calls) if isinstance(subject, Call) else None
     memory = added_memory(), outputs, _device_memory(side, runner, used_before)
-    leak = long_run and (subject.leak(runner, side.steps, 0.0) if long_run.keeps_memory else Leak(0, long_run.calls))
+    leak = long_run and (_leak(side, runner, 0.0) if long_run.keeps_memory else Leak(0, long_run.calls))
     return Start(runner.runtime, runner.opening, first_run, *memory, long_run, leak, worker.usage())
 
 
 def with_lone_run(side: Side) -> Side:
     """The side with its lone run, if it is a test's call. It is counted first, as the other side was in its own."""
-    watched = side.for_visit(Visit(watches=True))
-    if side.lone_run or not (origin := watched.subject.program.origin):
+    if side.lone_run or not (origin := side.subject.program.origin):
         return side
-    with start_worker(watched.subject.program) as session, scratch.folder() as folder:
+    with start_worker(side.subject.program, Visit(watches=True)) as session, scratch.folder() as folder:
         assert isinstance(session, SideSession)
         session.count(CountSubject(str(folder), origin.is_reference), origin.label)
-        return side._replace(lone_run=start_in(watched, session))
+        return side._replace(lone_run=start_in(side, session))
 
 
 def start_alone(side: Side) -> Start:
     """Starts one side in a process that has run nothing else, with the allocator as production has it."""
-    side = side.for_visit(Visit(watches=True, is_only_test=True))
-    with start_worker(side.subject.program) as worker:
+    with start_worker(side.subject.program, Visit(watches=True, is_only_test=True)) as worker:
         return start_in(side, worker)
 
 
@@ -105,11 +110,11 @@ def interference(old: Side, new: Side) -> str:
 
 def _on_both(old: Side, new: Side, job: Callable[[Side, Worker], T], visit: Visit, *, new_leads: bool) -> list[T]:
     """Does a job for each side in a new process. They take turns if they may interfere, or not fit on the device."""
-    sides = [side.for_visit(visit) for side in (old, new)]
+    sides = old, new
 
     def at_once(*chosen: Side) -> list[T]:
         with contextlib.ExitStack() as stack:
-            workers = start_workers([side.subject.program for side in chosen], stack, separate=True)
+            workers = start_workers([side.subject.program for side in chosen], stack, visit, separate=True)
             jobs = [partial(job, *pair) for pair in zip(chosen, workers, strict=True)]
             return together(jobs, workers, True, last_leads=new_leads)
 
@@ -125,8 +130,10 @@ def compile_both(old: Side, new: Side, number: int) -> list[float]:
     def compile_s(side: Side, worker: Worker) -> float:
         return side.subject.compile_s(side.case, worker) if side.policy.compiles else 0.0
 
-    old, new = (side._replace(subject=side.subject.with_empty_caches()) for side in (old, new))
-    return _on_both(old, new, compile_s, Visit(has_own_process=True), new_leads=number % 2 == 1)
+    def emptied(side: Side) -> Side:
+        return side._replace(subject=side.subject.with_empty_caches()) if isinstance(side.subject, HostedCall) else side
+
+    return _on_both(emptied(old), emptied(new), compile_s, Visit(has_own_process=True), new_leads=number % 2 == 1)
 
 
 def leaks_of_both(old: Side, new: Side) -> list[Leak | None]:
@@ -134,7 +141,7 @@ def leaks_of_both(old: Side, new: Side) -> list[Leak | None]:
 
     def leak(side: Side, worker: Worker) -> Leak | None:
         runner, limit_s = side.subject.open(side.case, worker), _LEAK_SHARE * new.subject.settings.max_time
-        return side.subject.leak(runner, side.steps, limit_s, finds_line=side.subject.name == new.subject.name)
+        return _leak(side, runner, limit_s, finds_line=side.subject.name == new.subject.name)
 
     return _on_both(old, new, leak, Visit(is_only_test=True), new_leads=False)
 

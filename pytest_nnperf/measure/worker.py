@@ -22,7 +22,7 @@ from ..core.cores import usable_core_count
 from ..core.errors import NnperfError, brief
 from ..core.scratch import full_disk_message
 from ..core.units import format_seconds
-from ..subjects.runners import OUT_OF_MEMORY, Failure, Output, Program, Recipe, Runner, RunnerError, Sample
+from ..subjects.runners import OUT_OF_MEMORY, Failure, Output, Program, Recipe, Runner, RunnerError, Sample, Visit
 from ..subjects.usage import Usage
 from . import processes, protocol, system
 from .protocol import EnterFolder, OpenRunner, Refusal, TuneAllocator, UseRunner
@@ -277,17 +277,22 @@ def _connect(program: Program, huge_pages: bool) -> _Channel:
 
 
 @contextlib.contextmanager
-def start_worker(program: Program) -> Iterator[Worker]:
+def start_worker(program: Program, visit: Visit = Visit()) -> Iterator[Worker]:
     with contextlib.ExitStack() as stack:
-        yield start_workers([program], stack)[0]
+        yield start_workers([program], stack, visit)[0]
 
 
 def start_workers(
-    programs: Sequence[Program], stack: contextlib.ExitStack, *, separate: bool = False, huge_pages: bool = False
+    programs: Sequence[Program],
+    stack: contextlib.ExitStack,
+    visit: Visit = Visit(),
+    *,
+    separate: bool = False,
+    huge_pages: bool = False,
 ) -> list[Worker]:
     """A worker for each side of a comparison. Equal programs share one, unless they are `separate` or sessions."""
     origins = [program.origin for program in programs if program.origin]
-    sessions = iter(stack.enter_context(origins[0].scheduler.visit(origins)) if origins else ())
+    sessions = iter(stack.enter_context(origins[0].scheduler.visit(origins, visit)) if origins else ())
     shared, workers = dict[Program, Worker](), list[Worker]()
     for program in programs:
         if not program.origin and (separate or program not in shared):

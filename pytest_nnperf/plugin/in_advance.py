@@ -90,7 +90,7 @@ class _Run:
         origin, found, names = origin_of(item, FIRST_CALL, self._files), list[_FoundCall](), list[str | None]()
         takes_graphs, problem = _needs_sessions(item, may_have_a_call=False), ""
         try:
-            with self._scheduler.visit([replace(origin, visit=Visit(watches=True))]) as (session,):
+            with self._scheduler.visit([origin], Visit(watches=True)) as (session,):
                 while isinstance(event := session.event(SLOWEST_TEST_S), Arrival):
                     if event.has_call or takes_graphs:
                         found.append(self._take(_FoundCall(event, replace(origin, name=event.name), [*names]), session))
@@ -126,7 +126,7 @@ class _Run:
         origin, name = call.origin, call.arrival.name
         try:
             if not (call.captured or call.error):
-                with self._scheduler.visit([replace(origin, visit=Visit(watches=True))]) as (session,):
+                with self._scheduler.visit([origin], Visit(watches=True)) as (session,):
                     call = self._take(call, session)
             if error := call.error or next(filter(None, (each.unrepeatable for each in call.captured)), ""):
                 raise NnperfError(error)

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 from ..core.errors import NnperfError
 from ..core.results import LiveTensor, Result, Roofline, TensorInfo
@@ -16,7 +16,7 @@ from ..core.scratch import ScratchFiles
 from ..core.settings import Settings
 from .grouping import Grouping
 from .policy import MeasurementPolicy
-from .runners import OURS, Interpreter, Origin, Output, Program, Runner, RunnerHost, Sample, StartWorker, Visit
+from .runners import OURS, Interpreter, Origin, Output, Program, Runner, RunnerHost, Sample, StartWorker
 from .usage import Usage
 
 
@@ -222,21 +222,6 @@ class Subject:
         """The distributions that run it. A call has none here, since only running its test shows them."""
         return ()
 
-    def timing_functions_of(self, modules: tuple[str, ...]) -> Subject:
-        """The same subject, whose profile also has a row for each Python function of these top-level modules."""
-        return self
-
-    def for_visit(self, visit: Visit) -> Subject:
-        """The same subject, in a session that meets these needs. Only a test's call runs in one."""
-        return self
-
-    def long_run(self, runner: Runner, steps: int, calls: int | None = None) -> LongRun | None:
-        """None for a subject whose later calls cannot differ from its first. `calls` fixes their number."""
-        return None
-
-    def check_repeatable(self) -> None:
-        """Raises NnperfError if it does its work only once, so that timing it again and again would measure nothing."""
-
     def revisions(self) -> dict[str, int]:
         """The revision of each rule that its counts rest on."""
         return {}
@@ -245,28 +230,8 @@ class Subject:
         """The counts with a time on each op, from the trace of a profiling runner."""
         return counts
 
-    def device_memory(self, runner: Runner) -> DeviceMemory | None:
-        """What a new runner has held on its accelerator, if its framework knows that."""
-        return None
-
-    def leak(self, runner: Runner, steps: int, limit_s: float, *, finds_line: bool = False) -> Leak | None:
-        """Calls it until its memory stops growing, or for `limit_s`. None if it cannot leak, or that is unknown."""
-        return None
-
-    def with_empty_caches(self) -> Subject:
-        """The same subject, for `compile_s`."""
-        return self
-
     def compile_s(self, case: Any, worker: RunnerHost) -> float:
         """Compiles it with empty caches. It needs `MeasurementPolicy.compiles`."""
-        raise NotImplementedError
-
-    def weights_by_op(self) -> list[str] | None:
-        """For each op, a digest of the stored values that it reads. None if its ops cannot be observed."""
-        return None
-
-    def observe_ops(self, case: Any, worker: RunnerHost, ops: Sequence[int]) -> Runner:
-        """An unoptimised runner whose outputs are the first outputs of these ops. It needs `weights_by_op`."""
         raise NotImplementedError
 
     def limits(self, start_worker: StartWorker) -> Roofline | None:
@@ -290,6 +255,17 @@ class Subject:
 
     def close(self) -> None:
         """Removes any files that running it needed."""
+
+
+@runtime_checkable
+class ObservableSubject(Protocol):
+    """A subject whose ops' outputs can be read, so that `parity` can name the first op that differs."""
+
+    def weights_by_op(self) -> list[str]:
+        """For each op, a digest of the stored values that it reads."""
+
+    def observe_ops(self, case: Any, worker: RunnerHost, ops: Sequence[int]) -> Runner:
+        """An unoptimised runner whose outputs are the first outputs of these ops."""
 
 
 class Side(NamedTuple):
@@ -322,9 +298,6 @@ class Side(NamedTuple):
     def with_interpreter(self, interpreter: Interpreter) -> Side:
         is_the_same = self.lone_run and self.subject.program.interpreter == interpreter
         return self if is_the_same else self.with_subject(self.subject.with_interpreter(interpreter))
-
-    def for_visit(self, visit: Visit) -> Side:
-        return self._replace(subject=self.subject.for_visit(visit))
 
 
 @dataclass(frozen=True)

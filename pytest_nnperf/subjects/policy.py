@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..core.results import Result
 from ..core.settings import Settings
@@ -12,58 +13,53 @@ _FITS_CORE_CACHE_BYTES, _LARGE_BYTES, _HEAVY_BYTES = 1 << 20, 16 << 20, 256 << 2
 _MEMORY_BOUND_BELOW, _COMPUTE_BOUND_FROM = 4, 24
 
 
+class MemoryUse(NamedTuple):
+    """How a subject's time depends on the CPU's memory."""
+
+    is_bound: bool = False
+    wants_huge_pages: bool = False
+    """They lessen the effect of memory layout, but the worker's memory is then unlike production's."""
+    has_heavy_weights: bool = False
+
+
 @dataclass(frozen=True)
 class MeasurementPolicy:
     on_cpu: bool
     on_one_thread: bool
     """Whether one thread of the CPU does all its work, so that this thread's CPU time can be the clock."""
-    new_process_per_round: bool = False
+    memory: MemoryUse
+    new_process_per_round: bool
     """Memory layout makes a process a few percent faster or slower for its whole life. Then rounds must share none."""
-    wants_huge_pages: bool = False
-    """Huge pages lessen that effect, but the worker's memory is then unlike production's."""
-    has_heavy_weights: bool = False
-    is_slow_to_open: bool = False
+    is_slow_to_open: bool
     """Whether the time that its first rounds take to open is left out of `max_time`."""
-    is_memory_bound: bool = False
+    runs_python: bool = False
+    """Its times then include sleep, I/O and other threads, and its noise lies mostly between processes."""
     calls_differ: bool = False
     """Whether one call may do other work than the next."""
-    counts_may_differ: bool = False
-    """Whether counting it twice may give two results."""
-    varies_by_process: bool = False
-    """Whether its noise lies mostly between processes, so that more rounds help more than longer ones."""
-    measures_waiting: bool = False
-    """Whether its samples and op times include sleep, I/O and other threads, and leave out waiting for a core."""
     stops_spinning: bool = False
     """Whether its idle threads would spin in production, and are kept from that between single calls."""
     compiles: bool = False
     """Whether it has a compile time that can be measured."""
-    min_starts: int = 1
-    """How many fresh starts it gets even after `max_time`, if they differ from the other side's."""
-    max_profiles: int = 4
 
     @classmethod
     def of(cls, counts: Result, settings: Settings, *, on_cpu: bool) -> MeasurementPolicy:
         """The policy for a model that does the same work in each call, and has an allocator of its own."""
+        if not on_cpu:
+            return cls(False, False, MemoryUse(), new_process_per_round=False, is_slow_to_open=True)
         intensity = (counts.macs + counts.elementwise_flops) / max(counts.memory_bytes, 1)
-        is_memory_bound = on_cpu and counts.memory_bytes > _FITS_CORE_CACHE_BYTES and intensity < _MEMORY_BOUND_BELOW
-        is_large, is_heavy = (
-            on_cpu and counts.memory_bytes > _LARGE_BYTES,
-            on_cpu and counts.weight_bytes > _HEAVY_BYTES,
-        )
+        is_bound = counts.memory_bytes > _FITS_CORE_CACHE_BYTES and intensity < _MEMORY_BOUND_BELOW
+        is_large, is_heavy = counts.memory_bytes > _LARGE_BYTES, counts.weight_bytes > _HEAVY_BYTES
         return cls(
-            on_cpu=on_cpu,
-            on_one_thread=on_cpu and settings.thread_count == 1 and not settings.runs_ops_in_parallel,
-            new_process_per_round=is_memory_bound or (is_large and intensity < _COMPUTE_BOUND_FROM),
-            wants_huge_pages=is_memory_bound or is_large,
-            has_heavy_weights=is_heavy,
-            is_slow_to_open=is_heavy or not on_cpu,
-            is_memory_bound=is_memory_bound,
-            counts_may_differ=counts.depends_on_values,
+            on_cpu=True,
+            on_one_thread=settings.thread_count == 1 and not settings.runs_ops_in_parallel,
+            memory=MemoryUse(is_bound, is_bound or is_large, is_heavy),
+            new_process_per_round=is_bound or (is_large and intensity < _COMPUTE_BOUND_FROM),
+            is_slow_to_open=is_heavy,
         )
 
     def paired_with(self, other: MeasurementPolicy) -> MeasurementPolicy:
         """The policy for comparing two subjects. It meets the needs of both."""
         strictest = {name: max(value, getattr(other, name)) for name, value in vars(self).items()}
-        for name in ("on_cpu", "on_one_thread", "max_profiles"):
-            strictest[name] = min(getattr(self, name), getattr(other, name))
+        strictest |= {name: min(getattr(self, name), getattr(other, name)) for name in ("on_cpu", "on_one_thread")}
+        strictest["memory"] = MemoryUse(*map(max, self.memory, other.memory))
         return MeasurementPolicy(**strictest)

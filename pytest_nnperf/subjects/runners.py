@@ -196,7 +196,6 @@ class Origin:
     """Whether it is that call's `reference=` that is wanted."""
     part: str = ""
     """Which size or phase of it."""
-    visit: Visit = Visit()  # noqa: RUF009
     label: str = "its subject"
     """What messages call the subject."""
 

@@ -46,7 +46,7 @@ def load(given, loader):
     if isinstance(given.source, int):
         return SubjectGroup((loader.counted(Steps(given.source, loader.settings), None),))
 """
-CONFTEST = "import steps\nfrom pytest_nnperf.subjects import loading\nloading.LOADERS.append(steps.load)\n"
+CONFTEST = "import steps\nfrom pytest_nnperf.subjects.loading import loaders\nloaders.LOADERS.append(steps.load)\n"
 TEST = "def test_model(nnperf): nnperf({})"
 
 

@@ -49,7 +49,8 @@ def measure(
         "peak_rss_bytes" in tolerances and sys.platform == "linux" and not (starts and best("peak_rss_bytes", starts))
     )
     if not starts or lacks_memory or not is_clear(starts):
-        starts = start_until(old, new, until(is_clear, ATTEMPTS, new.policy.min_starts), progress)
+        fewest = 2 if new.policy.runs_python else 1  # A call's first start may fill caches on disk.
+        starts = start_until(old, new, until(is_clear, ATTEMPTS, fewest), progress)
     evidence, leak = replace(evidence, starts=starts), starts[0].new.leak
     if "leak_bytes" in tolerances and leak and leak.bytes_per_call >= METRICS["leak_bytes"].floor:
         progress("looking for a leak")

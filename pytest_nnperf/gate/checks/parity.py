@@ -12,7 +12,7 @@ from ...core.results import Op, Result
 from ...core.units import format_shape, plural
 from ...measure import closeness
 from ...measure.closeness import OutputPair
-from ...subjects.base import Side
+from ...subjects.base import ObservableSubject, Side
 from ..diff.align import align
 from ..diff.likeness import signature
 from ..evidence import Errors
@@ -136,9 +136,9 @@ def measure(limits: Mapping[str, float], old: Side, new: Side, progress: Progres
     outputs = closeness.compare_outputs(old, new, limits.get("rtol", 0.0), limits.get("atol", 0.0))
     if check(limits, outputs).verdict != FAIL:
         return Errors(outputs)
-    old_weights, new_weights = old.subject.weights_by_op(), new.subject.weights_by_op()
-    if old_weights is None or new_weights is None:
+    if not (isinstance(old.subject, ObservableSubject) and isinstance(new.subject, ObservableSubject)):
         return Errors(outputs)
+    old_weights, new_weights = old.subject.weights_by_op(), new.subject.weights_by_op()
     pairs = aligned(old.counts, new.counts)
     points = [(x, y) for x, y in pairs if can_be_compared(old.counts.ops[x], new.counts.ops[y])]
     reweighted = frozenset(y for x, y in pairs if old_weights[x] != new_weights[y])

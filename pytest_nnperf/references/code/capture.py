@@ -18,6 +18,7 @@ from ...measure.starts import start_in
 from ...measure.worker import start_worker
 from ...subjects.base import Restore, Restoring, Side, Start, SubjectGroup
 from ...subjects.call.common import Call
+from ...subjects.call.subject import CallSubject
 from ...subjects.grouping import Grouping
 from ...subjects.runners import Origin, Visit
 from ...subjects.usage import Usage
@@ -76,7 +77,7 @@ def save(group: SubjectGroup, folder: Path, tree: Path, *, counts_twice: bool) -
     for subject, case, counts, label, steps, *_ in group.parts:
         part = _SavedPart(subject.save(case, folder, tree), subject.settings, counts, label, steps)
         try:
-            if not subject.untimeable:
+            if isinstance(subject, CallSubject) and not subject.untimeable:
                 subject.check_repeatable()
         except NnperfError as error:
             unrepeatable = str(error)
@@ -115,7 +116,7 @@ def take(origin: Origin, files: ScratchFiles, **options: bool) -> tuple[Captured
     Only running it shows its `threads`. If the session had others, it is run again, and the origin has those.
     """
     while True:
-        with origin.scheduler.visit([replace(origin, visit=Visit(watches=True))]) as (session,):
+        with origin.scheduler.visit([origin], Visit(watches=True)) as (session,):
             threads = session.arrival.settings.thread_count if session.arrival.has_call else origin.spec.threads
             if threads == origin.spec.threads:
                 return take_from(session, origin, files, **options), origin

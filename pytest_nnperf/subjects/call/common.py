@@ -78,15 +78,8 @@ class Call(Subject):
         return Identity(hashlib.sha256(repr(work).encode()).hexdigest(), counted_on=counted_on)
 
     def policy(self, counts: Result) -> MeasurementPolicy:
-        return replace(
-            super().policy(counts),
-            calls_differ=True,  # Any Python may do something now and then, such as clearing a cache.
-            counts_may_differ=True,
-            varies_by_process=True,
-            measures_waiting=True,
-            min_starts=2,  # The first may fill caches on disk, such as a compiler's.
-            max_profiles=2 if counts.macs else 1,
-        )
+        """Any Python may do something now and then, such as clearing a cache."""
+        return replace(super().policy(counts), runs_python=True, calls_differ=True)
 
     def spec(self, seed: int, profiling: bool) -> CallSpec:
         device, devices = self.device.name, self.facts.devices
@@ -103,12 +96,14 @@ class Call(Subject):
         return SLOWEST_COMPILATION_S if compiles else FIRST_CALL_FACTOR * self.settings.max_time
 
     def device_memory(self, runner: Runner) -> DeviceMemory | None:
+        """What a new runner has held on its accelerator, if its framework knows that."""
         if not (found := runner.ask("device_memory")):
             return None
         peak_bytes, tensors = found
         return DeviceMemory(peak_bytes, tuple(LiveTensor(x[0], x[1], tuple(x[2]), x[3]) for x in tensors))
 
     def long_run(self, runner: Runner, steps: int, calls: int | None = None) -> LongRun:
+        """`calls` fixes their number."""
         max_time = self.settings.max_time
         limits = LongRunLimits(calls, min(self.long_run_s, max_time / 60), max_time / 60, max_time / 8)
         found: LongRun = runner.ask("long_run", steps, limits, extra_s=(2 + steps) * max_time)
@@ -128,6 +123,7 @@ class Call(Subject):
         return device_limits("cpu", self.settings.thread_count, start_worker)
 
     def leak(self, runner: Runner, steps: int, limit_s: float, *, finds_line: bool = False) -> Leak | None:
+        """Calls it until its memory stops growing, or for `limit_s`. None if that cannot be read."""
         found = runner.ask(
             "leak", steps, limit_s, finds_line, extra_s=limit_s + (8 + 4 * steps) * self.settings.max_time
         )

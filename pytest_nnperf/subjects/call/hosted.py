@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ...core.results import Result, TensorInfo
 from ..base import Restoring
 from ..policy import MeasurementPolicy
-from ..runners import Interpreter, Origin, Program, Recipe, Runner, RunnerHost, StartWorker, Visit
+from ..runners import Interpreter, Origin, Program, Recipe, Runner, RunnerHost, StartWorker
 from . import frameworks
 from .common import Call, CallDevice
 from .counting import CallFacts
@@ -46,22 +46,16 @@ class HostedCall(Call):
     def with_interpreter(self, interpreter: Interpreter) -> HostedCall:
         return replace(self, origin=self.origin.with_spec(interpreter=interpreter))
 
-    def for_visit(self, visit: Visit) -> HostedCall:
-        return replace(self, origin=replace(self.origin, visit=visit))
-
-    def timing_functions_of(self, modules: tuple[str, ...]) -> HostedCall:
-        return replace(self, timed_modules=modules)
-
     def policy(self, counts: Result) -> MeasurementPolicy:
         compiles = counts.graph_breaks is not None
-        policy = replace(super().policy(counts), compiles=compiles, wants_huge_pages=False)
-        return replace(policy, new_process_per_round=True, is_slow_to_open=True)
+        policy = super().policy(counts)
+        memory = policy.memory._replace(wants_huge_pages=False)
+        return replace(policy, compiles=compiles, memory=memory, new_process_per_round=True, is_slow_to_open=True)
 
     def with_empty_caches(self) -> HostedCall:
         folder = self.files.new_path()
         variables = (pair for each in frameworks.REGISTRY.values() for pair in each.empty_caches(folder).items())
-        origin = self.origin.with_spec(variables=(*self.origin.spec.variables, *variables))
-        return replace(self, origin=replace(origin, visit=Visit(has_own_process=True)))
+        return replace(self, origin=self.origin.with_spec(variables=(*self.origin.spec.variables, *variables)))
 
     def compile_s(self, case: Any, worker: RunnerHost) -> float:
         """It includes whatever the test compiles before its call."""

@@ -32,6 +32,8 @@ _SHORTEST_SAMPLE_S, _MAX_CALLS_IN_A_SAMPLE = 50e-6, 1000
 LONG_RUN_CALLS, _SHORTEST_LONG_RUN_S, _LONG_RUNS_SAMPLE_S = 1000, 0.01, 300e-6
 _CALLS_FOR_A_RARE_ONE, _FEWEST_CALLS = 40, 3
 """A long run goes on beyond its usual time until it can have met one slow call in twenty."""
+_BUSY_FACTOR = 4
+"""On a busy machine, it may last this many times its limit."""
 
 
 class LongRunLimits(NamedTuple):
@@ -156,7 +158,7 @@ class CallRunner:
             else:
                 is_enough = spent_s > (limits.usual_s if calls >= _CALLS_FOR_A_RARE_ONE else limits.for_rare_calls_s)
                 is_enough |= calls >= LONG_RUN_CALLS and spent_s > _SHORTEST_LONG_RUN_S
-            is_late = clocks.wall_s() - started > limits.longest_s
+            is_late = max(spent_s, (clocks.wall_s() - started) / _BUSY_FACTOR) > limits.longest_s
             if (is_enough or is_late) and calls >= _FEWEST_CALLS and not calls % steps:
                 return samples
 

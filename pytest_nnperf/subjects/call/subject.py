@@ -86,6 +86,7 @@ class CallSubject(Call):
         return replace(counts, notes=(*counts.notes, note))
 
     def check_repeatable(self) -> None:
+        """Raises NnperfError if it does its work only once, so that timing it again would measure nothing."""
         call, recorder, first = self.files.call, self.files.recorder, self.files.first_call
         assert first
         if not (call.is_module or call.is_as_written):
