@@ -1,13 +1,15 @@
 """How often the first sentence of a failure names a changed line, on 30 edits, under load.
 
-    python -m benchmarks.blame FOLDER [--condition "two burners"] [--only NAME]
+    python -m benchmarks.blame FOLDER [--condition "two burners"] [--only NAME] [--cost]
 
+With --cost, it gives the time of the whole run beside that of a run that makes no profile of a failure.
 Each edit has its own test in one project. 20 are in numpy or plain Python, and 10 of those are in calls under 50 us.
 """
 
 import argparse
 import re
 import shutil
+import time
 from pathlib import Path
 
 from pytest_nnperf.report import whole_run
@@ -112,12 +114,25 @@ EDITS = {
     "added_norm": (TORCH, "    return best", "    torch.linalg.svdvals(x)\n    return best"),
 }
 
+UNEXPLAINED = """
+from pytest_nnperf.gate import measuring
+assert measuring._has_a_change_to_explain
+measuring._has_a_change_to_explain = lambda *arguments: False
+"""
+
+
+def timed(folder, *arguments):
+    started = time.perf_counter()
+    pytest_in(folder, "--nnperf", *arguments)
+    return time.perf_counter() - started
+
 
 def prepared(folder, edits):
     """Records each test, and then makes its edit. Returns the place of each changed line."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     (folder / "pytest.ini").write_text("[pytest]\npythonpath = .\n")
+    (folder / "unexplained.py").write_text(UNEXPLAINED)
     (folder / ".gitignore").write_text("__pycache__\n.pytest_cache\nreport.json\n")
     for name, (source, _, _) in edits.items():
         (folder / f"app_{name}.py").write_text(source)
@@ -138,11 +153,15 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--condition", default="two burners", choices=load.REPORTED)
     parser.add_argument("--only", action="append", choices=EDITS, metavar="NAME", help="make only this edit")
+    parser.add_argument("--cost", action="store_true")
     arguments = parser.parse_args()
     folder = arguments.folder.resolve() / "blame"
     places = prepared(folder, {name: EDITS[name] for name in arguments.only or EDITS})
     with load.under(arguments.condition):
-        pytest_in(folder, "--nnperf", "--nnperf-report=report.json")
+        explained_s = timed(folder, "--nnperf-report=report.json")
+        if arguments.cost:
+            bare_s = timed(folder, "-p", "unexplained", f"--nnperf-report={folder}.json")
+            print(f"The run took {explained_s:.1f} s, {explained_s / bare_s:.2f} of {bare_s:.1f} s with no profiles.\n")
     records, named = {each.nodeid: each for each in whole_run.read([folder / "report.json"]).records}, 0
     print("| Edit | Names the changed line first | First sentence |\n|---|---|---|")
     for name, place in places.items():

@@ -22,7 +22,6 @@ import onnx
 
 from benchmarks import footprint, project, stacks, workloads
 
-REPEATS = 7
 PLAIN = """
 import sys, numpy, onnxruntime
 options = onnxruntime.SessionOptions()
@@ -35,6 +34,7 @@ for _ in range(10):
 # The title and the writer of each model.
 MODELS = {
     "resnet50": ("ResNet-50", lambda path, seed: onnx.save(workloads.resnet50(seed), path)),
+    "stack1": ("1 MiB of MatMuls", partial(stacks.write, layers=4, width=256)),
     "stack400": ("400 MiB of MatMuls", partial(stacks.write, layers=25)),
     "stack2500": ("2.5 GB of MatMuls, as external data", partial(stacks.write, layers=150, external_data=True)),
 }
@@ -89,13 +89,13 @@ def beside_plain(model, flag, checkout, repeats):
     ]
 
 
-def print_costs(folder, names, scratch):
+def print_costs(folder, names, scratch, unchanged_repeats):
     print("| Model | Situation | Plain process | Time | Memory (Pss) | Memory (sum of RSS) |", end="")
     print(" TMPDIR, in models | Passed |\n" + "|---" * 8 + "|")
     for name in names:
         title, _ = MODELS[name]
         for situation, (flag, seed) in SITUATIONS.items():
-            repeats = REPEATS if situation == "unchanged" else 1
+            repeats = unchanged_repeats if situation == "unchanged" else 1
             cells = beside_plain(model_file(folder, name, seed), flag, scratch / name, repeats)
             print(f"| {title} | {situation} | {' | '.join(cells)} |", flush=True)
 
@@ -119,6 +119,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", nargs="?", type=Path, help="keeps the built models for another run")
     parser.add_argument("--models", default=",".join(MODELS))
+    parser.add_argument("--repeats", type=int, default=7, help="of an unchanged model")
     arguments = parser.parse_args()
     names = arguments.models.split(",")
     if unknown := set(names) - set(MODELS):
@@ -128,7 +129,7 @@ def main():
         folder = (arguments.folder or Path(scratch)).resolve()
         folder.mkdir(parents=True, exist_ok=True)
         if compared := [name for name in names if name != GATED_ONLY]:
-            print_costs(folder, compared, Path(scratch))
+            print_costs(folder, compared, Path(scratch), arguments.repeats)
         if GATED_ONLY in names:
             print_verdicts(folder, GATED_ONLY, Path(scratch))
 

@@ -101,11 +101,8 @@ def _with_both_profiles(
 
 def _with_own_times(situation: Situation, plan: Plan, evidence: Evidence, new: Side, progress: Progress) -> Evidence:
     """Adds what is known of the new side by itself. A replay has timed it already, unless the user has said how to."""
-    settings, replay, start = (
-        situation.settings,
-        evidence.replay,
-        evidence.starts[0].new if evidence.starts else new.lone_run,
-    )
+    settings, replay = situation.settings, evidence.replay
+    start = evidence.starts[0].new if evidence.starts else new.lone_run
     reads_outputs = not start and (plan.checks_finite or situation.is_updating)
     if attempts := budgets.measure(situation, new, progress, reads_outputs=reads_outputs):
         samples = min(attempts, key=lambda each: each.median_s)

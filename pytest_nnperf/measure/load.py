@@ -240,9 +240,8 @@ class LoadSampler(PairSampler):
             with self.opening():
                 opened = _open_all(sides, self.workers(sides, stack, separate=True), self._traffic, samples, number)
             if not self._schedules:
-                request_s = self._request_s or max(each.request_s for each in opened) / len(
-                    opened
-                )  # They shared cores.
+                shared_s = max(service.request_s for service in opened) / len(opened)  # They shared cores.
+                request_s = self._request_s or shared_s
                 windows = 2 if self._traffic.service.rate else _WINDOWS  # A queue needs time to build up.
                 count = self._traffic.requests_for(request_s, windows, _ROUND_S)
                 self._schedules = [self._traffic.window(count, request_s) for _ in range(windows)]

@@ -28,7 +28,7 @@ from .pacing import Batch, Pacing
 from .protocol import TuneAllocator
 from .rounds import Status, TimeBudget, now_s, off_the_clock, run_rounds, time_budget
 from .timing import SHORTEST_S, Clock, Samples
-from .worker import Worker, start_workers, together
+from .worker import Worker, share_a_core, start_workers, together
 
 _log = logging.getLogger(__name__)
 
@@ -265,13 +265,11 @@ class SerialSampler(PairSampler):
         return _OpenSide(runner, samples, call_s or runner.run(1)[0].span_s)  # With no warm-up, one call sizes batches.
 
     def _share_a_core(self, workers: Sequence[Worker], stack: contextlib.ExitStack) -> None:
-        """Cores differ in their neighbours, so both sides get the same one, unless other threads share the work."""
+        """Both sides get the same core, unless other threads share the work."""
         runs = (run for each in self._long_runs for run in each.samples)
         has_helpers = any(run.helpers_s > timing.NOTABLE_SHARE * run.cpu_s for run in runs)
         if self._clock is Clock.CPU and not (has_helpers or self.replay.old.has_helpers or self.replay.new.has_helpers):
-            for worker in workers:
-                worker.confine([self._core])
-                stack.callback(worker.confine, usable_cores())
+            share_a_core(workers, self._core, stack)
 
     def _pacing(self, call_s: tuple[float, ...], opening_s: float, number: int) -> Pacing:
         varies = tuple(side.policy.calls_differ for side in self.sides)

@@ -18,7 +18,7 @@ from ..subjects.base import Side
 from ..subjects.runners import PROFILER_WARMUP_RUNS, Runner, Sample
 from .rounds import StoppingRule, now_s, run_rounds, until
 from .timing import NOTABLE_SHARE, Clock, Samples, calls_in, clock_for, time_transfers
-from .worker import Worker, start_worker, start_workers, together
+from .worker import Worker, share_a_core, start_worker, start_workers, together
 
 
 class _Effort(NamedTuple):
@@ -88,8 +88,11 @@ def _profile_once(sides: Sequence[Side], progress: Progress) -> list[Result]:
             for side, worker in zip(sides, workers, strict=True)
         ]
         runners = together(jobs, workers, sides[0].subject.device.is_cpu)
-        if len(sides) > 1 and all(each.policy.runs_python for each in sides):
-            _share_a_core(sides, runners, workers, stack)
+        policies = [side.policy for side in sides]
+        if sides[1:] and all(policy.runs_python for policy in policies) and clock_for(*policies) is Clock.CPU:
+            firsts = [runner.run(1)[0] for runner in runners]
+            if all(run.helpers_s <= NOTABLE_SHARE * run.cpu_s for run in firsts):
+                share_a_core(workers, random.choice(usable_cores()), stack)
         effort = _ALONE if len(sides) == 1 else _COMPARED if len(set(workers)) == 1 else _COMPARED_IN_TWO_WORKERS
         traces = _traces(sides, runners, effort, progress)
     return list(map(_with_op_times, sides, traces))
@@ -124,19 +127,6 @@ def _without_waiting(result: Result, runs: Sequence[Sample]) -> Result:
 
     profiled = replace(result.profile, glue=tuple(map(shortened, result.profile.glue)))
     return replace(result, ops=tuple(map(shortened, result.ops)), profile=profiled)
-
-
-def _share_a_core(
-    sides: Sequence[Side], runners: Sequence[Runner], workers: Sequence[Worker], stack: contextlib.ExitStack
-) -> None:
-    """Pins single-threaded sides to one core, since two cores differ by more than most edits cost."""
-    if clock_for(*(side.policy for side in sides)) is Clock.CPU:
-        firsts = [runner.run(1)[0] for runner in runners]
-        if all(each.helpers_s <= NOTABLE_SHARE * each.cpu_s for each in firsts):
-            core = random.choice(usable_cores())
-            for worker in workers:
-                worker.confine([core])
-                stack.callback(worker.confine, usable_cores())
 
 
 def profile_and_time(side: Side, progress: Progress) -> Result:

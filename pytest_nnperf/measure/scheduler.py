@@ -174,8 +174,8 @@ class Scheduler:
             session.run([tests[at] for tests in chosen], watches=visit.watches)
         with contextlib.suppress(StoppedError, NnperfError):
             opening_s = 0.0
-            for tests in chosen:
-                self.progress(f"round {self._passes}, {undecided} undecided")
+            for number, tests in enumerate(chosen, 1):
+                self.progress(f"round {self._passes}, {undecided} undecided, at test {number} of {len(chosen)}")
                 opening_s = self._serve_test(sessions, by_tests[tests], opening_s)
             for session in sessions:
                 session.finish_pass()

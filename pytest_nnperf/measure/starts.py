@@ -1,4 +1,4 @@
-"""What a subject shows when it is opened by itself, as production does: start-up, memory, leaks and compile time."""
+"""Opening a subject by itself, as production does, and what that shows: start-up, memory, leaks and compile time."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from ..core import clocks
-from ..core.cores import usable_core_count
+from ..core.cores import usable_core_count, usable_cores
 from ..core.errors import NnperfError, brief
 from ..core.scratch import full_disk_message
 from ..core.units import format_seconds
@@ -226,8 +226,9 @@ class Worker:
         self._channel = channel
 
     @property
-    def has_own_process(self) -> bool:
-        return self._channel.pid is not None
+    def pid(self) -> int | None:
+        """None if it is this process."""
+        return self._channel.pid
 
     def open(self, recipe: Recipe) -> Runner:
         return _HostedRunner(self._channel, recipe)
@@ -238,7 +239,7 @@ class Worker:
 
     def tune_allocator(self, request: TuneAllocator) -> None:
         with contextlib.suppress(StoppedError):  # Opening a runner will say so.
-            self._channel.ask(request if self.has_own_process else TuneAllocator(), MIN_TIMEOUT_S)
+            self._channel.ask(request if self.pid else TuneAllocator(), MIN_TIMEOUT_S)
 
     def watch_memory(self, *, needed_only: bool = False) -> Callable[[], int | None]:
         """Returns a function for the most resident memory that it has added since now. None is unknown.
@@ -258,12 +259,6 @@ class Worker:
     def usage(self) -> Usage | None:
         """What its test has used, if it is a session that watches that."""
         return None
-
-    def confine(self, cores: Collection[int]) -> None:
-        """Keeps its main thread on these cores, where the system allows that."""
-        if self._channel.pid and hasattr(os, "sched_setaffinity"):
-            with contextlib.suppress(OSError):
-                os.sched_setaffinity(self._channel.pid, cores)
 
     def waited_s(self) -> float:
         """How long its threads have waited for a core, as far as the system tells."""
@@ -301,6 +296,19 @@ def start_workers(
     return workers
 
 
+def share_a_core(workers: Sequence[Worker], core: int, stack: contextlib.ExitStack) -> None:
+    """Keeps their main threads on one core until the stack closes, since two cores differ by more than most edits."""
+
+    def confine(cores: Collection[int]) -> None:
+        for worker in workers:
+            if worker.pid and hasattr(os, "sched_setaffinity"):
+                with contextlib.suppress(OSError):
+                    os.sched_setaffinity(worker.pid, cores)
+
+    confine([core])
+    stack.callback(confine, usable_cores())
+
+
 def together(
     jobs: Sequence[Callable[[], T]], workers: Sequence[Worker], on_cpu: bool, *, last_leads: bool = False
 ) -> list[T]:
@@ -309,11 +317,7 @@ def together(
     That is quicker, and the processes then draw on the same free pages. Whichever leads can still get better ones.
     """
     order = sorted(range(len(jobs)), reverse=last_leads)
-    if (
-        on_cpu
-        and len(set(workers)) == len(jobs) <= usable_core_count()
-        and all(each.has_own_process for each in workers)
-    ):
+    if on_cpu and len(set(workers)) == len(jobs) <= usable_core_count() and all(each.pid for each in workers):
         threads = ThreadPoolExecutor(len(jobs), "nnperf-opening")
         try:
             futures = {index: threads.submit(jobs[index]) for index in order}

@@ -61,13 +61,10 @@ class Gate(Fixture):
         from ..measure.starts import open_group
         from .fixture_call import FixtureCall
 
-        is_timed, earlier = (
-            self._config.stash[MODE].timed,
-            [each.record.name for each in self._item.stash[STATE].entries],
-        )
-        subjects = [given, replace(given, source=reference, is_old=True)][
-            : 2 if is_timed and reference is not None else 1
-        ]
+        is_timed, subjects = self._config.stash[MODE].timed, [given]
+        earlier = [entry.record.name for entry in self._item.stash[STATE].entries]
+        if is_timed and reference is not None:
+            subjects.append(replace(given, source=reference, is_old=True))
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._config.stash[MODE].within_time_budget())
             progress = stack.enter_context(progress_of(self._config))
@@ -92,9 +89,8 @@ class Gate(Fixture):
             values |= {"median_s": result.timing.median_s, "device": result.timing.device}
         values |= {name: value for name in _IF_KNOWN if (value := getattr(result, name)) is not None}
         for check in filter(_is_paired, record.comparison.checks):
-            values[f"{check.part}.{check.metric}_ratio" if record.comparison.is_sweep else f"{check.metric}_ratio"] = (
-                check.ratio
-            )
+            part = f"{check.part}." if record.comparison.is_sweep else ""
+            values[f"{part}{check.metric}_ratio"] = check.ratio
         properties = {prefix + key: value for key, value in values.items()}
         kept = [(key, value) for key, value in self._item.user_properties if key not in properties]
         self._item.user_properties[:] = [*kept, *properties.items()]

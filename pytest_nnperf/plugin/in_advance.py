@@ -78,10 +78,8 @@ class _Run:
         self._mode, self._items = config.stash[MODE], items
         self._revisions = self._mode.cache.revisions(config.rootpath)
         self._scheduler = self._revisions.scheduler
-        self._scheduler.order, self._scheduler.progress = (
-            {identify(item): at for at, item in enumerate(items)},
-            progress,
-        )
+        self._scheduler.order = {identify(item): at for at, item in enumerate(items)}
+        self._scheduler.progress = progress
         self._files = tuple(dict.fromkeys(test.partition("::")[0] for test in self._scheduler.order))
         self.measured = {test: MeasuredTest({}) for test in self._scheduler.order}
 

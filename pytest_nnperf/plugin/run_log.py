@@ -83,6 +83,10 @@ class Attempt:
         return [replace(entry.record, outcome=self.outcome) for entry in self.payload.entries]
 
 
+def _passed(attempts: list[Attempt]) -> list[Payload]:
+    return [attempt.payload for attempt in attempts if attempt.outcome == "passed" and attempt.ran_to_end]
+
+
 def _write_report(path: Path, run: Run) -> None:
     from ..report.options import Options
     from ..report.render import render_run
@@ -205,14 +209,11 @@ class RunLog:
             else:
                 self._warn(message)
         revisions = {record.base.revision for record in self._records if record.base}
-        for pattern in (
-            {x for each in revisions or [None] for x in self._mode.accepting_patterns(each)} if self._records else ()
-        ):
+        patterns = (pattern for revision in revisions or [None] for pattern in self._mode.accepting_patterns(revision))
+        for pattern in set(patterns) if self._records else ():
             if not any(record.base and matches([pattern], record.nodeid) for record in self._records):
                 self._warn(f"The pattern {pattern!r} matches no test that was compared with a merge base.")
-        if self._mode.asks_to_fail_on_accepted and not (
-            self._mode.settings.against or any(record.base for record in self._records)
-        ):
+        if self._mode.asks_to_fail_on_accepted and not (self._mode.settings.against or revisions):
             self._warn("--nnperf-fail-on=accepted does nothing without a revision. Add --nnperf-against=origin/main.")
         root, tests = self._config.rootpath, [*(record.location for record in self._records), *self._errors]
         folders = {(root / test.partition(":")[0]).parent for test in tests}
@@ -256,8 +257,7 @@ class RunLog:
         from ..history.earlier_test import baselines_at
 
         root, judged = self._config.rootpath, {record.base.test for record in self._records if record.base}
-        passed = (each.payload for each in attempts if each.outcome == "passed" and each.ran_to_end)
-        measured = {payload.test: [each.record.name for each in payload.entries] for payload in passed}
+        measured = {payload.test: [entry.record.name for entry in payload.entries] for payload in _passed(attempts)}
         revisions, folder = self._mode.cache.revisions(root), root / self._mode.settings.baseline_dir
         with contextlib.suppress(NnperfError):  # Each test has told of it.
             earlier = baselines_at(revisions, revisions.merge_base(revision), folder)
@@ -283,15 +283,13 @@ class RunLog:
             return
         from ..references.baseline import storage
 
-        passed = (each.payload for each in attempts if each.outcome == "passed" and each.ran_to_end)
-        used_by_passed = {payload.test: payload.baselines_used for payload in passed}
+        used_by_passed = {payload.test: payload.baselines_used for payload in _passed(attempts)}
         in_use = {root / record.against for record in self._records}
         try:
             for path, test, name, project, *_ in list(storage.scan(folder, in_use)):
                 owner = self._collected.owner(path.relative_to(folder).as_posix(), test, name)
-                if project != naming.project_of(root, folder) or not self._collected.is_stale(
-                    owner, name, used_by_passed
-                ):
+                is_ours = project == naming.project_of(root, folder)
+                if not (is_ours and self._collected.is_stale(owner, name, used_by_passed)):
                     continue
                 if mode.prune:
                     storage.remove(path, folder)
@@ -311,15 +309,8 @@ class RunLog:
         from ..report.render import comment
         from ..report.whole_run import Run
 
-        run = Run(
-            self._records,
-            self._errors,
-            self._stale,
-            [*self._problems, *endings],
-            self._new,
-            self._removed,
-            self._unreached,
-        )
+        problems = [*self._problems, *endings]
+        run = Run(self._records, self._errors, self._stale, problems, self._new, self._removed, self._unreached)
         for path in self._mode.reports:
             try:
                 _write_report(path, run)

@@ -1,4 +1,4 @@
-"""The arguments with which the user describes a subject, other than the settings."""
+"""What a subject is loaded from: the arguments with which the user describes it, and the `Loader` with its settings."""
 
 from __future__ import annotations
 

@@ -250,10 +250,8 @@ def measure(plan: Plan, old: Side, new: Side, progress: Progress) -> Replay:
 
 
 def replayed_checks(situation: Situation, plan: Plan, replay: Replay) -> list[Check]:
-    advice, checks = (
-        _advice(replay, situation.settings.max_time, plan.paired.get("latency", 0), is_under_load=plan.is_under_load),
-        list[Check](),
-    )
+    max_time, checks = situation.settings.max_time, list[Check]()
+    advice = _advice(replay, max_time, plan.paired.get("latency", 0), is_under_load=plan.is_under_load)
     if plan.is_under_load:
         return list(service.replayed_checks(plan.paired, replay, advice))
     for metric, (verdict, found, _) in decisions(plan, replay).items():

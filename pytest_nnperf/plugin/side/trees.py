@@ -1,4 +1,4 @@
-"""Keeping a session to its own revision of the project.
+"""Keeping a session to its own revision of the project, and old code from changing anything that the user keeps.
 
 The worst fault would be to time the new code twice. An editable install, a .pth file, an import hook, a variable or a
 path in the code can each lead back to the working tree. So each is led to the session's own tree where it can be, and
@@ -35,7 +35,7 @@ _CACHE_VARIABLE = re.compile(
 """The folders in which libraries and compilers keep what they build."""
 
 
-def enforce(tree: OldTree, unreadable: Iterable[str]) -> None:
+def _confine(tree: OldTree, unreadable: Iterable[str]) -> None:
     """Gives the process private copies of the home and cache folders, and forbids it to write anywhere else.
 
     `unreadable` has the new versions of changed files, which a child process or native code could otherwise run.
@@ -124,7 +124,7 @@ class RevisionGuard:
         _Loader.folder = os.path.join(launch.shared, "bytecode")
         os.makedirs(_Loader.folder, exist_ok=True)
         if self._spec.tree:
-            enforce(self._spec.tree, self._new_versions())
+            _confine(self._spec.tree, self._new_versions())
         sys.meta_path.insert(0, self)
 
     def before_writing(self, path: str, keeps_content: bool) -> None:
