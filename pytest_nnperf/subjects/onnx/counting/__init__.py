@@ -1,5 +1,3 @@
 """Shapes, operation counts and memory. Nothing here runs a model."""
 
-from . import formulas
-
-__all__ = ["formulas"]
+from . import formulas  # noqa: F401

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
-from typing import Protocol
 
 import numpy as np
 
@@ -21,33 +19,15 @@ from .values import UNKNOWN, OpCall, UnknownError, Value
 MAX_DISTINCT_TRIPS = 100_000
 
 
-class _If(IntEnum):
-    COND = 0
-
-
-class _Loop(IntEnum):
-    MAX_TRIP_COUNT = 0
-    COND = 1
-    FIRST_STATE = 2
-
-
-class _BatchedScan(IntEnum):
-    """Scan before opset 9, which has a batch axis on everything."""
-
-    SEQUENCE_LENS = 0
-    FIRST_STATE = 1
-
-
-class SubgraphCounter(Protocol):
-    def __call__(self, graph: Graph, inputs: Sequence[Value], times: int, varies: bool) -> tuple[list[Value], int]:
-        """Counts `times` runs of a subgraph. Returns its outputs and its peak bytes."""
+_MAX_TRIPS, _CONDITION, _FIRST_STATE = 0, 1, 2  # The inputs of a Loop.
 
 
 @dataclass
 class Flow:
     op: OpCall
     seen: Execution | None
-    visit: SubgraphCounter
+    visit: Callable[[Graph, Sequence[Value], int, bool], tuple[list[Value], int]]
+    """Counts so many runs of a subgraph on these inputs. Returns its outputs and its peak bytes."""
     may_repeat: Callable[[Graph], bool]
     """Whether all iterations of a graph that start from the same shapes cost the same."""
     varies: bool = False
@@ -74,7 +54,7 @@ class Flow:
 
 def _if(flow: Flow) -> list[Value]:
     graphs = flow.op.node.graphs
-    taken = flow.decided_by(flow.op.input(_If.COND))
+    taken = flow.decided_by(flow.op.input(0))
     if taken is None:
         taken = flow.observed_subgraph_runs("then_branch")
     return flow.enter(graphs["then_branch" if taken else "else_branch"], [])
@@ -100,15 +80,15 @@ def _same(before: Sequence[Value], after: Sequence[Value]) -> bool:
 
 def _loop(flow: Flow) -> list[Value]:
     op, body = flow.op, flow.op.node.graphs["body"]
-    state = [op.input(index) for index in range(_Loop.FIRST_STATE, len(op.inputs))]
-    limit = flow.decided_by(op.input(_Loop.MAX_TRIP_COUNT)) if op.has(_Loop.MAX_TRIP_COUNT) else None
-    condition = op.input(_Loop.COND) if op.has(_Loop.COND) else Value(dtypes.BOOL, (), np.array(True))
+    state = [op.input(index) for index in range(_FIRST_STATE, len(op.inputs))]
+    limit = flow.decided_by(op.input(_MAX_TRIPS)) if op.has(_MAX_TRIPS) else None
+    condition = op.input(_CONDITION) if op.has(_CONDITION) else Value(dtypes.BOOL, (), np.array(True))
     # The trip count comes from known values where possible, so that a fixed count is not marked as varying.
     seen = None if flow.seen is None else flow.seen.subgraph_runs["body"]
     trips, scanned = 0, list[Value]()
     while limit is None or trips < limit:
         decision = flow.decided_by(condition)
-        if decision is None or (op.has(_Loop.MAX_TRIP_COUNT) and limit is None):
+        if decision is None or (op.has(_MAX_TRIPS) and limit is None):
             decision = trips < flow.observed_subgraph_runs("body")
         if not decision or trips == seen:
             break
@@ -132,8 +112,8 @@ def _loop(flow: Flow) -> list[Value]:
 
 def _scan(flow: Flow) -> list[Value]:
     op, body = flow.op, flow.op.node.graphs["body"]
-    batched = op.node.opset < 9
-    first_state = _BatchedScan.FIRST_STATE if batched else 0
+    batched = op.node.opset < 9  # Everything then has a batch axis, and the first input is the optional lengths.
+    first_state = 1 if batched else 0
 
     def unbatched(slot: int) -> Shape:
         return op.shape(slot)[1:] if batched else op.shape(slot)
@@ -147,7 +127,7 @@ def _scan(flow: Flow) -> list[Value]:
         length = shape.pop(axis)
         slices.append(Value(op.dtype(slot), tuple(shape)))
     batch = op.shape(first_scanned)[0] if batched else 1
-    trips = flow.observed_subgraph_runs("body") if batched and op.has(_BatchedScan.SEQUENCE_LENS) else batch * length
+    trips = flow.observed_subgraph_runs("body") if batched and op.has(0) else batch * length
     passes = [trips] if flow.may_repeat(body) or not trips else [1] * trips
     for times in passes:
         results = flow.enter(body, [*state, *slices], times, _bytes(state))

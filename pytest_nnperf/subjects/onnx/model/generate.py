@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Mapping
-from enum import IntEnum
 
 import numpy as np
 
@@ -20,42 +19,17 @@ MAX_GENERATED_BYTES = 16 << 30
 _MAX_INDEX = 100
 _KEEPS_RANGE = roles.REARRANGING | {"Slice", "Split", "Concat", "Tile", "Gather", "Where", "Clip", "Pad"}
 _KEEPS_RANGE |= {"Abs", "Max", "Min", "Relu"}
-_MOVES_AXES = roles.SHAPE_ONLY_OPS | {
-    "Reshape",
-    "Squeeze",
-    "Unsqueeze",
-    "Flatten",
-    "Expand",
-    "Einsum",
-    "LSTM",
-    "GRU",
-    "RNN",
-}
+_RECURRENT = ("LSTM", "GRU", "RNN")
+_MOVES_AXES = roles.SHAPE_ONLY_OPS | {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Einsum", *_RECURRENT}
 _CHANGES_RANGE = frozenset({"Add", "Sub", "Mul"})
 _SAMPLE_RATE = re.compile(r"(sr|sampl(e|ing)_?rate)(:0)?")
 _FACTOR = re.compile(r"(^|_)(speed|temperature|penalty|length_scale)(:0)?$")
 _KV_CACHE_RANK = 4  # Batch, heads, length and head size.
 
 
-class _GatherInputs(IntEnum):
-    DATA = 0
-
-
-class _EmbedInputs(IntEnum):
-    INPUT_IDS = 0
-    WORD_EMBEDDING = 2
-    SEGMENT_EMBEDDING = 4
-
-
-class _RecurrentInputs(IntEnum):
-    SEQUENCE_LENS = 4
-
-
-class _GroupQuery(IntEnum):
-    QUERY = 0
-    PAST_KEY = 3
-    SEQLENS_K = 5
-    TOTAL_SEQUENCE_LENGTH = 6
+_WORD_TABLE, _SEGMENT_TABLE = 2, 4  # Inputs of EmbedLayerNormalization.
+_SEQUENCE_LENGTHS = 4  # An input of the recurrent ops.
+_QUERY, _PAST_KEY, _LAST_POSITIONS, _TOTAL_LENGTH = 0, 3, 5, 6  # Inputs of GroupQueryAttention.
 
 
 def generate(model: Model, name: str, types: Mapping[str, tuple[int, Shape]]) -> dtypes.Array:
@@ -109,11 +83,8 @@ def setting_for(model: Model, tensor: int) -> float | None:
     if _FACTOR.search(name) and dtype in dtypes.FLOATS:
         return 1.0
     is_number = dtype not in (dtypes.BOOL, dtypes.STRING) and dims in ([], [1])
-    return float(compared[0]) if compared and is_number and _picks_a_branch(model, tensor) else None
-
-
-def _picks_a_branch(model: Model, tensor: int) -> bool:
-    return any(node.op_type == "If" for node, _ in roles.uses(model, tensor, roles.REARRANGING | {"Equal"}))
+    picks_a_branch = any(node.op_type == "If" for node, _ in roles.uses(model, tensor, roles.REARRANGING | {"Equal"}))
+    return float(compared[0]) if compared and is_number and picks_a_branch else None
 
 
 def _index_bound(model: Model, tensor: int) -> int | None:
@@ -134,15 +105,12 @@ def _index_bound(model: Model, tensor: int) -> int | None:
 
 
 def _table_rows(model: Model, node: Node, slot: int) -> int:
-    embedding = node.op_type.endswith("EmbedLayerNormalization")
-    if not embedding and node.op_type not in ("Gather", "GatherBlockQuantized"):
-        return 0
-    if embedding:
-        table = node.inputs[
-            _EmbedInputs.WORD_EMBEDDING if slot == _EmbedInputs.INPUT_IDS else _EmbedInputs.SEGMENT_EMBEDDING
-        ]
+    if node.op_type.endswith("EmbedLayerNormalization"):
+        table = node.inputs[_SEGMENT_TABLE if slot else _WORD_TABLE]
+    elif node.op_type in ("Gather", "GatherBlockQuantized"):
+        table = node.inputs[0]
     else:
-        table = node.inputs[_GatherInputs.DATA]
+        return 0
     stored = roles.stored_source(model, table, {"Cast", "Identity"})
     shape = () if stored is None else model.stored[stored].shape
     axis: int = node.attr("axis", node.attr("gather_axis", 0))
@@ -155,7 +123,7 @@ def _past_length(types: Mapping[str, tuple[int, Shape]]) -> int:
 
 def _time_axis(node: Node, slot: int) -> int | None:
     """The time axis of the node's first input, if the input at `slot` holds the lengths along that axis."""
-    if node.op_type in ("LSTM", "GRU", "RNN") and slot == _RecurrentInputs.SEQUENCE_LENS:
+    if node.op_type in _RECURRENT and slot == _SEQUENCE_LENGTHS:
         return int(node.attr("layout", 0))
     return int(node.attr("time_axis", 0)) if (node.op_type, slot) == ("ReverseSequence", 1) else None
 
@@ -190,10 +158,10 @@ def length(model: Model, tensor: int, types: Mapping[str, tuple[int, Shape]]) ->
         origins = (_origin(model, node.inputs[0], axis) for node, axis in timed)
         return next((shape_of(data)[axis] for data, axis in origins if axis < len(shape_of(data))), longest())
     for node, slot in uses:
-        if node.op_type == "GroupQueryAttention" and slot in (_GroupQuery.SEQLENS_K, _GroupQuery.TOTAL_SEQUENCE_LENGTH):
-            past, new = shape_of(node.inputs[_GroupQuery.PAST_KEY]), shape_of(node.inputs[_GroupQuery.QUERY])
+        if node.op_type == "GroupQueryAttention" and slot in (_LAST_POSITIONS, _TOTAL_LENGTH):
+            past, new = shape_of(node.inputs[_PAST_KEY]), shape_of(node.inputs[_QUERY])
             total = (past[2] if past else 0) + (new[1] if new else longest())
-            return total - 1 if slot == _GroupQuery.SEQLENS_K else total  # seqlens_k is the last position.
+            return total - 1 if slot == _LAST_POSITIONS else total
     if re.search(r"(^|[^a-z]|seq)len(gth)?s?($|[^a-z])", name):
         return 0 if "past" in name else longest()
     return None

@@ -1,6 +1,6 @@
 """One module per family of ops. Importing this package registers them all."""
 
-from . import (
+from . import (  # noqa: F401
     attention,
     classical,
     convolution,
@@ -13,17 +13,3 @@ from . import (
     sequence,
     signal,
 )
-
-__all__ = [
-    "attention",
-    "classical",
-    "convolution",
-    "elementwise",
-    "matmul",
-    "movement",
-    "normalization",
-    "pooling",
-    "recurrent",
-    "sequence",
-    "signal",
-]

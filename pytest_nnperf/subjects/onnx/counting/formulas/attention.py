@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from enum import IntEnum
 from itertools import pairwise
 from math import prod
 from typing import NamedTuple
@@ -19,64 +18,22 @@ _MULTI_HEAD = "MultiHeadAttention DecoderMaskedMultiHeadAttention"
 _GROUPED = "GroupQueryAttention SparseAttention"
 
 
-class _QKV(IntEnum):
-    """The first inputs of every op that does not project them itself."""
-
-    QUERY = 0
-    KEY = 1
-    VALUE = 2
-
-
-class _Attention(IntEnum):
-    PAST_KEY = 4
-
-
-class _Projecting(IntEnum):
-    INPUT = 0
-    WEIGHTS = 1
-    BIAS = 2
-    PAST = 4
-    PAST_SEQUENCE_LENGTH = 6
-
-
-class _QAttention(IntEnum):
-    PAST = 8
-
-
-class _MultiHead(IntEnum):
-    PAST_KEY = 6
-    PAST_SEQUENCE_LENGTH = 8
-
-
-class _MaskedMultiHead(IntEnum):
-    PAST_KEY = 5
-    PAST_SEQUENCE_LENGTH = 7
-
-
-class _Grouped(IntEnum):
-    PAST_KEY = 3
-    PAST_VALUE = 4
-    TOTAL_SEQUENCE_LENGTH = 6
-
-
-class _Sparse(IntEnum):
-    TOTAL_SEQUENCE_LENGTH = 7
-
-
-class _Output(IntEnum):
-    PRESENT_KEY = 1
-    PRESENT_VALUE = 2
-
-
-class _Paged(IntEnum):
-    KEY_CACHE = 3
-    VALUE_CACHE = 4
-    CUMULATIVE_SEQUENCE_LENGTH = 5
-    PAST_SEQLENS = 6
-
-
-class _GatedDeltaNet(IntEnum):
-    INITIAL_STATE = 6
+_QUERY, _KEY, _VALUE = 0, 1, 2
+_WEIGHTS, _BIAS = 1, 2
+"""These take the place of the key and the value in an op that projects its own input."""
+_PAST_SLOT = {
+    "Attention": 4, "FlexAttention": 4, "QAttention": 8, "DecoderMaskedSelfAttention": 4, "MultiHeadAttention": 6,
+    "DecoderMaskedMultiHeadAttention": 5, "GroupQueryAttention": 3, "SparseAttention": 3,
+}  # fmt: skip
+"""The input that holds the cached keys. If the values are separate, they come next."""
+_LENGTH_SLOT = {
+    "Attention": 6, "DecoderMaskedSelfAttention": 6, "MultiHeadAttention": 8, "DecoderMaskedMultiHeadAttention": 7,
+    "GroupQueryAttention": 6, "SparseAttention": 7,
+}  # fmt: skip
+"""The input that says how much of a cache's buffer is in use: after the call for grouped queries, and else before."""
+_PRESENT_KEY, _PRESENT_VALUE = 1, 2
+_PAGED_CACHES, _PAGED_STARTS, _PAGED_PAST_LENGTHS = (3, 4), 5, 6
+_INITIAL_STATE = 6
 
 
 class _Sizes(NamedTuple):
@@ -91,9 +48,8 @@ class _Sizes(NamedTuple):
 
     def cost(self, op: OpCall) -> Cost:
         scores = self.batch * self.heads * self.queries * self.keys
-        return replace(
-            arithmetic.attention(scores, self.key_size, self.value_size), workspace_bytes=op.bytes_for(scores)
-        )
+        cost = arithmetic.attention(scores, self.key_size, self.value_size)
+        return replace(cost, workspace_bytes=op.bytes_for(scores))
 
     def outputs(self, dtype: int, cache_heads: int) -> list[Value]:
         """The result, the key and value caches, and the scores."""
@@ -106,6 +62,11 @@ class _Sizes(NamedTuple):
         return [Value(dtype, shape) for shape in shapes]
 
 
+def _cache_length(op: OpCall, axis: int = 2) -> int:
+    slot = _PAST_SLOT[op.op_type]
+    return op.shape(slot)[axis] if op.has(slot) else 0
+
+
 def _within_local_window(op: OpCall, keys: int) -> int:
     window: int = op.attr("local_window_size", -1)
     return min(keys, window) if window > 0 else keys
@@ -115,8 +76,8 @@ def _within_local_window(op: OpCall, keys: int) -> int:
 @formula("FlexAttention", "ai.onnx.preview")
 def attention(op: OpCall) -> Cost:
     """MACs: query heads x queries x keys, cached or new, x (key size + value size). Elementwise: 6 per score."""
-    query, key, value = map(op.shape, _QKV)
-    keys = key[-2] + (op.shape(_Attention.PAST_KEY)[2] if op.has(_Attention.PAST_KEY) else 0)
+    query, key, value = map(op.shape, (_QUERY, _KEY, _VALUE))
+    keys = key[-2] + _cache_length(op)
     left, right = op.attr("left_window_size", -1), 0 if op.attr("is_causal") else op.attr("right_window_size", -1)
     if min(left, right) >= 0:
         keys = min(keys, left + 1 + right)
@@ -128,12 +89,10 @@ def attention(op: OpCall) -> Cost:
 
 def _projected(op: OpCall) -> _Sizes:
     (batch, queries, _), heads = op.shape(), op.attr("num_heads")
-    width, _, value_width = op.attr("qkv_hidden_sizes") or [op.shape(_Projecting.WEIGHTS)[1] // 3] * 3
-    quantised = op.op_type == "QAttention"
-    past_slot = _QAttention.PAST if quantised else _Projecting.PAST
-    past = op.shape(past_slot)[3] if op.has(past_slot) else 0
-    shared = not quantised and op.attr("past_present_share_buffer") and op.has(_Projecting.PAST_SEQUENCE_LENGTH)
-    keys = (op.ints(_Projecting.PAST_SEQUENCE_LENGTH)[0] if shared else past) + queries
+    width, _, value_width = op.attr("qkv_hidden_sizes") or [op.shape(_WEIGHTS)[1] // 3] * 3
+    past, length_slot = _cache_length(op, axis=3), _LENGTH_SLOT.get(op.op_type)
+    shared = length_slot and op.attr("past_present_share_buffer") and op.has(length_slot)
+    keys = (op.ints(_LENGTH_SLOT[op.op_type])[0] if shared else past) + queries
     return _Sizes(batch, heads, queries, keys, width // heads, value_width // heads, past if shared else keys)
 
 
@@ -141,13 +100,13 @@ def _projected(op: OpCall) -> _Sizes:
 def projecting_attention(op: OpCall) -> Cost:
     """As Attention, plus the input projection: tokens x weights MACs, and its bias."""
     cost, tokens = _projected(op).cost(op), prod(op.shape()[:2])
-    bias = tokens * op.shape(_Projecting.WEIGHTS)[1] if op.has(_Projecting.BIAS) else 0
-    return Cost(cost.macs + tokens * op.size(_Projecting.WEIGHTS), cost.elementwise_flops + bias, cost.workspace_bytes)
+    bias = tokens * op.shape(_WEIGHTS)[1] if op.has(_BIAS) else 0
+    return Cost(cost.macs + tokens * op.size(_WEIGHTS), cost.elementwise_flops + bias, cost.workspace_bytes)
 
 
 @shape_rule(_PROJECTING, MICROSOFT)
 def _projecting_shapes(op: OpCall) -> list[Value]:
-    sizes, dtype = _projected(op), op.dtype(_Projecting.BIAS if op.op_type == "QAttention" else _Projecting.INPUT)
+    sizes, dtype = _projected(op), op.dtype(_BIAS if op.op_type == "QAttention" else 0)
     present = (2, sizes.batch, sizes.heads, sizes.cache, sizes.key_size)
     return [sizes.outputs(dtype, sizes.heads)[0], Value(dtype, present)]
 
@@ -156,18 +115,14 @@ def _multi_head(op: OpCall) -> _Sizes:
     query, heads = op.shape(), op.attr("num_heads")
     if len(query) == 5:  # Packed: batch, queries, heads, 3, size.
         keys, key_size, value_size = query[1], query[4], query[4]
-    elif not op.has(_QKV.KEY):
+    elif not op.has(_KEY):
         keys, key_size, value_size = query[1], query[2] // (3 * heads), query[2] // (3 * heads)
     else:
-        key, key_size = op.shape(_QKV.KEY), query[2] // heads
+        key, key_size = op.shape(_KEY), query[2] // heads
         keys = key[2 if len(key) == 4 else 1]
-        value_size = key_size if len(key) == 5 else op.shape(_QKV.VALUE)[-1] // (heads if len(key) == 3 else 1)
-    if op.op_type == "MultiHeadAttention":
-        past_slot, length_slot = _MultiHead.PAST_KEY.value, _MultiHead.PAST_SEQUENCE_LENGTH.value
-    else:
-        past_slot, length_slot = _MaskedMultiHead.PAST_KEY.value, _MaskedMultiHead.PAST_SEQUENCE_LENGTH.value
-    past = op.shape(past_slot)[2] if op.has(past_slot) else 0
-    shared = op.has(past_slot) and op.has(length_slot)
+        value_size = key_size if len(key) == 5 else op.shape(_VALUE)[-1] // (heads if len(key) == 3 else 1)
+    past, length_slot = _cache_length(op), _LENGTH_SLOT[op.op_type]
+    shared = op.has(_PAST_SLOT[op.op_type]) and op.has(length_slot)
     keys += op.ints(length_slot)[0] if shared else past
     return _Sizes(query[0], heads, query[1], keys, key_size, value_size, past if shared else keys)
 
@@ -185,11 +140,10 @@ def _multi_head_shapes(op: OpCall) -> list[Value]:
 
 def _grouped(op: OpCall) -> _Sizes:
     (batch, queries, width), heads = op.shape(), op.attr("num_heads")
-    size = width // (heads if op.has(_QKV.KEY) else heads + 2 * op.attr("kv_num_heads"))
-    slot = _Grouped.TOTAL_SEQUENCE_LENGTH if op.op_type == "GroupQueryAttention" else _Sparse.TOTAL_SEQUENCE_LENGTH
+    size = width // (heads if op.has(_KEY) else heads + 2 * op.attr("kv_num_heads"))
+    slot, past = _LENGTH_SLOT[op.op_type], _cache_length(op)
     observed = len(op.outputs) > 1 and op.input(slot).data is None
-    keys = op.output_shape(_Output.PRESENT_KEY)[2] if observed else op.ints(slot)[0]
-    past = op.shape(_Grouped.PAST_KEY)[2] if op.has(_Grouped.PAST_KEY) else 0
+    keys = op.output_shape(_PRESENT_KEY)[2] if observed else op.ints(slot)[0]
     return _Sizes(batch, heads, queries, keys, size, size, past if op.attr("sliding_window_cache") else max(keys, past))
 
 
@@ -203,7 +157,7 @@ def group_query_attention(op: OpCall) -> Cost:
 @shape_rule(_GROUPED, MICROSOFT)
 def _grouped_shapes(op: OpCall) -> list[Value]:
     outputs = _grouped(op).outputs(op.dtype(), op.attr("kv_num_heads"))
-    for past, present in ((_Grouped.PAST_KEY, _Output.PRESENT_KEY), (_Grouped.PAST_VALUE, _Output.PRESENT_VALUE)):
+    for past, present in enumerate((_PRESENT_KEY, _PRESENT_VALUE), _PAST_SLOT[op.op_type]):
         if op.has(past):  # The cache may be quantised and packed.
             outputs[present] = Value(op.dtype(past), (*(outputs[present].shape or ())[:3], op.shape(past)[3]))
     return outputs
@@ -212,17 +166,17 @@ def _grouped_shapes(op: OpCall) -> list[Value]:
 def _paged_sizes(op: OpCall) -> tuple[int, int, int]:
     """Query heads, and the sizes of a key and of a value."""
     heads = op.attr("num_heads")
-    size = op.shape()[1] // (heads if op.has(_QKV.KEY) else heads + 2 * op.attr("kv_num_heads"))
+    size = op.shape()[1] // (heads if op.has(_KEY) else heads + 2 * op.attr("kv_num_heads"))
     return heads, size, op.attr("v_head_size") or size
 
 
 @formula("PagedAttention", MICROSOFT, revision=2)
 def paged_attention(op: OpCall) -> Cost:
     """As Attention, summed over the packed sequences."""
-    (heads, key_size, value_size), starts = _paged_sizes(op), op.ints(_Paged.CUMULATIVE_SEQUENCE_LENGTH)
+    (heads, key_size, value_size), starts = _paged_sizes(op), op.ints(_PAGED_STARTS)
     if starts[0] or starts[-1] != op.shape()[0]:  # These lengths do not describe the tokens.
         raise UnknownError
-    lengths = zip(pairwise(starts), op.ints(_Paged.PAST_SEQLENS), strict=True)
+    lengths = zip(pairwise(starts), op.ints(_PAGED_PAST_LENGTHS), strict=True)
     scores = heads * sum((end - start) * _within_local_window(op, past + end - start) for (start, end), past in lengths)
     return arithmetic.attention(scores, key_size, value_size)
 
@@ -230,7 +184,7 @@ def paged_attention(op: OpCall) -> Cost:
 @shape_rule("PagedAttention", MICROSOFT)
 def _paged_shapes(op: OpCall) -> list[Value]:
     heads, _, value_size = _paged_sizes(op)
-    caches = (Value(op.dtype(slot), op.shape(slot)) for slot in (_Paged.KEY_CACHE, _Paged.VALUE_CACHE) if op.has(slot))
+    caches = (Value(op.dtype(slot), op.shape(slot)) for slot in _PAGED_CACHES if op.has(slot))
     return [Value(op.dtype(), (op.shape()[0], heads * value_size)), *caches]
 
 
@@ -245,7 +199,7 @@ def _recurrence(op: OpCall, cells: int, state_heads: int, output_heads: int) -> 
 def _linear_heads(op: OpCall) -> tuple[int, int, int, int]:
     """The heads of the state and of the output, then the sizes of a key and of a value."""
     heads, state_heads = op.attr("q_num_heads"), op.attr("kv_num_heads")
-    return state_heads, max(heads, state_heads), op.shape()[2] // heads, op.shape(_QKV.VALUE)[2] // state_heads
+    return state_heads, max(heads, state_heads), op.shape()[2] // heads, op.shape(_VALUE)[2] // state_heads
 
 
 @formula("LinearAttention", (STANDARD, MICROSOFT))
@@ -267,9 +221,9 @@ def _linear_shapes(op: OpCall) -> list[Value]:
 def gated_delta_net(op: OpCall) -> Cost:
     """As LinearAttention."""
     *tokens, output_heads, value_size = op.output_shape()
-    if op.has(_QKV.KEY):
-        state_heads, key_size = op.shape(_QKV.VALUE)[-2], op.shape(_QKV.KEY)[-1]
+    if op.has(_KEY):
+        state_heads, key_size = op.shape(_VALUE)[-2], op.shape(_KEY)[-1]
     else:
-        state = op.shape(_GatedDeltaNet.INITIAL_STATE)
+        state = op.shape(_INITIAL_STATE)
         state_heads, key_size = state[-3], state[-1]
     return _recurrence(op, prod(tokens) * key_size * value_size, state_heads, output_heads)

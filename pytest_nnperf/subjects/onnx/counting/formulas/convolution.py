@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from enum import IntEnum
 from math import prod
 
 from .....core.results import Shape
@@ -16,45 +15,20 @@ from ..values import OpCall, Value
 NCHWC = "com.microsoft.nchwc"
 
 
-class _Conv(IntEnum):
-    X = 0
-    W = 1
-    B = 2
-    Z = 3  # The residual that a fused convolution adds.
-
-
-class _QLinearConv(IntEnum):
-    W = 3
-    Y_ZERO_POINT = 7
-    B = 8
-
-
-class _DeformConv(IntEnum):
-    B = 3
-
-
-class _DynamicPads(IntEnum):
-    PADS = 2
-    B = 3
-
-
-_BIAS_SLOT: dict[str, int | None] = {
-    "QLinearConv": _QLinearConv.B,
-    "DeformConv": _DeformConv.B,
-    "ConvInteger": None,
-    "ConvTransposeWithDynamicPads": _DynamicPads.B,
-}
+_WEIGHTS, _BIAS, _RESIDUAL = 1, 2, 3
+_QLINEAR_WEIGHTS, _QLINEAR_OUTPUT_ZERO_POINT, _DYNAMIC_PADS = 3, 7, 2
+_BIAS_SLOT = {"QLinearConv": 8, "DeformConv": 3, "ConvInteger": None, "ConvTransposeWithDynamicPads": 3}
 
 
 def _weight(op: OpCall) -> Shape:
-    return op.shape(_QLinearConv.W if op.op_type == "QLinearConv" else _Conv.W)
+    return op.shape(_QLINEAR_WEIGHTS if op.op_type == "QLinearConv" else _WEIGHTS)
 
 
 def _epilogue(op: OpCall) -> int:
     """The elementwise work after the product: 1 per output for each of bias, residual and activation."""
-    bias_slot = _BIAS_SLOT.get(op.op_type, _Conv.B)
+    bias_slot = _BIAS_SLOT.get(op.op_type, _BIAS)
     bias = bias_slot is not None and op.has(bias_slot)
-    residual = op.has(_Conv.Z) and (op.op_type.endswith("FusedConv") or op.node.domain == NCHWC)
+    residual = op.has(_RESIDUAL) and (op.op_type.endswith("FusedConv") or op.node.domain == NCHWC)
     activation = op.attr("activation", "none") != "none"
     return op.output_size() * [bias, residual, activation].count(True)
 
@@ -72,7 +46,7 @@ def conv(op: OpCall) -> Cost:
 def conv_transpose(op: OpCall) -> Cost:
     """MACs: input positions x weights, or output positions with `conv_transpose="output"`. Elementwise: the bias."""
     batch, _, *positions = op.shape() if op.conv_transpose == "input" else op.output_shape()
-    return Cost(batch * prod(positions) * op.size(_Conv.W), _epilogue(op))
+    return Cost(batch * prod(positions) * op.size(_WEIGHTS), _epilogue(op))
 
 
 def in_channels_first(op: OpCall, rule: Callable[[Shape], Shape]) -> Shape:
@@ -98,7 +72,7 @@ def _conv_shape(op: OpCall) -> list[Value]:
             shape = (shape[0], weight[1] * op.attr("group", 1), *shape[2:])
         return like(op, "Conv", shape, weight)
 
-    dtype = op.dtype(_QLinearConv.Y_ZERO_POINT if op.op_type == "QLinearConv" else _Conv.X)
+    dtype = op.dtype(_QLINEAR_OUTPUT_ZERO_POINT if op.op_type == "QLinearConv" else 0)
     return [Value(dtype, in_channels_first(op, rule))]
 
 
@@ -107,16 +81,16 @@ def _causal_shapes(op: OpCall) -> list[Value] | None:
     """The shapes of the output and the state, for the default layout. Other layouts need a run."""
     if any(op.attr(name) for name in op.node.attributes if name not in ("activation", "ndim")) or len(op.shape()) != 3:
         return None
-    return [Value(op.dtype(), shape) for shape in (op.shape(), (*op.shape()[:2], op.shape(_Conv.W)[2] - 1))]
+    return [Value(op.dtype(), shape) for shape in (op.shape(), (*op.shape()[:2], op.shape(_WEIGHTS)[2] - 1))]
 
 
 @shape_rule("ConvTranspose")
 @shape_rule("ConvTransposeWithDynamicPads", MICROSOFT)
 def _conv_transpose_shape(op: OpCall) -> list[Value]:
     """The output shape as onnxruntime computes it. onnx differs where SAME padding would be negative."""
-    (batch, _, *positions), (_, channels, *kernel) = op.shape(), op.shape(_Conv.W)
+    (batch, _, *positions), (_, channels, *kernel) = op.shape(), op.shape(_WEIGHTS)
     rank = len(positions)
-    pads = op.ints(_DynamicPads.PADS) if op.op_type != "ConvTranspose" else op.attr("pads", [0] * 2 * rank)
+    pads = op.ints(_DYNAMIC_PADS) if op.op_type != "ConvTranspose" else op.attr("pads", [0] * 2 * rank)
     strides, dilations = (op.attr(name, [1] * rank) for name in ("strides", "dilations"))
     sizes = []
     for axis, size in enumerate(positions):

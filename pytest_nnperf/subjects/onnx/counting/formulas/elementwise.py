@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from enum import IntEnum
 from math import ceil, prod
 
 import numpy as np
@@ -25,43 +24,9 @@ _BINARY = (
 )
 
 
-class _FastGelu(IntEnum):
-    BIAS = 1
-
-
-class _Loss(IntEnum):
-    TARGET = 1
-
-
-class _Scatter(IntEnum):
-    UPDATES = 2
-
-
-class _Suppression(IntEnum):
-    BOXES = 0
-    SCORES = 1
-
-
-class _Quantize(IntEnum):
-    SCALE = 1
-    ZERO_POINT = 2
-
-
-class _QLinearBinary(IntEnum):
-    A = 0
-    B = 3
-
-
-class _QLinearWhere(IntEnum):
-    CONDITION = 0
-    X = 1
-    Y = 4
-
-
-class _Range(IntEnum):
-    START = 0
-    LIMIT = 1
-    DELTA = 2
+_BIAS, _TARGETS, _UPDATES, _SCORES = 1, 1, 2, 1
+_SCALE, _ZERO_POINT = 1, 2
+_BROADCAST_SLOTS = {"QLinearAdd": (0, 3), "QLinearMul": (0, 3), "QLinearWhere": (0, 1, 4)}
 
 
 @formula(f"{_UNARY} {_BINARY} IsInf IsNaN Where Range")
@@ -85,7 +50,7 @@ def two_per_output(op: OpCall) -> Cost:
 @formula("FastGelu", MICROSOFT)
 def fast_gelu(op: OpCall) -> Cost:
     """Elementwise: 1 per output, and 1 for a bias."""
-    per_output = 2 if op.has(_FastGelu.BIAS) else 1
+    per_output = 2 if op.has(_BIAS) else 1
     return Cost(elementwise_flops=per_output * op.output_size())
 
 
@@ -137,20 +102,20 @@ def softmax(op: OpCall) -> Cost:
 def loss(op: OpCall) -> Cost:
     """Elementwise: 2 per target, after a softmax if there is one."""
     per_score = PER_SOFTMAX_ELEMENT if op.op_type == "SoftmaxCrossEntropyLoss" else 0
-    return Cost(elementwise_flops=2 * op.size(_Loss.TARGET) + per_score * op.size())
+    return Cost(elementwise_flops=2 * op.size(_TARGETS) + per_score * op.size())
 
 
 @formula("Scatter ScatterElements ScatterND")
 def scatter(op: OpCall) -> Cost:
     """Elementwise: 1 per update if there is a reduction, and otherwise nothing."""
     per_update = 0 if op.attr("reduction", "none") == "none" else 1
-    return Cost(elementwise_flops=per_update * op.size(_Scatter.UPDATES))
+    return Cost(elementwise_flops=per_update * op.size(_UPDATES))
 
 
 @formula("NonMaxSuppression")
 def suppression(op: OpCall) -> Cost:
     """Elementwise: 1 per score, and 1 per box for each box selected."""
-    return Cost(elementwise_flops=op.size(_Suppression.SCORES) + op.output_shape()[0] * op.shape(_Suppression.BOXES)[1])
+    return Cost(elementwise_flops=op.size(_SCORES) + op.output_shape()[0] * op.shape()[1])
 
 
 @formula("Adagrad Adam Momentum", "ai.onnx.preview.training")
@@ -174,14 +139,14 @@ def same_shape(op: OpCall) -> list[Value]:
 @shape_rule("QuantizeLinear DequantizeLinear", MICROSOFT)
 def _requantised(op: OpCall) -> list[Value]:
     if op.op_type == "DequantizeLinear":
-        return [Value(op.dtype(_Quantize.SCALE), op.shape())]
-    dtype = op.dtype(_Quantize.ZERO_POINT) if op.has(_Quantize.ZERO_POINT) else dtypes.from_numpy(np.dtype("uint8"))
+        return [Value(op.dtype(_SCALE), op.shape())]
+    dtype = op.dtype(_ZERO_POINT) if op.has(_ZERO_POINT) else dtypes.from_numpy(np.dtype("uint8"))
     return [Value(dtype, op.shape())]
 
 
 @shape_rule("QLinearAdd QLinearMul QLinearWhere", MICROSOFT)
 def _quantised_broadcast(op: OpCall) -> list[Value]:
-    slots: list[int] = list(_QLinearWhere) if op.op_type == "QLinearWhere" else list(_QLinearBinary)
+    slots = _BROADCAST_SLOTS[op.op_type]
     return [Value(op.dtype(slots[-1]), np.broadcast_shapes(*map(op.shape, slots)))]
 
 
@@ -197,7 +162,7 @@ def _halved(op: OpCall) -> list[Value]:
 
 @shape_rule("Range", (STANDARD, MICROSOFT))
 def _range(op: OpCall) -> list[Value]:
-    start, limit, step = (op.data(slot).item() if op.has(slot) else 1 for slot in _Range)
+    start, limit, step = (op.data(slot).item() if op.has(slot) else 1 for slot in range(3))
     steps = -((start - limit) // step) if isinstance(start, int) else ceil((float(limit) - float(start)) / float(step))
     return [Value(op.dtype(), (max(steps, 0),))]
 

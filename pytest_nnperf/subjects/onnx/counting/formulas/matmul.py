@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from enum import IntEnum
 from math import prod
 
 from .....core.results import Shape
@@ -14,31 +13,8 @@ from ..inference import like
 from ..registry import formula, shape_rule
 from ..values import OpCall, Value
 
-
-class _MatMul(IntEnum):
-    A = 0
-    B = 1
-
-
-class _QGemm(IntEnum):
-    B = 3
-    Y_ZERO_POINT = 8
-
-
-class _IntegerToFloat(IntEnum):
-    A_SCALE = 2
-
-
-class _FpQ4(IntEnum):
-    B_SHAPE = 2
-
-
-class _Projections(IntEnum):
-    NORM_SCALE = 2
-
-
-class _MoE(IntEnum):
-    ROUTER_PROBS = 1
+_QGEMM_WEIGHTS, _QGEMM_OUTPUT_ZERO_POINT = 3, 8
+_INPUT_SCALE, _PACKED_SHAPE, _NORM_SCALE, _ROUTER_SCORES = 2, 2, 2, 1
 
 
 _BIAS_SLOT = {
@@ -71,7 +47,7 @@ def matmul(op: OpCall) -> Cost:
 @formula("FusedGemm QGemm GemmFloat8 FusedMatMul TransposeMatMul FusedMatMulActivation", MICROSOFT)
 def transposed_matmul(op: OpCall) -> Cost:
     """As MatMul, after the transposes. Scaling by `alpha` and `beta` is free."""
-    return _product(op, _operand(op, _MatMul.A, "A")[-1])
+    return _product(op, _operand(op, 0, "A")[-1])
 
 
 def _operand(op: OpCall, slot: int, letter: str) -> Shape:
@@ -85,25 +61,25 @@ def _operand(op: OpCall, slot: int, letter: str) -> Shape:
 
 @shape_rule("FusedGemm FusedMatMul TransposeMatMul FusedMatMulActivation GemmFastGelu DynamicQuantizeMatMul", MICROSOFT)
 def _same_type_product(op: OpCall) -> list[Value]:
-    return [Value(op.dtype(), like(op, "MatMul", _operand(op, _MatMul.A, "A"), _operand(op, _MatMul.B, "B")))]
+    return [Value(op.dtype(), like(op, "MatMul", _operand(op, 0, "A"), _operand(op, 1, "B")))]
 
 
 @shape_rule("MatMulInteger16 MatMulIntegerToFloat GemmFloat8 QGemm", MICROSOFT)
 def _converting_product(op: OpCall) -> list[Value]:
     if op.op_type == "QGemm":
-        dtype = op.dtype(_QGemm.Y_ZERO_POINT) if op.has(_QGemm.Y_ZERO_POINT) else dtypes.FLOAT
+        dtype = op.dtype(_QGEMM_OUTPUT_ZERO_POINT) if op.has(_QGEMM_OUTPUT_ZERO_POINT) else dtypes.FLOAT
     elif op.op_type == "MatMulIntegerToFloat":
-        dtype = op.dtype(_IntegerToFloat.A_SCALE)
+        dtype = op.dtype(_INPUT_SCALE)
     else:
         dtype = op.attr("dtype", dtypes.INT32 if op.op_type == "MatMulInteger16" else dtypes.FLOAT)
-    right = _operand(op, _QGemm.B if op.op_type == "QGemm" else _MatMul.B, "B")
-    return [Value(dtype, like(op, "MatMul", _operand(op, _MatMul.A, "A"), right))]
+    right = _operand(op, _QGEMM_WEIGHTS if op.op_type == "QGemm" else 1, "B")
+    return [Value(dtype, like(op, "MatMul", _operand(op, 0, "A"), right))]
 
 
 @shape_rule("MatMulNBits MatMulBnb4 MatMulFpQ4", MICROSOFT)
 def _packed_product(op: OpCall) -> list[Value]:
     if op.op_type == "MatMulFpQ4":
-        columns = op.ints(_FpQ4.B_SHAPE)[-1]
+        columns = op.ints(_PACKED_SHAPE)[-1]
     else:
         columns = op.attr("N" if op.attr("transB", 1) else "K")
     return [Value(op.dtype(), (*op.shape()[:-1], columns))]
@@ -111,14 +87,14 @@ def _packed_product(op: OpCall) -> list[Value]:
 
 @shape_rule(_ROW_PER_OUTPUT, MICROSOFT)
 def _row_per_output(op: OpCall) -> list[Value]:
-    return [Value(op.dtype(), (*op.shape()[:-1], op.shape(_MatMul.B)[0]))]
+    return [Value(op.dtype(), (*op.shape()[:-1], op.shape(1)[0]))]
 
 
 @formula("MatMulNBitsMlp MatMulNBitsQkv", MICROSOFT)
 def several_projections(op: OpCall) -> Cost:
     """MACs: inputs x the columns of all projections. Elementwise: 4 per input for the norm."""
     columns = 2 * op.attr("N") if op.op_type.endswith("Mlp") else op.attr("Nq") + 2 * op.attr("Nkv")
-    norm = 4 * op.size() if op.has(_Projections.NORM_SCALE) else 0
+    norm = 4 * op.size() if op.has(_NORM_SCALE) else 0
     return Cost(op.size() * columns, norm)
 
 
@@ -181,7 +157,7 @@ def mixture_of_experts(op: OpCall) -> Cost:
     """MACs: tokens x `k` x the weights of one expert. Elementwise: a softmax over the router's scores."""
     slots = filter(op.has, EXPERT_WEIGHTS[op.op_type])
     expert = sum(prod(op.shape(slot)[1:]) * 8 // expert_bits(op.node, slot) for slot in slots)
-    return Cost(prod(op.shape()[:-1]) * op.attr("k", 1) * expert, PER_SOFTMAX_ELEMENT * op.size(_MoE.ROUTER_PROBS))
+    return Cost(prod(op.shape()[:-1]) * op.attr("k", 1) * expert, PER_SOFTMAX_ELEMENT * op.size(_ROUTER_SCORES))
 
 
 @formula("CDist", MICROSOFT)
@@ -192,7 +168,7 @@ def pairwise_distance(op: OpCall) -> Cost:
 
 @shape_rule("CDist", MICROSOFT)
 def _pairs(op: OpCall) -> list[Value]:
-    return [Value(op.dtype(), (op.shape(_MatMul.A)[0], op.shape(_MatMul.B)[0]))]
+    return [Value(op.dtype(), (op.shape(0)[0], op.shape(1)[0]))]
 
 
 @formula("Det")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from enum import IntEnum
-
 import numpy as np
 from onnx import TensorProto
 
@@ -15,23 +13,8 @@ from ..registry import formula, shape_rule
 from ..values import OpCall, Value
 from .convolution import NCHWC
 
-
-class _Compress(IntEnum):
-    CONDITION = 1
-
-
-class _Reshape(IntEnum):
-    DATA = 0
-    SHAPE = 1
-
-
-class _QLinearConcat(IntEnum):
-    FIRST_TENSOR = 2  # Each tensor is followed by its scale and its zero point.
-
-
-class _Gather(IntEnum):
-    INDICES = 1
-    SCALES = 2
+_CONDITION, _TARGET_SHAPE = 1, 1
+_INDICES, _SCALES = 1, 2
 
 
 @formula(
@@ -82,23 +65,19 @@ def _dropout(op: OpCall) -> list[Value] | None:
 
 @shape_rule("Compress")
 def _compressed(op: OpCall) -> list[Value] | None:
-    if op.input(_Compress.CONDITION).data is None:
+    if op.input(_CONDITION).data is None:
         return None
     shape = list(op.shape()) if "axis" in op.node.attributes else [op.size()]
     axis = op.attr("axis", 0)
-    shape[axis] = int(np.count_nonzero(op.data(_Compress.CONDITION)[: shape[axis]]))
+    shape[axis] = int(np.count_nonzero(op.data(_CONDITION)[: shape[axis]]))
     return [Value(op.dtype(), tuple(shape))]
 
 
 @shape_rule("Reshape")
 def _reshaped(op: OpCall) -> list[Value] | None:
     """Rejects a target of the wrong size, as from a batch size frozen into the model. onnx does not check that."""
-    if (
-        op.has(_Reshape.SHAPE)
-        and op.input(_Reshape.DATA).shape is not None
-        and op.input(_Reshape.SHAPE).data is not None
-    ):
-        target = op.ints(_Reshape.SHAPE)
+    if op.has(_TARGET_SHAPE) and op.input(0).shape is not None and op.input(_TARGET_SHAPE).data is not None:
+        target = op.ints(_TARGET_SHAPE)
         if min(target, default=1) > 0 and np.prod(target, dtype=object) != op.size():
             raise ValueError(f"it cannot be reshaped to {target}")
     return None
@@ -106,8 +85,8 @@ def _reshaped(op: OpCall) -> list[Value] | None:
 
 @shape_rule("QLinearConcat", MICROSOFT)
 def _concatenated(op: OpCall) -> list[Value]:
-    tensors = range(_QLinearConcat.FIRST_TENSOR, len(op.inputs), 3)
-    return [Value(op.dtype(_QLinearConcat.FIRST_TENSOR), like(op, "Concat", *map(op.shape, tensors)))]
+    tensors = range(2, len(op.inputs), 3)  # The output, and then each input, has a scale and a zero point.
+    return [Value(op.dtype(tensors.start), like(op, "Concat", *map(op.shape, tensors)))]
 
 
 @shape_rule("GatherBlockQuantized", MICROSOFT)
@@ -116,12 +95,12 @@ def _gathered(op: OpCall) -> list[Value]:
     if op.bytes_for(2) == 2:  # Several values are packed in each byte of the last axis.
         shape[-1] *= 8 // op.attr("bits", 4)
     axis = op.attr("gather_axis", 0) % len(shape)
-    return [Value(op.dtype(_Gather.SCALES), (*shape[:axis], *op.shape(_Gather.INDICES), *shape[axis + 1 :]))]
+    return [Value(op.dtype(_SCALES), (*shape[:axis], *op.shape(_INDICES), *shape[axis + 1 :]))]
 
 
 @shape_rule("GatherPacked", MICROSOFT)
 def _unpacked_rows(op: OpCall) -> list[Value]:
-    return [Value(op.attr("output_dtype", TensorProto.BFLOAT16), (*op.shape(_Gather.INDICES), op.attr("K")))]
+    return [Value(op.attr("output_dtype", TensorProto.BFLOAT16), (*op.shape(_INDICES), op.attr("K")))]
 
 
 @shape_rule("ZipMap", ML)

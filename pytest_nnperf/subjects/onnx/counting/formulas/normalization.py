@@ -2,38 +2,15 @@
 
 from __future__ import annotations
 
-from enum import IntEnum
-
 from ....arithmetic import ROOT_MEAN_SQUARE, SCALE_AND_SHIFT, STANDARDISE, Cost
 from ...model import dtypes
 from ...model.graph import MICROSOFT, ML
 from ..registry import formula, shape_rule
 from ..values import OpCall, Value
 
-
-class _Norm(IntEnum):
-    SCALE = 1
-    BIAS = 2
-
-
-class _RMSNorm(IntEnum):
-    SCALE = 1
-    GATE = 2
-
-
-class _SkipNorm(IntEnum):
-    """The inputs of the skip norms. SkipGroupNorm takes the same four in another order."""
-
-    SKIP = 1
-    GAMMA = 2
-    BETA = 3
-    BIAS = 4
-
-
-class _Embed(IntEnum):
-    WORD_EMBEDDING = 2
-    POSITION_EMBEDDING = 3
-    SEGMENT_EMBEDDING = 4
+_SCALE, _BIAS, _GATE = 1, 2, 2
+_SKIP_SCALE_AND_BIASES = (1, 2, 3, 4)
+_WORD_TABLE, _POSITION_TABLE, _SEGMENT_TABLE = 2, 3, 4
 
 
 def _per_output(op: OpCall, fixed: int, *optional_slots: int) -> Cost:
@@ -53,7 +30,7 @@ def batch_norm(op: OpCall) -> Cost:
 def layer_norm(op: OpCall) -> Cost:
     """Elementwise: 5 per output, and 1 for each of scale and bias."""
     activation = 1 if op.attr("activation") else 0
-    return _per_output(op, STANDARDISE + activation, _Norm.SCALE, _Norm.BIAS)
+    return _per_output(op, STANDARDISE + activation, _SCALE, _BIAS)
 
 
 @formula("RMSNormalization SimplifiedLayerNormalization LpNormalization")
@@ -61,19 +38,19 @@ def layer_norm(op: OpCall) -> Cost:
 @formula("Normalizer", ML)
 def rms_norm(op: OpCall) -> Cost:
     """Elementwise: 3 per output, and 1 for each of scale and gate."""
-    return _per_output(op, ROOT_MEAN_SQUARE, _RMSNorm.SCALE, _RMSNorm.GATE)
+    return _per_output(op, ROOT_MEAN_SQUARE, _SCALE, _GATE)
 
 
 @formula("SkipLayerNormalization SkipSimplifiedLayerNormalization SkipGroupNorm", MICROSOFT)
 def skip_norm(op: OpCall) -> Cost:
     """Elementwise: the norm's 5 (or 3, simplified) per output, and 1 for each of skip, scale and biases."""
-    return _per_output(op, ROOT_MEAN_SQUARE if "Simplified" in op.op_type else STANDARDISE, *_SkipNorm)
+    return _per_output(op, ROOT_MEAN_SQUARE if "Simplified" in op.op_type else STANDARDISE, *_SKIP_SCALE_AND_BIASES)
 
 
 @formula("EmbedLayerNormalization QEmbedLayerNormalization", MICROSOFT)
 def embed_norm(op: OpCall) -> Cost:
     """Elementwise: 7 per output for the norm, and 1 for each embedding added."""
-    return _per_output(op, STANDARDISE + SCALE_AND_SHIFT, _Embed.POSITION_EMBEDDING, _Embed.SEGMENT_EMBEDDING)
+    return _per_output(op, STANDARDISE + SCALE_AND_SHIFT, _POSITION_TABLE, _SEGMENT_TABLE)
 
 
 @formula("LRN")
@@ -105,6 +82,6 @@ def _unchanged(op: OpCall) -> list[Value]:
 
 @shape_rule("EmbedLayerNormalization QEmbedLayerNormalization", MICROSOFT)
 def _embedded(op: OpCall) -> list[Value]:
-    dtype = op.dtype(_Embed.WORD_EMBEDDING) if op.op_type == "EmbedLayerNormalization" else dtypes.FLOAT
-    hidden = Value(dtype, (*op.shape(), op.shape(_Embed.WORD_EMBEDDING)[1]))
+    dtype = op.dtype(_WORD_TABLE) if op.op_type == "EmbedLayerNormalization" else dtypes.FLOAT
+    hidden = Value(dtype, (*op.shape(), op.shape(_WORD_TABLE)[1]))
     return [hidden, Value(dtypes.INT32, op.shape()[:1]), hidden]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from enum import IntEnum
 from functools import partial
 from math import prod
 
@@ -19,16 +18,6 @@ from .convolution import NCHWC, in_channels_first
 _TAPS = {"nearest": 0, "linear": 2, "bilinear": 2, "trilinear": 2, "cubic": 4, "bicubic": 4}
 _PER_ROI_SAMPLE = 8  # Four bilinear taps, each a multiply and an add.
 _ADAPTIVE_SAMPLING_RATIO = 2  # The true ratio depends on each region's size, which only a run shows.
-
-
-class _Resize(IntEnum):
-    SCALES_BEFORE_OPSET_11 = 1
-    SCALES = 2
-    SIZES = 3
-
-
-class _MaxUnpool(IntEnum):
-    OUTPUT_SHAPE = 2
 
 
 @formula("MaxPool AveragePool", (STANDARD, NCHWC))
@@ -95,10 +84,9 @@ def resample(op: OpCall) -> Cost:
 def _resized(op: OpCall) -> list[Value] | None:
     """The output shape, scaled in float32 as onnxruntime does. onnx uses float64, which can round differently."""
     shape = list(op.shape())
-    if op.has(_Resize.SIZES) and op.size(_Resize.SIZES):
+    if op.has(3) and op.size(3):  # It is given sizes in place of scales.
         return None
-    scales_slot = _Resize.SCALES if op.has(_Resize.SCALES) else _Resize.SCALES_BEFORE_OPSET_11
-    scales = op.attr("scales") or op.data(scales_slot)
+    scales = op.attr("scales") or op.data(2 if op.has(2) else 1)  # Before opset 11, no region comes before them.
     for axis, scale in zip(op.attr("axes", range(len(shape))), scales, strict=True):
         shape[axis] = int(np.float32(scale) * np.float32(shape[axis]))
     return [Value(op.dtype(), tuple(shape))]
@@ -106,9 +94,8 @@ def _resized(op: OpCall) -> list[Value] | None:
 
 @shape_rule("MaxUnpool")
 def _unpooled(op: OpCall) -> list[Value] | None:
-    if not op.has(_MaxUnpool.OUTPUT_SHAPE):
-        return None
-    return [Value(op.dtype(), tuple(op.ints(_MaxUnpool.OUTPUT_SHAPE)))]
+    """The shape that the optional third input asks for."""
+    return [Value(op.dtype(), tuple(op.ints(2)))] if op.has(2) else None
 
 
 @formula("RoiAlign MaxRoiPool")

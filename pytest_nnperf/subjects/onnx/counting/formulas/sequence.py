@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from enum import IntEnum
 
 import numpy as np
 
@@ -19,21 +18,7 @@ formula(
 )(move)
 
 
-class _Sequence(IntEnum):
-    """The inputs of ops that read a sequence. SequenceAt and SequenceErase also take a position."""
-
-    INPUT_SEQUENCE = 0
-    POSITION = 1
-
-
-class _Insert(IntEnum):
-    INPUT_SEQUENCE = 0
-    TENSOR = 1
-    POSITION = 2
-
-
-class _Split(IntEnum):
-    SPLIT = 1
+_POSITION, _INSERT_POSITION, _SPLIT = 1, 2, 1
 
 
 def members(value: Value) -> list[Value]:
@@ -54,51 +39,50 @@ def _construct(op: OpCall) -> list[Value]:
 
 @shape_rule("SequenceInsert")
 def _insert(op: OpCall) -> list[Value]:
-    sequence = op.input(_Insert.INPUT_SEQUENCE)
+    sequence, tensor = op.input(0), op.input(1)
     if sequence.items is None:
         raise UnknownError
     items = list(sequence.items)
-    is_unknown = op.has(_Insert.POSITION) and op.input(_Insert.POSITION).data is None
-    position = op.ints(_Insert.POSITION)[0] if op.has(_Insert.POSITION) and not is_unknown else len(items)
-    items.insert(position, op.input(_Insert.TENSOR))
+    is_unknown = op.has(_INSERT_POSITION) and op.input(_INSERT_POSITION).data is None
+    position = op.ints(_INSERT_POSITION)[0] if op.has(_INSERT_POSITION) and not is_unknown else len(items)
+    items.insert(position, tensor)
     return [sequence_of(items, shuffled=is_unknown or sequence.shuffled)]
 
 
 @shape_rule("SequenceErase")
 def _erase(op: OpCall) -> list[Value]:
-    items = members(op.input(_Sequence.INPUT_SEQUENCE))
-    del items[op.ints(_Sequence.POSITION)[0] if op.has(_Sequence.POSITION) else -1]
+    items = members(op.input(0))
+    del items[op.ints(_POSITION)[0] if op.has(_POSITION) else -1]
     return [sequence_of(items)]
 
 
 @shape_rule("SequenceAt")
 def _at(op: OpCall) -> list[Value]:
-    items = members(op.input(_Sequence.INPUT_SEQUENCE))
-    if op.input(_Sequence.POSITION).data is None and len({item.shape for item in items}) == 1:
+    items = members(op.input(0))
+    if op.input(_POSITION).data is None and len({item.shape for item in items}) == 1:
         return [Value(items[0].dtype, items[0].shape)]
-    return [items[op.ints(_Sequence.POSITION)[0]]]
+    return [items[op.ints(_POSITION)[0]]]
 
 
 @shape_rule("SequenceLength")
 def _length(op: OpCall) -> list[Value]:
-    sequence = op.input(_Sequence.INPUT_SEQUENCE)
-    return [
-        Value(dtypes.INT64, (), None if sequence.items is None or sequence.shuffled else np.array(len(sequence.items)))
-    ]
+    sequence = op.input(0)
+    length = None if sequence.items is None or sequence.shuffled else np.array(len(sequence.items))
+    return [Value(dtypes.INT64, (), length)]
 
 
 @shape_rule("SplitToSequence")
 def _split(op: OpCall) -> list[Value]:
     shape = op.shape()
     axis = op.attr("axis", 0) % len(shape)
-    if op.has(_Split.SPLIT) and op.input(_Split.SPLIT).data is None:
+    if op.has(_SPLIT) and op.input(_SPLIT).data is None:
         return [sequence_of([Value(op.dtype(), shape)], shuffled=True)]
-    if op.has(_Split.SPLIT) and op.shape(_Split.SPLIT):
-        sizes = op.ints(_Split.SPLIT)
+    if op.has(_SPLIT) and op.shape(_SPLIT):
+        sizes = op.ints(_SPLIT)
     else:
-        step = op.ints(_Split.SPLIT)[0] if op.has(_Split.SPLIT) else 1
+        step = op.ints(_SPLIT)[0] if op.has(_SPLIT) else 1
         sizes = [min(step, shape[axis] - start) for start in range(0, shape[axis], step)]
-    keeps_axis = op.has(_Split.SPLIT) or op.attr("keepdims", 1)
+    keeps_axis = op.has(_SPLIT) or op.attr("keepdims", 1)
     before, after = shape[:axis], shape[axis + 1 :]
     shapes = [(*before, size, *after) if keeps_axis else (*before, *after) for size in sizes]
     return [sequence_of(Value(op.dtype(), part) for part in shapes)]
@@ -106,7 +90,7 @@ def _split(op: OpCall) -> list[Value]:
 
 @shape_rule("ConcatFromSequence")
 def _concatenate(op: OpCall) -> list[Value]:
-    parts = OpCall(op.node, members(op.input(_Sequence.INPUT_SEQUENCE)))
+    parts = OpCall(op.node, members(op.input(0)))
     shapes = [parts.shape(index) for index in range(len(parts.inputs))]
     if op.attr("new_axis"):
         axis = op.attr("axis") % (len(shapes[0]) + 1)
