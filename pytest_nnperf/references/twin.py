@@ -5,7 +5,8 @@ from __future__ import annotations
 import gzip
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
+from dataclasses import replace
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -17,13 +18,13 @@ from ..core.settings import TwinKind
 from ..core.units import format_bytes
 from ..subjects.base import Subject
 from ..subjects.generation.subject import Phase
-from ..subjects.onnx.model import dtypes, needed, roles
+from ..subjects.onnx.model import dtypes, roles
 from ..subjects.onnx.model.build import MAX_NODES, build
 from ..subjects.onnx.model.digests import tensors_digest
 from ..subjects.onnx.model.emit import copy_values, emit
 from ..subjects.onnx.model.graph import Model, Node, StoredTensor, TensorSource
 from ..subjects.onnx.model.skim import DEFERRED
-from ..subjects.onnx.model.weights import attribute_weights, find_weights
+from ..subjects.onnx.model.weights import Weight, attribute_weights, find_weights
 from ..subjects.onnx.subject import OnnxSubject
 
 GraphSubject = OnnxSubject | Phase
@@ -38,10 +39,116 @@ _MAX_RANK = 32
 _MAX_GRAPHS = 3
 _FEW_VALUES = 16
 _SAMPLED_VALUES = 1 << 16
+_MAX_KEPT_BYTES = 4 << 20
+_MAX_COMPRESSED_BYTES = 128 << 10
+_MAX_DISTINCT_STEPS = 16
+_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_LEARNABLE_SETTING_OPS = ("Pow", "CastLike")
+"""Ops whose setting input may be a learned tensor. Random values work just as well there."""
+_SELECTING = (("Compress", 1), ("NonZero", 0))
+_MAX_AXES = 8
+# Exporters sometimes give these the shape [1], and the runtime fuses an activation only if they are exact.
+_ACTIVATION_CONSTANTS = np.array([0, 1, 2, 3, 6, 0.5, 1 / 6, 2**0.5, 0.5**0.5, 0.044715, (2 / math.pi) ** 0.5, 1.702])
 
 
 class NoTwinError(NnperfError):
     """This model cannot have a twin."""
+
+
+def _is_needed(model: Model, tensor: int, weight: Weight | None, shaping: Set[int], data: Set[int]) -> bool:
+    """Whether a twin must keep the values. `shaping` is `roles.shaping_tensors`, `data` `roles.input_dependent`."""
+    stored = model.stored[tensor]
+    if not stored.size:
+        return True
+    if weight is not None:
+        return _is_needed_scalar(stored, weight) or (stored.size == 1 and _is_threshold(model, tensor, shaping))
+    if stored.dtype == dtypes.STRING:
+        return stored.size == 1 and tensor in shaping
+    if stored.size == 1 or (stored.dtype not in dtypes.FLOATS and stored.size <= _MAX_AXES):
+        return True
+    only_sets_shapes = tensor in shaping and all(data.isdisjoint(node.outputs) for node, _ in roles.uses(model, tensor))
+    return (only_sets_shapes or _is_only_control(model, tensor)) and _compresses_small(stored)
+
+
+def _is_needed_scalar(stored: StoredTensor, weight: Weight) -> bool:
+    """Whether it is a per-tensor scale or zero point, or one of the constants of an activation function."""
+    if stored.size != 1:
+        return False
+    if weight.bytes and not weight.params:
+        return stored.dtype != dtypes.INT32  # That is a quantised bias.
+    return bool(np.isclose(abs(float(stored.array().item())), _ACTIVATION_CONSTANTS, rtol=1e-4, atol=0).any())
+
+
+def _is_threshold(model: Model, tensor: int, shaping: Set[int]) -> bool:
+    """Whether it is only compared with something, to choose a branch or a shape."""
+    return tensor in shaping and all(node.op_type in _COMPARISONS for node, _ in roles.uses(model, tensor))
+
+
+def _is_only_control(model: Model, tensor: int) -> bool:
+    """Whether each use of a tensor is as a setting, as positions in the data, or as a mask.
+
+    A mask or the indices of a gather may have been learned, so they count only if they have a regular pattern.
+    """
+
+    def is_control(node: Node, slot: int) -> bool:
+        is_index = slot in roles.INDEXING.get(node.op_type, ())
+        if is_index or slot in roles.MASKING.get(node.op_type, ()):
+            indexes_codebook = is_index and roles.stored_source(model, node.inputs[0]) is not None
+            may_be_random = not is_index or node.op_type in ("Gather", "GatherElements", "ArrayFeatureExtractor")
+            return not indexes_codebook and (not may_be_random or _is_regular(model.stored[tensor]))
+        is_setting = slot in roles.SETTINGS.get(node.op_type, ()) and node.op_type not in _LEARNABLE_SETTING_OPS
+        return is_setting or slot in roles.SHAPING.get(node.op_type, ())
+
+    uses = roles.uses(model, tensor, roles.REARRANGING | {"Slice", "Tile"})
+    return bool(uses) and all(is_control(node, slot) for node, slot in uses)
+
+
+def _decides_a_selection(model: Model, tensor: int, data: Set[int]) -> bool:
+    """Whether its values decide which elements a Compress or a NonZero picks, directly or through constant ops."""
+    seen, pending = {tensor}, [tensor]
+    while pending:
+        for node, slot in model.consumers.get(pending.pop(), ()):
+            if (node.op_type, slot) in _SELECTING:
+                return True
+            if node.op_type not in roles.SHAPE_ONLY_OPS and slot not in roles.SHAPING.get(node.op_type, ()):
+                onward = [output for output in node.outputs if output and output not in seen and output not in data]
+                seen.update(onward)
+                pending += onward
+    return False
+
+
+def _shuffled_if_mask(model: Model, tensor: int, data: Set[int]) -> StoredTensor:
+    """The tensor to keep. An irregular selection mask is shuffled, since only its count of ones decides a shape."""
+    stored = model.stored[tensor]
+    is_short = stored.size <= (1 if stored.dtype in dtypes.FLOATS else _MAX_AXES)
+    if is_short or not _decides_a_selection(model, tensor, data) or _is_regular(stored):
+        return stored
+    mask = np.random.default_rng(0).permutation(np.sort(stored.array().ravel() != 0)).reshape(stored.shape)
+    proto = numpy_helper.from_array(mask.astype(dtypes.to_numpy(stored.dtype)))
+    return replace(stored, source=TensorSource(lambda: proto))
+
+
+def _is_regular(stored: StoredTensor) -> bool:
+    """Whether the differences between neighbours compress to half a bit each, as in a range or a causal mask."""
+    if stored.nbytes > _MAX_KEPT_BYTES:
+        return False
+    values = stored.array().ravel()
+    if stored.dtype in dtypes.FLOATS:
+        distinct, ranks = np.unique(values.astype(np.float64), return_inverse=True)
+        if len(distinct) <= 2:  # A mask, whichever two numbers stand for true and false.
+            values = ranks
+        elif not all(map(float.is_integer, distinct)):
+            return False
+    steps = np.diff(values.astype(np.int64))
+    codes = np.unique(steps, return_inverse=True)[1].astype(np.uint8)
+    max_bytes = 16 + stored.size // 16  # The overhead of zlib, and half a bit per value.
+    return len(np.unique(steps)) <= _MAX_DISTINCT_STEPS and len(zlib.compress(codes.tobytes())) <= max_bytes
+
+
+def _compresses_small(stored: StoredTensor) -> bool:
+    if stored.nbytes <= _MAX_COMPRESSED_BYTES:
+        return True
+    return stored.nbytes <= _MAX_KEPT_BYTES and len(zlib.compress(stored.array().tobytes(), 1)) <= _MAX_COMPRESSED_BYTES
 
 
 def _statistics(stored: StoredTensor) -> str:
@@ -63,11 +170,6 @@ def _statistics(stored: StoredTensor) -> str:
     if is_few and least != most:
         least, most = (max(low, 0) if least >= 0 else low / 2), high // 2
     return f"{mean:.2g},{deviation:.2g},{int(least)},{int(most)}"
-
-
-def _copy_shape_and_dtype(stored: StoredTensor, target: TensorProto) -> None:
-    target.dims.extend(stored.shape)
-    target.data_type = stored.dtype
 
 
 def make(subject: Subject) -> bytes:
@@ -103,22 +205,15 @@ def _drop_metadata(proto: ModelProto) -> None:
 
 def _holds_data(node: Node) -> bool:
     """Whether its attributes hold data, such as a vocabulary or a table, and not only settings."""
-    if node.op_type in roles.WITH_VOCABULARIES:
-        return any(
-            each.strings or each.floats or len(each.ints) > 1 or each.HasField("t") for each in node.attributes.values()
-        )
-    return bool(node.domain or node.op_type == "RegexFullMatch") and any(
-        max(
-            len(each.floats),
-            len(each.ints),
-            len(each.strings),
-            len(each.s) // _FEW_VALUES,
-            math.prod(each.t.dims),
-            _FEW_VALUES * 2 * len(each.tensors),
-        )
-        > _FEW_VALUES
-        for each in node.attributes.values()
-    )
+
+    def is_data(attribute: AttributeProto) -> bool:
+        if node.op_type in roles.WITH_VOCABULARIES:
+            return bool(attribute.strings or attribute.floats or len(attribute.ints) > 1 or attribute.HasField("t"))
+        lengths = len(attribute.floats), len(attribute.ints), len(attribute.strings), len(attribute.s) // _FEW_VALUES
+        return bool(attribute.tensors) or max(*lengths, math.prod(attribute.t.dims)) > _FEW_VALUES
+
+    may_hold_data = bool(node.domain) or node.op_type in (*roles.WITH_VOCABULARIES, "RegexFullMatch")
+    return may_hold_data and any(map(is_data, node.attributes.values()))
 
 
 def _bias_scales(model: Model) -> Iterator[tuple[int, tuple[StoredTensor, float]]]:
@@ -129,9 +224,8 @@ def _bias_scales(model: Model) -> Iterator[tuple[int, tuple[StoredTensor, float]
 
     def scale_of(tensor: int) -> int | None:
         node = model.producers.get(tensor)
-        return (
-            node.inputs[1] if node and node.op_type == "DequantizeLinear" and node.inputs[1] in model.stored else None
-        )
+        scale = node.inputs[1] if node and node.op_type == "DequantizeLinear" else None
+        return scale if scale in model.stored else None
 
     for node in model.nodes:
         scales = [scale for tensor in node.inputs if (scale := scale_of(tensor))]
@@ -157,10 +251,11 @@ def _weightless(model: Model) -> ModelProto:
     multiples = dict(_bias_scales(model))
 
     def fill(number: int, stored: StoredTensor, target: TensorProto) -> None:
-        if needed.is_needed(model, number, weights.get(number), shaping, data):
-            copy_values(needed.shuffled_if_mask(model, number, data), target)
+        if _is_needed(model, number, weights.get(number), shaping, data):
+            copy_values(_shuffled_if_mask(model, number, data), target)
             return
-        _copy_shape_and_dtype(stored, target)
+        target.dims.extend(stored.shape)
+        target.data_type = stored.dtype
         if stored.dtype == dtypes.STRING:
             mean_length = sum(map(len, stored.load().string_data)) // stored.size
             target.string_data.extend([b"x" * mean_length] * stored.size)

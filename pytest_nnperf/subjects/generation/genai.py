@@ -22,11 +22,9 @@ from ..runners import Failure, RunnerError
 CONFIG = "genai_config.json"
 SHARES_BUFFER = "search.past_present_share_buffer"
 _SESSION = "model.decoder.session_options."
-_FILENAME, _PROVIDERS, _THREADS = (
-    "model.decoder.filename",
-    _SESSION + "provider_options",
-    _SESSION + "intra_op_num_threads",
-)
+_FILENAME = "model.decoder.filename"
+_PROVIDERS = _SESSION + "provider_options"
+_THREADS = _SESSION + "intra_op_num_threads"
 _OTHER_GRAPHS = re.compile(r"model\.(?!decoder\.filename)(\w+)\.(filename|pipeline)")
 _NAMES_A_FILE = re.compile(r"library|path|profiling|filename|_dir|_file")
 _MODEL_FOLDER = "model"

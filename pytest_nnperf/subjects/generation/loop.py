@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,20 +14,6 @@ from ..onnx.runtime import session
 from ..onnx.runtime.session import Session, as_array, is_finite
 
 preload = session.preload
-
-
-class _DecodingLoop(Protocol):
-    def prefill(self) -> None:
-        """Starts afresh, and chooses the first token."""
-
-    def step(self) -> None:
-        """Chooses the next token."""
-
-    def rewind(self) -> None:
-        """Returns to the state just after prefill."""
-
-    def logits(self) -> Any:
-        """The logits from which the latest token was chosen."""
 
 
 class _Decoder(NamedTuple):
@@ -44,6 +30,8 @@ class _State(NamedTuple):
 
 
 class _OwnLoop:
+    """`prefill` starts afresh and chooses a token, `step` chooses the next, and `rewind` returns to the first."""
+
     def __init__(self, tokens: Any, encoder: dict[str, Any] | None, decoders: list[dict[str, Any]]) -> None:
         self._start = tokens
         self._encoder = encoder and session.open_runner(**encoder)
@@ -115,7 +103,7 @@ class _GenaiLoop:
 class PhaseRunner:
     """Times one prefill per call or, given `steps`, one decoding step. The prefill or rewind before it is not timed."""
 
-    def __init__(self, loop: _DecodingLoop, steps: int, runtime: str, opening: tuple[float, float]) -> None:
+    def __init__(self, loop: _OwnLoop | _GenaiLoop, steps: int, runtime: str, opening: tuple[float, float]) -> None:
         self._loop, self._steps, self._calls = loop, steps, 0
         self.runtime, self.opening = runtime, opening
 

@@ -14,7 +14,7 @@ from ...core.errors import NnperfError
 from ...core.results import Result, Shape, TensorInfo
 from ...core.units import bits_of
 from ..onnx.model import decoder
-from ..onnx.model.graph import declared_dims
+from ..onnx.model.graph import Axis
 from ..onnx.model.inputs import Feeds
 from ..onnx.model.ports import ROLES, Ports, is_cross_attention
 from ..onnx.subject import OnnxSubject
@@ -99,7 +99,7 @@ class Pipeline:
     def prompt(self) -> Any:
         model = self._graphs.first.model
         logits = next(each for each in model.graph.outputs if model.names[each] == ports_of(self._graphs.first).logits)
-        width = (declared_dims(model.declared.get(logits)) or [None])[-1]
+        width = (model.axes(logits) or ["unknown"])[-1]
         config = self._graphs.first.settings.genai_config
         avoided = np.hstack([config.get(f"model.{name}_token_id", -1) for name in ("pad", "eos")]).tolist()
         return np.array(phases.prompt(self._lengths, width if isinstance(width, int) else None, avoided))
@@ -127,13 +127,13 @@ class Pipeline:
         shape = _known_shape(self._encoding.counts.outputs[0], self._encoding.graph.name)
         return {ENCODED: shape, ENCODER_MASK: shape[:2]}
 
-    def _empty_cache_shape(self, graph: OnnxSubject, name: str, axes: list[decoder.Axis]) -> Shape:
+    def _empty_cache_shape(self, graph: OnnxSubject, name: str, axes: list[Axis]) -> Shape:
         attention, length_axis = decoder.attention_of(graph.model, name), decoder.length_axis(axes)
         window = attention.attr("local_window_size") if attention and attention.attr("sliding_window_cache") else 0
         known = self._head_sizes | dict(self._request.dims)
         batch_axis = next((index for index, axis in enumerate(axes) if isinstance(axis, str)), None)
 
-        def size(index: int, axis: decoder.Axis) -> int:
+        def size(index: int, axis: Axis) -> int:
             if isinstance(axis, int):
                 return axis
             if index == length_axis:
@@ -203,9 +203,8 @@ class Pipeline:
 
     def counts(self, steps: Sequence[GraphStep], name: str) -> Result:
         """The counts of one phase, whose outputs are the logits and the cache."""
-        joined = phases.in_turn(
-            dict(zip(("encoder", "decoder")[-len(steps) :], (each.counts for each in steps), strict=True))
-        )
+        labels = ("encoder", "decoder")[-len(steps) :]
+        joined = phases.in_turn({label: step.counts for label, step in zip(labels, steps, strict=True)})
         cache, logits = self.cache_after(steps[-1]).values(), ports_of(steps[-1].graph).logits
         first = self.prefill[0]
         own = {*ROLES, ENCODER_MASK, ENCODED, *ports_of(self._graphs.first).past.values()}

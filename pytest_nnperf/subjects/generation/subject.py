@@ -21,19 +21,7 @@ from ..onnx.model.inputs import Feeds
 from ..onnx.runtime.devices import OnnxDevice
 from ..onnx.runtime.files import Files, ModelFile
 from ..onnx.subject import OnnxSubject, restored_graph, saved_graph
-from ..runners import (
-    OURS,
-    Failure,
-    Interpreter,
-    Output,
-    Program,
-    Recipe,
-    Runner,
-    RunnerError,
-    RunnerHost,
-    Sample,
-    StartWorker,
-)
+from ..runners import OURS, Failure, Interpreter, Program, Recipe, Runner, RunnerError, RunnerHost, Sample, StartWorker
 from . import genai, loop
 from .pipeline import GenerationCase, GraphRoles, GraphStep, Pipeline, ports_of
 
@@ -210,8 +198,9 @@ class Phase(Subject):
             if all(decoder.attention_of(graph.model, name) for name in ports.past.values()):
                 step = self.pipeline(case).decode(lengths.steps, buffer=self._max_length(case))
                 in_place = {ports.present[key]: name for key, name in ports.past.items()}
-                return _InTurn([_open_step(step, worker, in_place=in_place)], self.graphs[0])
-        return _InTurn([_open_step(step, worker) for step in self._steps(case)], self.graphs[0])
+                return _InTurn([graph.open(step.feeds, worker, profiling=True, in_place=in_place)], self.graphs[0])
+        runners = [step.graph.open(step.feeds, worker, profiling=True) for step in self._steps(case)]
+        return _InTurn(runners, self.graphs[0])
 
     def with_op_times(self, counts: Result, trace: Path) -> Result:
         ops, timed = counts.ops, list[Result]()
@@ -237,9 +226,8 @@ def _restore(
 ) -> tuple[Phase, GenerationCase]:
     graphs = tuple(restored_graph(path, context) for path in paths)
     settings = replace(context.settings, custom_op_libraries=libraries)
-    return Phase(
-        context.name, phase, graphs, settings, Path(context.origin.spec.launch.root), settings.genai_config
-    ), case
+    root = Path(context.origin.spec.launch.root)
+    return Phase(context.name, phase, graphs, settings, root, settings.genai_config), case
 
 
 def _digest(parts: Iterable[str | None]) -> str:
@@ -257,12 +245,8 @@ def _one_profile(profiles: Sequence[Profile]) -> Profile:
     )
 
 
-def _open_step(step: GraphStep, worker: RunnerHost, **spec: Any) -> Runner:
-    return step.graph.open(step.feeds, worker, profiling=True, **spec)
-
-
 class _InTurn:
-    """Several profiled runners as one. Its trace lists theirs."""
+    """Several profiled runners as one. Its trace lists theirs, and its outputs are those of the last."""
 
     def __init__(self, runners: Sequence[Runner], files: Files) -> None:
         self._runners, self._files = runners, files
@@ -272,19 +256,13 @@ class _InTurn:
         times = [runner.run(calls, dropped, with_copies=with_copies) for runner in self._runners]
         return [Sample(*map(sum, zip(*call, strict=True))) for call in zip(*times, strict=True)]
 
-    def outputs(self) -> list[Output]:
-        return self._runners[-1].outputs()
-
-    def save_outputs(self, path: Path) -> None:
-        self._runners[-1].save_outputs(path)
-
     def profile(self) -> Path:
         path = self._files.new_path("traces")
         path.write_text(json.dumps([str(runner.profile()) for runner in self._runners]))
         return path
 
-    def ask(self, method: str, *arguments: object, extra_s: float = 0.0) -> Any:
-        return self._runners[-1].ask(method, *arguments, extra_s=extra_s)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._runners[-1], name)
 
     def close(self) -> None:
         for runner in self._runners:

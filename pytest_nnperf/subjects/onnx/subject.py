@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 import zlib
 from collections.abc import Mapping, Sequence
@@ -11,26 +12,27 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from ...core.errors import NnperfError
+from ...core.errors import NnperfError, brief, suggest
 from ...core.results import Result, Roofline
+from ...core.session_options import entry_names
 from ...core.settings import Settings
 from ..base import Identity, Restore, Restoring, Subject
 from ..paths import find_file
 from ..policy import MeasurementPolicy
 from ..runners import OURS, Failure, Interpreter, Program, Recipe, Runner, RunnerError, RunnerHost, StartWorker
 from .counting import sizes
+from .counting.control import Observed
 from .counting.count import count, revisions
-from .counting.observed import Observed
 from .model import digests, roles
 from .model.build import MissingWeightsError
+from .model.emit import untag
 from .model.graph import Model
 from .model.inputs import Feeds, UnsizedAxesError, resolve
 from .model.load import open_model, read_file
 from .model.write import write_copy
-from .runtime import devices, messages, own_session, probes, profiler, session, trace
+from .runtime import devices, profiler, session, trace
 from .runtime.devices import OnnxDevice
 from .runtime.files import Files, ModelFile, Purpose
-from .runtime.observe import observations
 from .runtime.providers import import_onnxruntime
 
 # How long starting may take before it is taken for a hang.
@@ -39,6 +41,17 @@ _SLOWEST_LOADING_NODES_PER_S = 200
 _SLOWEST_ACCELERATOR_START_S = 120.0
 _SLOWEST_COMPILATION_S = 3600.0
 _PROBE_RUNS = _DRAWS = 8
+_CHECK_THE_INPUTS = "Check the inputs' shapes and values. If they were generated, pass real ones with inputs=."
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|Status Message: |"
+    r"\S*onnxruntime\S*\.(?:cc|h|cpp):\d+ (?:[^()]*\([^()]*\)(?: const)?(?: \[with [^]]*\])?|\w+) "
+)
+# The runtime has one type of exception for all of these, so only its words tell them apart.
+_TOO_NEW = re.compile("IR version|official support for domain|under development")
+_UNKNOWN_OP = re.compile("not a registered function/op")
+_NO_MEMORY = re.compile("bad_alloc|bad allocation|Failed to allocate memory|out of memory|Unable to allocate")
+_CHECKED_PREFIXES = ("session.", "optimization.", "mlas.")
+_ALWAYS_KNOWN = "session.intra_op.allow_spinning"
 
 
 @dataclass(frozen=True)
@@ -110,13 +123,9 @@ class OnnxSubject(Subject):
             max_time=self.settings.max_time,
             custom_op_libraries=self.settings.custom_op_libraries,
         )
+        subject = OnnxSubject(Files(replace(model, counting_seed=float(seed))), plain, self.root)
         try:
-            with (
-                contextlib.closing(
-                    OnnxSubject(Files(replace(model, counting_seed=float(seed))), plain, self.root)
-                ) as subject,
-                start_worker(subject.program) as worker,
-            ):
+            with contextlib.closing(subject), start_worker(subject.program) as worker:
                 runner = subject._open(case, worker, Purpose.OBSERVING, memory_pattern=False)
                 runner.run(1)
                 runs = trace.read(runner.profile())
@@ -126,7 +135,7 @@ class OnnxSubject(Subject):
             return str(error).replace("\n", " ")
         if not runs:
             return "it executes more than the million ops that the runtime's profiler can record."
-        return observations(runs[0])
+        return trace.observations(runs[0])
 
     def revisions(self) -> dict[str, int]:
         return revisions(self.model)
@@ -210,9 +219,30 @@ class OnnxSubject(Subject):
             "types": {name: dtype for name, (dtype, _) in case.types.items()},
         }
 
-    def explain(self, failure: Failure, text: str, advice: str = messages.CHECK_THE_INPUTS) -> str:
+    def explain(self, failure: Failure, text: str, advice: str = _CHECK_THE_INPUTS) -> str:
         """The runtime's error in the user's terms. `advice` is for a failure at run time."""
-        return messages.explain(self.model, self.device, self.settings, self.interpreter, failure, text, advice)
+        cause = brief(untag(self.model, _NOISE.sub("", text)))
+        if _NO_MEMORY.search(text):
+            return f"{self.name} ran out of memory: {cause}\nUse smaller inputs, or a machine with more memory."
+        if failure is Failure.RUN:
+            return f"{self.name} failed at run time: {cause}\n{advice}"
+        runtime = f"onnxruntime {self.runtime}"
+        if self.interpreter != OURS:
+            runtime = "baseline_python's onnxruntime" if self.interpreter.python else "The recorded onnxruntime"
+        if _TOO_NEW.search(text):
+            return (
+                f"{self.name} (opset {self.model.opsets.get('', '?')}, IR version {self.model.ir_version}) "
+                f"is newer than {runtime} supports. Upgrade onnxruntime, or export with an older opset and IR version."
+            )
+        if _UNKNOWN_OP.search(text):
+            fix = "Name the op's library in the custom_op_libraries setting."
+        elif any(library in text for library in self.settings.custom_op_libraries):
+            fix = "Each of custom_op_libraries must be a shared library that was built for this onnxruntime."
+        elif session.FELL_BACK in text:
+            fix = f"Check provider_options, and that {self.device.provider.package} is installed."
+        else:
+            fix = "Check that the model runs in onnxruntime by itself."
+        return f"{runtime} could not load {self.name} on {self.device.name}: {cause}\n{fix}"
 
     def start_s(self) -> float:
         if self.device.compiles:
@@ -294,21 +324,42 @@ def device_limits(device: str, threads: int, start_worker: StartWorker) -> Roofl
     settings = Settings(device=device, threads=threads)
 
     def best_s(model: Model) -> float:
-        with (
-            contextlib.closing(OnnxSubject(Files(model), settings, Path())) as probe,
-            start_worker(probe.program) as worker,
-        ):
+        probe = OnnxSubject(Files(model), settings, Path())
+        with contextlib.closing(probe), start_worker(probe.program) as worker:
             return min(sample.wall_s for sample in probe.open(resolve(model), worker).run(_PROBE_RUNS))
 
-    return probes.roofline(best_s, on_cpu=devices.choose(device).is_cpu)
+    return devices.roofline(best_s, on_cpu=devices.choose(device).is_cpu)
+
+
+def _model_and_settings(opened: Any) -> tuple[str | bytes, dict[str, Any]]:
+    """The model and the settings that would open the user's `InferenceSession` again."""
+    model = getattr(opened, "_model_path", None) or getattr(opened, "_model_bytes", None)
+    if not model:
+        raise NnperfError("This InferenceSession does not keep its model. Pass the model's path, and session_options=.")
+    provider = opened.get_providers()[0]
+    options = dict(opened.get_provider_options().get(provider, {}))
+    index = int(options.pop("device_id", 0))
+    device = f"{devices.short_name(provider)}:{index}" if index else devices.short_name(provider)
+    return model, {"device": device, "provider_options": options, "session_options": opened.get_session_options()}
+
+
+def _check_entry_names(settings: Settings) -> None:
+    """Raises NnperfError for an unknown config entry, which onnxruntime would silently ignore."""
+    given = [name for name in settings.session_options if name.startswith(_CHECKED_PREFIXES)]
+    known = entry_names(import_onnxruntime().SessionOptions.__module__) if given else frozenset()
+    for name in given if _ALWAYS_KNOWN in known else ():
+        if name not in known:
+            raise NnperfError(
+                f"session_options: this onnxruntime has no entry {name!r}. {suggest(name, sorted(known))}"
+            )
 
 
 def load_onnx(source: Any, examples: Sequence[Any], settings: Settings, root: Path) -> tuple[OnnxSubject, list[Any]]:
     """The subject, and `examples`, which are the inputs of each size, in the form that the graph takes."""
-    if own_session.is_session(source):
-        source, own = own_session.model_and_settings(source)
+    if hasattr(source, "get_session_options") and hasattr(source, "get_providers"):
+        source, own = _model_and_settings(source)
         settings = settings.with_subjects_own(own, "the InferenceSession")
-    own_session.check_entry_names(settings)
+    _check_entry_names(settings)
     libraries = tuple(str(find_file(path, root, "custom-op library")) for path in settings.custom_op_libraries)
     settings = replace(settings, custom_op_libraries=libraries)
     model, inputs = open_model(source, examples, settings, root)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,7 +13,6 @@ from ...arithmetic import PER_SOFTMAX_ELEMENT
 from ..model import dtypes, roles
 from ..model.graph import MICROSOFT, STANDARD, Graph
 from .formulas.sequence import members, sequence_of
-from .observed import Execution
 from .values import UNKNOWN, OpCall, UnknownError, Value
 
 # A loop whose iterations differ is counted one iteration at a time, up to this many.
@@ -20,6 +20,20 @@ MAX_DISTINCT_TRIPS = 100_000
 
 
 _MAX_TRIPS, _CONDITION, _FIRST_STATE = 0, 1, 2  # The inputs of a Loop.
+
+
+@dataclass
+class Execution:
+    outputs: list[tuple[int, Shape]]
+    """The type and shape of each output that is present and is a tensor."""
+    subgraph_runs: Counter[str] = field(default_factory=Counter)
+    """How often each of the node's subgraphs ran."""
+    arguments: dict[int, list[tuple[int, Shape]]] = field(default_factory=dict)
+    """The type and shape of each subgraph input in each run of the subgraph, where no rule gives them."""
+
+
+Observed = dict[int, list[Execution]]
+"""Each node's executions in order, by node number."""
 
 
 @dataclass

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from math import prod
 from pathlib import Path
@@ -16,16 +17,16 @@ from ....core.garbage import collector_paused
 from ....core.results import NO_FORMULA, LiveTensor, Op, Result, Shape, TensorInfo
 from ...runners import Failure, RunnerError
 from ..model import dtypes, generate, roles
-from ..model.graph import Graph, Model, Node
+from ..model.graph import Graph, Model, Node, Parameter
 from ..model.inputs import Feeds
 from ..model.provenance import SHARED_LINE, locate
 from ..model.weights import Weight, attribute_weights, is_integer_table
-from . import memory, own_params, sizes
-from .observed import Observed
+from . import sizes
+from .control import Observed
+from .formulas.classical import trees_of
 from .registry import find_formula
-from .trees import trees_of
 from .values import Value
-from .walk import GraphWalk
+from .walk import GraphWalk, alive_at
 
 METHOD_REVISION = 1
 """The revision of counting as a whole. Raise it when shape inference, weight detection or liveness alters counts."""
@@ -75,7 +76,7 @@ def count(model: Model, feeds: Feeds, conv_transpose: str, root: Path, observe: 
             walk = declared
             notes.append("Shapes after ops with no formula are the ones that the file declares.")
     result = _result(walk, root, [*notes, *_control_input_notes(walk), *_empty_product_notes(walk)])
-    return result if model.own_params is None else own_params.applied(result, model)
+    return result if model.own_params is None else _with_own_params(result, model)
 
 
 def _control_input_notes(walk: GraphWalk) -> Iterator[str]:
@@ -260,9 +261,42 @@ def _peak_tensors(walk: GraphWalk) -> tuple[LiveTensor, ...]:
     position = max(range(len(nodes)), key=lambda index: walk.tallies[nodes[index]].live_bytes)
     tensors = [
         LiveTensor(model.names[tensor], model.producers[tensor].name, value.shape, value.nbytes)
-        for tensor in memory.alive_at(model.graph, position)
+        for tensor in alive_at(model.graph, position)
         if (value := walk.values[tensor]).nbytes and not value.constant
     ]
     if workspace := walk.tallies[nodes[position]].workspace_bytes:
         tensors.append(LiveTensor("(workspace)", nodes[position].name, None, workspace))
     return tuple(sorted(tensors, key=lambda tensor: -tensor.bytes))
+
+
+def _holding_scopes(parameter: Parameter) -> Iterator[str]:
+    """The parameter's modules, and then their parents, which may use a child's weights without calling it."""
+    yield from parameter.modules
+    scope = parameter.modules[0]
+    while scope:
+        yield (scope := scope.rpartition(".")[0])
+
+
+def _with_own_params(counts: Result, model: Model) -> Result:
+    """The counts with each parameter assigned to an op of its module, or a folded norm's to the layer before it.
+
+    `params` is the torch module's own, since its export copies tied weights, folds norms and stores states.
+    """
+    readers: dict[str, list[int]] = {}
+    for position, op in enumerate(counts.ops):
+        if op.params:
+            readers.setdefault(op.scope, []).append(position)
+    every = [position for positions in readers.values() for position in positions]
+    owned = [0] * len(counts.ops)
+    last: int | None = None
+    for parameter in model.own_params or ():
+        candidates = next((readers[scope] for scope in _holding_scopes(parameter) if scope in readers), every)
+        fitting = [at for at in candidates if counts.ops[at].params - owned[at] >= parameter.size]
+        if parameter.is_of_a_batch_norm and parameter.modules[0] not in readers and last is not None:
+            owned[last] += parameter.size
+        elif fitting:
+            last = min(fitting, key=lambda at: counts.ops[at].params - owned[at])
+            owned[last] += parameter.size
+    ops = tuple(op if op.params == own else replace(op, params=own) for op, own in zip(counts.ops, owned, strict=True))
+    total = sum(owned) if model.is_part else sum(each.size for each in model.own_params or ())
+    return replace(counts, ops=ops, params=total, exported_params=counts.params)

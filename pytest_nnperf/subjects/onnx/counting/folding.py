@@ -1,4 +1,4 @@
-"""Constant folding of the small tensors that shapes are computed from."""
+"""Constant folding of the small tensors that shapes and indices are computed from."""
 
 from __future__ import annotations
 
@@ -11,12 +11,14 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from ..model import dtypes, roles
-from ..model.graph import STANDARD
+from ..model.graph import STANDARD, Model, Node
 from .values import OpCall, Value
 
 MAX_ELEMENTS = 1 << 18
 """The size of the largest tensor that is computed, so that counting stays quick and takes little memory."""
 _REDUCE_AXES = 1  # The position of a reduction's `axes` input.
+INDEX_TYPES = frozenset({dtypes.INT32, dtypes.INT64, dtypes.BOOL})
+"""The types of index arithmetic. Floats are excluded: they may be weights, and the runtime may round differently."""
 
 
 def _axes(op: OpCall) -> tuple[int, ...] | None:
@@ -85,11 +87,6 @@ _NUMPY_OPS: dict[str, Callable[[OpCall], Any]] = {
 }  # fmt: skip
 
 
-def is_quick(op_type: str) -> bool:
-    """Whether it is computed without the reference implementation."""
-    return op_type in _NUMPY_OPS
-
-
 def _fill_value(op: OpCall) -> Any:
     value = op.attr("value")
     return 0 if value is None else numpy_helper.to_array(value).ravel()[0]
@@ -138,3 +135,29 @@ def fold(op: OpCall) -> Sequence[Value]:
             return folded
     except Exception:  # The reference implementation raises anything. Its failure only means "not known".
         return op.outputs
+
+
+def looks_up(node: Node) -> bool:
+    return node.domain == STANDARD and node.op_type in ("Gather", "GatherElements") and len(node.inputs) == 2
+
+
+def index_sources(model: Model) -> set[int]:
+    """Every tensor whose values lead to indices through ops that are quick to compute.
+
+    Tensors made in a loop are left out: their values would make each iteration differ, so each would need a walk.
+    """
+    bodies = [graph for node in model.nodes if node.op_type == "Loop" for graph in node.graphs.values()]
+    looping = {node for body in bodies for node in body.walk()}
+    pending = [node.inputs[1] for node in model.nodes if looks_up(node)]
+    sources: set[int] = set()
+    while pending:
+        tensor = pending.pop()
+        producer = model.producers.get(tensor)
+        if not tensor or tensor in sources:
+            continue
+        if tensor in model.stored:
+            sources.add(tensor)
+        elif producer and producer not in looping and producer.op_type in _NUMPY_OPS:
+            sources.add(tensor)
+            pending += () if producer.op_type in roles.SHAPE_ONLY_OPS else producer.inputs
+    return sources

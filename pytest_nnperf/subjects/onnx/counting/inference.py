@@ -11,13 +11,12 @@ from onnx import NodeProto, TypeProto, helper, numpy_helper
 
 from ..model import dtypes
 from ..model.graph import STANDARD, declared_dims
-from . import schemas, validity
+from . import validity
 from .registry import find_shape_rule
 from .values import UNKNOWN, OpCall, UnknownError, Value
 
 # The first versions of a few ops have no inference function. Later versions do, and give the same shapes.
 _FALLBACK_OPSET = 18
-_MAX_OPSET = 1 << 20  # A file may declare any 64-bit version, but onnx's lookup takes a C int.
 INVALID_CALL = (
     onnx.shape_inference.InferenceError,
     onnx.checker.ValidationError,
@@ -33,14 +32,8 @@ INVALID_CALL = (
 
 @cache
 def _schema(op_type: str, domain: str, opset: int) -> Any:
-    for version in (opset, max(opset, _FALLBACK_OPSET)):
-        try:
-            schema = onnx.defs.get_schema(op_type, min(version, _MAX_OPSET), domain)
-        except onnx.defs.SchemaError:
-            continue
-        if schema.has_type_and_shape_inference_function:
-            return schema
-    return None
+    candidates = (validity.schema_of(op_type, version, domain) for version in (opset, max(opset, _FALLBACK_OPSET)))
+    return next((schema for schema in candidates if schema and schema.has_type_and_shape_inference_function), None)
 
 
 def _onnx_outputs(
@@ -94,7 +87,7 @@ def standard_outputs(op: OpCall) -> list[Value]:
 
 def infer(op: OpCall) -> list[Value]:
     """One value for each output. Raises one of `INVALID_CALL` if the inputs do not fit the op."""
-    schemas.check(op)
+    validity.check_schema(op)
     node = op.node
     outputs: Sequence[Value] | None = None
     rule = find_shape_rule(node)

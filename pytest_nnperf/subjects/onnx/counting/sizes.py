@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ....core.errors import NnperfError
 from ..model.graph import Model
 from ..model.inputs import Feeds
-from .indices import BEYOND_TABLE
+from .validity import BEYOND_TABLE
 from .walk import GraphWalk
 
 _COMMON_SIZES = (16000, 512, 224, 3000, 80, 128, 256, 1024, 48000, 8000, 160000, 1, 2, 3, 8, 32, 64)

@@ -7,16 +7,51 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
+from functools import cache
 from math import prod
+from typing import Any
+
+import onnx
 
 from ...arithmetic import CELLS
 from ..model import dtypes
 from ..model.graph import MICROSOFT, STANDARD
-from .indices import BEYOND_TABLE
+from .folding import looks_up
 from .values import OpCall, UnknownError, Value
 
 Rule = Callable[[OpCall], None]
 _RULES: dict[str, list[Rule]] = {}
+BEYOND_TABLE = "its table takes"
+"""The start of the message for an index past the end of a table, which only a smaller axis size can fix."""
+_MAX_OPSET = 1 << 20  # A file may declare any 64-bit version, but onnx's lookup takes a C int.
+_RUNTIME_DEFINED_OPS = frozenset({"LayerNormalization", "MeanVarianceNormalization", "ThresholdedRelu"})
+"""Ops for which onnxruntime has its own schemas, from before the standard had them."""
+
+
+@cache
+def schema_of(op_type: str, opset: int, domain: str = STANDARD) -> Any:
+    try:
+        return onnx.defs.get_schema(op_type, min(opset, _MAX_OPSET), domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def check_schema(op: OpCall) -> None:
+    """Raises ValueError if the call breaks its schema. Ops and opsets that the installed onnx lacks are skipped."""
+    node = op.node
+    if node.domain != STANDARD or node.op_type in _RUNTIME_DEFINED_OPS or not onnx.defs.has(node.op_type):
+        return
+    if not 0 < node.opset <= onnx.defs.onnx_opset_version():
+        return
+    schema = schema_of(node.op_type, node.opset)
+    _require(schema is not None, f"opset {node.opset} does not have this op yet")
+    for name in node.attributes:
+        is_allowed = name in schema.attributes or name.startswith("__")  # Those are for a tool's own use.
+        _require(is_allowed, f"it has no attribute {name!r} in opset {node.opset}")
+    bound: dict[str, int] = {}
+    for formal, value in zip(schema.inputs, op.inputs, strict=False):
+        if value is not None and value.dtype and formal.is_homogeneous:
+            _require_same_dtype(bound.setdefault(formal.type_str, value.dtype), value.dtype)
 
 
 def _rule(op_types: str) -> Callable[[Rule], Rule]:
@@ -47,13 +82,14 @@ def check(op: OpCall, outputs: Sequence[Value]) -> None:
             rule(op)
 
 
+def _require_same_dtype(first: int, second: int) -> None:
+    if first and second and first != second:
+        raise ValueError(f"it cannot mix {dtypes.NAMES.get(first, '?')} and {dtypes.NAMES.get(second, '?')}")
+
+
 @_rule("FusedConv NhwcConv NhwcFusedConv")
-def _same_dtype(op: OpCall) -> None:
-    kinds = [op.dtype(0), op.dtype(1)]
-    _require(
-        len(set(filter(None, kinds))) < 2,
-        f"it cannot mix {' and '.join(dtypes.NAMES.get(each, '?') for each in kinds)}",
-    )
+def _fused_dtypes(op: OpCall) -> None:
+    _require_same_dtype(op.dtype(0), op.dtype(1))
 
 
 @_rule("Conv ConvInteger QLinearConv FusedConv NhwcConv NhwcFusedConv")
@@ -71,11 +107,8 @@ def _convolution(op: OpCall) -> None:
         _require(op.size(2) == weight[0], f"it has {weight[0]} filters, and a bias of {op.size(2)}")
     pads, dilations = op.attr("pads") or [0] * 2 * rank, op.attr("dilations") or [1] * rank
     for axis, (size, kernel) in enumerate(zip(shape[2:], weight[2:], strict=True)):
-        needed = (
-            1
-            if op.attr("auto_pad", "").startswith("SAME")
-            else (kernel - 1) * dilations[axis] + 1 - pads[axis] - pads[axis + rank]
-        )
+        reach = (kernel - 1) * dilations[axis] + 1 - pads[axis] - pads[axis + rank]
+        needed = 1 if op.attr("auto_pad", "").startswith("SAME") else reach
         _require(size >= needed, f"its kernel needs a length of {needed}, and gets {size}")
 
 
@@ -100,23 +133,6 @@ def _gemm(op: OpCall) -> None:
 @_rule("MatMulNBits MatMulBnb4")
 def _packed_product(op: OpCall) -> None:
     _takes(op.attr("K"), op.shape()[-1], "features")
-
-
-@_rule("FusedMatMul DynamicQuantizeMatMul MatMulIntegerToFloat")
-def _product(op: OpCall) -> None:
-    if len(op.shape(1)) > 1 and not any(op.attr(f"trans{each}") for each in ("A", "B", "BatchA", "BatchB")):
-        _takes(op.shape(1)[-2], op.shape()[-1], "features")
-
-
-@_rule("Einsum")
-def _einsum(op: OpCall) -> None:
-    sizes: dict[str, set[int]] = {}
-    for index, term in enumerate(op.attr("equation").replace(" ", "").partition("->")[0].split(",")):
-        (first, _, last), shape = term.partition("..."), op.shape(index)
-        for letter, size in (*zip(first, shape, strict=False), *zip(last[::-1], shape[::-1], strict=False)):
-            sizes.setdefault(letter, set()).add(size)
-    for letter, found in sizes.items():
-        _require(len(found - {1}) < 2, f"its axis {letter} has the sizes {sorted(found)}")
 
 
 def _broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
@@ -255,3 +271,17 @@ def _picked_elements(op: OpCall) -> None:
     for axis, (size, picked) in enumerate(zip(op.shape(), op.shape(1), strict=True)):
         if axis != op.attr("axis", 0) % len(op.shape()):
             _require(picked <= size, f"its indices need a length of {picked}, and it gets {size}")
+
+
+def check_indices(op: OpCall) -> None:
+    """Raises ValueError for an index out of range. Unknown indices, and those from input values, are skipped."""
+    if not looks_up(op.node):
+        return
+    table, indices = op.input(0), op.input(1)
+    if indices.data is None or indices.fed or not indices.data.size or not table.shape or 0 in table.shape:
+        return
+    size = table.shape[op.attr("axis", 0)]
+    needed = max(int(indices.data.max()) + 1, -int(indices.data.min()))
+    if table.constant:
+        _has_positions(size, needed)
+    _require(needed <= size, f"its indices need a length of {needed}, and it gets {size}")

@@ -16,9 +16,9 @@ from ..model import dtypes, roles
 from ..model.graph import STANDARD, Graph, Model, Node, declared_dims
 from ..model.inputs import Feeds
 from ..model.weights import find_weights
-from . import control, folding, indices, memory
+from . import control, folding, validity
+from .control import Execution, Observed
 from .inference import INVALID_CALL, from_type, infer
-from .observed import Execution, Observed
 from .registry import find_formula
 from .values import UNKNOWN, OpCall, UnknownError, Value
 
@@ -71,7 +71,7 @@ class GraphWalk:
         self.model, self.feeds, self.conv_transpose = model, feeds, conv_transpose
         self.observed, self.trust_declared = observed or {}, trust_declared
         self.shaping = roles.shaping_tensors(model)
-        self.indexing = indices.sources(model)
+        self.indexing = folding.index_sources(model)
         self.weights = find_weights(model, self.shaping)
         self.tallies = {node: Tally() for node in model.nodes}
         self.values: dict[int, Value] = {}
@@ -87,20 +87,20 @@ class GraphWalk:
 
     def empty_products(self) -> list[Problem]:
         """Products of an empty tensor. They are valid, but seldom intended except in experts that get no token."""
-        found, has_work = [], any(tally.macs for tally in self.tallies.values())
+        problems, has_work = [], any(tally.macs for tally in self.tallies.values())
         for node, tally in self.tallies.items():
             is_idle = tally.calls and not (tally.macs or tally.uncounted or (tally.varies and has_work))
             if is_idle and _PRODUCTS.search(node.op_type):
                 shapes = [value.shape for value in tally.inputs or () if value and 0 in (value.shape or ())]
                 if shapes:
                     text = f"{node.op_type} {node.name!r} gets an empty tensor, {format_shape(shapes[0])}"
-                    found.append(Problem(node, text))
-        return found
+                    problems.append(Problem(node, text))
+        return problems
 
     def _stored_data(self, tensor: int) -> dtypes.Array | None:
         stored = self.model.stored[tensor]
         is_weight = tensor in self.weights and stored.size > _MAX_SHAPING_WEIGHT
-        is_needed = tensor in self.shaping or (tensor in self.indexing and stored.dtype in indices.TYPES)
+        is_needed = tensor in self.shaping or (tensor in self.indexing and stored.dtype in folding.INDEX_TYPES)
         if not is_needed or stored.size > folding.MAX_ELEMENTS or is_weight:
             return None
         try:
@@ -134,7 +134,7 @@ class GraphWalk:
         values = self.values
         values.update(zip(graph.inputs, inputs, strict=True))
         if graph not in self._release_plans:
-            self._release_plans[graph] = memory.release_plan(graph)
+            self._release_plans[graph] = _release_plan(graph)
         held: dict[int, int] = {}
         live = peak = 0
         for node, released in zip(graph.nodes, self._release_plans[graph], strict=True):
@@ -196,7 +196,7 @@ class GraphWalk:
             else:
                 cost = self._plain(op, shaping_slots)
                 if times:
-                    indices.check(op)
+                    validity.check_indices(op)
         except INVALID_CALL as error:
             op.outputs, cost = [UNKNOWN] * len(node.outputs), None
             if times and all(value is None or value.known for value in inputs):
@@ -208,7 +208,7 @@ class GraphWalk:
             shape_varies |= node.domain == STANDARD and find_formula(node) is not None
             cost = cost if node.graphs else self._cost(op)
         is_needed = not self.shaping.isdisjoint(node.outputs) or (
-            not self.indexing.isdisjoint(node.outputs) and op.outputs[0].dtype in indices.TYPES
+            not self.indexing.isdisjoint(node.outputs) and op.outputs[0].dtype in folding.INDEX_TYPES
         )
         if is_needed and not node.graphs and node.op_type not in _CARRIES_DATA:
             op.outputs = folding.fold(op)
@@ -319,3 +319,27 @@ class GraphWalk:
             if stated is not None and found is not None and stated != found:
                 return True
         return False
+
+
+def _release_plan(graph: Graph) -> list[list[int]]:
+    """For each node, the tensors that nothing needs once it has run. The graph's outputs are never released."""
+    last_use: dict[int, int] = {}
+    for position, node in enumerate(graph.nodes):
+        for tensor in node.reads:
+            if tensor in last_use:
+                last_use[tensor] = position
+        last_use.update(dict.fromkeys(node.outputs, position))
+    for tensor in graph.outputs:
+        last_use.pop(tensor, None)
+    plan: list[list[int]] = [[] for _ in graph.nodes]
+    for tensor, position in last_use.items():
+        plan[position].append(tensor)
+    return plan
+
+
+def alive_at(graph: Graph, position: int) -> list[int]:
+    """The tensors held while the node at `position` runs, its own outputs included."""
+    released = {tensor for tensors in _release_plan(graph)[:position] for tensor in tensors}
+    return [
+        tensor for node in graph.nodes[: position + 1] for tensor in node.outputs if tensor and tensor not in released
+    ]

@@ -7,11 +7,9 @@ from typing import NamedTuple
 
 from ....core.errors import NnperfError
 from . import dtypes, roles
-from .graph import Model, Node, axis_name, declared_dims
+from .graph import Axis, Model, Node, declared_dims
 from .ports import MASK, ROLES, TOKENS, Ports, cache_key, is_cross_attention
 
-Axis = int | str
-"""An axis: its fixed size, or its key in `dims` if it is dynamic."""
 _PACKED_BITS = 4
 """The `kv_cache_bit_width` of a cache that packs two values into each element."""
 _MAX_OPS_BEFORE_ATTENTION = 4
@@ -21,13 +19,7 @@ _MIN_CACHE_RANK = 3
 
 def axes_of(model: Model) -> dict[str, list[Axis]]:
     """The axes of each required input, by the input's name."""
-    return {
-        (name := model.names[tensor]): [
-            dim if isinstance(dim, int) else axis_name(name, axis, dim)
-            for axis, dim in enumerate(declared_dims(model.declared.get(tensor)) or ())
-        ]
-        for tensor in model.required_inputs
-    }
+    return {model.names[tensor]: model.axes(tensor) or [] for tensor in model.required_inputs}
 
 
 def ports(model: Model) -> Ports | None:
@@ -37,7 +29,7 @@ def ports(model: Model) -> Ports | None:
     logits = next((name for name in outputs if "logits" in name), None)
     if logits is None or TOKENS not in map(ROLES.get, axes):
         return None
-    types = {model.names[each]: model.declared[each].tensor_type.elem_type for each in model.required_inputs}
+    types = {model.names[tensor]: model.dtype(tensor) for tensor in model.required_inputs}
     driven = {
         name: (dtypes.to_numpy(types[name]).name, [dim if isinstance(dim, int) else None for dim in dims])
         for name, dims in axes.items()

@@ -77,7 +77,7 @@ def setting_for(model: Model, tensor: int) -> float | None:
         for other in (node.inputs if node.op_type == "Equal" else ())
         if other in model.stored and model.stored[other].size == 1
     ]
-    name, dtype = model.names[tensor].lower(), declared.tensor_type.elem_type
+    name, dtype = model.names[tensor].lower(), model.dtype(tensor)
     if _SAMPLE_RATE.fullmatch(name) and dtypes.BITS.get(dtype, 0) > dtypes.MAX_QUANTISED_BITS:
         return 16000 if 16000 in compared or not compared else float(max(compared))
     if _FACTOR.search(name) and dtype in dtypes.FLOATS:

@@ -21,6 +21,9 @@ ABSENT = 0
 STANDARD = ""
 MICROSOFT = "com.microsoft"
 ML = "ai.onnx.ml"
+Axis = int | str
+"""An axis: its fixed size, or its key in `dims` if it is dynamic."""
+_UNNAMED = ("?", "None", "-1")
 _CHUNK_BYTES = 1 << 20
 
 
@@ -183,6 +186,18 @@ class Model:
     def required_inputs(self) -> list[int]:
         return [tensor for tensor in self.graph.inputs if tensor not in self.stored]
 
+    def dtype(self, tensor: int) -> int:
+        """The declared element type, or 0."""
+        return self.declared[tensor].tensor_type.elem_type if tensor in self.declared else 0
+
+    def axes(self, tensor: int) -> list[Axis] | None:
+        """The declared axes, or None if the rank is not declared. An unnamed dynamic one has a key like "x[0]"."""
+        dims = declared_dims(self.declared.get(tensor))
+        if dims is None:
+            return None
+        name = self.names[tensor]
+        return [f"{name}[{index}]" if dim is None or dim in _UNNAMED else dim for index, dim in enumerate(dims)]
+
     def with_outputs(self, names: Collection[str]) -> Model:
         """The model cut down to what computes the named tensors."""
         if not names:
@@ -226,8 +241,3 @@ def declared_dims(declared: TypeProto | None) -> list[int | str | None] | None:
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
         for dim in declared.tensor_type.shape.dim
     ]
-
-
-def axis_name(name: str, axis: int, dim: str | None) -> str:
-    """The key for a dynamic axis in `dims`."""
-    return dim if dim and dim not in ("?", "None", "-1") else f"{name}[{axis}]"

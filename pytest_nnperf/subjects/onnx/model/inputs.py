@@ -18,7 +18,7 @@ from ...paths import read_npy, read_npz
 from ...subject_arguments import is_integer
 from . import decoder, dtypes
 from .generate import generate
-from .graph import Model, axis_name, declared_dims
+from .graph import Axis, Model, declared_dims
 
 Dims = Sequence[int | str | None]
 EXAMPLE_AXIS_SIZE = 64
@@ -109,9 +109,8 @@ def _as_array(name: str, value: Any, dtype: int) -> dtypes.Array:
         array = np.asarray(value)
         if not hasattr(value, "dtype"):  # Python numbers have no width of their own.
             same_kind = array.dtype.kind in "iu" and expected.kind in "iu"
-            array = (
-                np.asarray(value, expected) if same_kind or np.can_cast(array.dtype, expected, "same_kind") else array
-            )
+            if same_kind or np.can_cast(array.dtype, expected, "same_kind"):
+                array = np.asarray(value, expected)
     except (ValueError, TypeError, OverflowError) as error:
         raise NnperfError(f"The input {name!r} is not an array ({brief(error)}). Pass an array or a shape.") from None
     if array.dtype != expected and dtypes.from_numpy(array.dtype) != dtype:  # Old onnx holds bfloat16 as float32.
@@ -185,64 +184,54 @@ def resolve(model: Model, inputs: Any = None, dims: Any = None, root: Path = Pat
     """The feeds for `inputs` and `dims`. `is_old` allows unknown axes, since `dims` is written for the new model."""
     named = by_name(model, inputs, root)
     tensors = {model.names[t]: t for t in model.graph.inputs if t not in model.stored or model.names[t] in named}
-    declared = {name: declared_dims(model.declared.get(tensor)) for name, tensor in tensors.items()}
-    open_axes = dict.fromkeys(
-        axis_name(name, axis, dim)
-        for name, axes in declared.items()
-        for axis, dim in enumerate(axes or ())
-        if not isinstance(dim, int)
-    )
+    axes = {name: model.axes(tensor) for name, tensor in tensors.items()}
+    open_axes = dict.fromkeys(axis for listed in axes.values() for axis in listed or () if isinstance(axis, str))
     symbols = _check_dims({} if dims is None else dims, open_axes)
     from_dims = dict(symbols)
     kinds, shapes, given, notes = {}, {}, {}, list[str]()
     for name, tensor in tensors.items():
-        kinds[name] = model.declared[tensor].tensor_type.elem_type if tensor in model.declared else 0
+        kinds[name] = model.dtype(tensor)
         if not dtypes.BITS.get(kinds[name]):
             raise NnperfError(
                 f"The input {name!r} of {model.name} is not a plain tensor. Export it with tensor inputs."
             )
         if name not in named:
             continue
-        if isinstance(named[name], tuple) and any(size is None for size in named[name]):
-            raise NnperfError(f"The input {name!r} has the shape {named[name]}. Give each axis its real size.")
-        if is_shape(named[name]):
-            shapes[name] = tuple(map(int, named[name]))
+        value, declared = named[name], declared_dims(model.declared.get(tensor))
+        if isinstance(value, tuple) and any(size is None for size in value):
+            raise NnperfError(f"The input {name!r} has the shape {value}. Give each axis its real size.")
+        if is_shape(value):
+            shapes[name] = tuple(map(int, value))
         else:
-            given[name] = _as_array(name, named[name], kinds[name])
+            given[name] = _as_array(name, value, kinds[name])
             shapes[name] = given[name].shape
-        if _may_be_a_shape(named[name], declared[name]):
-            notes.append(f"{name}={named[name]} was taken for values. For a shape, write {tuple(named[name])}.")
+        if is_likely_shape := _may_be_a_shape(value, declared):
+            notes.append(f"{name}={value} was taken for values. For a shape, write {tuple(value)}.")
         try:
-            _check_shape(name, shapes[name], declared[name])
+            _check_shape(name, shapes[name], declared)
         except NnperfError as error:
-            is_likely_shape = _may_be_a_shape(named[name], declared[name])
             raise NnperfError(f"{error} {notes[-1]}" if is_likely_shape else str(error)) from None
-        for axis, (dim, size) in enumerate(zip(declared[name] or (), shapes[name], strict=False)):
-            if not isinstance(dim, int):
-                symbol = axis_name(name, axis, dim)
-                if from_dims.get(symbol, size) != size:
+        for axis, size in zip(axes[name] or (), shapes[name], strict=False):
+            if isinstance(axis, str):
+                if from_dims.get(axis, size) != size:
                     raise NnperfError(
-                        f"dims sets {symbol!r} to {from_dims[symbol]}, but the input {name!r} has {size} there. "
+                        f"dims sets {axis!r} to {from_dims[axis]}, but the input {name!r} has {size} there. "
                         "Make them agree, or drop it from dims."
                     )
-                symbols.setdefault(symbol, size)
+                symbols.setdefault(axis, size)
     symbols = decoder.derive(model, symbols, from_dims) | symbols
     notes += _check_unknown_dims(model, dims, open_axes, symbols) if dims and not is_old else []
-    notes += _fill_in_shapes(model, {name: declared[name] for name in tensors if name not in shapes}, symbols, shapes)
+    notes += _fill_in_shapes(model, axes, symbols, shapes)
     return Feeds(model, {name: (kinds[name], shapes[name]) for name in tensors}, given, symbols, notes)
 
 
 def _fill_in_shapes(
-    model: Model, declared: Mapping[str, Dims | None], symbols: dict[str, int], shapes: dict[str, Shape]
+    model: Model, declared: Mapping[str, list[Axis] | None], symbols: dict[str, int], shapes: dict[str, Shape]
 ) -> list[str]:
     """Fills in `shapes` for the inputs that the user left out. Returns notes on what was assumed."""
-    axes: dict[str, list[int | str]] = {}
-    for name, dims in declared.items():
-        if dims is None:
-            raise NnperfError(
-                f"{model.name} does not declare the rank of {name!r}. Pass inputs={{{name!r}: (1, ...)}}."
-            )
-        axes[name] = [dim if isinstance(dim, int) else axis_name(name, axis, dim) for axis, dim in enumerate(dims)]
+    axes = {name: dims or [] for name, dims in declared.items() if name not in shapes}
+    if name := next((name for name in axes if declared[name] is None), None):
+        raise NnperfError(f"{model.name} does not declare the rank of {name!r}. Pass inputs={{{name!r}: (1, ...)}}.")
     chosen = dict(symbols)
     leading = dict.fromkeys(dims[0] for dims in axes.values() if dims and isinstance(dims[0], str))
     assumed = [symbol for symbol in leading if symbol not in symbols and summed_axis(symbol, symbols) is None]

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import io
+import json
 import os
+import re
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import onnx
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
-from ....core.errors import NnperfError
+from ....core.errors import NnperfError, brief
 from ....core.settings import Settings
 from ....core.units import some_of
 from ...paths import find_file, holds_saved_model
-from . import text_forms
 from .build import build
 from .graph import Model
 from .skim import TruncatedError, skim_file, skim_proto
@@ -38,6 +42,59 @@ _SIGNATURES = (
     (4, b"TFL3", "is a TensorFlow Lite model. Convert it with `python -m tf2onnx.convert --tflite`."),
     (6, b'\x00\x00{"', f"is a safetensors checkpoint, not an ONNX model. {_EXPORT_HINT}"),
 )  # fmt: skip
+_START_PATTERNS = {
+    "onnxtxt": re.compile(
+        rb"<\s*(ir_version|opset_import|producer_\w+|domain|model_version|doc_string|metadata_props)\s*:"
+    ),
+    "page": re.compile(rb"<"),
+    "json": re.compile(rb'\{\s*"'),
+    "textproto": re.compile(rb"#[ -~]|(ir_version|producer_name)\s*:|(graph|opset_import|node)\s*:?\s*[{<]"),
+}
+_COMMENTS = re.compile(rb"\A(\s*#.*\n)+")
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+
+
+def _text_form(head: bytes) -> str | None:
+    """The text format, judged by the first bytes since a file may have any name. None for a binary file."""
+    start = head.removeprefix(_BYTE_ORDER_MARK).lstrip()
+    return next((form for form, pattern in _START_PATTERNS.items() if pattern.match(start)), None)
+
+
+def _refuse_other_json(content: bytes, name: str) -> None:
+    keys: set[str] = set()
+    with contextlib.suppress(ValueError, RecursionError):
+        keys = set(json.loads(content))
+    if {"schema_version", "ops"} <= keys:
+        raise NnperfError(f"{name} is a baseline, not a model. Pass the model, or two baselines to `nnperf diff`.")
+    if {"schema_version", "tests"} <= keys:
+        raise NnperfError(f"{name} is a report, not a model. Read it with `nnperf report`.")
+    if keys and "graph" not in keys:
+        raise NnperfError(f"{name} is JSON with no graph, such as a model's config. Pass the .onnx file.")
+
+
+def _parse_text(content: bytes, form: str, name: str) -> ModelProto:
+    if form == "page" and re.search(rb"<net\b", content[:1024]):
+        raise NnperfError(
+            f"{name} is a model in OpenVINO's own format. Pass the .onnx file that it was made from, with "
+            'device="openvino" to run it there, or gate a function that calls the compiled model.'
+        )
+    if form == "page":
+        raise NnperfError(f"{name} is a web page or other markup, not an ONNX model. Download the raw file.")
+    if form == "textproto" and _text_form(_COMMENTS.sub(b"", content)) == "onnxtxt":  # Both may start with comments.
+        form = "onnxtxt"
+    if form == "json":
+        _refuse_other_json(content, name)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # onnx calls one of its forms experimental.
+            proto = onnx.load_model_from_string(content.removeprefix(_BYTE_ORDER_MARK), format=form)
+    except Exception as error:  # Each form's parser has exceptions of its own.
+        raise NnperfError(
+            f"{name} is text, and not an ONNX model in the form {form}: {brief(error, width=200)} Save it again."
+        ) from None
+    if not proto.graph.output:
+        raise NnperfError(f"{name} is text that holds no ONNX graph with outputs. Pass the .onnx file.")
+    return proto
 
 
 def _read(reopen: Callable[[], BinaryIO], name: str, path: Path | None) -> Model:
@@ -50,9 +107,9 @@ def _read(reopen: Callable[[], BinaryIO], name: str, path: Path | None) -> Model
             raise NnperfError(
                 f"{name} is a baseline's twin, not a model. `nnperf diff` takes the .json file beside it."
             )
-        if form := text_forms.form_of(head):
+        if form := _text_form(head):
             with reopen() as file:
-                proto, sources = skim_proto(text_forms.parse(file.read(), form, name))
+                proto, sources = skim_proto(_parse_text(file.read(), form, name))
             return build(proto, name, sources, path and path.parent)
         for offset, signature, problem in _SIGNATURES:
             if head.startswith(signature, offset) and (offset or head[0] != _IR_VERSION_KEY):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ....core.errors import NnperfError, suggest
 from . import decoder, dtypes, roles
-from .graph import Model, axis_name, declared_dims
+from .graph import Axis, Model
 from .inputs import EXAMPLE_AXIS_SIZE, summed_axis
 from .weights import attribute_weights, find_weights
 
@@ -17,8 +17,8 @@ from .weights import attribute_weights, find_weights
 class DeclaredTensor:
     name: str
     dtype: str | None
-    axes: tuple[int | str, ...] | None
-    """Each axis's size, or its key in `dims` if it is dynamic. None if the rank is not declared."""
+    axes: Sequence[Axis] | None
+    """None if the rank is not declared."""
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,7 @@ def outline(model: Model, dims: Mapping[str, int]) -> Outline:
 
 
 def _declared(model: Model, tensor: int) -> DeclaredTensor:
-    name, declared = model.names[tensor], model.declared.get(tensor)
-    dtype = dtypes.NAMES.get(0 if declared is None else declared.tensor_type.elem_type)
-    dims = declared_dims(declared)
-    if dims is None:
-        return DeclaredTensor(name, dtype, None)
-    axes = tuple(dim if isinstance(dim, int) else axis_name(name, axis, dim) for axis, dim in enumerate(dims))
-    return DeclaredTensor(name, dtype, axes)
+    return DeclaredTensor(model.names[tensor], dtypes.NAMES.get(model.dtype(tensor)), model.axes(tensor))
 
 
 def _example_sizes(inputs: Sequence[DeclaredTensor], dims: Mapping[str, int]) -> dict[str, int]:

@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
+import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
 
 import onnx
@@ -19,7 +22,7 @@ from ....core.settings import Settings
 from ....core.units import format_shape
 from ...frameworks.torch.arguments import load_program, module_arguments, quietly
 from ...frameworks.torch.modules import memory_of
-from . import export_cache, one_path
+from . import export_cache
 from .graph import Parameter
 from .provenance import REWRITE_KEY, SCOPES_KEY, STACK_KEY
 from .untrained import WeightPerturber
@@ -28,6 +31,40 @@ _EAGER_HINT = 'Or measure it in torch itself, with runtime="torch".'
 _CAUSE_LINES, _CAUSE_WIDTH = 12, 1500
 _FOLDS_BATCH_NORM = ("Conv", "ConvTranspose", "Gemm")
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_PRODUCTS = ("linear", "matmul", "mm", "einsum", "conv", "attention", "lstm", "gru", "rnn")
+Steps = Counter[tuple[str, str]]
+
+
+def _caller() -> FrameType:
+    """The innermost frame outside torch."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "torch":
+        frame = frame.f_back
+    return frame
+
+
+def _eager_steps(module: Any, args: Any, kwargs: Any) -> Steps | None:
+    """How often each line calls each torch function in an eager run. None if the run fails or is unlike an export.
+
+    Libraries skip ops at some sizes in eager mode only, so in their code only matmuls and similar ops are counted.
+    """
+    steps, functions = Steps(), set[str]()
+
+    def intercept(_: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        frame, name = _caller(), getattr(function, "__name__", "")
+        file, result = frame.f_code.co_filename, function(*args, **(kwargs or {}))
+        functions.update(frame.f_code.co_names)
+        is_user_code = "-packages" not in file and file != __file__
+        if any(product in name for product in _PRODUCTS) or (is_user_code and isinstance(result, torch.Tensor)):
+            steps[name, "" if file == __file__ else f"{Path(file).name}:{frame.f_lineno}"] += 1
+        return result
+
+    try:
+        with torch.no_grad(), type("Watch", (torch.overrides.TorchFunctionMode,), {"__torch_function__": intercept})():
+            module(*args, **kwargs)
+    except Exception:  # The export, or the count at this size, will report the error more clearly.
+        return None
+    return steps if functions.isdisjoint(("cond", "while_loop", "is_exporting", "is_in_onnx_export")) else None
 
 
 def _batch_experts(module: Any) -> None:
@@ -150,18 +187,21 @@ def _copied(arguments: Any) -> Any:
 
 
 def _refuse_other_paths(source: Any, traced: Arguments, others: Sequence[Arguments]) -> None:
-    def steps(arguments: Arguments) -> one_path.Steps | None:
+    """Checks that inputs of all sizes take the same path through `forward`, since an export records only one."""
+
+    def steps(arguments: Arguments) -> Steps | None:
         args, kwargs = _copied(arguments)
         with _evaluating(source) as module:
-            return one_path.steps(module, args, _without_cache(source, kwargs))
+            return _eager_steps(module, args, _without_cache(source, kwargs))
 
     exported = steps(traced)
     for other in others:
-        if step := one_path.difference(exported, steps(other)):
+        if exported is not None and (taken := steps(other)) is not None and taken != exported:
+            name, place = next(step for step in (*taken, *exported) if exported[step] != taken[step])
             shapes = ", ".join(format_shape(tuple(tensor.shape)) for tensor in _tensors(source, *other))
             raise NnperfError(
                 f"{type(source).__name__} takes another path for inputs of {shapes} than for the largest, which "
-                f"alone is exported: they differ at {step}. Give each path a sweep of its own. {_EAGER_HINT}"
+                f"alone is exported: they differ at {place or name}. Give each path a sweep of its own. {_EAGER_HINT}"
             )
 
 

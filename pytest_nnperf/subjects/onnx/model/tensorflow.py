@@ -11,7 +11,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -38,6 +38,11 @@ def _quietly() -> Iterator[None]:
         logging.disable(disabled)
 
 
+with _quietly():
+    import tensorflow as tf
+    import tf2onnx
+
+
 @contextlib.contextmanager
 def _nudging_untrained(source: Any) -> Iterator[None]:
     """Perturbs the model's untrained variables, and restores their values on exit."""
@@ -45,10 +50,8 @@ def _nudging_untrained(source: Any) -> Iterator[None]:
     try:
         for variable in {id(each): each for each in getattr(source, "variables", ())}.values():
             value = np.array(variable.numpy())
-            if (
-                value.dtype.kind == "f"
-                and (perturbed := nudger.perturbed(value, np.finfo(value.dtype).eps)) is not None
-            ):
+            perturbed = nudger.perturbed(value, np.finfo(value.dtype).eps) if value.dtype.kind == "f" else None
+            if perturbed is not None:
                 changed.append((variable, value))
                 variable.assign(perturbed)
         yield
@@ -65,24 +68,24 @@ def _shape_of(value: Any) -> list[int]:
     return list(value if is_shape(value) else np.shape(value))
 
 
+def _is_list(inputs: Any) -> bool:
+    return isinstance(inputs, list | tuple) and not is_shape(inputs)
+
+
 def _has_no_rank(placeholder: Any) -> bool:
     return "shape" not in placeholder.attr or bool(placeholder.attr["shape"].shape.unknown_rank)
 
 
 def _from_graph(graph: Any, inputs: Any, outputs: Sequence[str]) -> onnx.ModelProto:
     """Converts a GraphDef. By default its inputs are the placeholders, and its outputs the nodes nothing reads."""
-    import tf2onnx
 
     nodes = {node.name: node for node in graph.node}
     if any(node.op.startswith(("VarHandleOp", "Variable")) for node in graph.node):
         raise NnperfError("This TensorFlow graph still has variables. Freeze it, or pass its SavedModel.")
     given = {_tensor(name): value for name, value in inputs.items()} if isinstance(inputs, Mapping) else {}
     read = {name.lstrip("^").partition(":")[0] for node in graph.node for name in node.input}
-    ends = [
-        _tensor(name)
-        for name in outputs
-        or (name for name, node in nodes.items() if name not in read and node.op not in _NOT_OUTPUTS)
-    ]
+    unread = (name for name, node in nodes.items() if name not in read and node.op not in _NOT_OUTPUTS)
+    ends = [_tensor(name) for name in outputs or unread]
     for name in (*given, *ends):
         if name.partition(":")[0] not in nodes:
             raise NnperfError(f"The TensorFlow graph has no node {name!r}. {suggest(name.partition(':')[0], nodes)}")
@@ -95,9 +98,7 @@ def _from_graph(graph: Any, inputs: Any, outputs: Sequence[str]) -> onnx.ModelPr
     starts += [_tensor(name) for name, node in nodes.items() if name in seen and node.op == "Placeholder"]
     shapes = {name: _shape_of(value) for name, value in given.items() if value is not None}
     if not given and inputs is not None and len(starts) == 1:
-        shapes[starts[0]] = _shape_of(
-            inputs[0] if isinstance(inputs, list | tuple) and not is_shape(inputs) else inputs
-        )
+        shapes[starts[0]] = _shape_of(inputs[0] if _is_list(inputs) else inputs)
     try:
         converted = tf2onnx.convert.from_graph_def(
             graph, input_names=starts, output_names=ends, opset=OPSET, shape_override=shapes or None
@@ -111,22 +112,16 @@ def _from_graph(graph: Any, inputs: Any, outputs: Sequence[str]) -> onnx.ModelPr
             f"The placeholder {name!r} has no shape, and the graph cannot be converted without one ({brief(error)}).\n"
             f"Give it: inputs={{{name!r}: (1, 40)}}, or on the command line --shape {name}=1,40."
         ) from None
-    proto: onnx.ModelProto = converted[0]
-    return proto
+    return cast("onnx.ModelProto", converted[0])
 
 
 def _from_function(function: Any, signature: Sequence[Any]) -> onnx.ModelProto:
-    import tensorflow as tf
-    import tf2onnx
 
-    proto: onnx.ModelProto = tf2onnx.convert.from_function(
-        tf.function(function), input_signature=list(signature), opset=OPSET
-    )[0]
-    return proto
+    proto, _ = tf2onnx.convert.from_function(tf.function(function), input_signature=list(signature), opset=OPSET)
+    return cast("onnx.ModelProto", proto)
 
 
 def _from_saved_model(saved: Any) -> onnx.ModelProto:
-    import tensorflow as tf
 
     signatures = dict(getattr(saved, "signatures", {}))
     if "serving_default" not in signatures and len(signatures) != 1:
@@ -142,7 +137,6 @@ def _from_saved_model(saved: Any) -> onnx.ModelProto:
 
 def _from_keras(model: Any, inputs: Any) -> onnx.ModelProto:
     import keras
-    import tensorflow as tf
 
     declared = getattr(model, "inputs", None)
     if declared:
@@ -159,12 +153,9 @@ def _from_keras(model: Any, inputs: Any) -> onnx.ModelProto:
     elif inputs is None:
         raise NnperfError(f"The Keras model {model.name!r} does not declare its inputs. Pass example inputs or shapes.")
     else:
-        many = isinstance(inputs, list | tuple) and not is_shape(inputs)
-        values = (
-            dict(sorted(inputs.items()))
-            if isinstance(inputs, Mapping)
-            else {f"input_{i}": each for i, each in enumerate(inputs if many else [inputs])}
-        )
+        many = _is_list(inputs)
+        numbered = {f"input_{index}": value for index, value in enumerate(inputs if many else [inputs])}
+        values = dict(sorted(inputs.items())) if isinstance(inputs, Mapping) else numbered
         specs = [
             tf.TensorSpec(_shape_of(each), getattr(each, "dtype", "float32"), name) for name, each in values.items()
         ]
@@ -181,14 +172,12 @@ def _from_keras(model: Any, inputs: Any) -> onnx.ModelProto:
 
 def _from_session(folder: Path) -> onnx.ModelProto:
     """Converts a TensorFlow 1 SavedModel, whose reference variables can be frozen only in a session."""
-    import tensorflow as tf
 
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         signatures = tf.compat.v1.saved_model.load(session, ["serve"], str(folder)).signature_def
         signature = signatures.get("serving_default") or next(iter(signatures.values()))
-        starts, ends = (
-            [info.name for _, info in sorted(each.items())] for each in (signature.inputs, signature.outputs)
-        )
+        starts = [info.name for _, info in sorted(signature.inputs.items())]
+        ends = [info.name for _, info in sorted(signature.outputs.items())]
         nodes = [name.partition(":")[0] for name in ends]
         frozen = tf.compat.v1.graph_util.convert_variables_to_constants(session, session.graph_def, nodes)
     return _from_graph(frozen, dict.fromkeys(starts), ends)
@@ -200,10 +189,16 @@ def _has_reference_variables(folder: Path) -> bool:
 
 
 def _load(path: Path) -> Any:
-    import tensorflow as tf
 
     try:
-        return _open(path)
+        if path.is_dir() or path.name == "saved_model.pb":
+            folder = path if path.is_dir() else path.parent
+            return folder if _has_reference_variables(folder) else tf.saved_model.load(str(folder))
+        if path.suffix == ".keras":
+            import keras
+
+            return keras.saving.load_model(path, compile=False)
+        return tf.compat.v1.GraphDef.FromString(path.read_bytes())
     except Exception as error:
         raise NnperfError(
             f"TensorFlow {tf.__version__} could not load {path.name}: {type(error).__name__}: {brief(error)}\n"
@@ -212,21 +207,7 @@ def _load(path: Path) -> Any:
         ) from None
 
 
-def _open(path: Path) -> Any:
-    import tensorflow as tf
-
-    if path.is_dir() or path.name == "saved_model.pb":
-        folder = path if path.is_dir() else path.parent
-        return folder if _has_reference_variables(folder) else tf.saved_model.load(str(folder))
-    if path.suffix == ".keras":
-        import keras
-
-        return keras.saving.load_model(path, compile=False)
-    return tf.compat.v1.GraphDef.FromString(path.read_bytes())
-
-
 def _convert(source: Any, inputs: Any, outputs: Sequence[str]) -> onnx.ModelProto:
-    import tensorflow as tf
 
     if isinstance(source, Path):
         return _from_session(source)
@@ -310,8 +291,6 @@ def convert(source: Any, inputs: Any, outputs: Sequence[str], root: Path) -> tup
     if isinstance(inputs, str | os.PathLike):
         inputs = read_npz(inputs, root)
     with _quietly():
-        import tf2onnx
-
         tf2onnx.utils.INTERNAL_NAME = 1  # Its counter for new nodes, so that names repeat from one run to the next.
         try:
             source = _load(source) if isinstance(source, Path) else source

@@ -40,12 +40,6 @@ def weight_regions(model: Model) -> dict[int, FileRegion]:
     return {number: place for number, place in found.items() if _is_large(model.stored[number])}
 
 
-def _set_external_data(stored: StoredTensor, target: TensorProto, location: str, offset: int) -> None:
-    target.MergeFrom(TensorProto(dims=stored.shape, data_type=stored.dtype, data_location=TensorProto.EXTERNAL))
-    for key, value in {"location": location, "offset": offset, "length": stored.nbytes}.items():
-        target.external_data.add(key=key, value=str(value))
-
-
 def _append_initializer(file: BinaryIO, name: str, stored: StoredTensor) -> int:
     """Appends an initializer to a model file, and returns the offset of its values.
 
@@ -76,9 +70,10 @@ def write_linked(
     def fill(number: int, stored: StoredTensor, target: TensorProto) -> None:
         if number in places:
             file, offset = places[number]
-            _set_external_data(
-                stored, target, Path(os.path.realpath(file)).relative_to(os.path.realpath(folder)).as_posix(), offset
-            )
+            location = Path(os.path.realpath(file)).relative_to(os.path.realpath(folder)).as_posix()
+            target.MergeFrom(TensorProto(dims=stored.shape, data_type=stored.dtype, data_location=TensorProto.EXTERNAL))
+            for key, value in {"location": location, "offset": offset, "length": stored.nbytes}.items():
+                target.external_data.add(key=key, value=str(value))
         else:
             copy_values(stored, target)
 

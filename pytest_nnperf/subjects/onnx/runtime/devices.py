@@ -1,4 +1,4 @@
-"""Choosing a device, and checking that a model really runs on it."""
+"""Choosing a device, checking that a model really runs on it, and measuring its peak rates."""
 
 from __future__ import annotations
 
@@ -6,20 +6,24 @@ import contextlib
 import re
 import tempfile
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import ModelProto, NodeProto, helper, numpy_helper
 
 from ....core.errors import NnperfError, brief, suggest
 from ....core.files import standard_error_to
+from ....core.results import Roofline
 from ....core.settings import Settings
 from ...devices import cuda
 from ...devices.accelerator import Accelerator
 from ..model import dtypes
+from ..model.build import build
+from ..model.graph import Model
 from . import providers
 from .providers import CPU, ENGINE_CACHE, PROVIDERS, Provider
 from .session import Session, SessionSpec, plugin_devices
@@ -32,6 +36,8 @@ _LOG_PREFIXES = re.compile(
 _SOFTWARE_VENDORS = (0, 0x1414, 0x1AE0, 0x10005)  # None, Microsoft's WARP, SwiftShader, Mesa's lavapipe.
 
 _TOOK_THE_CPU = 'device="auto" took the CPU'
+_MIN_PROBE_S = 5e-3
+_FLOAT_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -137,23 +143,23 @@ def problem(device: OnnxDevice) -> str | None:
                 session.run(1)
         except Exception as error:
             logged = _LOG_PREFIXES.sub("", log.read_text(errors="replace").replace("\0", "")) if log.exists() else ""
-            cause = (
-                f"{brief(error, width=240).rstrip('.')}. {brief(logged, lines=2, width=500) if logged.strip() else ''}"
-            )
-            return (
-                f"It did not start: {cause.strip().rstrip('.')}. Check the driver and its libraries. {provider.remedy}"
-            )
+            details = brief(logged, lines=2, width=500) if logged.strip() else ""
+            cause = f"{brief(error, width=240).rstrip('.')}. {details}".strip().rstrip(".")
+            return f"It did not start: {cause}. Check the driver and its libraries. {provider.remedy}"
     return None
 
 
+def _small_model(nodes: Sequence[NodeProto], shape: Sequence[int], weight: dtypes.Array) -> ModelProto:
+    """A model whose nodes compute y from x, which has the same shape, and from the weight w."""
+    ends = [helper.make_tensor_value_info(name, dtypes.FLOAT, shape) for name in "xy"]
+    graph = helper.make_graph(nodes, "probe", ends[:1], ends[1:], [numpy_helper.from_array(weight, "w")])
+    return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+
+
 def _probe() -> bytes:
-    """A small test model with a MatMul and a Conv, each of which needs a different library."""
+    """A test model with a MatMul and a Conv, each of which needs a different library."""
     nodes = [helper.make_node("MatMul", ["x", "x"], ["t"]), helper.make_node("Conv", ["t", "w"], ["y"], pads=[1] * 4)]
-    ends = [helper.make_tensor_value_info(name, dtypes.FLOAT, _PROBE_SHAPE) for name in "xy"]
-    graph = helper.make_graph(
-        nodes, "probe", ends[:1], ends[1:], [numpy_helper.from_array(np.ones((4, 4, 3, 3), "f4"), "w")]
-    )
-    return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]).SerializeToString()
+    return _small_model(nodes, _PROBE_SHAPE, np.ones((4, 4, 3, 3), "f4")).SerializeToString()
 
 
 def _skipped_by_auto(device: OnnxDevice) -> str | None:
@@ -211,3 +217,20 @@ def survey() -> list[tuple[OnnxDevice, bool, str]]:
 def short_name(full_name: str) -> str:
     known = (provider.name for provider in PROVIDERS if provider.full_name == full_name)
     return next(known, full_name.removesuffix("ExecutionProvider").lower())
+
+
+def roofline(best_s: Callable[[Model], float], *, on_cpu: bool) -> Roofline:
+    """Measures peak FLOP/s and bandwidth with `best_s`. A slow accelerator stops at a small size, to save minutes."""
+
+    def op_s(op_type: str, shape: list[int], weight: dtypes.Array) -> float:
+        return best_s(build(_small_model([helper.make_node(op_type, ["x", "w"], ["y"])], shape, weight), "roofline"))
+
+    for side in (512,) if on_cpu else (128, 512, 2048):
+        product_s = op_s("MatMul", [side, side], np.full((side, side), 0.5, "f4"))
+        if product_s > _MIN_PROBE_S:
+            break
+    for elements in (1 << 24,) if on_cpu else (1 << 20, 1 << 24):
+        pass_s = op_s("Add", [elements], np.array(0.5, "f4"))
+        if pass_s > _MIN_PROBE_S:
+            break
+    return Roofline(flops_per_s=2 * side**3 / product_s, bytes_per_s=2 * _FLOAT_BYTES * elements / pass_s)

@@ -1,6 +1,7 @@
 """One module per family of ops. Importing this package registers them all."""
 
-from . import (  # noqa: F401
+# ruff: noqa: F401
+from . import (
     attention,
     classical,
     convolution,
