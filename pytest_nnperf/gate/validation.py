@@ -30,7 +30,7 @@ from . import statistics
 from .checks import memory
 from .evidence import Evidence
 
-_MAX_ROUNDS = 40
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 40
 _NOTABLE_SHARE = 1 / 3
 """A twin's start-up or memory is corrected only if it is off by this share of the check's tolerance and floor."""
 
@@ -82,8 +82,8 @@ def validate_twin(model: Side, profile: Profile | None, cache: ReferenceCache, p
         content = twin.make(subject)
         with subject.device.exclusive():
             drawn = model._replace(subject=cache.open(content, model, subject.settings, subject.settings.twin))
-            found = memory.start_until(drawn, model, until(lambda x: not _factors(x), memory.ATTEMPTS), progress)
-            _check_work(model, drawn, found[0])
+            starts = memory.start_until(drawn, model, until(lambda x: not _factors(x), memory.ATTEMPTS), progress)
+            _check_work(model, drawn, starts[0])
             is_complete = subject.settings.twin == "exact" or _check_speed(model, drawn, profile, progress)
     except NoTwinError as error:
         return TwinValidation(None, str(error), unrepeatable=unrepeatable)
@@ -93,7 +93,7 @@ def validate_twin(model: Side, profile: Profile | None, cache: ReferenceCache, p
         if error.subject_name != twin.NAME:
             raise
         return TwinValidation(None, "the model does not run with drawn weights", unrepeatable=unrepeatable)
-    return TwinValidation(content, None, is_complete, unrepeatable, _factors(found) if len(found) > 1 else ())
+    return TwinValidation(content, None, is_complete, unrepeatable, _factors(starts) if len(starts) > 1 else ())
 
 
 def _unrepeatable(model: Side) -> tuple[str, ...]:
@@ -103,10 +103,10 @@ def _unrepeatable(model: Side) -> tuple[str, ...]:
     return tuple(metric.name for metric in COUNTS if metric.of(again) != metric.of(model.counts))
 
 
-def _factors(found: Sequence[Starts]) -> tuple[tuple[str, float], ...]:
+def _factors(starts: Sequence[Starts]) -> tuple[tuple[str, float], ...]:
     factors = []
     for name in ("startup", "peak_rss_bytes"):
-        twins, real = memory.best(name, found) or (1, 1)
+        twins, real = memory.best(name, starts) or (1, 1)
         if min(twins, real) > 0 and abs(real - twins) > _NOTABLE_SHARE * max(
             TOLERANCES[name] * twins, METRICS[name].floor
         ):
@@ -114,9 +114,9 @@ def _factors(found: Sequence[Starts]) -> tuple[tuple[str, float], ...]:
     return tuple(factors)
 
 
-def _check_work(model: Side, drawn: Side, found: Starts) -> None:
+def _check_work(model: Side, drawn: Side, starts: Starts) -> None:
     """Raises NoTwinError unless the twin gives finite outputs of the same shapes, by the same branches and trips."""
-    for real, twins in zip(found.new.outputs, found.old.outputs, strict=True):
+    for real, twins in zip(starts.new.outputs, starts.old.outputs, strict=True):
         if real.shape != twins.shape and not model.subject.is_random:
             sizes = f"{format_shape(twins.shape)}, not {format_shape(real.shape)}"
             raise NoTwinError(f"the model's output shape depends on its weights (the twin gave {sizes})")
@@ -134,28 +134,34 @@ def _check_speed(model: Side, drawn: Side, profile: Profile | None, progress: Pr
     """Whether the twin was shown to run as fast as its model. It is refused for a change that repeats."""
     tolerance = model.subject.settings.tolerance["latency"] or TOLERANCES["latency"]
 
-    def is_as_fast(found: statistics.Estimate) -> bool:
-        return found.rounds >= statistics.MIN_ROUNDS and found.low >= 1 - tolerance and found.high <= 1 + tolerance
+    def is_as_fast(estimate: statistics.Estimate) -> bool:
+        """Each round opens both sides anew, so an interval within half the tolerance needs fewer of them."""
+        is_early = estimate.rounds < statistics.MIN_ROUNDS
+        if is_early and (estimate.rounds < _MIN_ROUNDS or model.policy.calls_differ):
+            return False
+        return max(1 - estimate.low, estimate.high - 1) <= (tolerance / 2 if is_early else tolerance)
 
     def rule(replay: paired.Replay, rounds_left: int) -> Status:
-        verdict, found, is_decided = statistics.decide(replay.log_ratios, tolerance)
-        is_settled = is_as_fast(found) or (is_decided and verdict in (FAIL, IMPROVED)) or found.rounds >= _MAX_ROUNDS
+        verdict, estimate, is_decided = statistics.decide(replay.log_ratios, tolerance)
+        is_settled = (
+            is_as_fast(estimate) or (is_decided and verdict in (FAIL, IMPROVED)) or estimate.rounds >= _MAX_ROUNDS
+        )
         return Status.SETTLED if is_settled else Status.OPEN
 
     def replayed() -> paired.Replay:
         return paired.SerialSampler(model, drawn).run(rule, lambda message: progress(f"validating the twin, {message}"))
 
     replay = replayed()
-    verdict, found, _ = statistics.decide(replay.log_ratios, tolerance)
+    verdict, estimate, _ = statistics.decide(replay.log_ratios, tolerance)
     if verdict in (FAIL, IMPROVED):  # In much noise, chance gives one such verdict in a thousand.
         replay = replayed()
-        found = statistics.estimate(replay.log_ratios)
-        if statistics.verdict_if_exact(found.ratio, tolerance) == verdict:
-            raise NoTwinError(f"with drawn weights, the model's time changes by {format_change(found.ratio)}")
+        estimate = statistics.estimate(replay.log_ratios)
+        if statistics.verdict_if_exact(estimate.ratio, tolerance) == verdict:
+            raise NoTwinError(f"with drawn weights, the model's time changes by {format_change(estimate.ratio)}")
     mean = statistics.decide(replay.mean_log_ratios, TOLERANCES["mean_latency"], has_rare_calls=True)
     if replay.varies and mean.verdict in (FAIL, IMPROVED):
         raise NoTwinError(f"with drawn weights, the model's mean time changes by {format_change(mean.estimate.ratio)}")
-    if is_as_fast(found):
+    if is_as_fast(estimate):
         return True
     (profiled,) = profiling.profile([drawn], progress)
     if profiled.profile and profile and profiled.profile.kernels != profile.kernels:

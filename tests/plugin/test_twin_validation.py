@@ -77,6 +77,17 @@ def test_one_round_proves_nothing_and_refuses_nothing_and_the_next_update_tries_
     assert list(project.files()) == ["test_it/test_model.json"]
 
 
+@pytest.mark.parametrize(("twins_s", "wanted"), [(1e-3, 3), (1.04e-3, 5)])
+def test_only_a_twin_that_is_well_within_the_tolerance_is_proven_in_three_rounds(
+    project, clock, monkeypatch, twins_s, wanted
+):
+    taken, real = [], paired.SerialSampler.sample
+    monkeypatch.setattr(paired.SerialSampler, "sample", lambda self, number: taken.append(number) or real(self, number))
+    clock.seconds = lambda spec: twins_s if is_twin(spec) else 1e-3
+    project.record()
+    assert recorded(project)["twin_proven"] and len(taken) == wanted
+
+
 def test_a_refused_twin_is_tried_again_by_every_update(project, clock):
     clock.seconds = lambda spec: 2e-3 if is_twin(spec) else 1e-3
     project.record()
