@@ -73,10 +73,19 @@ def link_or_copy(link: Path, target: Path) -> None:
             shutil.copy2(target, link)
 
 
+def _user_cache_home() -> str | Path:
+    try:
+        import platformdirs
+    except ImportError:  # The environment of `baseline_python` may have only an older release's dependencies.
+        return Path.home() / ".cache"
+    return platformdirs.user_cache_dir()
+
+
 def cache_folder(setting: str | None, purpose: str) -> Path:
     """The cache folder for `purpose`. What it holds is slow to rebuild but safe to delete."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache")
-    return Path(os.path.abspath(setting or home / "pytest-nnperf"), purpose)
+    # platformdirs alone would ignore XDG_CACHE_HOME on Windows.
+    folder = setting or Path(os.environ.get("XDG_CACHE_HOME") or _user_cache_home(), "pytest-nnperf")
+    return Path(os.path.abspath(folder), purpose)
 
 
 def relative_to(path: str | os.PathLike[str], start: str | os.PathLike[str]) -> str:
@@ -143,12 +152,12 @@ def slow_digest(text: str, salt: str) -> str:
     return hashlib.scrypt(content, salt=prefix, n=1 << 14, r=8, p=1).hex()[:5]
 
 
-def last_change_ns(found: os.stat_result) -> int:
+def last_change_ns(status: os.stat_result) -> int:
     """The latest moment, by `clocks.epoch_ns`, at which a file may have been made or written.
 
     On Windows, st_ctime is the creation time, and file times come from a clock that ticks every 15.6 ms.
     """
-    return max(found.st_ctime_ns, found.st_mtime_ns) + 16_000_000 if sys.platform == "win32" else found.st_ctime_ns
+    return max(status.st_ctime_ns, status.st_mtime_ns) + 16_000_000 if sys.platform == "win32" else status.st_ctime_ns
 
 
 def digest(path: Path) -> str:
@@ -157,9 +166,9 @@ def digest(path: Path) -> str:
         if not path.is_file():
             return ABSENT
         # On Windows, st_ctime is the creation time, so a rewrite that keeps st_mtime would go unseen.
-        if (found := path.stat()).st_size < _SLOW_TO_DIGEST_BYTES or sys.platform == "win32":
+        if (status := path.stat()).st_size < _SLOW_TO_DIGEST_BYTES or sys.platform == "win32":
             return _digest_of_content(path)
-        state = os.path.realpath(path), found.st_size, found.st_mtime_ns, found.st_ctime_ns
+        state = os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
         cached = cache_folder(None, "digests") / short_digest(repr(state).encode())
         with contextlib.suppress(OSError):
             return cached.read_text()
@@ -173,12 +182,12 @@ def digest(path: Path) -> str:
 
 def _digest_of_content(path: Path) -> str:
     """Line ends are left out of a text, since a checkout may convert them."""
-    found = hashlib.sha256()
+    hasher = hashlib.sha256()
     with path.open("rb") as file:
         is_text = b"\0" not in file.peek()
         while chunk := file.read(_CHUNK_BYTES):
-            found.update(chunk.replace(b"\r", b"") if is_text else chunk)
-    return found.hexdigest()[:16]
+            hasher.update(chunk.replace(b"\r", b"") if is_text else chunk)
+    return hasher.hexdigest()[:16]
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import _ctypes
 import errno
 import os
 import runpy
+import sys
 import sysconfig
 from types import SimpleNamespace
 
@@ -117,3 +118,13 @@ def test_on_windows_a_file_is_written_if_it_is_rewritten_or_copied(monkeypatch, 
     monkeypatch.setattr(files, "sys", SimpleNamespace(platform="win32"))
     found = SimpleNamespace(st_ctime_ns=created_ms * 10**6, st_mtime_ns=modified_ms * 10**6)
     assert (files.last_change_ns(found) >= 10**9) == is_written
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the manual gives the folder on Linux")
+@pytest.mark.parametrize("has_platformdirs", [True, False])
+def test_the_cache_is_where_the_manual_says(tmp_path, monkeypatch, has_platformdirs):
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    if not has_platformdirs:
+        monkeypatch.setitem(sys.modules, "platformdirs", None)
+    assert files.cache_folder(None, "exports") == tmp_path / ".cache" / "pytest-nnperf" / "exports"
