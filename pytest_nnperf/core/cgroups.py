@@ -12,7 +12,7 @@ _PROC = Path("/proc/self")
 @cache
 def folders(controller: str) -> tuple[Path, ...]:
     """Those of this process's group and of each above it, in version 1 and version 2. Empty outside Linux."""
-    found: list[Path] = []
+    mounted: list[Path] = []
     with contextlib.suppress(OSError, ValueError):
         groups = [line.split(":", 2) for line in (_PROC / "cgroup").read_text().splitlines()]
         paths = {name: PurePosixPath(path) for _, names, path in groups for name in names.split(",")}
@@ -22,5 +22,5 @@ def folders(controller: str) -> tuple[Path, ...]:
             if kind == "cgroup2" or (kind == "cgroup" and controller in options.split(",")):
                 path = paths.get("" if kind == "cgroup2" else controller, PurePosixPath(root))
                 inside = path.relative_to(root) if path.is_relative_to(root) else PurePosixPath()
-                found += (Path(point, each) for each in (inside, *inside.parents))
-    return tuple(found)
+                mounted += (Path(point, each) for each in (inside, *inside.parents))
+    return tuple(mounted)

@@ -218,17 +218,13 @@ class Comparison:
         return view(self, kind, format, options)
 
     def to_dict(self) -> dict[str, Any]:
+        lists = ("notes", "fail_on", "changed_settings", "changed_files", "changed_packages", "warnings")
         return {
             "result": replace(self.result, prefill=None, decode=None).to_dict(),  # `parts` has those.
             "reference": self.reference and self.reference.to_dict(),
             "checks": to_plain(self.checks),
             "op_diff": [change.to_dict() for change in self.op_diff],
-            "notes": list(self.notes),
-            "fail_on": list(self.fail_on),
-            "changed_settings": list(self.changed_settings),
-            "changed_files": to_plain(self.changed_files),
-            "changed_packages": list(self.changed_packages),
-            "warnings": list(self.warnings),
+            **{name: to_plain(getattr(self, name)) for name in lists},
             "passed": self.passed,
             "parts": [part.to_dict() for part in self.parts],
         }

@@ -14,7 +14,6 @@ from .settings import settings_file
 
 _SECTIONS = {"pytest.ini": "pytest", ".pytest.ini": "pytest", "tox.ini": "pytest", "setup.cfg": "tool:pytest"}
 _CONFIG_FILES = ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
-_FILES = ("pyproject.toml", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "tox.ini", "setup.cfg")
 _OWN_FILES = ("nnperf.toml", ".nnperf.toml")
 _NAME = r'"?n+[-_]?p(?:er|re)f"?'
 _SECTION = re.compile(rf'^[ \t]*\[[ \t]*((?:[\w.:"-]*[.:_-])?{_NAME})(?:\.[^]\n]*)?[ \t]*\]', re.M | re.I)
@@ -45,7 +44,7 @@ def unread_settings(root: Path, test_folders: Iterable[Path] = (), config_file: 
     used_file = settings_file(root)
     home = relative_to(used_file, root) if used_file else "a pyproject.toml in the rootdir"
     folders = dict.fromkeys(folder for start in (root, *test_folders) for folder in _up_to_the_repository(start))
-    paths = [folder / name for folder in folders for name in (*_FILES, *_OWN_FILES)]
+    paths = [folder / name for folder in folders for name in (*_CONFIG_FILES, *_OWN_FILES)]
     for path in dict.fromkeys([*paths, config_file] if config_file else paths):
         for section in _sections(path):
             if (path, section.replace('"', "")) != (used_file, "[tool.nnperf]"):
@@ -70,6 +69,4 @@ def _pytest_options(path: Path) -> Mapping[str, Any] | None:
 def find_config_file(start: Path) -> Path | None:
     candidates = [folder / name for folder in (start, *start.parents) for name in _CONFIG_FILES]
     configured = (path for path in candidates if _pytest_options(path) is not None)
-    return next(configured, None) or next(
-        (path for path in candidates if path.name == "pyproject.toml" and path.is_file()), None
-    )
+    return next(configured, None) or settings_file(start)

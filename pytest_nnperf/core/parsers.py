@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import numbers
@@ -23,14 +24,10 @@ class WrongFormError(NnperfError):
     """A value of the wrong type or range. Whoever catches it adds what the setting expects."""
 
 
-def _last(texts: Sequence[str], what: str) -> Any:
-    return texts[-1]
-
-
 @dataclass(frozen=True)
 class Parser:
     parse: Parse
-    from_flag: Callable[[Sequence[str], str], Any] = _last
+    from_flag: Callable[[Sequence[str], str], Any] = lambda texts, what: texts[-1]
     """Turns the flag's strings, one for each time it was given, into a value for `parse`."""
 
 
@@ -127,36 +124,37 @@ def pairs_from_flag(texts: Sequence[str], what: str) -> dict[str, str]:
     return {key.strip(): value.strip() for key, _, value in pairs}
 
 
-def table_of(entry: Parse, noun: str, example: str, keys: Sequence[str] | None = None) -> Parser:
-    """A parser of tables. `noun` says in errors what a key names. If `keys` is None, any key is allowed."""
+def table_of(entry: Parse | Mapping[str, Parse], noun: str, example: str) -> Parser:
+    """A parser of tables. `entry` parses the value of any key, or of each allowed key. `noun` is what a key names."""
 
     def parse(value: Any, what: str) -> dict[str, Any]:
         if not isinstance(value, Mapping):
             raise NnperfError(f"{what}: {value!r} does not say which {noun}. Write a table: {example}.")
+        parsers = entry if isinstance(entry, Mapping) else dict.fromkeys(value, entry)
         for key in value:
-            if keys is not None and key not in keys:
-                raise NnperfError(f"{what}: unknown {noun} {key!r}. {suggest(key, keys)}")
-        return {str(key): entry(item, f"{what}.{key}") for key, item in value.items()}
+            if key not in parsers:
+                raise NnperfError(f"{what}: unknown {noun} {key!r}. {suggest(key, parsers)}")
+        return {str(key): parsers[key](item, f"{what}.{key}") for key, item in value.items()}
 
     return Parser(parse, pairs_from_flag)
 
 
 def or_word(parser: Parser, word: str) -> Parser:
-    return Parser(
-        lambda value, what: word if isinstance(value, str) and value == word else parser.parse(value, what),
-        parser.from_flag,
-    )
+    def parse(value: Any, what: str) -> Any:
+        return word if isinstance(value, str) and value == word else parser.parse(value, what)
+
+    return Parser(parse, parser.from_flag)
 
 
-def parity_limit(value: Any, what: str) -> float:
-    """Parses a number or a percentage, and checks its range for the limit whose name ends `what`."""
-    try:
+def number(minimum: float, maximum: float = math.inf) -> Parse:
+    """A function that parses a finite number, or a percentage, within a range."""
+
+    def parse(value: Any, what: str) -> float:
         text = str(value).strip()
-        limit = float(text.removesuffix("%")) / 100 if text.endswith("%") else float(text)
-    except ValueError:
-        limit = math.nan
-    name = what.rpartition(".")[2]
-    minimum, maximum = {"cosine": (-1, 1), "top1": (0, 1), "snr_db": (-math.inf, math.inf)}.get(name, (0, math.inf))
-    if not math.isfinite(limit) or not minimum <= limit <= maximum:
+        with contextlib.suppress(ValueError):
+            amount = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+            if math.isfinite(amount) and minimum <= amount <= maximum:
+                return amount
         raise NnperfError(f"{what}: {value!r} is not a number from {minimum} to {maximum}.")
-    return limit
+
+    return parse

@@ -318,10 +318,9 @@ class Result:
     @property
     def trees(self) -> Trees | None:
         """The size of all its tree ensembles together."""
-        found = [op.trees for op in self.ops if op.trees]
-        if not found:
+        if not (ensembles := [op.trees for op in self.ops if op.trees]):
             return None
-        trees, nodes, depths = zip(*found, strict=True)
+        trees, nodes, depths = zip(*ensembles, strict=True)
         return Trees(sum(trees), sum(nodes), max(depths))
 
     @cached_property

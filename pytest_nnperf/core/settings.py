@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum, auto
+from functools import reduce
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -23,10 +25,10 @@ from .parsers import (
     WrongFormError,
     json_value,
     list_of,
+    number,
     one_of,
     option_text,
     or_word,
-    parity_limit,
     table_of,
     whole_number,
 )
@@ -34,6 +36,7 @@ from .session_options import PARSER as _SESSION_OPTIONS
 from .session_options import as_settings
 
 TwinKind = Literal["weightless", "exact"]
+_PARITY_LIMITS = dict(cosine=number(-1, 1), top1=number(0, 1), snr_db=number(-math.inf), rtol=number(0), atol=number(0))
 
 
 def _setting(default: Any, parser: Parser, summary: str, *, committed: bool = False) -> Any:
@@ -68,7 +71,7 @@ class Settings:
     )
     tolerance: Mapping[str, float | None] = _setting(
         TOLERANCES,
-        table_of(units.parse_tolerance, "metric", "{'latency': '10%'}", list(TOLERANCES)),
+        table_of(dict.fromkeys(TOLERANCES, units.parse_tolerance), "metric", "{'latency': '10%'}"),
         "the change that each check allows, such as latency=0.1,flops=off",
     )
     device: str = _setting("auto", TEXT, "the device: auto, cpu, cuda, cuda:1, webgpu, ... or a provider's full name")
@@ -117,7 +120,7 @@ class Settings:
     )
     parity: Mapping[str, float] = _setting(
         {},
-        table_of(parity_limit, "limit", "{'cosine': 0.99}", ["cosine", "top1", "snr_db", "rtol", "atol"]),
+        table_of(_PARITY_LIMITS, "limit", "{'cosine': 0.99}"),
         "how close the outputs must be to the old model's, such as cosine=0.99",
     )
     runtime: str = _setting(
@@ -180,10 +183,7 @@ class Settings:
 
     def under(self, own: Mapping[str, Any]) -> Settings:
         """These settings with defaults from the subject's own files, which every other source overrides."""
-        settings = Settings()
-        for layer in (_Layer(own, SettingSource.REPOSITORY), *self.layers):
-            settings = settings._with(layer)
-        return settings
+        return reduce(Settings._with, (_Layer(own, SettingSource.REPOSITORY), *self.layers), Settings())
 
     def without(self, name: str) -> Settings:
         """These settings as if that one had never been given."""
@@ -222,12 +222,8 @@ class Settings:
         return replace(self, layers=(*self.layers, layer), **values)
 
     def given_in_call(self) -> dict[str, Any]:
-        return {
-            name: value
-            for each in self.layers
-            if each.source is SettingSource.CALL
-            for name, value in each.values.items()
-        }
+        layers = (layer for layer in self.layers if layer.source is SettingSource.CALL)
+        return {name: value for layer in layers for name, value in layer.values.items()}
 
     def names_tolerance(self, metric: str) -> bool:
         """Whether the user has given this metric's tolerance."""
@@ -239,11 +235,8 @@ class Settings:
 
     def committed(self) -> dict[str, Any]:
         """How the repository says that the model runs: the same settings, as they would be with no flag."""
-        settings = Settings()
-        for layer in self.layers:
-            if layer.source is not SettingSource.FLAG:
-                settings = settings._with(layer)
-        return settings.execution_settings()
+        layers = (layer for layer in self.layers if layer.source is not SettingSource.FLAG)
+        return reduce(Settings._with, layers, Settings()).execution_settings()
 
     def as_recorded(self, committed: Mapping[str, Any]) -> Settings:
         """The settings of the old side: those that were committed with it, and then whatever a flag sets today."""

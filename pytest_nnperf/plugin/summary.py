@@ -10,10 +10,9 @@ from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Compariso
 from ..core.units import plural, some_of
 from ..gate.diff.changes import precedence
 from ..report.formats import text
-from ..report.many_tests import FEW_TESTS, by_cause, same_cause
 from ..report.phrases import change_text, check_name, figures_line, moved_text, needless_remarks, notes_of
 from ..report.verdict import accepted_blocks, is_worth_locking_in
-from ..report.whole_run import standing_word
+from ..report.whole_run import FEW_TESTS, by_cause, same_cause, standing_word
 
 _MAX_CHANGES = 2
 

@@ -12,10 +12,10 @@ from ..core.checks import Comparison
 from ..core.results import Op, Result
 from ..core.timings import quantile
 from ..core.units import bits_of, format_bytes, format_change, format_count, format_seconds
-from ..gate.diff.align import Pair
+from ..gate.diff.align import Pair, either
 from . import op_groups
-from .figures import FIGURES, shapes_text
 from .op_groups import Group
+from .options import FIGURES, shapes_text
 from .phrases import clock_note, shown_figures
 from .tables import percent, printable
 from .views import has_times
@@ -114,9 +114,8 @@ def latency(comparison: Comparison) -> Chart | None:
         chart.add_steps(name, [low + (high - low) * index / _BINS for index in range(_BINS + 1)], shares[name])
         figure = format_seconds(typical.get(name, 0))
         if result.service:
-            figure = (
-                f"p50 {format_seconds(timing.median_s)}, p99 {format_seconds(timing.p99_s) if timing.p99_s else '?'}"
-            )
+            p99 = format_seconds(timing.p99_s) if timing.p99_s else "?"
+            figure = f"p50 {format_seconds(timing.median_s)}, p99 {p99}"
         chart.legend[name] = f"{name + ': ' if len(sides) > 1 else ''}{figure}, {timing.count} runs"
     return chart
 
@@ -162,7 +161,8 @@ def roofline(result: Result, changed: set[str], max_points: int) -> Chart | None
     points = [(op, flops / moved, flops / (op.time_s or 1)) for op, flops, moved in work if flops > 0 and moved > 0]
     if not limits or min(limits) <= 0:
         return None
-    if not (points := [each for each in points if (each[0].time_s or 0) >= _MIN_RATED_S or each[2] <= limits[0]]):
+    points = [(op, x, rate) for op, x, rate in points if (op.time_s or 0) >= _MIN_RATED_S or rate <= limits.flops_per_s]
+    if not points:
         return None
     # The machine may have been busy while its peak was measured. It can do at least what a float32 op did.
     peak = max([limits.flops_per_s, *(rate for op, _, rate in points if _is_in_float32(op))])
@@ -170,9 +170,8 @@ def roofline(result: Result, changed: set[str], max_points: int) -> Chart | None
     ridge = peak / bandwidth
     intensities, rates = [point[1] for point in points], [point[2] for point in points]
     x = Axis("FLOPs per byte", min(*intensities, ridge / 10) / 2, max(*intensities, ridge * 4) * 2, "{:g}".format, True)
-    y = Axis(
-        "FLOP/s", min(max(min(rates), peak / 1e4), x.low * bandwidth) / 2, max(*rates, peak) * 2, format_count, True
-    )
+    lowest = min(max(min(rates), peak / 1e4), x.low * bandwidth)
+    y = Axis("FLOP/s", lowest / 2, max(*rates, peak) * 2, format_count, True)
     caption = (
         f"Measured here: {format_count(peak)}FLOP/s in float32 and {format_bytes(bandwidth)}/s. "
         "Ops that work in cache or in integers can beat it."
@@ -216,7 +215,7 @@ def flame(
         if old and before is not None:
             growth = value / before if before else math.inf
             tip += f", {format_change(growth)}" if before else ", new"
-            is_blamed = any(op_groups.either(pair).name in changed for pair in group.pairs)  # Noise gets no colour.
+            is_blamed = any(either(pair).name in changed for pair in group.pairs)  # Noise gets no colour.
             style = _colour(growth, 0.1 if timed else 0.0) if is_blamed else "same"
         if value / total >= 1 / max_bars:
             yield Bar(printable(group.label), printable(tip), depth, left, value / total, style)
@@ -224,8 +223,7 @@ def flame(
                 yield from bars(child, depth + 1, left)
                 left += (figure.of(child.new) or 0) / total
 
-    found = list(bars(root, 0, 0.0)) if total else []
-    widest = sorted(found, key=lambda bar: (-bar.width, bar.depth))[:max_bars]
+    widest = sorted(bars(root, 0, 0.0) if total else (), key=lambda bar: (-bar.width, bar.depth))[:max_bars]
     return "undisturbed time" if timed else figure.title, sorted(widest, key=lambda bar: (bar.depth, bar.left))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -51,15 +51,18 @@ class Culprit:
     skipped: tuple[Commit, ...] = ()
     """The commits just before it that did not run, or were not compared. Any of them may be the first bad one."""
 
+    @property
+    def _shown(self) -> Comparison:
+        return self.total if self.is_spread else self.own
+
     def facts(self) -> dict[str, Any]:
-        shown = self.total if self.is_spread else self.own
         return {
             "good": self.good.id,
             "first_bad": self.commit and self.commit.id,
             "is_spread": self.is_spread,
-            "skipped_before": [each.id for each in self.skipped],
+            "skipped_before": [commit.id for commit in self.skipped],
             "unmeasured": self.steps[0].unmeasured,
-            **shown.to_dict(),
+            **self._shown.to_dict(),
         }
 
     def blocks(self, limit: int | None) -> list[Block]:
@@ -72,30 +75,25 @@ class Culprit:
             }
             for step in self.steps
         ]
-        columns = [
-            Column("name", "commit"),
-            Column("verdict", ""),
-            Column("change", f"against {self.good.short}", narrow="wrap"),
-        ]
-        steps = Table("steps", "Commits tried", [*columns, Column("subject", "subject", narrow="drop")], rows)
-        shown = self.total if self.is_spread else self.own
-        return [steps, *self._findings(), *verdict_blocks(shown, limit)]
+        change = Column("change", f"against {self.good.short}", narrow="wrap")
+        columns = [Column("name", "commit"), Column("verdict", ""), change, Column("subject", "subject", narrow="drop")]
+        return [Table("steps", "Commits tried", columns, rows), *self._findings(), *verdict_blocks(self._shown, limit)]
 
-    def _findings(self) -> list[Text]:
+    def _findings(self) -> Iterator[Text]:
+        bad, good = self.steps[0].commit.short, self.good.short
         if reason := self.steps[0].unmeasured:
-            return [Text(f"{self.steps[0].commit.short} was not compared with {self.good.short}: {reason}", "heading")]
+            yield Text(f"{bad} was not compared with {good}: {reason}", "heading")
+            return
         if self.commit is None:
-            return [Text(f"{self.steps[0].commit.short} does not fail against {self.good.short}", "heading")]
-        found = [Text(f"The first commit that fails is {self.commit.short}: {self.commit.subject}", "heading")]
+            yield Text(f"{bad} does not fail against {good}", "heading")
+            return
+        yield Text(f"The first commit that fails is {self.commit.short}: {self.commit.subject}", "heading")
         if self.skipped:
-            names = some_of([each.short for each in self.skipped])
-            found.append(
-                Text(f"The cause may also be in {plural(len(self.skipped), 'skipped commit')} before it: {names}.")
-            )
-        if self.is_spread:
-            text = (
-                f"The rise is spread over several commits. This one adds too little to fail by itself "
-                f"({moved_text(self.own) or 'no check moved'}). Below is the whole change since {self.good.short}."
-            )
-            return [*found, Text(text)]
-        return [*found, Text(f"Below is its change against {self.before.short}.")]
+            names = some_of([commit.short for commit in self.skipped])
+            yield Text(f"The cause may also be in {plural(len(self.skipped), 'skipped commit')} before it: {names}.")
+        yield Text(
+            "The rise is spread over several commits. This one adds too little to fail by itself "
+            f"({moved_text(self.own) or 'no check moved'}). Below is the whole change since {good}."
+            if self.is_spread
+            else f"Below is its change against {self.before.short}."
+        )

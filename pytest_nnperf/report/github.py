@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from ..core.checks import Record
-from ..gate.parts import worst
 from . import origins
 from .headline import main_cause
 from .phrases import moved_text
@@ -42,12 +41,11 @@ def _commands(records: list[Record], in_repository: Callable[[str], str | None])
         if suspects:
             message += f" Largest cause: {suspects[0].label} ({suspects[0].op_type})."
         # Changed lines come first, since a reviewer reads those. A line in a library gives way to its caller.
-        cause = main_cause(worst(comparison.parts).comparison if comparison.parts else comparison)
+        cause = main_cause(comparison)
         changed = origins.changed_places(comparison.changed_files, cause.changes, cause.field)
         places = [f"{file}:{line}" for file, line in changed if line]
-        places += (
-            each for op in suspects[:1] for each in (op.source or "", *(f"{x.file}:{x.line}" for x in op.stack[::-1]))
-        )
+        for op in suspects[:1]:
+            places += [op.source or "", *(f"{frame.file}:{frame.line}" for frame in reversed(op.stack))]
         where = ""
         for place in (*places, record.location):
             file, _, line = place.rpartition(":")

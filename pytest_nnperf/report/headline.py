@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..core.checks import FAIL, IMPROVED, Check, Comparison, OpChange, Part
+from ..core.checks import FAIL, IMPROVED, Check, Comparison, OpChange
 from ..core.metrics import METRICS, TIME
 from ..core.units import format_rate, plural, some_of
 from ..gate.checks.growth import power_name
-from ..gate.diff.changes import GLUE, moved_checks, moved_fields, precedence
+from ..gate.diff.changes import GLUE, moved_checks, moved_fields, precedence, total_change
 from ..gate.parts import worst
 from . import origins
-from .diff import edits_of, share_of_change
-from .phrases import check_name, ratio_text
+from .causes import edits_of, share_of_change
+from .phrases import check_name, parts_of, ratio_text
 
 _MOST = 0.5
 """An edit is named as the cause only if it explains this share of the change."""
@@ -27,17 +27,20 @@ class Cause(NamedTuple):
     changes: tuple[OpChange, ...] = ()
     field: str = TIME.op_field
     """The field of `Op` in which `changes` explain the check."""
+    clause: str = ""
+    """What `text` says of its first op or line, after the name."""
 
 
 def main_cause(comparison: Comparison) -> Cause:
-    """The most important check that one edit explains for the most part, and that edit."""
+    """The most important check that one edit explains for the most part, and that edit, in the worst size or phase."""
+    comparison = worst(parts_of(comparison)).comparison
     if comparison.op_diff and comparison.op_diff[0].error_added is not None:
         parity = next((check for check in comparison.checks if check.metric == "parity"), None)
         return Cause(parity, comparison.op_diff[0].op.label, comparison.op_diff[:1])
     edits, direction = edits_of(comparison), moved_fields(comparison.checks)[1]
     titles = [title for title, changes in edits.items() if changes[0].op.kind not in GLUE] or list(edits)
     for field, check in moved_checks(comparison.checks).items():
-        sizes = {title: direction * sum(change.delta(field) or 0 for change in edits[title]) for title in titles}
+        sizes = {title: direction * total_change(edits[title], field) for title in titles}
         largest = sorted((title for title in sizes if sizes[title] > 0), key=lambda title: -sizes[title])
         # Widening a layer changes two products alike, and neither is most of it.
         is_a_pair = len(largest) > 1 and sizes[largest[1]] > _MOST * sizes[largest[0]]
@@ -46,7 +49,8 @@ def main_cause(comparison: Comparison) -> Cause:
             share = share_of_change(comparison, field, [*rows.values()])
             if share is None or share > _MOST:
                 text = " and ".join(_cause_text(comparison, edits, title, direction) for title in named)
-                return Cause(check, text, tuple(change for title in named for change in edits[title]), field)
+                changes = tuple(change for title in named for change in edits[title])
+                return Cause(check, text, changes, field, _clause(changes[0], direction))
     field = next(iter(moved_checks(comparison.checks)), TIME.op_field)
     return Cause(changes=tuple(change for title in titles for change in edits[title]), field=field)
 
@@ -65,16 +69,20 @@ def _with_consequences(comparison: Comparison, edits: dict[str, list[OpChange]],
 
 
 def _cause_text(comparison: Comparison, edits: dict[str, list[OpChange]], title: str, direction: int) -> str:
-    def told(title: str) -> str:
+    def action(title: str) -> str:
         kinds = {change.change for change in edits[title] if change.op.kind != "python"}
         verb = "adding " if kinds == {"added"} else "removing " if kinds == {"removed"} else ""
         return title if edits[title][0].op.kind != "op" else verb + title
 
     if (origin := origins.reshaping_edit(comparison, edits[title])) in edits and origin != title:
-        return f"{told(origin)}, and so other shapes for {title}"
+        return f"{action(origin)}, and so other shapes for {title}"
     if parent := origins.runner(comparison, edits[title]):
         return f"{parent.label} running {title} {'more' if direction > 0 else 'less'} often"
-    return told(title) + (_calls_text(edits[title][0], direction) or _allocation_text(edits[title][0]))
+    return action(title) + _clause(edits[title][0], direction)
+
+
+def _clause(change: OpChange, direction: int) -> str:
+    return _calls_text(change, direction) or _allocation_text(change)
 
 
 def _allocation_text(change: OpChange) -> str:
@@ -119,13 +127,12 @@ def _from_changed_line(comparison: Comparison, cause: Cause) -> str:
     place, leader = f"{frame.file}:{frame.line}", cause.changes[0].op
     code = frame.text if len(frame.text) <= _MAX_QUOTED else f"{frame.text[: _MAX_QUOTED - 3]}..."
     text = f"the changed line {place}, `{code}`" if code else f"the changed line {place}"
-    rest = cause.text.removeprefix(leader.label)
-    if leader.kind == "python" and leader.source == place and not rest.startswith(" and "):
-        return text + rest
+    if len(cause.changes) == 1 and leader.kind == "python" and leader.source == place:
+        return text + cause.clause
     return f"{text}, which leads to {cause.text}"
 
 
-def _told(check: Check) -> str:
+def _check_text(check: Check) -> str:
     name, by = check_name(check), ratio_text(check)
     if check.metric == "growth":
         return f"{name} is now {power_name(int(check.current or 0))}"
@@ -145,7 +152,7 @@ def gains(comparison: Comparison) -> str:
     if not any(check.verdict == FAIL for check in comparison.checks) or not improved:
         return ""
     times, others = ([each for each in improved if each.is_speed == wanted] for wanted in (True, False))
-    return f"; in return, {' and '.join(map(_told, times[:1] + others[:1]))}"
+    return f"; in return, {' and '.join(map(_check_text, times[:1] + others[:1]))}"
 
 
 def lead(comparison: Comparison) -> str:
@@ -155,7 +162,7 @@ def lead(comparison: Comparison) -> str:
 
 def _change_and_cause(comparison: Comparison) -> str:
     verdict = FAIL if any(check.verdict == FAIL for check in comparison.checks) else IMPROVED
-    worst_part = worst(comparison.parts) if comparison.parts else Part("", comparison)
+    worst_part = worst(parts_of(comparison))
 
     def order(check: Check) -> tuple[object, ...]:
         is_count = check.op_field not in (TIME.op_field, None) or check.metric == "state_bytes"
@@ -165,7 +172,7 @@ def _change_and_cause(comparison: Comparison) -> str:
     if not moved:
         return ""
     first, *others = moved
-    text = _told(first) + (f" and {plural(len(others), 'more check')}" if others else "")
+    text = _check_text(first) + (f" and {plural(len(others), 'more check')}" if others else "")
     if first.op_field is None and first.metric != "parity":
         return text + _after_changes(comparison, Cause())
     if settings := comparison.changed_settings:
@@ -174,7 +181,7 @@ def _change_and_cause(comparison: Comparison) -> str:
         field, ops = first.op_field or "", comparison.result_for(first).ops
         top = max(ops, key=lambda op: getattr(op, field) or 0, default=None)
         return f"{text}; the costliest op is {top.label}" if top and getattr(top, field) else text
-    cause = main_cause(worst_part.comparison)
+    cause = main_cause(comparison)
     if not (words := _from_changed_line(comparison, cause)):
         text, words = text + _after_changes(comparison, cause), cause.text
     if cause.check and cause.check.op_field == first.op_field and first.part in ("", cause.check.part):

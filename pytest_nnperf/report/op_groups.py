@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ..core.results import Op, Result
-from ..gate.diff.align import Pair
+from ..gate.diff.align import Pair, either
 from ..gate.diff.changes import pair_rows
 from .options import Options
 
@@ -33,12 +33,6 @@ class Group:
     @property
     def old(self) -> list[Op]:
         return [op for op, _ in self.pairs if op]
-
-
-def either(pair: Pair) -> Op:
-    op = pair[1] or pair[0]
-    assert op
-    return op
 
 
 def accounted_pairs(result: Result, old: Result | None, options: Options) -> list[Pair]:

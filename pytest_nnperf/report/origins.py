@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from ..core.checks import ChangedFile, Comparison, OpChange
 from ..core.results import Frame, Op, Result
+from ..gate.diff.changes import total_change
 from ..gate.diff.likeness import attribute_changes
 
 
@@ -20,7 +21,7 @@ def frames_of(op: Op) -> list[Frame]:
 def changed_line(files: Sequence[ChangedFile], changes: Sequence[OpChange], field: str) -> tuple[Frame | None, float]:
     """The changed line that leads to the most of these rows' change, and its share. A tie goes to the innermost."""
     changed, sizes = {(each.path, line) for each in files for line in each.lines}, defaultdict[Frame, float](float)
-    total = sum(change.delta(field) or 0 for change in changes)
+    total = total_change(changes, field)
     for change in changes if total else ():
         frames = {frame[:2]: frame for frame in frames_of(change.new)} if change.new else {}
         for frame in (frames[place] for place in frames if place in changed):

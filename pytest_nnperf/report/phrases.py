@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
 from ..core import remarks
-from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check, Comparison
+from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check, Comparison, Part
 from ..core.metrics import BUDGETS, LATENCIES, METRICS, PHASE_METRICS, PROCESS_METRICS, Rule
 from ..core.results import Result
 from ..core.units import format_bytes, format_change, format_count, format_rate, format_rough_seconds, format_seconds
@@ -17,6 +17,15 @@ _MAX_OWNERS = 3
 NOT_COMPARED = "not compared"
 FEW_SAMPLES = ("startup", "compile_time")
 """The times that come from one start of each side, or a few. They are shown with fewer digits."""
+
+
+def parts_of(comparison: Comparison) -> Sequence[Part]:
+    """Its sizes or phases, or else itself as one part with no label."""
+    return comparison.parts or [Part("", comparison)]
+
+
+def is_count(check: Check) -> bool:
+    return check.metric in METRICS and METRICS[check.metric].rule is Rule.EXACT
 
 
 def verdict_word(check: Check) -> str:
@@ -32,9 +41,9 @@ def change_text(check: Check) -> str:
 def ratio_text(check: Check) -> str:
     if check.ratio is None:
         return ""
-    return (
-        f"{check.ratio - 1:+.0%}".replace("-0%", "+0%") if check.metric in FEW_SAMPLES else format_change(check.ratio)
-    )
+    if check.metric in FEW_SAMPLES:
+        return f"{check.ratio - 1:+.0%}".replace("-0%", "+0%")
+    return format_change(check.ratio)
 
 
 def has_counts(result: Result) -> bool:
@@ -62,9 +71,8 @@ def metric_name(check: Check) -> str:
 def check_name(check: Check) -> str:
     """The check's name with its size, phase or axis, unless its metric says that."""
     name = metric_name(check)
-    if not check.part or (
-        name in (*PHASE_METRICS.values(), "kv_cache_bytes", *PROCESS_METRICS) and "=" not in check.part
-    ):
+    is_implied = name in (*PHASE_METRICS.values(), "kv_cache_bytes", *PROCESS_METRICS) and "=" not in check.part
+    if is_implied or not check.part:
         return name
     return f"{name} {'at' if '=' in check.part else 'in'} {check.part}"
 
@@ -82,7 +90,7 @@ def notes_of(checks: Iterable[Check], *, with_standing: bool) -> Iterator[str]:
 
 def needless_remarks(comparison: Comparison) -> frozenset[str]:
     """The standing remarks that do not bear on this verdict."""
-    has_count_budget = any(x.kind == "budget" and METRICS[x.metric].rule is Rule.EXACT for x in comparison.checks)
+    has_count_budget = any(check.kind == "budget" and is_count(check) for check in comparison.checks)
     failed = {check.op_field for check in comparison.failures}
     needed = {remarks.ONLY_OPS} if has_count_budget else set()
     needed |= {remarks.unknown_op_times("jax")} if "time_s" in failed else set()
@@ -138,7 +146,7 @@ def figures_line(comparison: Comparison, *, in_full: bool = True) -> str:
         tail = "" if result.timing.p99_s is None else f", p99 {format_seconds(result.timing.p99_s)}"
         parts.append(f"{format_rate(result.requests_per_s)}{tail} on {result.timing.device}")
     elif result.timing and result.first_token_s and phases:
-        rate = f", {each:,.1f} tokens/s" if (each := tokens_per_s(phases[-1])) else ""
+        rate = f", {tokens:,.1f} tokens/s" if (tokens := tokens_per_s(phases[-1])) else ""
         parts.append(f"first token {time_text(phases[0])}{rate} on {result.timing.device}")
     elif result.timing:
         busy = f" ({format_seconds(result.timing.median_s)} of wall time, as it was busy)"
@@ -152,12 +160,10 @@ def figures_line(comparison: Comparison, *, in_full: bool = True) -> str:
 def moved_text(comparison: Comparison, checks: Sequence[Check] | None = None, *, with_figures: bool = True) -> str:
     """The checks that did not simply pass, and the paired latency change in any case."""
     parts: dict[str, None] = {}
-    if checks is None:  # A sweep has a table for its sizes, so each metric is told once, at its worst.
-        by_severity = sorted(
-            comparison.checks, key=lambda each: (each.verdict == FAIL, each.verdict != PASS, each.ratio or 1)
-        )
-        told = {(check.metric, check.kind): check for check in by_severity}.values()
-        checks = [check for check in comparison.checks if check in told or not comparison.is_sweep]
+    if checks is None:  # A sweep has a table for its sizes, so each metric is named once, at its worst.
+        by_severity = sorted(comparison.checks, key=lambda x: (x.verdict == FAIL, x.verdict != PASS, x.ratio or 1))
+        worst = {(check.metric, check.kind): check for check in by_severity}.values()
+        checks = [check for check in comparison.checks if check in worst or not comparison.is_sweep]
     for check in checks:
         change = ratio_text(check) if with_figures else ""
         name = check_name(check) if with_figures else metric_name(check)

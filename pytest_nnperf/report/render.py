@@ -11,7 +11,7 @@ from ..core.checks import Comparison, OpChange, Part, Record
 from ..core.errors import NnperfError, suggest
 from ..core.results import DECODE, PREFILL, Result
 from . import views
-from .formats import data, markdown, page, text, timeline, trackers
+from .formats import data, markdown, page, text, timeline
 from .options import FORMATS, VIEWS, Options, parse_options
 from .summary import summary, summary_of_parts
 from .tables import Block, Table, Text
@@ -83,10 +83,10 @@ def _view_blocks(kind: str, comparison: Comparison, options: Options, *, in_full
     if comparison.parts and kind == "summary":
         return summary_of_parts(comparison, options)
     if comparison.parts:
-        each = (
-            (Text(part.label, "heading"), *_view_blocks(kind, part.comparison, options)) for part in comparison.parts
-        )
-        return [block for blocks in each for block in blocks]
+        blocks: list[Block] = []
+        for part in comparison.parts:
+            blocks += [Text(part.label, "heading"), *_view_blocks(kind, part.comparison, options)]
+        return blocks
     return summary(result, old, options) if kind == "summary" else views.view(kind, result, old, options)
 
 
@@ -128,8 +128,8 @@ def comment(run: Run) -> str:
 
 def render_run(run: Run, format: str, options: Options, kind: str | None = None) -> str:
     """The verdicts of a run or, given a kind, that view of each of its models."""
-    if format in trackers.RENDERERS:
-        return trackers.RENDERERS[format](run)
+    if format in data.TRACKERS:
+        return data.TRACKERS[format](run)
     _check_choice("format", format, FORMATS)
     if format == "html":
         return page.render(run, options)
@@ -141,9 +141,7 @@ def render_run(run: Run, format: str, options: Options, kind: str | None = None)
             shown = record.comparison if record.comparison.op_diff else replace(record.comparison, reference=None)
             blocks += [Text(record.title, "heading"), *_view_blocks(kind, shown, options)]
         return render_blocks(blocks, format, options)
-    run = replace(
-        run, records=[replace(record, comparison=_filtered(record.comparison, options)) for record in run.records]
-    )
+    run = replace(run, records=[replace(x, comparison=_filtered(x.comparison, options)) for x in run.records])
     if format in ("json", "markdown"):
         return to_json(run) if format == "json" else comment(run)
     return render_blocks([overview(run.in_order())] if format == "csv" else run_blocks(run), format, options)

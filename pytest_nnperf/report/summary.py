@@ -9,7 +9,7 @@ from typing import Any
 
 from ..core.checks import Comparison
 from ..core.metrics import COUNTS, METRICS
-from ..core.results import Result, describe_runtime, describe_tensors
+from ..core.results import Op, Result, describe_runtime, describe_tensors
 from ..core.timings import summarize
 from ..core.units import (
     format_bytes,
@@ -21,9 +21,8 @@ from ..core.units import (
     some_of,
 )
 from ..gate.checks.counts import ratio
-from ..gate.diff.align import Pair
-from . import generation, op_groups, service, sweep, training
-from .options import Options
+from . import op_groups, subject_tables
+from .options import FIGURES, Options
 from .phrases import clock_note, has_counts, time_text
 from .tables import Block, Column, Row, Table, Text
 from .views import View, caveats, has_times
@@ -46,19 +45,15 @@ def _facts(result: Result) -> Iterator[tuple[str, float, Callable[[Any], str]]]:
             yield metric.label, value, metric.format
     if result.gradient_bytes:
         yield "trainable parameters", result.trainable_params or 0, format_count
-        yield (
-            "gradients" if result.kept_gradient_bytes else "gradients (among activations)",
-            result.gradient_bytes,
-            format_bytes,
-        )
+        name = "gradients" if result.kept_gradient_bytes else "gradients (among activations)"
+        yield name, result.gradient_bytes, format_bytes
     if result.gradient_bytes or result.state_bytes:
         yield "memory in all", result.memory_bytes, format_bytes
     if result.profile and result.profile.arena_peak_bytes is not None:
         yield "runtime's arena peak", result.profile.arena_peak_bytes, format_bytes
-    if result.peak_rss_bytes is not None:
-        yield METRICS["peak_rss_bytes"].label, result.peak_rss_bytes, format_bytes
-    if result.peak_device_bytes is not None:
-        yield METRICS["peak_device_bytes"].label, result.peak_device_bytes, format_bytes
+    for metric in (METRICS["peak_rss_bytes"], METRICS["peak_device_bytes"]):
+        if (value := metric.of(result)) is not None:
+            yield metric.label, value, metric.format
     if trees := result.trees:
         for name, value in zip(("trees", "nodes of trees", "depth of trees"), trees, strict=True):
             yield name, value, "{:,}".format
@@ -85,8 +80,8 @@ def totals(result: Result, old: Result | None) -> Table:
         row: dict[str, Any] = {"name": name, "value": formatter(value), "raw": {"value": value}}
         if name in before:
             change = ratio(value, before[name])
-            is_told = change and formatter is not format_rough_seconds
-            row |= {"old": formatter(before[name]), "change": format_change(change or 1) if is_told else ""}
+            is_precise = change and formatter is not format_rough_seconds
+            row |= {"old": formatter(before[name]), "change": format_change(change or 1) if is_precise else ""}
             row["raw"] |= {"old": before[name], "change": None if change is None else change - 1}
         rows.append(row)
     columns = [Column("name", "total"), Column("value", "new" if old else "value", numeric=True)]
@@ -99,14 +94,9 @@ def _latency(result: Result, old: Result | None) -> Table:
     rows: list[Row] = []
     for prefix, side in (("old", old), ("new" if old else "", result)):
         if side and side.timing:
-            rows.append(
-                {key: getattr(side.timing, key) for key in ("count", *_STATISTICS)} | {"name": prefix or "profiler off"}
-            )
+            rows.append(vars(side.timing) | {"name": prefix or "profiler off"})
         if side and side.profile and side.profile.run_s:
-            figures = summarize(side.profile.run_s)
-            rows.append(
-                {key: figures[key] for key in ("count", *_STATISTICS)} | {"name": f"{prefix}, profiler on".lstrip(", ")}
-            )
+            rows.append(summarize(side.profile.run_s) | {"name": f"{prefix}, profiler on".lstrip(", ")})
     footnote = f"{time_text(result)} a run. {clock_note(result)}" if result.timing else ""
     if result.timing and result.timing.p99_s is None:
         footnote += " For p99, set runs to 100 or more: --runs, or --nnperf-runs under pytest."
@@ -116,73 +106,53 @@ def _latency(result: Result, old: Result | None) -> Table:
         for key in _STATISTICS
         if any(row[key] is not None for row in rows)
     ]
-    return Table(
-        "latency",
-        "Latency, by the wall clock",
-        [Column("name", ""), Column("count", "runs", numeric=True), *columns],
-        rows,
-        None,
-        footnote,
-    )
+    leading = [Column("name", ""), Column("count", "runs", numeric=True)]
+    return Table("latency", "Latency, by the wall clock", leading + columns, rows, footnote=footnote)
 
 
-def host_share(result: Result) -> float:
-    """The share of a call in which its accelerator is idle. It is 0 if that is unknown."""
-    timing = result.timing
-    return max(1 - timing.device_s / timing.undisturbed_s, 0.0) if timing and timing.device_s is not None else 0.0
-
-
-def advice(result: Result) -> list[str]:
+def _advice(result: Result) -> Iterator[str]:
     total_s = sum(op.time_s or 0.0 for op in result.rows)
-    if (
-        not total_s
-        or not result.timing
-        or not result.profile
-        or any(op.kernel and op.time_s is None for op in result.rows)
-    ):
-        return []
-    lines = []
+    has_untimed_kernel = any(op.kernel and op.time_s is None for op in result.rows)
+    if has_untimed_kernel or not (total_s and result.timing and result.profile):
+        return
+
+    def share_of(ops: Sequence[Op]) -> float:
+        return sum(op.time_s or 0.0 for op in ops) / total_s
+
     groups = op_groups.tree(((None, op) for op in result.ops), lambda op: [(op.kernel or op.op_type, "", "")]).children
     for kind, group in groups.items():
-        share = sum(op.time_s or 0.0 for op in group.new) / total_s
-        work = sum(op.flops or 0 for op in group.new) / (result.flops or 1)
-        is_counted = not any(op.uncounted for op in group.new)
-        if (
-            share >= _NOTABLE_SHARE
-            and is_counted
-            and result.flops
-            and work < share * _WORK_PER_TIME
-            and kind not in _LAYOUT_OPS
-        ):
-            lines.append(
+        if not result.flops or kind in _LAYOUT_OPS or any(op.uncounted for op in group.new):
+            continue
+        share, work = share_of(group.new), sum(op.flops or 0 for op in group.new) / result.flops
+        if share >= _NOTABLE_SHARE and work < share * _WORK_PER_TIME:
+            yield (
                 f"{kind} takes {share:.0%} of the time for {work:.0%} of the FLOPs. Fewer FLOPs elsewhere will not "
                 "help it: try a smaller input to it, a form that the runtime fuses, or another op."
             )
     moving = [op for op in result.rows if op.time_s and (op.kind == "runtime" or op.kernel in _LAYOUT_OPS)]
-    if (share := sum(op.time_s or 0.0 for op in moving) / total_s) >= _NOTABLE_LAYOUT_SHARE:
+    if (share := share_of(moving)) >= _NOTABLE_LAYOUT_SHARE:
         kinds = ", ".join(dict.fromkeys(op.op_type for op in sorted(moving, key=lambda op: -(op.time_s or 0))[:3]))
-        lines.append(
+        yield (
             f"Layout changes and copies ({kinds}) take {share:.0%} of the time. "
             "Keep one layout and one type between layers."
         )
     on_cpu = [op for op in result.ops if op.kernel and op.device == "cpu"]
     if on_cpu and result.timing.device != "cpu":
-        kinds = ", ".join(list(dict.fromkeys(op.op_type for op in on_cpu))[:5])
-        share = sum(op.time_s or 0.0 for op in on_cpu) / total_s
-        lines.append(
-            f"{plural(len(on_cpu), 'op')} left on the CPU ({kinds}): {share:.0%} of the time, plus their copies."
-        )
-    if (idle := host_share(result)) >= _NOTABLE_IDLE_SHARE:
-        lines.append(
+        kinds, share = ", ".join(list(dict.fromkeys(op.op_type for op in on_cpu))[:5]), share_of(on_cpu)
+        yield f"{plural(len(on_cpu), 'op')} left on the CPU ({kinds}): {share:.0%} of the time, plus their copies."
+    device_s = result.timing.device_s
+    if device_s is not None and (idle := 1 - device_s / result.timing.undisturbed_s) >= _NOTABLE_IDLE_SHARE:
+        yield (
             f"The device is idle {idle:.0%} of the time, while it waits for the host. Faster kernels will not help: "
             "try a larger batch, fewer host syncs, torch.compile or CUDA graphs."
         )
     # The profiler's cost has been taken off the rows of a call, which then add up to less than a profiled run.
     if min(statistics.median(result.profile.run_s), 2 * total_s) > 2 * result.timing.median_s:
-        lines.append(
-            "The profiler more than doubles this model's time, so the times of its small ops are mostly overhead."
-        )
-    return lines
+        yield "The profiler more than doubles this model's time, so the times of its small ops are mostly overhead."
+
+
+def advice(result: Result) -> list[Block]:
+    return [Text(f"Advice: {line}") for line in _advice(result)]
 
 
 def headline(result: Result) -> str:
@@ -196,44 +166,46 @@ def headline(result: Result) -> str:
     return f"{result.model}{where} ({inputs})" if inputs else f"{result.model}{where}"
 
 
-def _top_ops(
-    result: Result, old: Result | None, options: Options, pairs: Sequence[Pair], key: str, title: str
-) -> Table:
-    chosen = replace(options, select=options.select or ("type", key), order_by=key, top=_top(options))
-    table = View("graph", result, old, chosen, pairs).table()
-    return replace(table, name={"bytes": "top_memory"}.get(key, f"top_{key}"), title=title, footnote="")
-
-
-def _top(options: Options) -> int:
-    return _TOP_OPS if options.top is None else options.top
-
-
 def summary(result: Result, old: Result | None, options: Options) -> list[Block]:
-    pairs = op_groups.accounted_pairs(result, old, options)
-    key, title = ("time", "Top ops by time") if has_times(result, old) else ("flops", "Top ops by FLOPs")
-    blocks: list[Block] = [Text(headline(result), "heading"), *service.cost(result, old), totals(result, old)]
+    pairs, top = op_groups.accounted_pairs(result, old, options), _TOP_OPS if options.top is None else options.top
+
+    def top_ops(key: str, name: str) -> Table:
+        chosen = replace(options, select=options.select or ("type", key), order_by=key, top=top)
+        table = View("graph", result, old, chosen, pairs).table()
+        return replace(table, name=name, title=f"Top ops by {FIGURES[key].title}", footnote="")
+
+    key = "time" if has_times(result, old) else "flops"
+    blocks: list[Block] = [
+        Text(headline(result), "heading"),
+        *subject_tables.service_cost(result, old),
+        totals(result, old),
+    ]
     if result.timing and not result.service:
         blocks.append(_latency(result, old))
     blocks += [
-        *training.totals(result, old),
-        _top_ops(result, old, options, pairs, key, title),
-        *([_top_ops(result, old, options, pairs, "bytes", "Top ops by memory")] if has_counts(result) else []),
+        *subject_tables.training_totals(result, old),
+        top_ops(key, f"top_{key}"),
+        *([top_ops("bytes", "top_memory")] if has_counts(result) else []),
         View("op", result, old, options, pairs).table(),
     ]
-    return [*blocks, *caveats(result), *(Text(f"Advice: {line}") for line in advice(result))]
+    return [*blocks, *caveats(result), *advice(result)]
 
 
 def summary_of_parts(comparison: Comparison, options: Options) -> list[Block]:
     result = comparison.result
     blocks: list[Block] = [Text(headline(replace(result, inputs=()) if comparison.is_sweep else result), "heading")]
     if comparison.is_sweep:
-        blocks += [sweep.sizes_table(comparison), sweep.growth_line(comparison), *map(Text, comparison.notes)]
+        blocks += [
+            subject_tables.sizes_table(comparison),
+            subject_tables.growth_line(comparison),
+            *map(Text, comparison.notes),
+        ]
         return [*blocks, *caveats(result)]
-    blocks += [generation.phases_table(comparison), *map(Text, generation.rates(comparison))]
+    blocks += [subject_tables.phases_table(comparison), *map(Text, subject_tables.phase_rates(comparison))]
     for part in comparison.parts:
         new, old = part.comparison.result, part.comparison.reference
         columns = ("time", "flops", "occurrences") if has_times(new, old) else ("flops", "weight_bytes", "occurrences")
         chosen = replace(options, select=options.select or columns, top=options.top or _TOP_TYPES)
         table = View("op", new, old, chosen).table()
         blocks.append(replace(table, name=f"op_{part.label}", title=f"Op types in {part.label}"))
-    return [*blocks, *caveats(result), *generation.advice(comparison)]
+    return [*blocks, *caveats(result), *subject_tables.generation_advice(comparison)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 Row = Mapping[str, Any]
@@ -45,6 +45,12 @@ class Table:
     def all_rows(self) -> list[Row]:
         return [*self.rows, self.total] if self.total else list(self.rows)
 
+    def first(self, limit: int | None, hint: str = "") -> Table:
+        """The table with at most `limit` rows, and a footnote that says how many were left out."""
+        if limit is None or len(self.rows) <= limit:
+            return self
+        return replace(self, rows=self.rows[:limit], footnote=f"... and {len(self.rows) - limit:,} more{hint}")
+
 
 @dataclass(frozen=True)
 class Text:
@@ -78,10 +84,3 @@ def signed(formatter: Callable[[float], str]) -> Callable[[float], str]:
 
 def percent(share: float) -> str:
     return f"{share:.1%}"
-
-
-def first_rows(rows: Sequence[Row], limit: int | None, hint: str = "") -> tuple[Sequence[Row], str]:
-    """At most `limit` rows, and a footnote that says how many were left out."""
-    if limit is None or len(rows) <= limit:
-        return rows, ""
-    return rows[:limit], f"... and {len(rows) - limit:,} more{hint}"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..core.checks import FAIL, IMPROVED, Comparison
+from ..core.checks import FAIL, IMPROVED, Check, Comparison
 from ..core.metrics import FLOPS, MEMORY, PARAMS, Quantity
 from ..core.results import Result
 from ..core.units import format_change
@@ -18,7 +18,7 @@ from ..gate.statistics import Estimate
 from ..references.code.git import SHORT
 from .charts import Axis, Chart
 from .headline import lead
-from .phrases import check_name, work, work_text
+from .phrases import check_name, ratio_text, work, work_text
 from .tables import Block, Column, Row, Table, Text
 from .verdict import verdict_blocks
 
@@ -49,20 +49,22 @@ class Point:
         return f"{self.commit[:SHORT]} {self.subject}"
 
     @property
+    def checks(self) -> Sequence[Check]:
+        return self.change.checks if self.change else ()
+
+    @property
     def moved(self) -> str:
         """A list of every count that changed at all, since small changes add up."""
-        checks = self.change.checks if self.change else ()
-        changed = (check for check in checks if check.ratio != 1)
+        changed = (check for check in self.checks if check.ratio != 1)
         return ", ".join(f"{each.metric} {format_change(each.ratio) if each.ratio else 'changed'}" for each in changed)
 
     @property
     def latency_ratio(self) -> float | None:
         """The ratio of its time to that of the version before."""
-        return next((check.ratio for check in self.change.checks if check.is_latency), None) if self.change else None
+        return next((check.ratio for check in self.checks if check.is_latency), None)
 
-    @property
-    def style(self) -> str:
-        verdicts = {check.verdict for check in self.change.checks} if self.change else set()
+    def style(self, *, of_latency: bool = False) -> str:
+        verdicts = {check.verdict for check in self.checks if check.is_latency or not of_latency}
         return "worse" if FAIL in verdicts else "better" if IMPROVED in verdicts else "old"
 
 
@@ -76,19 +78,12 @@ class Trend:
 
 def _costliest(points: Sequence[Point]) -> tuple[Point | None, str]:
     """The commit that added the most latency or, if none added any, the most FLOPs, and words for that rise."""
-    for name in ("latency", "flops"):
-        rises = [
-            (check.ratio, f"{check_name(check)} {format_change(check.ratio)}", point)
-            for point in points
-            for check in (point.change.checks if point.change else ())
-            if check.ratio
-            and check.verdict == FAIL
-            and (check.is_latency if name == "latency" else check.metric == name)
-        ]
-        if rises:
-            _, words, point = max(rises, key=lambda rise: rise[0])
-            return point, words
-    return None, ""
+    rises = [(check, point) for point in points for check in point.checks if check.ratio and check.verdict == FAIL]
+    rises = [rise for rise in rises if rise[0].is_latency] or [rise for rise in rises if rise[0].metric == "flops"]
+    if not rises:
+        return None, ""
+    check, point = max(rises, key=lambda rise: rise[0].ratio or 0)
+    return point, f"{check_name(check)} {ratio_text(check)}"
 
 
 def _multiple(ratio: float) -> str:
@@ -133,11 +128,8 @@ def _columns(trends: Sequence[Trend]) -> list[Column]:
         columns.append(Column(key, quantity.title, quantity.format, True, "drop"))
     if any(point.latency for point in points):
         columns.append(Column("latency", "latency / today's", numeric=True))
-    columns += [
-        Column(key, title, narrow="wrap")
-        for key, title in (("subject", "subject"), ("change", "change"), ("edit", "main edit"))
-    ]
-    return [*columns, Column("note", "", narrow="wrap")]
+    prose = {"subject": "subject", "change": "change", "edit": "main edit", "note": ""}
+    return columns + [Column(key, title, narrow="wrap") for key, title in prose.items()]
 
 
 def as_one_table(trends: Sequence[Trend]) -> list[Block]:
@@ -155,11 +147,8 @@ def as_blocks(trends: Sequence[Trend]) -> list[Block]:
     blocks: list[Block] = [] if trends else [Text("No baseline changed in these commits.")]
     for trend in trends:
         rows = [_row(trend, point) for point in trend.points]
-        blocks += [
-            Text(trend.title, "heading"),
-            Table("log", "", _columns([trend]), rows),
-            *map(Text, filter(None, [trend.note])),
-        ]
+        blocks += [Text(trend.title, "heading"), Table("log", "", _columns([trend]), rows)]
+        blocks += [Text(trend.note)] if trend.note else []
     return blocks
 
 
@@ -198,11 +187,6 @@ def _latencies(points: Sequence[Point]) -> dict[int, Estimate]:
     return {index: Estimate(each, each, each, 0) for index, each in enumerate(ratios)} if ratios[1:] else {}
 
 
-def _latency_style(point: Point) -> str:
-    verdicts = {check.verdict for check in point.change.checks if check.is_latency} if point.change else set()
-    return "worse" if FAIL in verdicts else "better" if IMPROVED in verdicts else "old"
-
-
 def _charts(trend: Trend, links: Sequence[str]) -> Iterator[Chart]:
     timed = _latencies(trend.points)
     if timed:
@@ -210,7 +194,7 @@ def _charts(trend: Trend, links: Sequence[str]) -> Iterator[Chart]:
         ends = [*(each.ratio for each in timed.values()), *(end for each in bounded.values() for end in each[1:3])]
         y = Axis("", min(ends) - 0.01, max(ends) + 0.01, _multiple)
         ratios = {index: each.ratio for index, each in timed.items()}
-        styles = {index: _latency_style(trend.points[index]) for index in timed}
+        styles = {index: trend.points[index].style(of_latency=True) for index in timed}
         chart = _chart("Latency, as a multiple of today's", ratios, styles, y, trend, links)
         for index, each in bounded.items():
             at = len(trend.points) - 1 - index
@@ -224,6 +208,17 @@ def _charts(trend: Trend, links: Sequence[str]) -> Iterator[Chart]:
             y = Axis("", max(low - margin, 0), high + margin, quantity.format)
             styles = _styles(values)
             yield _chart(quantity.title[0].upper() + quantity.title[1:], values, styles, y, trend, links)
+
+
+def _section(trend: Trend, point: Point) -> dict[str, Any]:
+    sentence = point.change and lead(point.change)
+    return {
+        "title": point.title,
+        "style": {"worse": "fail", "better": "pass"}.get(point.style(), "plain"),
+        "lead": sentence and f"{sentence}.",
+        "headline": ", ".join(filter(None, (trend.title, point.date, point.note))),
+        "blocks": verdict_blocks(point.change, _DIFF_ROWS) if point.change else [],
+    }
 
 
 def as_page_parts(trends: Sequence[Trend]) -> tuple[list[Any], list[dict[str, Any]]]:
@@ -243,15 +238,5 @@ def as_page_parts(trends: Sequence[Trend]) -> tuple[list[Any], list[dict[str, An
         charts = list(_charts(trend, links)) if len(trend.points) > 1 else []
         top += [heading, *([Text(f"The costliest commit, with {rise}, is {costliest.title}.")] if costliest else [])]
         top += [charts, replace(table, rows=rows, columns=columns), *notes]
-        for point in trend.points:
-            blocks = verdict_blocks(point.change, _DIFF_ROWS) if point.change else []
-            sections.append(
-                {
-                    "title": point.title,
-                    "style": {"worse": "fail", "better": "pass"}.get(point.style, "plain"),
-                    "lead": point.change and lead(point.change) and f"{lead(point.change)}.",
-                    "headline": ", ".join(filter(None, (trend.title, point.date, point.note))),
-                    "blocks": blocks,
-                }
-            )
+        sections += [_section(trend, point) for point in trend.points]
     return top, sections

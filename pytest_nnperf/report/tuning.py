@@ -17,9 +17,13 @@ _SETTINGS = ("model", "threads", "optimization", "clients")
 _LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 
 
+def _column_key(name: str) -> str:
+    return name if name in _SETTINGS else f"dim_{name}"
+
+
 def _row(rank: int, candidate: Candidate, p99_s: float | None) -> Row:
     row: dict[str, Any] = {"name": str(rank) if candidate.meets(p99_s) else "-", "note": candidate.left_out}
-    row |= {key if key in _SETTINGS else f"dim_{key}": value for key, value in candidate.label.items()}
+    row |= {_column_key(key): value for key, value in candidate.label.items()}
     if not candidate.rounds:
         return row
     samples, (rate, low, high, rounds) = candidate.samples, candidate.items_per_s
@@ -29,12 +33,10 @@ def _row(rank: int, candidate: Candidate, p99_s: float | None) -> Row:
         samples.shortage and f"too few cores: {samples.shortage}",
         f"p99 is of {len(samples.runs)} requests" * (len(samples.runs) < TAIL_REQUESTS and not candidate.was_dropped),
     ]
-    is_bounded = math.isfinite(high) and high < 10 * low
+    is_bounded, digits = math.isfinite(high) and high < 10 * low, ",.4g" if high < 1e4 else ",.0f"
     return row | {
         "items_per_s": rate,
-        "interval": f"{low:,.4g}..{high:,.4g}"
-        if is_bounded and high < 1e4
-        else f"{low:,.0f}..{high:,.0f}" * is_bounded,
+        "interval": f"{low:{digits}}..{high:{digits}}" if is_bounded else "",
         "p50_s": samples.median_s,
         "p99_s": samples.tail_s,
         "cpu_s_per_item": samples.cpu_s_per_request / candidate.items,
@@ -54,17 +56,10 @@ def _to_paste(best: Candidate) -> list[Block]:
         f"session = onnxruntime.InferenceSession({model}, options)",
     ]
     settings = f'clients={label["clients"]}, threads={label["threads"]}, optimization="{label["optimization"]}"'
-    test = (
-        f"def test_service(nnperf):\n    nnperf.serve(\n        {model},\n        [{dims}],\n        {settings},\n    )"
-    )
-    return [
-        Text(
-            "\n".join(session),
-            "code",
-            f"In production, with {plural(int(str(label['clients'])), 'request')} at a time:",
-        ),
-        Text(test, "code", "As a test:"),
-    ]
+    arguments = "".join(f"        {line},\n" for line in (model, f"[{dims}]", settings))
+    test = f"def test_service(nnperf):\n    nnperf.serve(\n{arguments}    )"
+    lead = f"In production, with {plural(int(str(label['clients'])), 'request')} at a time:"
+    return [Text("\n".join(session), "code", lead), Text(test, "code", "As a test:")]
 
 
 def blocks(candidates: Sequence[Candidate], p99_s: float | None, *, shows_all: bool) -> list[Block]:
@@ -73,10 +68,7 @@ def blocks(candidates: Sequence[Candidate], p99_s: float | None, *, shows_all: b
     varied = [key for key in labels[0] if shows_all or len({str(each[key]) for each in labels}) > 1]
     columns = [
         Column("name", "rank"),
-        *(
-            Column(key if key in _SETTINGS else f"dim_{key}", key, narrow="wrap" if key == "model" else "keep")
-            for key in varied
-        ),
+        *(Column(_column_key(key), key, narrow="wrap" if key == "model" else "keep") for key in varied),
         Column("items_per_s", "items", format_rate, True),
         Column("interval", "95% interval"),
         Column("p50_s", "p50", format_seconds, True, "drop"),

@@ -2,24 +2,126 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import Enum
 
 from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check, Comparison, Part, Record
-from ..core.metrics import PROCESS_METRICS
+from ..core.metrics import METRICS, PROCESS_METRICS, TIME
+from ..core.results import Result
+from ..core.units import format_rough_seconds, plural
+from ..gate.checks.growth import power_name
 from ..gate.parts import worst
-from . import sweep, training
-from .causes import causes_of_failures, device_memory_table, error_table
-from .check_table import checks_blocks
-from .diff import edit_blocks, op_tables
+from . import subject_tables
+from .causes import causes_of_failures, device_memory_table, edit_blocks, error_table, op_tables
 from .headline import gains, lead, main_cause
-from .phrases import change_text, check_name, needless_remarks, notes_of
-from .tables import Block, Table, Text
+from .phrases import (
+    FEW_SAMPLES,
+    change_text,
+    check_name,
+    clock_note,
+    has_counts,
+    is_count,
+    metric_name,
+    needless_remarks,
+    notes_of,
+    parts_of,
+    ratio_text,
+    shown_figures,
+    verdict_word,
+)
+from .tables import Block, Column, Row, Table, Text
 from .views import caveats
 
 _WORTHWHILE_GAIN = 0.05
 _PASSING_GAINS = ("startup", "compile_time", "mean_latency", "drift", "elementwise_flops", "peak_activation_bytes")
+
+
+def _amount(check: Check, value: float | str | None) -> str:
+    if check.metric == "growth" and isinstance(value, int):
+        return power_name(value)
+    if value is None or isinstance(value, str):
+        return "-" if value is None else "see below"
+    if check.metric == "finite":
+        return plural(int(value), "output")
+    if check.metric in FEW_SAMPLES and check.kind == "baseline":
+        return format_rough_seconds(value)
+    return METRICS[check.metric].format(value) if check.metric in METRICS else str(value)
+
+
+def _allowed(check: Check) -> str:
+    """The tolerance or, where that allows more, the metric's floor."""
+    if check.tolerance is None:
+        return ""
+    metric = METRICS.get(check.metric)
+    old = 0 if check.baseline is None and check.metric == "leak_bytes" else check.baseline
+    if metric and isinstance(old, int | float) and metric.floor > abs(old) * check.tolerance:
+        return f"+{metric.format(metric.floor)}"
+    return f"{'-' if metric and metric.higher_is_better else '+'}{check.tolerance * 100:.4g}%"
+
+
+def _is_only_a_note(check: Check) -> bool:
+    """Whether it passes though it is beyond its tolerance, for the reason in its note."""
+    if check.verdict != PASS or not check.note:
+        return False
+    return check.ratio is not None and check.tolerance is not None and check.ratio > 1 + check.tolerance
+
+
+def _passed_line(checks: Sequence[Check]) -> str:
+    """The line that names what passed. A metric that passed in only some sizes or phases is left to the table."""
+    others = {check.metric for check in checks if check.verdict != PASS}
+    passed = [x for x in checks if x.verdict == PASS and (x.metric not in others or x.kind == "budget")]
+    names = (f"{check_name(x)} {ratio_text(x)}".strip() if x.is_speed else metric_name(x) for x in passed)
+    return f"Passed: {', '.join(dict.fromkeys(names))}." if passed else ""
+
+
+def _counts_nothing(check: Check, result: Result) -> bool:
+    return is_count(check) and (check.kind, check.verdict) == ("baseline", PASS) and not has_counts(result)
+
+
+def _checks_blocks(comparison: Comparison, checks: Sequence[Check], *, in_full: bool) -> list[Block]:
+    """The table of checks. Those that passed share one line, unless `in_full`."""
+    checks = [check for check in checks if not _counts_nothing(check, comparison.result_for(check))]
+    listed = checks if in_full else [check for check in checks if check.verdict != PASS]
+    single = () if comparison.result.service else listed
+    timed = next((check for check in single if check.op_field == TIME.op_field and check.kind == "baseline"), None)
+    lines = ["" if in_full else _passed_line(checks), clock_note(comparison.result_for(timed)) if timed else ""]
+    if timed and timed.metric != "per_token" and any(check.metric == "per_token" for check in listed):
+        lines.append("per_token is a mean.")
+    if not listed:
+        return [Text(line) for line in lines if line]
+    return [replace(_checks_table(comparison, listed), footnote=" ".join(filter(None, lines)))]
+
+
+def _checks_table(comparison: Comparison, checks: Sequence[Check]) -> Table:
+    rows: list[Row] = []
+    for check in checks:
+        before, after = (_amount(check, each) for each in shown_figures(check, comparison.result_for(check)))
+        if before == after and check.verdict == FAIL and is_count(check) and check.ratio:  # Rounding hides the breach.
+            before, after = f"{check.baseline:,}", f"{check.current:,}"
+        word = "note" if _is_only_a_note(check) else verdict_word(check)
+        rows.append({
+            "name": check_name(check),
+            "baseline": before,
+            "current": after,
+            "change": change_text(check),
+            "allowed": _allowed(check),
+            "verdict": word.upper() if check in comparison.failures else word,
+            "raw": {
+                "baseline": check.baseline, "current": check.current, "allowed": check.tolerance,
+                "change": None if check.ratio is None else check.ratio - 1, "verdict": check.verdict,
+            },
+        })  # fmt: skip
+    kinds = {check.kind for check in checks}
+    columns = [
+        Column("name", "check"),
+        Column("baseline", kinds.pop() if len(kinds) == 1 else "against", numeric=True),
+        Column("current", "current", numeric=True),
+        Column("change", "change"),
+        Column("allowed", "allowed"),
+        Column("verdict", ""),
+    ]
+    return Table("checks", "", columns, rows)
 
 
 class Standing(Enum):
@@ -38,18 +140,11 @@ def status(comparison: Comparison) -> Standing:
     def of(check: Check) -> Standing:
         if check.verdict == FAIL:
             return Standing.REGRESSED if check.kind == "baseline" else Standing.OVER_BUDGET
-        return Standing.UNMEASURED if check.unmeasured else _STATUSES[check.verdict]
+        others = {MISSING: Standing.MISSING, INCONCLUSIVE: Standing.INCONCLUSIVE, IMPROVED: Standing.IMPROVED}
+        return Standing.UNMEASURED if check.unmeasured else others.get(check.verdict, Standing.PASSED)
 
-    found = set(map(of, comparison.failures or comparison.checks))
-    return next((each for each in Standing if each in found), Standing.PASSED)
-
-
-_STATUSES = {
-    MISSING: Standing.MISSING,
-    INCONCLUSIVE: Standing.INCONCLUSIVE,
-    IMPROVED: Standing.IMPROVED,
-    PASS: Standing.PASSED,
-}
+    standings = set(map(of, comparison.failures or comparison.checks))
+    return next((standing for standing in Standing if standing in standings), Standing.PASSED)
 
 
 def _needs_a_reference(check: Check) -> bool:
@@ -59,12 +154,12 @@ def _needs_a_reference(check: Check) -> bool:
 
 def _in_the_table(comparison: Comparison) -> tuple[Check, ...]:
     """The checks to list. A sweep has a table of its own, so only those of its worst size are among them."""
-    parts = comparison.parts or [Part("", comparison)]
+    parts = parts_of(comparison)
     unrecorded = {part.label for part in parts if not part.comparison.reference}
     checks = [each for each in comparison.checks if not (each.verdict == MISSING and each.part in unrecorded)]
     if comparison.is_sweep:
-        sizes, told = {part.label for part in parts}, worst(parts).label
-        checks = [each for each in checks if each.part not in sizes or (each.part == told and each.verdict != PASS)]
+        sizes, shown = {part.label for part in parts}, worst(parts).label
+        checks = [each for each in checks if each.part not in sizes or (each.part == shown and each.verdict != PASS)]
     return tuple(checks)
 
 
@@ -88,13 +183,13 @@ def _explanation(comparison: Comparison, limit: int | None, hint: str, in_full: 
     yield from device_memory_table(comparison, limit)
     yield from edit_blocks(comparison, limit, hint)
     if any(check.moved and check.op_field in ("time_s", "flops") for check in comparison.checks):
-        yield from training.totals(comparison.result, comparison.reference)
+        yield from subject_tables.training_totals(comparison.result, comparison.reference)
     yield from op_tables(comparison, limit, hint) if in_full else ()
     yield from causes_of_failures(comparison, limit)
 
 
 def with_lead(words: str, comparison: Comparison) -> Text:
-    return Text(f"{words}: {told}." if (told := lead(comparison)) else words, "heading")
+    return Text(f"{words}: {sentence}." if (sentence := lead(comparison)) else words, "heading")
 
 
 def verdict_blocks(
@@ -105,8 +200,8 @@ def verdict_blocks(
     With no limit, or `in_full`, each check that passed and each op that changed has a row too.
     """
     checks, in_full = comparison.checks, in_full or limit is None
-    blocks: list[Block] = [sweep.sizes_table(comparison)] if comparison.is_sweep else []
-    blocks += checks_blocks(comparison, _in_the_table(comparison), in_full=in_full)
+    blocks: list[Block] = [subject_tables.sizes_table(comparison)] if comparison.is_sweep else []
+    blocks += _checks_blocks(comparison, _in_the_table(comparison), in_full=in_full)
     notes = dict.fromkeys([*notes_of(checks, with_standing=in_full), *comparison.notes])
     blocks += map(Text, notes)
     for part in _to_explain(comparison):
@@ -116,7 +211,7 @@ def verdict_blocks(
                 block = replace(block, title=f"{where}: {block.title[:1].lower()}{block.title[1:]}")
             blocks.append(block)
     left_out = {*notes, *(() if in_full else needless_remarks(comparison))}
-    blocks += [each for each in caveats(comparison.result) if isinstance(each, Text) and each.text not in left_out]
+    blocks += [note for note in caveats(comparison.result) if note.text not in left_out]
     verdicts = {check.verdict for check in checks if check.kind == "baseline" and not _needs_a_reference(check)}
     leads = {
         "Intended? Accept it with:": FAIL in verdicts,
@@ -148,18 +243,17 @@ def accepted_blocks(record: Record, limit: int | None, hint: str = "") -> list[B
     base = record.base
     if not (base and base.comparison and record.accepted):
         return []
-    rows = replace(base.comparison, checks=tuple(each for each in base.comparison.checks if each.verdict != PASS))
+    moved = replace(base.comparison, checks=tuple(each for each in base.comparison.checks if each.verdict != PASS))
     names = {*map(check_name, record.accepted), *(check.part for check in record.accepted)}
 
     def as_accepted(block: Block) -> Block:
         if not (isinstance(block, Table) and block.name in ("checks", "sizes")):
             return block
-        return replace(
-            block, rows=[{**row, "verdict": "accepted"} if row["name"] in names else row for row in block.rows]
-        )
+        rows = [{**row, "verdict": "accepted"} if row["name"] in names else row for row in block.rows]
+        return replace(block, rows=rows)
 
     blocks: list[Block] = [Text(accepted_line(record), "heading"), *([Text(base.note)] if base.note else [])]
-    blocks += map(as_accepted, verdict_blocks(rows, limit, hint))
+    blocks += map(as_accepted, verdict_blocks(moved, limit, hint))
     if "accepted" in record.comparison.fail_on:
         blocks.append(Text("That fails, since fail_on has 'accepted'. Undo it, or name a later revision in `against`."))
     return blocks
@@ -173,11 +267,9 @@ def record_blocks(record: Record, limit: int | None, hint: str = "", *, in_full:
     if record.base and record.against == record.base.revision and record.comparison.passed:
         return accepted
     own = [each for each in own if not (isinstance(each, Text) and each in accepted)]
-    return (
-        [*accepted, Text(f"Against {record.against}", "heading"), *own]
-        if record.comparison.passed
-        else [*own, *accepted]
-    )
+    if record.comparison.passed:
+        return [*accepted, Text(f"Against {record.against}", "heading"), *own]
+    return [*own, *accepted]
 
 
 def heading(record: Record) -> Text:

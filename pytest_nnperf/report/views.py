@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -10,10 +11,9 @@ from ..core.errors import NnperfError
 from ..core.results import Result
 from ..gate.diff.align import Pair
 from . import op_groups
-from .figures import FIGURES, Figure
 from .op_groups import Group
-from .options import Options
-from .tables import Block, Column, Narrow, Row, Table, Text, first_rows, percent
+from .options import FIGURES, Figure, Options
+from .tables import Block, Column, Narrow, Row, Table, Text, percent
 
 NO_TRACES = (
     "This model carries no Python stack traces. To get them, pass the torch module itself, or export with "
@@ -43,12 +43,7 @@ def has_times(*results: Result | None) -> bool:
 
 class View:
     def __init__(
-        self,
-        kind: str,
-        result: Result,
-        old: Result | None,
-        options: Options,
-        pairs: Sequence[Pair] | None = None,
+        self, kind: str, result: Result, old: Result | None, options: Options, pairs: Sequence[Pair] | None = None
     ) -> None:
         self.kind, self.options, self.is_diff = kind, options, old is not None
         self.is_tree = kind in ("scope", "code")
@@ -58,9 +53,9 @@ class View:
         if kind == "graph":
             self.root = op_groups.run_order(pairs)
         else:
-            paths = {"op": op_groups.type_path, "scope": op_groups.scope_path}
+            by_line = partial(op_groups.code_path, all_frames=options.all_frames)
             self.root = op_groups.tree(
-                pairs, paths.get(kind) or partial(op_groups.code_path, all_frames=options.all_frames)
+                pairs, {"op": op_groups.type_path, "scope": op_groups.scope_path}.get(kind, by_line)
             )
         timed = has_times(result, old) and FIGURES["time"].of(self.root.new) is not None
         self.chosen = self._choose(timed, on_accelerator=bool(result.timing and result.timing.device != "cpu"))
@@ -70,10 +65,7 @@ class View:
         if self.main.key == "time" and kind == "graph" and not (options.select or options.order_by or self.is_diff):
             self.main = FIGURES["average"]
         if not options.select:
-            self.chosen = {
-                key: "drop" if key not in (self.main.key, "type") and self.is_diff else narrow
-                for key, narrow in self.chosen.items()
-            }
+            self.chosen |= {key: "drop" for key in self.chosen if key != "type" and self.is_diff}
             self.chosen[self.main.key] = "keep"
         self.whole = self.main.of(self.root.new)
 
@@ -94,9 +86,7 @@ class View:
         if self.is_diff and "average" in words:  # The verdict's tables have the undisturbed time.
             words = ["time" if word == "average" else word for word in words if word != "first"]
         if on_accelerator:
-            words += (
-                ["accelerator_time", "cpu_time?", "device"] if self.kind in ("op", "graph") else ["accelerator_time?"]
-            )
+            words += ["accelerator_time?"] if self.is_tree else ["accelerator_time", "cpu_time?", "device"]
         return {word.rstrip("?"): "drop" if word.endswith("?") else "keep" for word in words}
 
     def columns(self) -> list[Column]:
@@ -105,9 +95,8 @@ class View:
             figure, is_main = FIGURES[key], key == self.main.key
             columns.append(figure.column(narrow))
             if figure.adds_up and self.is_diff:
-                columns.append(
-                    figure.delta_column("keep" if is_main or key == "flops" or self.options.select else "drop")
-                )
+                is_kept = is_main or key == "flops" or self.options.select
+                columns.append(figure.delta_column("keep" if is_kept else "drop"))
             elif figure.adds_up and self.is_tree and key != "occurrences":
                 columns.append(figure.self_column("keep" if is_main else "drop"))
             if is_main and not self.is_diff:
@@ -141,13 +130,8 @@ class View:
         if key == "name":
             return sorted(groups, key=lambda each: each.name)
         if key and not FIGURES[key].adds_up:
-            return sorted(
-                groups,
-                key=lambda each: (
-                    (value := FIGURES[key].of(each.new)) is None,
-                    value or 0 if key == "start" else value,
-                ),
-            )
+            # Only a start can be unknown, and those rows go last.
+            return sorted(groups, key=lambda x: math.inf if (value := FIGURES[key].of(x.new)) is None else value)
         if key is None and self.kind == "graph":
             return groups
 
@@ -192,17 +176,13 @@ class View:
         title = f"{_TITLES[self.kind]}, with the change from the old model" if self.is_diff else _TITLES[self.kind]
         if self.is_tree:
             return Table(self.kind, title, self.columns(), self._tree_rows(self.root, None, 0))
-        rows, footnote = first_rows(list(self._flat_rows()), self.options.top, ", included in the total")
-        root_row = self._row(self.root)
-        total = {
-            key: value
-            for key, value in root_row.items()
-            if key.removeprefix("delta_") not in FIGURES or FIGURES[key.removeprefix("delta_")].adds_up
-        }
-        return Table(self.kind, title, self.columns(), rows, total | {"name": "total"}, footnote)
+        unsummed = {key for key, figure in FIGURES.items() if not figure.adds_up}
+        total = {key: value for key, value in self._row(self.root).items() if key not in unsummed} | {"name": "total"}
+        table = Table(self.kind, title, self.columns(), list(self._flat_rows()), total)
+        return table.first(self.options.top, ", included in the total")
 
 
-def caveats(result: Result) -> list[Block]:
+def caveats(result: Result) -> list[Text]:
     """Notes on what the totals leave out or assume."""
     notes = list(result.notes)
     if result.uncounted:

@@ -1,23 +1,26 @@
-"""A whole run: its JSON report, its overview, and its comment for a pull request."""
+"""A whole run: its JSON report, its overview, and its failures by cause, which keep hundreds of tests readable."""
 
 from __future__ import annotations
 
+import itertools
 import json
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from ..core import schemas
-from ..core.checks import IMPROVED, INCONCLUSIVE, PASS, Record
-from ..core.errors import NnperfError
+from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, PASS, Check, Record
+from ..core.errors import NnperfError, brief
 from ..core.metrics import FLOPS, MEMORY, PARAMS, TIME
 from ..core.serial import parse_json
 from ..core.units import plural
-from .many_tests import by_cause, largest_changes, same_cause
-from .phrases import NOT_COMPARED, has_counts, moved_text, work, work_text
-from .tables import Block, Column, Row, Table, Text, first_rows
+from . import origins
+from .headline import main_cause
+from .phrases import NOT_COMPARED, change_text, has_counts, moved_text, verdict_word, work, work_text
+from .tables import Block, Column, Row, Table, Text
 from .verdict import accepted_blocks, record_blocks, with_lead
 
 SCHEMA_VERSION = 1
@@ -27,6 +30,81 @@ _STANDINGS = (
     "skipped or expected to fail",
 )  # fmt: skip
 _LISTS = ("stale", "problems", "new_tests", "removed_tests", "unreached_functions")
+FEW_TESTS = 10
+"""Up to this many tests, each is shown by itself."""
+_MAX_GROUPS, _ROWS_PER_GROUP = 10, 8
+_MAX_GAP_LINES = 10
+"""Changed lines that are no further apart are one edit."""
+_ACCEPT_EACH = "The command above accepts one test. To accept these too, name each, or give a pattern that covers them."
+
+
+def _cause(record: Record) -> Hashable:
+    """The edit that is to blame, or else why the test was not compared. Any other failure stands by itself."""
+    comparison, failures = record.comparison, record.comparison.failures
+    if record.own_failure or not failures or any(check.kind == "budget" for check in failures):
+        return id(record)
+    if all(check.verdict != FAIL for check in failures):
+        return tuple(check.unmeasured for check in failures) if all(x.unmeasured for x in failures) else id(record)
+    cause = main_cause(comparison)
+    frame, _ = origins.changed_line(comparison.changed_files, cause.changes, cause.field)
+    edits = [(file.path, line) for file in comparison.changed_files for line in _first_lines(file.lines)]
+    if frame:
+        return max(edit for edit in edits if edit[0] == frame.file and edit[1] <= frame.line)
+    changes = [*edits, *comparison.changed_packages, *comparison.changed_settings]
+    return changes[0] if len(changes) == 1 else id(record)
+
+
+def _first_lines(lines: Sequence[int]) -> list[int]:
+    """The first line of each edit of a file, or 0 if the file has no lines."""
+    pairs = itertools.pairwise([-math.inf, *sorted(lines)])
+    return [int(line) for before, line in pairs if line - before > _MAX_GAP_LINES] or [0]
+
+
+def _speed(record: Record) -> Check | None:
+    """Its check of latency or throughput that moved the most."""
+    return max((x for x in record.comparison.checks if x.is_speed and x.ratio), key=_size, default=None)
+
+
+def _size(check: Check | None) -> float:
+    return abs(math.log(check.ratio)) if check and check.ratio else 0.0
+
+
+def _largest_first(records: Iterable[Record]) -> list[Record]:
+    return sorted(records, key=lambda record: -_size(_speed(record)))
+
+
+def by_cause(records: Iterable[Record]) -> list[list[Record]]:
+    """The records in sets that failed for one cause. Each set starts with its largest change."""
+    sets = defaultdict[Hashable, list[Record]](list)
+    for record in records:
+        sets[_cause(record) if record.failed else id(record)].append(record)
+    return list(map(_largest_first, sets.values()))
+
+
+def _changes_table(name: str, title: str, records: Sequence[Record], limit: int | None) -> Table:
+    rows = [
+        {"name": record.title, "change": change_text(check), "verdict": verdict_word(check)}
+        if (check := _speed(record))
+        else {"name": record.title}
+        for record in records
+    ]
+    columns = [Column("name", "test"), Column("change", "change", numeric=True), Column("verdict", "")]
+    return Table(name, title, columns, rows).first(limit)
+
+
+def same_cause(others: Sequence[Record], limit: int | None = None) -> list[Block]:
+    title = f"{plural(len(others), 'more test')} failed for the same cause"
+    blocks: list[Block] = [_changes_table("same_cause", title, others, limit)] if others else []
+    return [*blocks, Text(_ACCEPT_EACH)] if any(each.accept for each in others) else blocks
+
+
+def largest_changes(records: Sequence[Record]) -> list[Block]:
+    """A table for each group, in either direction of change. A test with no group is listed under its file."""
+    groups = defaultdict[str, list[Record]](list)
+    for record in _largest_first(filter(_speed, records)) if len(records) > FEW_TESTS else ():
+        groups[record.group or record.nodeid.partition("::")[0]].append(record)
+    shown = list(groups.items())[:_MAX_GROUPS]
+    return [_changes_table("largest_changes", f"Largest changes in {x}", rows, _ROWS_PER_GROUP) for x, rows in shown]
 
 
 @dataclass
@@ -53,22 +131,21 @@ class Run:
         return [Text(line) for line in (*self.problems, *unmeasured)]
 
     def coverage_tables(self, limit: int | None = None) -> list[Table]:
-        tables = []
-        for kind, tests in (("new", self.new_tests), ("removed", self.removed_tests)):
-            rows, footnote = first_rows([{"name": test} for test in tests], limit)
-            title = plural(len(tests), f"{kind} test")
-            tables += [Table(f"{kind}_tests", title, [Column("name", "test")], rows, None, footnote)] if tests else []
-        rows, footnote = first_rows([{"name": each} for each in self.unreached_functions], limit)
-        title = f"{plural(len(self.unreached_functions), 'changed function')} that no measured test ran"
-        return (
-            [*tables, Table("unreached", title, [Column("name", "function")], rows, None, footnote)] if rows else tables
+        unreached = f"{plural(len(self.unreached_functions), 'changed function')} that no measured test ran"
+        tables = (
+            _list_table("new_tests", plural(len(self.new_tests), "new test"), "test", self.new_tests),
+            _list_table("removed_tests", plural(len(self.removed_tests), "removed test"), "test", self.removed_tests),
+            _list_table("unreached", unreached, "function", self.unreached_functions),
         )
+        return [table.first(limit) for table in tables if table.rows]
 
     def in_order(self) -> list[Record]:
         """Failures first, then accepted regressions, then whatever else needs a look."""
-        return sorted(
-            self.records, key=lambda each: (not each.failed, not each.accepted, not needs_attention(each), each.title)
-        )
+        return sorted(self.records, key=lambda x: (not x.failed, not x.accepted, not needs_attention(x), x.title))
+
+
+def _list_table(name: str, title: str, header: str, items: Sequence[str]) -> Table:
+    return Table(name, title, [Column("name", header)], [{"name": item} for item in items])
 
 
 def needs_attention(record: Record) -> bool:
@@ -98,6 +175,16 @@ def _without_ops(data: Any) -> Any:
     return [_without_ops(item) for item in data] if isinstance(data, list) else data
 
 
+def _check_schema(data: Any) -> None:
+    """Raises TypeError with where and how the data first breaks the report's schema."""
+    import jsonschema
+
+    schema = json.loads((resources.files("pytest_nnperf") / "schemas" / "report.schema.json").read_bytes())
+    for error in jsonschema.Draft202012Validator(schema).iter_errors(_without_ops(data)):
+        where, message = ".".join(map(str, error.absolute_path)), brief(error.message, width=160)
+        raise TypeError(f"{where}: {message}" if where else message)
+
+
 def _with_row_kinds(entry: dict[str, Any]) -> dict[str, Any]:
     """Adds `Op.kind` to an entry of a report that marks the rows which are not ops only by their domain."""
     profiles = (side.get("profile") for side in (entry["result"], entry.get("reference")) if side)
@@ -118,9 +205,8 @@ def parse(content: bytes) -> Run:
     version = data.get("schema_version") if isinstance(data, dict) else None
     if isinstance(version, int) and version > SCHEMA_VERSION:
         raise ValueError(f"it is in format version {version}, from a newer pytest-nnperf; upgrade pytest-nnperf")
-    if problem := schemas.violation("report", _without_ops(data)):
-        raise ValueError(f"it does not match the report schema ({problem})")
     try:
+        _check_schema(data)
         records = [Record.from_dict(_with_row_kinds(entry)) for entry in data["tests"]]
     except TypeError as error:
         raise ValueError(f"it does not match the report schema ({error})") from None
@@ -199,12 +285,8 @@ def overview(
         uncounted = f"uncounted: {' '.join(result.uncounted)}" if result.uncounted else ""
         accepted = f"accepted: {', '.join(each.metric for each in record.accepted)}" if record.accepted else ""
         remarks = ", ".join(filter(None, (checks_text(record), accepted, uncounted, record.own_failure)))
-        row: dict[str, Any] = {
-            "name": record.title,
-            "outcome": standing_word(record),
-            "raw": {"flops": result.flops, "outcome": record.outcome},
-        }
-        row |= {"checks": remarks, "link": f"#model-{number}"}
+        row: dict[str, Any] = {"name": record.title, "outcome": standing_word(record), "checks": remarks}
+        row |= {"link": f"#model-{number}", "raw": {"flops": result.flops, "outcome": record.outcome}}
         if has_counts(result):
             row |= {"flops": work(result), "params": result.params, "memory": result.memory_bytes}
         if timing := result.timing:
@@ -221,14 +303,12 @@ def overview(
         Column("device", "device", narrow="drop"),
         Column("checks", "checks", narrow="wrap"),
     ]
-    shown, footnote = first_rows(rows, limit)
-    return Table("overview", "", columns, shown, None, footnote)
+    return Table("overview", "", columns, rows).first(limit)
 
 
 def stale_blocks(stale: Sequence[str], limit: int | None = None) -> list[Block]:
-    rows, footnote = first_rows([{"name": path} for path in stale], limit)
     title = f"{plural(len(stale), 'stale baseline')}, which no test uses"
-    table = Table("stale", title, [Column("name", "file")], rows, None, footnote)
+    table = _list_table("stale", title, "file", stale).first(limit)
     return [table, Text("pytest --nnperf --nnperf-prune", "command", "Remove them with:")] if stale else []
 
 

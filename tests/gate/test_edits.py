@@ -11,7 +11,7 @@ import pytest
 from pytest_nnperf import analyze, compare
 from pytest_nnperf.core.checks import Check
 from pytest_nnperf.gate.diff.changes import op_diff
-from pytest_nnperf.gate.diff.defaults import DEFAULTS
+from pytest_nnperf.gate.diff.likeness import DEFAULTS
 from pytest_nnperf.report.verdict import lead
 from tests import models
 from tests.conftest import per_session

@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from pytest_nnperf import NnperfError, analyze, generate
-from pytest_nnperf.report.generation import bytes_read
+from pytest_nnperf.report.subject_tables import bytes_read
 from pytest_nnperf.subjects.onnx.runtime import session
 from tests import decoders, models
 from tests.decoders import HIDDEN, WORDS, cache_bytes, step_macs

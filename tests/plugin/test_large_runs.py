@@ -8,7 +8,7 @@ from pytest_nnperf import analyze
 from pytest_nnperf.core import clocks, progress
 from pytest_nnperf.core.checks import FAIL, PASS, ChangedFile, Check, Comparison, Record
 from pytest_nnperf.measure.rounds import TimeBudget
-from pytest_nnperf.report.many_tests import by_cause, largest_changes
+from pytest_nnperf.report.whole_run import by_cause, largest_changes
 
 
 def record(name, ratio, group="", files=()):

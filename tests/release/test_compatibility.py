@@ -15,7 +15,7 @@ from pytest_nnperf.core.settings import HELP
 from pytest_nnperf.plugin.fixture import Gate
 from pytest_nnperf.references.baseline import document
 from pytest_nnperf.report import options, whole_run
-from pytest_nnperf.report.figures import FIGURES
+from pytest_nnperf.report.options import FIGURES
 from tests import decoders, models
 
 V1, V2 = (Path(__file__).parent / name for name in ("v1", "v2"))

@@ -10,7 +10,7 @@ from pytest_nnperf.core.timings import Timing, summarize
 from pytest_nnperf.core.units import format_rough_seconds, format_seconds
 from pytest_nnperf.gate.diff.changes import op_diff
 from pytest_nnperf.plugin.summary import model_line
-from pytest_nnperf.report import charts, generation
+from pytest_nnperf.report import charts, subject_tables
 from pytest_nnperf.report.options import Options
 from pytest_nnperf.report.render import render_run
 from pytest_nnperf.report.tables import signed
@@ -77,7 +77,7 @@ def test_decoding_has_one_time_on_the_verdicts_clock():
     step = replace(step, timing=replace(step.timing, own_samples_s=(3e-3, 5e-3)))
     first = timed(0.02, 0.02, first_token_s=0.03)
     found = Comparison(first, parts=(Part("prefill", Comparison(first)), Part("decode", Comparison(step))))
-    rows = {row["name"]: row.get("decode") for row in generation.phases_table(found).rows}
+    rows = {row["name"]: row.get("decode") for row in subject_tables.phases_table(found).rows}
     assert (rows["time"], rows["tokens per second"]) == ("4.00 ms", "250.0")
     assert "first token 20.0 ms, 250.0 tokens/s" in model_line(Record(found), updating=False, verbose=False)
 

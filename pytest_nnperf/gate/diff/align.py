@@ -20,6 +20,13 @@ _QUANTISED_ENDINGS = ("_quant", "_Q4", "_Q8")
 _MAX_TABLE_BITS = 1 << 30
 
 
+def either(pair: Pair) -> Op:
+    """The op as it is now, or as it was if it is gone."""
+    op = pair[1] or pair[0]
+    assert op
+    return op
+
+
 def common_subsequence(old: Sequence[int], new: Sequence[int]) -> list[Match]:
     """Pairs of positions with equal keys, in order. The subsequence is a longest one unless the lists are very long."""
     from rapidfuzz.distance import LCSseq, Levenshtein
@@ -59,21 +66,16 @@ def _keys(ops: Sequence[Op], numbers: dict[Hashable, int]) -> dict[str, list[int
 
     work = numbered([signature(op) for op in ops])
     # torch's exporter numbers its nodes anew on each export, and names the module in the scope.
-    labels = [_label(op) for op in ops]
-    names = [
-        (op.scope, op.op_type) if op.name.startswith("node_") else own for op, own in zip(ops, labels, strict=True)
-    ]
+    names = [(op.scope, op.op_type) if op.name.startswith("node_") else _label(op) for op in ops]
     name = numbered(names)
     role = numbered([(_NUMBERS.sub("", label), kind, None) for label, kind in names])
     # Exporters number the ops of one type in a scope, so their labels can shift. `object()` matches nothing.
     per_scope = Counter((op.scope, op.op_type) for op in ops if op.scope and not op.macs)
-    stable = [object() if per_scope[op.scope, op.op_type] > 1 else own for op, own in zip(ops, labels, strict=True)]
+    stable = [object() if per_scope[op.scope, op.op_type] > 1 else _label(op) for op in ops]
     return {
         "name+work": numbered(list(zip(name, work, strict=True))),
         "role+work": numbered(list(zip(role, work, strict=True))),
-        "path+work": numbered(
-            [(own, key) if _is_path(op) else object() for op, own, key in zip(ops, stable, work, strict=True)]
-        ),
+        "path+work": numbered([(stable[at], work[at]) if _is_path(op) else object() for at, op in enumerate(ops)]),
         "label": numbered(stable),
         "name": name,
         "role": role,
@@ -114,7 +116,7 @@ def _align(old: Sequence[Op], new: Sequence[Op]) -> list[Pair]:
     old_keys, new_keys = _keys(old, numbers), _keys(new, numbers)
     old_work, new_work = old_keys["work"], new_keys["work"]
     # A lower bound on the edits: each op with no equal on the other side needs one, and one edit covers at most two.
-    unequal = len(old) + len(new) - 2 * _overlap(old_work, new_work)
+    unequal = len(old) + len(new) - 2 * (Counter(old_work) & Counter(new_work)).total()
     fewest_possible = (unequal + abs(len(old) - len(new))) // 2
     best: list[Match] = []
     best_rows = math.inf
@@ -159,22 +161,18 @@ def _with_moved_ops(
     olds, news = (_unique_positions(keys["path+work"]) for keys in (old_keys, new_keys))
     kept = {y: olds[key] for key, y in news.items() if key in olds}
     taken = set(kept.values())
-    found = {y: x for y, x in partner.items() if y not in doubtful and x not in taken} | kept
+    paired = {y: x for y, x in partner.items() if y not in doubtful and x not in taken} | kept
     for kind in _KEYS_FOR_MOVED_OPS:
         free: dict[int, deque[int]] = {}
-        for x in sorted(set(range(len(old_cost))) - set(found.values())):
+        for x in sorted(set(range(len(old_cost))) - set(paired.values())):
             free.setdefault(old_keys[kind][x], deque()).append(x)
         for y, key in enumerate(new_keys[kind]):
-            if y not in found and free.get(key):
-                found[y] = free[key].popleft()
-    taken = set(found.values())
-    return found | {y: x for y, x in doubtful.items() if y not in found and x not in taken}
+            if y not in paired and free.get(key):
+                paired[y] = free[key].popleft()
+    taken = set(paired.values())
+    return paired | {y: x for y, x in doubtful.items() if y not in paired and x not in taken}
 
 
 def _unique_positions(keys: Sequence[int]) -> dict[int, int]:
     counts = Counter(keys)
     return {key: position for position, key in enumerate(keys) if counts[key] == 1}
-
-
-def _overlap(old: Sequence[int], new: Sequence[int]) -> int:
-    return sum((Counter(old) & Counter(new)).values())

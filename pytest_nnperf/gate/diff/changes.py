@@ -7,25 +7,18 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Literal
 
 from ...core.checks import FAIL, IMPROVED, INCONCLUSIVE, Check, OpChange
 from ...core.metrics import BREAKS, SYNCS, TIME
 from ...core.results import Op, Result
 from . import edits
-from .align import Pair, align
+from .align import Pair, align, either
 from .edits import ModelEdit
 from .likeness import signature
 
-_COUNT_FIELDS = (
-    "graph_breaks",
-    "host_syncs",
-    "collective_bytes",
-    "flops",
-    "weight_bytes",
-    "params",
-    "activation_bytes",
-    "elementwise_flops",
-)
+_EVENT_FIELDS = ("graph_breaks", "host_syncs", "collective_bytes")
+_COUNT_FIELDS = (*_EVENT_FIELDS, "flops", "weight_bytes", "params", "activation_bytes", "elementwise_flops")
 _SECONDARY_TOTALS = ("elementwise_flops", "params", "weight_bytes")
 _TIERS: dict[str | None, int] = {
     BREAKS.op_field: 0,
@@ -70,7 +63,7 @@ def _by_name(rows: Sequence[Op]) -> dict[tuple[object, int], Op]:
 def _with_edited_lines_paired(pairs: list[Pair]) -> list[Pair]:
     """Pairs a line that is gone with a new one of the same function that reads much like it, or has its number."""
     gone = [old for old, new in pairs if old and not new and _function_of(old)]
-    found: list[Pair] = []
+    paired: list[Pair] = []
     for old, new in [pair for pair in pairs if pair[1] or not (pair[0] and _function_of(pair[0]))]:
         if new and not old and (function := _function_of(new)):
             texts = {each.stack[-1].text: each for each in gone if _function_of(each) == function}
@@ -78,8 +71,8 @@ def _with_edited_lines_paired(pairs: list[Pair]) -> list[Pair]:
             in_place = [text for text, x in texts.items() if x.source == new.source and (x.time_s or 0) > least_s]
             for text in difflib.get_close_matches(new.stack[-1].text, texts, 1, _LIKE_TEXT) or in_place[:1]:
                 gone.remove(old := texts[text])
-        found.append((old, new))
-    return found + [(old, None) for old in gone]
+        paired.append((old, new))
+    return paired + [(old, None) for old in gone]
 
 
 def pair_rows(old: Result, new: Result) -> list[Pair]:
@@ -116,14 +109,10 @@ def _all_changes(old: Result, new: Result) -> list[OpChange]:
     """A change for each row, whether or not it differs. The runtime's own rows count only if both sides have them."""
     changes = []
     for before, after in pair_rows(old, new):
-        op = after or before
-        assert op
+        op = either((before, after))
         if op.kind in ("op", "unused") or (old.profile and new.profile):
-            changes.append(
-                OpChange(
-                    op.name, op.op_type, "added" if not before else "changed" if after else "removed", before, after
-                )
-            )
+            kind: Literal["added", "removed", "changed"] = "added" if not before else "changed" if after else "removed"
+            changes.append(OpChange(op.name, op.op_type, kind, before, after))
     return changes
 
 
@@ -153,7 +142,8 @@ def moved_fields(checks: Sequence[Check]) -> tuple[list[str], int]:
     return list(moved), -1 if any(check.verdict == IMPROVED for check in moved.values()) else 1
 
 
-def _total(changes: Iterable[OpChange], field: str) -> float:
+def total_change(changes: Iterable[OpChange], field: str) -> float:
+    """The sum of the known changes in a field of `Op`."""
     return sum(change.delta(field) or 0 for change in changes)
 
 
@@ -175,11 +165,8 @@ def _time_change_s(old: Result, new: Result, checks: Sequence[Check], has_edits:
     if not (check and check.ratio and isinstance(check.baseline, float)):
         return 0.0
     if new.service:
-        return (
-            change_under_load_s(old, new, moved_fields(checks)[1])
-            if check.moved and old.profile and new.profile
-            else 0.0
-        )
+        is_known = check.moved and old.profile and new.profile
+        return change_under_load_s(old, new, moved_fields(checks)[1]) if is_known else 0.0
     return min(sum(getattr(op, time_field(checks)) or 0.0 for op in old.rows), check.baseline) * (check.ratio - 1)
 
 
@@ -193,14 +180,14 @@ def _unedited_time_changes(changes: Iterable[OpChange], field: str, change_s: fl
         if _exceeds_noise(change, field, direction):
             by_type[change.op_type if change.op.kind == "op" else _function_of(change.op) or change.name].append(change)
     groups = []
-    for found in by_type.values():
-        largest = max(found, key=lambda each: abs(each.delta(field) or 0))
-        stands_out = abs(largest.delta(field) or 0) > 2 * abs(_total(found, field)) / 3
-        groups.append([ModelEdit([each], None, each.op_type) for each in ([largest] if stands_out else found)])
-    groups = [group for group in groups if _total(_changes_of(group), field) / change_s >= _NOTABLE_SHARE]
-    lines = [each for found in by_type.values() for each in found if _function_of(each.op)]
-    explained = sum(_total(_changes_of(group), field) for group in groups) / change_s
-    if explained <= _EXPLAINED_SHARE < _total(lines, field) / change_s:
+    for alike in by_type.values():
+        largest = max(alike, key=lambda each: abs(each.delta(field) or 0))
+        stands_out = abs(largest.delta(field) or 0) > 2 * abs(total_change(alike, field)) / 3
+        groups.append([ModelEdit([each], None, each.op_type) for each in ([largest] if stands_out else alike)])
+    groups = [group for group in groups if total_change(_changes_of(group), field) / change_s >= _NOTABLE_SHARE]
+    lines = [each for alike in by_type.values() for each in alike if _function_of(each.op)]
+    explained = sum(total_change(_changes_of(group), field) for group in groups) / change_s
+    if explained <= _EXPLAINED_SHARE < total_change(lines, field) / change_s:
         others = [group for group in groups if not _function_of(group[0].changes[0].op)]
         return [*others, [ModelEdit([each], None, each.op_type) for each in lines]]
     return groups
@@ -212,7 +199,7 @@ def _joins_an_edit(lines: Group, groups: Sequence[Group], field: str) -> bool:
     for group in groups if _function_of(largest) else ():
         added = [each for each in _changes_of(group) if each.change == "added"]
         is_theirs = any(frame[:2] == largest.stack[-1][:2] for each in added for frame in each.op.stack)
-        if is_theirs and _total(added, field) > _NOTABLE_SHARE * _total(_changes_of(lines), field) > 0:
+        if is_theirs and total_change(added, field) > _NOTABLE_SHARE * total_change(_changes_of(lines), field) > 0:
             group += lines
             return True
     return False
@@ -223,8 +210,8 @@ def op_diff(old: Result, new: Result, checks: Sequence[Check]) -> tuple[OpChange
     changes, (fields, direction), time = _all_changes(old, new), moved_fields(checks), time_field(checks)
     fields += [field for field in (*_COUNT_FIELDS, time) if field not in fields]  # Time is otherwise a tie-break.
 
-    def rank(found: Sequence[OpChange]) -> list[tuple[bool, float]]:
-        return [((delta := _total(found, field)) * direction > 0, abs(delta)) for field in fields]
+    def rank(members: Sequence[OpChange]) -> list[tuple[bool, float]]:
+        return [((delta := total_change(members, field)) * direction > 0, abs(delta)) for field in fields]
 
     def ranked(groups: Iterable[Group]) -> list[Group]:
         return sorted(groups, key=lambda group: rank(_changes_of(group)), reverse=True)
@@ -237,7 +224,7 @@ def op_diff(old: Result, new: Result, checks: Sequence[Check]) -> tuple[OpChange
     edited = [each for each in changes if id(each) in reported]
     # An op whose time is unknown, as in JAX, would leave the blame to the line that called it.
     has_untimed_work = any(each.delta(time) is None and (each.delta("flops") or 0) * change_s > 0 for each in edited)
-    if change_s and not has_untimed_work and _total(edited, time) / change_s < _EXPLAINED_SHARE:
+    if change_s and not has_untimed_work and total_change(edited, time) / change_s < _EXPLAINED_SHARE:
         others = _unedited_time_changes((each for each in changes if id(each) not in reported), time, change_s)
         groups += [each for each in others if not _joins_an_edit(each, groups, time)]
     # Rows that the runtime adds are consequences of an edit, so they are never listed first.
@@ -254,6 +241,5 @@ def op_diff(old: Result, new: Result, checks: Sequence[Check]) -> tuple[OpChange
 
 
 def blames_unedited(old: Result, new: Result, checks: Sequence[Check]) -> bool:
-    return any(
-        edits.is_minor(change) != change.is_minor or change.op.kind == "python" for change in op_diff(old, new, checks)
-    )
+    changes = op_diff(old, new, checks)
+    return any(edits.is_minor(change) != change.is_minor or change.op.kind == "python" for change in changes)

@@ -16,7 +16,6 @@ from ...core.units import plural, some_of
 from .likeness import attribute_changes, is_alike, is_bookkeeping
 
 _MAX_TYPES, _MAX_NUMBERS, _MAX_KINDS_OF_A_TYPE = 4, 3, 4
-_CHECKPOINTING = "recompute (activation checkpointing)"
 _OF_CALLS = ("aten", "jax")
 """The domains of ops whose names, without a scope, say less than their source lines do."""
 _SCALING = ("Cast", "Mul")
@@ -87,22 +86,38 @@ def _conversion_title(change: OpChange) -> str:
     return " -> ".join(forms) if forms[0] != forms[1] else ""
 
 
+def _has_same_shapes(old: Op, new: Op) -> bool:
+    return (old.input_shapes, old.output_shapes) == (new.input_shapes, new.output_shapes)
+
+
+def _new_form(change: OpChange) -> str:
+    """A title if the op was converted, or has another dtype at the same shapes. Otherwise ""."""
+    old, new = change.old, change.new
+    if not (old and new and new.kind == "op"):
+        return ""
+    is_recast = old.dtype != new.dtype and _has_same_shapes(old, new)
+    return _conversion_title(change) or (f"{old.dtype} -> {new.dtype}" if is_recast else "")
+
+
+def replaces_ops(changes: Sequence[OpChange]) -> bool:
+    """Whether an edit puts other ops, or another form of an op, in the place of the old ones."""
+    kinds = {change.change for change in changes if change.op.kind == "op"}
+    return {"added", "removed"} <= kinds or any(map(_new_form, changes))
+
+
 def _in_place(change: OpChange) -> ModelEdit:
     old, new = change.old, change.new
     assert old and new
-    if title := _conversion_title(change):
+    if title := _new_form(change):
         return ModelEdit([change], title, title)
-    has_same_shapes = (old.input_shapes, old.output_shapes) == (new.input_shapes, new.output_shapes)
-    if has_same_shapes and old.dtype != new.dtype:
-        return ModelEdit([change], (old.dtype, new.dtype), f"{old.dtype} -> {new.dtype}")
-    shapes = () if has_same_shapes else (_NUMBER.sub("", new.scope), old.input_shapes, new.input_shapes)
+    shapes = () if _has_same_shapes(old, new) else (_NUMBER.sub("", new.scope), old.input_shapes, new.input_shapes)
     kind = new.op_type, str(attribute_changes(old, new)), shapes, new.calls < old.calls
     return ModelEdit([change], kind, new.op_type)
 
 
 def _quantisation_ops(changes: Sequence[OpChange], hosts: Sequence[int], new_ops: Sequence[Op]) -> dict[int, int]:
     """Maps the position of each op that quantises, casts or scales to that of the nearest converted op in `hosts`."""
-    found, scaled = {}, {id(changes[host].new) for host in hosts if "Integer" in changes[host].op_type}
+    host_of, scaled = {}, {id(changes[host].new) for host in hosts if "Integer" in changes[host].op_type}
     for position, change in enumerate(changes if hosts else ()):
         op = change.op
         if change.change == "changed":
@@ -110,9 +125,9 @@ def _quantisation_ops(changes: Sequence[OpChange], hosts: Sequence[int], new_ops
         follows = change.new and op.op_type in _SCALING and any(id(new_ops[each]) in scaled for each in op.producers)
         if follows or "uantizeLinear" in op.op_type or (op.op_type in _SCALING and "_quant" in op.name):
             near = hosts[max(bisect.bisect(hosts, position) - 1, 0) :][:2]
-            found[position] = min(near, key=lambda host: abs(host - position))
+            host_of[position] = min(near, key=lambda host: abs(host - position))
             scaled |= {id(op)} if op.op_type == "Cast" else set()
-    return found
+    return host_of
 
 
 def _types(changes: Iterable[OpChange], change: str) -> list[str]:
@@ -124,9 +139,8 @@ def _types(changes: Iterable[OpChange], change: str) -> list[str]:
 
 def _replacement(changes: list[OpChange]) -> ModelEdit:
     removed, added = (frozenset(_types(changes, change)) for change in ("removed", "added"))
-    return ModelEdit(
-        changes, _ReplacementKind(removed, added, frozenset(each.op_type for each in changes if each.op.macs))
-    )
+    products = frozenset(change.op_type for change in changes if change.op.macs)
+    return ModelEdit(changes, _ReplacementKind(removed, added, products))
 
 
 def _split(run: list[OpChange]) -> Iterator[ModelEdit]:
@@ -154,21 +168,15 @@ def find(changes: Sequence[OpChange], new_ops: Sequence[Op]) -> list[ModelEdit]:
     again = [each for each in changes if each.op.phase == RECOMPUTE and each.change != "changed"]
     if again:
         others = [each for each in changes if each.op.phase != RECOMPUTE or each.change == "changed"]
-        return [*find(others, new_ops), ModelEdit(again, RECOMPUTE, _CHECKPOINTING)]
+        return [*find(others, new_ops), ModelEdit(again, RECOMPUTE, "recompute (activation checkpointing)")]
     edited = {position for position, change in enumerate(changes) if not is_minor(change)}
     in_place = {at: _in_place(changes[at]) for at in sorted(edited) if changes[at].change == "changed"}
     helpers = _quantisation_ops(changes, [at for at in in_place if _conversion_title(changes[at])], new_ops)
     for position, host in helpers.items():
         in_place[host].changes.append(changes[position])
-    rest = [
-        change
-        for at, change in enumerate(changes)
-        if at not in helpers and (at in edited or not is_bookkeeping(change.op))
-    ]
-    runs = (
-        list(run) for is_paired, run in itertools.groupby(rest, lambda each: each.change == "changed") if not is_paired
-    )
-    return [*in_place.values(), *(edit for run in runs for edit in _split(run))]
+    kept = (at for at, change in enumerate(changes) if at in edited or not is_bookkeeping(change.op))
+    runs = itertools.groupby((changes[at] for at in kept if at not in helpers), lambda x: x.change == "changed")
+    return [*in_place.values(), *(edit for is_paired, run in runs if not is_paired for edit in _split(list(run)))]
 
 
 def repeats(edits: Sequence[ModelEdit]) -> list[list[ModelEdit]]:
@@ -226,11 +234,11 @@ def _scope(edit: ModelEdit) -> str:
 def title(group: Sequence[ModelEdit], leader: OpChange) -> str:
     """The title of a group, such as `22x Relu -> Sigmoid, Mul in */activation`. A single op goes by its name."""
     changes, what = [change for edit in group for change in edit.changes], group[0].title
-    if what == _CHECKPOINTING:
+    if group[0].kind == RECOMPUTE:
         return what
     if leader.op.kind == "python" and len(changes) > 1:
         return f"{leader.op.label} and {plural(len(changes) - 1, 'more line')}"
-    if len(changes) == 1 and "->" not in what:
+    if len(changes) == 1 and not replaces_ops(changes):
         label, kind = leader.op.label, leader.op_type
         return label if kind in label or leader.op.kind != "op" else f"{label} ({kind})"
     if not what:

@@ -8,7 +8,6 @@ from collections.abc import Hashable
 from functools import cache
 
 from ...core.results import Op
-from .defaults import is_default
 
 _FAMILIES = {
     "MatMul": re.compile(r"MatMul|Gemm|^(mm|bmm|addmm|linear|_int_mm|linear_dynamic)$"),
@@ -17,9 +16,92 @@ _FAMILIES = {
     "Attention": re.compile(r"Attention$"),
     "Gather": re.compile(r"^Gather(BlockQuantized)?$"),
 }
-_SHOWN_BY_SHAPES = re.compile("allowzero=")
+_SHOWN_BY_SHAPES = "allowzero="
 _MAX_AXES = 16
 LARGE_TENSOR_BYTES = 1 << 20
+
+# The default values of ONNX attributes. Some exporters write them out, and others omit them.
+_WINDOW = "auto_pad=NOTSET dilations=1 pads=0 strides=1"
+_RECURRENT = "direction=forward layout=0"
+_REDUCTIONS = (
+    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"
+)
+_CONVOLUTIONS = "Conv ConvInteger ConvTranspose QLinearConv"
+_BY_OP_TYPES = {
+    "ArgMax ArgMin": "axis=0 keepdims=1 select_last_index=0",
+    "Attention": "is_causal=0 qk_matmul_output_mode=0 softcap=0",
+    "AveragePool": f"{_WINDOW} ceil_mode=0 count_include_pad=0",
+    "BatchNormalization": "epsilon=1e-05 momentum=0.9 spatial=1 training_mode=0",
+    "Cast CastLike": "round_mode=up saturate=1",
+    "Celu Elu ThresholdedRelu": "alpha=1",
+    "ConcatFromSequence": "new_axis=0",
+    _CONVOLUTIONS: f"{_WINDOW} group=1 output_padding=0",
+    "CumSum": "exclusive=0 reverse=0",
+    "DepthToSpace": "mode=DCR",
+    "DequantizeLinear": "axis=1 block_size=0 output_dtype=0",
+    "DFT": "inverse=0 onesided=0",
+    "Flatten": "axis=1",
+    "Gather GatherElements Split": "axis=0",
+    "GatherND": "batch_dims=0",
+    "Gelu": "approximate=none",
+    "Gemm": "alpha=1 beta=1 transA=0 transB=0",
+    "GridSample": "align_corners=0 mode=bilinear mode=linear padding_mode=zeros",
+    "GroupNormalization": "epsilon=1e-05 stash_type=1",
+    "GRU": f"{_RECURRENT} linear_before_reset=0",
+    "Hardmax LogSoftmax OneHot Softmax": "axis=-1",
+    "HardSigmoid": "alpha=0.2 beta=0.5",
+    "InstanceNormalization": "epsilon=1e-05",
+    "IsInf": "detect_negative=1 detect_positive=1",
+    "LayerNormalization RMSNormalization": "axis=-1 epsilon=1e-05 stash_type=1",
+    "LeakyRelu": "alpha=0.01",
+    "LpNormalization": "axis=-1 p=2",
+    "LpPool": f"{_WINDOW} ceil_mode=0 p=2",
+    "LRN": "alpha=0.0001 beta=0.75 bias=1",
+    "LSTM": f"{_RECURRENT} input_forget=0",
+    "MaxPool": f"{_WINDOW} ceil_mode=0 storage_order=0",
+    "Mod": "fmod=0",
+    "NonMaxSuppression": "center_point_box=0",
+    "Pad": "mode=constant value=0",
+    "QuantizeLinear": "axis=1 block_size=0 output_dtype=0 precision=0 saturate=1",
+    "RandomNormal": "dtype=1 mean=0 scale=1",
+    "RandomNormalLike": "mean=0 scale=1",
+    "RandomUniform": "dtype=1 high=1 low=0",
+    "RandomUniformLike": "high=1 low=0",
+    _REDUCTIONS: "keepdims=1 noop_with_empty_axes=0",
+    "Resize": (
+        "antialias=0 coordinate_transformation_mode=half_pixel cubic_coeff_a=-0.75 exclude_outside=0 "
+        "extrapolation_value=0 keep_aspect_ratio_policy=stretch mode=nearest nearest_mode=round_prefer_floor"
+    ),
+    "RNN": _RECURRENT,
+    "RoiAlign": "mode=avg output_height=1 output_width=1 sampling_ratio=0 spatial_scale=1",
+    "RotaryEmbedding": "interleaved=0 rotary_embedding_dim=0",
+    "ScatterElements": "axis=0 reduction=none",
+    "ScatterND": "reduction=none",
+    "Shape": "start=0",
+    "SplitToSequence": "axis=0 keepdims=1",
+    "STFT": "onesided=1",
+    "TopK": "axis=-1 largest=1 sorted=1",
+    "Trilu": "upper=1",
+    "Unique": "sorted=1",
+}
+DEFAULTS = {op_type: set(texts.split()) for op_types, texts in _BY_OP_TYPES.items() for op_type in op_types.split()}
+"""The defaults by op type, written as in `Op.attributes`. One value covers all items of a list. Others are edits."""
+
+
+def _is_default(op: Op, attribute: str) -> bool:
+    """Whether the op would be the same without this attribute, which is a text such as `axis=0`."""
+    if op.domain or op.op_type not in DEFAULTS:
+        return False
+    name, _, text = attribute.partition("=")
+    if name == "kernel_shape":
+        return op.op_type in _CONVOLUTIONS.split()  # The weight's shape implies it.
+    values = set(text.split(","))
+    if len(values) > 1:
+        return False
+    first_input = op.input_shapes[0] if op.input_shapes else None
+    if name == "axis" and first_input and text.isdecimal() and op.op_type != "OneHot":  # Its axis indexes the output.
+        values.add(str(int(text) - len(first_input)))
+    return any(f"{name}={value}" in DEFAULTS[op.op_type] for value in values)
 
 
 @cache
@@ -47,8 +129,8 @@ def attribute_changes(old: Op, new: Op) -> tuple[list[str], list[str]]:
     def own(op: Op, other: Op) -> list[str]:
         others = other.attributes.split()
         names = {each.partition("=")[0] for each in others}
-        differing = (each for each in op.attributes.split() if each not in others and not _SHOWN_BY_SHAPES.match(each))
-        return [each for each in differing if each.partition("=")[0] in names or not is_default(op, each)]
+        differing = (x for x in op.attributes.split() if x not in others and not x.startswith(_SHOWN_BY_SHAPES))
+        return [each for each in differing if each.partition("=")[0] in names or not _is_default(op, each)]
 
     return own(old, new), own(new, old)
 
@@ -60,17 +142,8 @@ def is_alike(old: Op, new: Op) -> bool:
 
 def is_bookkeeping(op: Op) -> bool:
     """Whether the op is a constant, or only does arithmetic on shapes and scalars."""
-    if (
-        op.kind != "op"
-        or op.macs
-        or op.weight_bytes
-        or op.uncounted
-        or op.graph_breaks
-        or op.collective_bytes
-        or not op.calls
-    ):
-        return False
-    if op.op_type in ("If", "Loop", "Scan"):
+    has_cost = op.macs or op.weight_bytes or op.uncounted or op.graph_breaks or op.collective_bytes
+    if has_cost or op.kind != "op" or not op.calls or op.op_type in ("If", "Loop", "Scan"):
         return False
     if op.op_type in ("Constant", "Identity"):
         return True

@@ -48,6 +48,5 @@ def _text(block: Text) -> str:
 
 
 def render(blocks: Sequence[Block]) -> str:
-    return (
-        "\n\n".join("\n".join(_table(block)) if isinstance(block, Table) else _text(block) for block in blocks) + "\n"
-    )
+    paragraphs = ("\n".join(_table(block)) if isinstance(block, Table) else _text(block) for block in blocks)
+    return "\n\n".join(paragraphs) + "\n"

@@ -10,17 +10,15 @@ from typing import Any
 from ...core.checks import PASS, Comparison, Part, Record
 from ...core.results import Result
 from ...gate.parts import worst
-from .. import charts, generation, op_groups, service, sweep, training
-from ..figures import FIGURES
+from .. import charts, op_groups, subject_tables
 from ..headline import lead
-from ..many_tests import largest_changes
-from ..options import Options
-from ..phrases import moved_text
+from ..options import FIGURES, Options
+from ..phrases import moved_text, parts_of
 from ..summary import advice, headline, totals
 from ..tables import Block, Table, Text, printable
 from ..verdict import Standing, accepted_line, record_blocks, status
 from ..views import View, has_times
-from ..whole_run import Run, needs_attention, overview, stale_blocks, tally
+from ..whole_run import Run, largest_changes, needs_attention, overview, stale_blocks, tally
 
 _FULL_DETAIL_UP_TO = 20
 """The most models that a page shows in full. Beyond that, one that simply passed lists only its costliest ops."""
@@ -99,7 +97,7 @@ def _detail(label: str, comparison: Comparison, options: Options, rows: int) -> 
     tables = [
         *_top_tables(View("graph", result, compared, of_top, own).table(), key),
         replace(totals(result, old), title="Totals"),
-        *(replace(each, title="The training step") for each in training.totals(result, compared)),
+        *(replace(each, title="The training step") for each in subject_tables.training_totals(result, compared)),
         View("op", result, compared, options, own).table(),
     ]
     if rows > _MIN_ROWS:
@@ -115,19 +113,18 @@ def _detail(label: str, comparison: Comparison, options: Options, rows: int) -> 
 def _overall(comparison: Comparison) -> list[Any]:
     """The blocks that follow the verdict. A nested list is a row of charts."""
     if comparison.is_sweep:
-        return [sweep.growth_line(comparison), charts.against_size(comparison)]
+        return [subject_tables.growth_line(comparison), charts.against_size(comparison)]
     if comparison.parts:
-        rates = map(Text, generation.rates(comparison))
-        return [generation.phases_table(comparison), *rates, *generation.advice(comparison)]
-    cost = service.cost(comparison.result, comparison.reference)
-    return [*cost, *(Text(f"Advice: {line}") for line in advice(comparison.result))]
+        rates = map(Text, subject_tables.phase_rates(comparison))
+        return [subject_tables.phases_table(comparison), *rates, *subject_tables.generation_advice(comparison)]
+    return [*subject_tables.service_cost(comparison.result, comparison.reference), *advice(comparison.result)]
 
 
 def _parts(comparison: Comparison) -> Sequence[Part]:
-    return [worst(comparison.parts)] if comparison.is_sweep else comparison.parts or [Part("", comparison)]
+    return [worst(comparison.parts)] if comparison.is_sweep else parts_of(comparison)
 
 
-def _told(record: Record) -> Comparison:
+def _explained(record: Record) -> Comparison:
     """The comparison that a card explains. For an accepted regression, that is the one with the merge base."""
     has_accepted = record.accepted and record.comparison.passed and record.base
     return (record.base.comparison if has_accepted and record.base else None) or record.comparison
@@ -138,7 +135,7 @@ def _section(record: Record, options: Options, rows: int, is_open: bool) -> dict
     checks_decided = comparison.checks and (record.outcome == "passed" or not comparison.passed)
     state = status(comparison).value if checks_decided else record.outcome
     is_good = record.outcome == "passed" and (state == Standing.IMPROVED.value or not needs_attention(record))
-    sentence, limit = lead(told := _told(record)), max(rows // 6, _MIN_ROWS)
+    sentence, limit = lead(explained := _explained(record)), max(rows // 6, _MIN_ROWS)
     blocks = record_blocks(record, limit, in_full=is_open)
     if not sentence:  # The test's own failure becomes the lead sentence, so it is not repeated.
         blocks = [each for each in blocks if each != Text(record.own_failure)]
@@ -152,13 +149,13 @@ def _section(record: Record, options: Options, rows: int, is_open: bool) -> dict
         "lead": f"{sentence}." if sentence else record.own_failure,
         "headline": headline(comparison.result),
         "blocks": [*commands, *(each for each in blocks if each not in commands), *_overall(comparison)],
-        "details": [_detail(part.label, part.comparison, options, rows) for part in _parts(told)],
+        "details": [_detail(part.label, part.comparison, options, rows) for part in _parts(explained)],
     }
 
 
 def _checks_text(record: Record) -> str:
     """The lead sentence, and the name of every check that did not pass, so that a search finds each."""
-    comparison = _told(record)
+    comparison = _explained(record)
     if not (sentence := lead(comparison)):
         return moved_text(record.comparison)
     moved = [check for check in comparison.checks if check.verdict != PASS]

@@ -8,9 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...core.results import Result, Span
-from ..figures import shapes_text
 from ..op_groups import scope_path
-from ..options import Options
+from ..options import Options, shapes_text
 
 Event = dict[str, Any]
 _US_PER_S = 1e6  # The format's times are in microseconds.
@@ -56,20 +55,17 @@ class _Timeline:
             self._draw(span.op, lane, start, span.duration_s * _US_PER_S)
             if span.accelerator_s:  # The device has a separate clock, so its kernels are drawn back to back.
                 device_free = max(device_free, start)
-                self._draw(
-                    span.op, self._lane(op.device or "", "device queue"), device_free, span.accelerator_s * _US_PER_S
-                )
-                device_free += span.accelerator_s * _US_PER_S
+                length = span.accelerator_s * _US_PER_S
+                self._draw(span.op, self._lane(op.device or "", "device queue"), device_free, length)
+                device_free += length
         self._keep_longest()
         self._connect()
 
     def _lane(self, device: str, thread: object) -> Event:
         if device not in self.processes:
-            self.processes[device] = next(self.ids)
+            pid = self.processes[device] = next(self.ids)
             name = f"{self.title}: {device}"
-            self.events.append(
-                {"ph": "M", "name": "process_name", "pid": self.processes[device], "args": {"name": name}}
-            )
+            self.events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}})
         lane = {"pid": self.processes[device], "tid": self.threads.get((device, thread), len(self.threads) + 1)}
         if thread is not None and (device, thread) not in self.threads:
             hosts = sum(key[0] == device and not isinstance(key[1], str) for key in self.threads)
@@ -80,22 +76,9 @@ class _Timeline:
 
     def _draw(self, row: int, lane: Event, start: float, length: float) -> None:
         op = self.result.rows[row]
-        details = {
-            "op_type": op.op_type,
-            "kernel": op.kernel,
-            "shapes": shapes_text(op),
-            "flops": op.flops,
-            "source": op.source,
-        }
-        event = {
-            "ph": "X",
-            "cat": "op",
-            "name": op.label,
-            **lane,
-            "ts": round(start, 3),
-            "dur": round(length, 3),
-            "args": details,
-        }
+        details = dict(op_type=op.op_type, kernel=op.kernel, shapes=shapes_text(op), flops=op.flops, source=op.source)
+        times = {"ts": round(start, 3), "dur": round(length, 3)}
+        event = {"ph": "X", "cat": "op", "name": op.label, **lane, **times, "args": details}
         self.events.append(event)
         self.drawn.setdefault(row, event)
 
@@ -115,9 +98,8 @@ class _Timeline:
             if source != target and source in self.drawn and target in self.drawn:
                 arrow = {"cat": "tensor", "name": "tensor", "id": next(self.ids)}
                 for end, event in (({"ph": "s"}, self.drawn[source]), ({"ph": "f", "bp": "e"}, self.drawn[target])):
-                    self.events.append(
-                        arrow | end | {"pid": event["pid"], "tid": event["tid"], "ts": event["ts"] + event["dur"] / 2}
-                    )
+                    middle = event["ts"] + event["dur"] / 2
+                    self.events.append(arrow | end | {"pid": event["pid"], "tid": event["tid"], "ts": middle})
 
 
 def render(results: Sequence[tuple[str, Result]], options: Options) -> str:
