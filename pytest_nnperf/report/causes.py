@@ -221,8 +221,8 @@ def edit_blocks(comparison: Comparison, limit: int | None, hint: str = "") -> li
     others = len(_cost_changes(comparison)) - len(shown)
     footnote = f"{_explained(comparison, shown)} {f'Smaller changes: {others:,}{hint}.' if others else ''}".strip()
     leading = [_MARK_COLUMN, Column("name", "edit")]
-    has_code = any(edits[title][0].op.kind == "python" for title in titles)
-    headers = {"shapes": "shapes or code" if has_code else "shapes", "source": "source"}
+    is_code = [edits[title][0].op.kind == "python" for title in titles]
+    headers = {"shapes": "code" if all(is_code) else "shapes or code" if any(is_code) else "shapes", "source": "source"}
     trailing = [Column(key, header, narrow="wrap") for key, header in headers.items() if any(x[key] for x in rows)]
     return [Table("edits", f"Largest cause first ({_LEGEND})", leading + columns + trailing, rows, None, footnote)]
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ..core.checks import Comparison
 from ..core.results import Op, Result
 from ..core.timings import quantile
-from ..core.units import bits_of, format_bytes, format_change, format_count, format_seconds
+from ..core.units import bits_of, format_bytes, format_change, format_count, format_seconds, plural
 from ..gate.diff.align import Pair, either
 from . import op_groups
 from .op_groups import Group
@@ -103,12 +103,12 @@ def latency(comparison: Comparison) -> Chart | None:
     low = 0.98 * min(map(min, sides.values()))
     shown = 0.995 if result.service else 0.97
     high = 1.02 * max(quantile(samples, shown) for samples in sides.values())
-    clock = "CPU" if result.timing.own_samples_s else "wall"
-    x, shares = Axis(f"{clock} time of one run", low, high, format_seconds), {}
+    clock, noun = "CPU" if result.timing.own_samples_s else "wall", "request" if result.service else "run"
+    x, shares = Axis(f"{clock} time of one {noun}", low, high, format_seconds), {}
     for name, samples in sides.items():
         bins = [min(int(x.share(sample) * _BINS), _BINS - 1) for sample in samples]
         shares[name] = [bins.count(index) / len(bins) for index in range(_BINS)]
-    y = Axis("share of runs", 0, max(map(max, shares.values())), "{:.0%}".format)
+    y = Axis(f"share of {noun}s", 0, max(map(max, shares.values())), "{:.0%}".format)
     chart = Chart("Latency", x, y, f"{clock_note(result)} The slowest {100 * (1 - shown):.2g}% are in the last bin.")
     for name, timing in timings.items():
         chart.add_steps(name, [low + (high - low) * index / _BINS for index in range(_BINS + 1)], shares[name])
@@ -116,7 +116,7 @@ def latency(comparison: Comparison) -> Chart | None:
         if result.service:
             p99 = format_seconds(timing.p99_s) if timing.p99_s else "?"
             figure = f"p50 {format_seconds(timing.median_s)}, p99 {p99}"
-        chart.legend[name] = f"{name + ': ' if len(sides) > 1 else ''}{figure}, {timing.count} runs"
+        chart.legend[name] = f"{name + ': ' if len(sides) > 1 else ''}{figure}, {plural(timing.count, noun)}"
     return chart
 
 
@@ -176,12 +176,14 @@ def roofline(result: Result, changed: set[str], max_points: int) -> Chart | None
         f"Measured here: {format_count(peak)}FLOP/s in float32 and {format_bytes(bandwidth)}/s. "
         "Ops that work in cache or in integers can beat it."
     )
-    chart = Chart("Roofline", x, y, caption, legend={"new": "op", **({"worse": "changed op"} if changed else {})})
+    chart = Chart("Roofline", x, y, caption)
     chart.add("line", "roof", [(x.low, x.low * bandwidth), (ridge, peak), (x.high, peak)])
     for op, intensity, rate in sorted(points, key=lambda point: point[0].name in changed):
         rates_text = f"{format_count(rate)}FLOP/s, {intensity:.3g} FLOPs per byte"
         tip = f"{described(op)}: {format_seconds(op.time_s or 0)}, {rates_text}"
-        chart.add("dot", "worse" if op.name in changed else "new", [(intensity, rate)], tip)
+        style, words = ("worse", "changed op") if op.name in changed else ("new", "op")
+        chart.add("dot", style, [(intensity, rate)], tip)
+        chart.legend[style] = words
     return chart
 
 
@@ -224,7 +226,8 @@ def flame(
                 left += (figure.of(child.new) or 0) / total
 
     widest = sorted(bars(root, 0, 0.0) if total else (), key=lambda bar: (-bar.width, bar.depth))[:max_bars]
-    return "undisturbed time" if timed else figure.title, sorted(widest, key=lambda bar: (bar.depth, bar.left))
+    time_name = "time per request" if result.service else "undisturbed time"
+    return time_name if timed else figure.title, sorted(widest, key=lambda bar: (bar.depth, bar.left))
 
 
 def against_size(comparison: Comparison) -> list[Chart]:

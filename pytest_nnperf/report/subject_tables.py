@@ -22,7 +22,7 @@ from ..core.units import (
 )
 from ..gate.checks.growth import power_name
 from .options import FIGURES
-from .phrases import change_text, moved_text, tokens_per_s
+from .phrases import change_text, has_counts, moved_text, tokens_per_s
 from .tables import Block, Column, Row, Table, Text
 from .views import has_times
 
@@ -197,14 +197,18 @@ def sizes_table(comparison: Comparison) -> Table:
     columns = [
         Column("name", "size"),
         Column("flops", FLOPS.title, FLOPS.format, True),
-        Column("flops_change", "change"),
+        Column("flops_change", "change", numeric=True),
         Column("memory", MEMORY.title, MEMORY.format, True, "drop"),
         Column("latency", "latency", TIME.format, True),
-        Column("latency_change", "change"),
+        Column("latency_change", "change", numeric=True),
         Column("verdict", ""),
         Column("checks", "", narrow="wrap"),
     ]
-    return Table("sizes", "", [column for column in columns if any(column.key in row for row in rows)], rows)
+    columns, footnote = [column for column in columns if any(column.key in row for row in rows)], ""
+    if rows[1:] and (checks := rows[0].get("checks")) and all(row.get("checks") == checks for row in rows):
+        rows = [{**row, "checks": "", "raw": {"checks": checks}} for row in rows]
+        footnote = f"At every size: {checks}."
+    return Table("sizes", "", columns, rows, footnote=footnote)
 
 
 def growth_line(comparison: Comparison) -> Text:
@@ -250,6 +254,7 @@ def service_cost(result: Result, old: Result | None = None) -> list[Block]:
     columns.append(Column("value", "new" if sides else "value", numeric=True))
     arrivals = f", arriving at {format_rate(service.rate)}" if service.rate else ""
     title = f"Under load: {plural(service.clients, 'client')}{arrivals}, on {plural(service.cores or 1, 'core')}"
-    footnote = f"From {plural(result.timing.count, 'request')}. Counts are those of the mean request."
+    footnote = f"From {plural(result.timing.count, 'request')}."
+    footnote += " Counts are those of the mean request." if has_counts(result) else ""
     notes = [f"Too few cores were free: {service.shortage}."] if service.shortage else []
     return [Table("service", title, columns, rows, None, footnote), *map(Text, notes)]

@@ -155,10 +155,11 @@ def advice(result: Result) -> list[Block]:
     return [Text(f"Advice: {line}") for line in _advice(result)]
 
 
-def headline(result: Result) -> str:
-    inputs = some_of([describe_tensors([each]) for each in result.inputs], _INPUTS_IN_HEADLINE)
+def headline(result: Result, *, is_sweep: bool = False) -> str:
+    """What ran, where, and on which inputs. A sweep has no one set of inputs."""
+    inputs = "" if is_sweep else some_of([describe_tensors([each]) for each in result.inputs], _INPUTS_IN_HEADLINE)
     if load := result.service:
-        inputs = f"{plural(load.requests, 'request')}, {plural(load.clients, 'client')}"
+        inputs = f"{plural(load.requests, 'example request')}, {plural(load.clients, 'client')}"
     timing = result.timing
     where = ""
     if timing:
@@ -193,7 +194,7 @@ def summary(result: Result, old: Result | None, options: Options) -> list[Block]
 
 def summary_of_parts(comparison: Comparison, options: Options) -> list[Block]:
     result = comparison.result
-    blocks: list[Block] = [Text(headline(replace(result, inputs=()) if comparison.is_sweep else result), "heading")]
+    blocks: list[Block] = [Text(headline(result, is_sweep=comparison.is_sweep), "heading")]
     if comparison.is_sweep:
         blocks += [
             subject_tables.sizes_table(comparison),

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from pytest_nnperf.core.checks import Check, Comparison, Part, Record
-from pytest_nnperf.core.results import Op, Profile, Result, Roofline, TensorInfo, describe_tensors
+from pytest_nnperf.core.results import Op, Profile, Result, Roofline, Service, TensorInfo, describe_tensors
 from pytest_nnperf.core.timings import Timing, summarize
 from pytest_nnperf.core.units import format_rough_seconds, format_seconds
 from pytest_nnperf.gate.diff.changes import op_diff
@@ -87,3 +87,26 @@ def test_no_float_op_is_drawn_above_the_machines_peak():
     ops, profile = (long, replace(long, name="short", time_s=1e-6)), Profile((), {}, roofline=Roofline(1e9, 1e9))
     chart = charts.roofline(timed(1e-3, ops=ops, profile=profile), set(), 9)
     assert [mark.tip[:4] for mark in chart.marks if mark.tip] == ["long"] and "2.00 GFLOP/s in" in chart.caption
+
+
+def test_a_slower_first_token_is_explained_on_the_clock_of_the_other_tables():
+    op = Op("mm", "mm", macs=1, time_s=1e-3, mean_time_s=1.2e-3)
+    old, new = timed(1e-3, ops=(op,)), timed(2e-3, ops=(replace(op, macs=2, time_s=2e-3, mean_time_s=2.5e-3),))
+    checks = replace(SLOWER, metric="first_token"), replace(SLOWER, metric="mean_latency")
+    text = Comparison(new, old, checks, op_diff(old, new, checks)).view()
+    assert "+1.00 ms" in text and "mean time" not in text
+
+
+def test_a_sweep_names_the_checks_that_fail_at_every_size_once():
+    sizes = tuple(Part(f"n={n}", Comparison(timed(2e-3), timed(1e-3), (SLOWER,)), {"n": n}) for n in (1, 2))
+    sweep = Comparison(timed(2e-3), timed(1e-3), parts=sizes)
+    assert "At every size: latency." in sweep.view()
+    assert sweep.view(format="csv").count(",FAIL,latency") == 2
+
+
+def test_a_service_with_no_ops_has_a_page_of_lines_and_requests():
+    waiting = Op("waiting in answer (lib.py:5)", "Waiting", kind="python", time_s=1e-3)
+    load = dict(service=Service(8, None, 3), requests_per_s=1e3, cpu_s_per_request=1e-4)
+    page = timed(1e-3, 1e-3, profile=Profile((1e-3,), {}, (waiting,)), **load).view(format="html")
+    assert "Top lines of Python" in page and "2 requests</span>" in page
+    assert not any(words in page for words in ("Top ops", "By op type", "undisturbed", "Counts are"))

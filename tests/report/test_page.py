@@ -214,6 +214,7 @@ def test_each_outcome_reads_on_a_phone_and_by_keyboard(project, clock, visit, sc
     page = on_a_phone(page_of(project, visit))
     assert page.locator(".badge").all_text_contents() == ([badge] if badge else [])
     assert all(map(is_in_sight, page.locator(".badge, .lead, [data-table=checks] td:first-child").all()))
+    assert all(map(is_in_sight, page.locator("[data-table^=top] td:visible").all()))
     if cause:
         assert cause in page.locator(".lead").text_content()
     tab_to(page, ".model > summary").press("Enter")

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Literal
 
 from ...core.checks import FAIL, IMPROVED, INCONCLUSIVE, Check, OpChange
-from ...core.metrics import BREAKS, SYNCS, TIME
+from ...core.metrics import BREAKS, LATENCIES, SYNCS, TIME
 from ...core.results import Op, Result
 from . import edits
 from .align import Pair, align, either
@@ -102,7 +102,7 @@ def _exceeds_noise(change: OpChange, field: str, direction: int) -> bool:
 def time_field(checks: Sequence[Check]) -> str:
     """The field of `Op` that explains the time checks. An occasional slow call shows only in the mean."""
     failed = {check.metric for check in checks if check.kind == "baseline" and check.verdict == FAIL}
-    return "mean_time_s" if "mean_latency" in failed and "latency" not in failed else TIME.op_field
+    return "mean_time_s" if "mean_latency" in failed and failed.isdisjoint(LATENCIES) else TIME.op_field
 
 
 def _all_changes(old: Result, new: Result) -> list[OpChange]:

@@ -8,7 +8,8 @@ from functools import cache
 from typing import Any
 
 from ...core.checks import PASS, Comparison, Part, Record
-from ...core.results import Result
+from ...core.results import THREAD_POOL, Result
+from ...gate.diff.align import either
 from ...gate.parts import worst
 from .. import charts, op_groups, subject_tables
 from ..headline import lead
@@ -70,20 +71,21 @@ def _old_side(comparison: Comparison) -> Result | None:
     return replace(old, timing=old.timing.scaled(new.shown_s / ratio / old.shown_s))
 
 
-def _top_tables(view: Table, key: str) -> Iterator[Table]:
-    """The costliest ops, and apart from them the costliest lines of Python. Shapes tell ops with no scope apart."""
-    ordered = sorted(view.rows, key=lambda row: -(row[key] or 0))
+def _top_tables(view: Table, key: str, lines: set[str]) -> Iterator[Table]:
+    """The costliest ops, and apart from them the costliest lines of Python. `lines` has their names."""
+    # A line has no time today if it is gone, or is now too quick to have a row.
+    ordered = sorted((row for row in view.rows if row[key] or row["name"] not in lines), key=lambda x: -(x[key] or 0))
     for name, what, is_python in (("top", "ops", False), ("top_lines", "lines of Python", True)):
-        if rows := [row for row in ordered if (row["type"] == "Python") == is_python][:_TOP_OPS]:
+        if rows := [row for row in ordered if (row["name"] in lines) == is_python][:_TOP_OPS]:
             columns = [x for x in view.columns if x.key != "cumulative" and any(r.get(x.key, "") != "" for r in rows)]
             columns = [x for x in columns if not (is_python and x.key in ("type", "shapes", "source"))]
             columns = [replace(x, title="line") if is_python and x.key == "name" else x for x in columns]
             yield Table(name, f"Top {what} by {FIGURES[key].title}", columns, rows)
 
 
-def _detail(label: str, comparison: Comparison, options: Options, rows: int) -> dict[str, Any]:
+def _detail(part: Part, options: Options, rows: int) -> dict[str, Any]:
     """The charts and tables of one model, size or phase. `rows` limits the longest table, and the rest scale to it."""
-    comparison = replace(comparison, reference=_old_side(comparison))
+    comparison = replace(part.comparison, reference=_old_side(part.comparison))
     result, old = comparison.result, comparison.reference
     pairs, points = op_groups.accounted_pairs(result, old, options), min(rows, _MAX_POINTS)
     changed = {change.name for change in comparison.op_diff if not change.is_minor}
@@ -94,19 +96,28 @@ def _detail(label: str, comparison: Comparison, options: Options, rows: int) -> 
     own = pairs if compared else [(None, op) for _, op in pairs if op]
     key = "time" if has_times(result, compared) else "flops"
     of_top = replace(options, select=("type", key, "shapes", "source"), order_by=key)
+    lines = {op.label for op in map(either, own) if op.kind == "python" and op.op_type != THREAD_POOL}
+
+    def view(kind: str, columns: Sequence[str] = ()) -> Table:
+        return View(kind, result, compared, replace(options, select=options.select or columns), own).table()
+
     tables = [
-        *_top_tables(View("graph", result, compared, of_top, own).table(), key),
+        *_top_tables(View("graph", result, compared, of_top, own).table(), key, lines),
         replace(totals(result, old), title="Totals"),
         *(replace(each, title="The training step") for each in subject_tables.training_totals(result, compared)),
-        View("op", result, compared, options, own).table(),
     ]
-    if rows > _MIN_ROWS:
-        in_order = replace(options, select=options.select or _RUN_ORDER_COLUMNS[key])
-        tables.append(_cut(View("graph", result, compared, in_order, own).table(), rows))
-        for kind in ["scope", "code"] if any(op.stack for op in result.rows) else ["scope"]:
-            tables.append(_cut(View(kind, result, compared, options, own).table(), max(rows // 6, _MIN_ROWS)))
+    # With no op, these views would only repeat the lines of Python, beside columns of zeros.
+    has_ops, tree_rows = bool(result.ops or (compared and compared.ops)), max(rows // 6, _MIN_ROWS)
+    if has_ops:
+        by_type = view("op")  # The cost goes before the number of ops, so that a phone shows it.
+        tables.append(replace(by_type, columns=sorted(by_type.columns, key=lambda x: x.key.endswith("occurrences"))))
+    if has_ops and rows > _MIN_ROWS:
+        tables += [_cut(view("graph", _RUN_ORDER_COLUMNS[key]), rows), _cut(view("scope"), tree_rows)]
+    if rows > _MIN_ROWS and any(op.stack for op in result.rows):
+        tables.append(_cut(view("code", () if has_ops else (key,)), tree_rows))
     depth = max((bar.depth for bar in bars), default=0) + 1
     flame = {"figure": figure, "bars": bars, "depth": depth, "diff": bool(old)}
+    label = part.label and f"{'At' if part.sizes else 'In'} {part.label}, in detail"
     return {"label": label, "flame": flame, "charts": [chart for chart in drawn if chart], "tables": tables}
 
 
@@ -115,8 +126,9 @@ def _overall(comparison: Comparison) -> list[Any]:
     if comparison.is_sweep:
         return [subject_tables.growth_line(comparison), charts.against_size(comparison)]
     if comparison.parts:
+        phases = replace(subject_tables.phases_table(comparison), title="The phases of the generation")
         rates = map(Text, subject_tables.phase_rates(comparison))
-        return [subject_tables.phases_table(comparison), *rates, *subject_tables.generation_advice(comparison)]
+        return [phases, *rates, *subject_tables.generation_advice(comparison)]
     return [*subject_tables.service_cost(comparison.result, comparison.reference), *advice(comparison.result)]
 
 
@@ -147,9 +159,9 @@ def _section(record: Record, options: Options, rows: int, is_open: bool) -> dict
         "has_verdict": bool(comparison.checks) or record.outcome != "passed",
         "open": is_open,
         "lead": f"{sentence}." if sentence else record.own_failure,
-        "headline": headline(comparison.result),
+        "headline": headline(comparison.result, is_sweep=comparison.is_sweep),
         "blocks": [*commands, *(each for each in blocks if each not in commands), *_overall(comparison)],
-        "details": [_detail(part.label, part.comparison, options, rows) for part in _parts(explained)],
+        "details": [_detail(part, options, rows) for part in _parts(explained)],
     }
 
 
