@@ -97,11 +97,9 @@ $(VENV)/oldest-genai: $(VENV)/ready
 	touch $@
 
 COMMA = ,
-# onnx imports ml_dtypes in each of the tests' processes, and 0.7 takes a second to import beside Python 3.11's newest numpy.
-QUICK_IMPORTS = 'ml_dtypes!=0.7.*; python_version < "3.12"'
 define environment
 	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/pip install --quiet --no-compile $(QUICK_IMPORTS) $(1)
+	$(@D)/bin/pip install --quiet --no-compile $(1)
 endef
 
 .venv-demo/ready: pyproject.toml
@@ -139,5 +137,5 @@ $(WINDOWS)/ready: pyproject.toml
 		--override-channels --channel conda-forge python=3.11
 	rm -rf $(WINDOWS)/python/lib  # It has only pip's packages, and Wine could take it for Lib.
 	$(WINDOWS)/pip/bin/pip install --quiet --no-compile --upgrade --target $(SITE) --platform win_amd64 --python-version 3.11 \
-		--only-binary :all: -e . 'pytest>=9.2' colorama 'numpy==1.26.*' rpds-py==0.18.0 'ml_dtypes!=0.7.*'
+		--only-binary :all: -e . 'pytest>=9.2' colorama 'numpy==1.26.*' rpds-py==0.18.0
 	touch $@

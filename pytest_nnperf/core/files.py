@@ -73,19 +73,11 @@ def link_or_copy(link: Path, target: Path) -> None:
             shutil.copy2(target, link)
 
 
-def _user_cache_home() -> str | Path:
-    try:
-        import platformdirs
-    except ImportError:  # The environment of `baseline_python` may have only an older release's dependencies.
-        return Path.home() / ".cache"
-    return platformdirs.user_cache_dir()
-
-
 def cache_folder(setting: str | None, purpose: str) -> Path:
     """The cache folder for `purpose`. What it holds is slow to rebuild but safe to delete."""
-    # platformdirs alone would ignore XDG_CACHE_HOME on Windows.
-    folder = setting or Path(os.environ.get("XDG_CACHE_HOME") or _user_cache_home(), "pytest-nnperf")
-    return Path(os.path.abspath(folder), purpose)
+    import platformdirs
+
+    return Path(os.path.abspath(setting or platformdirs.user_cache_dir("pytest-nnperf", appauthor=False)), purpose)
 
 
 def relative_to(path: str | os.PathLike[str], start: str | os.PathLike[str]) -> str:
