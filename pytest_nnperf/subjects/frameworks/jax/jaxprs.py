@@ -33,7 +33,11 @@ BRANCHING = ("while", "cond")
 _IN_PLACE = ("dynamic_update_slice", "scatter")
 """The starts of the names of the primitives that XLA runs in the memory of their first operand."""
 _START_OF_TRACING = ("trace_to_jaxpr", "trace_to_jaxpr_dynamic")
+_REMAT_SCOPES = ("checkpoint", "rematted_computation")
 _SHOWN_PARAMS = ("window_strides", "feature_group_count", "precision", "y")
+Params = Mapping[str, Any]
+Avals = tuple[list[Any], list[Any]]
+"""The abstract values of a primitive's inputs, and those of its outputs."""
 
 
 class Allocation:
@@ -85,7 +89,7 @@ class EquationSite(NamedTuple):
 
     @property
     def scope(self) -> str:
-        return "/".join(x.name for x in self.names if type(x).__name__ == "Scope" and not _is_of_remat(x.name))
+        return "/".join(x.name for x in self.names if type(x).__name__ == "Scope" and x.name not in _REMAT_SCOPES)
 
     @property
     def phase(self) -> Phase:
@@ -93,10 +97,6 @@ class EquationSite(NamedTuple):
         if not names & {"jvp"} and any(_OPTIMISERS.search(frame.code.co_filename) for frame in self.frames):
             return "optimiser_step"
         return "recompute" if "rematted_computation" in names else "backward" if "transpose" in names else ""
-
-
-def _is_of_remat(name: str) -> bool:
-    return name in ("checkpoint", "rematted_computation")
 
 
 def _shape(aval: Any) -> Shape:
@@ -107,13 +107,13 @@ def _bytes(aval: Any) -> int:
     return prod(_shape(aval)) * int(getattr(getattr(aval, "dtype", None), "itemsize", 0))
 
 
-def _body(name: str, params: Mapping[str, Any]) -> Any:
+def _body(name: str, params: Params) -> Any:
     if name == "custom_linear_solve":
         return params["jaxprs"].solve
     return params["call"] if "call" in params else next(params[key] for key in _BODIES if key in params)
 
 
-def _scan_operands(params: Mapping[str, Any]) -> tuple[int, int]:
+def _scan_operands(params: Params) -> tuple[int, int]:
     """Returns how many of a scan's operands are constants, and how many are carried from step to step."""
     if "ft_in" in params:  # From JAX 0.11, one tree describes all operands.
         constants, carried, _ = params["ft_in"].unpack()
@@ -122,9 +122,8 @@ def _scan_operands(params: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def depends_on_values(jaxpr: Any) -> bool:
-    return any(each.primitive.name in BRANCHING for each in jaxpr.eqns) or any(
-        map(depends_on_values, core.subjaxprs(jaxpr))
-    )
+    has_branch = any(equation.primitive.name in BRANCHING for equation in jaxpr.eqns)
+    return has_branch or any(map(depends_on_values, core.subjaxprs(jaxpr)))
 
 
 class _DevicesDisagreeError(Exception):
@@ -164,36 +163,21 @@ class JaxprWalker:
         def read(var: Any) -> Operand:
             return Operand(Allocation(), var.val) if isinstance(var, core.Literal) else values[var]
 
-        for each in jaxpr.eqns:
-            avals = [var.aval for var in each.invars], [var.aval for var in each.outvars]
-            made = self.apply(
-                each.primitive,
-                each.params,
-                list(map(read, each.invars)),
-                avals,
-                place.inside(each.source_info),
-                is_concrete,
-            )
-            values |= {
-                var: value for var, value in zip(each.outvars, made, strict=True) if var in last_use or var in kept
-            }
-            del made
-            for var in (
-                x for x in each.invars if not isinstance(x, core.Literal) and last_use[x] is each and x not in kept
-            ):
-                values.pop(var, None)
+        for equation in jaxpr.eqns:
+            avals = [var.aval for var in equation.invars], [var.aval for var in equation.outvars]
+            operands, site = list(map(read, equation.invars)), place.inside(equation.source_info)
+            made = self.apply(equation.primitive, equation.params, operands, avals, site, is_concrete)
+            values |= {var: x for var, x in zip(equation.outvars, made, strict=True) if var in last_use or var in kept}
+            del operands, made  # An array's memory is freed with its last `Operand`.
+            for var in equation.invars:
+                if not isinstance(var, core.Literal) and last_use[var] is equation and var not in kept:
+                    values.pop(var, None)
         return list(map(read, jaxpr.outvars))
 
     def apply(
-        self,
-        primitive: Any,
-        params: Mapping[str, Any],
-        given: list[Operand],
-        avals: tuple[list[Any], list[Any]],
-        place: EquationSite,
-        is_concrete: bool,
+        self, primitive: Any, params: Params, given: list[Operand], avals: Avals, place: EquationSite, is_concrete: bool
     ) -> list[Operand]:
-        """Records one primitive, and whatever runs inside it. `avals` describes its inputs and its outputs."""
+        """Records one primitive, and whatever runs inside it."""
         name = primitive.name
         with contextlib.suppress(_DevicesDisagreeError):  # It is then recorded whole, and has no formula.
             if name == "cond":
@@ -213,9 +197,7 @@ class JaxprWalker:
         if name == "scan":
             helds = self._scan(params, given, avals[1], place)
         elif name in VIEWS:
-            helds = [
-                given[min(index, len(given) - 1)].held if given else Allocation() for index in range(len(avals[1]))
-            ]
+            helds = [given[min(at, len(given) - 1)].held if given else Allocation() for at in range(len(avals[1]))]
         else:
             helds = self._record(name, params, given, avals, place)
         arrays: Any = [None] * len(helds)
@@ -224,7 +206,7 @@ class JaxprWalker:
             arrays = arrays if primitive.multiple_results else [arrays]
         return list(map(Operand, helds, arrays))
 
-    def _while(self, params: Mapping[str, Any], given: list[Operand], place: EquationSite) -> list[Operand]:
+    def _while(self, params: Params, given: list[Operand], place: EquationSite) -> list[Operand]:
         of_condition, of_body = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         state = given[of_body:]
         while True:
@@ -233,9 +215,7 @@ class JaxprWalker:
                 return state
             state = self._jaxpr(params["body_jaxpr"], given[of_condition:of_body] + state, place, True)
 
-    def _shard_map(
-        self, params: Mapping[str, Any], given: list[Operand], place: EquationSite, is_concrete: bool
-    ) -> list[Operand]:
+    def _shard_map(self, params: Params, given: list[Operand], place: EquationSite, is_concrete: bool) -> list[Operand]:
         """Counts the body once for each device. `pmap` is built on this."""
         axes = params["newly_manual_axes" if "newly_manual_axes" in params else "manual_axes"]
         devices, made = prod(params["mesh"].shape[axis] for axis in axes), list[Operand]()
@@ -252,9 +232,7 @@ class JaxprWalker:
         arrays = jax.shard_map(body, axis_names=axes, **options)(*(each.array for each in given))
         return list(map(Operand, (each.held for each in made), arrays))
 
-    def _scan(
-        self, params: Mapping[str, Any], given: list[Operand], outputs: list[Any], place: EquationSite
-    ) -> list[Allocation]:
+    def _scan(self, params: Params, given: list[Operand], outputs: list[Any], place: EquationSite) -> list[Allocation]:
         """Every step does the same work, so one is counted, as many times as there are."""
         _, carried = _scan_operands(params)
         stacked = self._allocated("scan", outputs[carried:], place)
@@ -262,7 +240,7 @@ class JaxprWalker:
         return [*(each.held for each in last[:carried]), *stacked]
 
     def _scan_by_steps(
-        self, params: Mapping[str, Any], given: list[Operand], outputs: list[Any], place: EquationSite
+        self, params: Params, given: list[Operand], outputs: list[Any], place: EquationSite
     ) -> list[Operand]:
         fixed, carried = _scan_operands(params)
         state, rows, helds = given[fixed : fixed + carried], [], self._allocated("scan", outputs[carried:], place)
@@ -282,12 +260,7 @@ class JaxprWalker:
         return helds
 
     def _record(
-        self,
-        name: str,
-        params: Mapping[str, Any],
-        given: list[Operand],
-        avals: tuple[list[Any], list[Any]],
-        place: EquationSite,
+        self, name: str, params: Params, given: list[Operand], avals: Avals, place: EquationSite
     ) -> list[Allocation]:
         inputs, outputs = (tuple(map(_shape, side)) for side in avals)
         is_complex = any(str(getattr(each, "dtype", "")).startswith("complex") for each in avals[0])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -50,6 +50,10 @@ class TorchCall:
     def output_size(self) -> int:
         return int(self.outputs[0].numel())
 
+    @property
+    def is_backward(self) -> bool:
+        return "backward" in self.name
+
     def weights(self, value: Any) -> Iterator[Any]:
         """The tensors in an argument, unpacked if they were packed for a quantised kernel."""
         return self._packed.unpack(value)
@@ -75,6 +79,15 @@ def formula(names: str, domain: str = "aten") -> Callable[[R], R]:
     return register
 
 
+def with_gradients(names: str) -> str:
+    return " ".join(f"{name} {name}_backward" for name in names.split())
+
+
+def each_rank(*patterns: str) -> str:
+    """The names of the ops for one, two and three dimensions, whose number stands at each pattern's `{}`."""
+    return " ".join(pattern.format(rank) for pattern in patterns for rank in (1, 2, 3))
+
+
 def _one_per_output(call: TorchCall) -> Cost:
     return Cost(elementwise_flops=call.output_size if call.outputs else call.size)
 
@@ -91,6 +104,7 @@ def is_view(op: Any) -> bool:
     return bool(getattr(op, "is_view", False)) or torch.Tag.inplace_view in getattr(op, "tags", ())
 
 
+@cache
 def find_rule(op: Any) -> Rule | None:
     name = op.__name__.partition(".")[0]
     plain = name if name.endswith("__") else name.removesuffix("_")

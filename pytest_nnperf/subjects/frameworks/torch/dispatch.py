@@ -25,7 +25,7 @@ from ...call.recording import Buffer, CallSite, Event, Phase, Recording, StackFr
 from .. import keras_state
 from . import formulas, shapes_only, syncs
 from .control_flow import CONTROL_FLOW
-from .costs import Rule, TorchCall, cost_of, find_rule, is_view
+from .costs import TorchCall, cost_of, find_rule, is_view
 from .formulas import collectives
 from .modules import Modules, memory_of, storage_keys
 from .tensors import Packed, bytes_of, dtype_name, on_this_rank, shape_of, storages_of, tensors_in
@@ -43,11 +43,6 @@ _FP16_BYTES = 2
 
 
 @cache
-def _rule(op: Any) -> Rule | None:
-    return find_rule(op)
-
-
-@cache
 def _is_composite(op: Any) -> bool:
     """Autograd takes such an op apart, but `inference_mode` hands it over whole."""
     is_dispatched = hasattr(op, "_schema") and torch._C._dispatch_has_kernel(op.name())
@@ -57,7 +52,7 @@ def _is_composite(op: Any) -> bool:
 def _runs_whole(op: Any, tensor: Any) -> bool:
     """Whether a composite op has a kernel of its own for such a tensor, as `_fused_rms_norm` has on CUDA."""
     key = _BACKEND_KEYS.get(tensor.device.type)
-    has_kernel = key and _rule(op) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    has_kernel = key and find_rule(op) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
     return bool(has_kernel or tensor.is_nested or tensor.is_quantized)
 
 
@@ -201,25 +196,16 @@ class Watcher:
         recording.made_lasting_state |= bool(self._alive)
         sizes = {memory_of(each): WeightSize(each.numel(), bytes_of(each)) for each in map(on_this_rank, trained)}
         recording.trainable = WeightSize(*(sum(size[at] for size in sizes.values()) for at in (0, 1)))
-        states = (
-            list(each.values()) for x in self._optimisers.values() for each in x.state.values() if type(each) is dict
-        )
-        state = {
-            key: each
-            for each in map(on_this_rank, tensors_in((*states, self._keras_state)))
-            for key in storage_keys(each)
-        }
+        states = [state for optimiser in self._optimisers.values() for state in optimiser.state.values()]
+        tensors = tensors_in([*(list(state.values()) for state in states if type(state) is dict), self._keras_state])
+        state = {key: tensor for tensor in map(on_this_rank, tensors) for key in storage_keys(tensor)}
         recording.state_bytes += sum(bytes_of(each) for each in state.values() if each.dim())
         gradients = {key: x.grad for x in trained if x.is_leaf and x.grad is not None for key in storage_keys(x.grad)}
         recording.kept_gradient_bytes = sum(bytes_of(each) for key, each in gradients.items() if key not in self._alive)
+        counted = {*state, *gradients, *recording.weights}
         for key, finalizer in list(self._alive.items()):
-            if (
-                (found := finalizer.detach())
-                and key not in state
-                and key not in gradients
-                and key not in recording.weights
-            ):
-                recording.kept.append((weakref.ref(found[0]), found[0].nbytes()))
+            if (detached := finalizer.detach()) and key not in counted:
+                recording.kept.append((weakref.ref(detached[0]), detached[0].nbytes()))
         self._parameters, self._keras_state = [], []
 
     def _note_move(self, method: str, tensor: Any, is_to_host: bool) -> None:
@@ -324,7 +310,7 @@ class Watcher:
 
     def _add(self, site: CallSite, call: TorchCall, reads: tuple[Hashable, ...], is_on_host: bool) -> None:
         is_collective, shown = call.domain in collectives.DOMAINS, call.outputs or call.inputs
-        cost = Cost() if is_collective else cost_of(call, _rule(call.op))
+        cost = Cost() if is_collective else cost_of(call, find_rule(call.op))
         self._has_collectives |= is_collective
         self._lacks_values |= any(map(shapes_only.has_no_values, call.inputs))
         devices = [each.device for each in (*call.outputs, *call.inputs) if each.device.type != "cpu"]

@@ -144,9 +144,8 @@ class Modules:
                 continue
             tensor = on_this_rank(tensor)
             key, region = self._loaded[id(tensor)][1] if id(tensor) in self._loaded else memory_of(tensor)
-            found.setdefault(key, {}).setdefault(
-                region, WeightSize(tensor.numel() if is_learned else 0, bytes_of(tensor))
-            )
+            size = WeightSize(tensor.numel() if is_learned else 0, bytes_of(tensor))
+            found.setdefault(key, {}).setdefault(region, size)
         return {key: WeightSize(*map(sum, zip(*regions.values(), strict=True))) for key, regions in found.items()}
 
 

@@ -8,14 +8,9 @@ from typing import Any
 import torch
 
 from ....arithmetic import Cost, convolution_macs
-from ..costs import TorchCall, formula
+from ..costs import TorchCall, each_rank, formula
 from ..shapes_only import has_no_values
 from ..tensors import parts_of
-
-_QUANTISED_CONVOLUTIONS = " ".join(
-    f"conv{rank}d{ending}" for rank in (1, 2, 3) for ending in ("", "_relu", "_dynamic", "_add", "_add_relu")
-)
-_QUANTISED_TRANSPOSED = " ".join(f"conv_transpose{rank}d{ending}" for rank in (1, 2, 3) for ending in ("", "_dynamic"))
 
 
 def _stored_elements(tensor: Any) -> int:
@@ -145,7 +140,8 @@ def convolution(call: TorchCall) -> Cost:
     return _convolution(call, call["weight"].shape, call["bias"], is_transposed=is_transposed)
 
 
-@formula(f"{_QUANTISED_CONVOLUTIONS} {_QUANTISED_TRANSPOSED}", "quantized")
+@formula(each_rank("conv{}d", "conv{}d_relu", "conv{}d_dynamic", "conv{}d_add", "conv{}d_add_relu"), "quantized")
+@formula(each_rank("conv_transpose{}d", "conv_transpose{}d_dynamic"), "quantized")
 def packed_convolution(call: TorchCall) -> Cost:
     packed = next(each for each in call.args if isinstance(each, torch.ScriptObject))
     return _convolution(call, call.weight_shape(packed), packed.bias(), is_transposed="transpose" in call.name)

@@ -18,10 +18,9 @@ from ....arithmetic import (
     fourier_flops,
     resampling_flops,
 )
-from ..costs import TorchCall, formula
+from ..costs import TorchCall, each_rank, formula, with_gradients
 from ..tensors import tensors_in
 
-_RANKS = (1, 2, 3)
 _PER_OPTIMISED_VALUE = 4
 _PER_ROI_SAMPLE = 8
 _GRID_TAPS = (2, 0, 4)
@@ -32,31 +31,21 @@ def _flops(count: int) -> Cost:
     return Cost(elementwise_flops=count)
 
 
-def _with_gradients(names: str) -> str:
-    return " ".join(f"{name} {name}_backward" for name in names.split())
-
-
-def _is_backward(call: TorchCall) -> bool:
-    return "backward" in call.name
-
-
 @formula("arange linspace logspace range floor_divide rsub polar complex bucketize searchsorted isin glu _prelu_kernel")
 @formula("rand randn randint randperm rand_like randn_like randint_like random uniform normal normal_functional")
 @formula("bernoulli binomial poisson exponential cauchy geometric log_normal _standard_gamma _sample_dirichlet")
 @formula("cumsum cumprod cummax cummin hardswish log_sigmoid_forward rrelu_with_noise _masked_scale linalg_cross")
-@formula("leaky_relu")
 @formula("hann_window hamming_window blackman_window bartlett_window kaiser_window fft_fftfreq fft_rfftfreq")
 @formula("elu_backward glu_backward hardshrink_backward hardsigmoid_backward hardswish_backward hardtanh_backward")
 @formula("leaky_relu_backward log_sigmoid_backward softplus_backward softshrink_backward rrelu_with_noise_backward")
-@formula("__ilshift__ __irshift__ __lshift__ __rshift__")
+@formula("__ilshift__ __irshift__ __lshift__ __rshift__ leaky_relu")
 @formula("add add_scalar mul mul_scalar celu clamp elu hardswish leaky_relu prelu relu6 sigmoid threshold", "quantized")
 def one_per_output(call: TorchCall) -> Cost:
     return _flops(call.output_size)
 
 
-@formula(
-    "addcmul addcdiv lerp _add_relu native_dropout _fused_dropout _prelu_kernel_backward _logcumsumexp logcumsumexp"
-)
+@formula("addcmul addcdiv lerp _add_relu native_dropout _fused_dropout _prelu_kernel_backward")
+@formula("_logcumsumexp logcumsumexp")
 @formula("quantize_per_tensor quantize_per_channel quantize_per_tensor_dynamic dequantize _transform_bias_rescale_qkv")
 @formula("add_relu add_scalar_relu mul_relu mul_scalar_relu", "quantized")
 @formula("embedding_byte embedding_4bit", "quantized")
@@ -69,7 +58,7 @@ def two_per_output(call: TorchCall) -> Cost:
 
 @formula("fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask")
 @formula("_fake_quantize_per_tensor_affine_cachemask_tensor_qparams _fused_moving_avg_obs_fq_helper")
-@formula(_with_gradients("_fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine"))
+@formula(with_gradients("_fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine"))
 def fake_quantisation(call: TorchCall) -> Cost:
     return _flops(4 * call.output_size)
 
@@ -121,7 +110,7 @@ def likelihood(call: TorchCall) -> Cost:
     return _flops(2 * call["target"].numel())
 
 
-@formula(_with_gradients("mse_loss huber_loss smooth_l1_loss soft_margin_loss binary_cross_entropy multi_margin_loss"))
+@formula(with_gradients("mse_loss huber_loss smooth_l1_loss soft_margin_loss binary_cross_entropy multi_margin_loss"))
 @formula("binary_cross_entropy_with_logits multilabel_margin_loss_forward multilabel_margin_loss_backward")
 def loss(call: TorchCall) -> Cost:
     """3 per element: a difference, a function of it, and a sum."""
@@ -136,10 +125,10 @@ def alignment_loss(call: TorchCall) -> Cost:
 
 
 def _normalised(call: TorchCall, per_element: int) -> Cost:
-    return _flops((2 if _is_backward(call) else 1) * per_element * call.size)
+    return _flops((2 if call.is_backward else 1) * per_element * call.size)
 
 
-@formula(_with_gradients("native_batch_norm cudnn_batch_norm miopen_batch_norm"))
+@formula(with_gradients("native_batch_norm cudnn_batch_norm miopen_batch_norm"))
 @formula("_native_batch_norm_legit _native_batch_norm_legit_no_training _native_batch_norm_legit_functional")
 @formula("_batch_norm_no_update _batch_norm_with_update batch_norm_backward quantized_batch_norm")
 @formula("batch_norm_elemt batch_norm_backward_elemt batch_norm_backward_reduce")
@@ -149,55 +138,47 @@ def batch_norm(call: TorchCall) -> Cost:
     return _normalised(call, SCALE_AND_SHIFT + (STANDARDISE if is_training else 0))
 
 
-@formula(_with_gradients("native_layer_norm native_group_norm"))
+@formula(with_gradients("native_layer_norm native_group_norm"))
 @formula("layer_norm group_norm instance_norm", "quantized")
 def layer_norm(call: TorchCall) -> Cost:
     return _normalised(call, STANDARDISE + sum(call[name] is not None for name in ("weight", "bias")))
 
 
-@formula(_with_gradients("_fused_rms_norm _weight_norm_interface"))
+@formula(with_gradients("_fused_rms_norm _weight_norm_interface"))
 def rms_norm(call: TorchCall) -> Cost:
     return _normalised(call, ROOT_MEAN_SQUARE + 1)
 
 
-def _rank(call: TorchCall) -> int:
-    return next(rank for rank in _RANKS if f"{rank}d" in call.name)
-
-
-def _each_rank(*patterns: str) -> str:
-    return " ".join(pattern.format(rank) for pattern in patterns for rank in _RANKS)
-
-
 def _forward_output(call: TorchCall) -> Any:
     """The forward op's output or, in a backward op, the gradient of that output, which has the same shape."""
-    return call.inputs[0] if _is_backward(call) else call.outputs[0]
+    return call.inputs[0] if call.is_backward else call.outputs[0]
 
 
-@formula(_with_gradients(_each_rank("avg_pool{}d", "max_pool{}d", "max_pool{}d_with_indices", "mkldnn_max_pool{}d")))
-@formula(_with_gradients(_each_rank("fractional_max_pool{}d")) + " " + _each_rank("quantized_max_pool{}d"))
+@formula(with_gradients(each_rank("avg_pool{}d", "max_pool{}d", "max_pool{}d_with_indices", "mkldnn_max_pool{}d")))
+@formula(with_gradients(each_rank("fractional_max_pool{}d")) + " " + each_rank("quantized_max_pool{}d"))
 @formula("max_pool1d max_pool2d", "quantized")
 def pool(call: TorchCall) -> Cost:
-    kernel = call["kernel_size"]
-    return _flops(_forward_output(call).numel() * (kernel[0] ** _rank(call) if len(kernel) == 1 else prod(kernel)))
+    kernel, rank = call["kernel_size"], next(rank for rank in (1, 2, 3) if f"{rank}d" in call.name)
+    return _flops(_forward_output(call).numel() * (kernel[0] ** rank if len(kernel) == 1 else prod(kernel)))
 
 
-@formula(_with_gradients(_each_rank("_adaptive_avg_pool{}d", "adaptive_avg_pool{}d", "adaptive_max_pool{}d")))
-@formula(_with_gradients("mkldnn_adaptive_avg_pool2d"))
+@formula(with_gradients(each_rank("_adaptive_avg_pool{}d", "adaptive_avg_pool{}d", "adaptive_max_pool{}d")))
+@formula(with_gradients("mkldnn_adaptive_avg_pool2d"))
 def adaptive_pool(call: TorchCall) -> Cost:
     return _flops(max(call.size, call.output_size))
 
 
-@formula(_with_gradients("upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d"))
-@formula(_with_gradients("_upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa"))
+@formula(with_gradients("upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d"))
+@formula(with_gradients("_upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa"))
 def resize(call: TorchCall) -> Cost:
     taps = 2 if "linear" in call.name else 4 if "cubic" in call.name else 6
     axes = sum(old != new for old, new in zip(call.inputs[0].shape, call.outputs[0].shape, strict=True))
     return _flops(resampling_flops(_forward_output(call).numel(), taps, axes))
 
 
-@formula(_with_gradients("grid_sampler_2d grid_sampler_3d cudnn_grid_sampler _grid_sampler_2d_cpu_fallback"))
+@formula(with_gradients("grid_sampler_2d grid_sampler_3d cudnn_grid_sampler _grid_sampler_2d_cpu_fallback"))
 def grid_sample(call: TorchCall) -> Cost:
-    sampled = call["grad_output"] if _is_backward(call) else call.outputs[0]
+    sampled = call["grad_output"] if call.is_backward else call.outputs[0]
     return _flops(resampling_flops(sampled.numel(), _GRID_TAPS[call["interpolation_mode"] or 0], sampled.dim() - 2))
 
 
@@ -257,11 +238,6 @@ def substitutions(call: TorchCall) -> Cost:
     """n^2 for each right-hand side and triangle."""
     triangles = 1 if call.name == "triangular_solve" else 2
     return _flops(triangles * call.output_size * call.outputs[0].shape[-2])
-
-
-@formula("lu_unpack")
-def unpacking(call: TorchCall) -> Cost:
-    return Cost()
 
 
 @formula("linalg_inv_ex cholesky_inverse")

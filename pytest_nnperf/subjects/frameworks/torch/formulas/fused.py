@@ -9,18 +9,8 @@ from typing import Any
 
 from .... import arithmetic
 from ....arithmetic import CELLS, SCALE_AND_SHIFT, STANDARDISE, Cost
-from ..costs import TorchCall, formula
+from ..costs import TorchCall, formula, with_gradients
 
-_ATTENTIONS = [
-    f"_scaled_dot_product_{kind}"
-    for kind in (
-        "flash_attention_for_cpu",
-        "flash_attention",
-        "efficient_attention",
-        "cudnn_attention",
-        "fused_attention_overrideable",
-    )
-]
 _MODES = ("RNN", "RNN", "LSTM", "GRU")
 """The cell for each value of the `mode` that cuDNN and oneDNN take."""
 
@@ -29,9 +19,9 @@ def _sum(*costs: Cost) -> Cost:
     return Cost(sum(cost.macs for cost in costs), sum(cost.elementwise_flops for cost in costs))
 
 
-def _backward(forward: Cost) -> Cost:
-    """Twice the forward cost, for the gradients of both operands. Recomputation to save memory is not counted."""
-    return _sum(forward, forward)
+def _in_its_pass(call: TorchCall, forward: Cost) -> Cost:
+    """A backward op costs twice the forward, for the gradients of both operands. Recomputation is not counted."""
+    return _sum(forward, forward) if call.is_backward else forward
 
 
 def _members(*tensors: Any) -> list[Sequence[Any]]:
@@ -40,23 +30,20 @@ def _members(*tensors: Any) -> list[Sequence[Any]]:
 
 
 def _attention(query: Any, key: Any, value: Any) -> Cost:
-    return _sum(
-        *(
-            arithmetic.attention(prod(q.shape[:-1]) * k.shape[-2], q.shape[-1], v.shape[-1])
-            for q, k, v in _members(query, key, value)
-        )
-    )
+    costs = []
+    for q, k, v in _members(query, key, value):
+        costs.append(arithmetic.attention(prod(q.shape[:-1]) * k.shape[-2], q.shape[-1], v.shape[-1]))
+    return _sum(*costs)
 
 
-@formula(f"{' '.join(_ATTENTIONS)} _scaled_dot_product_attention_math_for_mps")
+@formula(with_gradients("_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu"))
+@formula(with_gradients("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"))
+@formula(with_gradients("_scaled_dot_product_fused_attention_overrideable"))
+@formula("_scaled_dot_product_attention_math_for_mps")
 @formula("flex_attention", "higher_order")
 def attention(call: TorchCall) -> Cost:
-    return _attention(*call.inputs[:3])
-
-
-@formula(" ".join(f"{name}_backward" for name in _ATTENTIONS))
-def attention_backward(call: TorchCall) -> Cost:
-    return _backward(_attention(call["query"], call["key"], call["value"]))
+    operands = [call["query"], call["key"], call["value"]] if call.is_backward else call.inputs[:3]
+    return _in_its_pass(call, _attention(*operands))
 
 
 @formula(
@@ -72,7 +59,7 @@ def packed_attention(call: TorchCall) -> Cost:
         queries, keys = ([end - start for start, end in pairwise(each.tolist())] for each in ends)
         pairs = sum(map(prod, zip(queries, keys, strict=True)))
     cost = arithmetic.attention(pairs * query.shape[-2], query.shape[-1], value.shape[-1])
-    return _backward(cost) if call.name.endswith("backward") else cost
+    return _in_its_pass(call, cost)
 
 
 @formula("_cudnn_attention_forward _cudnn_attention_backward")
@@ -80,8 +67,7 @@ def cudnn_attention(call: TorchCall) -> Cost:
     """Heads come before the sequence axis, unless several sequences are concatenated."""
     if call["query"].dim() == 3:
         return packed_attention(call)
-    cost = _attention(call["query"], call["key"], call["value"])
-    return _backward(cost) if call.name.endswith("backward") else cost
+    return _in_its_pass(call, _attention(call["query"], call["key"], call["value"]))
 
 
 def _multi_head(query: Any, key: Any, width: int, heads: int) -> Cost:
@@ -130,13 +116,12 @@ def recurrent_layer(call: TorchCall) -> Cost:
     cost = arithmetic.recurrence(
         _MODES[call["mode"]], steps, features, call["hidden_size"], has_bias=call["has_biases"]
     )
-    return _backward(cost) if call.name.endswith("backward") else cost
+    return _in_its_pass(call, cost)
 
 
 @formula("_cudnn_rnn _cudnn_rnn_backward miopen_rnn miopen_rnn_backward")
 def recurrent_layers(call: TorchCall) -> Cost:
-    cost = _recurrence(call, _MODES[call["mode"]], call["weight"])
-    return _backward(cost) if call.name.endswith("backward") else cost
+    return _in_its_pass(call, _recurrence(call, _MODES[call["mode"]], call["weight"]))
 
 
 def _cell_in(name: str) -> str:

@@ -3,20 +3,8 @@
 from __future__ import annotations
 
 from ....arithmetic import Cost
-from ..costs import TorchCall, formula
+from ..costs import TorchCall, each_rank, formula, with_gradients
 
-_PADS = " ".join(
-    f"{kind}_pad{rank}d{ending}"
-    for kind in ("reflection", "replication")
-    for rank in (1, 2, 3)
-    for ending in ("", "_backward")
-)
-_NEAREST = " ".join(
-    f"{kind}{rank}d{ending}"
-    for kind in ("upsample_nearest", "_upsample_nearest_exact")
-    for rank in (1, 2, 3)
-    for ending in ("", "_backward")
-)
 METADATA_OPS = (
     "sym_size sym_stride sym_numel sym_storage_offset sym_is_contiguous is_contiguous size stride numel dim "
     "is_same_size is_set_to is_pinned is_coalesced sparse_dim dense_dim _nnz _dimI _dimV _has_same_storage_numel "
@@ -27,7 +15,9 @@ METADATA_OPS = (
 """Ops that read only metadata. Like views, they get no row in the op table."""
 
 
-@formula(f"{METADATA_OPS} {_PADS} {_NEAREST}")
+@formula(METADATA_OPS)
+@formula(with_gradients(each_rank("reflection_pad{}d", "replication_pad{}d")))
+@formula(with_gradients(each_rank("upsample_nearest{}d", "_upsample_nearest_exact{}d")))
 @formula("empty empty_like empty_strided empty_permuted empty_quantized new_empty new_empty_strided scalar_tensor")
 @formula(
     "zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full eye fill zero _efficientzerotensor"
@@ -50,7 +40,7 @@ METADATA_OPS = (
 @formula("_jagged_to_padded_dense_forward _padded_dense_to_jagged_forward _cudnn_rnn_flatten_weight")
 @formula("int_repr _make_per_tensor_quantized_tensor _make_per_channel_quantized_tensor q_per_channel_scales")
 @formula("q_per_channel_zero_points _convert_weight_to_int4pack _convert_weight_to_int4pack_for_cpu")
-@formula("split_with_sizes_copy split_copy unbind_copy")
+@formula("split_with_sizes_copy split_copy unbind_copy lu_unpack")
 @formula("all_gather_copy_in split_with_sizes_copy chunk_cat copy", "fsdp")
 @formula("_assert_async _linalg_check_errors _amp_update_scale _print")
 @formula("cat cat_relu dropout linear_prepack linear_unpack conv2d_prepack conv2d_unpack", "quantized")
