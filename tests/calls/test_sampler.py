@@ -14,7 +14,7 @@ import pytest
 from pytest_nnperf import NnperfError, profile
 from pytest_nnperf.core import clocks
 from pytest_nnperf.subjects.call import line_timer
-from pytest_nnperf.subjects.call.attribution import without_tracing
+from pytest_nnperf.subjects.call.profiler import without_tracing
 
 MATRIX, ROWS, ITEMS = np.ones((300, 300)), np.arange(100_000) % 300, list(range(100_000))
 

@@ -13,9 +13,8 @@ import numpy as np
 from .activity import Activity, Kernel, OpSpan, union
 from .line_timer import WAITING, Site
 
-_MAX_COST_OF_AN_EVENT_S, _MIN_KEPT = 3e-6, 0.25
-_MAX_COST_OF_A_STEP_S, _MAX_TRACING_SHARE = 1e-6, 0.98
-"""Tracing may account for the first microsecond of each step of Python, but never for quite all of it."""
+_MAX_COST_OF_A_STEP_S = 1e-6
+"""Tracing may account for the first microsecond of each step of Python."""
 _OWN_STEP_S = 10e-6
 """A shorter step outside any line is this package's own code around the call."""
 
@@ -123,23 +122,3 @@ class Timeline:
 
 def _row_of(kernel: Kernel, rows: Mapping[OpSpan, str]) -> str:
     return rows.get(kernel.op, "") if kernel.op else ""
-
-
-def without_tracing(times: Mapping[str, float], tracing_s: Mapping[str, float], total_s: float) -> dict[str, float]:
-    """Takes the excess over `total_s` off the short steps of Python, since tracing hardly lengthens a long one."""
-    share = min(max(sum(times.values()) - total_s, 0.0) / (sum(tracing_s.values()) or 1), _MAX_TRACING_SHARE)
-    return {row: time_s - share * tracing_s.get(row, 0.0) for row, time_s in times.items()}
-
-
-def without_overhead(times: Mapping[str, float], events: Mapping[str, float], total_s: float) -> dict[str, float]:
-    """Times that add up to `total_s`, which is the call's time with no profiler.
-
-    The profiler's cost comes off the rows in proportion to their events. Any other difference is spread evenly.
-    """
-    excess_s = max(sum(times.values()) - total_s, 0.0)
-    per_event_s = min(excess_s / (sum(events.values()) or 1), _MAX_COST_OF_AN_EVENT_S)
-    lessened = {
-        row: max(time_s - per_event_s * events.get(row, 0), _MIN_KEPT * time_s) for row, time_s in times.items()
-    }
-    factor = total_s / (sum(lessened.values()) or 1)
-    return {row: time_s * factor for row, time_s in lessened.items()}

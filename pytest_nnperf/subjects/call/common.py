@@ -7,10 +7,9 @@ import hashlib
 import platform
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...core import remarks
-from ...core.results import LiveTensor, Result, Roofline
+from ...core.results import Result, Roofline
 from ...core.scratch import ScratchFiles
 from ...core.settings import Settings
 from ..base import DeviceMemory, Identity, Leak, LongRun, Subject, Untimeable
@@ -59,9 +58,10 @@ class Call(Subject):
     is_random = True
     long_run_s = 0.1
 
-    @property
-    def facts(self) -> CallFacts:
-        raise NotImplementedError
+    if TYPE_CHECKING:
+
+        @property
+        def facts(self) -> CallFacts: ...
 
     @property
     def runtime(self) -> str:
@@ -82,12 +82,11 @@ class Call(Subject):
         return replace(super().policy(counts), runs_python=True, calls_differ=True)
 
     def spec(self, seed: int, profiling: bool) -> CallSpec:
-        device, devices = self.device.name, self.facts.devices
+        device, devices, trains = self.device.name, self.facts.devices, self.facts.trains
         if device != self.facts.device:  # It is a module, which is moved there.
             devices = dict.fromkeys(devices, (device,))
         trace_file = self.files.new_path() if profiling else None
         runtime = self.runtime if self.program.interpreter == OURS else ""
-        trains = remarks.TRAINS in self.facts.counts.notes
         return CallSpec(runtime, device, self.settings.thread_count, devices, seed, trace_file, trains=trains)
 
     @property
@@ -97,17 +96,15 @@ class Call(Subject):
 
     def device_memory(self, runner: Runner) -> DeviceMemory | None:
         """What a new runner has held on its accelerator, if its framework knows that."""
-        if not (found := runner.ask("device_memory")):
-            return None
-        peak_bytes, tensors = found
-        return DeviceMemory(peak_bytes, tuple(LiveTensor(x[0], x[1], tuple(x[2]), x[3]) for x in tensors))
+        memory: DeviceMemory | None = runner.ask("device_memory")
+        return memory
 
     def long_run(self, runner: Runner, steps: int, calls: int | None = None) -> LongRun:
         """`calls` fixes their number."""
         max_time = self.settings.max_time
         limits = LongRunLimits(calls, min(self.long_run_s, max_time / 60), max_time / 60, max_time / 8)
-        found: LongRun = runner.ask("long_run", steps, limits, extra_s=(2 + steps) * max_time)
-        return found
+        long_run: LongRun = runner.ask("long_run", steps, limits, extra_s=(2 + steps) * max_time)
+        return long_run
 
     def limits(self, start_worker: StartWorker) -> Roofline | None:
         """The CPU's limits do not depend on the framework. torch measures an accelerator's, in the call's main type."""
@@ -124,10 +121,9 @@ class Call(Subject):
 
     def leak(self, runner: Runner, steps: int, limit_s: float, *, finds_line: bool = False) -> Leak | None:
         """Calls it until its memory stops growing, or for `limit_s`. None if that cannot be read."""
-        found = runner.ask(
-            "leak", steps, limit_s, finds_line, extra_s=limit_s + (8 + 4 * steps) * self.settings.max_time
-        )
-        return found and Leak(*found)
+        extra_s = limit_s + (8 + 4 * steps) * self.settings.max_time
+        leak: Leak | None = runner.ask("leak", steps, limit_s, finds_line, extra_s=extra_s)
+        return leak
 
     def with_op_times(self, counts: Result, trace: Path) -> Result:
         return profiler.with_op_times(counts, trace)

@@ -40,7 +40,8 @@ class CallFacts(NamedTuple):
     devices: dict[str, tuple[str, ...]]
     """For each framework that ran an op, the devices that it used."""
     runtime: str
-    untimeable: Untimeable | None = None
+    untimeable: Untimeable | None
+    trains: bool
 
     @property
     def device(self) -> str:
@@ -75,7 +76,7 @@ def _facts(counts: Result, recording: Recording, call: Invocation) -> CallFacts:
     runtime = frameworks.versions(devices)
     if all(names == ("cpu",) for names in devices.values()) and not recording.cannot_be_timed:
         devices |= _devices_without_ops(call, has_cpu_ops=bool(devices))
-    return CallFacts(counts, devices, runtime, recording.cannot_be_timed)
+    return CallFacts(counts, devices, runtime, recording.cannot_be_timed, recording.trains)
 
 
 def _iterator_notes(call: Invocation) -> Iterator[str]:
@@ -146,9 +147,8 @@ def count(call: Invocation, recorder: Recorder) -> tuple[CallFacts, FirstCall]:
     before = fingerprint((call.args, call.kwargs))
     recording, counts = run()
     changed_inputs = fingerprint((call.args, call.kwargs)) != before
-    first = FirstCall(
-        recording.seconds, counts, changed_inputs, returned, recording.has_imported or has_looked_for_a_loop()
-    )
+    has_set_up = recording.has_imported or has_looked_for_a_loop()
+    first = FirstCall(recording.seconds, counts, changed_inputs, returned, has_set_up)
     notes = [] if call.is_module else [remarks.ONLY_OPS]
     if recording.made_lasting_state or (counts.macs and not call.is_module):
         second, later = run()
@@ -168,7 +168,7 @@ def count(call: Invocation, recorder: Recorder) -> tuple[CallFacts, FirstCall]:
         notes.append("The call raises while its ops are being counted, so it is only timed. Its counts are unknown.")
         unknown = Op("(all ops)", "Unwatched", macs=None, elementwise_flops=None, output_bytes=None)
         counts = replace(counts, ops=(replace(unknown, uncounted=UNWATCHED),))
-    if any(event.site.phase for event in recording.events):
+    if recording.trains:
         notes += [remarks.TRAINS, *_periodic_work(counts, recording.seconds, lambda: run()[1])]
     for framework in frameworks.loaded():
         try:

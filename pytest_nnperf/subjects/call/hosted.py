@@ -21,7 +21,7 @@ _LONG_RUNS_S, _LONGEST_RUN_S = 2.0, 0.5
 class HostedCall(Call):
     """A call that each session makes for itself, by running its test."""
 
-    found: CallFacts
+    facts: CallFacts
     device: CallDevice
     origin: Origin
     rules: dict[str, int]
@@ -31,10 +31,6 @@ class HostedCall(Call):
     """See `CallSpec.timed_modules`."""
     recounted: Result | None = None
     """The result of counting it once more, if that was done."""
-
-    @property
-    def facts(self) -> CallFacts:
-        return self.found
 
     @property
     def long_run_s(self) -> float:  # type: ignore[override]

@@ -9,16 +9,8 @@ import itertools
 import random
 import sys
 import traceback
-from collections.abc import (
-    Callable,
-    Collection,
-    Iterator,
-    Mapping,
-    MutableMapping,
-    MutableSequence,
-    MutableSet,
-    Sequence,
-)
+from collections import abc
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -39,7 +31,7 @@ from .walk import ContainerWalk, or_else
 if TYPE_CHECKING:
     from ..serving.clients import Clients
 
-_MUTABLE_CONTAINERS = (MutableSequence, MutableMapping, MutableSet)
+_MUTABLE_CONTAINERS = (abc.MutableSequence, abc.MutableMapping, abc.MutableSet)
 
 
 class _Contents(NamedTuple):
@@ -153,7 +145,20 @@ class Invocation:
 
     def failure(self, error: BaseException, root: Path) -> NnperfError:
         """The error that the user is shown for an exception of the call."""
-        return _failure(self, error, root)
+        frames = traceback.extract_tb(error.__traceback__)
+        codes = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+        lines = [
+            f"  {portable_path(frame.filename, root)}:{frame.lineno} in {frame.name}: {frame.line}"
+            for frame in frames
+            if owner_of(frame.filename) is Owner.PROJECT
+        ]
+        is_in_setup = type(self).prepare.__code__ in codes
+        if not (lines or is_in_setup or codes & {caller.__code__ for caller in _CALLERS}):
+            return InternalError.of(error)
+        name, fix = self.name, self.advice(error, is_in_own_code=bool(lines))
+        if is_in_setup and self.setup:
+            name, fix = f"The setup of {name}", "It is called before each call, with no arguments."
+        return NnperfError("\n".join([f"{name} raised {type(error).__name__}: {brief(error)}", *lines[-5:], fix]))
 
     def advice(self, error: BaseException, *, is_in_own_code: bool) -> str:
         if isinstance(error, TypeError) and not is_in_own_code:
@@ -245,23 +250,6 @@ def _parameters(function: Any) -> Collection[str]:
     with contextlib.suppress(TypeError, ValueError):  # A native function may have no signature.
         return inspect.signature(getattr(function, "forward", function)).parameters
     return ()
-
-
-def _failure(call: Invocation, error: BaseException, root: Path) -> NnperfError:
-    frames = traceback.extract_tb(error.__traceback__)
-    codes = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
-    lines = [
-        f"  {portable_path(frame.filename, root)}:{frame.lineno} in {frame.name}: {frame.line}"
-        for frame in frames
-        if owner_of(frame.filename) is Owner.PROJECT
-    ]
-    is_in_setup = type(call).prepare.__code__ in codes
-    if not (lines or is_in_setup or codes & {each.__code__ for each in _CALLERS}):
-        return InternalError.of(error)
-    name, fix = call.name, call.advice(error, is_in_own_code=bool(lines))
-    if is_in_setup and call.setup:
-        name, fix = f"The setup of {name}", "It is called before each call, with no arguments."
-    return NnperfError("\n".join([f"{name} raised {type(error).__name__}: {brief(error)}", *lines[-5:], fix]))
 
 
 def wait_for(waiters: Sequence[Wait], result: Any) -> None:

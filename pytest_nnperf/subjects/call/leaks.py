@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import gc
 import itertools
-import linecache
 import math
 import operator
 import sys
@@ -20,8 +19,7 @@ from typing import Any, NamedTuple
 from ...core import clocks
 from ...core.metrics import METRICS
 from ..base import Leak
-from ..paths import portable_path
-from .line_timer import LineChooser
+from .line_timer import Line, LineChooser
 from .recording import Recording
 
 _FLAT_BYTES = METRICS["leak_bytes"].floor / 2
@@ -137,7 +135,7 @@ def measure(call: Callable[[], object], device_bytes: Callable[[], int], steps: 
         before = now
 
 
-def _by_tracemalloc(call: Callable[[], object], chooser: LineChooser) -> Counter[tuple[str, int]]:
+def _by_tracemalloc(call: Callable[[], object], chooser: LineChooser) -> Counter[Line]:
     """Python's objects and numpy's arrays."""
     if tracemalloc.is_tracing():
         return Counter()
@@ -150,29 +148,26 @@ def _by_tracemalloc(call: Callable[[], object], chooser: LineChooser) -> Counter
             snapshots.append(tracemalloc.take_snapshot())
     finally:
         tracemalloc.stop()
-    found = Counter[tuple[str, int]]()
-    for each in snapshots[1].compare_to(snapshots[0], "traceback"):
-        frames = list(itertools.takewhile(lambda frame: frame.filename != __file__, reversed(each.traceback)))
-        if (frame := max(frames, key=lambda x: chooser.rank(x.filename), default=None)) and chooser.rank(
-            frame.filename
-        ):
-            found[frame.filename, frame.lineno] += each.size_diff
-    return found
+    kept = Counter[Line]()
+    for change in snapshots[1].compare_to(snapshots[0], "traceback"):
+        frames = itertools.takewhile(lambda frame: frame.filename != __file__, reversed(change.traceback))
+        if line := chooser.choose(Line(frame.filename, frame.lineno) for frame in frames):
+            kept[line] += change.size_diff
+    return kept
 
 
-def _by_ops(recording: Recording, chooser: LineChooser) -> Counter[tuple[str, int]]:
+def _by_ops(recording: Recording, chooser: LineChooser) -> Counter[Line]:
     """The tensors that a call has made, and that are still alive."""
-    found = Counter[tuple[str, int]]()
-    for buffer in (each for each in recording.buffers if each.died is None):
-        places = reversed(recording.events[buffer.born].site.places)
-        if place := max(places, key=lambda each: chooser.rank(each.code.co_filename), default=None):
-            found[place.code.co_filename, place.line] += buffer.bytes
-    return found
+    kept = Counter[Line]()
+    for buffer in recording.buffers:
+        if buffer.died is None and (line := chooser.choose(recording.events[buffer.born].site.lines())):
+            kept[Line(line.file, line.number)] += buffer.bytes
+    return kept
 
 
-def _by_tracing_lines(call: Callable[[], object], chooser: LineChooser) -> Counter[tuple[str, int]]:
+def _by_tracing_lines(call: Callable[[], object], chooser: LineChooser) -> Counter[Line]:
     """Native memory: how much each line of the project adds to the process, whether or not another frees it later."""
-    found, earlier = Counter[tuple[str, int]](), sys.gettrace()
+    added, earlier = Counter[Line](), sys.gettrace()
     line, before = None, 0
 
     def trace(frame: FrameType, event: str, argument: object) -> Any:
@@ -181,9 +176,9 @@ def _by_tracing_lines(call: Callable[[], object], chooser: LineChooser) -> Count
             return None
         now = _heap_bytes()
         if line:
-            found[line] += now - before
+            added[line] += now - before
         current = frame.f_back if event == "return" else frame
-        line, before = current and (current.f_code.co_filename, current.f_lineno), now
+        line, before = current and Line(current.f_code.co_filename, current.f_lineno), now
         return trace
 
     sys.settrace(trace)
@@ -191,17 +186,18 @@ def _by_tracing_lines(call: Callable[[], object], chooser: LineChooser) -> Count
         call()
     finally:
         sys.settrace(earlier)
-    return Counter({line: size for line, size in found.items() if chooser.rank(line[0])})
+    return Counter({line: size for line, size in added.items() if chooser.rank(line.file)})
 
 
 def allocating_line(leak: Leak, call: Callable[[], object], record: Callable[[], Recording], root: Path) -> str:
     """The line that allocates the most of what is kept, with its text. Empty if none is found."""
-    chooser, wanted = LineChooser(()), leak.bytes_per_call
+    chooser, wanted = LineChooser(), leak.bytes_per_call
     kept = _by_tracemalloc(call, chooser) + _by_ops(record(), chooser)
     if sum(kept.values()) > wanted / 2:
-        ((file, number), _), *_ = kept.most_common()
+        blamed = max(kept, key=kept.__getitem__)
     elif near := {line: size for line, size in _by_tracing_lines(call, chooser).items() if size > wanted / 4}:
-        file, number = min(near, key=lambda line: abs(near[line] - wanted))
+        blamed = min(near, key=lambda line: abs(near[line] - wanted))
     else:
         return ""
-    return f"{portable_path(file, root)}:{number}: {linecache.getline(file, number).strip()}"
+    frame = blamed.frame(root)
+    return f"{frame.file}:{frame.line}: {frame.text}"

@@ -10,16 +10,21 @@ import _thread
 import contextlib
 import gc
 import inspect
+import itertools
+import linecache
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from ...core.clocks import wall_ns
+from ...core.results import Frame
+from ..paths import portable_path
 from .sources import Owner, owner_of
 from .stopwatch import Stopwatch
 
@@ -37,17 +42,29 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 class Line(NamedTuple):
     file: str
     number: int
-    function: str
+    function: str = ""
+
+    def frame(self, root: Path) -> Frame:
+        """The line as reports show it, with its text."""
+        text = linecache.getline(self.file, self.number).strip()
+        return Frame(portable_path(self.file, root), self.number, self.function, text)
 
 
 WAITING = Line("", 0, "waiting")
 """Stands for the wait for queued work, after the call has returned."""
 
 
-def _line_in(code: CodeType, number: int | None) -> Line:
+def line_in(code: CodeType, number: int | None) -> Line:
     name = getattr(code, "co_qualname", code.co_name).removesuffix(".<locals>." + code.co_name)
     name = name if code.co_name.startswith("<") or name.endswith(code.co_name) else code.co_name
     return Line(code.co_filename, number or code.co_firstlineno, name.rpartition("<locals>.")[2])
+
+
+def stack_of(frame: FrameType | None, until: FrameType | None = None) -> Iterator[FrameType]:
+    """The frame and its callers, innermost first."""
+    while frame and frame is not until:
+        yield frame
+        frame = frame.f_back
 
 
 def _file_of(frame: FrameType) -> str:
@@ -71,7 +88,7 @@ def _page_faults() -> int | None:
 class LineChooser:
     """Chooses the innermost frame of the project, since that code decides what a library does, or else a library's."""
 
-    def __init__(self, modules: Sequence[str]) -> None:
+    def __init__(self, modules: Sequence[str] = ()) -> None:
         """`modules` are top-level modules of libraries that count as the project's."""
         self._parts = tuple(f"-packages{os.sep}{name}{ending}" for name in modules for ending in (os.sep, ".py"))
 
@@ -82,14 +99,14 @@ class LineChooser:
             return 2 if any(part in file for part in self._parts) else 1
         return 2 if owner is Owner.PROJECT and not file.startswith("<") else 0
 
-    def in_stack(self, frame: FrameType | None, *, stops_at_ours: bool = False) -> Line | None:
-        """With `stops_at_ours`, frames from the first of this package up are left out."""
-        best, best_rank = None, 0
-        while frame and best_rank < 2 and not (stops_at_ours and owner_of(_file_of(frame)) is Owner.PLUGIN):
-            if (rank := self.rank(_file_of(frame))) > best_rank:
-                best, best_rank = frame, rank
-            frame = frame.f_back
-        return best and _line_in(best.f_code, best.f_lineno)
+    def choose(self, lines: Iterable[Line]) -> Line | None:
+        """The line to blame among those of a stack, innermost first. None if none is the project's or a library's."""
+        return max((line for line in lines if self.rank(line.file)), key=lambda x: self.rank(x.file), default=None)
+
+    def in_stack(self, innermost: FrameType) -> Line | None:
+        """The line to blame among the frames that this package has called."""
+        frames = itertools.takewhile(lambda x: owner_of(_file_of(x)) is not Owner.PLUGIN, stack_of(innermost))
+        return self.choose(line_in(frame.f_code, frame.f_lineno) for frame in frames)
 
 
 class Site:
@@ -105,7 +122,7 @@ class Site:
         """Number 0 stands for entering the function, whose time belongs to the calling line."""
         key = id(code), number
         return self._callees.get(key) or self._callees.setdefault(
-            key, Site(_line_in(code, number) if number else self.line, self, code, rank)
+            key, Site(line_in(code, number) if number else self.line, self, code, rank)
         )
 
     def stack(self) -> tuple[Line, ...]:
@@ -254,7 +271,7 @@ class LineTimer:
 
     def _stop_tracing(self, innermost: FrameType) -> Any:
         sys.settrace(None)
-        for frame in self._frames(innermost):
+        for frame in stack_of(innermost, self._base):
             frame.f_trace = None
         self._is_tracing, self.call.entries = False, Counter()
         self._start_sampler()
@@ -264,14 +281,9 @@ class LineTimer:
             self._has_sampler = True
             self._exits.enter_context(sampling_thread(self._sample, _PERIOD_S))
 
-    def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
-        while frame and frame is not self._base:
-            yield frame
-            frame = frame.f_back
-
     def _below(self, site: Site, innermost: FrameType) -> Site:
         """The site of a stack that `site` has called, as tracing would have found it."""
-        for frame in reversed(list(self._frames(innermost))):
+        for frame in reversed(list(stack_of(innermost, self._base))):
             rank = self._chooser.rank(_file_of(frame))
             if rank and rank >= site.rank and self._is_traced(frame.f_code):
                 site = site.callee(frame.f_code, frame.f_lineno or 0, rank)

@@ -12,7 +12,7 @@ from pathlib import Path
 from ...core import remarks
 from ...core.results import Op, Profile, Result, Span
 from ..runners import PROFILER_WARMUP_RUNS
-from .attribution import Placed, ProfiledCall, without_overhead, without_tracing
+from .attribution import Placed, ProfiledCall
 from .tracing import OTHER_PYTHON, WAITING_ROW, Trace
 
 _MIN_SHARE = 0.002
@@ -21,6 +21,29 @@ _TYPICAL = 1.1
 """A run is typical if it took at most this many times the median."""
 _EVENTS_AROUND_AN_OP = 2
 """The profiler also records the views and the composite ops that lead to an op, and their cost falls on its line."""
+_MAX_COST_OF_AN_EVENT_S, _MIN_KEPT = 3e-6, 0.25
+_MAX_TRACING_SHARE = 0.98
+"""Tracing never accounts for quite all of a step."""
+
+
+def without_tracing(times: Mapping[str, float], tracing_s: Mapping[str, float], total_s: float) -> dict[str, float]:
+    """Takes the excess over `total_s` off the short steps of Python, since tracing hardly lengthens a long one."""
+    share = min(max(sum(times.values()) - total_s, 0.0) / (sum(tracing_s.values()) or 1), _MAX_TRACING_SHARE)
+    return {row: time_s - share * tracing_s.get(row, 0.0) for row, time_s in times.items()}
+
+
+def without_overhead(times: Mapping[str, float], events: Mapping[str, float], total_s: float) -> dict[str, float]:
+    """Times that add up to `total_s`, which is the call's time with no profiler.
+
+    The profiler's cost comes off the rows in proportion to their events. Any other difference is spread evenly.
+    """
+    excess_s = max(sum(times.values()) - total_s, 0.0)
+    per_event_s = min(excess_s / (sum(events.values()) or 1), _MAX_COST_OF_AN_EVENT_S)
+    lessened = {
+        row: max(time_s - per_event_s * events.get(row, 0), _MIN_KEPT * time_s) for row, time_s in times.items()
+    }
+    factor = total_s / (sum(lessened.values()) or 1)
+    return {row: time_s * factor for row, time_s in lessened.items()}
 
 
 def _target(name: str, trace: Trace, counted: Mapping[str, Op]) -> Op:

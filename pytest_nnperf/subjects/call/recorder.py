@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...core.garbage import collector_paused
+from ...core.results import Result
 from ...core.settings import Settings
 from . import frameworks
 from .invocation import Invocation
@@ -78,15 +79,19 @@ class Recorder:
         """
         if not self._has_recorded:
             self._has_recorded = True
-            _KEPT_BY_FIRST_CALLS[:] = [
-                each for each in (*_KEPT_BY_FIRST_CALLS, *recording.kept) if each[0]() is not None
-            ]
+            kept = (*_KEPT_BY_FIRST_CALLS, *recording.kept)
+            _KEPT_BY_FIRST_CALLS[:] = [(alive, size) for alive, size in kept if alive() is not None]
         reads = {key for event in recording.events for key in event.reads} - recording.weights.keys()
         storages = ((getattr(alive(), "_cdata", None), size) for alive, size in _KEPT_BY_FIRST_CALLS)
         return sum(size for key, size in storages if key in reads)
 
     def rows(self, recording: Recording) -> Rows:
         return Rows(recording, self.graphs if any(each.graph for each in recording.events) else None, self.root)
+
+    def count(self, call: Invocation) -> Result:
+        """Runs the call once, and counts it."""
+        with call.running(self.root):
+            return self.rows(self.record(call)).result(call.name)
 
     def close(self) -> None:
         if "graphs" in vars(self):

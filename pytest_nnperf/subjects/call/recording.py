@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from ...core.clocks import epoch_ns
 from ...core.results import Op, Shape
 from ..base import Untimeable
+from .line_timer import Line
 from .sources import Owner, owner_of
 
 T = TypeVar("T")
@@ -34,6 +35,10 @@ class CallSite(NamedTuple):
     module: int | None = None
     """The id of the innermost torch module."""
     phase: Phase = ""
+
+    def lines(self) -> list[Line]:
+        """Innermost first."""
+        return [Line(code.co_filename, line, code.co_name) for code, _, line in reversed(self.places)]
 
 
 class WeightSize(NamedTuple):
@@ -93,6 +98,10 @@ class Recording:
     cannot_be_timed: Untimeable | None = None
     finalizers: list[Callable[[], None]] = field(default_factory=list)
     """They are called once the call's result has been freed."""
+
+    @property
+    def trains(self) -> bool:
+        return any(event.site.phase for event in self.events)
 
     def places(self) -> tuple[StackFrame, ...]:
         """The stack, from the call down."""

@@ -2,18 +2,21 @@
 
 Every timed run of such a call would do nothing, on both sides, so any slowdown would pass. A first call that only
 sets something up, by an import, a compilation or loading weights, is not refused.
+
+Only the counted call shows the work: a lone run and a replay both follow it, and see the later calls alone. So for
+a call with no ops, the time of that first call is the only evidence.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...core.errors import NnperfError
 from ...core.results import Result
 from ...core.units import format_seconds
 from .invocation import Invocation
+from .recorder import Recorder
 from .stopwatch import Stopwatch
 from .walk import ContainerWalk, is_scalar, or_else
 
@@ -87,26 +90,29 @@ def _evidence_without_ops(call: Invocation, first: FirstCall) -> str | None:
     later_s, result = min(times), results[-1]
     if first.seconds < _SUSPICIOUS_RATIO * later_s:
         return None
-    told = f"the first call took {format_seconds(first.seconds)}, and later ones {format_seconds(later_s)}"
+    timings = f"the first call took {format_seconds(first.seconds)}, and later ones {format_seconds(later_s)}"
     is_shared = result is None or isinstance(result, bool) or id(result) in call.input_ids
     is_shared |= first.has_set_up and is_scalar(result)  # A constant, returned after a slow import.
     is_shared |= _is_constant(call, result) and first.seconds < _MIN_LOST_S
     if result is results[-2] and not is_shared and later_s < _MAX_LOOKUP_S:
-        return f"{told} and return one and the same object"
+        return f"{timings} and return one and the same object"
     if first.changed_inputs and (result is None or result is results[-2] or fingerprint(result) != first.result):
-        return f"it changes its input; {told}"
+        return f"it changes its input; {timings}"
     empty_s = min(_timed(Invocation(lambda: None, (), {}))[0] for _ in range(_LATER_RUNS))
     does_nothing = later_s < _EMPTY_CALLS * empty_s and (result is results[-2] or is_scalar(result))
-    return told if does_nothing and first.seconds > _MIN_LOST_S and not first.has_set_up else None
+    return timings if does_nothing and first.seconds > _MIN_LOST_S and not first.has_set_up else None
 
 
-def check(call: Invocation, first: FirstCall, count_again: Callable[[], Result]) -> None:
+def check(call: Invocation, first: FirstCall, recorder: Recorder) -> None:
     """Raises NnperfError if later runs skip the work of the first. To tell, it makes more calls."""
     if first.counts.ops:
-        if skips_its_ops(first.counts, count_again()):
+        if skips_its_ops(first.counts, recorder.count(call)):
             raise refusal(call, "later calls run none of the ops that made up the first")
-    elif first.seconds > _MIN_FIRST_CALL_S and (evidence := _evidence_without_ops(call, first)):
-        raise refusal(call, evidence)
+    elif first.seconds > _MIN_FIRST_CALL_S:
+        with call.running(recorder.root):
+            evidence = _evidence_without_ops(call, first)
+        if evidence:
+            raise refusal(call, evidence)
 
 
 def skips_its_ops(first: Result, later: Result) -> bool:

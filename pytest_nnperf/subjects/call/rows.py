@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
@@ -11,26 +10,30 @@ from typing import TYPE_CHECKING, Any
 
 from ...core.results import Frame, LiveTensor, Op, Result
 from ..frameworks.onnx_sessions import model_key
-from ..paths import portable_path, source_of
+from ..paths import source_of
 from .recording import CallSite, Event, Recording
 
 if TYPE_CHECKING:
     from .graphs import SessionGraphs
 
 _SUMMED = ("macs", "elementwise_flops", "output_bytes", "calls", "host_syncs", "collective_bytes")
+_WEIGHTS = ("params", "weight_bytes")
 _LARGEST = ("workspace_bytes", "live_bytes")
+_LOCATION = ("name", "scope", "source", "stack", "parent", "producers")
 
 
 def _merged(executions: list[Op]) -> Op:
-    """One op with the combined costs of all executions, and the shapes of the first that ran."""
+    """One row with the costs of all executions, the name of the first, and the shapes of the first that ran."""
+    first = executions[0]
     if len(executions) == 1:
-        return executions[0]
-    figures: dict[str, Any] = {name: max(getattr(op, name) for op in executions) for name in _LARGEST}
-    for name in _SUMMED:
+        return first
+    figures: dict[str, Any] = {name: getattr(first, name) for name in _LOCATION}
+    figures |= {name: max(getattr(op, name) for op in executions) for name in _LARGEST}
+    for name in _SUMMED + _WEIGHTS:
         values = [getattr(op, name) for op in executions]
         figures[name] = None if None in values else sum(values)
     uncounted = next((op.uncounted for op in executions if op.uncounted), None)
-    return replace(next((op for op in executions if op.calls), executions[0]), **figures, uncounted=uncounted)
+    return replace(next((op for op in executions if op.calls), first), **figures, uncounted=uncounted)
 
 
 class Rows:
@@ -48,18 +51,10 @@ class Rows:
         self._has_several_graphs = len({model_key(each.graph.session) for each in recording.events if each.graph}) > 1
         self.of_events = [self._add(*pair) for pair in zip(recording.events, self._counted, strict=True)]
         """The index of each event's row. For a graph, it is the row of its first node."""
-        self.ops = [self._finished(executions) for executions in self._executions]
+        self.ops = list(map(_merged, self._executions))
 
     def _stack(self, site: CallSite) -> tuple[Frame, ...]:
-        return tuple(
-            Frame(
-                portable_path(code.co_filename, self._root),
-                line,
-                code.co_name,
-                linecache.getline(code.co_filename, line).strip(),
-            )
-            for code, _, line in site.places
-        )
+        return tuple(line.frame(self._root) for line in reversed(site.lines()))
 
     def _unique(self, name: str) -> str:
         self._name_counts[name] += 1
@@ -116,18 +111,6 @@ class Rows:
             producers=tuple(first_row + each for each in op.producers),
         )
 
-    @staticmethod
-    def _finished(executions: list[Op]) -> Op:
-        """The row for these executions. It takes its name and location from the first, and sums their weights."""
-        first = executions[0]
-        if len(executions) == 1:
-            return first
-        kept = {name: getattr(first, name) for name in ("name", "scope", "source", "stack", "parent", "producers")}
-        weights: dict[str, Any] = {
-            name: sum(getattr(op, name) for op in executions) for name in ("params", "weight_bytes")
-        }
-        return replace(_merged(executions), **kept, **weights)
-
     def _alive_at(self, position: int) -> Iterator[LiveTensor]:
         for buffer in self._recording.buffers:
             if buffer.bytes and buffer.born <= position and (buffer.died is None or buffer.died > position):
@@ -140,12 +123,11 @@ class Rows:
         recording = self._recording
         if not recording.ran_torch:
             return {}
-        trains = any(event.site.phase for event in recording.events)
         return {
             "host_syncs": sum(op.host_syncs for op in self.ops),
             "trainable_params": recording.trainable.params,
-            "gradient_bytes": recording.trainable.bytes if trains else None,
-            "kept_gradient_bytes": recording.kept_gradient_bytes if trains else 0,
+            "gradient_bytes": recording.trainable.bytes if recording.trains else None,
+            "kept_gradient_bytes": recording.kept_gradient_bytes if recording.trains else 0,
         }
 
     def result(self, name: str) -> Result:

@@ -17,7 +17,6 @@ import numpy as np
 from ...core import clocks
 from ...core.metrics import METRICS
 from ..base import DeviceMemory, Leak, LongRun
-from ..paths import portable_path
 from ..runners import Output, Sample
 from . import frameworks, leaks, repeatability, values
 from .invocation import Invocation, wait_for
@@ -186,10 +185,9 @@ class CallRunner:
             if self._clients is None:
                 self._next()
                 self._clients = self.call.clients(count, self._wait)
-            locate = partial(portable_path, root=self._recorder.root)
-            return (
-                sampler.profile(self._clients, *window, locate=locate) if is_profiled else self._clients.window(*window)
-            )
+            if is_profiled:
+                return sampler.profile(self._clients, *window, root=self._recorder.root)
+            return self._clients.window(*window)
 
     def _leaves(self, call: Invocation) -> list[tuple[str, Any]]:
         with self._running():

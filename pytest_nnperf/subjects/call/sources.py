@@ -9,7 +9,6 @@ import os
 import sys
 from enum import Enum, auto
 from functools import cache, lru_cache
-from pathlib import Path
 
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _STANDARD = (os.path.dirname(ast.__file__) + os.sep, os.path.join(sys.base_exec_prefix, "DLLs", ""))
@@ -60,18 +59,3 @@ def place_of(name: str) -> str | None:
     with contextlib.suppress(ImportError, ValueError):
         return getattr(importlib.util.find_spec(name), "origin", None)
     return None
-
-
-def imported_names(file: Path, *, every_part: bool = False) -> set[str]:
-    """The top-level packages that a file imports anywhere, or with `every_part` each name in its imports."""
-    try:
-        nodes = ast.walk(ast.parse(file.read_bytes()))
-    except (OSError, SyntaxError, ValueError, RecursionError):
-        return set()
-    names: list[str] = []
-    for node in nodes:
-        if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and every_part):
-            names += (alias.name for alias in node.names)
-        if isinstance(node, ast.ImportFrom) and node.module and (every_part or not node.level):
-            names.append(node.module)
-    return {part for name in names for part in name.split(".")[: None if every_part else 1]}

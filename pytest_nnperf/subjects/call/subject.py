@@ -72,17 +72,12 @@ class CallSubject(Call):
     def count(self, case: Invocation, start_worker: StartWorker) -> Result:
         recorder = self.files.recorder
         with case.running(recorder.root):
-            found, first_call = counting.count(case, recorder)
-        self.files.facts, self.files.first_call = found, self.files.first_call or first_call
-
-        def count_another(call: Invocation) -> Result:
-            with call.running(recorder.root):
-                return recorder.rows(recorder.record(call)).result(case.name)
-
-        counts, wanted = case.completed(found.counts, count_another), self.settings.device.lower().removesuffix(":0")
-        if case.is_module or found.untimeable or wanted in ("auto", found.device):
+            facts, first_call = counting.count(case, recorder)
+        self.files.facts, self.files.first_call = facts, self.files.first_call or first_call
+        counts, wanted = case.completed(facts.counts, recorder.count), self.settings.device.lower().removesuffix(":0")
+        if case.is_module or facts.untimeable or wanted in ("auto", facts.device):
             return counts
-        note = f"A call chooses its own device. {self.name} runs on {found.device}, although device is {wanted!r}."
+        note = f"A call chooses its own device. {self.name} runs on {facts.device}, although device is {wanted!r}."
         return replace(counts, notes=(*counts.notes, note))
 
     def check_repeatable(self) -> None:
@@ -90,13 +85,12 @@ class CallSubject(Call):
         call, recorder, first = self.files.call, self.files.recorder, self.files.first_call
         assert first
         if not (call.is_module or call.is_as_written):
-            with call.running(recorder.root):
-                repeatability.check(call, first, lambda: recorder.rows(recorder.record(call)).result(call.name))
+            repeatability.check(call, first, recorder)
 
     def revisions(self) -> dict[str, int]:
         graphs = self.files.recorder.graphs.subjects.values() if "onnxruntime" in self.facts.devices else ()
-        found = {kind: revision for graph in graphs for kind, revision in graph.revisions().items()}
-        return found | {"call": METHOD_REVISION}
+        revisions = {kind: revision for graph in graphs for kind, revision in graph.revisions().items()}
+        return revisions | {"call": METHOD_REVISION}
 
     @property
     def device(self) -> CallDevice:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import linecache
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from ...core import clocks
-from ...core.results import Frame, Op, Result
+from ...core.results import Op, Result
 from ..frameworks.onnx_sessions import GraphRun, model_key
-from ..paths import portable_path
 from ..runners import PROFILER_WARMUP_RUNS
 from . import frameworks
 from .activity import Activity
@@ -23,7 +21,6 @@ from .attribution import ProfiledCall, Timeline
 from .invocation import Invocation
 from .line_timer import WAITING, Line, LineChooser, LineTimer, Site, TracedCall
 from .recorder import Recorder
-from .recording import Event
 
 _BATCH_S, _MAX_BATCH_CALLS = 0.005, 40
 """A batch holds several short calls, since the first runs with cold caches."""
@@ -56,10 +53,7 @@ def _line_row(stack: Sequence[Line], calls: int | None, root: Path) -> Op:
     """The row of the last line of the stack. `calls` is how often its function is called."""
     if not stack or stack[-1] == WAITING:
         return Op.extra_row("python", WAITING_ROW if stack else OTHER_PYTHON, "Python")
-    frames = tuple(
-        Frame(portable_path(file, root), number, function, linecache.getline(file, number).strip())
-        for file, number, function in stack
-    )
+    frames = tuple(line.frame(root) for line in stack)
     source = f"{frames[-1].file}:{frames[-1].line}"
     name = f"{frames[-1].function} ({source})"
     return Op.extra_row("python", name, "Python", source=source, stack=frames, function_calls=calls)
@@ -72,31 +66,24 @@ class Tracer:
         self.trace, self._recorded = Trace(), defaultdict[str, list[str]](list)
         recording = recorder.record(call)
         rows, graph_runs = recorder.rows(recording), [each.graph for each in recording.events if each.graph]
-        self._frameworks = {each.framework for each in recording.events}
-        launchers = Counter[tuple[str, int]]()
+        self._frameworks = set[str]()
+        self._launchers, self._line_rows = Counter[object](), dict[object, str]()
         for event, first in zip(recording.events, rows.of_events, strict=True):
             op = rows.ops[first]
             if event.graph and op.op_type != event.op.op_type:
                 run = _run_to_profile(event.graph, graph_runs)
-                name = self._add_session(
-                    f"session {first} {hash(run.key)}", recorder.graphs.profile(run), rows.ops[first:]
-                )
+                profiled = recorder.graphs.profile(run)
+                name = self._add_session(f"session {first} {hash(run.key)}", profiled, rows.ops[first:])
             else:
                 self.trace.rows[name := op.name] = replace(op, device=event.op.device)
-            if not frameworks.REGISTRY[event.framework].times_ops:
+            if frameworks.REGISTRY[event.framework].times_ops:
+                self._frameworks.add(event.framework)
+            else:
                 self.trace.untimed.add(name)
             self._recorded[event.op.op_type].append(name)
-            launchers[self._line_of(event)] += 1
-        self._launchers, self._line_rows = launchers, dict[object, str]()
+            line = self._chooser.choose(event.site.lines())
+            self._launchers[line and line[:2]] += 1
         self.trace.rows[OTHER_PYTHON] = _line_row((), None, self._root)
-
-    def _line_of(self, event: Event) -> tuple[str, int]:
-        inner = max(
-            reversed(event.site.places), key=lambda each: self._chooser.rank(each.code.co_filename), default=None
-        )
-        return (
-            (inner.code.co_filename, inner.line) if inner and self._chooser.rank(inner.code.co_filename) else ("", -1)
-        )
 
     def _add_session(self, name: str, profiled: Result | None, ops: Sequence[Op]) -> str:
         """Divides a session's time among its nodes, in the proportions of its graph's profile."""
@@ -123,9 +110,9 @@ class Tracer:
         activity, calls = Activity(), list[TracedCall]()
         self._call.prepare()
         with contextlib.ExitStack() as stack:
-            for each in frameworks.loaded():
-                if each.name in self._frameworks or each.can_profile(self._device):
-                    stack.enter_context(each.timing_ops(self._recorded.keys(), self._device, activity))
+            for framework in frameworks.loaded():
+                if framework.name in self._frameworks or framework.can_profile(self._device):
+                    stack.enter_context(framework.timing_ops(self._recorded.keys(), self._device, activity))
             deadline, most_calls = clocks.wall_s() + _BATCH_S, self._most_calls()
             timer = stack.enter_context(LineTimer(self._chooser))
             while not calls or (clocks.wall_s() < deadline and len(calls) < most_calls):
@@ -164,5 +151,5 @@ class Tracer:
                 site = site.caller
             row = _line_row(site.stack(), call.entries[id(site.code)] or None, self._root)
             self.trace.rows[row.name], self._line_rows[place] = row, row.name
-            self.trace.ops_by_line[row.name] = self._launchers[place or ("", -1)]
+            self.trace.ops_by_line[row.name] = self._launchers[place]
         return self._line_rows[place]

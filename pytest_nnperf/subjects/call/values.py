@@ -17,9 +17,8 @@ from .walk import ContainerWalk, holds_scalars, is_scalar, or_else
 
 def _characters(value: Any) -> int:
     """The length of all its texts. A path is left out: a temporary folder's length differs from run to run."""
-    return sum(
-        len(each) for each in ContainerWalk().flat(value) if isinstance(each, str | bytes) and not os.path.isabs(each)
-    )
+    texts = (leaf for leaf in ContainerWalk().flat(value) if isinstance(leaf, str | bytes))
+    return sum(len(text) for text in texts if not os.path.isabs(text))
 
 
 def describe(name: str, value: Any, *, is_input: bool) -> TensorInfo:
@@ -67,11 +66,8 @@ def _as_array(value: Any) -> Any:
         parts = [part.ravel() for part in parts if part is not None]
         row = np.concatenate(parts) if parts else np.zeros(0)
         is_table = type(value) in (list, tuple) and value and all(holds_scalars(each) for each in value)
-        return (
-            row.reshape(len(value), -1)
-            if is_table and {len(each) * len(value) for each in value} == {row.size}
-            else row
-        )
+        is_even = is_table and {len(items) * len(value) for items in value} == {row.size}
+        return row.reshape(len(value), -1) if is_even else row
     array = np.asarray(value) if is_scalar(value) or hasattr(value, "__array__") else None
     if array is None or array.dtype.kind not in "biufcUS":
         return None

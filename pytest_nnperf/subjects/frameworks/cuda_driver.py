@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 
-from ..call.recording import Recording
 from ..devices import cuda
-from .interface import Framework, Wait, Watched
+from .interface import Framework, Wait
 
 
 class CudaDriver(Framework):
@@ -19,9 +16,6 @@ class CudaDriver(Framework):
 
     def version(self) -> str:
         return ""
-
-    def watching(self, recording: Recording, call: Watched) -> AbstractContextManager[object]:
-        return contextlib.nullcontext()
 
     def hardware(self, device: str) -> str | None:
         kind, _, index = device.partition(":")

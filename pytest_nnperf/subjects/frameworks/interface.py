@@ -33,7 +33,7 @@ class Watched(NamedTuple):
 
 
 class Framework:
-    """Each method but `watching` has a default that suits a library which is synchronous and keeps no state.
+    """Each method has a default that suits a library which is synchronous and keeps no state.
 
     Methods are called only after the user's code has imported the library.
     """
@@ -48,18 +48,22 @@ class Framework:
     tested_releases: tuple[str, ...] = ()
     """On any other release, what we read from its private API is first checked on a known case."""
 
+    @property
+    def module(self) -> Any:
+        return sys.modules[self.name]
+
     def is_loaded(self) -> bool:
         return self.name in sys.modules
 
     def version(self) -> str:
-        return str(sys.modules[self.name].__version__).partition("+")[0]
+        return str(self.module.__version__).partition("+")[0]
 
     def is_tested(self) -> bool:
         return ".".join(self.version().split(".")[:2]) in self.tested_releases
 
     def watching(self, recording: Recording, call: Watched) -> AbstractContextManager[object]:
         """Adds each op that runs inside the block to the recording."""
-        raise NotImplementedError
+        return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def timing_ops(self, op_types: Collection[str], device: str, activity: Activity) -> Iterator[None]:

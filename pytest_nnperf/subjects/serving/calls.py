@@ -20,7 +20,7 @@ from ..call.invocation import Invocation
 from ..call.walk import ContainerWalk, is_scalar
 from ..frameworks.interface import Wait
 from ..subject_arguments import Load
-from .clients import Clients
+from .clients import Clients, RequestError
 from .mix import Mix, of_request
 
 _STATUS_NAMES = ("status_code", "status", "statusCode")
@@ -115,10 +115,10 @@ class ServedCall(_Request):
         return self.mix.mean(counts, lambda number: count(self.requests[number]))
 
     def failure(self, error: BaseException, root: Path) -> NnperfError:
-        number, cause = getattr(error, "number", self.mix.median), error.__cause__
-        return of_request(
-            number, self.requests[number].failure(cause if hasattr(error, "number") and cause else error, root)
-        )
+        number = self.mix.median
+        if isinstance(error, RequestError):
+            number, error = error.number, error.__cause__ or error
+        return of_request(number, self.requests[number].failure(error, root))
 
     def on_device(self, device: str) -> Invocation:
         moved = super().on_device(device)

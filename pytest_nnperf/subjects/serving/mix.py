@@ -10,10 +10,10 @@ from typing import Any
 
 from ...core.errors import NnperfError
 from ...core.metrics import SERVICE_METRICS
-from ...core.results import THREAD_POOL, WAITING, Frame, Op, Result, Service, TensorInfo
+from ...core.results import THREAD_POOL, WAITING, Op, Result, Service, TensorInfo
 from ...core.settings import Settings
 from ..grouping import Grouping
-from .sampler import LineTime, LoadProfile
+from .sampler import LoadProfile
 
 _MAX_COUNTED = 256
 _OP_TOTALS = ("macs", "elementwise_flops", "output_bytes", "host_syncs", "collective_bytes")
@@ -115,22 +115,22 @@ def _mean_ops(results: Sequence[Result], weights: Sequence[int]) -> tuple[Op, ..
     return tuple(ops)
 
 
-def with_load_rows(result: Result, found: Sequence[Any]) -> Result:
+def with_load_rows(result: Result, profile: LoadProfile) -> Result:
     """The profile with the lines and the threads that were sampled under load, in place of a single call's lines."""
     if not result.profile:
         return result
-    profile, with_ops = LoadProfile(*found), {op.source for op in result.ops}
+    with_ops = {op.source for op in result.ops}
 
     def row(name: str, kind: str, time_s: float, **where: Any) -> Op:
         times = {"time_s": time_s, "mean_time_s": time_s, "cpu_time_s": 0.0 if kind == WAITING else time_s}
         return replace(Op.extra_row("python", name, kind, **times, accelerator_time_s=0.0, **where), calls=1)
 
     rows = [row("native threads (a runtime's thread pool)", THREAD_POOL, profile.pool_cpu_s)]
-    for line in map(LineTime._make, profile.lines):
-        where = {"source": f"{line.file}:{line.number}", "stack": (Frame(*line[:4]),)}
-        rows.append(row(f"waiting in {line.function} ({where['source']})", WAITING, line.blocked_s, **where))
-        if where["source"] not in with_ops:  # Its ops have that time.
-            rows.append(row(f"{line.function} ({where['source']})", "Python", line.running_s, **where))
+    for frame, running_s, blocked_s in profile.lines:
+        source = f"{frame.file}:{frame.line}"
+        rows.append(row(f"waiting in {frame.function} ({source})", WAITING, blocked_s, source=source, stack=(frame,)))
+        if source not in with_ops:  # Its ops have that time.
+            rows.append(row(f"{frame.function} ({source})", "Python", running_s, source=source, stack=(frame,)))
     kept = [op for op in result.profile.glue if op.kind != "python"]
     least_s = _MIN_SHARE * sum(op.time_s or 0.0 for op in (*result.ops, *kept, *rows))
     glue = (*kept, *(op for op in rows if (op.time_s or 0.0) > least_s))

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import linecache
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ....core import clocks
-from ....core.results import RECOMPILE, Frame, Op, Shape
+from ....core.results import RECOMPILE, Op, Shape
 from ...base import DeviceMemory
-from ...call.activity import Activity
 from ...call.line_timer import Line, LineChooser
 from ...call.recording import Recording
-from ...paths import portable_path
 from ..interface import Framework, UnknownCompilerError, Wait, Watched
 
 _COMPILING, _COMPILED = "/jax/core/compile/", "/jax/core/compile/backend_compile_duration"
@@ -37,7 +33,7 @@ class _Compilations:
         if event.startswith(_COMPILING) and "trace" not in event:  # Traces nest, so their times would count twice.
             self.seconds += duration_s
         if event == _COMPILED:
-            self.lines.append(LineChooser(()).in_stack(sys._getframe(1), stops_at_ours=True))
+            self.lines.append(LineChooser().in_stack(sys._getframe(1)))
 
 
 _compilations = cache(_Compilations)
@@ -56,21 +52,13 @@ class Jax(Framework):
     name, times_ops = "jax", False
     tested_releases = ("0.10", "0.11", "0.12")
 
-    @property
-    def _jax(self) -> Any:
-        return sys.modules[self.name]
-
     def watching(self, recording: Recording, call: Watched) -> AbstractContextManager[None]:
         from . import dispatch
 
         return dispatch.watching(recording, call.function, call.arguments, is_tested=self.is_tested())
 
-    @contextlib.contextmanager
-    def timing_ops(self, op_types: Collection[str], device: str, activity: Activity) -> Iterator[None]:
-        yield
-
     def _arrays(self, value: Any) -> list[Any]:
-        return [each for each in self._jax.tree.leaves(value) if isinstance(each, self._jax.Array)]
+        return [each for each in self.module.tree.leaves(value) if isinstance(each, self.module.Array)]
 
     def waiter(self, devices: Sequence[str]) -> Wait:
         """Waits for every live array, since a call may keep its results or return them inside any object.
@@ -94,18 +82,18 @@ class Jax(Framework):
         def wait(result: Any) -> None:
             nonlocal checks_left
             returned = self._arrays(result)
-            others = self._jax.live_arrays() if checks_left > 0 or not returned else ()
+            others = self.module.live_arrays() if checks_left > 0 or not returned else ()
             block(returned)
             checks_left = _CHECKED_CALLS if block(others) else checks_left - bool(returned)
-            self._jax.effects_barrier()
+            self.module.effects_barrier()
 
         return wait
 
     def copied(self, value: Any) -> Any:
         if not self._arrays(value):
             return value
-        copy = self._jax.tree.map(lambda each: each.copy() if isinstance(each, self._jax.Array) else each, value)
-        return self._jax.block_until_ready(copy)
+        copy = self.module.tree.map(lambda each: each.copy() if isinstance(each, self.module.Array) else each, value)
+        return self.module.block_until_ready(copy)
 
     def was_consumed(self, value: Any) -> bool:
         return any(each.is_deleted() for each in self._arrays(value))
@@ -113,12 +101,9 @@ class Jax(Framework):
     def _device(self, name: str) -> Any:
         from .dispatch import device_name
 
-        has_started = sys.modules["jax._src.xla_bridge"].backends_are_initialized()
-        return (
-            next((each for each in self._jax.local_devices() if device_name(each) == name), None)
-            if has_started
-            else None
-        )
+        if not sys.modules["jax._src.xla_bridge"].backends_are_initialized():
+            return None
+        return next((device for device in self.module.local_devices() if device_name(device) == name), None)
 
     def hardware(self, device: str) -> str | None:
         return str(found.device_kind) if (found := self._device(device)) else None
@@ -140,7 +125,7 @@ class Jax(Framework):
         return _compilations().seconds
 
     def has_cache_on_disk(self) -> bool:
-        return bool(self._jax.config.jax_compilation_cache_dir)
+        return bool(self.module.config.jax_compilation_cache_dir)
 
     def empty_caches(self, folder: str) -> dict[str, str]:
         return {"JAX_ENABLE_COMPILATION_CACHE": "false"}
@@ -158,30 +143,18 @@ class Jax(Framework):
             call()
         rows = []
         for line in dict.fromkeys(_compilations().lines[before:]):
-            stack = (
-                (
-                    Frame(
-                        portable_path(line.file, root),
-                        line.number,
-                        line.function,
-                        linecache.getline(line.file, line.number).strip(),
-                    ),
-                )
-                if line
-                else ()
-            )
+            stack = (line.frame(root),) if line else ()
             source = f"{stack[0].file}:{stack[0].line}" if stack else None
             rows.append(Op("recompile: traced again after warm-up", RECOMPILE, "jax", source=source, stack=stack))
         return rows
 
     def describe(self, value: Any) -> tuple[str, Shape] | None:
-        return (str(value.dtype), tuple(value.shape)) if isinstance(value, self._jax.Array) else None
+        return (str(value.dtype), tuple(value.shape)) if isinstance(value, self.module.Array) else None
 
     def to_numpy(self, tensor: Any) -> Any:
-        numpy = self._jax.numpy
-        if tensor.is_deleted() or self._jax.dtypes.issubdtype(tensor.dtype, self._jax.dtypes.prng_key):
+        numpy = self.module.numpy
+        if tensor.is_deleted() or self.module.dtypes.issubdtype(tensor.dtype, self.module.dtypes.prng_key):
             return None
         array = sys.modules["numpy"].asarray(tensor)
-        return (
-            array.astype("float32") if numpy.issubdtype(tensor.dtype, numpy.floating) and array.itemsize < 4 else array
-        )
+        is_narrow = numpy.issubdtype(tensor.dtype, numpy.floating) and array.itemsize < 4
+        return array.astype("float32") if is_narrow else array

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import linecache
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -13,11 +12,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ....core.results import GRAPH_BREAK, RECOMPILE, Frame, Op, Shape
+from ....core.results import GRAPH_BREAK, RECOMPILE, Op, Shape
 from ...base import DeviceMemory
 from ...call.activity import Activity
+from ...call.line_timer import Line
 from ...call.recording import Recording
-from ...paths import portable_path
 from ..interface import Framework, UnknownCompilerError, Wait, Watched
 
 _COMPILED_ENTRY = ("eval_frame.py", "compile_wrapper")
@@ -40,18 +39,13 @@ def _reads_the_compiler(framework: Torch) -> bool:
     from . import breaks
 
     count, seconds = framework.compilations(), framework.compile_s()
-    torch = sys.modules["torch"]
-    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    framework.module.compile(lambda x: x + 1, backend="eager")(framework.module.ones(1))
     return framework.compilations() > count and framework.compile_s() > seconds and breaks.finds_known_breaks()
 
 
 class Torch(Framework):
     name, lazy_modules = "torch", ("torch._dynamo",)
     tested_releases = ("2.8", "2.10", "2.13", "2.14")
-
-    @property
-    def _torch(self) -> Any:
-        return sys.modules[self.name]
 
     @contextlib.contextmanager
     def watching(self, recording: Recording, call: Watched) -> Iterator[None]:
@@ -71,7 +65,7 @@ class Torch(Framework):
 
     def can_profile(self, device: str) -> bool:
         kind = device.partition(":")[0].upper()
-        return kind != "CPU" and any(each.name == kind for each in self._torch.autograd._supported_activities())
+        return kind != "CPU" and any(each.name == kind for each in self.module.autograd._supported_activities())
 
     def started_devices(self) -> list[str]:
         from . import devices
@@ -90,11 +84,8 @@ class Torch(Framework):
 
         if device not in devices.started():
             return 0
-        return int(
-            self._torch.mps.current_allocated_memory()
-            if device == "mps"
-            else devices.backend().memory_allocated(device)
-        )
+        backend = devices.backend()
+        return int(backend.current_allocated_memory() if device == "mps" else backend.memory_allocated(device))
 
     def release_memory(self) -> None:
         from . import devices
@@ -104,24 +95,24 @@ class Torch(Framework):
             backend.empty_cache()
 
     def compile_s(self) -> float:
-        spent = self._torch._dynamo.utils.calculate_time_spent() if "torch._dynamo" in sys.modules else {}
+        spent = self.module._dynamo.utils.calculate_time_spent() if "torch._dynamo" in sys.modules else {}
         return float(spent.get("total_wall_time", 0.0))
 
     def empty_caches(self, folder: str) -> dict[str, str]:
         return {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TRITON_CACHE_DIR": f"{folder}/triton"}
 
     def hardware(self, device: str) -> str | None:
-        backend = getattr(self._torch, device.partition(":")[0], None)
+        backend = getattr(self.module, device.partition(":")[0], None)
         return str(backend.get_device_name(device)) if hasattr(backend, "get_device_name") and backend else None
 
     def waiter(self, devices: Sequence[str]) -> Wait | None:
-        accelerators = [self._torch.device(each) for each in dict.fromkeys(devices) if each != "cpu"]
-        return (lambda result: [*map(self._torch.accelerator.synchronize, accelerators)]) if accelerators else None
+        accelerators = [self.module.device(each) for each in dict.fromkeys(devices) if each != "cpu"]
+        return (lambda result: [*map(self.module.accelerator.synchronize, accelerators)]) if accelerators else None
 
     def seed(self, seed: int) -> None:
         from . import devices
 
-        self._torch.default_generator.manual_seed(seed)
+        self.module.default_generator.manual_seed(seed)
         if backend := devices.backend():
             getattr(backend, "manual_seed_all", backend.manual_seed)(seed)
 
@@ -134,15 +125,13 @@ class Torch(Framework):
     def restoring_state(self, inputs: Sequence[Any], *, is_exact: bool) -> Iterator[None]:
         from . import state
 
-        with (
-            (state.left_as_found if is_exact else state.left_as_before_backward)(inputs),
-            state.without_compile_traces(),
-        ):
+        restoring = state.left_as_found if is_exact else state.left_as_before_backward
+        with restoring(inputs), state.without_compile_traces():
             yield
 
     @contextlib.contextmanager
     def using_threads(self, count: int) -> Iterator[None]:
-        torch, earlier = self._torch, self._torch.get_num_threads()
+        torch, earlier = self.module, self.module.get_num_threads()
         if earlier != count:
             torch.set_num_threads(count)
         try:
@@ -152,7 +141,7 @@ class Torch(Framework):
                 torch.set_num_threads(earlier)
 
     def compilations(self) -> int:
-        return int(self._torch._dynamo.utils.counters["frames"]["total"]) if "torch._dynamo" in sys.modules else 0
+        return int(self.module._dynamo.utils.counters["frames"]["total"]) if "torch._dynamo" in sys.modules else 0
 
     def graph_breaks(self, recording: Recording, call: Callable[[], object], root: Path) -> list[Op] | None:
         if not _is_compiled(recording):
@@ -163,15 +152,13 @@ class Torch(Framework):
             raise UnknownCompilerError
         rows = []
         for file, line, reason, is_recompile in breaks.find(call):
-            frame = Frame(portable_path(file, root), line, "", linecache.getline(file, line).strip())
-            name, kind = (
-                (f"recompile: {reason}", RECOMPILE) if is_recompile else (f"graph break: {reason}", GRAPH_BREAK)
-            )
-            rows.append(Op(name, kind, "torch.compile", source=f"{frame.file}:{line}", stack=(frame,)))
+            frame = Line(file, line).frame(root)
+            label, kind = ("recompile", RECOMPILE) if is_recompile else ("graph break", GRAPH_BREAK)
+            rows.append(Op(f"{label}: {reason}", kind, "torch.compile", source=f"{frame.file}:{line}", stack=(frame,)))
         return rows
 
     def describe(self, value: Any) -> tuple[str, Shape] | None:
-        if not isinstance(value, self._torch.Tensor):
+        if not isinstance(value, self.module.Tensor):
             return None
         from .tensors import dtype_name, shape_of
 
