@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnxruntime
 import pytest
+import threadpoolctl
 
 from pytest_nnperf import NnperfError, analyze, compare, profile
 from pytest_nnperf.subjects.call import stopwatch, values
@@ -196,6 +197,25 @@ def test_only_a_thread_that_gave_up_its_core_was_blocked(monkeypatch, switches, 
 )
 def test_outputs_become_arrays_for_parity(value, shape):
     assert getattr(values.as_array(value), "shape", None) == shape
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("is_compared", [False, True])
+def test_threads_reach_blas_in_this_process_and_are_put_back(threads, is_compared):
+    blas, seen = threadpoolctl.ThreadpoolController().select(user_api="blas"), []
+    if not blas.lib_controllers:
+        pytest.skip("this BLAS has no thread count to set")
+
+    def call():
+        seen.append({library.num_threads for library in blas.lib_controllers})
+
+    with blas.limit(limits=2):
+        if is_compared:
+            compare(call, lambda: call(), threads=threads, runs=2, max_time=0.5)
+        else:
+            profile(call, threads=threads, runs=2)
+        call()
+    assert seen[-2:] == [{threads}, {2}]
 
 
 def test_an_error_in_setup_is_not_blamed_on_the_call():

@@ -43,6 +43,12 @@ def test_a_module_runs_in_eval_mode_on_the_threads_asked_for_and_is_left_as_it_w
     assert [op.name for op in result.ops if op.macs and op.time_s] == ["0.addmm", "3.addmm"]
 
 
+def test_comparing_two_calls_leaves_the_thread_count_as_it_was():
+    before = torch.get_num_threads()
+    compare(lambda: X + 1, lambda: X + 2, threads=before + 1, runs=2, max_time=0.5)
+    assert torch.get_num_threads() == before
+
+
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_training_step_trains_and_leaves_mode_and_gradients_as_they_were(fails):
     module = network().eval()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
+import warnings
 from collections.abc import Collection, Iterator
 
 import numpy as np
@@ -39,13 +40,35 @@ def imported_modules() -> set[str]:
     return {name for each in loaded() for name in (each.name, *each.lazy_modules) if name in sys.modules}
 
 
-@contextlib.contextmanager
-def using_threads(count: int) -> Iterator[None]:
-    """Sets every framework's thread count. A change may empty kernel caches, so hold it for all of a timing."""
-    with contextlib.ExitStack() as stack:
-        for framework in loaded():
-            stack.enter_context(framework.using_threads(count))
-        yield
+class _ThreadCounts:
+    """The runners of two sides are open together and close in any order, so the last puts back what the first found."""
+
+    def __init__(self) -> None:
+        self._changes, self._users = contextlib.ExitStack(), 0
+
+    @contextlib.contextmanager
+    def using(self, count: int) -> Iterator[None]:
+        """Sets the thread count of every framework, and of the BLAS and OpenMP libraries that are loaded.
+
+        A change may empty kernel caches, so hold it for all of a timing.
+        """
+        from threadpoolctl import threadpool_limits
+
+        self._users += 1
+        try:
+            for framework in loaded():  # First, since torch takes OpenMP's count for its own.
+                self._changes.enter_context(framework.using_threads(count))
+            with warnings.catch_warnings():  # It warns if two kinds of OpenMP are loaded, which `-W error` would raise.
+                warnings.simplefilter("ignore")
+                self._changes.enter_context(threadpool_limits(count))
+            yield
+        finally:
+            self._users -= 1
+            if not self._users:
+                self._changes.close()
+
+
+using_threads = _ThreadCounts().using
 
 
 def seed_everything(seed: int) -> None:
