@@ -13,7 +13,7 @@ import pytest
 from pytest_nnperf import compare
 from pytest_nnperf.subjects.call import leaks
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a process's memory")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the sizes are those that glibc tells")
 ONLY_LEAKS = {"leak_bytes": "5%", "latency": "off", "peak_rss_bytes": "off", "finite": "off"}
 KEPT, NUMBERS = [], itertools.count()
 
@@ -83,6 +83,14 @@ def test_each_kind_of_leak(monkeypatch, call, size, line):
     monkeypatch.setattr("pytest_nnperf.subjects.call.leaks._MAX_CALLS", 300)
     check = leak_check(nothing, call)
     assert check.verdict == "fail" and 0.6 * size < check.current < 2 * size and line in check.note
+
+
+@pytest.mark.parametrize(("call", "verdict"), [(nothing, "pass"), (of_small_objects, "fail"), (of_pages, "fail")])
+def test_other_systems_find_a_leak_without_glibc_and_proc(monkeypatch, call, verdict):
+    monkeypatch.setattr(leaks, "_IS_LINUX", False)
+    monkeypatch.setattr(leaks, "_mallinfo", lambda: None)
+    monkeypatch.setattr(leaks, "_MAX_CALLS", 600)
+    assert leak_check(nothing, call).verdict == verdict
 
 
 def test_calls_that_were_held_up_do_not_shorten_the_first_look():

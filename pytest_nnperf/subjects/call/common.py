@@ -119,10 +119,10 @@ class Call(Subject):
 
         return device_limits("cpu", self.settings.thread_count, start_worker)
 
-    def leak(self, runner: Runner, steps: int, limit_s: float, *, finds_line: bool = False) -> Leak | None:
-        """Calls it until its memory stops growing, or for `limit_s`. None if that cannot be read."""
+    def leak(self, runner: Runner, steps: int, limit_s: float, *, finds_line: bool = False) -> Leak:
+        """Calls it until its memory stops growing, or for `limit_s`."""
         extra_s = limit_s + (8 + 4 * steps) * self.settings.max_time
-        leak: Leak | None = runner.ask("leak", steps, limit_s, finds_line, extra_s=extra_s)
+        leak: Leak = runner.ask("leak", steps, limit_s, finds_line, extra_s=extra_s)
         return leak
 
     def with_op_times(self, counts: Result, trace: Path) -> Result:

@@ -6,12 +6,13 @@ import ctypes
 import gc
 import itertools
 import math
+import mmap
 import operator
 import sys
 import tracemalloc
 from collections import Counter
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -28,10 +29,11 @@ _FIRST_CALLS, _FIRST_WINDOW_S, _MIN_CALLS = 40, 0.05, 2
 _MAX_CALLS, _MAX_GROWTH_BYTES = 50_000, 1 << 30
 _SMALL_OBJECT_BYTES = 48
 """The typical size of an object in Python's own allocator, which tells only their number."""
-_PAGE_BYTES, _NOTABLE_PAGES_BYTES = 4096, 4 << 20
+_NOTABLE_PAGES_BYTES = 4 << 20
 """Resident memory covers allocators that bypass malloc. It moves in steps, so a smaller rise confirms no leak."""
 _NOTABLE_GARBAGE_BYTES = 1 << 20
 _TRACED_FRAMES = 40
+_IS_LINUX = sys.platform == "linux"
 
 
 class _Mallinfo(ctypes.Structure):
@@ -41,7 +43,7 @@ class _Mallinfo(ctypes.Structure):
 @cache
 def _mallinfo() -> Callable[[], _Mallinfo] | None:
     """Only glibc 2.33 and later have it."""
-    function = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
+    function = getattr(ctypes.CDLL(None), "mallinfo2", None) if _IS_LINUX else None
     if function:
         function.restype = _Mallinfo
     return function
@@ -53,8 +55,16 @@ def _heap_bytes() -> int:
 
 
 def _private_bytes() -> int:
-    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
-    return (resident - shared) * _PAGE_BYTES
+    """Outside Linux, psutil reads it. It is 0 in another interpreter that lacks psutil."""
+    if _IS_LINUX:
+        _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+        return (resident - shared) * mmap.PAGESIZE
+    try:
+        import psutil
+    except ImportError:
+        return 0
+    memory = psutil.Process().memory_info()
+    return int(getattr(memory, "private", memory.rss))  # Only Windows has the first.
 
 
 class _Held(NamedTuple):
@@ -62,18 +72,18 @@ class _Held(NamedTuple):
     private: int
     device: int
 
+    @classmethod
+    def now(cls, device_bytes: Callable[[], int]) -> _Held:
+        private = _private_bytes()  # Its first call may import, which adds to the heap.
+        return cls(_heap_bytes(), private, device_bytes())
+
 
 class Growth:
-    """How much memory the process has added since this was made. It is always 0 where memory cannot be read."""
+    """How much memory the process has added since this was made."""
 
     def __init__(self, device_bytes: Callable[[], int]) -> None:
-        self._device_bytes = device_bytes
+        self._held = partial(_Held.now, device_bytes)
         self._first = self._held()
-
-    def _held(self) -> _Held:
-        return (
-            _Held(_heap_bytes(), _private_bytes(), self._device_bytes()) if sys.platform == "linux" else _Held(0, 0, 0)
-        )
 
     def is_steady(self, calls: int) -> bool:
         return all(now - first < _FLAT_BYTES * calls for now, first in zip(self._held(), self._first, strict=True))
@@ -107,18 +117,16 @@ def _run(call: Callable[[], object], steps: int, fewest: int, wanted: int = 0) -
     return calls
 
 
-def measure(call: Callable[[], object], device_bytes: Callable[[], int], steps: int, limit_s: float) -> Leak | None:
+def measure(call: Callable[[], object], device_bytes: Callable[[], int], steps: int, limit_s: float) -> Leak:
     """Calls in windows that double in length, until one adds nothing. A cache that has filled by then is no leak.
 
     A window is a multiple of `steps` calls. With a `limit_s` of 0 this is a first look, of two windows at most, which
-    reports any rise. None where memory cannot be read.
+    reports any rise.
     """
-    if sys.platform != "linux":
-        return None
 
     def held() -> _Held:
         gc.collect()
-        return _Held(_heap_bytes(), _private_bytes(), device_bytes())
+        return _Held.now(device_bytes)
 
     started, calls, windows = clocks.wall_s(), _run(call, steps, _MIN_CALLS), list[_Window]()
     first = before = held()
@@ -131,7 +139,7 @@ def measure(call: Callable[[], object], device_bytes: Callable[[], int], steps: 
         is_too_large = max(map(operator.sub, now, first)) > _MAX_GROWTH_BYTES / 2
         if last.leak().bytes_per_call < _FLAT_BYTES or is_out_of_time or is_too_large or calls > _MAX_CALLS / 2:
             with_pages = not limit_s or last.rise.private > _NOTABLE_PAGES_BYTES
-            return min(each.leak(with_pages=with_pages) for each in windows[-2:])._replace(calls=calls)
+            return min(window.leak(with_pages=with_pages) for window in windows[-2:])._replace(calls=calls)
         before = now
 
 

@@ -226,14 +226,14 @@ class CallRunner:
     def _device_bytes(self) -> int:
         return sum(each.allocated_bytes(self._spec.device) for each in frameworks.loaded())
 
-    def leak(self, steps: int, limit_s: float, finds_line: bool) -> Leak | None:
+    def leak(self, steps: int, limit_s: float, finds_line: bool) -> Leak:
         once = partial(self._next, 1)
         with self._running():
-            found = leaks.measure(once, self._device_bytes, steps, limit_s)
-            if not (found and finds_line and found.bytes_per_call >= METRICS["leak_bytes"].floor):
-                return found
+            leak = leaks.measure(once, self._device_bytes, steps, limit_s)
+            if not finds_line or leak.bytes_per_call < METRICS["leak_bytes"].floor:
+                return leak
             record = partial(self._recorder.record, self.call)
-            return found._replace(source=leaks.allocating_line(found, once, record, self._recorder.root))
+            return leak._replace(source=leaks.allocating_line(leak, once, record, self._recorder.root))
 
     def close(self) -> None:
         with self.held:
