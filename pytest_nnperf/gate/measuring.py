@@ -15,8 +15,7 @@ from ..measure.starts import interference, start_alone, with_lone_run
 from ..measure.timing import FEWEST_RUNS, Samples
 from ..measure.worker import start_worker
 from ..subjects.base import Side, Start
-from ..subjects.call.hosted import HostedCall
-from ..subjects.call.subject import CallSubject
+from ..subjects.call.subject import CallSubject, HostedCall
 from .checks import budgets, drift, latency, memory, parity
 from .diff.changes import blames_unedited
 from .evidence import Evidence

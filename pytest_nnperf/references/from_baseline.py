@@ -17,7 +17,7 @@ from ..core.results import Result
 from ..core.units import some_of
 from ..measure.worker import start_worker
 from ..subjects.base import Side, SubjectGroup
-from ..subjects.call.hosted import HostedCall
+from ..subjects.call.subject import HostedCall
 from ..subjects.runners import Origin, RunnerError
 from . import model_in_git, moves, twin_side
 from .baseline import naming, storage, stored_baseline

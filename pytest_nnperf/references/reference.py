@@ -10,7 +10,7 @@ from ..core.checks import ChangedFile
 from ..core.results import Result
 from ..core.settings import Settings
 from ..subjects.base import Side, SubjectGroup
-from ..subjects.call.common import Call
+from ..subjects.call.subject import Call
 from .baseline.document import Baseline
 
 CAUSE = "\0"

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from pytest_nnperf import NnperfError, analyze, compare
-from pytest_nnperf.subjects.call import values, walk
+from pytest_nnperf.subjects.call import values
 
 pytestmark = pytest.mark.usefixtures("whole_heap")
 X = np.ones(2)
@@ -128,12 +128,12 @@ def deep_list():
 
 
 def test_a_structure_past_a_limit_is_described_up_to_that_limit(monkeypatch):
-    monkeypatch.setattr(walk, "_MAX_NAMED_VALUES", 10)
+    monkeypatch.setattr(values, "_MAX_NAMED_VALUES", 10)
     assert [each.dtype for each in analyze(len, (deep_list(),)).inputs] == ["list"]
     assert len(analyze(len, ([X] * 64,)).inputs) == 10
 
 
 def test_an_error_of_ours_is_not_told_as_the_users(monkeypatch):
-    monkeypatch.setattr(walk.ContainerWalk, "leaves", None)
+    monkeypatch.setattr(values.ContainerWalk, "leaves", None)
     with pytest.raises(NnperfError, match=r"^pytest-nnperf itself raised TypeError.*not in your code"):
         analyze(len, ([1],))

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from pytest_nnperf import analyze
-from pytest_nnperf.subjects.call import values, walk
+from pytest_nnperf.subjects.call import values
 
 METHODS = [f"__{name}__" for name in ("len", "iter", "getitem", "bool", "eq", "repr", "format", "array", "getattr")]
 METHODS += ["keys", "values", "items", "_asdict"]
@@ -63,12 +63,12 @@ def odd_object(draw, depth=0):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_odd_arguments_and_results_are_counted(seed, monkeypatch):
-    monkeypatch.setattr(walk, "_MAX_ITEMS", 100)
+    monkeypatch.setattr(values, "_MAX_ITEMS", 100)
     draw = random.Random(seed)
     for _ in range(40):
         value = odd_object(draw)
         assert analyze(lambda given, named: given, {"given": value, "named": [value]}).flops == 0
-        assert all(values.is_finite(leaf) for _, leaf in walk.result_leaves(value))
+        assert all(values.is_finite(leaf) for _, leaf in values.result_leaves(value))
         values.is_plain_data(value)
 
 

@@ -10,9 +10,8 @@ from pytest_nnperf.core.checks import Check, Comparison
 from pytest_nnperf.core.results import Op, Result
 from pytest_nnperf.core.timings import Timing, summarize
 from pytest_nnperf.gate.diff.changes import op_diff
-from pytest_nnperf.subjects.call.attribution import Timeline
 from pytest_nnperf.subjects.call.profiler import with_op_times
-from pytest_nnperf.subjects.call.tracing import OTHER_PYTHON, Trace
+from pytest_nnperf.subjects.call.tracing import OTHER_PYTHON, Timeline, Trace
 from pytest_nnperf.subjects.frameworks.torch import kineto
 from tests.gpu import traces
 

@@ -17,8 +17,7 @@ from ...measure.session import SideSession
 from ...measure.starts import start_in
 from ...measure.worker import start_worker
 from ...subjects.base import Restore, Restoring, Side, Start, SubjectGroup
-from ...subjects.call.common import Call
-from ...subjects.call.subject import CallSubject
+from ...subjects.call.subject import Call, CallSubject
 from ...subjects.grouping import Grouping
 from ...subjects.runners import Origin, Visit
 from ...subjects.usage import Usage

@@ -9,7 +9,7 @@ from ...core.progress import Progress
 from ...core.results import Result
 from ...core.units import some_of
 from ...subjects.base import Side
-from ...subjects.call.hosted import HostedCall
+from ...subjects.call.subject import HostedCall
 from .. import same_model
 from ..baseline.stored_baseline import StoredBaseline
 from ..reference import CAUSE, Gap, OldSide

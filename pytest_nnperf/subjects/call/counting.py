@@ -13,13 +13,12 @@ from ...core.units import format_count
 from ..base import Untimeable
 from ..frameworks.interface import UnknownCompilerError
 from . import frameworks, values
-from .activity import Activity
 from .completion import has_looked_for_a_loop
 from .invocation import Invocation
 from .recorder import Recorder
-from .recording import Recording
+from .recording import Activity, Recording
 from .repeatability import FirstCall, fingerprint, skips_its_ops
-from .walk import result_leaves
+from .values import result_leaves
 
 _END = object()
 _MAX_LOOKS, _LOOKING_S = 16, 0.5

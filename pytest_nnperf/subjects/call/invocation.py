@@ -26,7 +26,7 @@ from ..runners import Sample
 from . import frameworks, keys, values
 from .completion import completed, look_for_a_loop_again
 from .sources import Owner, owner_of
-from .walk import ContainerWalk, or_else
+from .values import ContainerWalk, or_else
 
 if TYPE_CHECKING:
     from ..serving.clients import Clients

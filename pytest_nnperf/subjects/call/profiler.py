@@ -12,8 +12,7 @@ from pathlib import Path
 from ...core import remarks
 from ...core.results import Op, Profile, Result, Span
 from ..runners import PROFILER_WARMUP_RUNS
-from .attribution import Placed, ProfiledCall
-from .tracing import OTHER_PYTHON, WAITING_ROW, Trace
+from .tracing import OTHER_PYTHON, WAITING_ROW, Placed, ProfiledCall, Trace
 
 _MIN_SHARE = 0.002
 """The fraction of a call's time that a line needs to get a row of its own."""
@@ -73,7 +72,8 @@ class _Rows:
 
     def __init__(self, trace: Trace, counts: Result, runs: Sequence[ProfiledCall]) -> None:
         self._trace, self._counted = trace, {op.name: op for op in counts.ops}
-        self.ops, self._seen = dict(self._counted), dict[str, Op]()
+        self.ops, self.seen = dict(self._counted), dict[str, Op]()
+        """`seen` has each op that took time, as the profiled process ran it."""
         times = _host_times(runs, counts.timing.undisturbed_s if counts.timing else None)
         least_s = _MIN_SHARE * sum(times.values())
         lines = (name for name, op in trace.rows.items() if op.kind == "python")
@@ -84,7 +84,7 @@ class _Rows:
         for part, share in self._trace.shares.get(name, [(name, 1.0)]):
             row = _target(OTHER_PYTHON if part in self._minor else part, self._trace, self._counted)
             self.ops.setdefault(row.name, replace(row, calls=row.calls or 1))
-            self._seen[row.name] = self._trace.rows[part]
+            self.seen[row.name] = self._trace.rows[part]
             yield row.name, share
 
     def of_kernel(self, op: str, kernel: str) -> str:
@@ -93,15 +93,11 @@ class _Rows:
         return self.ops.setdefault(kernel, replace(Op.extra_row("kernel", kernel, "Kernel"), calls=1)).name
 
     def spread(self, times: Mapping[str, float]) -> defaultdict[str, float]:
-        found = defaultdict[str, float](float)
+        row_times = defaultdict[str, float](float)
         for name, time_s in times.items():
             for row, share in self.parts(name):
-                found[row] += share * time_s
-        return found
-
-    def seen(self, name: str) -> Op | None:
-        """The op as the profiled process ran it. None if it took no time there."""
-        return self._seen.get(name)
+                row_times[row] += share * time_s
+        return row_times
 
     def spans(self, placed: Sequence[Placed]) -> Iterator[tuple[str, Placed]]:
         for each in placed:
@@ -115,11 +111,11 @@ class _Rows:
 
 
 def _kernel_times(rows: _Rows, runs: Sequence[ProfiledCall]) -> dict[str, dict[str, float]]:
-    found = defaultdict[str, defaultdict[str, float]](lambda: defaultdict(float))
+    by_row = defaultdict[str, defaultdict[str, float]](lambda: defaultdict(float))
     for run in runs:
         for (op, kernel), spent_s in run.kernel_s.items():
-            found[rows.of_kernel(op, kernel)][kernel] += spent_s / len(runs)
-    return {name: dict(times) for name, times in found.items()}
+            by_row[rows.of_kernel(op, kernel)][kernel] += spent_s / len(runs)
+    return {name: dict(times) for name, times in by_row.items()}
 
 
 def with_op_times(counts: Result, path: Path) -> Result:
@@ -146,7 +142,7 @@ def with_op_times(counts: Result, path: Path) -> Result:
     starts = {row: each.start_s for row, each in reversed(steps[-1])}
 
     def timed(op: Op) -> Op:
-        seen, own = rows.seen(op.name), kernels.get(op.name, {})
+        seen, own = rows.seen.get(op.name), kernels.get(op.name, {})
         host_s, device_s = usual[op.name], sum(own.values())
         if op.name in trace.untimed:
             return op

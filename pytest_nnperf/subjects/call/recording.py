@@ -1,4 +1,4 @@
-"""What one call executed: its ops in order, where each was called from, and the memory alive at each."""
+"""What a call executed: its ops in order, where each was called from, the memory alive at each, and their times."""
 
 from __future__ import annotations
 
@@ -105,13 +105,13 @@ class Recording:
 
     def places(self) -> tuple[StackFrame, ...]:
         """The stack, from the call down."""
-        found = []
+        places = []
         frame: FrameType | None = sys._getframe(1)
         while frame and frame.f_code is not enter.__code__:
             if owner_of(frame.f_code.co_filename) not in (Owner.PLUGIN, Owner.PYTHON):
-                found.append(StackFrame(frame.f_code, frame.f_lasti, frame.f_lineno or 0))
+                places.append(StackFrame(frame.f_code, frame.f_lasti, frame.f_lineno or 0))
             frame = frame.f_back
-        return tuple(reversed(found))
+        return tuple(reversed(places))
 
     def run_op(self, framework: str, op: Op, work: Callable[[], T]) -> T:
         """Does the work of an op whose cost is known beforehand, and records it at the current line."""
@@ -141,6 +141,41 @@ class Recording:
             if size:
                 op = self.events[at].op
                 self.events[at] = self.events[at]._replace(op=replace(op, live_bytes=op.live_bytes - size))
+
+
+class OpSpan(NamedTuple):
+    """The time that the host spent in one execution of an op."""
+
+    op_type: str
+    start_ns: int
+    end_ns: int
+    thread: int = 0
+    events: int = 1
+    """How many events the profiler recorded inside it, each of which slowed it."""
+    waited_ns: int = 0
+    """How much of it was a wait for a device."""
+
+
+class Kernel(NamedTuple):
+    """One kernel, copy or fill on a device."""
+
+    name: str
+    start_ns: int
+    end_ns: int
+    stream: int
+    launched_ns: int
+    op: OpSpan | None = None
+    """None if no op launched it, as with Triton, compiled code and a captured graph."""
+
+
+@dataclass
+class Activity:
+    """What frameworks did during some calls, on one timeline. Times are nanoseconds of `clocks.epoch_ns`."""
+
+    ops: list[OpSpan] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)
+    sees_kernels: bool = False
+    """Whether `kernels` is complete, so that an empty list means an idle device."""
 
 
 def enter(work: Callable[[], T]) -> T:

@@ -18,7 +18,7 @@ from ...core.units import format_seconds
 from .invocation import Invocation
 from .recorder import Recorder
 from .stopwatch import Stopwatch
-from .walk import ContainerWalk, is_scalar, or_else
+from .values import ContainerWalk, is_scalar, or_else
 
 _SUSPICIOUS_RATIO, _MIN_FIRST_CALL_S = 30, 200e-6
 """A call is looked into if its first run took this many times as long as the later ones, and at least this long."""

@@ -23,7 +23,7 @@ from .invocation import Invocation, wait_for
 from .recorder import Recorder
 from .stopwatch import ProcessStopwatch
 from .tracing import Tracer
-from .walk import result_leaves
+from .values import result_leaves
 
 _MAX_COMPILING_CALLS = 10
 """How many calls may compile during warm-up. torch gives up on a function after eight compilations."""

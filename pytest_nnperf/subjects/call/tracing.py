@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,17 +17,136 @@ from ...core.results import Op, Result
 from ..frameworks.onnx_sessions import GraphRun, model_key
 from ..runners import PROFILER_WARMUP_RUNS
 from . import frameworks
-from .activity import Activity
-from .attribution import ProfiledCall, Timeline
 from .invocation import Invocation
 from .line_timer import WAITING, Line, LineChooser, LineTimer, Site, TracedCall
 from .recorder import Recorder
+from .recording import Activity, Kernel, OpSpan
 
 _BATCH_S, _MAX_BATCH_CALLS = 0.005, 40
 """A batch holds several short calls, since the first runs with cold caches."""
 _BATCH_OPS, _ENOUGH_CALLS = 100, 20
 """Reading an op's events takes far longer than a small op does, so a batch of so many ops and calls ends early."""
 OTHER_PYTHON, WAITING_ROW = "(other Python)", "(waiting for queued work)"
+_MAX_COST_OF_A_STEP_S = 1e-6
+"""Tracing may account for the first microsecond of each step of Python."""
+_OWN_STEP_S = 10e-6
+"""A shorter step outside any line is this package's own code around the call."""
+
+
+class Placed(NamedTuple):
+    """One span of a call's timeline, in seconds from the call's start."""
+
+    row: str
+    start_s: float
+    duration_s: float
+    thread: int
+    stream: int | None = None
+
+
+@dataclass
+class ProfiledCall:
+    """Where the time of one call went. Ops and kernels go by the names of their rows."""
+
+    total_s: float
+    host_s: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """The time of each op, and that of each line outside any op."""
+    events: Counter[str] = field(default_factory=Counter)
+    """See `OpSpan.events`."""
+    tracing_s: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """The most that tracing can have added to each line."""
+    page_faults: Counter[str] = field(default_factory=Counter)
+    collector_ns: Counter[str] = field(default_factory=Counter)
+    kernel_s: defaultdict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
+    """By row and kernel. The row is empty if no op launched it."""
+    device_s: float | None = None
+    """For how long any kernel ran. Streams overlap, so this is less than their sum."""
+    placed: list[Placed] = field(default_factory=list)
+
+
+def _union(spans: Iterable[OpSpan | Kernel]) -> list[tuple[int, int]]:
+    """The disjoint periods, in order, that at least one of the spans covers."""
+    merged: list[tuple[int, int]] = []
+    for start, end in sorted((span.start_ns, span.end_ns) for span in spans):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(merged[-1][1], end)
+        else:
+            merged.append((start, end))
+    return merged
+
+
+def _rows_of(spans: Sequence[OpSpan], recorded: Mapping[str, Sequence[str]]) -> dict[OpSpan, str]:
+    """The nth execution of a type is the nth that was recorded. If their numbers differ, they are spread evenly."""
+    by_type = defaultdict[str, list[OpSpan]](list)
+    for span in spans:
+        by_type[span.op_type].append(span)
+    return {
+        span: rows[index * len(rows) // len(own)]
+        for op_type, own in by_type.items()
+        if (rows := recorded.get(op_type))
+        for index, span in enumerate(own)
+    }
+
+
+class Timeline:
+    """One session of the profiler and the line timer, on the clock of `Activity`."""
+
+    def __init__(
+        self, lost_ns: Sequence[tuple[int, int]], activity: Activity, recorded: Mapping[str, Sequence[str]]
+    ) -> None:
+        """`lost_ns` is as in `LineTimer`, and `recorded` has the row of each execution, by op type."""
+        self._activity, self._recorded, self._origin_ns = activity, recorded, lost_ns[0][0]
+        self._moments, self._lost = (np.array(lost_ns) - (self._origin_ns, 0)).T.astype(float)
+        self._ops = sorted(activity.ops, key=lambda span: span.start_ns)
+        self._op_starts = [span.start_ns for span in self._ops]
+        self._in_ops = self._own_clock_s(_union(span for span in self._ops if recorded.get(span.op_type)))
+
+    def _own_clock_s(self, periods: Any) -> Any:
+        """The start and the end of each period, on a clock that stands still while other programs have the core."""
+        moments = np.array(periods, np.int64).reshape(-1, 2) - self._origin_ns
+        return (moments - np.interp(moments, self._moments, self._lost)) / 1e9
+
+    def _own_time_s(self, periods: Any) -> list[float]:
+        return list(np.diff(self._own_clock_s(periods))[:, 0].tolist())
+
+    def lines(self, periods: Any, sites: Sequence[Site]) -> Iterator[tuple[Site, float, float]]:
+        """Each site of these steps, with its time outside ops, and the most that tracing can have added."""
+        ends = self._own_clock_s(periods)
+        if len(self._in_ops):
+            lengths = np.diff(self._in_ops)
+            ends -= np.interp(ends, self._in_ops.ravel(), (np.cumsum(lengths)[:, None] - lengths * (1, 0)).ravel())
+        spent_s, added_s = defaultdict[Site, float](float), defaultdict[Site, float](float)
+        for site, step_s in zip(sites, np.diff(ends)[:, 0].tolist(), strict=True):
+            if step_s > (_OWN_STEP_S if site.line in (None, WAITING) else 0):
+                spent_s[site] += step_s
+                added_s[site] += min(step_s, _MAX_COST_OF_A_STEP_S)
+        return ((site, spent_s[site], added_s[site]) for site in spent_s)
+
+    def run(self, start_ns: int, end_ns: int, *, with_spans: bool) -> ProfiledCall:
+        """The ops and kernels of one call."""
+        own = self._ops[bisect.bisect_left(self._op_starts, start_ns) : bisect.bisect(self._op_starts, end_ns)]
+        rows, run = _rows_of(own, self._recorded), ProfiledCall(self._own_time_s([(start_ns, end_ns)])[0])
+        spent = self._own_time_s([(span.start_ns, span.end_ns - span.waited_ns) for span in rows])
+        for (span, row), spent_s in zip(rows.items(), spent, strict=True):
+            run.host_s[row] += spent_s
+            run.events[row] += span.events
+        kernels = [kernel for kernel in self._activity.kernels if start_ns <= kernel.launched_ns <= end_ns]
+        for kernel in kernels:
+            run.kernel_s[_row_of(kernel, rows), kernel.name] += (kernel.end_ns - kernel.start_ns) / 1e9
+        if self._activity.sees_kernels:
+            run.device_s = sum(end - start for start, end in _union(kernels)) / 1e9
+
+        def placed(row: str, span: OpSpan | Kernel, thread: int, stream: int | None = None) -> Placed:
+            return Placed(row, (span.start_ns - start_ns) / 1e9, (span.end_ns - span.start_ns) / 1e9, thread, stream)
+
+        if with_spans:
+            run.placed = [placed(row, span, span.thread) for span, row in rows.items()]
+            run.placed += [placed(_row_of(each, rows) or each.name, each, 0, each.stream) for each in kernels]
+            run.placed.sort(key=lambda span: span.start_s)
+        return run
+
+
+def _row_of(kernel: Kernel, rows: Mapping[OpSpan, str]) -> str:
+    return rows.get(kernel.op, "") if kernel.op else ""
 
 
 @dataclass
@@ -65,7 +185,7 @@ class Tracer:
         self._call, self._root, self._device, self._chooser = call, recorder.root, device, LineChooser(timed_modules)
         self.trace, self._recorded = Trace(), defaultdict[str, list[str]](list)
         recording = recorder.record(call)
-        rows, graph_runs = recorder.rows(recording), [each.graph for each in recording.events if each.graph]
+        rows, graph_runs = recorder.rows(recording), [event.graph for event in recording.events if event.graph]
         self._frameworks = set[str]()
         self._launchers, self._line_rows = Counter[object](), dict[object, str]()
         for event, first in zip(recording.events, rows.of_events, strict=True):

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from ...core.results import Op, Shape
 from ..base import DeviceMemory
-from ..call.activity import Activity, OpSpan
-from ..call.recording import Event, Recording
+from ..call.recording import Activity, Event, OpSpan, Recording
 
 Wait = Callable[[Any], object]
 """Blocks until a framework's queued work is done. It is given the call's result, or None before the call."""

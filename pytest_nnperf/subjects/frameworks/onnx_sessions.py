@@ -12,8 +12,7 @@ from unittest import mock
 
 from ...core.clocks import epoch_ns
 from ...core.results import Op
-from ..call.activity import Activity, OpSpan
-from ..call.recording import CallSite, Event, Recording
+from ..call.recording import Activity, CallSite, Event, OpSpan, Recording
 from .interface import Framework, Watched
 
 _RUNS = ("run", "run_with_ort_values", "run_async", "run_with_iobinding", "run_with_ortvaluevector")

@@ -17,7 +17,7 @@ from ...core.results import Result, TensorInfo
 from ..call import values
 from ..call.completion import event_loop, finished
 from ..call.invocation import Invocation
-from ..call.walk import ContainerWalk, is_scalar
+from ..call.values import ContainerWalk, is_scalar
 from ..frameworks.interface import Wait
 from ..subject_arguments import Load
 from .clients import Clients, RequestError

@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -24,7 +24,6 @@ from ...call import other_threads
 from ...call.recording import Buffer, CallSite, Event, Phase, Recording, StackFrame, WeightSize
 from .. import keras_state
 from . import formulas, shapes_only, syncs
-from .control_flow import CONTROL_FLOW
 from .costs import TorchCall, cost_of, find_rule, is_view
 from .formulas import collectives
 from .modules import Modules, memory_of, storage_keys
@@ -40,6 +39,33 @@ _PLAIN_DISPATCH = torch._C._disabled_torch_dispatch_impl
 _MAX_SHAPES = 8
 """The most shapes that are kept of an op's inputs or outputs. It may take a list of every parameter."""
 _FP16_BYTES = 2
+
+
+def _cond(condition: Any, if_true: Any, if_false: Any, operands: Sequence[Any]) -> Any:
+    return (if_true if condition else if_false)(*operands)
+
+
+def _while_loop(goes_on: Any, body: Any, carried: Sequence[Any], fixed: Sequence[Any]) -> Any:
+    while goes_on(*carried, *fixed):
+        carried = body(*carried, *fixed)
+    return carried
+
+
+def _scan(step: Any, carried: Sequence[Any], sequences: Sequence[Any], fixed: Sequence[Any]) -> list[Any]:
+    rows: list[Sequence[Any]] = []
+    for items in zip(*(each.unbind() for each in sequences), strict=True):
+        made = step(*carried, *items, *fixed)
+        carried, rows = made[: len(carried)], [*rows, made[len(carried) :]]
+    return [*carried, *(None if column[0] is None else torch.stack(column) for column in zip(*rows, strict=True))]
+
+
+_CONTROL_FLOW: dict[str, Callable[..., Any]] = {
+    "cond": _cond,
+    "while_loop": _while_loop,
+    "scan": _scan,
+    "map_impl": lambda step, sequences, fixed: _scan(step, (), sequences, fixed),
+}
+"""torch's higher-order ops for control flow as plain Python, so that the ops inside them are recorded."""
 
 
 @cache
@@ -102,9 +128,9 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
             shapes_only.fake_mode_of(tensors_in(args))
         if any(kind is not FakeTensor and kind.__torch_dispatch__ is not _PLAIN_DISPATCH for kind in types):
             return NotImplemented  # The subclass goes first, and we see the plain ops that it turns into.
-        if op.namespace == "higher_order" and op.__name__ in CONTROL_FLOW:
+        if op.namespace == "higher_order" and op.__name__ in _CONTROL_FLOW:
             with self:
-                return CONTROL_FLOW[op.__name__](*args)
+                return _CONTROL_FLOW[op.__name__](*args)
         if _is_composite(op) and not any(_runs_whole(op, each) for each in tensors_in(args)):
             with self:
                 return op._op_dk(_COMPOSITE, *args, **kwargs)

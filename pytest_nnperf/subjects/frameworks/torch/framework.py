@@ -14,9 +14,8 @@ from typing import Any
 
 from ....core.results import GRAPH_BREAK, RECOMPILE, Op, Shape
 from ...base import DeviceMemory
-from ...call.activity import Activity
 from ...call.line_timer import Line
-from ...call.recording import Recording
+from ...call.recording import Activity, Recording
 from ..interface import Framework, UnknownCompilerError, Wait, Watched
 
 _COMPILED_ENTRY = ("eval_frame.py", "compile_wrapper")

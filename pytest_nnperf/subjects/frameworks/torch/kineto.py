@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from ...call.activity import Activity, Kernel, OpSpan
+from ...call.recording import Activity, Kernel, OpSpan
 
 Event = Mapping[str, Any]
 _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")

@@ -12,7 +12,7 @@ import torch
 
 from ....core import scratch
 from ....core.files import standard_error_to
-from ...call.activity import Activity
+from ...call.recording import Activity
 from . import kineto
 
 
