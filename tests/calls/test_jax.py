@@ -390,3 +390,15 @@ def test_the_gate_fails_a_deeper_function_and_names_its_line(repo):
         "dot_general",
         "lib.py:6",
     )
+
+
+def test_an_argument_or_a_result_that_is_no_pytree_is_left_alone():
+    cyclic, shared = [], [1]
+    cyclic.append(cyclic)
+    for _ in range(60):
+        shared = [shared, shared]
+    params = {"w": jnp.ones((4, 4))}
+    for odd in (cyclic, shared, {1: "keys that", "cannot be": "sorted"}):
+        result = analyze(lambda params, other: params["w"] @ params["w"], (params, odd))
+        assert (result.macs, result.params) == (64, 16)
+    assert profile(lambda: (X @ W, cyclic), runs=2).timing

@@ -66,7 +66,10 @@ class Jax(Framework):
         That takes longer the more arrays there are. So once the arrays in the result have been the last to finish for
         several calls in a row, only they are waited for.
         """
+        from .weights import is_pytree
+
         checks_left = _CHECKED_CALLS
+        returns_pytree: bool | None = None
 
         def block(arrays: Sequence[Any]) -> bool:
             """Returns whether it had to wait. That goes by the clock, since `is_ready` crashes on a deleted array."""
@@ -80,8 +83,10 @@ class Jax(Framework):
             return clocks.wall_s() - start_s > _MIN_WAIT_S + _READY_ARRAY_S * len(arrays)
 
         def wait(result: Any) -> None:
-            nonlocal checks_left
-            returned = self._arrays(result)
+            nonlocal checks_left, returns_pytree
+            if returns_pytree is None and result is not None:
+                returns_pytree = is_pytree(result)
+            returned = self._arrays(result) if returns_pytree else []
             others = self.module.live_arrays() if checks_left > 0 or not returned else ()
             block(returned)
             checks_left = _CHECKED_CALLS if block(others) else checks_left - bool(returned)
@@ -90,7 +95,9 @@ class Jax(Framework):
         return wait
 
     def copied(self, value: Any) -> Any:
-        if not self._arrays(value):
+        from .weights import is_pytree
+
+        if not (is_pytree(value) and self._arrays(value)):
             return value
         copy = self.module.tree.map(lambda each: each.copy() if isinstance(each, self.module.Array) else each, value)
         return self.module.block_until_ready(copy)

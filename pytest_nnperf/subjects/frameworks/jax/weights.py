@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import re
 import sys
 import weakref
@@ -22,6 +23,21 @@ _BUFFERS = re.compile(r"batch_stats")
 _STATE = re.compile(r"opt_state|optimizer|optimiser")
 _MAX_DEPTH, _MAX_ITEMS = 4, 64
 """How far the objects that a function holds are searched for state, and the longest dict that is."""
+_MAX_TREE_DEPTH, _MAX_TREE_NODES = 64, 1_000_000
+
+
+def is_pytree(value: Any) -> bool:
+    """Whether JAX can flatten it. JAX follows every shared list, and a cycle leaves Python's recursion count broken."""
+    level, nodes_left = [value], _MAX_TREE_NODES
+    with contextlib.suppress(Exception):  # It may be any object of the user's, such as an unbound proxy.
+        for _ in range(_MAX_TREE_DEPTH):
+            containers = (node for node in level if not isinstance(node, jax.Array))
+            flattened = filter(None, map(jax.tree_util.default_registry.flatten_one_level, containers))
+            level = list(itertools.islice((child for children, _ in flattened for child in children), nodes_left))
+            nodes_left -= len(level)
+            if not (level and nodes_left):
+                return nodes_left > 0
+    return False
 
 
 def _kinds_of_nnx_variables(value: Any) -> dict[int, str]:
@@ -63,7 +79,7 @@ def _held_state(holders: Iterable[Any]) -> Iterator[tuple[Any, str]]:
             with contextlib.suppress(Exception):  # It may be any object of the user's, such as an unbound proxy.
                 for name, part in list(_named_parts(holder).items()):
                     level |= {} if id(part) in seen else {id(part): part}
-                    if isinstance(name, str) and (_STATE.search(name) or _BUFFERS.search(name)):
+                    if isinstance(name, str) and (_STATE.search(name) or _BUFFERS.search(name)) and is_pytree(part):
                         yield from ((leaf, name) for leaf in jax.tree.leaves(part))
 
 
@@ -89,14 +105,20 @@ class Weights:
         self._given: dict[int, Any] = {}
         self._maybe_temporary: dict[Hashable, weakref.ref[Any]] = {}
         for name, value in {"model": getattr(function, "__self__", function), **arguments}.items():
-            kinds = _kinds_of_nnx_variables(value)
-            for path, leaf in jax.tree_util.tree_leaves_with_path(value):
-                if isinstance(leaf, jax.Array | np.ndarray):
-                    self._given[id(_owner(leaf))] = leaf
-                    self._classify(leaf, kinds.get(id(leaf)) or f"{name}{jax.tree_util.keystr(path)}".lower())
+            with contextlib.suppress(Exception):  # As in `_held_state`.
+                self._note_argument(name, value)
         held = _held_state((function, *arguments.values()))
         self._held = {_key(array): name for array, name in held if isinstance(array, jax.Array | np.ndarray)}
         self._held |= {_key(each): "opt_state" for each in keras_state.find().values()}
+
+    def _note_argument(self, name: str, value: Any) -> None:
+        if not is_pytree(value):
+            return
+        kinds = _kinds_of_nnx_variables(value)
+        for path, leaf in jax.tree_util.tree_leaves_with_path(value):
+            if isinstance(leaf, jax.Array | np.ndarray):
+                self._given[id(_owner(leaf))] = leaf
+                self._classify(leaf, kinds.get(id(leaf)) or f"{name}{jax.tree_util.keystr(path)}".lower())
 
     def _classify(self, array: Any, path: str) -> None:
         self._paths.setdefault(_key(array), (path, WeightSize(array.size, array.nbytes)))
