@@ -60,7 +60,7 @@ def _private_bytes() -> int:
         _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
         return (resident - shared) * mmap.PAGESIZE
     try:
-        import psutil
+        import psutil  # type: ignore[import-untyped, unused-ignore]
     except ImportError:
         return 0
     memory = psutil.Process().memory_info()
