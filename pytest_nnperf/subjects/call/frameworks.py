@@ -52,7 +52,7 @@ class _ThreadCounts:
 
         A change may empty kernel caches, so hold it for all of a timing.
         """
-        from threadpoolctl import threadpool_limits  # type: ignore[import-untyped, unused-ignore]
+        from threadpoolctl import threadpool_limits
 
         self._users += 1
         try:

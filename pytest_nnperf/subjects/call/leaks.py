@@ -55,14 +55,11 @@ def _heap_bytes() -> int:
 
 
 def _private_bytes() -> int:
-    """Outside Linux, psutil reads it. It is 0 in another interpreter that lacks psutil."""
     if _IS_LINUX:
         _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
         return (resident - shared) * mmap.PAGESIZE
-    try:
-        import psutil  # type: ignore[import-untyped, unused-ignore]
-    except ImportError:
-        return 0
+    import psutil
+
     memory = psutil.Process().memory_info()
     return int(getattr(memory, "private", memory.rss))  # Only Windows has the first.
 
