@@ -39,11 +39,28 @@ class Commits(Revisions):
         {"uv.lock": f'{ONE}{TWO}resolution-markers = ["{NEVER}"]', R: "some-lib==3.0"},
         {"pylock.ci.toml": ONE.replace("package", "packages") + "marker = \"'dev' in dependency_groups\""},
         {"poetry.lock": f'{ONE}{TWO}markers = {{ main = "{NEVER}" }}'},
+        {"poetry.lock": f"{ONE}markers = \"extra == 'a'\"\n{TWO}markers = \"{NEVER} and extra == 'a'\""},
+        {"pylock.toml": f"{ONE}{TWO}marker = \"{NEVER} and 'a' in extras\"".replace("package", "packages")},
         {"pdm.lock": f'{ONE}{TWO}marker = "{NEVER}"', "uv.lock": "<<<<<<< HEAD"},
     ],
 )
 def test_each_format_gives_its_pin(tmp_path, files):
     assert Pins(Commits(tmp_path, old=files), "old").of("some-lib", "9") == {"1.0"}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "some-lib @ git+https://git.example/lib@v{}",
+        "-e git+https://git.example/lib@v{}#egg=some_lib&subdirectory=src",
+        "https://index.example/some_lib-{}.0%2Bcpu-py3-none-any.whl ; os_name != 'x' \\\n  --hash=sha256:00",
+    ],
+)
+def test_another_url_is_another_pin(tmp_path, line):
+    commits = Commits(tmp_path, old={R: line.format(1)}, new={R: line.format(2)})
+    installed = {"some-lib": "2.0 (path or URL 0)"}
+    (change,) = changes_between(Pins(commits, "old"), Pins(commits, "new"), installed)
+    assert change.now == installed["some-lib"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -17,6 +17,8 @@ from ...core.files import short_digest
 
 INDEX, EXTRA_INDEX, FIND_LINKS = "--index-url", "--extra-index-url", "--find-links"
 _LONG_OPTIONS = {"-i": INDEX, "-f": FIND_LINKS, "-r": "--requirement", "-c": "--constraint"}
+_BARE_URL = re.compile(r"(?:-e +|--editable[ =]+)?([\w+]+://\S*(?:[#&]egg=([\w.-]+)|/([\w.]+)-\d[^/\s]*\.whl)\S*)")
+"""A URL that gives its package's name. `pip freeze` writes an editable clone so, and `uv export` a wheel."""
 
 
 class Pin(NamedTuple):
@@ -82,7 +84,7 @@ def _pdm_lock(text: str) -> Entries:
 
 
 def _requirement(text: str) -> Entries:
-    with contextlib.suppress(InvalidRequirement):  # A path or a bare URL names no package.
+    with contextlib.suppress(InvalidRequirement):  # A path names no package.
         requirement = Requirement(text)
         exact = [each.version for each in requirement.specifier if each.operator in ("==", "===")]
         for version in [_version("unknown", requirement.url)] if requirement.url else exact:
@@ -92,6 +94,8 @@ def _requirement(text: str) -> Entries:
 
 def requirements(text: str) -> Entries:
     for line in re.sub(r"(?m)(^|[ \t])#.*", "", text).replace("\\\n", "").splitlines():
+        if url := _BARE_URL.match(line.lstrip()):
+            line = f"{url[2] or url[3]} @ {url[1]}{line.lstrip()[url.end() :]}"
         if not line.lstrip().startswith("-"):
             yield from _requirement(re.split(r"\s--", line)[0].strip())
         for written, value in re.findall(r"(?<!\S)(-[ifrc]|--[\w-]+)[\s=]*(\"[^\"]*\"|'[^']*'|(?!-)\S*)", line):

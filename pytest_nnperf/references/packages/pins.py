@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import posixpath
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -20,11 +21,13 @@ from .installed import package_key
 from .lock_files import FIND_LINKS, FORMATS, Entries, Format, Include, Index, Pin
 
 _log = logging.getLogger(__name__)
+_EXTRA_OR_GROUP = re.compile(r"""extra *[=!]= *["'][^"']*["']|["'][^"']*["'] +(not +)?in +(extras|dependency_groups)""")
 
 
 def _applies(marker: str) -> bool:
-    with contextlib.suppress(ValueError, KeyError):  # Nothing says which extras and groups were installed.
-        return not marker or "extra" in marker or Marker(marker).evaluate()
+    """Nothing says which extras and groups were installed, so each clause on one counts as true."""
+    with contextlib.suppress(ValueError, KeyError):
+        return not marker or Marker(_EXTRA_OR_GROUP.sub("os_name != ''", marker)).evaluate()
     return True
 
 
