@@ -99,7 +99,9 @@ class MergeBase:
         if not self._is_call:
             graph = installed.environment_of_graph(self.new.main.subject.runtime_packages())
             used = replace(used, packages=used.packages | graph.packages)
-        return self.cache.packages.of_commit(self._revisions, self._commit, used, self._settings, self.slot.progress)
+        packages, since = self.cache.packages, (self._revisions, self._commit, used, self._settings)
+        pinned = packages.of_commit(*since, self.slot.progress)
+        return pinned.combined(packages.of_toolchain(*since, is_call=self._is_call))
 
     @cached_property
     def _untracked(self) -> tuple[list[str], list[str]]:

@@ -15,7 +15,7 @@ from ...subjects.runners import Interpreter
 from ..baseline.document import Environment
 from ..code.revisions import Revisions
 from ..reproduction import NAME_A_PYTHON, NOT_INSTALLED, Change, Reproduction, listed
-from . import changes, variables
+from . import changes, toolchain, variables
 from .changes import PYTHON, is_met
 from .installed import Installed
 from .installer import InstallError, install
@@ -50,6 +50,7 @@ class PackageCache:
 
     def __init__(self) -> None:
         self._other, self.pins, self._variables = cache(Installed.of), cache(Pins), cache(variables.since)
+        self._toolchain = cache(toolchain.Toolchain)
         self._outcomes: dict[tuple[str, ...], str | InstallError] = {}
 
     @cached_property
@@ -119,13 +120,25 @@ class PackageCache:
             found = found.combined(Reproduction(lacking=unmet, fix=fix))
         return found.combined(self._variables(revisions, commit))
 
+    def of_toolchain(
+        self, revisions: Revisions, commit: str, used: Environment, settings: Settings, *, is_call: bool
+    ) -> Reproduction:
+        """The changes to Python, the base image and conda's packages since a commit. Pins take precedence."""
+        then, now = self.pins(revisions, commit), self.pins(revisions, None)
+        pinned = {change.name for change in changes_between(then, now, used.packages)}
+        pinned |= {name for name, version in used.packages.items() if then.has(name, version)}
+        packages = {name: version for name, version in used.packages.items() if name not in pinned}
+        today = toolchain.running(packages, revisions.environment, is_call=is_call)
+        other = self._target(settings) if settings.baseline_python else None
+        return self._toolchain(revisions, commit).changes(today, other)
+
     def unpinned_versions(self, revisions: Revisions, names: Iterable[str]) -> str | None:
         """A warning if any of these packages is installed in another version than the project pins."""
         unmet = []
         for name in sorted(names):
             version, pins = self.today.version(name) or "", self.pins(revisions, None)
             pinned = pins.of(name, version)
-            if version and pinned and not any(is_met(pin, version) for pin in pinned):
+            if version and pinned and not pins.has(name, version):
                 unmet.append(
                     f"{name} {version} ({pins.deciding_file(name, version)} has {' or '.join(sorted(pinned))})"
                 )

@@ -107,6 +107,9 @@ class Pins:
     def of(self, name: str, installed: str) -> set[str]:
         return self.in_file(self.deciding_file(name, installed, self.files), name)
 
+    def has(self, name: str, installed: str) -> bool:
+        return any(is_met(pin, installed) for pin in self.of(name, installed))
+
     def index_options(self, name: str) -> list[str]:
         """The options that make an installer look where the project's files say."""
         files = [file for file in self.files.values() if file.is_main or name in file.versions]

@@ -73,7 +73,7 @@ def _old_and_new(before: Counter[str], after: Counter[str], today: str | None) -
     return ({*removed, today}, today) if today in after else None
 
 
-def _of_this_job(path: str, text: str, environment: Mapping[str, str]) -> bool:
+def is_of_this_workflow(path: str, text: str, environment: Mapping[str, str]) -> bool:
     """GitHub says which workflow is running. Another counts only if that one can call it."""
     running = environment.get("GITHUB_WORKFLOW_REF")
     return not (running and path.startswith(".github/workflows/")) or f"/{path}@" in running or "workflow_call" in text
@@ -85,7 +85,7 @@ def between(
     """The variables for an old side. `then` and `now` have the path and the text of each file."""
     before, after = defaultdict[str, Counter[str]](Counter), defaultdict[str, Counter[str]](Counter)
     for values, files in ((before, then), (after, now)):
-        for path, text in (each for each in files if _of_this_job(*each, environment)):
+        for path, text in (each for each in files if is_of_this_workflow(*each, environment)):
             for name, value in assignments(path, text, environment):
                 values[name][value] += 1
     changed, lacking, old_values = list[Change](), list[Change](), dict[str, str | None]()
