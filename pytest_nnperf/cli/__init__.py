@@ -15,8 +15,7 @@ from typing import TextIO
 from ..core.errors import NnperfError
 from ..core.scratch import explaining_a_full_disk
 from ..report.tables import printable
-from .arguments import parser
-from .shared_options import deliver
+from .arguments import deliver, parser
 
 
 def _command(arguments: Namespace) -> Callable[[Namespace], tuple[str, int]]:

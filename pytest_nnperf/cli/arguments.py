@@ -1,13 +1,19 @@
-"""The command line's arguments."""
+"""The command line's arguments, and the reading of those that all commands share."""
 
 from __future__ import annotations
 
 import argparse
+import sys
+from argparse import Namespace
 from collections.abc import Sequence
+from functools import partial
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from ..core import settings
+from ..core.files import write_output
+from ..core.progress import ProgressLine
 from ..report import options
 
 _NOT_SETTINGS = ("baseline_dir", "baseline", "machine", "outputs", "twin", "against")
@@ -23,6 +29,8 @@ _EXAMPLES = {
     "report": "shard1.json shard2.json -o report.html",
     "devices": "",
 }
+_SUFFIXES = {".md": "markdown", ".csv": "csv", ".json": "json", ".html": "html", ".htm": "html"}
+_FILE_WIDTH = 120
 
 
 def flag(name: str) -> str:
@@ -140,3 +148,30 @@ def parser() -> argparse.ArgumentParser:
     _add_view(report, "the verdicts")
     _add_output(command("devices", "list the devices that work here, and why the others do not"), options.FORMATS[:-1])
     return root
+
+
+def format_of(arguments: Namespace) -> str:
+    suffix = arguments.output.suffix.lower() if arguments.output else ""
+    return str(arguments.format or _SUFFIXES.get(suffix, "text"))
+
+
+def setting_flags(arguments: Namespace) -> dict[str, list[str]]:
+    return {name: uses for name in settings.HELP if (uses := getattr(arguments, name, None))}
+
+
+def view_options(arguments: Namespace) -> dict[str, Any]:
+    chosen = {name: getattr(arguments, name, None) for name in options.HELP}
+    return chosen | {"width": chosen["width"] or (_FILE_WIDTH if arguments.output else None)}
+
+
+def progress_line() -> ProgressLine:
+    write = partial(print, end="", file=sys.stderr, flush=True)
+    return ProgressLine(write if sys.stderr.isatty() else None)
+
+
+def deliver(output: str, arguments: Namespace) -> None:
+    path = arguments.output
+    if path is None or str(path) in ("-", "/dev/stdout"):
+        print(output, end="", flush=True)
+    else:
+        write_output(path, output)

@@ -20,8 +20,7 @@ from ..subjects.onnx.model.load import open_model
 from ..subjects.onnx.runtime import devices as runtime_devices
 from ..subjects.paths import read_npz
 from ..subjects.subject_arguments import Lengths, SubjectArguments
-from .arguments import flag
-from .shared_options import format_of, progress_line, setting_flags, view_options
+from .arguments import flag, format_of, progress_line, setting_flags, view_options
 
 
 def warn(message: str) -> None:

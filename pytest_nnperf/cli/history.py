@@ -16,7 +16,7 @@ from ..references.code.git import GitError
 from ..report import options, render, trend
 from ..report.formats import page
 from ..subjects.paths import holds_saved_model
-from .shared_options import format_of, progress_line, setting_flags, view_options
+from .arguments import format_of, progress_line, setting_flags, view_options
 
 _DIFF_ROWS = 25
 _MODEL_SUFFIXES = (".onnx", ".pt2", ".pb", ".keras", ".ort", ".tflite", ".pt", ".pth")

@@ -24,8 +24,8 @@ from ..measure.starts import open_group
 from ..report import tuning as report
 from ..subjects.base import Side
 from ..subjects.subject_arguments import MAX_SIZES, Load, SubjectArguments
+from .arguments import format_of, progress_line
 from .commands import dims_of, inputs_of, rendered, settings_of, warn
-from .shared_options import format_of, progress_line
 
 
 def _listed(uses: Sequence[str] | None) -> list[str]:

@@ -16,7 +16,7 @@ from ..references.baseline.document import Baseline, CountingSettings, RelativeL
 from ..references.baseline.migration import SCHEMA_VERSION
 from ..references.baseline.storage import Update
 from ..references.from_baseline import BaselineSlot
-from ..references.twin_side import inputs_digest
+from ..references.recorded_model import inputs_digest
 from ..subjects.base import Side
 from .checks import service
 from .run import Finding

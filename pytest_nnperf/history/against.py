@@ -5,16 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from ..core.checks import Base
 from ..core.units import some_of
-from ..references import at_commit, from_baseline, moves, same_model
-from ..references.code import old_files, todays_tests
+from ..references import at_commit, from_baseline, moves, recorded_model
+from ..references.code import ignored_files
 from ..references.code.git import GitError
 from ..references.code.old_call import CONFINEMENT
-from ..references.code.survey import PROSE, Difference, Survey
+from ..references.code.survey import Survey
+from ..references.code.todays_tests import differs_for, differs_in_settings
 from ..references.from_baseline import BaselineSlot
 from ..references.reference import CAUSE, Gap, OldSide, Reference
 from ..references.reference_cache import ReferenceCache
@@ -23,11 +24,6 @@ from ..subjects.base import Side, SubjectGroup
 from ..subjects.runners import NO_SUCH_CALL, NO_SUCH_TEST, OURS, RunnerError
 from ..subjects.usage import Usage
 from . import earlier_test
-
-_NATIVE_SOURCE = re.compile(
-    r"\.(c|cc|cpp|cxx|h|hpp|cu|cuh|pyx|pxd|rs|f90)$|(^|/)(CMakeLists\.txt|meson\.build|setup\.py)$"
-)
-_LARGEST_SCRIPT_BYTES = 1 << 20
 
 
 @dataclass
@@ -56,12 +52,10 @@ class MergeBase:
         try:
             self.stored = earlier_test.baseline_at(commit, slot, self.new.main, self.measured, self.cache)
         except ValueError as error:
-            self.stored, self.base = (
-                None,
-                replace(self.base, note=f"Its baseline at {self.revision} cannot be used: {error}."),
-            )
+            self.stored = None
+            self.base = replace(self.base, note=f"Its baseline at {self.revision} cannot be used: {error}.")
         old = self.stored and self.stored.baseline
-        test = old.test if old else earlier_test.name_at(commit, slot.test, slot.root, self._revisions)
+        test = old.test if old else earlier_test.name_at(commit, slot.test, self._revisions)
         self._name = old.name if old else slot.name
         self.base = replace(self.base, test=test or "", is_new=test is None)
         if test and (test, self._name) != (slot.test, slot.name):
@@ -74,21 +68,16 @@ class MergeBase:
     @cached_property
     def _test_edits(self) -> list[str]:
         """The edited files of the tests, of which this test uses an edited part."""
-        project, (file, _, within) = self._revisions.project, self.slot.test.partition("::")
-        names, config_file = (
-            {*within.partition("[")[0].split("::"), *self.fixtures},
-            self._origin.spec.launch.config_file,
-        )
+        project, config_file = self._revisions.project, self._origin.spec.launch.config_file
+        names = {*self.slot.test.partition("::")[2].partition("[")[0].split("::"), *self.fixtures}
 
         def is_seen(path: str) -> bool:
-            is_module = Path(path).name == "conftest.py" or path == project.relative(self.slot.root / file)
+            is_module = Path(path).name == "conftest.py" or path == self._revisions.file_of(self.slot.test)
             is_config = config_file and path == project.relative(config_file)
             if not (is_module or is_config) or str(project.top / path) in self._survey.usage.opened:
                 return True
             old, new = self._revisions.source_at(self._commit, path), project.tree.source(path)
-            return (
-                todays_tests.differs_for(names, old, new) if is_module else todays_tests.differs_in_settings(old, new)
-            )
+            return differs_for(names, old, new) if is_module else differs_in_settings(old, new)
 
         return [path for path in self._used_edits if path in self._of_tests and is_seen(path)]
 
@@ -104,56 +93,17 @@ class MergeBase:
         return pinned.combined(packages.of_toolchain(*since, is_call=self._is_call))
 
     @cached_property
-    def _untracked(self) -> tuple[list[str], list[str]]:
-        """The test's files outside git: those that `prepare` makes differently, and those that it does not make.
-
-        Both are empty if the pull request edits nothing that could have changed them.
-        """
-        files = self._survey.untracked_data(self.new.main.subject.source_files())
-        if not (files and self._unexplained_edits):
-            return [], []
-        if not self._settings.prepare:
-            return [], files
-        checkout, _ = old_files.checkout_of(
-            self._revisions, self._commit, None, self._settings, self.slot.progress, always=True
-        )
-        return [each for each in files if each in checkout.changed], [x for x in files if x not in checkout.prepared]
-
-    @cached_property
-    def _unexplained_edits(self) -> list[str]:
-        """The edits that may be to whatever fetches or builds a file."""
-        edited = (
-            path for path, edit in self._edits.items() if edit is not Difference.COMMENTS and path not in self._of_tests
-        )
-        return [path for path in edited if not path.endswith(PROSE)]
-
-    @cached_property
-    def _changed_ignored(self) -> tuple[str, ...] | None:
-        """The ignored paths that differ from what the merge base's baseline recorded. None if it has no such record."""
-        code = self.stored and self.stored.baseline.code
-        return (
-            tuple(self._revisions.project.tree.ignored_differences(code, self._survey.code().ignored)) if code else None
-        )
-
-    def _may_have_changed(self, file: str) -> bool:
-        """Whether there is a sign that the pull request changed a file outside git, of which both sides get today's."""
-        top, name = self._revisions.project.top, Path(file).name
-        if self._changed_ignored is not None:
-            return file.startswith(self._changed_ignored)
-        for path in set(self._unexplained_edits) - set(self._used_edits):
-            is_script = (top / path).is_file() and (top / path).stat().st_size < _LARGEST_SCRIPT_BYTES
-            if name in path or (is_script and name.encode() in (top / path).read_bytes()):
-                return True
-        return name.endswith(old_files.COMPILED) and any(map(_NATIVE_SOURCE.search, self._unexplained_edits))
+    def _ignored(self) -> ignored_files.IgnoredData:
+        recorded, models = self.stored and self.stored.baseline.code, self.new.main.subject.source_files()
+        today = self._survey, recorded, list(models), self._used_edits
+        return ignored_files.data_at(self._revisions, self._commit, *today, self._settings, self.slot.progress)
 
     @cached_property
     def _gap(self) -> Gap | None:
         """A graph would be compared with itself. A call's other code is still compared."""
-        models = {self._revisions.project.relative(x) or str(x) for x in self.new.main.subject.source_files()}
-        unknown = [each for each in self._untracked[1] if each in models or self._may_have_changed(each)]
-        reason = f"git does not hold {some_of(unknown)}, which this change may have replaced"
+        reason = f"git does not hold {some_of(self._ignored.suspect)}, which this change may have replaced"
         record = "" if self._is_call else f" A baseline on {self.revision} would serve too, since it holds a twin."
-        return Gap(reason, old_files.SET_PREPARE + record) if unknown else None
+        return Gap(reason, ignored_files.SET_PREPARE + record) if self._ignored.suspect else None
 
     def _finished(self, reference: Reference, reproduction: Reproduction, edits: Sequence[str] = ()) -> Reference:
         old = reproduction.applied_to(replace(reference.old, not_reproduced=self._gap))
@@ -162,24 +112,24 @@ class MergeBase:
 
     def _itself(self, side: Side) -> Reference:
         unchanged = f"Nothing that the test uses has changed since {self.revision}, so there was no replay."
-        shared = old_files.shared_files_note(self._untracked[1])
+        shared = ignored_files.shared_note(self._ignored.shared)
         old = OldSide(side, is_same_model=True, unchanged=unchanged, has_same_outputs=True, notes=shared)
         return self._finished(Reference(side.counts, old, side.subject.settings, has_same_graph=True), self._packages)
 
     def _run(self, test: str, name: str | None, *, with_todays_tests: bool) -> list[Reference]:
         """Runs a test in a scratch copy of the merge base. Raises RunnerError or GitError."""
-        origin, progress = self._origin.of_test(test, name), self.slot.progress
-        version = at_commit.OldCode(self._commit, with_todays_tests, self._packages, self._is_call)
-        taken = at_commit.take(version, origin, None, self._settings, self.cache, progress)
+        origin = self._origin.of_test(test, name)
+        take = partial(at_commit.take, self._commit, origin, self._settings, self.cache, self.slot.progress)
+        taken = take(packages=self._packages, has_todays_tests=with_todays_tests, is_call=self._is_call)
         if taken.captured.unrepeatable:
             raise RunnerError(f"At {self.revision}, {taken.captured.unrepeatable}")
-        olds, reproduction = taken.opened(self._settings, None, self.cache)
+        olds, reproduction = taken.opened(self._settings)
         edits = [each for each in self._used_edits if each not in self._of_tests]
         edits += [] if with_todays_tests else self._test_edits
         failed = OldSide(gap=Gap("the old code cannot be timed", f"{CAUSE} {CONFINEMENT}"))
         references = Reference.of_sides(olds.parts, self.new, lambda old: replace(old, fallback=failed))
         return [
-            self._finished(same_model.recognised(each, side), reproduction, edits) if each.counts else each
+            self._finished(recorded_model.recognised(each, side), reproduction, edits) if each.counts else each
             for each, side in zip(references, self.new.parts, strict=True)
         ]
 
@@ -214,7 +164,7 @@ class MergeBase:
         if not self._is_call and self._gap and (twins := self._by_twin()):
             yield twins
             return
-        has_code_edits = any(each not in self._of_tests for each in self._used_edits) or self._untracked[0]
+        has_code_edits = any(each not in self._of_tests for each in self._used_edits) or self._ignored.rebuilt
         needs_old_test = bool(self._test_edits) or self.base.test != self.slot.test
         runs_on_old_code = True
         if has_code_edits or self._packages.interpreter != OURS:
@@ -223,10 +173,9 @@ class MergeBase:
             except RunnerError as error:
                 if not (self._of_tests or self.base.is_new) or self._lacks_a_package(error):
                     raise
-                needs_old_test, runs_on_old_code, cause = True, False, str(error).splitlines()[0]
-                self.base = replace(
-                    self.base, note=f"Today's test does not run on the code of {self.revision}. {cause}"
-                )
+                needs_old_test, runs_on_old_code = True, False
+                note = f"Today's test does not run on the code of {self.revision}. {str(error).splitlines()[0]}"
+                self.base = replace(self.base, note=note)
         elif self.base.is_new or not needs_old_test:
             yield list(map(self._itself, self.new.parts))
         if needs_old_test and not self.base.is_new and (references := self._as_it_was()):

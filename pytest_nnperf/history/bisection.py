@@ -5,14 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import PurePosixPath
+from functools import cache, partial
 
 from ..core.checks import FAIL, INCONCLUSIVE, Check, Comparison
 from ..core.errors import NnperfError
 from ..core.progress import Progress
 from ..references import moves
-from ..references.baseline import stored_baseline
 from ..references.baseline.document import Baseline
 from ..references.code.git import FETCH, Commit, GitError
 from ..references.from_baseline import BaselineSlot
@@ -24,8 +22,8 @@ from .past_subjects import HistoricalSides, PastSubject, judge
 from .versions import versions
 from .workspace import Workspace
 
-_PURPOSE = "nnperf bisect"
 _MAX_RETRIES = 2
+_MEASURE_IT_NOW = "Each commit ran with the packages of its pins or its baseline. `pytest --nnperf` measures this."
 
 
 def _fails(comparison: Comparison) -> bool:
@@ -108,26 +106,20 @@ class Search:
 
 def _names(workspace: Workspace, slot: BaselineSlot, new: Side, bad: str, good: str) -> list[str]:
     """The names that the test has had, newest first. Its baseline tells them, and so does its code."""
-    repository, root, names = workspace.revisions.repository(_PURPOSE), workspace.revisions.root, [slot.test]
-
-    def source(commit: str, test: str) -> bytes | None:
-        return repository.read([f"{commit}:{PurePosixPath(root, test.partition('::')[0])}"])[0]
-
+    revisions, names = workspace.revisions, [slot.test]
+    repository, sources = revisions.repository(), moves.Sources(revisions, good, bad)
     with contextlib.suppress(NnperfError, GitError):
-        headers = list(stored_baseline.listed_in(repository, bad, workspace.folder))
-        found = [each for each in headers if each.test == slot.test and slot.name in (None, each.name)][:1]
-        if not found:  # It was renamed, and its baseline was not.
-            orphans = (each for each in headers if not moves.is_defined(each.test, source(bad, each.test)))
-            found = moves.likeliest_predecessors(
-                slot.listed(new), orphans, moves.TwoCommits(repository, root, good, bad)
-            )
-        for baseline in found if len(found) == 1 else ():
+        headers = workspace.baselines_at(bad).values()
+        own = next((x for x in headers if x.test == slot.test and slot.name in (None, x.name)), None)
+        orphans = (header for header in headers if not moves.is_defined(header.test, sources.of(header.test)))
+        # It may have been renamed without its baseline.
+        if baseline := own or moves.predecessor(slot.listed(new), orphans, sources):
             names.append(baseline.test)
-            for version in versions(repository, baseline.path.relative_to(repository.top).as_posix(), bad, good, root):
-                names += [each.test for each in (version.baseline, version.before) if isinstance(each, Baseline)]
-        file = str(PurePosixPath(root, slot.test.partition("::")[0]))
-        for before in repository.read([each.before for each in repository.changes_to(file, bad, good) if each.before]):
-            names += moves.earlier_names(slot.test, before, source(bad, slot.test))
+            for version in versions(revisions, repository.relative(baseline.path), bad, good):
+                names += [side.test for side in (version.baseline, version.before) if isinstance(side, Baseline)]
+        changes = repository.changes_to(revisions.file_of(slot.test), bad, good)
+        for before in repository.read([change.before for change in changes if change.before]):
+            names += moves.earlier_names(slot.test, before, sources.of(slot.test))
     return list(dict.fromkeys(names))
 
 
@@ -135,10 +127,7 @@ def _how_to_name(workspace: Workspace, test: str, commit: str) -> str:
     """Advice on naming a test, with the ids that its baselines have if it is parametrised."""
     recorded: list[str] = []
     with contextlib.suppress(NnperfError):
-        headers = stored_baseline.listed_in(
-            workspace.revisions.repository(_PURPOSE), commit, workspace.folder_at(commit)
-        )
-        recorded = [each.test for each in headers]
+        recorded = [header.test for header in workspace.baselines_at(commit).values()]
     function = test.partition("[")[0]
     if ids := dict.fromkeys(each.removeprefix(function) for each in recorded if each.startswith(f"{function}[")):
         return f"End its name with one of its ids: {', '.join(ids)}."
@@ -150,11 +139,7 @@ def _with_later_changes(total: Comparison, bad: Reproduction, *, is_head: bool) 
     unseen = [each for each in bad.changed if each in bad.lacking or (is_head and not each.is_file)]
     if not unseen or any(check.unmeasured for check in total.checks):
         return total
-    fix = (
-        bad.fix
-        if bad.lacking
-        else "Each commit ran with the packages of its pins or its baseline. `pytest --nnperf` measures this."
-    )
+    fix = bad.fix if bad.lacking else _MEASURE_IT_NOW
     check = Check.not_compared("latency", f"since its baseline was recorded, {listed(unseen)}", fix)
     return replace(total, checks=(*(each for each in total.checks if not each.is_latency), check))
 
@@ -163,50 +148,24 @@ def bisect(workspace: Workspace, name: str | None, good: str, bad: str, progress
     revisions, test = workspace.revisions, workspace.test
     if not test or "::" not in test:
         raise NnperfError("Name one test, as pytest does: tests/test_models.py::test_encoder.")
-    repository = revisions.repository(_PURPOSE)
-    start, end = (repository.commits("-1", revisions.commit(*each))[0] for each in ((good, "--good"), (bad, "--bad")))
+    repository = revisions.repository("nnperf bisect")
+    start, end = map(repository.commit, (revisions.commit(good, "--good"), revisions.commit(bad, "--bad")))
     if start == end or repository.merge_base(start.id, end.id) != start.id:
-        fix = (
-            FETCH if repository.is_shallow and start != end else "Name an earlier commit of the same branch as --good."
-        )
+        is_cut = repository.is_shallow and start != end
+        fix = FETCH if is_cut else "Name an earlier commit of the same branch as --good."
         raise NnperfError(f"{good} does not come before {bad}. {fix}")
-    search, by_todays_test = partial(_search, workspace, test, name, start, end, progress), None
-    if workspace.has_other_tests(test, start.id, end.id):
-        with contextlib.suppress(NnperfError):
-            by_todays_test = search(has_todays_tests=True)
-    if by_todays_test and by_todays_test.commit:
-        return by_todays_test
-    try:
-        return search(has_todays_tests=False)  # A model may be built in the tests' own files.
-    except NnperfError:
-        if by_todays_test is None:
-            raise
-    return by_todays_test
+    sides, search = HistoricalSides(workspace, progress), partial(_search, test, name, start, end)
+    return sides.by_either_test(test, (start.id, end.id), search, lambda culprit: culprit.commit)
 
 
-def _search(
-    workspace: Workspace,
-    test: str,
-    name: str | None,
-    start: Commit,
-    end: Commit,
-    progress: Progress,
-    *,
-    has_todays_tests: bool,
-) -> Culprit:
-    repository, sides = (
-        workspace.revisions.repository(_PURPOSE),
-        HistoricalSides(workspace, progress, has_todays_tests=has_todays_tests),
-    )
-    names, opened = [test], dict[Commit, PastSubject]()
+def _search(test: str, name: str | None, start: Commit, end: Commit, sides: HistoricalSides) -> Culprit:
+    workspace, progress, repository = sides.workspace, sides.progress, sides.workspace.revisions.repository()
+    names, call = [test], FIRST_CALL if name is None else name
 
+    @cache
     def side_at(commit: Commit) -> PastSubject:
-        if commit not in opened:
-            progress(f"running the test at {commit.short}")
-            opened[commit] = sides.by_running(
-                commit.id, names, FIRST_CALL if name is None else name, is_old=commit == start
-            )
-        return opened[commit]
+        progress(f"running the test at {commit.short}")
+        return sides.by_running(commit.id, names, call, is_old=commit == start)
 
     def compare(old: Commit, new: Commit) -> Comparison:
         found = judge(side_at(old), side_at(new), lambda message: progress(f"{new.short}: {message}"))
@@ -225,7 +184,7 @@ def _search(
     slot = BaselineSlot(workspace.root, workspace.root / workspace.settings.baseline_dir, test, name)
     names[:] = _names(workspace, slot, side_at(end).group.main, end.id, start.id)
     side_at(start)
-    search = Search(start, compare, between, lambda commit: repository.commits("-1", commit.parents[0])[0])
+    search = Search(start, compare, between, lambda commit: repository.commit(commit.parents[0]))
     step = search.test_commit(end)
     if step.comparison is None:
         raise NnperfError(step.why_skipped)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import re
 
-from ..references.baseline import document, stored_baseline
-from ..references.baseline.stored_baseline import StoredBaseline
+from ..references.baseline import document, storage
+from ..references.baseline.storage import StoredBaseline
 from ..references.code.git import SHORT, GitError, Repository
 from ..references.code.project import Project
 from ..references.from_baseline import BaselineSlot
@@ -21,7 +21,7 @@ def _commits(repository: Repository, path: str) -> tuple[str, ...]:
     if head and other:
         return head, other
     last = repository.last_to_change(path)
-    return repository.commits("-1", last[0])[0].parents if last else ()
+    return repository.commit(last[0]).parents if last else ()
 
 
 def parents(slot: BaselineSlot, project: Project) -> dict[str, StoredBaseline]:
@@ -35,16 +35,11 @@ def parents(slot: BaselineSlot, project: Project) -> dict[str, StoredBaseline]:
     repository, path = project.repository, project.relative(slot.path)
     if isinstance(repository, Repository) and path:
         with contextlib.suppress(GitError, ValueError):
-            commits = _commits(repository, path)
-            found = {
-                each[:SHORT]: one for each in commits if (one := stored_baseline.in_commit(repository, each, path))
-            }
-            if len(found) > 1:
-                return found
-    found = {}
+            stored = (storage.in_commit(repository, commit, path) for commit in _commits(repository, path))
+            if len(from_git := {str(parent.commit)[:SHORT]: parent for parent in stored if parent}) > 1:
+                return from_git
+    baselines = {}
     for label, group in (("ours", rb"\1"), ("theirs", rb"\2")):
         with contextlib.suppress(ValueError):
-            found[label] = stored_baseline.on_disk(
-                document.parse(_CONFLICT.sub(group, content)), slot.path, slot.folder
-            )
-    return found
+            baselines[label] = storage.on_disk(document.parse(_CONFLICT.sub(group, content)), slot.path, slot.folder)
+    return baselines

@@ -4,33 +4,23 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from functools import cache
 from pathlib import Path
 
 from ..core.files import relative_to
 from ..core.units import some_of
 from ..references import from_baseline, moves
-from ..references.baseline import stored_baseline
-from ..references.baseline.storage import BaselineHeader
-from ..references.baseline.stored_baseline import StoredBaseline
-from ..references.code.git import Repository
+from ..references.baseline import storage
+from ..references.baseline.storage import BaselineHeader, StoredBaseline
 from ..references.code.revisions import Revisions
 from ..references.from_baseline import BaselineSlot
 from ..references.reference_cache import ReferenceCache
 from ..subjects.base import Side
 from .versions import path_before_renames
 
-_PURPOSE = "against"
-
 
 def baselines_at(revisions: Revisions, commit: str, folder: Path) -> list[BaselineHeader]:
     inside = revisions.path_at(commit, folder)
-    return [] if inside is None else _listed(revisions.repository(_PURPOSE), commit, inside)
-
-
-@cache
-def _listed(repository: Repository, commit: str, folder: str) -> list[BaselineHeader]:
-    return list(stored_baseline.listed_in(repository, commit, folder))
+    return [] if inside is None else storage.listed_in(revisions.repository(), commit, inside)
 
 
 def _other_models(slot: BaselineSlot, measured: Sequence[str | None], cache: ReferenceCache) -> list[BaselineHeader]:
@@ -52,11 +42,11 @@ def _paths_of(slot: BaselineSlot, new: Side, cache: ReferenceCache) -> Iterator[
     if not slot.path.exists() and len(unmoved := from_baseline.before_a_move(slot, new, cache)) == 1:
         yield from unmoved
     revisions = cache.revisions(slot.root)
-    committed = baselines_at(revisions, revisions.commit("HEAD", _PURPOSE), slot.folder)
+    committed = baselines_at(revisions, revisions.commit("HEAD", "against"), slot.folder)
     if all(each.path != slot.path for each in committed):
         orphans = (each for each in committed if slot.is_gone(each.test))
-        found = moves.likeliest_predecessors(slot.listed(new), orphans, moves.WorkingTree(revisions.project, slot.root))
-        yield from [found[0].path] if len(found) == 1 else []
+        if predecessor := moves.predecessor(slot.listed(new), orphans, moves.Sources(revisions)):
+            yield predecessor.path
 
 
 def baseline_at(
@@ -64,44 +54,38 @@ def baseline_at(
 ) -> StoredBaseline | None:
     """The test's baseline in a commit, through any renames. Raises ValueError if it cannot be used."""
     revisions = cache.revisions(slot.root)
-    project, repository = revisions.project, revisions.repository(_PURPOSE)
-    if not baselines_at(revisions, commit, slot.folder):
+    repository = revisions.repository()
+    if not (olds := baselines_at(revisions, commit, slot.folder)):
         return None
     for path in _paths_of(slot, new, cache):
-        if found := stored_baseline.in_commit(repository, commit, revisions.path_at(commit, path) or ""):
-            return found
-        renamed = path_before_renames(repository, project.relative(path) or "", "HEAD", commit, revisions.root)
-        if renamed and (found := stored_baseline.in_commit(repository, commit, renamed)):
-            return found
-    wanted, olds = slot.listed(new), baselines_at(revisions, commit, slot.folder)
+        if stored := storage.in_commit(repository, commit, revisions.path_at(commit, path) or ""):
+            return stored
+        renamed = path_before_renames(revisions, revisions.project.relative(path) or "", "HEAD", commit)
+        if renamed and (stored := storage.in_commit(repository, commit, renamed)):
+            return stored
+    wanted = slot.listed(new)
     only = moves.only_model(wanted, olds, [wanted, *_other_models(slot, measured, cache)])
     if only and only.name not in measured:
         candidates = [only]
     else:
         orphans = (each for each in olds if slot.is_gone(each.test))
-        candidates = moves.likeliest_predecessors(wanted, orphans, moves.WorkingTree(project, slot.root, commit))
+        candidates = moves.likeliest_predecessors(wanted, orphans, moves.Sources(revisions, commit))
     if len(candidates) > 1:
         raise ValueError(f"it may have been any of {some_of([each.test for each in candidates])}")
-    return (
-        stored_baseline.in_commit(repository, commit, project.relative(candidates[0].path) or "")
-        if candidates
-        else None
-    )
+    return storage.in_commit(repository, commit, candidates[0].path) if candidates else None
 
 
-def name_at(commit: str, test: str, root: Path, revisions: Revisions) -> str | None:
+def name_at(commit: str, test: str, revisions: Revisions) -> str | None:
     """The name of a test in a commit, by its code. None if it is new."""
-    file, separator, within = test.partition("::")
-    path, edits = revisions.project.relative(root / file), revisions.edits_since(commit)
-    if path is None or path not in edits:
+    top, path, edits = revisions.project.top, revisions.file_of(test), revisions.edits_since(commit)
+    if path not in edits:
         return test
-    if source := revisions.source_at(commit, revisions.path_at(commit, root / file) or path):
-        earlier = (
-            [test] if moves.is_defined(test, source) else moves.earlier_names(test, source, (root / file).read_bytes())
-        )
+    if source := revisions.source_at(commit, revisions.path_at(commit, top / path) or path):
+        if moves.is_defined(test, source):
+            return test
+        earlier = moves.earlier_names(test, source, revisions.source_at(None, path))
     else:
-        top = revisions.project.top
-        gone = [each for each in edits if each.endswith(".py") and not (top / each).exists()]
-        files = [each for each in gone if moves.is_defined(test, revisions.source_at(commit, each))]
-        earlier = [relative_to(top / each, root) + separator + within for each in files]
+        gone = [file for file in edits if file.endswith(".py") and not (top / file).exists()]
+        files = [file for file in gone if moves.is_defined(test, revisions.source_at(commit, file))]
+        earlier = [f"{relative_to(top / file, revisions.rootdir)}::{test.partition('::')[2]}" for file in files]
     return earlier[0] if len(earlier) == 1 else None

@@ -13,7 +13,7 @@ from ..core.errors import NnperfError
 from ..core.progress import Progress
 from ..core.settings import Settings
 from ..gate import statistics
-from ..references.baseline import naming, stored_baseline
+from ..references.baseline import naming, storage
 from ..references.baseline.document import Baseline
 from ..references.code.git import FETCH, Repository
 from ..report.trend import Point, Trend
@@ -23,19 +23,18 @@ from .workspace import Workspace
 if TYPE_CHECKING:
     from .past_subjects import PastSubject
 
-_PURPOSE = "nnperf log"
 _MIN_ROUNDS, _MAX_ROUNDS, _NARROW = 6, 30, 1.04
 """A replay goes on until the ends of its interval are within this ratio."""
 
 
 def _paths(workspace: Workspace, repository: Repository, head: str) -> list[str]:
     """The paths of the chosen tests' baselines. A test that is gone can still be chosen by its full name."""
-    listed = list(stored_baseline.listed_in(repository, head, workspace.folder))
+    listed = storage.listed_in(repository, head, workspace.folder)
     if workspace.test and "::" in workspace.test and not any(workspace.selects(each.test) for each in listed):
         path = f"{workspace.folder}/{naming.relative_path(workspace.test, None)}".removeprefix("./")
         if repository.last_to_change(path):
             return [path]
-    return [each.path.relative_to(repository.top).as_posix() for each in workspace.selected(listed)]
+    return [repository.relative(header.path) for header in workspace.selected(listed)]
 
 
 def _point(version: Version, workspace: Workspace) -> Point:
@@ -65,10 +64,10 @@ def _with_replayed_changes(found: Sequence[Version], points: Sequence[Point], se
 
 def trends(workspace: Workspace, since: str | None, *, replay: bool, progress: Progress) -> Iterator[Trend]:
     revisions = workspace.revisions
-    repository, head = revisions.repository(_PURPOSE), revisions.commit("HEAD", _PURPOSE)
+    head, repository = revisions.commit("HEAD", "nnperf log"), revisions.repository()
     floor = None if since is None else revisions.commit(since, "--since")
     for path in _paths(workspace, repository, head):
-        found = versions(repository, path, head, floor, revisions.root)
+        found = versions(revisions, path, head, floor)
         points = [_point(version, workspace) for version in found]
         if replay:
             points = list(_replayed(found, points, workspace, progress))
@@ -89,15 +88,12 @@ def _replayed(
     from ..measure.starts import interference
     from .past_subjects import HistoricalSides
 
-    sides, repository = (
-        HistoricalSides(workspace, progress, workspace.settings),
-        workspace.revisions.repository(_PURPOSE),
-    )
+    sides, repository = HistoricalSides(workspace, progress, workspace.settings), workspace.revisions.repository()
 
     def subject_of(version: Version) -> PastSubject:
         if isinstance(version.baseline, str):
             raise NnperfError("it cannot be read")
-        there = stored_baseline.in_commit(repository, version.commit.id, version.path, version.baseline)
+        there = storage.in_commit(repository, version.commit.id, version.path, version.baseline)
         assert there
         return sides.of_baseline(there, version.commit.short, is_old=False)
 

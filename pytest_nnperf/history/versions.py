@@ -15,10 +15,10 @@ from ..gate.checks import counts
 from ..gate.diff.changes import op_diff
 from ..gate.statistics import Estimate, verdict_if_exact
 from ..references import moves
-from ..references.baseline import document, storage, stored_baseline
+from ..references.baseline import document, storage
 from ..references.baseline.document import Baseline, RelativeLatency
-from ..references.code.checkout import without_lfs
-from ..references.code.git import Commit, FileChange, Repository
+from ..references.code.git import Commit, FileChange
+from ..references.code.revisions import Revisions
 
 
 @dataclass(frozen=True)
@@ -31,56 +31,50 @@ class Version:
     """The baseline before this commit."""
 
 
-def _moved_from(repository: Repository, added: FileChange, root: str) -> tuple[str, str] | None:
+def _moved_from(revisions: Revisions, added: FileChange) -> tuple[str, str] | None:
     """The path and the git object id of the baseline that the commit removed in favour of this one."""
-    commit = added.commit
-    removed = {path: name for path, name in repository.removed_by(commit).items() if path.endswith(".json")}
+    repository, commits = revisions.repository(), (added.commit.parents[0], added.commit.id)
+    removed = {path: name for path, name in repository.removed_by(added.commit).items() if path.endswith(".json")}
     if same := [path for path, name in removed.items() if name == added.after]:
         return same[0], removed[same[0]]
-    paths, contents = [added.path, *removed], repository.read([added.after or "", *removed.values()])
-    wanted, *orphans = (
-        storage.listed(repository.top / path, content or b"") for path, content in zip(paths, contents, strict=True)
-    )
+    paths = (repository.top / path for path in (added.path, *removed))
+    contents = (content or b"" for content in repository.read([added.after or "", *removed.values()]))
+    wanted, *orphans = map(storage.listed, paths, contents)
     if wanted is None:
         return None
-    sources = moves.TwoCommits(repository, root, commit.parents[0], commit.id)
-    found = moves.likeliest_predecessors(wanted, filter(None, orphans), sources)
-    if any(each and each.test == wanted.test for each in orphans):
-        folder = posixpath.dirname(added.path)
-        olds, news = (stored_baseline.listed_in(repository, each, folder) for each in (commit.parents[0], commit.id))
-        only = moves.only_model(wanted, olds, news)
-        found = [only] if only else found
-    path = found[0].path.relative_to(repository.top).as_posix() if len(found) == 1 else None
-    return (path, removed[path]) if path else None
+    source = moves.predecessor(wanted, filter(None, orphans), moves.Sources(revisions, *commits))
+    if any(orphan and orphan.test == wanted.test for orphan in orphans):
+        olds, news = (storage.listed_in(repository, commit, posixpath.dirname(added.path)) for commit in commits)
+        source = moves.only_model(wanted, olds, news) or source
+    return (path := repository.relative(source.path), removed[path]) if source else None
 
 
-def _changes(repository: Repository, path: str, start: str, since: str | None, root: str) -> Iterator[FileChange]:
-    changes = repository.changes_to(path, start, since)
-    for change in changes:
+def _changes(revisions: Revisions, path: str, start: str, since: str | None) -> Iterator[FileChange]:
+    for change in revisions.repository().changes_to(path, start, since):
         is_addition = change.after and not change.before and change.commit.parents
-        if is_addition and (source := _moved_from(repository, change, root)):
+        if is_addition and (source := _moved_from(revisions, change)):
             yield change._replace(renamed_from=source[0], before=source[1])
-            yield from _changes(repository, source[0], change.commit.parents[0], since, root)
+            yield from _changes(revisions, source[0], change.commit.parents[0], since)
             return
         if change.after:
             yield change
 
 
-def path_before_renames(repository: Repository, path: str, start: str, since: str, root: str) -> str | None:
+def path_before_renames(revisions: Revisions, path: str, start: str, since: str) -> str | None:
     """The baseline's path at `since`, or None if no later commit renamed it."""
-    sources = [each.renamed_from for each in _changes(repository, path, start, since, root) if each.renamed_from]
+    sources = [change.renamed_from for change in _changes(revisions, path, start, since) if change.renamed_from]
     return sources[-1] if sources else None
 
 
-def versions(repository: Repository, path: str, start: str, since: str | None, root: str) -> list[Version]:
-    """The baseline's versions, newest first. `root` is the rootdir, relative to the top of the repository."""
-    changes = list(_changes(repository, path, start, since, root))
+def versions(revisions: Revisions, path: str, start: str, since: str | None) -> list[Version]:
+    """The baseline's versions, newest first."""
+    repository, changes = revisions.repository(), list(_changes(revisions, path, start, since))
     names = list(dict.fromkeys(name for each in changes for name in (each.before, each.after) if name))
     known_ops: dict[str, Op] = {}
     parsed: dict[str | None, Baseline | str] = {}
     for name, content in zip(names, repository.read(names), strict=True):
         try:
-            parsed[name] = document.parse(without_lfs(repository, content or b""), known_ops)
+            parsed[name] = document.parse(repository.without_lfs(content or b""), known_ops)
         except ValueError as error:
             parsed[name] = str(error)
     found: list[Version] = []
@@ -129,10 +123,8 @@ def _latency_check(baseline: Baseline, latency: Estimate, settings: Settings) ->
 def _without_common_ends(old: Result, new: Result) -> tuple[Result, Result]:
     """Drops the common leading and trailing ops. Equal ops are one object, so this is far faster than aligning them."""
     shortest = min(len(old.ops), len(new.ops))
-    first = next((index for index in range(shortest) if old.ops[index] is not new.ops[index]), shortest)
-    last = next(
-        (index for index in range(shortest - first) if old.ops[~index] is not new.ops[~index]), shortest - first
-    )
+    first = next((at for at in range(shortest) if old.ops[at] is not new.ops[at]), shortest)
+    last = next((at for at in range(shortest - first) if old.ops[~at] is not new.ops[~at]), shortest - first)
 
     def middle(counts: Result) -> Result:
         ends = counts.ops[:first] + counts.ops[len(counts.ops) - last :]

@@ -14,7 +14,7 @@ from ..core.config_files import find_config_file
 from ..core.errors import NnperfError, suggest
 from ..core.files import relative_to
 from ..core.settings import Settings, project_settings
-from ..references.baseline.storage import BaselineHeader
+from ..references.baseline.storage import BaselineHeader, listed_in
 from ..references.code.revisions import Revisions
 from ..references.reference_cache import ReferenceCache
 from ..subjects.runners import Launch, Origin, SideSpec
@@ -58,7 +58,7 @@ class Workspace:
             )
         return inside
 
-    def folder_at(self, commit: str) -> str:
+    def _folder_at(self, commit: str) -> str:
         """The baseline folder in a commit's pyproject.toml. It is today's if a flag gives it, or the file does not."""
         import tomli
 
@@ -67,12 +67,20 @@ class Workspace:
         if any(flag.startswith("--nnperf-baseline-dir=") for flag in self.flags):
             return as_today
         paths = filter(None, (then(each / "pyproject.toml") for each in (self.root, *self.root.parents)))
-        contents = self.revisions.repository("A revision").read([f"{commit}:{path}" for path in paths])
+        contents = self.revisions.repository().read([f"{commit}:{path}" for path in paths])
         with contextlib.suppress(StopIteration, ValueError, AttributeError, TypeError, RecursionError):
             tools = tomli.loads(next(each for each in contents if each is not None).decode("utf-8-sig")).get("tool", {})
             folder = tools.get("nnperf", {}).get("baseline_dir", Settings().baseline_dir)
             return then(self.root / folder) or as_today
         return as_today
+
+    def baselines_at(self, commit: str) -> dict[Path, BaselineHeader]:
+        """A commit's baselines, by their paths within the baseline folder, which may have moved."""
+        repository = self.revisions.repository()
+        for folder in (self._folder_at(commit), self.folder):
+            if headers := listed_in(repository, commit, folder):
+                break
+        return {header.path.relative_to(repository.top / folder): header for header in headers}
 
     def selects(self, test: str) -> bool:
         return self.test in (None, test) or test.startswith(tuple(f"{self.test}{mark}" for mark in ("/", "::", "[")))

@@ -20,8 +20,7 @@ from ..history import acceptance
 from ..references import from_baseline
 from ..references.baseline import storage
 from ..references.baseline.document import Baseline
-from ..references.baseline.storage import Update
-from ..references.baseline.stored_baseline import StoredBaseline
+from ..references.baseline.storage import StoredBaseline, Update
 from ..references.from_baseline import BaselineSlot
 from ..references.reference import Reference
 from ..references.reproduction import Reproduction
@@ -155,8 +154,8 @@ class FixtureCall:
         """Whether the test fails the merge base's baseline, as it does after a slowdown that a trailer accepted."""
         if not (then and then.commit):
             return False
-        repository = self._mode.cache.revisions(self._root).repository("against")
-        last, *_ = repository.changes_to(then.path.relative_to(repository.top).as_posix(), then.commit)
+        repository = self._mode.cache.revisions(self._root).repository()
+        last, *_ = repository.changes_to(repository.relative(then.path), then.commit)
         then, slot = then._replace(commit=last.commit.id), self._slot._replace(uses_pins=True)
         references = from_baseline.from_stored(then, slot, new, self._mode.cache)
         return any(x.verdict == FAIL for x in self._check(new, references).comparison.checks)

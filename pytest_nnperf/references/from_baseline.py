@@ -19,16 +19,17 @@ from ..measure.worker import start_worker
 from ..subjects.base import Side, SubjectGroup
 from ..subjects.call.subject import HostedCall
 from ..subjects.runners import Origin, RunnerError
-from . import model_in_git, moves, twin_side
-from .baseline import naming, storage, stored_baseline
+from . import at_commit, moves, recorded_model
+from .baseline import naming, storage
 from .baseline.document import Baseline, Environment
-from .baseline.storage import BaselineHeader
-from .baseline.stored_baseline import StoredBaseline
+from .baseline.storage import BaselineHeader, StoredBaseline
 from .code import capture
-from .code.old_call import OldCall
-from .reference import Gap, OldSide, Reference
+from .code.git import SHORT, GitError
+from .code.old_call import OldCall, commit_of
+from .recorded_model import recorded_settings
+from .reference import CAUSE, Gap, OldSide, Reference
 from .reference_cache import ReferenceCache, check_ops, check_size
-from .same_model import recorded_settings
+from .reproduction import Reproduction
 from .twin import MAX_UNPACKED_BYTES
 
 _UNREPEATABLE = "This count did not repeat when it was recorded, so it is not gated."
@@ -95,7 +96,7 @@ def find(slot: BaselineSlot, new: SubjectGroup, cache: ReferenceCache) -> list[R
         return [Reference(missing=missing, is_damaged=True)] * len(new.parts)
     assert baseline
     _refuse_another_projects(baseline, slot)
-    found = from_stored(stored_baseline.on_disk(baseline, path, slot.folder), slot, new, cache)
+    found = from_stored(storage.on_disk(baseline, path, slot.folder), slot, new, cache)
     if path == slot.path:
         return found
     note = f"The test was {baseline.test}, and is judged against that baseline. An update moves its files."
@@ -108,7 +109,7 @@ def before_a_move(slot: BaselineSlot, new: Side, cache: ReferenceCache) -> list[
     orphans = [each for each in cache.baselines_in(slot.folder) if slot.is_gone(each.test)]
     if not orphans:
         return []
-    sources = moves.WorkingTree(cache.revisions(slot.root).project, slot.root)
+    sources = moves.Sources(cache.revisions(slot.root))
     return [each.path for each in moves.likeliest_predecessors(slot.listed(new), orphans, sources)]
 
 
@@ -157,9 +158,8 @@ def _of_part(source: StoredBaseline, slot: BaselineSlot, new: Side, cache: Refer
     if not (found.is_damaged or new.subject.untimeable):
         assert found.counts
         found = replace(found, old=_old_side(source, slot, found.counts, twin, new, cache))
-        packages = cache.packages.reproduce(
-            cache.revisions(slot.root), None, baseline.environment, new.subject.settings, slot.progress
-        )
+        revisions, settings = cache.revisions(slot.root), new.subject.settings
+        packages = cache.packages.reproduce(revisions, None, baseline.environment, settings, slot.progress)
         found = replace(found, old=packages.applied_to(found.old))
     if not _has_todays_rules(baseline, twin, new):
         found = _by_todays_rules(found, twin, new)
@@ -175,11 +175,37 @@ def _old_side(
     baseline, identity = source.baseline, new.subject.identify(new.case)
     if baseline.code and identity.counted_on:
         return OldCall(cache.revisions(slot.root), source, counts, new, slot.progress).find()
-    found = twin_side.old_side(baseline, counts, twin, new, identity)
+    found = recorded_model.twin_or_same_model(baseline, counts, twin, new, identity)
     may_be_in_git = baseline.weights_sha256 and baseline.times and has_same_inputs(counts, new.counts)
     if found.side or not (may_be_in_git and slot.origin):
         return found
-    return model_in_git.old_side(found, source, counts, new, slot.origin, cache, slot.progress)
+    return _model_in_git(found, source, slot, counts, new, cache)
+
+
+def _model_in_git(
+    without: OldSide, source: StoredBaseline, slot: BaselineSlot, counts: Result, new: Side, cache: ReferenceCache
+) -> OldSide:
+    """Runs the test in the baseline's commit, and takes its model if that is the recorded one, or else `without`."""
+    assert slot.origin
+    baseline, revisions, settings = source.baseline, cache.revisions(slot.root), new.subject.settings
+    try:
+        if not (commit := commit_of(revisions, source)[0]):
+            return without
+        slot.progress(f"loading the model of {commit[:SHORT]}")
+        test, todays = slot.origin().of_test(baseline.test, baseline.name), Reproduction()  # Only its model is wanted.
+        taken = at_commit.take(commit, test, settings, cache, slot.progress, packages=todays)
+    except GitError:
+        return without
+    except RunnerError as error:
+        return replace(without, notes=(f"The old model cannot be had from git. {str(error).splitlines()[0]}",))
+    side = taken.opened(settings)[0].part(new.part)
+    if not (side and recorded_model.has_recorded_model(baseline, side.subject.identify(side.case))):
+        revisions.discard_prepared(commit)
+        fix = f" {gap.fix}" if (gap := taken.files.gap) else " If git ignores the model, set prepare to fetch it."
+        return replace(without, notes=(f"{commit[:SHORT]} has another model than was recorded.{fix}",))
+    fallback = recorded_model.no_twin(f"the model of {commit[:SHORT]} does not run here: {CAUSE}")
+    note = f"There is no twin, so the old side is the model of {commit[:SHORT]}."
+    return OldSide(side._replace(counts=counts), notes=(note,), fallback=fallback)
 
 
 def _refuse_another_projects(baseline: Baseline, slot: BaselineSlot) -> None:

@@ -8,35 +8,23 @@ import difflib
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import Protocol
 
 from ..core.key_names import named_like
 from .baseline.storage import BaselineHeader
 from .code.git import GitError, Repository
-from .code.project import Project
+from .code.revisions import Revisions
+from .code.todays_tests import DEFINITIONS
 
 _MIN_SIMILARITY = 0.5
 """The fraction of its lines that a file must keep to count as renamed, as in git."""
-DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
-def _file(each: BaselineHeader) -> str:
-    return each.test.partition("::")[0]
+def _file(header: BaselineHeader) -> str:
+    return header.test.partition("::")[0]
 
 
-def _within_file(each: BaselineHeader) -> tuple[str, str | None]:
-    return each.test.partition("::")[2], each.name
-
-
-class Sources(Protocol):
-    """Compares the source files of an old test and a new one."""
-
-    def is_same_file(self, old: BaselineHeader, new: BaselineHeader) -> bool:
-        """Whether the old test's file was renamed to the new test's."""
-
-    def is_same_code(self, old: BaselineHeader, new: BaselineHeader) -> bool:
-        """Whether two tests of one file differ only in name."""
+def _within_file(header: BaselineHeader) -> tuple[str, str | None]:
+    return header.test.partition("::")[2], header.name
 
 
 def likeliest_predecessors(
@@ -44,22 +32,29 @@ def likeliest_predecessors(
 ) -> list[BaselineHeader]:
     """The `orphans` (baselines whose tests are gone) that `wanted` most likely was. A tie returns several."""
 
-    def is_same_model(each: BaselineHeader) -> bool:
-        if each.graph_sha256 != wanted.graph_sha256 or named_like(each.inputs, wanted.inputs) != wanted.inputs:
+    def is_renamed(old: BaselineHeader) -> bool:
+        return (_file(old), old.name) == (_file(wanted), wanted.name) and sources.is_same_code(old.test, wanted.test)
+
+    def is_moved(old: BaselineHeader) -> bool:
+        return _within_file(old) == _within_file(wanted) and sources.is_same_file(old.test, wanted.test)
+
+    def is_same_model(old: BaselineHeader) -> bool:
+        if old.graph_sha256 != wanted.graph_sha256 or named_like(old.inputs, wanted.inputs) != wanted.inputs:
             return False
         # All calls that run no op have one graph, so they must also share their name or their code.
-        if wanted.has_ops or _within_file(each) == _within_file(wanted):
-            return True
-        return (_file(each), each.name) == (_file(wanted), wanted.name) and sources.is_same_code(each, wanted)
+        return wanted.has_ops or _within_file(old) == _within_file(wanted) or is_renamed(old)
 
-    candidates = [each for each in orphans if each.project == wanted.project]
-    same_name = (each for each in candidates if _within_file(each) == _within_file(wanted))
-    found = [each for each in same_name if sources.is_same_file(each, wanted)]
-    found = found or list(filter(is_same_model, candidates))
-    if not found:  # Its name and its model may have changed at once.
-        neighbours = (each for each in candidates if (_file(each), each.name) == (_file(wanted), wanted.name))
-        found = [each for each in neighbours if sources.is_same_code(each, wanted)]
-    return _narrowed(found, wanted, _within_file, lambda each: each.weights_sha256, _file, lambda each: each.name)
+    candidates = [old for old in orphans if old.project == wanted.project]
+    for rule in (is_moved, is_same_model, is_renamed):  # Its name and its model may have changed at once.
+        if matches := list(filter(rule, candidates)):
+            break
+    return _narrowed(matches, wanted, _within_file, lambda old: old.weights_sha256, _file, lambda old: old.name)
+
+
+def predecessor(wanted: BaselineHeader, orphans: Iterable[BaselineHeader], sources: Sources) -> BaselineHeader | None:
+    """As `likeliest_predecessors`, with None for a tie."""
+    candidates = likeliest_predecessors(wanted, orphans, sources)
+    return candidates[0] if len(candidates) == 1 else None
 
 
 def only_model(
@@ -83,12 +78,6 @@ def _narrowed(
     for key in keys:
         found = [each for each in found if key(each) == key(like)] or found
     return found
-
-
-def _are_similar(old: bytes | None, new: bytes | None) -> bool:
-    if old is None or new is None:
-        return False
-    return difflib.SequenceMatcher(None, old.splitlines(), new.splitlines(), autojunk=False).ratio() >= _MIN_SIMILARITY
 
 
 @dataclass(frozen=True)
@@ -136,63 +125,44 @@ def earlier_names(test: str, old_source: bytes | None, new_source: bytes | None)
     return [each for each in gone if now and (was := _Definition.of(each, old_source)) and was.code == now.code]
 
 
-def _has_same_code(
-    old: BaselineHeader, new: BaselineHeader, source: bytes | None, repository: Repository, path: str, start: str
-) -> bool:
-    """Whether two tests have the same code. The old one may be long gone, so git is searched back from `start`."""
-    if (now := _Definition.of(new.test, source)) is None:
-        return False
-    for version in repository.read([each.after for each in repository.changes_to(path, start) if each.after]):
-        was = _Definition.of(old.test, version)
-        # Under the same `ids`, another id stands for other parameters.
-        if was and (was.parameters == now.parameters or (was.code, was.ids) != (now.code, now.ids)):
-            return was.code == now.code
-    return False
-
-
 @dataclass(frozen=True)
-class TwoCommits:
-    repository: Repository
-    root: str
-    """The rootdir, relative to the top of the repository."""
-    old: str
-    new: str
+class Sources:
+    """Compares the code of an old test and a new one. By default, the new one is the working tree's."""
 
-    def _path(self, each: BaselineHeader) -> str:
-        return str(PurePosixPath(self.root, _file(each)))
+    revisions: Revisions
+    old: str | None = None
+    """With None, it is the last commit that had the old test."""
+    new: str | None = None
 
-    def is_same_file(self, old: BaselineHeader, new: BaselineHeader) -> bool:
-        return _are_similar(*self.repository.read([f"{self.old}:{self._path(old)}", f"{self.new}:{self._path(new)}"]))
+    def of(self, test: str) -> bytes:
+        """The new version of a test's file."""
+        return self.revisions.source_at(self.new, self.revisions.file_of(test))
 
-    def is_same_code(self, old: BaselineHeader, new: BaselineHeader) -> bool:
-        (source,) = self.repository.read([f"{self.new}:{self._path(new)}"])
-        return _has_same_code(old, new, source, self.repository, self._path(new), self.old)
-
-
-@dataclass(frozen=True)
-class WorkingTree:
-    """Reads the new test from the working tree, and the old one from `commit` or else the last commit that had it."""
-
-    project: Project
-    root: Path
-    commit: str | None = None
-
-    def is_same_file(self, old: BaselineHeader, new: BaselineHeader) -> bool:
-        """Whether the old file is gone and the new one is similar. Without git, their file names must be equal."""
-        repository, old_path = self.project.repository, self.project.relative(self.root / _file(old))
-        if (self.root / _file(old)).exists():
+    def is_same_file(self, old: str, new: str) -> bool:
+        """Whether the old test's file was renamed to the new test's. Without git, their file names must be equal."""
+        revisions, path = self.revisions, self.revisions.file_of(old)
+        before, after = (revisions.rootdir / test.partition("::")[0] for test in (old, new))
+        if not self.new and before.exists():
             return False
-        if isinstance(repository, Repository) and old_path:
-            with contextlib.suppress(GitError, OSError):
-                last = repository.last_to_change(old_path)
-                places = [self.commit] if self.commit else ["HEAD", *([f"{last[0]}^"] if last else [])]
-                if source := next(filter(None, repository.read([f"{each}:{old_path}" for each in places])), None):
-                    return _are_similar(source, (self.root / _file(new)).read_bytes())
-        return PurePosixPath(_file(old)).name == PurePosixPath(_file(new)).name
+        if isinstance(repository := revisions.project.repository, Repository) and path:
+            with contextlib.suppress(GitError):
+                last = None if self.old else repository.last_to_change(path)
+                commits = [self.old or "HEAD", *([f"{last[0]}^"] if last else [])]
+                if source := next(filter(None, repository.read([f"{commit}:{path}" for commit in commits])), None):
+                    lines = source.splitlines(), self.of(new).splitlines()
+                    return difflib.SequenceMatcher(None, *lines, autojunk=False).ratio() >= _MIN_SIMILARITY
+        return not self.new and before.name == after.name
 
-    def is_same_code(self, old: BaselineHeader, new: BaselineHeader) -> bool:
-        repository, file = self.project.repository, self.root / _file(new)
-        if isinstance(repository, Repository) and (path := self.project.relative(file)):
-            with contextlib.suppress(GitError, OSError):
-                return _has_same_code(old, new, file.read_bytes(), repository, path, self.commit or "HEAD")
+    def is_same_code(self, old: str, new: str) -> bool:
+        """Whether two tests of one file differ only in name. The old one may be long gone, so git is searched back."""
+        repository, now = self.revisions.project.repository, _Definition.of(new, self.of(new))
+        if not (now and isinstance(repository, Repository)):
+            return False
+        with contextlib.suppress(GitError):
+            changes = repository.changes_to(self.revisions.file_of(new), self.old or "HEAD")
+            for version in repository.read([change.after for change in changes if change.after]):
+                was = _Definition.of(old, version)
+                # Under the same `ids`, another id stands for other parameters.
+                if was and (was.parameters == now.parameters or (was.code, was.ids) != (now.code, now.ids)):
+                    return was.code == now.code
         return False

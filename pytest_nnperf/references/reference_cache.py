@@ -29,8 +29,8 @@ from .baseline.document import Baseline, Environment
 from .code import capture
 from .code.revisions import Revisions
 from .packages.old_environment import PackageCache
+from .recorded_model import recorded_settings
 from .reproduction import Reproduction
-from .same_model import recorded_settings
 from .twin import GraphSubject
 
 _MIN_LIMIT_BYTES = 4 << 30

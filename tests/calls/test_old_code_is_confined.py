@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pytest_nnperf.references.code import checkout, landlock, mirror
+from pytest_nnperf.references.code import checkout, landlock
 from tests.repos import ANSWER
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it uses links and Linux's Landlock")
@@ -92,7 +92,7 @@ def test_where_writes_cannot_be_forbidden_nothing_is_linked(repo, folders, monke
 
 def test_what_can_be_neither_linked_nor_copied_is_left_out_with_the_fix(repo, folders, monkeypatch):
     monkeypatch.setattr(landlock, "is_available", lambda: False)
-    monkeypatch.setattr(mirror, "_FREE_SPACE_SHARE", 0)
+    monkeypatch.setattr(checkout, "_FREE_SPACE_SHARE", 0)
     commit_harmful_code(repo, folders, "def answer():\n    return len(open('data/large.bin').read())\n")
     result = repo.check()
     assert result.verdicts["parity"] == "missing"
@@ -113,8 +113,8 @@ def test_a_folder_with_too_many_entries_is_one_read_only_link(tmp_path, monkeypa
     working, own = tmp_path / "working", tmp_path / "own"
     fill(working / "data")
     own.mkdir()
-    monkeypatch.setattr(mirror, "_MAX_ENTRIES", 3)
-    mirror.Mirror(working, own).add({own / "data": working / "data"})
+    monkeypatch.setattr(checkout, "_MAX_ENTRIES", 3)
+    checkout.Mirror(working, own).add({own / "data": working / "data"})
     assert not (own / "data").is_symlink() and os.readlink(own / "data/runs") == str(working / "data/runs")
     script = f"""
 from pathlib import Path

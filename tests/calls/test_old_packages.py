@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 
 from pytest_nnperf.references.baseline.document import Environment
-from pytest_nnperf.references.packages import changes
-from pytest_nnperf.references.packages.installed import Installed
+from pytest_nnperf.references.packages.installed import Installed, changes_since
 from pytest_nnperf.references.packages.installer import InstallError, install
 from tests.conftest import checks
 from tests.repos import ANSWER, TWO_ROUNDS
@@ -211,7 +210,7 @@ def test_what_counts_as_a_change(packages, recorded, platform, expected):
     packages.install("somelib", "1.0+cpu", "")
     packages.install("onnxruntime_gpu", "1.0", "")
     installed = Installed(sys.executable, "3", "here", [str(packages.site)])
-    assert list(map(str, changes.since(Environment(platform, recorded), installed))) == expected
+    assert list(map(str, changes_since(Environment(platform, recorded), installed))) == expected
     assert installed.name_on_the_index("onnxruntime") == "onnxruntime-gpu"
 
 

@@ -16,12 +16,12 @@ from pytest_nnperf.gate.notes import notes
 from pytest_nnperf.gate.plan import Situation, plan
 from pytest_nnperf.measure.paired import Replay, Round
 from pytest_nnperf.measure.timing import Clock, Samples
-from pytest_nnperf.references import twin_side
+from pytest_nnperf.references import recorded_model
 from pytest_nnperf.references.baseline import document
 from pytest_nnperf.references.baseline.document import Baseline, CountingSettings, StoredTime
+from pytest_nnperf.references.recorded_model import recorded_settings
 from pytest_nnperf.references.reference import Gap, OldSide, Reference
 from pytest_nnperf.references.reproduction import Change, Reproduction
-from pytest_nnperf.references.same_model import recorded_settings
 from pytest_nnperf.subjects.base import Identity, Side, Subject
 from pytest_nnperf.subjects.runners import Interpreter, Sample
 
@@ -44,7 +44,7 @@ RECORDED = Identity("a" * 64, "b" * 64, "c" * 64, False)
 RETRAINED = replace(RECORDED, weights_sha256="d" * 64)
 BASELINE = Baseline(
     "test", None, COUNTS, CountingSettings("input", ()), {}, RECORDED.graph_sha256, "1.0",
-    weights_sha256=RECORDED.weights_sha256, inputs_digest=twin_side.inputs_digest(RECORDED), external_data=False,
+    weights_sha256=RECORDED.weights_sha256, inputs_digest=recorded_model.inputs_digest(RECORDED), external_data=False,
     committed=Settings().committed(),
 )  # fmt: skip
 
@@ -56,7 +56,8 @@ def situation(
     if version == 1:
         baseline = replace(baseline, committed={}, inputs_digest=None, external_data=None)
     chosen = Settings().merged(flags or {}, "flag", SettingSource.FLAG).merged(settings, "call")
-    old = twin_side.old_side(baseline, COUNTS, twin and TWIN, Side(Named("itself", chosen), None, new), identity)
+    itself = Side(Named("itself", chosen), None, new)
+    old = recorded_model.twin_or_same_model(baseline, COUNTS, twin and TWIN, itself, identity)
     old = Reproduction(Interpreter(chosen.baseline_python), lacking, lacking).applied_to(old)
     reference = Reference(COUNTS, old, recorded_settings(baseline, chosen), baseline=baseline)
     if twin is DAMAGED:

@@ -9,7 +9,7 @@ import pytest
 
 from pytest_nnperf.references import moves
 from pytest_nnperf.references.baseline.storage import BaselineHeader
-from pytest_nnperf.references.code.project import Project
+from pytest_nnperf.references.code.revisions import Revisions
 from tests.history.conftest import accept, widened
 from tests.repos import ANSWER
 
@@ -127,12 +127,12 @@ def test_what_counts_as_the_same_code(repo, source, test, is_followed):
     repo.write("test_it.py", PARAMETRISED.format("", "a"))
     start = repo.commit()
     repo.write("test_it.py", source)
-    end, project = repo.commit(), Project.around(repo.path)
+    end, revisions = repo.commit(), Revisions(repo.path)
     old, new = (
         BaselineHeader(repo.path, f"test_it.py::{each}", None, None, "", None, (), False)
         for each in ("test_a[x]", test)
     )
-    for sources in (moves.WorkingTree(project, repo.path), moves.TwoCommits(project.repository, ".", start, end)):
+    for sources in (moves.Sources(revisions), moves.Sources(revisions, start, end)):
         assert moves.likeliest_predecessors(new, [old], sources) == [old] * is_followed
 
 

@@ -21,8 +21,8 @@ WATCH_WRITES = """
 import os
 def pytest_configure(config):
     if hasattr(config, "workerinput"):
-        from pytest_nnperf.references.baseline import store
-        store.write = store.remove = lambda *arguments: os._exit(1)
+        from pytest_nnperf.references.baseline import storage
+        storage.write = storage.remove = lambda *arguments: os._exit(1)
 """
 ROOMY = "tolerance = { latency = '100%', drift = 'off' }"
 

@@ -1,4 +1,4 @@
-"""Baselines on disk.
+"""Baselines on disk and in commits.
 
 A twin's file name holds the start of its digest, and the JSON names it only by that digest. So an update can write the
 new twin, replace the JSON and then remove the old twin, and be killed at any point without harm.
@@ -10,9 +10,10 @@ import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cache
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from ...core.errors import NnperfError
@@ -20,6 +21,7 @@ from ...core.files import write_atomically
 from ...core.results import TensorInfo
 from ...core.serial import from_plain, parse_json
 from ...core.units import format_bytes, title_of
+from ..code.git import Repository
 from . import document
 from .document import Baseline
 
@@ -59,11 +61,7 @@ def read(path: Path, folder: Path) -> Baseline | None:
     return document.parse(_read(path, folder, MAX_JSON_BYTES)) if os.path.lexists(path) else None
 
 
-def read_twin(path: Path, folder: Path, sha256: str, limit: int) -> bytes:
-    return checked_twin(_read(twin_path(path, sha256), folder, limit), sha256)
-
-
-def checked_twin(content: bytes | None, sha256: str) -> bytes:
+def _checked(content: bytes | None, sha256: str) -> bytes:
     if content is None:
         raise ValueError("it was not committed")
     if content.startswith(b"version https://git-lfs"):
@@ -145,3 +143,48 @@ def scan(folder: Path, skip: set[Path]) -> Iterator[BaselineHeader]:
         with contextlib.suppress(ValueError):
             if path not in skip and (found := listed(path, _read(path, folder, MAX_JSON_BYTES))):
                 yield found
+
+
+class StoredBaseline(NamedTuple):
+    """A baseline with the means to read its twin."""
+
+    baseline: Baseline
+    path: Path
+    """Where it is, or would be, in the working tree."""
+    read_twin: Callable[[str, int], bytes]
+    """Takes its digest and the most bytes. Raises ValueError with the cause."""
+    commit: str | None = None
+    """The commit that it was read from. None for the working tree."""
+
+
+def on_disk(baseline: Baseline, path: Path, folder: Path) -> StoredBaseline:
+    def read_twin(sha256: str, limit: int) -> bytes:
+        return _checked(_read(twin_path(path, sha256), folder, limit), sha256)
+
+    return StoredBaseline(baseline, path, read_twin)
+
+
+def in_commit(
+    repository: Repository, commit: str, path: str | Path, baseline: Baseline | None = None
+) -> StoredBaseline | None:
+    """A baseline in a commit. None if there is no such file. Raises ValueError if it cannot be used."""
+
+    def read(file: Path) -> bytes | None:
+        (content,) = repository.read([f"{commit}:{repository.relative(file)}"])
+        return content and repository.without_lfs(content)
+
+    file = repository.top / path
+    if baseline is None:
+        if (content := read(file)) is None:
+            return None
+        baseline = document.parse(content)
+    return StoredBaseline(baseline, file, lambda sha256, _: _checked(read(twin_path(file, sha256)), sha256), commit)
+
+
+@cache
+def listed_in(repository: Repository, commit: str, folder: str) -> list[BaselineHeader]:
+    """Each baseline under a folder of a commit."""
+    names = (PurePosixPath(entry.path) for entry in repository.entries(commit) if entry.path.endswith(".json"))
+    paths = [path for path in names if path.is_relative_to(folder) and "\n" not in str(path)]
+    contents = (repository.without_lfs(content or b"") for content in repository.read([f"{commit}:{x}" for x in paths]))
+    return list(filter(None, map(listed, (repository.top / path for path in paths), contents)))

@@ -23,8 +23,10 @@ _QUIET = {"GIT_OPTIONAL_LOCKS": "0", "GIT_LITERAL_PATHSPECS": "1", "GIT_TERMINAL
 _SUBMODULE_MODE = "160000"
 _COMMIT_FORMAT = "%H%n%P%n%cs%n%s"
 _PLAIN_LOG = ("-c", "log.follow=false", "-c", "diff.relative=false")
+_NO_HOOKS = f"core.hooksPath={os.devnull}"
 _OBJECT = re.compile(r"\b[0-9a-f]{40,64}\b")
 _SHA1_DIGITS = 40
+LFS_POINTER = re.compile(rb"version https://git-lfs\S+\r?\noid sha256:([0-9a-f]{64})\r?\nsize (\d+)\s*")
 SHORT = 10
 FETCH_IN_CI = "In CI, set `fetch-depth: 0` on GitHub, or `GIT_DEPTH: 0` on GitLab."
 FETCH = f"Fetch the history with `git fetch --unshallow`. {FETCH_IN_CI}"
@@ -105,6 +107,9 @@ class Repository:
     def _list(self, command: str, *arguments: str) -> list[str]:
         return os.fsdecode(git(self.top, command, "-z", *arguments)).split("\0")[:-1]
 
+    def relative(self, path: Path) -> str:
+        return path.relative_to(self.top).as_posix()
+
     def files(self) -> set[str]:
         """The files that are tracked, here or in a submodule, and those that could be added."""
         return {*self._list("ls-files", "--recurse-submodules"), *self._list("ls-files", "-o", "--exclude-standard")}
@@ -128,7 +133,7 @@ class Repository:
         with tempfile.TemporaryDirectory() as folder:  # `git diff` refreshes the index, so it gets a copy.
             with contextlib.suppress(FileNotFoundError):
                 shutil.copy2(self.top / self._text("rev-parse", "--git-path", "index"), f"{folder}/index")
-            quiet = ("-c", f"core.hooksPath={os.devnull}", "-c", "core.splitIndex=false")
+            quiet = ("-c", _NO_HOOKS, "-c", "core.splitIndex=false")
             variables = {"GIT_INDEX_FILE": f"{folder}/index"}
             output = git(self.top, *quiet, "diff", "-z", *options, commit, "--", variables=variables)
         changed = os.fsdecode(output).split("\0")[:-1]
@@ -163,6 +168,9 @@ class Repository:
         records = self._list("log", "--no-show-signature", f"--format={_COMMIT_FORMAT}", *selection, "--")
         return [Commit.parse(record) for record in records]
 
+    def commit(self, name: str) -> Commit:
+        return self.commits("-1", name)[0]
+
     def messages(self, start: str, since: str) -> str:
         return self._text("log", "--no-show-signature", "--format=%B", start, f"^{since}", "--")
 
@@ -190,21 +198,19 @@ class Repository:
 
     def read(self, objects: Sequence[str]) -> list[bytes | None]:
         """The content of each blob, which is given by its name or as `commit:path`. None for one that is absent."""
-        output = io.BytesIO(
-            git(self.top, "cat-file", "--batch", given=os.fsencode("".join(f"{each}\n" for each in objects)))
-        )
-        found: list[bytes | None] = []
+        names = os.fsencode("".join(f"{name}\n" for name in objects))
+        output, blobs = io.BytesIO(git(self.top, "cat-file", "--batch", given=names)), list[bytes | None]()
         for _ in objects:
             *_, kind, size = output.readline().split()
             content = output.read(int(size) + 1)[:-1] if size.isdigit() else None
-            found.append(content if kind == b"blob" else None)
-        return found
+            blobs.append(content if kind == b"blob" else None)
+        return blobs
 
     def last_to_change(self, path: str) -> tuple[str, str] | None:
         """The commit, and the file's path in it. One that only moved the file did not change it."""
         start, found = self.head(), None
         while start and (last := self._text("rev-list", "-1", start, "--", path)):
-            (commit,), found, start = self.commits("-1", last), (last, path), None
+            commit, found, start = self.commit(last), (last, path), None
             blob = self.object_at(last, path)
             if commit.parents and blob and not self.object_at(commit.parents[0], path):
                 sources = [each for each, removed in self.removed_by(commit).items() if removed == blob]
@@ -231,34 +237,34 @@ class Repository:
     def own_file(self, name: str) -> Path:
         return self.top / self._text("rev-parse", "--git-common-dir") / name
 
+    def lfs_file(self, sha256: str) -> Path:
+        return self.own_file(f"lfs/objects/{sha256[:2]}/{sha256[2:4]}/{sha256}")
+
+    def without_lfs(self, content: bytes) -> bytes:
+        """What a pointer stands for, if that can be had. Anything else is returned as it is."""
+        if pointer := LFS_POINTER.fullmatch(content):
+            with contextlib.suppress(OSError):
+                return self.lfs_file(pointer[1].decode()).read_bytes()
+            with contextlib.suppress(GitError):
+                return git(self.top, "lfs", "smudge", given=content)
+        return content
+
     def export(self, commit: str, folder: Path, index: Path) -> None:
         """Writes the commit's files as a checkout would, through an index of our own. LFS files stay pointers."""
         options = ["core.sparseCheckout=false", "core.splitIndex=false", "core.fsmonitor=false"]
-        options += [
-            f"core.hooksPath={os.devnull}",
-            "filter.lfs.smudge=",
-            "filter.lfs.process=",
-            "filter.lfs.required=false",
-        ]
+        options += ["filter.lfs.smudge=", "filter.lfs.process=", "filter.lfs.required=false", _NO_HOOKS]
         configured = [word for option in options for word in ("-c", option)]
         for command in (["read-tree", commit], ["checkout-index", "--all", f"--prefix={folder.as_posix()}/"]):
             git(self.top, *configured, *command, variables={"GIT_INDEX_FILE": str(index)})
 
     def share_history(self, folder: Path, commit: str) -> None:
         """Makes `folder` a repository at `commit` that reads this one's objects, so that its code can ask git."""
-        git(
-            folder,
-            "init",
-            "--quiet",
-            "--template=",
-            *(["--object-format=sha256"] if len(commit) > _SHA1_DIGITS else []),
-        )
-        own = folder / ".git"
+        object_format = ["--object-format=sha256"] if len(commit) > _SHA1_DIGITS else []
+        git(folder, "init", "--quiet", "--template=", *object_format)
+        own, tags = folder / ".git", git(self.top, "for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
         (own / "objects/info/alternates").write_bytes(os.fsencode(self.own_file("objects").resolve()) + b"\n")
-        (own / "packed-refs").write_bytes(
-            git(self.top, "for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
-        )
+        (own / "packed-refs").write_bytes(tags)
         if self.is_shallow:
             (own / "shallow").write_bytes(self.own_file("shallow").read_bytes())
         (own / "HEAD").write_text(f"{commit}\n")
-        git(folder, "-c", f"core.hooksPath={os.devnull}", "read-tree", commit)
+        git(folder, "-c", _NO_HOOKS, "read-tree", commit)

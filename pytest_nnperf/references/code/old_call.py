@@ -10,10 +10,10 @@ from ...core.results import Result
 from ...core.units import some_of
 from ...subjects.base import Side
 from ...subjects.call.subject import HostedCall
-from .. import same_model
-from ..baseline.stored_baseline import StoredBaseline
+from ..baseline.storage import StoredBaseline
+from ..recorded_model import recorded_settings, same_model
 from ..reference import CAUSE, Gap, OldSide
-from . import old_files
+from . import ignored_files
 from .git import FETCH, SHORT, GitError
 from .private_paths import HIDDEN
 from .revisions import Revisions
@@ -65,16 +65,13 @@ class OldCall:
 
     def __post_init__(self) -> None:
         assert self.stored.baseline.code
-        self._baseline, self._code, self._project = (
-            self.stored.baseline,
-            self.stored.baseline.code,
-            self.revisions.project,
-        )
+        self._baseline, self._code = self.stored.baseline, self.stored.baseline.code
+        self._project = self.revisions.project
         self._survey, self._today = self.revisions.survey_of(self.new), None
         if self._survey and any(HIDDEN in path for path in (*self._code.ignored, *self._code.absent)):
             self._today = self._survey.code()  # Only today's run can tell which files a hidden name stands for.
         self._read = self._today.ignored if self._today else None
-        self._files = old_files.changed_since(self._code, self._project.tree, self._read)
+        self._files = ignored_files.changed_since(self._code, self._project.tree, self._read)
 
     def find(self) -> OldSide:
         tree, code = self._project.tree, self._code
@@ -90,7 +87,7 @@ class OldCall:
             return self._same() if is_unedited else OldSide(gap=Gap(_CANNOT_RUN, message, update_helps=False))
 
     def _same(self) -> OldSide:
-        found = same_model.old_side(self._baseline, self.counts, self.new, _UNCHANGED)
+        found = same_model(self._baseline, self.counts, self.new, _UNCHANGED)
         return self._files.applied_to(replace(found, has_same_outputs=True))
 
     def _from_git(self, is_unedited: bool, edited: set[str]) -> OldSide:
@@ -102,10 +99,9 @@ class OldCall:
             return self._same() if is_unedited else OldSide(gap=_NO_SESSION)
         if gap and (not self._code.files or self.revisions.checkout(commit).tree.differences(self._code)):
             return OldSide(gap=gap)
+        name = self.new.subject.name
         used = survey.edits_that_matter(self.revisions.edits_since(commit), self._code.files)
-        _log.info(
-            "%s: against %s, it uses these edited files: %s.", self.new.subject.name, commit[:SHORT], used or "none"
-        )
+        _log.info("%s: against %s, it uses these edited files: %s.", name, commit[:SHORT], used or "none")
         if used or needs_old_files:
             role = "holds the code that was recorded" if gap else "is the last commit that changed the baseline"
             old = self._at(commit, () if self.stored.commit else (f"The old side is {commit[:SHORT]}, which {role}.",))
@@ -120,17 +116,17 @@ class OldCall:
         """The call in a scratch copy of a commit."""
         baseline, subject = self._baseline, self.new.subject
         assert isinstance(subject, HostedCall)
-        checkout, files = old_files.checkout_of(
+        checkout, files = ignored_files.checkout_of(
             self.revisions, commit, self._code, subject.settings, self.progress, read=self._read
         )
         origin, read = subject.origin.of_test(baseline.test, baseline.name), {*self._code.ignored, *(self._read or ())}
         old = replace(
             subject,
             name=f"{subject.name} at {commit[:SHORT]}",
-            settings=same_model.recorded_settings(baseline, subject.settings),
+            settings=recorded_settings(baseline, subject.settings),
             origin=self.revisions.in_checkout(origin, checkout, read),
         )
-        notes += (*checkout.notes, *old_files.shared_note(checkout, read))
+        notes += (*checkout.notes, *ignored_files.shared_note(sorted(filter(checkout.is_shared, read))))
         fix = f"The old code cannot be timed. {CAUSE} {CONFINEMENT} If that cannot be mended, record it again."
         side = self.new.with_subject(old)._replace(counts=self.counts)
         return files.applied_to(OldSide(side, notes=notes, fallback=OldSide(gap=Gap(_CANNOT_RUN, fix), notes=notes)))

@@ -10,14 +10,37 @@ import json
 import os
 import urllib.parse
 import urllib.request
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
-from ...core.files import CACHES, walk
+from ...core.files import CACHES, is_environment, walk
 from ...subjects.call.sources import Owner, owner_of, place_of
 from .git import GitError, Repository
-from .tree import Tree
+from .tree import Tree, is_data
+
+_MAX_WATCHED_FOLDERS = 2000
+
+
+def _rebased(path: str, source: str, target: str) -> str:
+    pure = PurePosixPath(path)
+    return str(target / pure.relative_to(source)) if pure.is_relative_to(source) else path
+
+
+class RootMove(NamedTuple):
+    """The earlier and the current path of a rootdir that was moved, from the top of the repository."""
+
+    then: str
+    now: str
+
+    def forwards(self, path: str) -> str:
+        return _rebased(path, self.then, self.now)
+
+    def backwards(self, path: str) -> str:
+        return _rebased(path, self.now, self.then)
 
 
 def is_same_file(one: Path, other: Path) -> bool:
@@ -72,6 +95,29 @@ class Project:
             real = Path(os.path.realpath(path))
             self._relative[path] = real.relative_to(self.top).as_posix() if real.is_relative_to(self.top) else None
         return self._relative[path]
+
+    def ignored_folders(self) -> Iterator[Path]:
+        """The folders that hold ignored data, the shallowest first. Beyond the limit, only Python's reads are seen."""
+        ignored = self.repository.ignored() if isinstance(self.repository, Repository) else []
+        pending = [self.top / path for path in ignored if is_data(self.top, path)]
+        yield from {path.parent for path in pending}
+        pending = list(filter(os.path.isdir, pending))
+        for number, folder in enumerate(pending):
+            if number == _MAX_WATCHED_FOLDERS:
+                return
+            yield folder
+            with contextlib.suppress(OSError), os.scandir(folder) as entries:
+                inner = (Path(entry.path) for entry in entries if entry.is_dir() and entry.name not in CACHES)
+                pending += (path for path in inner if len(pending) < _MAX_WATCHED_FOLDERS and not is_environment(path))
+
+    def move_since(self, repository: Repository, root: str, commit: str) -> RootMove | None:
+        """How `root` moved, if the commit lacks it. The source is the folder that lost the most of `root`'s files."""
+        if root == "." or repository.object_at(commit, root):
+            return None
+        today = {path.removeprefix(f"{root}/") for path in self.files if path.startswith(f"{root}/")}
+        lost = (PurePosixPath(entry.path) for entry in repository.entries(commit) if entry.path not in self.files)
+        losses = Counter(str(up) for path in lost for up in path.parents if str(path.relative_to(up)) in today)
+        return next((RootMove(then, root) for then, files in losses.most_common(1) if 2 * files >= len(today)), None)
 
     @cached_property
     def installed_copies(self) -> dict[str, str]:

@@ -24,13 +24,13 @@ from ...measure.scheduler import Scheduler
 from ...subjects.base import Side
 from ...subjects.runners import Launch, OldTree, Origin, SideSpec
 from ...subjects.usage import Usage
-from . import ignored, landlock, prepare, syntax, todays_tests
+from . import landlock, prepare, todays_tests
 from .checkout import Checkout, Untracked
 from .git import FETCH, FETCH_IN_CI, SHORT, GitError, Repository
-from .moved_root import RootMove, move_since
 from .prepare import PrepareError
-from .project import Project, is_of_a_baseline
+from .project import Project, RootMove, is_of_a_baseline
 from .survey import Difference, Survey
+from .tree import syntax_digest
 
 _FROM_THE_WORKING_TREE = Untracked()
 _OF_THIS_RUN = ("PYTEST_CURRENT_TEST", "COV_CORE_", "COVERAGE_PROCESS_", "GITHUB_STEP_SUMMARY", "PYTEST_XDIST_")
@@ -43,20 +43,19 @@ class Revisions(ScratchFiles):
         self.root = self.project.relative(root) or "."
         """From the top of the repository."""
         self._checkouts: dict[tuple[str, Untracked], Checkout] = {}
-        self._rootdir, self.scheduler, self.started_ns = root, Scheduler(), clocks.epoch_ns()
+        self.rootdir, self.scheduler, self.started_ns = root, Scheduler(), clocks.epoch_ns()
         self.used = Usage()
         """All that today's tests are known to use."""
         self._edits, self._trees = dict[str, dict[str, Difference]](), dict[Checkout, OldTree]()
-        self.merge_base = cache(self._merge_base)
-        self.source_at, self.changed_file = cache(self._source_at), cache(self._changed_file)
+        self.merge_base, self._move_since = cache(self._merge_base), cache(self._root_move)
+        self._blob, self.changed_file = cache(self._read_blob), cache(self._changed_file)
         self.todays_tests = cache(self._todays_tests)
         self._failures: dict[Path, PrepareError] = {}
         self._prepared: dict[str, Path] = {}
         self.environment: Mapping[str, str] = os.environ
         """The variables that the run was started with."""
-        self._moves: dict[str, RootMove | None] = {}
 
-    def repository(self, purpose: str) -> Repository:
+    def repository(self, purpose: str = "A revision") -> Repository:
         if isinstance(self.project.repository, GitError):
             error = self.project.repository
             raise NnperfError(f"{purpose} needs git's history: {error}. {error.fix or 'Run it in a git clone.'}")
@@ -81,10 +80,8 @@ class Revisions(ScratchFiles):
         fix = FETCH if repository.is_shallow else "Name a revision that this branch started from."
         raise NnperfError(f"against: HEAD and {revision} have no merge base here. {fix}")
 
-    def _move_since(self, commit: str) -> RootMove | None:
-        if commit not in self._moves:
-            self._moves[commit] = move_since(self.project, self.repository("A revision"), self.root, commit)
-        return self._moves[commit]
+    def _root_move(self, commit: str) -> RootMove | None:
+        return self.project.move_since(self.repository(), self.root, commit)
 
     def path_at(self, commit: str, path: Path) -> str | None:
         """Where a path of the working tree was in a commit, from the top. None for one outside the repository."""
@@ -93,18 +90,16 @@ class Revisions(ScratchFiles):
 
     def paths(self, commit: str | None) -> Iterable[str]:
         """The files of a commit, or with None of the working tree."""
-        return [each.path for each in self.repository("A revision").entries(commit)] if commit else self.project.files
+        return [each.path for each in self.repository().entries(commit)] if commit else self.project.files
 
     def text(self, commit: str | None, path: str) -> str:
         """The text of one of `paths`, or "" if it is absent. PowerShell's `pip freeze >` writes UTF-16."""
-        content = self.source_at(commit, path) if commit else self.project.tree.source(path)
+        content = self.source_at(commit, path)
         encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
         return "\n".join(content.decode(encoding, "replace").splitlines())
 
     def _new_checkout(self, commit: str, folder: Path, untracked: Untracked) -> Checkout:
-        return Checkout(
-            self.project, self.repository("A checkout"), commit, folder, self._move_since(commit), untracked
-        )
+        return Checkout(self.project, self.repository(), commit, folder, self._move_since(commit), untracked)
 
     def checkout(self, commit: str, untracked: Untracked = _FROM_THE_WORKING_TREE) -> Checkout:
         """The scratch copy of a commit, which is made once. Raises GitError if the commit cannot be read."""
@@ -142,14 +137,14 @@ class Revisions(ScratchFiles):
     def edits_since(self, commit: str) -> dict[str, Difference]:
         """The paths that differ from a commit, but for baselines."""
         if commit not in self._edits:
-            repository, project = self.repository("A revision"), self.project
+            repository, project = self.repository(), self.project
             paths = [x for x in repository.changed_since(commit) if CACHES.isdisjoint(x.split("/"))]
             paths = [path for path in paths if not is_of_a_baseline(project.top / path)]
             on_both = {each.path for each in repository.entries(commit)} & project.files if paths else set()
             edits = {path: Difference.CONTENT if path in on_both else Difference.EXISTENCE for path in paths}
             modules = [path for path in paths if path.endswith(".py") and path in on_both and "\n" not in path]
             for path, old in zip(modules, repository.read([f"{commit}:{path}" for path in modules]), strict=True):
-                if old is not None and syntax.digest(old) == syntax.digest(project.tree.source(path)):
+                if old is not None and syntax_digest(old) == syntax_digest(project.tree.source(path)):
                     edits[path] = Difference.COMMENTS
             self._edits[commit] = edits
         return self._edits[commit]
@@ -158,9 +153,16 @@ class Revisions(ScratchFiles):
         """The files of the tests that differ from a commit's."""
         return todays_tests.among(self.edits_since(commit), self.project, spec)
 
-    def _source_at(self, commit: str, path: str) -> bytes:
-        """It is empty for a file that the commit lacks."""
-        return ("\n" not in path and self.repository("A revision").read([f"{commit}:{path}"])[0]) or b""
+    def _read_blob(self, commit: str, path: str) -> bytes:
+        return ("\n" not in path and self.repository().read([f"{commit}:{path}"])[0]) or b""
+
+    def source_at(self, commit: str | None, path: str) -> bytes:
+        """A file of a commit, or with None of the working tree. It is empty if there is no such file."""
+        return self._blob(commit, path) if commit else self.project.tree.source(path)
+
+    def file_of(self, test: str) -> str:
+        """The file of a node id, from the top. It is empty for one outside the repository."""
+        return self.project.relative(self.rootdir / test.partition("::")[0]) or ""
 
     def _changed_file(self, commit: str, path: str) -> ChangedFile:
         lines = list[int]()
@@ -168,7 +170,7 @@ class Revisions(ScratchFiles):
             old, new = self.source_at(commit, path).splitlines(), self.project.tree.source(path).splitlines()
             for kind, _, _, start, end in difflib.SequenceMatcher(None, old, new).get_opcodes():
                 lines += range(start + 1, max(end, start + 1) + 1) if kind != "equal" else ()
-        return ChangedFile(relative_to(self.project.top / path, self._rootdir), tuple(lines))
+        return ChangedFile(relative_to(self.project.top / path, self.rootdir), tuple(lines))
 
     def survey_of(self, side: Side) -> Survey | None:
         """None if the side has not run in a session of its own."""
@@ -185,9 +187,9 @@ class Revisions(ScratchFiles):
     ) -> Launch:
         project, self.environment = self.project, variables
         folders = [project.top / folder / each for folder in project.tree.folders for each in ("", "__pycache__")]
-        folders += ignored.folders(project.repository) if isinstance(project.repository, Repository) else []
+        folders += project.ignored_folders()
         return Launch(
-            root=str(self._rootdir),
+            root=str(self.rootdir),
             config_file=str(config_file) if config_file else None,
             folder=str(folder),
             sys_path=[os.path.join(folder, each) for each in sys_path],

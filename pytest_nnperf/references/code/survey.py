@@ -17,9 +17,10 @@ from ...subjects.runners import Origin
 from ...subjects.usage import Usage
 from ..baseline.document import Code, Environment
 from ..packages.installed import Installed
-from . import ignored, private_paths, syntax
+from . import private_paths
 from .git import Repository
 from .project import Project, is_of_a_baseline
+from .tree import is_data, syntax_digest
 
 _FOUND_BY_PYTEST = ("conftest.py", "__init__.py")
 PROSE = (".md", ".rst")
@@ -65,9 +66,8 @@ class Survey:
     def _read(self) -> set[str]:
         """The files that it read as data."""
         usage, config_file = self.usage, self.origin.spec.launch.config_file
-        return self._inside([*usage.opened, *filter(None, [config_file])]) | self._without_own_imports(
-            usage.read_natively
-        )
+        opened = self._inside([*usage.opened, *filter(None, [config_file])])
+        return opened | self._without_own_imports(usage.read_natively)
 
     @cached_property
     def _modules(self) -> set[str]:
@@ -75,9 +75,7 @@ class Survey:
 
     @cached_property
     def _listed(self) -> set[str]:
-        return {path for path in map(self.project.relative, self.usage.listed) if path} | self._inside(
-            self.usage.listed
-        )
+        return set(filter(None, map(self.project.relative, self.usage.listed))) | self._inside(self.usage.listed)
 
     def edits_that_matter(self, edits: Mapping[str, Difference], recorded: Iterable[str]) -> list[str]:
         """Those that the test may meet. It has run, and up to the first of those, the old revision would run alike."""
@@ -107,7 +105,7 @@ class Survey:
     def untracked_data(self, models: Iterable[Path]) -> list[str]:
         """What it reads that git does not hold, and no test has written. Outside the project, only `models` count."""
         project = self.project
-        paths = {path for path in self._read | self._modules if ignored.is_data(project.top, path)}
+        paths = {path for path in self._read | self._modules if is_data(project.top, path)}
         paths |= {project.relative(each) or str(each) for each in models}
         return sorted(x for x in paths - project.files if (project.top / x).is_file() and not self._is_written(x))
 
@@ -121,7 +119,7 @@ class Survey:
         project = self.project
         if not isinstance(project.repository, Repository):
             return {}
-        candidates = {path for path in paths | listed if ignored.is_data(project.top, path)}
+        candidates = {path for path in paths | listed if is_data(project.top, path)}
         absent = {path for path in candidates if not os.path.exists(project.top / path)}
         found = (candidates - absent) | project.repository.would_ignore(absent)
         entries = {f"{path}/" for path in found & listed}
@@ -151,7 +149,7 @@ class Survey:
         modules = sorted(path for path in self._modules & used - self._inside(usage.opened) if path.endswith(".py"))
         return Code(
             files={each: tree.digest(each) for each in sorted(entries)},
-            modules={path: syntax.digest(tree.source(path)) for path in modules},
+            modules={path: syntax_digest(tree.source(path)) for path in modules},
             absent=tuple(sorted(absent - self._inside(usage.created))),
             ignored=outside,
         )

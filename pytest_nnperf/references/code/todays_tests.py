@@ -11,9 +11,9 @@ from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from ...subjects.runners import SideSpec
-from ..moves import DEFINITIONS
 from .project import Project
 
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _TEST_MODULE = re.compile(r"conftest\.py|test_.*\.py|.*_test\.py")
 _TEST_FOLDER = re.compile(r"(\w+[-_])?(tests?|testing|bench|benchmarks?|perf|performance)([-_]\w+)?", re.IGNORECASE)
 _RUN_BY_PYTEST = ("pytest_", "setup", "teardown", "setUp", "tearDown")

@@ -2,21 +2,45 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import json
 import os
 import posixpath
+import re
+import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path, PurePosixPath
 
-from ...core.files import ABSENT, digest, short_digest
+from ...core.files import ABSENT, CACHES, digest, is_environment, short_digest
 from ..baseline.document import Code
-from . import ignored, private_paths, syntax
+from . import private_paths
 
 FOLDER = "folder"
 """Stands for the digest of a folder that the test looked for."""
+_OF_ONE_MACHINE = re.compile(r"\.py[co]$|\.(egg|dist)-info(/|$)|(^|/)(_version\.py|\.env(\.[^/]*)?|\.coverage\..*)$")
+"""Files that differ between any two clones, and hold no model. A `.env` also holds secrets."""
+
+
+def is_data(top: Path, path: str) -> bool:
+    """Whether an ignored path may hold something that a test's speed depends on."""
+    inside = PurePosixPath(path)
+    if _OF_ONE_MACHINE.search(path) or not CACHES.isdisjoint(inside.parts):
+        return False
+    return not any(is_environment(top / folder) for folder in (inside, *list(inside.parents)[:-1]))
+
+
+@lru_cache(4096)
+def syntax_digest(source: bytes) -> str:
+    """The digest of a module's syntax tree, which no comment or layout changes."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return short_digest(ast.dump(ast.parse(source)).encode(errors="backslashreplace"))
+    except (SyntaxError, ValueError, RecursionError):
+        return short_digest(source)
 
 
 @dataclass(frozen=True)
@@ -49,7 +73,7 @@ class Tree:
             return FOLDER if os.path.isdir(path) else digest(path)
         with contextlib.suppress(OSError, ValueError):
             untracked = (x for x in os.listdir(path) if entry + x not in self.files and entry + x not in self.folders)
-            return _of_names([name for name in untracked if ignored.is_data(self.top, entry + name)])
+            return _of_names([name for name in untracked if is_data(self.top, entry + name)])
         return _of_names([])
 
     def source(self, path: str) -> bytes:
@@ -67,7 +91,7 @@ class Tree:
             if known == (found := self.digest(entry)):
                 return False
             module = code.modules.get(entry)
-            return found == ABSENT or not module or syntax.digest(self.source(entry)) != module
+            return found == ABSENT or not module or syntax_digest(self.source(entry)) != module
 
         absent = private_paths.matching(code.absent, set(used) - set(code.files))
         recorded = code.files | {path: ABSENT for paths in absent.values() for path in paths}

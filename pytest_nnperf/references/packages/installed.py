@@ -1,8 +1,10 @@
-"""The distributions that an interpreter has, and which of them a test has used."""
+"""The distributions that an interpreter has, which of them a test has used, and how they differ from recorded ones."""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import importlib.machinery
 import json
 import os
 import re
@@ -12,7 +14,7 @@ import sys
 import sysconfig
 import urllib.parse
 import urllib.request
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from importlib import metadata
@@ -20,10 +22,12 @@ from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
 
 from ...core.errors import NnperfError, brief
 from ...core.files import digest, walk
 from ..baseline.document import Environment
+from ..reproduction import NOT_INSTALLED, Change
 
 _BUILDS = ("gpu", "cuda", "directml", "openvino", "qnn", "webgpu", "rocm", "migraphx")
 """onnxruntime and its genai library come under several names, one for each kind of hardware."""
@@ -32,6 +36,31 @@ _DESCRIBE = (
     "import json, sys, sysconfig;"
     "print(json.dumps(['%d.%d' % sys.version_info[:2], sysconfig.get_platform(), list(filter(None, sys.path))]))"
 )
+PYTHON = "Python"
+_HARDWARE_LABEL = re.compile(r"\+(cpu|cu\d+|rocm[\d.]+|xpu)\b\S*")
+"""As in torch 2.8.0+cpu. A laptop and a runner often have different builds of one release."""
+
+
+def release_of(version: str) -> str:
+    return _HARDWARE_LABEL.sub("", version)
+
+
+def label_of(version: str) -> str:
+    return found[0] if (found := _HARDWARE_LABEL.search(version)) else ""
+
+
+def in_build_of(version: str, installed: str) -> str:
+    """The same release, built for the hardware that the installed version is for."""
+    release = release_of(version)
+    return release if "+" in release or " " in release else release + label_of(installed)
+
+
+def is_met(pin: str, installed: str) -> bool:
+    """As for pip, 2.8 is met by 2.8.0+cpu. A pin to a URL is met by whatever came from one."""
+    with contextlib.suppress(InvalidVersion):
+        found = Version(installed.partition(" (")[0])
+        return Version(pin) in (found, Version(found.public))
+    return " (path" in pin and " (path" in installed
 
 
 def package_key(name: str) -> str:
@@ -190,3 +219,26 @@ class Installed:
         loaded = self._owning([*used, *libraries]) | named
         packages, requirements = self._of(needed & loaded), self._of(needed - loaded)
         return Environment(self.platform, packages, self.python, requirements, tuple(sorted(missing)))
+
+
+def _has_same_builds(recorded: Environment, installed: Installed) -> bool:
+    """Whether it is the same kind of machine. Another kind needs other packages, so one that is absent is no change."""
+    return recorded.platform == installed.platform and all(
+        label_of(then) == label_of(installed.version(name) or then) for name, then in recorded.packages.items()
+    )
+
+
+def changes_among(versions: Mapping[str, str], recorded: Environment, installed: Installed) -> Iterator[Change]:
+    for name, then in versions.items():
+        now = installed.version(name)
+        if release_of(then) != release_of(now) if now else _has_same_builds(recorded, installed):
+            yield Change(name, in_build_of(then, now or then), now or NOT_INSTALLED)
+
+
+def changes_since(recorded: Environment, installed: Installed) -> list[Change]:
+    """Python first, then the packages that the test used, and last the modules that it once failed to import."""
+    changes = [] if recorded.python in ("", installed.python) else [Change(PYTHON, recorded.python, installed.python)]
+    changes += changes_among(recorded.packages, recorded, installed)
+    sites = [folder for folder in installed.path if folder.endswith("-packages")]
+    found = (name for name in recorded.missing if importlib.machinery.PathFinder.find_spec(name, sites))
+    return changes + [Change(name, NOT_INSTALLED, installed.version(name) or "installed") for name in found]

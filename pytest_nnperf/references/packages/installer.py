@@ -21,8 +21,7 @@ from ...core.errors import brief
 from ...core.files import building, short_digest
 from ...measure.worker import StoppedError
 from ..commands import run_command
-from .changes import is_met
-from .installed import Installed
+from .installed import Installed, is_met
 
 _INDEX_VARIABLES = re.compile(r"(PIP|UV)_.*(INDEX|INDEX_URL|FIND_LINKS)")
 _WITHOUT_CONSTRAINTS = {"PIP_CONSTRAINT": os.devnull, "UV_CONSTRAINT": os.devnull, "UV_OVERRIDE": os.devnull}

@@ -15,9 +15,8 @@ from ...subjects.runners import Interpreter
 from ..baseline.document import Environment
 from ..code.revisions import Revisions
 from ..reproduction import NAME_A_PYTHON, NOT_INSTALLED, Change, Reproduction, listed
-from . import changes, toolchain, variables
-from .changes import PYTHON, is_met
-from .installed import Installed
+from . import toolchain, variables
+from .installed import PYTHON, Installed, changes_among, changes_since, is_met
 from .installer import InstallError, install
 from .pins import Pins, changes_between, version_among
 
@@ -61,27 +60,17 @@ class PackageCache:
         """Raises NnperfError for a wrong baseline_python."""
         return self._other(settings.baseline_python) if settings.baseline_python else self.today
 
-    def changed_since(self, recorded: Environment | None) -> tuple[Change, ...]:
-        return tuple(changes.since(recorded, self.today)) if recorded else ()
-
     def reproduce(
-        self,
-        revisions: Revisions,
-        commit: str | None,
-        recorded: Environment | None,
-        settings: Settings,
-        progress: Progress,
+        self, revisions: Revisions, commit: str | None, recorded: Environment, settings: Settings, progress: Progress
     ) -> Reproduction:
         """The recorded versions, from the indexes that `commit` or else the working tree names."""
-        target, interpreter = self._target(settings), Interpreter(settings.baseline_python)
-        if not recorded:
-            return Reproduction(interpreter)
-        wanted = tuple(changes.since(recorded, target))
-        found = Reproduction(interpreter, self.changed_since(recorded), wanted, _TURN_ON)
+        target = self._target(settings)
+        changed, wanted = (tuple(changes_since(recorded, installed)) for installed in (self.today, target))
+        found = Reproduction(Interpreter(settings.baseline_python), changed, wanted, _TURN_ON)
         if wanted and wanted[0].name == PYTHON:
             return self._described(replace(found, fix=f"Run this job on Python {recorded.python}. {NAME_A_PYTHON}"))
-        beside = list(changes.among(recorded.requirements, recorded, target)) if wanted else []
-        return self._provided(found, beside, revisions, commit, settings, progress)
+        beside = list(changes_among(recorded.requirements, recorded, target)) if wanted else []
+        return self._provided(found, beside, settings, partial(self._install, revisions, commit, settings, progress))
 
     def with_pins(self, revisions: Revisions, commit: str, recorded: Environment) -> Environment:
         """The environment with a commit's pins in place of the recorded versions."""
@@ -113,7 +102,7 @@ class PackageCache:
         required = changes_between(then, now, used.requirements) if wanted else ()
         beside = [each for each in (*required, *removed) if each not in changed and each.then != NOT_INSTALLED]
         found = Reproduction(Interpreter(settings.baseline_python), tuple(changed), wanted, _TURN_ON, way_to_accept="")
-        found = self._provided(found, beside, revisions, commit, settings, progress)
+        found = self._provided(found, beside, settings, partial(self._install, revisions, commit, settings, progress))
         if unmet:
             installed = some_of([f"{each.name} {used.packages[each.name]}" for each in unmet])
             fix = f"Install the versions that the project pins today, since this environment has {installed}."
@@ -139,9 +128,8 @@ class PackageCache:
             version, pins = self.today.version(name) or "", self.pins(revisions, None)
             pinned = pins.of(name, version)
             if version and pinned and not pins.has(name, version):
-                unmet.append(
-                    f"{name} {version} ({pins.deciding_file(name, version)} has {' or '.join(sorted(pinned))})"
-                )
+                file = pins.deciding_file(name, version)
+                unmet.append(f"{name} {version} ({file} has {' or '.join(sorted(pinned))})")
         if not unmet:
             return None
         return (
@@ -150,22 +138,14 @@ class PackageCache:
         )
 
     def _provided(
-        self,
-        found: Reproduction,
-        beside: Sequence[Change],
-        revisions: Revisions,
-        commit: str | None,
-        settings: Settings,
-        progress: Progress,
+        self, found: Reproduction, beside: Sequence[Change], settings: Settings, install_one: Callable[[Change], str]
     ) -> Reproduction:
         """Hides the packages that were absent, and installs the others if the settings allow it."""
         absent = [each for each in found.lacking if each.then == NOT_INSTALLED]
         hidden = tuple(module for each in absent for module in sorted(self.today.modules(each.name)) or [each.name])
         lacking = tuple(each for each in found.lacking if each not in absent)
         found = replace(found, interpreter=found.interpreter._replace(hidden=hidden), lacking=lacking)
-        if settings.install_old_packages:
-            found = _with_installed(found, beside, partial(self._install, revisions, commit, settings, progress))
-        return self._described(found)
+        return self._described(_with_installed(found, beside, install_one) if settings.install_old_packages else found)
 
     def _install(
         self, revisions: Revisions, commit: str | None, settings: Settings, progress: Progress, change: Change

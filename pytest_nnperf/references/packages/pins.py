@@ -16,8 +16,7 @@ from packaging.markers import Marker
 from ..code.revisions import Revisions
 from ..reproduction import NOT_INSTALLED, Change
 from . import lock_files
-from .changes import in_build_of, is_met, label_of
-from .installed import package_key
+from .installed import in_build_of, is_met, label_of, package_key
 from .lock_files import FIND_LINKS, FORMATS, Entries, Format, Include, Index, Pin
 
 _log = logging.getLogger(__name__)

@@ -16,8 +16,7 @@ from collections.abc import Iterator, Mapping
 
 from ..code.revisions import Revisions
 from ..reproduction import NAME_A_PYTHON, Change, Reproduction
-from .changes import PYTHON
-from .installed import Installed, package_key
+from .installed import PYTHON, Installed, package_key
 from .variables import is_of_this_workflow
 
 _FILES = re.compile(

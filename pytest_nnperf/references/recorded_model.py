@@ -1,4 +1,4 @@
-"""The old side of a graph: its twin, or the model itself if that is the recorded one."""
+"""The recorded model as an old side: the subject itself, as it was set up then, if it is unchanged, or else a twin."""
 
 from __future__ import annotations
 
@@ -8,11 +8,41 @@ from dataclasses import dataclass, replace
 from ..core.errors import NnperfError
 from ..core.files import slow_digest
 from ..core.results import Result
+from ..core.settings import Settings
 from ..measure.worker import start_worker
 from ..subjects.base import Identity, Side
-from . import same_model
 from .baseline.document import Baseline
-from .reference import CAUSE, Gap, OldSide
+from .reference import CAUSE, Gap, OldSide, Reference
+
+UNCHANGED = "The model, its inputs and its settings are unchanged, so there was no replay."
+
+
+def recorded_settings(baseline: Baseline, today: Settings) -> Settings:
+    """The settings that the old side runs with."""
+    return today.as_recorded(today.committed() | baseline.committed)
+
+
+def same_model(baseline: Baseline, counts: Result, new: Side, unchanged: str) -> OldSide:
+    """`unchanged` is what to say if the settings are the recorded ones too. Leave it empty if the inputs differ."""
+    today = new.subject.settings
+    then = recorded_settings(baseline, today)
+    # A setting may show in the ops, as that of a shared cache does.
+    counts = counts if len(counts.ops) == len(new.counts.ops) else new.counts
+    itself = new.with_settings(then)._replace(counts=counts)
+    is_unchanged = then.execution_settings() == today.execution_settings()
+    return OldSide(itself, is_same_model=True, unchanged=unchanged if is_unchanged else "")
+
+
+def recognised(reference: Reference, new: Side) -> Reference:
+    """Notes what an old side that was run has in common with the new one. Equal graphs of two calls prove nothing."""
+    old = reference.old.side
+    assert old
+    before, after = (side.subject.identify(side.case) for side in (old, new))
+    runs_alike = old.subject.settings.execution_settings() == new.subject.settings.execution_settings()
+    if before == after and after.weights_sha256 and runs_alike:
+        same = replace(reference.old, is_same_model=True, unchanged=UNCHANGED, has_same_outputs=True)
+        reference = replace(reference, old=same)
+    return replace(reference, has_same_graph=before.graph_sha256 == after.graph_sha256)
 
 
 def no_twin(reason: str) -> OldSide:
@@ -47,12 +77,12 @@ def has_recorded_model(baseline: Baseline, identity: Identity) -> bool:
     )
 
 
-def old_side(baseline: Baseline, counts: Result, twin: Side | None, new: Side, identity: Identity) -> OldSide:
+def twin_or_same_model(baseline: Baseline, counts: Result, twin: Side | None, new: Side, identity: Identity) -> OldSide:
     """Chooses what runs beside `new`. Nothing here runs or reads anything."""
     is_exact = baseline.twin == "exact"
     if has_recorded_model(baseline, identity):
-        unchanged = same_model.UNCHANGED if baseline.inputs_digest == inputs_digest(identity) else ""
-        return replace(same_model.old_side(baseline, counts, new, unchanged), has_real_weights=is_exact)
+        unchanged = UNCHANGED if baseline.inputs_digest == inputs_digest(identity) else ""
+        return replace(same_model(baseline, counts, new, unchanged), has_real_weights=is_exact)
     if twin is None:
         reason = baseline.no_twin_reason or f"it was recorded {'from a call' if baseline.code else 'without one'}"
         return no_twin(reason)
