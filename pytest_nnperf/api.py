@@ -17,7 +17,7 @@ from .core.settings import Settings, SettingSource
 from .gate.plan import Situation
 from .gate.run import check, check_group
 from .measure.starts import open_group
-from .references.reference import OldSide, Reference
+from .references.reference import Reference
 from .references.reproduction import Reproduction
 from .subjects.base import SubjectGroup
 from .subjects.runners import Interpreter
@@ -49,9 +49,6 @@ class Request:
             warnings.warn(note, NnperfWarning, stacklevel=4)
         return found
 
-    def _in_old_python(self, old: OldSide) -> OldSide:
-        return Reproduction(Interpreter(self.settings.baseline_python if self.timed else None)).applied_to(old)
-
     def measure(self, *, must_be_timed: bool = False) -> Comparison:
         with self._open(self.given.source) as group:
             if must_be_timed and (why := group.main.subject.untimeable):
@@ -65,7 +62,8 @@ class Request:
             group = None if isinstance(new, Result) else stack.enter_context(self._open(new))
             olds = None if isinstance(old, Result) else stack.enter_context(self._open(old, is_old=True))
             if group and olds:
-                return self._check(group, Reference.of_sides(olds.parts, group, self._in_old_python), timed=self.timed)
+                in_old_python = Reproduction(Interpreter(self.settings.baseline_python if self.timed else None))
+                return self._check(group, Reference.of_sides(olds, group, in_old_python.applied_to), timed=self.timed)
             reference = Reference(olds.main.counts if olds else old)
             if group:
                 return self._check(group, [reference], timed=False)
@@ -141,9 +139,8 @@ def sweep(
 
     Example: `sweep("models/encoder.onnx", dims={"batch": 1, "sequence": [16, 64]}).growth`
     """
-    return Sweep(
-        _request(SubjectArguments.sweep(model, inputs, dims, setup), settings, "sweep", timed=timing).measure()
-    )
+    given = SubjectArguments.sweep(model, inputs, dims, setup)
+    return Sweep(_request(given, settings, "sweep", timed=timing).measure())
 
 
 def generate(

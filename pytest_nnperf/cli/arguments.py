@@ -74,9 +74,8 @@ def _add_view(command: argparse.ArgumentParser, default: str) -> None:
         elif name in options.WHOLE_NUMBERS:
             group.add_argument(flag(name), type=int, metavar="N", help=summary)
         else:
-            group.add_argument(
-                flag(name), action="append" if name in options.LISTS else "store", metavar="X", help=summary
-            )
+            action = "append" if name in options.LISTS else "store"
+            group.add_argument(flag(name), action=action, metavar="X", help=summary)
 
 
 def _add_candidates(tune: argparse.ArgumentParser) -> None:

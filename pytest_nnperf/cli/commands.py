@@ -59,18 +59,15 @@ def _subject_arguments(model: str, arguments: Namespace) -> SubjectArguments:
         raise NnperfError("A generation cannot be swept. Give each --dim one size.")
     if set(lengths) == {"batch"}:
         raise NnperfError("--batch is for a generation. Add --prompt-tokens and --new-tokens, or use --dim.")
-    return (
-        SubjectArguments.sweep(model, inputs, dims)
-        if is_sweep
-        else SubjectArguments(model, inputs, dims, lengths=Lengths(**lengths) if lengths else None)
-    )
+    if is_sweep:
+        return SubjectArguments.sweep(model, inputs, dims)
+    return SubjectArguments(model, inputs, dims, lengths=Lengths(**lengths) if lengths else None)
 
 
 def _shapes(arguments: Namespace) -> dict[str, Any]:
     pattern = r"[\[(]?([0-9]{1,18}( *[,x] *[0-9]{1,18})*,?)?[\])]?"
-    return {
-        name: tuple(sizes) for name, sizes in _pairs(arguments.shape, "--shape", pattern, "input=1,3,224,224").items()
-    }
+    pairs = _pairs(arguments.shape, "--shape", pattern, "input=1,3,224,224")
+    return {name: tuple(sizes) for name, sizes in pairs.items()}
 
 
 def inputs_of(arguments: Namespace) -> Any:
@@ -124,17 +121,12 @@ def devices(arguments: Namespace) -> tuple[str, int]:
         {"name": device.name, "works": "yes" if works else "no", "provider": device.provider.full_name, "note": note}
         for device, works, note in runtime_devices.survey()
     ]
-    columns = [
-        Column("name", "device"),
-        Column("works", "works"),
-        Column("provider", "provider"),
-        Column("note", "", narrow="wrap"),
-    ]
+    rows.sort(key=lambda row: row["works"] == "no")
+    columns = [Column("name", "device"), Column("works", "works"), Column("provider", "provider")]
+    columns.append(Column("note", "", narrow="wrap"))
     try:
         chosen = runtime_devices.choose("auto")
         automatic = chosen.caveat or f'device="auto" takes {chosen.name}.'
     except NnperfError as error:
         automatic = f'device="auto" fails: {" ".join(str(error).split())}'
-    return rendered(
-        [Table("devices", "", columns, sorted(rows, key=lambda row: row["works"] == "no")), Text(automatic)], arguments
-    )
+    return rendered([Table("devices", "", columns, rows), Text(automatic)], arguments)

@@ -43,8 +43,8 @@ def judge(situation: Situation, plan: Plan, evidence: Evidence) -> Comparison:
         remarks,
         settings.failing,
         changed_settings=(*changed_settings(situation),),
-        changed_files=situation.old.changed_files,
-        changed_packages=situation.old.outdated,
+        changed_files=situation.old.differences.files,
+        changed_packages=situation.old.differences.outdated,
     )
 
 
@@ -60,7 +60,7 @@ def _not_timed(situation: Situation) -> Iterator[Check]:
 def _measured_checks(situation: Situation, plan: Plan, evidence: Evidence) -> Iterator[Check]:
     if unreplayed := latency.unreplayed_check(situation, plan, evidence):
         yield unreplayed
-    gap = situation.old.gap if situation.old.gap and not situation.old.gap.stored_time_serves else None
+    gap = situation.old.gap if situation.old.gap and not situation.old.gap.allows_stored_time else None
     if gap and plan.latency is Latency.NOT_WANTED and situation.wants("peak_rss_bytes"):
         yield Check.not_compared("peak_rss_bytes", gap.reason, gap.fix)
     if evidence.replay:
@@ -103,13 +103,13 @@ def _without_unfounded_passes(situation: Situation, plan: Plan, checks: tuple[Ch
 
 
 def _recorded_finite(situation: Situation, evidence: Evidence) -> Mapping[str, bool] | None:
-    if situation.reference.finite is not None:
-        return situation.reference.finite
+    if situation.baseline and situation.baseline.finite is not None:
+        return situation.baseline.finite
     return {each.name: each.finite for each in evidence.starts[0].old.outputs} if evidence.starts else None
 
 
 def _missing_checks(situation: Situation, new: Result) -> list[Check]:
-    if not (note := situation.reference.missing):
+    if not (note := situation.reference.file.missing):
         return []
     current: dict[str, float | None] = {each.name: each.of(new) for each in COUNTS if each.of(new) is not None}
     current |= {} if situation.untimeable else {"latency": new.timing.median_s if new.timing else None}

@@ -57,7 +57,7 @@ def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progre
 def _for_profiling(side: Side, situation: Situation) -> Side:
     """A test's call also gets a row for each Python function of the packages that differ between the sides."""
     if isinstance(side.subject, HostedCall):
-        side = side._replace(subject=replace(side.subject, timed_modules=situation.old.changed_modules))
+        side = side._replace(subject=replace(side.subject, timed_modules=situation.old.differences.modules))
     return side._replace(trace=None)
 
 
@@ -139,7 +139,7 @@ def _resident_bytes(situation: Situation, plan: Plan, evidence: Evidence, new: S
 def _has_a_change_to_explain(situation: Situation, plan: Plan, evidence: Evidence) -> bool:
     """Whether to profile the old side. Only stored times show what an op cost on an earlier runtime."""
     drifted = drift.check(situation, plan, evidence.replay, evidence.undisturbed_s)
-    if plan.stored and drifted and drifted.verdict != PASS and not situation.old.has_own_packages:
+    if plan.stored and drifted and drifted.verdict != PASS and not situation.old.differences.has_own_packages:
         return False
     decisions = latency.decisions(plan, evidence.replay).values() if evidence.replay else ()
     has_errors = bool(evidence.errors and evidence.errors.by_op)

@@ -73,8 +73,8 @@ def _of_the_device(evidence: Evidence, checks: Sequence[Check]) -> Iterator[str]
 def _of_memory(situation: Situation, new: Result, checks: Sequence[Check]) -> Iterator[str]:
     if new.state_bytes and any(check.metric == "memory" and check.verdict == FAIL for check in checks):
         parts = {"weights": new.weight_bytes, "state": new.state_bytes, "kept gradients": new.kept_gradient_bytes}
-        told = ", ".join(f"{format_bytes(size)} of {name}" for name, size in parts.items() if size)
-        yield f"The memory is {told} and {format_bytes(new.peak_activation_bytes)} of peak activations."
+        sizes = ", ".join(f"{format_bytes(size)} of {name}" for name, size in parts.items() if size)
+        yield f"The memory is {sizes} and {format_bytes(new.peak_activation_bytes)} of peak activations."
     measured = new.peak_rss_bytes
     if measured is None:
         return
@@ -95,11 +95,11 @@ def _of_memory(situation: Situation, new: Result, checks: Sequence[Check]) -> It
 def _of_the_baseline(situation: Situation, plan: Plan, evidence: Evidence) -> Iterator[str]:
     reference, new, old = situation.reference, evidence.new, evidence.old
     yield from (*reference.notes, *reference.old.notes)
-    if not reference.baseline:
+    if not situation.baseline:
         return
     if plan.latency is Latency.NOT_COMPARABLE:
         yield f"Latency was not compared, because the {plan.exact_checks[0].metric} differ."
-    if reference.old.has_own_packages and old and old.profile and new.profile:
+    if reference.old.differences.has_own_packages and old and old.profile and new.profile:
         yield from _kernel_changes(old.profile.kernels, new.profile.kernels)
     elif plan.stored and plan.stored.runtime != situation.runtime and new.profile:
         yield from _kernel_changes(plan.stored.kernels, new.profile.kernels)

@@ -14,7 +14,7 @@ from ..core.metrics import METRICS, PHASE_METRICS, SERVICE_METRICS, Budget, Rule
 from ..core.results import Result
 from ..core.settings import Settings
 from ..references.baseline.document import Baseline, StoredTime
-from ..references.reference import OldSide, Reference
+from ..references.reference import InputMatch, OldOutputs, OldSide, Reference
 from ..subjects.base import Untimeable
 from .checks import counts, finite
 
@@ -66,7 +66,7 @@ class Situation:
 
     @property
     def baseline(self) -> Baseline | None:
-        return self.reference.baseline
+        return self.reference.file.baseline
 
     @property
     def old_settings(self) -> Settings:
@@ -141,32 +141,29 @@ def plan(situation: Situation) -> Plan:
 
 def _comparison(situation: Situation, old_counts: Result) -> Plan:
     settings, reference, baseline, old = situation.settings, situation.reference, situation.baseline, situation.old
-    inputs = counts.inputs_check(old_counts, situation.counts, by_name=reference.names_inputs_alike)
-    inputs = None if reference.may_have_other_inputs else inputs
+    inputs = counts.inputs_check(old_counts, situation.counts, by_name=reference.inputs is InputMatch.BY_NAME)
+    inputs = None if reference.inputs is InputMatch.NONE else inputs
     mismatches = [check for check in (inputs, baseline and _outputs_check(situation, baseline)) if check]
     checks = (*mismatches, *counts.against_reference(old_counts, situation.counts, settings, reference.ungated))
     if not (situation.on_accelerator or settings.target or settings.names_tolerance("host_syncs")):
         checks = tuple(check for check in checks if check.metric != "host_syncs")
-    if situation.draws:
-        checks = tuple(
-            counts.allowing_for_draws(x, situation.counts, situation.draws) if x.moved else x for x in checks
-        )
-    if reference.finite and reference.new_finite and situation.wants("finite") and not mismatches:
-        checks += (finite.check(reference.finite, reference.new_finite),)
+    if draws := situation.draws:
+        checks = tuple(counts.allowing_for_draws(x, situation.counts, draws) if x.moved else x for x in checks)
+    if reference.twins_finite and all(reference.twins_finite) and situation.wants("finite") and not mismatches:
+        checks += (finite.check(*reference.twins_finite),)
     if mismatches and baseline:
         return Plan(checks, Latency.NOT_COMPARABLE)
     stored = baseline.times.get(situation.machine) if baseline else None
-    if reference.is_damaged:
+    if reference.file.is_damaged:
         return Plan(checks, Latency.OLD_SIDE_MISSING, stored=stored)
     parity = _parity(old) if settings.parity and not mismatches else Parity.NOT_WANTED
     if not (situation.timed and (old.side or old.gap)):
         return Plan(checks, runs_old_side=bool(old.side), parity=parity)
     paired, latency = _paired(situation) if old.side and not old.unchanged else {}, _latency(situation, stored)
     is_edited = not reference.has_same_graph or any(check.verdict != PASS for check in checks)
-    runs_differently = (
-        old.has_own_packages or situation.old_settings.execution_settings() != settings.execution_settings()
-    )
-    gives_recorded_outputs = old.unchanged and not old.outdated and (baseline or situation).runtime == situation.runtime
+    has_other_settings = situation.old_settings.execution_settings() != settings.execution_settings()
+    has_recorded_packages = not old.differences.outdated and (baseline or situation).runtime == situation.runtime
+    gives_recorded_outputs = old.unchanged and has_recorded_packages
     return Plan(
         exact_checks=checks,
         latency=latency,
@@ -174,9 +171,9 @@ def _comparison(situation: Situation, old_counts: Result) -> Plan:
         paired=paired,
         drift=_drift(situation, baseline, stored, latency) if baseline else Drift.NOT_WANTED,
         stored=stored,
-        checks_finite=situation.wants("finite") and not gives_recorded_outputs and reference.new_finite is None,
+        checks_finite=situation.wants("finite") and not gives_recorded_outputs and not reference.twins_finite,
         parity=parity,
-        profiles_old_side=is_edited or runs_differently,
+        profiles_old_side=is_edited or has_other_settings or old.differences.has_own_packages,
     )
 
 
@@ -202,14 +199,14 @@ def _may_go_untimed(situation: Situation) -> bool:
 
 def _paired(situation: Situation) -> dict[str, float]:
     """The tolerance of each paired metric that is on. One with no explicit tolerance is off if its leader is."""
-    found, settings = {}, situation.settings
+    paired, settings = {}, situation.settings
     for name, metric in METRICS.items():
         is_off = name in _LEADERS and not settings.names_tolerance(name) and settings.tolerance[_LEADERS[name]] is None
         is_off |= name in (*PHASE_METRICS.values(), "throughput")  # These are decided as `latency`.
         is_off |= name in SERVICE_METRICS and not situation.counts.service
         if metric.rule is Rule.PAIRED and not is_off and (tolerance := settings.tolerance[name]) is not None:
-            found[name] = tolerance
-    return found
+            paired[name] = tolerance
+    return paired
 
 
 def _outputs_check(situation: Situation, baseline: Baseline) -> Check | None:
@@ -224,9 +221,9 @@ def _outputs_check(situation: Situation, baseline: Baseline) -> Check | None:
 
 
 def _parity(old: OldSide) -> Parity:
-    if old.has_same_outputs:
+    if old.outputs is OldOutputs.SAME:
         return Parity.SAME_OUTPUTS
-    return Parity.COMPARED if old.side and old.has_real_weights else Parity.NO_OLD_VALUES
+    return Parity.COMPARED if old.side and old.outputs is OldOutputs.REAL else Parity.NO_OLD_VALUES
 
 
 def _latency(situation: Situation, stored: StoredTime | None) -> Latency:
@@ -237,7 +234,7 @@ def _latency(situation: Situation, stored: StoredTime | None) -> Latency:
         return Latency.UNCHANGED
     if not old.gap:
         return Latency.REPLAYED
-    if not old.gap.stored_time_serves:
+    if not old.gap.allows_stored_time:
         return Latency.OLD_SIDE_MISSING
     return Latency.BY_STORED_TIME if stored else Latency.NO_OLD_TIME
 
@@ -245,9 +242,9 @@ def _latency(situation: Situation, stored: StoredTime | None) -> Latency:
 def _drift(situation: Situation, baseline: Baseline, stored: StoredTime | None, latency: Latency) -> Drift:
     if not situation.wants("drift"):
         return Drift.NOT_WANTED
-    replays_old_runtime = latency is Latency.REPLAYED and situation.old.has_own_packages
+    replays_old_runtime = latency is Latency.REPLAYED and situation.old.differences.has_own_packages
     is_upgraded = (stored or baseline).runtime != situation.runtime and not replays_old_runtime
-    lacks_something = situation.old.not_reproduced and latency is not Latency.NOT_WANTED
+    is_incomplete = situation.old.not_reproduced and latency is not Latency.NOT_WANTED
     if not stored:
-        return Drift.NO_STORED_TIME if is_upgraded and not lacks_something else Drift.NOT_WANTED
-    return Drift.COMPARED if is_upgraded or lacks_something or latency is Latency.BY_STORED_TIME else Drift.NOT_WANTED
+        return Drift.NO_STORED_TIME if is_upgraded and not is_incomplete else Drift.NOT_WANTED
+    return Drift.COMPARED if is_upgraded or is_incomplete or latency is Latency.BY_STORED_TIME else Drift.NOT_WANTED

@@ -47,15 +47,12 @@ def _situation(new: Side, reference: Reference, budgets: tuple[Budget, ...], **f
     situation = Situation(new.counts, subject.settings, reference, budgets, **flags)  # type: ignore[arg-type]
     if situation.timed and subject.untimeable:
         return replace(situation, timed=False, untimeable=subject.untimeable, runtime=subject.runtime)
-    if (
-        (old := reference.counts)
-        and new.counts.depends_on_values
-        and any(x.of(old) != x.of(new.counts) for x in COUNTS)
-    ):
+    old = reference.counts
+    if old and new.counts.depends_on_values and any(metric.of(old) != metric.of(new.counts) for metric in COUNTS):
         situation = replace(situation, draws=tuple(subject.other_draws(new.case, start_worker)))
     if situation.timed and reference.counts and new.counts.host_syncs is not None:
         situation = replace(situation, on_accelerator=not subject.device.is_cpu)
-    if not (reference.baseline or reference.missing):
+    if not (reference.file.baseline or reference.file.missing):
         return situation
     return replace(situation, machine=machine_key(subject.device, subject.settings), runtime=subject.runtime)
 
@@ -78,11 +75,10 @@ def check_group(
     pairs = zip(new.parts, references or [Reference()] * len(new.parts), strict=True)
     jobs, origin = [partial(check_part, *pair) for pair in pairs], new.main.lone_run and new.main.subject.program.origin
     findings = origin.scheduler.concurrently(jobs) if origin and jobs[1:] else [job() for job in jobs]
-    found = {side.part: finding for side, finding in zip(new.parts, findings, strict=True)}
-    dropped = list(dict.fromkeys(label for each in references or () for label in each.dropped))
-    comparisons = {label: each.comparison for label, each in found.items()}
+    dropped = list(dict.fromkeys(label for reference in references or () for label in reference.file.dropped))
+    comparisons = {side.part: finding.comparison for side, finding in zip(new.parts, findings, strict=True)}
     combined = parts.combined(grouping, comparisons, new.main.subject.settings, budgets, dropped)
-    return GroupFindings(list(found.values()), combined)
+    return GroupFindings(findings, combined)
 
 
 def _of_part(progress: Progress, part: str, message: str) -> None:

@@ -87,16 +87,14 @@ def _needs_a_new_old_side(finding: Finding) -> bool:
 
 def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:
     """Why the baseline on disk no longer describes the model. Empty if it does."""
-    reference, comparison = finding.situation.reference, finding.comparison
-    if not reference.baseline:
-        return [
-            "repaired" if reference.is_damaged else f"new, as {reference.ambiguity}" if reference.ambiguity else "new"
-        ]
-    old, outdated, reasons = reference.baseline, reference.old.outdated, []
-    if reference.moved_from or (old.test, old.name) != (new.test, new.name):
-        reasons.append(f"moved from {reference.moved_from or old.test}")
-    if reference.dropped:
-        reasons.append(f"no longer {some_of(reference.dropped)}")
+    file, old_side, comparison = finding.situation.reference.file, finding.situation.old, finding.comparison
+    if not file.baseline:
+        return ["repaired" if file.is_damaged else f"new, as {file.ambiguity}" if file.ambiguity else "new"]
+    old, outdated, reasons = file.baseline, old_side.differences.outdated, []
+    if file.moved_from or (old.test, old.name) != (new.test, new.name):
+        reasons.append(f"moved from {file.moved_from or old.test}")
+    if file.dropped:
+        reasons.append(f"no longer {some_of(file.dropped)}")
     if old.is_migrated:
         reasons.append(f"now in format {SCHEMA_VERSION}")
     if not _is_same_model(old, new):
@@ -104,7 +102,7 @@ def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:
         what = "the graph" if old.revisions == new.revisions else "the graph or the counting rules"
         reasons.append(f"{plural(changes, 'op') if changes else what} changed")
     elif any(check.metric != "drift" and check.moved for check in comparison.checks):
-        is_edited = old.code and not reference.old.is_same_model
+        is_edited = old.code and not old_side.is_same_model
         same = "code" if old.code else "graph"
         reasons.append("the code changed" if is_edited else f"the same {same} runs differently")
     elif (old.twin == "exact" or not old.twin_sha256) and old.weights_sha256 != new.weights_sha256:
@@ -117,7 +115,7 @@ def _reasons_to_replace(finding: Finding, new: Baseline) -> list[str]:
         reasons.append("it now runs" if new.times else "it no longer runs here")
     if not reasons and any(x.metric == "drift" and (x.verdict == FAIL or x.unmeasured) for x in comparison.checks):
         reasons.append(f"time stored for {new.runtime} on this machine")
-    if reference.is_damaged:
+    if file.is_damaged:
         reasons.append("repaired")
     if not old.is_migrated and any(getattr(old, name) != getattr(new, name) for name in _HOW_IT_RUNS):
         reasons.append("the settings or the model's storage changed")
@@ -133,21 +131,18 @@ def needs_validation(finding: Finding, new: Baseline) -> bool:
 
 def what_moved(comparison: Comparison) -> list[str]:
     """What an update accepts: any change in a count or in paired latency, and others beyond their tolerance."""
-    count_names, told = {metric.name for metric in COUNTS}, []
+    count_names, remarks = {metric.name for metric in COUNTS}, []
     for check in (each for each in comparison.checks if each.kind == "baseline"):
         is_recounted = check.metric in count_names and check.verdict != MISSING and check.ratio != 1
         is_recounted &= not check.unmeasured
         if check.moved or is_recounted or (check.is_speed and check.interval):
-            told.append(f"{check.metric} {format_change(check.ratio, check.interval) if check.ratio else 'changed'}")
+            remarks.append(f"{check.metric} {format_change(check.ratio, check.interval) if check.ratio else 'changed'}")
     speeds = (each for each in comparison.checks if each.is_speed and each.metric in ("latency", "throughput"))
     latency = next(speeds, None)
     if comparison.reference and not (latency and (latency.is_unchanged or latency.interval or latency.moved)):
-        told.append(
-            f"{latency.metric} {format_change(latency.ratio)}, from one round"
-            if latency and latency.ratio
-            else "latency not compared"
-        )
-    return told
+        ratio = latency and latency.ratio and f"{latency.metric} {format_change(latency.ratio)}, from one round"
+        remarks.append(ratio or "latency not compared")
+    return remarks
 
 
 def _changes_of_the_old_side(old: Baseline, validation: TwinValidation) -> list[str]:
@@ -192,7 +187,7 @@ def _relative_latency(finding: Finding, old: Baseline) -> RelativeLatency | None
 class _Revised(NamedTuple):
     baseline: Baseline
     twin: bytes | None
-    told: list[str]
+    remarks: list[str]
     """The remarks for the update's summary. Empty if the baseline on disk still holds."""
 
 
@@ -203,7 +198,7 @@ def _revised(finding: Finding, new: Baseline, validation: TwinValidation) -> _Re
         new = replace(new, relative_latency=_relative_latency(finding, old) if reasons else old.relative_latency)
         reasons = reasons or _changes_of_the_old_side(old, validation)
     changed_speed = any(check.metric == "latency" and check.moved for check in comparison.checks)
-    changed_speed |= bool(old and old.code and situation.old.outdated)
+    changed_speed |= bool(old and old.code and situation.old.differences.outdated)
     if old and new.times and _is_same_model(old, new) and not changed_speed:  # Other machines' times still hold.
         new = replace(new, times=old.times | new.times if reasons else old.times)
     new = replace(
@@ -221,28 +216,26 @@ def _revised(finding: Finding, new: Baseline, validation: TwinValidation) -> _Re
     return _Revised(new, validation.content, [*moved, *reasons, *_caveats(validation)] if reasons else [])
 
 
-def summary(told: Mapping[str, Sequence[str]]) -> str:
+def summary(remarks: Mapping[str, Sequence[str]]) -> str:
     """One line from the remarks on each part. What holds for all parts is said once."""
-    common = [each for each in next(iter(told.values())) if all(each in others for others in told.values())]
-    own = {part: [each for each in items if each not in common] for part, items in told.items()}
-    return "; ".join(
-        filter(None, [", ".join(common), *(f"{part}: {', '.join(own[part])}" for part in own if own[part])])
-    )
+    common = [remark for remark in next(iter(remarks.values())) if all(remark in own for own in remarks.values())]
+    rest = {part: ", ".join(remark for remark in own if remark not in common) for part, own in remarks.items()}
+    return "; ".join(filter(None, [", ".join(common), *(f"{part}: {rest[part]}" for part in rest if rest[part])]))
 
 
 def plan_update(
-    findings: Sequence[Finding], drafts: Sequence[Baseline], validations: Sequence[TwinValidation] | None, main: int
+    findings: Sequence[Finding], drafts: Sequence[Baseline], validations: Sequence[TwinValidation], main: int
 ) -> Update | None:
-    """The files to write, or None if those on disk still hold. `validations` is None unless they were needed.
+    """The files to write, or None if those on disk still hold. `validations` is empty unless they were needed.
 
     Each argument has an item for each part, and the part at `main` heads the file.
     """
-    parts = list(map(_revised, findings, drafts, validations or ()))
-    if not any(part.told for part in parts):
+    parts = list(map(_revised, findings, drafts, validations))
+    if not any(part.remarks for part in parts):
         return None
     others = [part.baseline for part in parts]
     head = others.pop(main)
-    moved_from = next(filter(None, (each.situation.reference.moved_from for each in findings)), None)
+    moved_from = next(filter(None, (finding.situation.reference.file.moved_from for finding in findings)), None)
     twin = next((part.twin for part in parts if part.twin), None)
-    told = summary({part.baseline.part: part.told for part in parts})
-    return Update(document.dump(replace(head, parts=tuple(others))), twin, told, moved_from)
+    line = summary({part.baseline.part: part.remarks for part in parts})
+    return Update(document.dump(replace(head, parts=tuple(others))), twin, line, moved_from)

@@ -17,7 +17,7 @@ from ..references.code.old_call import CONFINEMENT
 from ..references.code.survey import Survey
 from ..references.code.todays_tests import differs_for, differs_in_settings
 from ..references.from_baseline import BaselineSlot
-from ..references.reference import CAUSE, Gap, OldSide, Reference
+from ..references.reference import CAUSE, Gap, InputMatch, OldOutputs, OldSide, Reference
 from ..references.reference_cache import ReferenceCache
 from ..references.reproduction import Reproduction
 from ..subjects.base import Side, SubjectGroup
@@ -107,13 +107,13 @@ class MergeBase:
 
     def _finished(self, reference: Reference, reproduction: Reproduction, edits: Sequence[str] = ()) -> Reference:
         old = reproduction.applied_to(replace(reference.old, not_reproduced=self._gap))
-        files = tuple(self._revisions.changed_file(self._commit, path) for path in edits)
-        return replace(reference, old=replace(old, changed_files=files))
+        files = (self._revisions.changed_file(self._commit, path) for path in edits)
+        return replace(reference, old=old.with_changed_files(files))
 
     def _itself(self, side: Side) -> Reference:
         unchanged = f"Nothing that the test uses has changed since {self.revision}, so there was no replay."
         shared = ignored_files.shared_note(self._ignored.shared)
-        old = OldSide(side, is_same_model=True, unchanged=unchanged, has_same_outputs=True, notes=shared)
+        old = OldSide(side, is_same_model=True, unchanged=unchanged, outputs=OldOutputs.SAME, notes=shared)
         return self._finished(Reference(side.counts, old, side.subject.settings, has_same_graph=True), self._packages)
 
     def _run(self, test: str, name: str | None, *, with_todays_tests: bool) -> list[Reference]:
@@ -127,7 +127,7 @@ class MergeBase:
         edits = [each for each in self._used_edits if each not in self._of_tests]
         edits += [] if with_todays_tests else self._test_edits
         failed = OldSide(gap=Gap("the old code cannot be timed", f"{CAUSE} {CONFINEMENT}"))
-        references = Reference.of_sides(olds.parts, self.new, lambda old: replace(old, fallback=failed))
+        references = Reference.of_sides(olds, self.new, lambda old: replace(old, fallback=failed))
         return [
             self._finished(recorded_model.recognised(each, side), reproduction, edits) if each.counts else each
             for each, side in zip(references, self.new.parts, strict=True)
@@ -180,7 +180,9 @@ class MergeBase:
             yield list(map(self._itself, self.new.parts))
         if needs_old_test and not self.base.is_new and (references := self._as_it_was()):
             note = f"The old side ran the test as it was at {self.revision}."
-            yield [replace(each, notes=(note,), may_have_other_inputs=runs_on_old_code) for each in references]
+            if runs_on_old_code:
+                references = [replace(reference, inputs=InputMatch.NONE) for reference in references]
+            yield [replace(reference, notes=(note,)) for reference in references]
 
     def versions(self) -> Iterator[list[Reference]]:
         """The reference of each part, for each old version of the test. There is none for a new test of new code."""

@@ -150,11 +150,11 @@ def judge(
     difference, has_own_packages = old.against(new), old.reproduction.interpreter != new.reproduction.interpreter
 
     def finish(side: OldSide) -> OldSide:
-        return replace(
-            difference.applied_to(side), has_own_packages=has_own_packages, changed_modules=difference.modules
-        )
+        side = difference.applied_to(side)
+        differences = side.differences._replace(has_own_packages=has_own_packages, modules=difference.modules)
+        return replace(side, differences=differences)
 
-    plain = Reference.of_sides(old.group.parts, new.group, finish)
+    plain = Reference.of_sides(old.group, new.group, finish)
     references = [
         each.between_twins(*baselines[side.part]) if baselines and each.counts else each
         for side, each in zip(new.group.parts, plain, strict=True)

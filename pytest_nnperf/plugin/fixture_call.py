@@ -72,7 +72,7 @@ class FixtureCall:
 
     def _by_reference(self, new: SubjectGroup, old: SubjectGroup) -> Measurement:
         in_old_python = Reproduction(Interpreter(self._settings.baseline_python)).applied_to
-        found = self._check(new, Reference.of_sides(old.parts, new, in_old_python))
+        found = self._check(new, Reference.of_sides(old, new, in_old_python))
         return self._entry(found.comparison, old.main.subject.name)
 
     def _check(self, new: SubjectGroup, references: Sequence[Reference] | None) -> GroupFindings:
@@ -84,10 +84,8 @@ class FixtureCall:
     def _entry(self, comparison: Comparison, against: str = "") -> Measurement:
         item = self._item
         location = f"{relative_file(item.config, item.path)}:{(item.location[1] or 0) + 1}"
-        return Measurement(
-            Record(comparison, item.nodeid, self._slot.name, against=against, location=location),
-            self._fails(comparison),
-        )
+        record = Record(comparison, item.nodeid, self._slot.name, against=against, location=location)
+        return Measurement(record, self._fails(comparison))
 
     def _fails(self, comparison: Comparison) -> bool:
         return any(each.kind == "budget" or not self._mode.update for each in comparison.failures)
@@ -99,7 +97,7 @@ class FixtureCall:
     def _by_baseline(self, new: SubjectGroup, slot: BaselineSlot) -> Measurement:
         found = self._check(new, baseline_of(new, slot, self._mode.cache))
         references = [each.situation.reference for each in found.parts]
-        moved_from = next(filter(None, (each.moved_from for each in references)), None)
+        moved_from = next(filter(None, (reference.file.moved_from for reference in references)), None)
         entry = self._entry(found.comparison, moved_from or slot.shown)
         entry.folder = self._settings.baseline_dir
         if self._mode.update:
@@ -111,13 +109,10 @@ class FixtureCall:
     def _update(self, findings: Sequence[Finding], new: SubjectGroup) -> Update | None:
         """The files to write. The parts share one twin, so all are validated if any must be."""
         drafts = [update.draft(finding, self._slot, side) for finding, side in zip(findings, new.parts, strict=True)]
-        reference = findings[0].situation.reference
-        repairs = self._against_parents(new) if reference.is_damaged and reference.missing else []
-        validations = (
-            list(map(self._validate, findings, new.parts))
-            if any(map(update.needs_validation, findings, drafts))
-            else None
-        )
+        file = findings[0].situation.reference.file
+        repairs = self._against_parents(new) if file.is_damaged and file.missing else []
+        needs_validation = any(map(update.needs_validation, findings, drafts))
+        validations = list(map(self._validate, findings, new.parts)) if needs_validation else []
         planned = update.plan_update(findings, drafts, validations, new.grouping.main_index)
         return planned and replace(planned, summary="; ".join([planned.summary, *repairs]))
 
@@ -128,12 +123,12 @@ class FixtureCall:
         """What repairing a conflict accepts."""
         from ..history import conflicts
 
-        cache, told = self._mode.cache, []
+        cache, summaries = self._mode.cache, []
         for label, parent in conflicts.parents(self._slot, cache.revisions(self._root).project).items():
             found = check_group(new, from_baseline.from_stored(parent, self._slot, new, cache), self._progress).parts
             moved = {side.part: update.what_moved(each.comparison) for side, each in zip(new.parts, found, strict=True)}
-            told.append(f"against {label} it accepts {update.summary(moved) or 'no change'}")
-        return told or ["nothing was compared, as the old baseline cannot be read"]
+            summaries.append(f"against {label} it accepts {update.summary(moved) or 'no change'}")
+        return summaries or ["nothing was compared, as the old baseline cannot be read"]
 
     def _by_changed_baseline(self, new: SubjectGroup, then: StoredBaseline | None) -> Measurement | None:
         """The verdict of the test's baseline, if the pull request has added or changed that.

@@ -27,11 +27,12 @@ from .code import capture
 from .code.git import SHORT, GitError
 from .code.old_call import OldCall, commit_of
 from .recorded_model import recorded_settings
-from .reference import CAUSE, Gap, OldSide, Reference
+from .reference import CAUSE, BaselineFile, Gap, OldSide, Reference
 from .reference_cache import ReferenceCache, check_ops, check_size
 from .reproduction import Reproduction
 from .twin import MAX_UNPACKED_BYTES
 
+_MOVED = "The test was {}, and is judged against that baseline. An update moves its files."
 _UNREPEATABLE = "This count did not repeat when it was recorded, so it is not gated."
 _OTHER_RULES = "The counting rules have changed, and the old side cannot be counted again, so this count is left out."
 _KERNEL_DEPENDENT_COUNTS = ("elementwise_flops", "peak_activation_bytes", "graph_breaks", "host_syncs")
@@ -87,21 +88,17 @@ def find(slot: BaselineSlot, new: SubjectGroup, cache: ReferenceCache) -> list[R
             if candidates := [naming.shown(each, slot.root) for each in earlier]:
                 ambiguity = f"it is ambiguous which of these it was renamed from: {some_of(candidates)}"
                 missing += f" It may be a moved test, but {ambiguity}. Move the right one there, with its twin."
-            return [Reference(missing=missing, ambiguity=ambiguity)] * len(new.parts)
+            return [Reference(file=BaselineFile(missing=missing, ambiguity=ambiguity))] * len(new.parts)
         (path,) = earlier
     try:
         baseline = storage.read(path, slot.folder)
     except ValueError as error:
         missing = f"The baseline {naming.shown(path, slot.root)} cannot be used: {error}."
-        return [Reference(missing=missing, is_damaged=True)] * len(new.parts)
+        return [Reference(file=BaselineFile(missing=missing, is_damaged=True))] * len(new.parts)
     assert baseline
     _refuse_another_projects(baseline, slot)
-    found = from_stored(storage.on_disk(baseline, path, slot.folder), slot, new, cache)
-    if path == slot.path:
-        return found
-    note = f"The test was {baseline.test}, and is judged against that baseline. An update moves its files."
-    moved_from = naming.shown(path, slot.root)
-    return [replace(each, moved_from=moved_from, notes=(note, *each.notes)) if each.counts else each for each in found]
+    moved_from = None if path == slot.path else naming.shown(path, slot.root)
+    return from_stored(storage.on_disk(baseline, path, slot.folder), slot, new, cache, moved_from)
 
 
 def before_a_move(slot: BaselineSlot, new: Side, cache: ReferenceCache) -> list[Path]:
@@ -114,59 +111,59 @@ def before_a_move(slot: BaselineSlot, new: Side, cache: ReferenceCache) -> list[
 
 
 def from_stored(
-    source: StoredBaseline, slot: BaselineSlot, new: SubjectGroup, cache: ReferenceCache
+    source: StoredBaseline, slot: BaselineSlot, new: SubjectGroup, cache: ReferenceCache, moved_from: str | None = None
 ) -> list[Reference]:
     """The reference of each part, from a baseline on disk or in a commit."""
-    parts = {each.part: each for each in source.baseline.every_part}
-    dropped = tuple(label for label in parts if not new.part(label))
+    parts = {baseline.part: baseline for baseline in source.baseline.every_part}
+    file = BaselineFile(moved_from=moved_from, dropped=tuple(label for label in parts if not new.part(label)))
 
     def of(side: Side) -> Reference:
         if side.part not in parts:
             has = f"it has {some_of(list(parts))}" if any(parts) else "it is of one size"
-            return Reference(missing=f"The baseline has no {side.part or 'model of one size'}: {has}.")
-        return replace(_of_part(source._replace(baseline=parts[side.part]), slot, side, cache), dropped=dropped)
+            missing = f"The baseline has no {side.part or 'model of one size'}: {has}."
+            return Reference(file=BaselineFile(missing=missing))
+        return _of_part(source._replace(baseline=parts[side.part]), file, slot, side, cache)
 
     return list(map(of, new.parts))
 
 
-def _of_part(source: StoredBaseline, slot: BaselineSlot, new: Side, cache: ReferenceCache) -> Reference:
+def _of_part(
+    source: StoredBaseline, file: BaselineFile, slot: BaselineSlot, new: Side, cache: ReferenceCache
+) -> Reference:
+    baseline, settings, identity = source.baseline, new.subject.settings, new.subject.identify(new.case)
     if slot.uses_pins:
-        runtime, times = new.subject.runtime, source.baseline.times
-        times = {machine: time for machine, time in times.items() if time.runtime == runtime}
-        source = source._replace(
-            baseline=replace(source.baseline, environment=Environment("", {}), runtime=runtime, times=times)
-        )
-    baseline, counts, identity = source.baseline, source.baseline.counts, new.subject.identify(new.case)
+        times = {machine: time for machine, time in baseline.times.items() if time.runtime == new.subject.runtime}
+        baseline = replace(baseline, environment=Environment(), runtime=new.subject.runtime, times=times)
+        source = source._replace(baseline=baseline)
+    counts, twin, old = baseline.counts, None, OldSide()
     inputs, outputs = named_like(counts.inputs, new.counts.inputs), named_like(counts.outputs, new.counts.outputs)
-    found = Reference(
-        replace(counts, inputs=inputs, outputs=outputs),
-        settings=recorded_settings(baseline, new.subject.settings),
-        finite=baseline.finite,
-        baseline=baseline,
-        has_same_graph=identity.graph_sha256 == baseline.graph_sha256,
-        ungated=dict.fromkeys(baseline.unrepeatable, _UNREPEATABLE),
-    )
-    twin = None
+    counts = replace(counts, inputs=inputs, outputs=outputs)
     if baseline.twin_sha256:
         try:
             content = source.read_twin(baseline.twin_sha256, MAX_UNPACKED_BYTES[baseline.twin])
             twin = _twin(content, baseline, new, cache)
         except (ValueError, NnperfError) as error:
             name, cause = storage.twin_path(source.path, baseline.twin_sha256).name, str(error).rstrip(".")
-            gap = Gap("its twin cannot be used", f"The baseline's twin {name} cannot be used: {cause}.")
-            found = replace(found, old=OldSide(gap=gap), is_damaged=True)
-    if not (found.is_damaged or new.subject.untimeable):
-        assert found.counts
-        found = replace(found, old=_old_side(source, slot, found.counts, twin, new, cache))
-        revisions, settings = cache.revisions(slot.root), new.subject.settings
-        packages = cache.packages.reproduce(revisions, None, baseline.environment, settings, slot.progress)
-        found = replace(found, old=packages.applied_to(found.old))
+            old = OldSide(gap=Gap("its twin cannot be used", f"The baseline's twin {name} cannot be used: {cause}."))
+            file = file._replace(is_damaged=True)
+    if not (file.is_damaged or new.subject.untimeable):
+        old, revisions = _old_side(source, slot, counts, twin, new, cache), cache.revisions(slot.root)
+        old = cache.packages.reproduce(revisions, None, baseline.environment, settings, slot.progress).applied_to(old)
+    reference = Reference(
+        counts,
+        old,
+        recorded_settings(baseline, settings),
+        file._replace(baseline=baseline),
+        has_same_graph=identity.graph_sha256 == baseline.graph_sha256,
+        ungated=dict.fromkeys(baseline.unrepeatable, _UNREPEATABLE),
+        notes=(_MOVED.format(baseline.test),) if file.moved_from else (),
+    )
     if not _has_todays_rules(baseline, twin, new):
-        found = _by_todays_rules(found, twin, new)
+        reference = _by_todays_rules(reference, twin, new)
     if not (baseline.code and identity.counted_on) or (then := baseline.code.counted_on) == identity.counted_on:
-        return found
+        return reference
     reason = f"It was counted on {then}, and now on {identity.counted_on}, where other kernels may run."
-    return replace(found, ungated=dict.fromkeys(_KERNEL_DEPENDENT_COUNTS, reason) | dict(found.ungated))
+    return replace(reference, ungated=dict.fromkeys(_KERNEL_DEPENDENT_COUNTS, reason) | dict(reference.ungated))
 
 
 def _old_side(
@@ -235,20 +232,20 @@ def _has_todays_rules(baseline: Baseline, twin: Side | None, new: Side) -> bool:
     return same_rules and baseline.settings.conv_transpose == new.subject.settings.conv_transpose
 
 
-def _recounted(found: Reference, twin: Side | None, new: Side) -> Result | None:
+def _recounted(reference: Reference, twin: Side | None, new: Side) -> Result | None:
     """The old side's counts by today's rules. None if they cannot be had."""
-    old, side = found.counts, found.old.side
+    old, side = reference.counts, reference.old.side
     if not (old and has_same_inputs(old, new.counts)):
         return None
     if side and isinstance(side.subject, HostedCall):
-        if found.old.unchanged:
+        if reference.old.unchanged:
             return new.counts
         with contextlib.suppress(RunnerError):  # Old code can only be counted in a session of its own.
             captured, _ = capture.take(side.subject.origin, side.subject.files)
             fresh = next((part.counts for part in captured.parts if part.label == new.part), None)
             return fresh and replace(fresh, model=old.model, inputs=old.inputs, notes=())
         return None
-    if found.has_same_graph and len(old.ops) == len(new.counts.ops):
+    if reference.has_same_graph and len(old.ops) == len(new.counts.ops):
         fresh = new.counts
     elif twin:
         fresh = twin.subject.count(twin.case, start_worker)
@@ -265,9 +262,9 @@ def _recounted(found: Reference, twin: Side | None, new: Side) -> Result | None:
     return counts
 
 
-def _by_todays_rules(found: Reference, twin: Side | None, new: Side) -> Reference:
+def _by_todays_rules(reference: Reference, twin: Side | None, new: Side) -> Reference:
     """Counts the old side again after a formula was corrected, so that the correction is no regression."""
-    if not (counts := _recounted(found, twin, new)):
-        return replace(found, ungated={metric.name: _OTHER_RULES for metric in COUNTS})
+    if not (counts := _recounted(reference, twin, new)):
+        return replace(reference, ungated={metric.name: _OTHER_RULES for metric in COUNTS})
     note = "The counting rules have changed, so the baseline was counted again by today's."
-    return replace(found, counts=counts, old=found.old.with_counts(counts), notes=(note,))
+    return replace(reference, counts=counts, old=reference.old.with_counts(counts), notes=(*reference.notes, note))

@@ -12,7 +12,7 @@ from ..core.settings import Settings
 from ..measure.worker import start_worker
 from ..subjects.base import Identity, Side
 from .baseline.document import Baseline
-from .reference import CAUSE, Gap, OldSide, Reference
+from .reference import CAUSE, Gap, OldOutputs, OldSide, Reference
 
 UNCHANGED = "The model, its inputs and its settings are unchanged, so there was no replay."
 
@@ -40,14 +40,14 @@ def recognised(reference: Reference, new: Side) -> Reference:
     before, after = (side.subject.identify(side.case) for side in (old, new))
     runs_alike = old.subject.settings.execution_settings() == new.subject.settings.execution_settings()
     if before == after and after.weights_sha256 and runs_alike:
-        same = replace(reference.old, is_same_model=True, unchanged=UNCHANGED, has_same_outputs=True)
+        same = replace(reference.old, is_same_model=True, unchanged=UNCHANGED, outputs=OldOutputs.SAME)
         reference = replace(reference, old=same)
     return replace(reference, has_same_graph=before.graph_sha256 == after.graph_sha256)
 
 
 def no_twin(reason: str) -> OldSide:
     fix = 'For a paired verdict, record it with twin="exact", or pass the old model as reference=.'
-    return OldSide(gap=Gap(f"there is no validated twin ({reason})", fix, True))
+    return OldSide(gap=Gap(f"there is no validated twin ({reason})", fix, allows_stored_time=True))
 
 
 @dataclass(frozen=True)
@@ -79,18 +79,13 @@ def has_recorded_model(baseline: Baseline, identity: Identity) -> bool:
 
 def twin_or_same_model(baseline: Baseline, counts: Result, twin: Side | None, new: Side, identity: Identity) -> OldSide:
     """Chooses what runs beside `new`. Nothing here runs or reads anything."""
-    is_exact = baseline.twin == "exact"
+    outputs = OldOutputs.REAL if baseline.twin == "exact" else OldOutputs.DRAWN
     if has_recorded_model(baseline, identity):
         unchanged = UNCHANGED if baseline.inputs_digest == inputs_digest(identity) else ""
-        return replace(same_model(baseline, counts, new, unchanged), has_real_weights=is_exact)
+        return replace(same_model(baseline, counts, new, unchanged), outputs=outputs)
     if twin is None:
         reason = baseline.no_twin_reason or f"it was recorded {'from a call' if baseline.code else 'without one'}"
         return no_twin(reason)
-
-    fallback = no_twin(f"it does not run here: {CAUSE}")
-    return TwinSide(
-        twin._replace(counts=counts),
-        has_real_weights=is_exact,
-        factors=baseline.twin_factors,
-        fallback=None if new.subject.settings.baseline_python else fallback,  # That is the likelier cause.
-    )
+    # With baseline_python, that is the likelier cause of a twin that does not run.
+    fallback = None if new.subject.settings.baseline_python else no_twin(f"it does not run here: {CAUSE}")
+    return TwinSide(twin._replace(counts=counts), fallback=fallback, outputs=outputs, factors=baseline.twin_factors)

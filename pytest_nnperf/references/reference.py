@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from enum import Enum, auto
+from typing import NamedTuple
 
 from ..core.checks import ChangedFile
 from ..core.results import Result
@@ -24,9 +25,31 @@ class Gap(NamedTuple):
     """A clause, such as "its outputs are not finite"."""
     fix: str
     """One or more sentences."""
-    stored_time_serves: bool = False
+    allows_stored_time: bool = False
     """Whether this machine's stored time may stand in for a replay."""
     update_helps: bool = True
+
+
+class OldOutputs(Enum):
+    """What the values that an old side computes are worth."""
+
+    SAME = auto()
+    """They are known to be the new side's."""
+    REAL = auto()
+    DRAWN = auto()
+    """The baseline does not hold the real weights."""
+
+
+class Differences(NamedTuple):
+    """How an old side's code and environment differ from today's."""
+
+    files: tuple[ChangedFile, ...] = ()
+    outdated: tuple[str, ...] = ()
+    """A clause for each package or ignored file that is no longer the recorded one."""
+    has_own_packages: bool = False
+    """Whether another interpreter or old packages run it."""
+    modules: tuple[str, ...] = ()
+    """The top-level modules of the packages in which it differs from the new side."""
 
 
 @dataclass(frozen=True)
@@ -38,33 +61,28 @@ class OldSide:
     gap: Gap | None = None
     not_reproduced: Gap | None = None
     """What was recorded and cannot be had again. A regression in that would go undetected."""
+    fallback: OldSide | None = None
+    """What is left if `side` does not run. Its gaps hold `CAUSE`. With None, that is an error of the test."""
     is_same_model: bool = False
     """Whether it is the very model that the new side is, perhaps with other settings or inputs."""
     unchanged: str = ""
     """If a replay would run the same thing twice, a sentence that says so."""
-    has_real_weights: bool = True
-    has_same_outputs: bool = False
-    """Whether its outputs are known to be the new side's."""
+    outputs: OldOutputs = OldOutputs.REAL
     factors: Mapping[str, float] = field(default_factory=dict)
     """For start-up and for memory, the real model's value divided by the twin's."""
+    differences: Differences = field(default_factory=Differences)
     notes: tuple[str, ...] = ()
-    has_own_packages: bool = False
-    """Whether another interpreter or old packages run it."""
-    changed_modules: tuple[str, ...] = ()
-    """The top-level modules of the packages in which it differs from the new side."""
-    outdated: tuple[str, ...] = ()
-    """A clause for each package or ignored file that is no longer the recorded one."""
-    changed_files: tuple[ChangedFile, ...] = ()
-    fallback: OldSide | None = None
-    """What is left if `side` does not run. Its gaps hold `CAUSE`. With None, that is an error of the test."""
 
     def after_failure(self, cause: str) -> OldSide | None:
-        def told(gap: Gap | None) -> Gap | None:
+        def filled(gap: Gap | None) -> Gap | None:
             return gap and gap._replace(
                 reason=gap.reason.replace(CAUSE, cause.rstrip(".")), fix=gap.fix.replace(CAUSE, cause)
             )
 
-        return (old := self.fallback) and replace(old, gap=told(old.gap), not_reproduced=told(old.not_reproduced))
+        return (old := self.fallback) and replace(old, gap=filled(old.gap), not_reproduced=filled(old.not_reproduced))
+
+    def with_changed_files(self, files: Iterable[ChangedFile]) -> OldSide:
+        return replace(self, differences=self.differences._replace(files=tuple(files)))
 
     def with_counts(self, counts: Result) -> OldSide:
         side, fallback = self.side and self.side._replace(counts=counts), self.fallback
@@ -73,6 +91,32 @@ class OldSide:
     def with_details(self, counts: Result) -> Result:
         """The old counts with what only a page needs, and a baseline does not store."""
         return counts
+
+
+class BaselineFile(NamedTuple):
+    """What was found where a test keeps its baseline. It is empty if the old side does not come from one."""
+
+    baseline: Baseline | None = None
+    missing: str = ""
+    """Why a baseline that the test needs is absent or cannot be used."""
+    is_damaged: bool = False
+    """Whether the file or its twin is there and cannot be used."""
+    ambiguity: str = ""
+    """A clause, if the test may have had any of several baselines under an earlier name."""
+    moved_from: str | None = None
+    """Where the file is, if that is under an earlier name of the test."""
+    dropped: tuple[str, ...] = ()
+    """The sizes or phases that it has, and the test no longer measures."""
+
+
+class InputMatch(Enum):
+    """How the two sides' inputs must agree."""
+
+    BY_NAME = auto()
+    BY_TYPE = auto()
+    """A model file is compared with a Python callable, so only types and shapes count."""
+    NONE = auto()
+    """Another comparison covers today's inputs, so this one only asks if the test has got slower."""
 
 
 @dataclass(frozen=True)
@@ -84,51 +128,34 @@ class Reference:
     old: OldSide = field(default_factory=OldSide)
     settings: Settings | None = None
     """How the old side runs, if that may differ from how the new side does."""
-    missing: str = ""
-    """Why a baseline that the test needs is absent or cannot be used."""
-    is_damaged: bool = False
-    """Whether its baseline or its twin is there and cannot be used."""
-    ambiguity: str = ""
-    """A clause, if the test may have had any of several baselines under an earlier name."""
-    names_inputs_alike: bool = True
-    """False if a model file is compared with a Python callable. Their inputs are matched by type and shape alone."""
-    may_have_other_inputs: bool = False
-    """Whether another comparison covers today's inputs, so that this one only asks if the test has got slower."""
-    finite: Mapping[str, bool] | None = None
-    """Whether each old output was finite, if that was recorded."""
-    new_finite: Mapping[str, bool] | None = None
-    """The same for the new side, if that is a twin too. A twin's outputs are not the real model's."""
-
-    baseline: Baseline | None = None
-    """The file that it was read from. The fields below describe that."""
+    file: BaselineFile = field(default_factory=BaselineFile)
+    inputs: InputMatch = InputMatch.BY_NAME
     has_same_graph: bool = False
     ungated: Mapping[str, str] = field(default_factory=dict)
     """The reason for each count that is only reported."""
+    twins_finite: tuple[Mapping[str, bool], Mapping[str, bool]] | None = None
+    """If both sides are twins, whose outputs are not the models': whether each old and each new one was finite."""
     notes: tuple[str, ...] = ()
-    moved_from: str | None = None
-    """Where the baseline is, if that is under an earlier name of the test."""
-    dropped: tuple[str, ...] = ()
-    """The sizes or phases that its file has, and the test no longer measures."""
 
     @classmethod
-    def of_sides(
-        cls, olds: Sequence[Side], new: SubjectGroup, finish: Callable[[OldSide], OldSide], **fields: Any
-    ) -> list[Reference]:
+    def of_sides(cls, olds: SubjectGroup, new: SubjectGroup, finish: Callable[[OldSide], OldSide]) -> list[Reference]:
         """For each part of `new`, the old side of the same label. A part that has none is compared with nothing.
 
         `finish` gives each its interpreter, and says what it lacks.
         """
 
-        def of(old: Side, beside: Side) -> Reference:
-            alike = isinstance(old.subject, Call) == isinstance(beside.subject, Call)
-            return cls(old.counts, finish(OldSide(old)), old.subject.settings, names_inputs_alike=alike, **fields)
+        def of(side: Side) -> Reference:
+            if not (old := olds.part(side.part)):
+                return cls()
+            is_alike = isinstance(old.subject, Call) == isinstance(side.subject, Call)
+            inputs = InputMatch.BY_NAME if is_alike else InputMatch.BY_TYPE
+            return cls(old.counts, finish(OldSide(old)), old.subject.settings, inputs=inputs)
 
-        found = {side.part: side for side in olds}
-        return [of(found[each.part], each) if each.part in found else cls() for each in new.parts]
+        return list(map(of, new.parts))
 
     def between_twins(self, old: Baseline, new: Baseline) -> Reference:
         """A copy for comparing the twins of two baselines."""
         # The factors were measured at different times, so they may only loosen a check.
         names = old.twin_factors | new.twin_factors
         factors = {name: max(1, old.twin_factors.get(name, 1) / (new.twin_factors.get(name) or 1)) for name in names}
-        return replace(self, old=replace(self.old, factors=factors), finite=old.finite, new_finite=new.finite or {})
+        return replace(self, old=replace(self.old, factors=factors), twins_finite=(old.finite or {}, new.finite or {}))

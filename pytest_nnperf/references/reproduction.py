@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..core.units import some_of
 from ..subjects.runners import OURS, Interpreter
-from .reference import CAUSE, Gap, OldSide
+from .reference import CAUSE, Gap, OldOutputs, OldSide
 
 OR_UPDATE = "To accept the change without measuring it, record the baseline again."
 NAME_A_PYTHON = "Name an interpreter that has the old versions with --nnperf-baseline-python."
@@ -106,20 +106,20 @@ class Reproduction:
 
     def applied_to(self, old: OldSide) -> OldSide:
         """The old side with this interpreter, and with what it lacks."""
-
         plainer = self.without_old_packages(CAUSE)
         remaining = old.fallback and replace(self, notes=()).applied_to(old.fallback)
-        gaps = [each for each in (old.not_reproduced, self.gap) if each]
-        found = replace(
+        gaps = [gap for gap in (old.not_reproduced, self.gap) if gap]
+        differences = old.differences._replace(outdated=(*old.differences.outdated, *map(str, self.changed)))
+        applied = replace(
             old,
             not_reproduced=Gap(", ".join(x.reason for x in gaps), " ".join(x.fix for x in gaps)) if gaps else None,
-            outdated=(*old.outdated, *map(str, self.changed)),
+            differences=differences,
             notes=(*old.notes, *(self._comparison_notes() if old.side else ()), *self.notes),
             fallback=plainer.applied_to(old) if plainer else remaining,
         )
         if old.side is None or self.interpreter == OURS:
-            return found
+            return applied
         side = old.side.with_interpreter(self.interpreter)
-        return replace(
-            found, side=side, unchanged="", has_same_outputs=False, has_own_packages=True, changed_modules=self.modules
-        )
+        outputs = OldOutputs.REAL if old.outputs is OldOutputs.SAME else old.outputs
+        differences = differences._replace(has_own_packages=True, modules=self.modules)
+        return replace(applied, side=side, unchanged="", outputs=outputs, differences=differences)

@@ -20,7 +20,7 @@ from pytest_nnperf.references import recorded_model
 from pytest_nnperf.references.baseline import document
 from pytest_nnperf.references.baseline.document import Baseline, CountingSettings, StoredTime
 from pytest_nnperf.references.recorded_model import recorded_settings
-from pytest_nnperf.references.reference import Gap, OldSide, Reference
+from pytest_nnperf.references.reference import BaselineFile, Gap, OldSide, Reference
 from pytest_nnperf.references.reproduction import Change, Reproduction
 from pytest_nnperf.subjects.base import Identity, Side, Subject
 from pytest_nnperf.subjects.runners import Interpreter, Sample
@@ -59,9 +59,11 @@ def situation(
     itself = Side(Named("itself", chosen), None, new)
     old = recorded_model.twin_or_same_model(baseline, COUNTS, twin and TWIN, itself, identity)
     old = Reproduction(Interpreter(chosen.baseline_python), lacking, lacking).applied_to(old)
-    reference = Reference(COUNTS, old, recorded_settings(baseline, chosen), baseline=baseline)
+    reference = Reference(COUNTS, old, recorded_settings(baseline, chosen), BaselineFile(baseline))
     if twin is DAMAGED:
-        reference = replace(reference, old=OldSide(gap=Gap("why", "Why.")), is_damaged=True)
+        reference = replace(
+            reference, old=OldSide(gap=Gap("why", "Why.")), file=BaselineFile(baseline, is_damaged=True)
+        )
     return Situation(new, chosen, reference, (), True, "here", runtime)
 
 
@@ -209,8 +211,8 @@ def test_asking_for_other_outputs_fails_but_a_model_may_lose_one(asked, computed
     ("reference", "verdicts"),
     [
         (Reference(), set()),
-        (Reference(missing="why"), {"missing"}),
-        (Reference(missing="why", is_damaged=True), {"missing"}),
+        (Reference(file=BaselineFile(missing="why")), {"missing"}),
+        (Reference(file=BaselineFile(missing="why", is_damaged=True)), {"missing"}),
         (Reference(replace(COUNTS, macs=50)), {"pass", "fail"}),
     ],
 )

@@ -12,7 +12,7 @@ from ...subjects.base import Side
 from ...subjects.call.subject import HostedCall
 from ..baseline.storage import StoredBaseline
 from ..recorded_model import recorded_settings, same_model
-from ..reference import CAUSE, Gap, OldSide
+from ..reference import CAUSE, Gap, OldOutputs, OldSide
 from . import ignored_files
 from .git import FETCH, SHORT, GitError
 from .private_paths import HIDDEN
@@ -88,7 +88,7 @@ class OldCall:
 
     def _same(self) -> OldSide:
         found = same_model(self._baseline, self.counts, self.new, _UNCHANGED)
-        return self._files.applied_to(replace(found, has_same_outputs=True))
+        return self._files.applied_to(replace(found, outputs=OldOutputs.SAME))
 
     def _from_git(self, is_unedited: bool, edited: set[str]) -> OldSide:
         commit, gap = commit_of(self.revisions, self.stored)
@@ -105,7 +105,7 @@ class OldCall:
         if used or needs_old_files:
             role = "holds the code that was recorded" if gap else "is the last commit that changed the baseline"
             old = self._at(commit, () if self.stored.commit else (f"The old side is {commit[:SHORT]}, which {role}.",))
-            return replace(old, changed_files=tuple(self.revisions.changed_file(commit, path) for path in used))
+            return old.with_changed_files(self.revisions.changed_file(commit, path) for path in used)
         same = self._same()
         if self.stored.commit or not (unseen := sorted(edited & self._project.files)):
             return same
