@@ -44,10 +44,10 @@ class Request:
         return open_group(replace(self.given, source=model, is_old=is_old), self.settings, self.root)
 
     def _check(self, new: SubjectGroup, references: Sequence[Reference] | None, *, timed: bool) -> Comparison:
-        found = check_group(new, references, self.progress, timed=timed, is_reported=self.is_reported).comparison
-        for note in found.warnings:
+        comparison = check_group(new, references, self.progress, timed=timed, is_reported=self.is_reported).comparison
+        for note in comparison.warnings:
             warnings.warn(note, NnperfWarning, stacklevel=4)
-        return found
+        return comparison
 
     def measure(self, *, must_be_timed: bool = False) -> Comparison:
         with self._open(self.given.source) as group:

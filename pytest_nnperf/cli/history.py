@@ -35,10 +35,10 @@ def _workspace(arguments: Namespace) -> Iterator[Workspace]:
 def log(arguments: Namespace) -> tuple[str, int]:
     format = format_of(arguments)
     with _workspace(arguments) as workspace, progress_line() as progress:
-        found = list(trends(workspace, arguments.since, replay=arguments.replay, progress=progress))
+        history = list(trends(workspace, arguments.since, replay=arguments.replay, progress=progress))
     if format == "html":
-        return page.render_blocks("nnperf log", *trend.as_page_parts(found)), 0
-    blocks = trend.as_one_table(found) if format in ("csv", "json") else trend.as_blocks(found)
+        return page.render_blocks("nnperf log", *trend.as_page_parts(history)), 0
+    blocks = trend.as_one_table(history) if format in ("csv", "json") else trend.as_blocks(history)
     return render.render_blocks(blocks, format, options.parse_options(view_options(arguments))), 0
 
 
@@ -46,10 +46,10 @@ def bisect(arguments: Namespace) -> tuple[str, int]:
     from ..history import bisection
 
     with _workspace(arguments) as workspace, progress_line() as progress:
-        found = bisection.bisect(workspace, arguments.name, arguments.good, arguments.bad, progress)
+        culprit = bisection.bisect(workspace, arguments.name, arguments.good, arguments.bad, progress)
     chosen = options.parse_options(view_options(arguments))
-    code = 1 if found.commit else 2 if found.steps[0].unmeasured else 0
-    return render.render_blocks(found.blocks(_DIFF_ROWS), format_of(arguments), chosen, found.facts()), code
+    code = 1 if culprit.commit else 2 if culprit.steps[0].unmeasured else 0
+    return render.render_blocks(culprit.blocks(_DIFF_ROWS), format_of(arguments), chosen, culprit.facts()), code
 
 
 def _is_a_model(name: str) -> bool:
@@ -86,7 +86,8 @@ def diff(arguments: Namespace) -> tuple[str, int]:
         raise NnperfError("A baseline has the inputs and outputs that it was recorded with. Leave those options out.")
     with _workspace(arguments) as workspace, progress_line() as progress:
         if _is_baseline(old):
-            found = pairs.of_files(workspace, Path(old), Path(new), timed, progress)
-            return found.view(arguments.view or "diff", format=format, **view_options(arguments)), int(not found.passed)
+            comparison = pairs.of_files(workspace, Path(old), Path(new), timed, progress)
+            output = comparison.view(arguments.view or "diff", format=format, **view_options(arguments))
+            return output, int(not comparison.passed)
         run = pairs.of_revisions(workspace, old, new, timed, progress)
     return render.render_run(run, format, chosen, arguments.view), int(run.failed)

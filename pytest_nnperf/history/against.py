@@ -136,7 +136,7 @@ class MergeBase:
     def _as_it_was(self) -> list[Reference]:
         """Empty if the merge base has no such test or call. Only a first call can have gone without a name."""
         recorded_then = earlier_test.baselines_at(self._revisions, self._commit, self.slot.folder)
-        may_be_newly_named = not (self.measured or any(each.test == self.base.test for each in recorded_then))
+        may_be_newly_named = not (self.measured or any(header.test == self.base.test for header in recorded_then))
         for name in dict.fromkeys([self._name, *[None] * may_be_newly_named]):
             try:
                 return self._run(self.base.test, name, with_todays_tests=False)
@@ -164,7 +164,7 @@ class MergeBase:
         if not self._is_call and self._gap and (twins := self._by_twin()):
             yield twins
             return
-        has_code_edits = any(each not in self._of_tests for each in self._used_edits) or self._ignored.rebuilt
+        has_code_edits = any(path not in self._of_tests for path in self._used_edits) or self._ignored.rebuilt
         needs_old_test = bool(self._test_edits) or self.base.test != self.slot.test
         runs_on_old_code = True
         if has_code_edits or self._packages.interpreter != OURS:

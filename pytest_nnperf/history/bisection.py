@@ -168,9 +168,9 @@ def _search(test: str, name: str | None, start: Commit, end: Commit, sides: Hist
         return sides.by_running(commit.id, names, call, is_old=commit == start)
 
     def compare(old: Commit, new: Commit) -> Comparison:
-        found = judge(side_at(old), side_at(new), lambda message: progress(f"{new.short}: {message}"))
+        comparison = judge(side_at(old), side_at(new), lambda message: progress(f"{new.short}: {message}"))
         was = sides.ran_as[old.id]
-        return found if was == test else replace(found, notes=(moves.note(old.short, was), *found.notes))
+        return comparison if was == test else replace(comparison, notes=(moves.note(old.short, was), *comparison.notes))
 
     def between(first: str, last: str) -> list[Commit]:
         return repository.commits("--first-parent", last, f"^{first}")[::-1]

@@ -49,9 +49,9 @@ def _point(version: Version, workspace: Workspace) -> Point:
     return replace(point, counts=baseline.counts, change=change, note=note)
 
 
-def _with_replayed_changes(found: Sequence[Version], points: Sequence[Point], settings: Settings) -> Iterator[Point]:
+def _with_replayed_changes(history: Sequence[Version], points: Sequence[Point], settings: Settings) -> Iterator[Point]:
     """Judges each replayed version against the one before it. Each has its ratio to the newest."""
-    for version, point, earlier in itertools.zip_longest(found, points, points[1:]):
+    for version, point, earlier in itertools.zip_longest(history, points, points[1:]):
         now, before = point.latency, earlier and earlier.latency
         if not (now and before) or now is before:
             yield point
@@ -67,20 +67,20 @@ def trends(workspace: Workspace, since: str | None, *, replay: bool, progress: P
     head, repository = revisions.commit("HEAD", "nnperf log"), revisions.repository()
     floor = None if since is None else revisions.commit(since, "--since")
     for path in _paths(workspace, repository, head):
-        found = versions(revisions, path, head, floor)
-        points = [_point(version, workspace) for version in found]
+        history = versions(revisions, path, head, floor)
+        points = [_point(version, workspace) for version in history]
         if replay:
-            points = list(_replayed(found, points, workspace, progress))
-            points = list(_with_replayed_changes(found, points, workspace.settings))
-        newest = next((each.baseline for each in found if isinstance(each.baseline, Baseline)), None)
+            points = list(_replayed(history, points, workspace, progress))
+            points = list(_with_replayed_changes(history, points, workspace.settings))
+        newest = next((each.baseline for each in history if isinstance(each.baseline, Baseline)), None)
         title = path if newest is None else newest.title
-        is_cut = bool(found) and repository.is_where_history_is_cut(found[-1].commit.id)
+        is_cut = bool(history) and repository.is_where_history_is_cut(history[-1].commit.id)
         if points:
             yield Trend(title, points, f"This shallow clone lacks the earlier history. {FETCH}" if is_cut else "")
 
 
 def _replayed(
-    found: Sequence[Version], points: Sequence[Point], workspace: Workspace, progress: Progress
+    history: Sequence[Version], points: Sequence[Point], workspace: Workspace, progress: Progress
 ) -> Iterator[Point]:
     """The points with their latency against the newest version. Versions with one twin are timed once."""
     from ..measure import paired
@@ -109,12 +109,12 @@ def _replayed(
         return each.twin_sha256, each.counts.inputs, repr(each.committed), each.runtime
 
     try:
-        today = subject_of(found[0]) if found else None
+        today = subject_of(history[0]) if history else None
     except NnperfError as error:
         yield from (point.with_note(f"not replayed, as the newest cannot be: {error}") for point in points)
         return
-    estimates = {key(version): statistics.Estimate(1.0, 1.0, 1.0, 0) for version in found[:1]}
-    for version, point in zip(found, points, strict=True):
+    estimates = {key(version): statistics.Estimate(1.0, 1.0, 1.0, 0) for version in history[:1]}
+    for version, point in zip(history, points, strict=True):
         try:
             if today and key(version) not in estimates:
                 progress(f"replaying {version.commit.short}")

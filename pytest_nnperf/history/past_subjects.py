@@ -130,11 +130,11 @@ class HistoricalSides:
         no_twin = f"it has no twin: {baseline.no_twin_reason}"
         if not source.commit or not (baseline.code or baseline.times):
             raise NnperfError("it is a call, whose code only a revision has" if baseline.code else no_twin)
-        found = self.by_running(source.commit, [baseline.test], baseline.name, is_old=is_old)
-        main = found.group.main
+        past = self.by_running(source.commit, [baseline.test], baseline.name, is_old=is_old)
+        main = past.group.main
         if not (baseline.code or recorded_model.has_recorded_model(baseline, main.subject.identify(main.case))):
             raise NnperfError(f"{no_twin}, and {source.commit[:SHORT]} has another model than was recorded")
-        return found
+        return past
 
 
 def judge(
@@ -156,9 +156,9 @@ def judge(
 
     plain = Reference.of_sides(old.group, new.group, finish)
     references = [
-        each.between_twins(*baselines[side.part]) if baselines and each.counts else each
-        for side, each in zip(new.group.parts, plain, strict=True)
+        reference.between_twins(*baselines[side.part]) if baselines and reference.counts else reference
+        for side, reference in zip(new.group.parts, plain, strict=True)
     ]
-    if not any(each.counts for each in references):
+    if not any(reference.counts for reference in references):
         raise NnperfError("The two have no size or phase in common.")
     return check_group(new.group, references, progress).comparison

@@ -77,14 +77,14 @@ def versions(revisions: Revisions, path: str, start: str, since: str | None) -> 
             parsed[name] = document.parse(repository.without_lfs(content or b""), known_ops)
         except ValueError as error:
             parsed[name] = str(error)
-    found: list[Version] = []
+    history: list[Version] = []
     readable = None
     for change in reversed(changes):
         baseline, before = parsed[change.after], parsed.get(change.before)
         # A version that follows an unreadable one is compared with the last readable one.
-        found.append(Version(change.commit, change.path, baseline, readable if isinstance(before, str) else before))
+        history.append(Version(change.commit, change.path, baseline, readable if isinstance(before, str) else before))
         readable = baseline if isinstance(baseline, Baseline) else readable
-    return found[::-1]
+    return history[::-1]
 
 
 def accepted_latency(version: Version) -> Estimate | None:

@@ -72,8 +72,8 @@ class FixtureCall:
 
     def _by_reference(self, new: SubjectGroup, old: SubjectGroup) -> Measurement:
         in_old_python = Reproduction(Interpreter(self._settings.baseline_python)).applied_to
-        found = self._check(new, Reference.of_sides(old, new, in_old_python))
-        return self._entry(found.comparison, old.main.subject.name)
+        findings = self._check(new, Reference.of_sides(old, new, in_old_python))
+        return self._entry(findings.comparison, old.main.subject.name)
 
     def _check(self, new: SubjectGroup, references: Sequence[Reference] | None) -> GroupFindings:
         mode, budgets = self._mode, markers.budgets_for(self._item)
@@ -88,20 +88,20 @@ class FixtureCall:
         return Measurement(record, self._fails(comparison))
 
     def _fails(self, comparison: Comparison) -> bool:
-        return any(each.kind == "budget" or not self._mode.update for each in comparison.failures)
+        return any(check.kind == "budget" or not self._mode.update for check in comparison.failures)
 
     def _update_command(self) -> str:
         file = relative_to(self._item.path, self._item.config.invocation_params.dir)
         return self._mode.update_command(f"{file}::{self._slot.test.partition('::')[2]}")
 
     def _by_baseline(self, new: SubjectGroup, slot: BaselineSlot) -> Measurement:
-        found = self._check(new, baseline_of(new, slot, self._mode.cache))
-        references = [each.situation.reference for each in found.parts]
+        findings = self._check(new, baseline_of(new, slot, self._mode.cache))
+        references = [each.situation.reference for each in findings.parts]
         moved_from = next(filter(None, (reference.file.moved_from for reference in references)), None)
-        entry = self._entry(found.comparison, moved_from or slot.shown)
+        entry = self._entry(findings.comparison, moved_from or slot.shown)
         entry.folder = self._settings.baseline_dir
         if self._mode.update:
-            entry.update = None if entry.fails else self._update(found.parts, new)
+            entry.update = None if entry.fails else self._update(findings.parts, new)
         elif all(each.old.gap.update_helps for each in references if each.old.gap):  # Else it would accept it unseen.
             entry.record = replace(entry.record, accept=self._update_command())
         return entry
@@ -186,7 +186,7 @@ class FixtureCall:
 
     def _without(self, entry: Measurement, checks: Sequence[Check]) -> Measurement:
         comparison = entry.record.comparison
-        comparison = replace(comparison, checks=tuple(each for each in comparison.checks if each not in checks))
+        comparison = replace(comparison, checks=tuple(check for check in comparison.checks if check not in checks))
         comparison = replace(comparison, parts=tuple(map(comparison.with_own_checks, comparison.parts)))
         return replace(entry, record=replace(entry.record, comparison=comparison), fails=self._fails(comparison))
 
@@ -197,16 +197,16 @@ class FixtureCall:
 
 def _regressions(comparison: Comparison) -> tuple[Check, ...]:
     """The failures that can be accepted. Nothing lifts a budget."""
-    return tuple(each for each in comparison.failures if each.kind == "baseline")
+    return tuple(check for check in comparison.failures if check.kind == "baseline")
 
 
 def _regressed(entry: Measurement) -> bool:
-    return any(each.verdict == FAIL for each in _regressions(entry.record.comparison))
+    return any(check.verdict == FAIL for check in _regressions(entry.record.comparison))
 
 
 def _can_accept(then: StoredBaseline | None, regressions: Sequence[Check]) -> bool:
     """Whether an update can. A first baseline is recorded with nothing compared, and a twin holds no real values."""
-    return bool(then and (then.baseline.has_real_weights or all(each.metric != "parity" for each in regressions)))
+    return bool(then and (then.baseline.has_real_weights or all(check.metric != "parity" for check in regressions)))
 
 
 def _what_it_holds(baseline: Baseline) -> object:

@@ -103,11 +103,11 @@ def find(slot: BaselineSlot, new: SubjectGroup, cache: ReferenceCache) -> list[R
 
 def before_a_move(slot: BaselineSlot, new: Side, cache: ReferenceCache) -> list[Path]:
     """The baselines that the test may have had under another name."""
-    orphans = [each for each in cache.baselines_in(slot.folder) if slot.is_gone(each.test)]
+    orphans = [header for header in cache.baselines_in(slot.folder) if slot.is_gone(header.test)]
     if not orphans:
         return []
     sources = moves.Sources(cache.revisions(slot.root))
-    return [each.path for each in moves.likeliest_predecessors(slot.listed(new), orphans, sources)]
+    return [header.path for header in moves.likeliest_predecessors(slot.listed(new), orphans, sources)]
 
 
 def from_stored(
@@ -172,11 +172,11 @@ def _old_side(
     baseline, identity = source.baseline, new.subject.identify(new.case)
     if baseline.code and identity.counted_on:
         return OldCall(cache.revisions(slot.root), source, counts, new, slot.progress).find()
-    found = recorded_model.twin_or_same_model(baseline, counts, twin, new, identity)
+    old = recorded_model.twin_or_same_model(baseline, counts, twin, new, identity)
     may_be_in_git = baseline.weights_sha256 and baseline.times and has_same_inputs(counts, new.counts)
-    if found.side or not (may_be_in_git and slot.origin):
-        return found
-    return _model_in_git(found, source, slot, counts, new, cache)
+    if old.side or not (may_be_in_git and slot.origin):
+        return old
+    return _model_in_git(old, source, slot, counts, new, cache)
 
 
 def _model_in_git(

@@ -11,8 +11,7 @@ from pytest_nnperf.core.results import Result, TensorInfo
 from pytest_nnperf.core.settings import Settings, SettingSource
 from pytest_nnperf.gate.checks import counts
 from pytest_nnperf.gate.evidence import Evidence
-from pytest_nnperf.gate.judge import judge
-from pytest_nnperf.gate.notes import notes
+from pytest_nnperf.gate.judge import judge, notes
 from pytest_nnperf.gate.plan import Situation, plan
 from pytest_nnperf.measure.paired import Replay, Round
 from pytest_nnperf.measure.timing import Clock, Samples
@@ -61,9 +60,8 @@ def situation(
     old = Reproduction(Interpreter(chosen.baseline_python), lacking, lacking).applied_to(old)
     reference = Reference(COUNTS, old, recorded_settings(baseline, chosen), BaselineFile(baseline))
     if twin is DAMAGED:
-        reference = replace(
-            reference, old=OldSide(gap=Gap("why", "Why.")), file=BaselineFile(baseline, is_damaged=True)
-        )
+        damaged = BaselineFile(baseline, is_damaged=True)
+        reference = replace(reference, old=OldSide(gap=Gap("why", "Why.")), file=damaged)
     return Situation(new, chosen, reference, (), True, "here", runtime)
 
 

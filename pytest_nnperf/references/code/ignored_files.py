@@ -47,9 +47,9 @@ def shared_note(shared: Sequence[str]) -> tuple[str, ...]:
 
 def _is_rebuilt(change: Change, checkout: Checkout) -> bool:
     """A build need not repeat bit for bit. But a command that gives today's file may not follow its commit."""
-    found = checkout.tree.digest_of_ignored(change.name)
+    digest = checkout.tree.digest_of_ignored(change.name)
     is_made = any(path == change.name or path.startswith(change.name.rstrip("/") + "/") for path in checkout.prepared)
-    return is_made and found != ABSENT and (found != change.now or change.name.endswith(_COMPILED))
+    return is_made and digest != ABSENT and (digest != change.now or change.name.endswith(_COMPILED))
 
 
 def checkout_of(
@@ -63,22 +63,22 @@ def checkout_of(
     read: Collection[str] | None = None,
 ) -> tuple[Checkout, Reproduction]:
     """It runs `prepare` if a recorded file has changed, or `always`. See `Tree` for `read`. Raises GitError."""
-    found = changed_since(code, revisions.project.tree, read)
-    if not (settings.prepare and (found.changed or always)):
-        return revisions.checkout(commit), found
+    files = changed_since(code, revisions.project.tree, read)
+    if not (settings.prepare and (files.changed or always)):
+        return revisions.checkout(commit), files
     try:
         prepared = revisions.prepared(commit, settings, progress)
     except PrepareError as error:
         fix = f"Correct the prepare command: at {commit[:SHORT]}, {error}."
-        return revisions.checkout(commit), unmade(found.changed or [Change("", commit, "", True)], fix)
-    checkout = revisions.checkout(commit, Untracked(prepared, frozenset(x.name.rstrip("/") for x in found.changed)))
-    differing = {each.name for each in changed_since(code, checkout.tree, read).changed}
-    if lacking := tuple(x for x in found.changed if x.name in differing and not _is_rebuilt(x, checkout)):
+        return revisions.checkout(commit), unmade(files.changed or [Change("", commit, "", True)], fix)
+    checkout = revisions.checkout(commit, Untracked(prepared, frozenset(x.name.rstrip("/") for x in files.changed)))
+    differing = {change.name for change in changed_since(code, checkout.tree, read).changed}
+    if lacking := tuple(x for x in files.changed if x.name in differing and not _is_rebuilt(x, checkout)):
         revisions.discard_prepared(commit)
         fix = f"prepare did not make the recorded file at {commit[:SHORT]}. Have it fetch what that commit pins."
         checkout = revisions.checkout(commit, Untracked(prepared))
-        return checkout, Reproduction(changed=found.changed, lacking=lacking, fix=fix)
-    return checkout, Reproduction(changed=found.changed)
+        return checkout, Reproduction(changed=files.changed, lacking=lacking, fix=fix)
+    return checkout, Reproduction(changed=files.changed)
 
 
 class IgnoredData(NamedTuple):

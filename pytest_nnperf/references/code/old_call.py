@@ -87,8 +87,8 @@ class OldCall:
             return self._same() if is_unedited else OldSide(gap=Gap(_CANNOT_RUN, message, update_helps=False))
 
     def _same(self) -> OldSide:
-        found = same_model(self._baseline, self.counts, self.new, _UNCHANGED)
-        return self._files.applied_to(replace(found, outputs=OldOutputs.SAME))
+        old = same_model(self._baseline, self.counts, self.new, _UNCHANGED)
+        return self._files.applied_to(replace(old, outputs=OldOutputs.SAME))
 
     def _from_git(self, is_unedited: bool, edited: set[str]) -> OldSide:
         commit, gap = commit_of(self.revisions, self.stored)

@@ -46,7 +46,7 @@ def release_of(version: str) -> str:
 
 
 def label_of(version: str) -> str:
-    return found[0] if (found := _HARDWARE_LABEL.search(version)) else ""
+    return label[0] if (label := _HARDWARE_LABEL.search(version)) else ""
 
 
 def in_build_of(version: str, installed: str) -> str:
@@ -58,8 +58,8 @@ def in_build_of(version: str, installed: str) -> str:
 def is_met(pin: str, installed: str) -> bool:
     """As for pip, 2.8 is met by 2.8.0+cpu. A pin to a URL is met by whatever came from one."""
     with contextlib.suppress(InvalidVersion):
-        found = Version(installed.partition(" (")[0])
-        return Version(pin) in (found, Version(found.public))
+        version = Version(installed.partition(" (")[0])
+        return Version(pin) in (version, Version(version.public))
     return " (path" in pin and " (path" in installed
 
 
@@ -240,5 +240,5 @@ def changes_since(recorded: Environment, installed: Installed) -> list[Change]:
     changes = [] if recorded.python in ("", installed.python) else [Change(PYTHON, recorded.python, installed.python)]
     changes += changes_among(recorded.packages, recorded, installed)
     sites = [folder for folder in installed.path if folder.endswith("-packages")]
-    found = (name for name in recorded.missing if importlib.machinery.PathFinder.find_spec(name, sites))
-    return changes + [Change(name, NOT_INSTALLED, installed.version(name) or "installed") for name in found]
+    importable = (name for name in recorded.missing if importlib.machinery.PathFinder.find_spec(name, sites))
+    return changes + [Change(name, NOT_INSTALLED, installed.version(name) or "installed") for name in importable]

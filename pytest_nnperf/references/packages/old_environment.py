@@ -27,11 +27,9 @@ _TURN_ON = (
 _MAX_PROBLEMS = 3
 
 
-def _with_installed(
-    found: Reproduction, beside: Iterable[Change], install_one: Callable[[Change], str]
-) -> Reproduction:
+def _with_installed(old: Reproduction, beside: Iterable[Change], install_one: Callable[[Change], str]) -> Reproduction:
     overlay, problems = list[str](), dict[Change, str]()
-    for change in found.lacking:
+    for change in old.lacking:
         try:
             overlay.append(install_one(change))
         except InstallError as error:
@@ -40,8 +38,8 @@ def _with_installed(
         with contextlib.suppress(InstallError):  # If it is needed, the old side will fail and say so.
             overlay.append(install_one(change))
     fix = " ".join([*list(problems.values())[:_MAX_PROBLEMS], NAME_A_PYTHON])
-    interpreter = found.interpreter._replace(overlay=tuple(overlay))
-    return replace(found, interpreter=interpreter, lacking=tuple(problems), fix=fix)
+    interpreter = old.interpreter._replace(overlay=tuple(overlay))
+    return replace(old, interpreter=interpreter, lacking=tuple(problems), fix=fix)
 
 
 class PackageCache:
@@ -66,11 +64,11 @@ class PackageCache:
         """The recorded versions, from the indexes that `commit` or else the working tree names."""
         target = self._target(settings)
         changed, wanted = (tuple(changes_since(recorded, installed)) for installed in (self.today, target))
-        found = Reproduction(Interpreter(settings.baseline_python), changed, wanted, _TURN_ON)
+        old = Reproduction(Interpreter(settings.baseline_python), changed, wanted, _TURN_ON)
         if wanted and wanted[0].name == PYTHON:
-            return self._described(replace(found, fix=f"Run this job on Python {recorded.python}. {NAME_A_PYTHON}"))
+            return self._described(replace(old, fix=f"Run this job on Python {recorded.python}. {NAME_A_PYTHON}"))
         beside = list(changes_among(recorded.requirements, recorded, target)) if wanted else []
-        return self._provided(found, beside, settings, partial(self._install, revisions, commit, settings, progress))
+        return self._provided(old, beside, settings, partial(self._install, revisions, commit, settings, progress))
 
     def with_pins(self, revisions: Revisions, commit: str, recorded: Environment) -> Environment:
         """The environment with a commit's pins in place of the recorded versions."""
@@ -101,13 +99,13 @@ class PackageCache:
         wanted = tuple(x for x in there if x.then != x.now and (target is self.today or not is_met(x.then, x.now)))
         required = changes_between(then, now, used.requirements) if wanted else ()
         beside = [each for each in (*required, *removed) if each not in changed and each.then != NOT_INSTALLED]
-        found = Reproduction(Interpreter(settings.baseline_python), tuple(changed), wanted, _TURN_ON, way_to_accept="")
-        found = self._provided(found, beside, settings, partial(self._install, revisions, commit, settings, progress))
+        old = Reproduction(Interpreter(settings.baseline_python), tuple(changed), wanted, _TURN_ON, way_to_accept="")
+        old = self._provided(old, beside, settings, partial(self._install, revisions, commit, settings, progress))
         if unmet:
             installed = some_of([f"{each.name} {used.packages[each.name]}" for each in unmet])
             fix = f"Install the versions that the project pins today, since this environment has {installed}."
-            found = found.combined(Reproduction(lacking=unmet, fix=fix))
-        return found.combined(self._variables(revisions, commit))
+            old = old.combined(Reproduction(lacking=unmet, fix=fix))
+        return old.combined(self._variables(revisions, commit))
 
     def of_toolchain(
         self, revisions: Revisions, commit: str, used: Environment, settings: Settings, *, is_call: bool
@@ -138,14 +136,14 @@ class PackageCache:
         )
 
     def _provided(
-        self, found: Reproduction, beside: Sequence[Change], settings: Settings, install_one: Callable[[Change], str]
+        self, old: Reproduction, beside: Sequence[Change], settings: Settings, install_one: Callable[[Change], str]
     ) -> Reproduction:
         """Hides the packages that were absent, and installs the others if the settings allow it."""
-        absent = [each for each in found.lacking if each.then == NOT_INSTALLED]
-        hidden = tuple(module for each in absent for module in sorted(self.today.modules(each.name)) or [each.name])
-        lacking = tuple(each for each in found.lacking if each not in absent)
-        found = replace(found, interpreter=found.interpreter._replace(hidden=hidden), lacking=lacking)
-        return self._described(_with_installed(found, beside, install_one) if settings.install_old_packages else found)
+        absent = [change.name for change in old.lacking if change.then == NOT_INSTALLED]
+        hidden = tuple(module for name in absent for module in sorted(self.today.modules(name)) or [name])
+        lacking = tuple(change for change in old.lacking if change.then != NOT_INSTALLED)
+        old = replace(old, interpreter=old.interpreter._replace(hidden=hidden), lacking=lacking)
+        return self._described(_with_installed(old, beside, install_one) if settings.install_old_packages else old)
 
     def _install(
         self, revisions: Revisions, commit: str | None, settings: Settings, progress: Progress, change: Change
@@ -167,11 +165,11 @@ class PackageCache:
             raise outcome
         return outcome
 
-    def _described(self, found: Reproduction) -> Reproduction:
+    def _described(self, old: Reproduction) -> Reproduction:
         """Adds the notes. baseline_python may have a version that is neither the old one nor today's."""
-        others = tuple(each for each in found.lacking if each not in found.changed)
-        lacking = tuple(each for each in found.lacking if each in found.changed)
-        compared = tuple(each for each in found.changed if each not in lacking)
+        others = tuple(change for change in old.lacking if change not in old.changed)
+        lacking = tuple(change for change in old.lacking if change in old.changed)
+        compared = tuple(change for change in old.changed if change not in lacking)
         notes = [f"baseline_python does not have the old versions: {listed(others)}."] if others else []
-        modules = sorted({module for each in compared for module in self.today.modules(each.name)})
-        return replace(found, lacking=lacking, modules=tuple(modules), notes=tuple(notes))
+        modules = sorted({module for change in compared for module in self.today.modules(change.name)})
+        return replace(old, lacking=lacking, modules=tuple(modules), notes=tuple(notes))
