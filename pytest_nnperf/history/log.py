@@ -13,7 +13,7 @@ from ..core.errors import NnperfError
 from ..core.progress import Progress
 from ..core.settings import Settings
 from ..gate import statistics
-from ..references.baseline import naming, stored_baseline
+from ..references.baseline import naming, storage
 from ..references.baseline.document import Baseline
 from ..references.code.git import FETCH, Repository
 from ..report.trend import Point, Trend
@@ -23,19 +23,18 @@ from .workspace import Workspace
 if TYPE_CHECKING:
     from .past_subjects import PastSubject
 
-_PURPOSE = "nnperf log"
 _MIN_ROUNDS, _MAX_ROUNDS, _NARROW = 6, 30, 1.04
 """A replay goes on until the ends of its interval are within this ratio."""
 
 
 def _paths(workspace: Workspace, repository: Repository, head: str) -> list[str]:
     """The paths of the chosen tests' baselines. A test that is gone can still be chosen by its full name."""
-    listed = list(stored_baseline.listed_in(repository, head, workspace.folder))
+    listed = storage.listed_in(repository, head, workspace.folder)
     if workspace.test and "::" in workspace.test and not any(workspace.selects(each.test) for each in listed):
         path = f"{workspace.folder}/{naming.relative_path(workspace.test, None)}".removeprefix("./")
         if repository.last_to_change(path):
             return [path]
-    return [each.path.relative_to(repository.top).as_posix() for each in workspace.selected(listed)]
+    return [repository.relative(header.path) for header in workspace.selected(listed)]
 
 
 def _point(version: Version, workspace: Workspace) -> Point:
@@ -50,9 +49,9 @@ def _point(version: Version, workspace: Workspace) -> Point:
     return replace(point, counts=baseline.counts, change=change, note=note)
 
 
-def _with_replayed_changes(found: Sequence[Version], points: Sequence[Point], settings: Settings) -> Iterator[Point]:
+def _with_replayed_changes(history: Sequence[Version], points: Sequence[Point], settings: Settings) -> Iterator[Point]:
     """Judges each replayed version against the one before it. Each has its ratio to the newest."""
-    for version, point, earlier in itertools.zip_longest(found, points, points[1:]):
+    for version, point, earlier in itertools.zip_longest(history, points, points[1:]):
         now, before = point.latency, earlier and earlier.latency
         if not (now and before) or now is before:
             yield point
@@ -65,23 +64,23 @@ def _with_replayed_changes(found: Sequence[Version], points: Sequence[Point], se
 
 def trends(workspace: Workspace, since: str | None, *, replay: bool, progress: Progress) -> Iterator[Trend]:
     revisions = workspace.revisions
-    repository, head = revisions.repository(_PURPOSE), revisions.commit("HEAD", _PURPOSE)
+    head, repository = revisions.commit("HEAD", "nnperf log"), revisions.repository()
     floor = None if since is None else revisions.commit(since, "--since")
     for path in _paths(workspace, repository, head):
-        found = versions(repository, path, head, floor, revisions.root)
-        points = [_point(version, workspace) for version in found]
+        history = versions(revisions, path, head, floor)
+        points = [_point(version, workspace) for version in history]
         if replay:
-            points = list(_replayed(found, points, workspace, progress))
-            points = list(_with_replayed_changes(found, points, workspace.settings))
-        newest = next((each.baseline for each in found if isinstance(each.baseline, Baseline)), None)
+            points = list(_replayed(history, points, workspace, progress))
+            points = list(_with_replayed_changes(history, points, workspace.settings))
+        newest = next((each.baseline for each in history if isinstance(each.baseline, Baseline)), None)
         title = path if newest is None else newest.title
-        is_cut = bool(found) and repository.is_where_history_is_cut(found[-1].commit.id)
+        is_cut = bool(history) and repository.is_where_history_is_cut(history[-1].commit.id)
         if points:
             yield Trend(title, points, f"This shallow clone lacks the earlier history. {FETCH}" if is_cut else "")
 
 
 def _replayed(
-    found: Sequence[Version], points: Sequence[Point], workspace: Workspace, progress: Progress
+    history: Sequence[Version], points: Sequence[Point], workspace: Workspace, progress: Progress
 ) -> Iterator[Point]:
     """The points with their latency against the newest version. Versions with one twin are timed once."""
     from ..measure import paired
@@ -89,15 +88,12 @@ def _replayed(
     from ..measure.starts import interference
     from .past_subjects import HistoricalSides
 
-    sides, repository = (
-        HistoricalSides(workspace, progress, workspace.settings),
-        workspace.revisions.repository(_PURPOSE),
-    )
+    sides, repository = HistoricalSides(workspace, progress, workspace.settings), workspace.revisions.repository()
 
     def subject_of(version: Version) -> PastSubject:
         if isinstance(version.baseline, str):
             raise NnperfError("it cannot be read")
-        there = stored_baseline.in_commit(repository, version.commit.id, version.path, version.baseline)
+        there = storage.in_commit(repository, version.commit.id, version.path, version.baseline)
         assert there
         return sides.of_baseline(there, version.commit.short, is_old=False)
 
@@ -113,12 +109,12 @@ def _replayed(
         return each.twin_sha256, each.counts.inputs, repr(each.committed), each.runtime
 
     try:
-        today = subject_of(found[0]) if found else None
+        today = subject_of(history[0]) if history else None
     except NnperfError as error:
         yield from (point.with_note(f"not replayed, as the newest cannot be: {error}") for point in points)
         return
-    estimates = {key(version): statistics.Estimate(1.0, 1.0, 1.0, 0) for version in found[:1]}
-    for version, point in zip(found, points, strict=True):
+    estimates = {key(version): statistics.Estimate(1.0, 1.0, 1.0, 0) for version in history[:1]}
+    for version, point in zip(history, points, strict=True):
         try:
             if today and key(version) not in estimates:
                 progress(f"replaying {version.commit.short}")

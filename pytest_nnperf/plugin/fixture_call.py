@@ -20,8 +20,7 @@ from ..history import acceptance
 from ..references import from_baseline
 from ..references.baseline import storage
 from ..references.baseline.document import Baseline
-from ..references.baseline.storage import Update
-from ..references.baseline.stored_baseline import StoredBaseline
+from ..references.baseline.storage import StoredBaseline, Update
 from ..references.from_baseline import BaselineSlot
 from ..references.reference import Reference
 from ..references.reproduction import Reproduction
@@ -73,8 +72,8 @@ class FixtureCall:
 
     def _by_reference(self, new: SubjectGroup, old: SubjectGroup) -> Measurement:
         in_old_python = Reproduction(Interpreter(self._settings.baseline_python)).applied_to
-        found = self._check(new, Reference.of_sides(old.parts, new, in_old_python))
-        return self._entry(found.comparison, old.main.subject.name)
+        findings = self._check(new, Reference.of_sides(old, new, in_old_python))
+        return self._entry(findings.comparison, old.main.subject.name)
 
     def _check(self, new: SubjectGroup, references: Sequence[Reference] | None) -> GroupFindings:
         mode, budgets = self._mode, markers.budgets_for(self._item)
@@ -85,26 +84,24 @@ class FixtureCall:
     def _entry(self, comparison: Comparison, against: str = "") -> Measurement:
         item = self._item
         location = f"{relative_file(item.config, item.path)}:{(item.location[1] or 0) + 1}"
-        return Measurement(
-            Record(comparison, item.nodeid, self._slot.name, against=against, location=location),
-            self._fails(comparison),
-        )
+        record = Record(comparison, item.nodeid, self._slot.name, against=against, location=location)
+        return Measurement(record, self._fails(comparison))
 
     def _fails(self, comparison: Comparison) -> bool:
-        return any(each.kind == "budget" or not self._mode.update for each in comparison.failures)
+        return any(check.kind == "budget" or not self._mode.update for check in comparison.failures)
 
     def _update_command(self) -> str:
         file = relative_to(self._item.path, self._item.config.invocation_params.dir)
         return self._mode.update_command(f"{file}::{self._slot.test.partition('::')[2]}")
 
     def _by_baseline(self, new: SubjectGroup, slot: BaselineSlot) -> Measurement:
-        found = self._check(new, baseline_of(new, slot, self._mode.cache))
-        references = [each.situation.reference for each in found.parts]
-        moved_from = next(filter(None, (each.moved_from for each in references)), None)
-        entry = self._entry(found.comparison, moved_from or slot.shown)
+        findings = self._check(new, baseline_of(new, slot, self._mode.cache))
+        references = [each.situation.reference for each in findings.parts]
+        moved_from = next(filter(None, (reference.file.moved_from for reference in references)), None)
+        entry = self._entry(findings.comparison, moved_from or slot.shown)
         entry.folder = self._settings.baseline_dir
         if self._mode.update:
-            entry.update = None if entry.fails else self._update(found.parts, new)
+            entry.update = None if entry.fails else self._update(findings.parts, new)
         elif all(each.old.gap.update_helps for each in references if each.old.gap):  # Else it would accept it unseen.
             entry.record = replace(entry.record, accept=self._update_command())
         return entry
@@ -112,13 +109,10 @@ class FixtureCall:
     def _update(self, findings: Sequence[Finding], new: SubjectGroup) -> Update | None:
         """The files to write. The parts share one twin, so all are validated if any must be."""
         drafts = [update.draft(finding, self._slot, side) for finding, side in zip(findings, new.parts, strict=True)]
-        reference = findings[0].situation.reference
-        repairs = self._against_parents(new) if reference.is_damaged and reference.missing else []
-        validations = (
-            list(map(self._validate, findings, new.parts))
-            if any(map(update.needs_validation, findings, drafts))
-            else None
-        )
+        file = findings[0].situation.reference.file
+        repairs = self._against_parents(new) if file.is_damaged and file.missing else []
+        needs_validation = any(map(update.needs_validation, findings, drafts))
+        validations = list(map(self._validate, findings, new.parts)) if needs_validation else []
         planned = update.plan_update(findings, drafts, validations, new.grouping.main_index)
         return planned and replace(planned, summary="; ".join([planned.summary, *repairs]))
 
@@ -129,12 +123,12 @@ class FixtureCall:
         """What repairing a conflict accepts."""
         from ..history import conflicts
 
-        cache, told = self._mode.cache, []
+        cache, summaries = self._mode.cache, []
         for label, parent in conflicts.parents(self._slot, cache.revisions(self._root).project).items():
             found = check_group(new, from_baseline.from_stored(parent, self._slot, new, cache), self._progress).parts
             moved = {side.part: update.what_moved(each.comparison) for side, each in zip(new.parts, found, strict=True)}
-            told.append(f"against {label} it accepts {update.summary(moved) or 'no change'}")
-        return told or ["nothing was compared, as the old baseline cannot be read"]
+            summaries.append(f"against {label} it accepts {update.summary(moved) or 'no change'}")
+        return summaries or ["nothing was compared, as the old baseline cannot be read"]
 
     def _by_changed_baseline(self, new: SubjectGroup, then: StoredBaseline | None) -> Measurement | None:
         """The verdict of the test's baseline, if the pull request has added or changed that.
@@ -155,8 +149,8 @@ class FixtureCall:
         """Whether the test fails the merge base's baseline, as it does after a slowdown that a trailer accepted."""
         if not (then and then.commit):
             return False
-        repository = self._mode.cache.revisions(self._root).repository("against")
-        last, *_ = repository.changes_to(then.path.relative_to(repository.top).as_posix(), then.commit)
+        repository = self._mode.cache.revisions(self._root).repository()
+        last, *_ = repository.changes_to(repository.relative(then.path), then.commit)
         then, slot = then._replace(commit=last.commit.id), self._slot._replace(uses_pins=True)
         references = from_baseline.from_stored(then, slot, new, self._mode.cache)
         return any(x.verdict == FAIL for x in self._check(new, references).comparison.checks)
@@ -192,7 +186,7 @@ class FixtureCall:
 
     def _without(self, entry: Measurement, checks: Sequence[Check]) -> Measurement:
         comparison = entry.record.comparison
-        comparison = replace(comparison, checks=tuple(each for each in comparison.checks if each not in checks))
+        comparison = replace(comparison, checks=tuple(check for check in comparison.checks if check not in checks))
         comparison = replace(comparison, parts=tuple(map(comparison.with_own_checks, comparison.parts)))
         return replace(entry, record=replace(entry.record, comparison=comparison), fails=self._fails(comparison))
 
@@ -203,16 +197,16 @@ class FixtureCall:
 
 def _regressions(comparison: Comparison) -> tuple[Check, ...]:
     """The failures that can be accepted. Nothing lifts a budget."""
-    return tuple(each for each in comparison.failures if each.kind == "baseline")
+    return tuple(check for check in comparison.failures if check.kind == "baseline")
 
 
 def _regressed(entry: Measurement) -> bool:
-    return any(each.verdict == FAIL for each in _regressions(entry.record.comparison))
+    return any(check.verdict == FAIL for check in _regressions(entry.record.comparison))
 
 
 def _can_accept(then: StoredBaseline | None, regressions: Sequence[Check]) -> bool:
     """Whether an update can. A first baseline is recorded with nothing compared, and a twin holds no real values."""
-    return bool(then and (then.baseline.has_real_weights or all(each.metric != "parity" for each in regressions)))
+    return bool(then and (then.baseline.has_real_weights or all(check.metric != "parity" for check in regressions)))
 
 
 def _what_it_holds(baseline: Baseline) -> object:

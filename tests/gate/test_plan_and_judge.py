@@ -11,17 +11,16 @@ from pytest_nnperf.core.results import Result, TensorInfo
 from pytest_nnperf.core.settings import Settings, SettingSource
 from pytest_nnperf.gate.checks import counts
 from pytest_nnperf.gate.evidence import Evidence
-from pytest_nnperf.gate.judge import judge
-from pytest_nnperf.gate.notes import notes
+from pytest_nnperf.gate.judge import judge, notes
 from pytest_nnperf.gate.plan import Situation, plan
 from pytest_nnperf.measure.paired import Replay, Round
 from pytest_nnperf.measure.timing import Clock, Samples
-from pytest_nnperf.references import twin_side
+from pytest_nnperf.references import recorded_model
 from pytest_nnperf.references.baseline import document
 from pytest_nnperf.references.baseline.document import Baseline, CountingSettings, StoredTime
-from pytest_nnperf.references.reference import Gap, OldSide, Reference
+from pytest_nnperf.references.recorded_model import recorded_settings
+from pytest_nnperf.references.reference import BaselineFile, Gap, OldSide, Reference
 from pytest_nnperf.references.reproduction import Change, Reproduction
-from pytest_nnperf.references.same_model import recorded_settings
 from pytest_nnperf.subjects.base import Identity, Side, Subject
 from pytest_nnperf.subjects.runners import Interpreter, Sample
 
@@ -44,7 +43,7 @@ RECORDED = Identity("a" * 64, "b" * 64, "c" * 64, False)
 RETRAINED = replace(RECORDED, weights_sha256="d" * 64)
 BASELINE = Baseline(
     "test", None, COUNTS, CountingSettings("input", ()), {}, RECORDED.graph_sha256, "1.0",
-    weights_sha256=RECORDED.weights_sha256, inputs_digest=twin_side.inputs_digest(RECORDED), external_data=False,
+    weights_sha256=RECORDED.weights_sha256, inputs_digest=recorded_model.inputs_digest(RECORDED), external_data=False,
     committed=Settings().committed(),
 )  # fmt: skip
 
@@ -56,11 +55,13 @@ def situation(
     if version == 1:
         baseline = replace(baseline, committed={}, inputs_digest=None, external_data=None)
     chosen = Settings().merged(flags or {}, "flag", SettingSource.FLAG).merged(settings, "call")
-    old = twin_side.old_side(baseline, COUNTS, twin and TWIN, Side(Named("itself", chosen), None, new), identity)
+    itself = Side(Named("itself", chosen), None, new)
+    old = recorded_model.twin_or_same_model(baseline, COUNTS, twin and TWIN, itself, identity)
     old = Reproduction(Interpreter(chosen.baseline_python), lacking, lacking).applied_to(old)
-    reference = Reference(COUNTS, old, recorded_settings(baseline, chosen), baseline=baseline)
+    reference = Reference(COUNTS, old, recorded_settings(baseline, chosen), BaselineFile(baseline))
     if twin is DAMAGED:
-        reference = replace(reference, old=OldSide(gap=Gap("why", "Why.")), is_damaged=True)
+        damaged = BaselineFile(baseline, is_damaged=True)
+        reference = replace(reference, old=OldSide(gap=Gap("why", "Why.")), file=damaged)
     return Situation(new, chosen, reference, (), True, "here", runtime)
 
 
@@ -208,8 +209,8 @@ def test_asking_for_other_outputs_fails_but_a_model_may_lose_one(asked, computed
     ("reference", "verdicts"),
     [
         (Reference(), set()),
-        (Reference(missing="why"), {"missing"}),
-        (Reference(missing="why", is_damaged=True), {"missing"}),
+        (Reference(file=BaselineFile(missing="why")), {"missing"}),
+        (Reference(file=BaselineFile(missing="why", is_damaged=True)), {"missing"}),
         (Reference(replace(COUNTS, macs=50)), {"pass", "fail"}),
     ],
 )

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import posixpath
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -15,16 +16,17 @@ from packaging.markers import Marker
 from ..code.revisions import Revisions
 from ..reproduction import NOT_INSTALLED, Change
 from . import lock_files
-from .changes import in_build_of, is_met, label_of
-from .installed import package_key
+from .installed import in_build_of, is_met, label_of, package_key
 from .lock_files import FIND_LINKS, FORMATS, Entries, Format, Include, Index, Pin
 
 _log = logging.getLogger(__name__)
+_EXTRA_OR_GROUP = re.compile(r"""extra *[=!]= *["'][^"']*["']|["'][^"']*["'] +(not +)?in +(extras|dependency_groups)""")
 
 
 def _applies(marker: str) -> bool:
-    with contextlib.suppress(ValueError, KeyError):  # Nothing says which extras and groups were installed.
-        return not marker or "extra" in marker or Marker(marker).evaluate()
+    """Nothing says which extras and groups were installed, so each clause on one counts as true."""
+    with contextlib.suppress(ValueError, KeyError):
+        return not marker or Marker(_EXTRA_OR_GROUP.sub("os_name != ''", marker)).evaluate()
     return True
 
 
@@ -103,6 +105,9 @@ class Pins:
 
     def of(self, name: str, installed: str) -> set[str]:
         return self.in_file(self.deciding_file(name, installed, self.files), name)
+
+    def has(self, name: str, installed: str) -> bool:
+        return any(is_met(pin, installed) for pin in self.of(name, installed))
 
     def index_options(self, name: str) -> list[str]:
         """The options that make an installer look where the project's files say."""
