@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import gc
 import itertools
@@ -11,7 +12,7 @@ import operator
 import sys
 import tracemalloc
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
 from types import FrameType
@@ -85,11 +86,12 @@ class Growth:
     def is_steady(self, calls: int) -> bool:
         return all(now - first < _FLAT_BYTES * calls for now, first in zip(self._held(), self._first, strict=True))
 
-    def collect(self) -> bool:
-        """Collects the garbage. Returns whether there was enough of it to add to the peak."""
-        before = self._held()
+    def is_garbage(self) -> bool:
+        """Whether enough of it is garbage to add to the peak. Only a notable growth is worth a full collection."""
+        if (before := _heap_bytes()) - self._first.heap <= _NOTABLE_GARBAGE_BYTES:
+            return False
         gc.collect()
-        return before.heap - self._held().heap > _NOTABLE_GARBAGE_BYTES
+        return before - _heap_bytes() > _NOTABLE_GARBAGE_BYTES
 
 
 class _Window(NamedTuple):
@@ -114,13 +116,27 @@ def _run(call: Callable[[], object], steps: int, fewest: int, wanted: int = 0) -
     return calls
 
 
+@contextlib.contextmanager
+def _collecting_only_new_objects() -> Iterator[None]:
+    """A full collection takes a quarter of a second beside torch. Nothing may be timed meanwhile."""
+    with contextlib.ExitStack() as stack:
+        if not gc.get_freeze_count():  # Unfreezing would undo the program's own freeze.
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+        yield
+
+
 def measure(call: Callable[[], object], device_bytes: Callable[[], int], steps: int, limit_s: float) -> Leak:
     """Calls in windows that double in length, until one adds nothing. A cache that has filled by then is no leak.
 
     A window is a multiple of `steps` calls. With a `limit_s` of 0 this is a first look, of two windows at most, which
     reports any rise.
     """
+    with contextlib.nullcontext() if limit_s else _collecting_only_new_objects():
+        return _in_windows(call, device_bytes, steps, limit_s)
 
+
+def _in_windows(call: Callable[[], object], device_bytes: Callable[[], int], steps: int, limit_s: float) -> Leak:
     def held() -> _Held:
         gc.collect()
         return _Held.now(device_bytes)

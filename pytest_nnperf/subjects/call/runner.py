@@ -168,7 +168,7 @@ class CallRunner:
             growth = leaks.Growth(self._device_bytes)
             samples = self._until(steps, limits)
             calls = sum(each.calls for each in samples)
-            has_garbage = not growth.is_steady(calls) and growth.collect()
+            has_garbage = growth.is_garbage()
             keeps_memory = not growth.is_steady(calls)
             if has_garbage and not limits.calls:
                 more = self._until(steps, limits._replace(calls=LONG_RUN_CALLS))
