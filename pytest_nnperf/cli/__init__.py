@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import io
 import logging
 import os
@@ -10,27 +11,25 @@ import sys
 import traceback
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from typing import TextIO
+from typing import Any, TextIO
 
 from ..core.errors import NnperfError
 from ..core.scratch import explaining_a_full_disk
 from ..report.tables import printable
 from .arguments import deliver, parser
 
+_MODULES = {"log": "history", "bisect": "history", "tune": "tune", "report": "report"}
+
 
 def _command(arguments: Namespace) -> Callable[[Namespace], tuple[str, int]]:
-    """The function of the chosen command. It is imported only now, so that --help and `log` need not load onnx."""
-    from . import history
+    """The function of the chosen command. Only its own module is imported, since each takes tenths of a second."""
 
-    if arguments.command in ("log", "bisect") or (arguments.command == "diff" and history.is_of_history(arguments)):
-        return getattr(history, arguments.command)  # type: ignore[no-any-return]
-    if arguments.command == "tune":
-        from .tune import tune
+    def module(name: str) -> Any:
+        return importlib.import_module(f"{__name__}.{name}")
 
-        return tune
-    from . import commands
-
-    return getattr(commands, arguments.command)  # type: ignore[no-any-return]
+    is_of_history = arguments.command == "diff" and module("history").is_of_history(arguments)
+    home = module("history" if is_of_history else _MODULES.get(arguments.command, "commands"))
+    return getattr(home, arguments.command)  # type: ignore[no-any-return]
 
 
 def _discard(*streams: TextIO) -> None:

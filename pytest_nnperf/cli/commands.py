@@ -1,4 +1,4 @@
-"""The commands on models and reports. Each returns its output and its exit code."""
+"""The commands on models. Each returns its output and its exit code."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..core.config_files import unread_settings
 from ..core.errors import NnperfError
 from ..core.progress import ProgressLine
 from ..core.settings import Settings, SettingSource, project_settings
-from ..report import inspection, options, render, whole_run
+from ..report import inspection, options, render
 from ..report.tables import Block, Column, Table, Text, printable
 from ..subjects.onnx.model.inputs import by_name
 from ..subjects.onnx.model.load import open_model
@@ -109,11 +109,6 @@ def inspect(arguments: Namespace) -> tuple[str, int]:
     keywords = {"inputs": arguments.inputs or _shapes(arguments), "outputs": list(settings.outputs)}
     given = {name: value for name, value in keywords.items() if value}
     return rendered(inspection.inspect(model, arguments.model, dims_of(arguments), given), arguments)
-
-
-def report(arguments: Namespace) -> tuple[str, int]:
-    merged, chosen = whole_run.read(arguments.results), options.parse_options(view_options(arguments))
-    return render.render_run(merged, format_of(arguments), chosen, arguments.view), int(merged.failed)
 
 
 def devices(arguments: Namespace) -> tuple[str, int]:

@@ -163,3 +163,12 @@ def test_old_code_gets_a_removed_package_and_an_added_one_that_todays_test_needs
     repo.project.test("import added, lib\ndef test_new(nnperf): nnperf(lib.answer)")
     result = repo.check(f"--nnperf-against={base}", "--nnperf-install-old-packages=true")
     assert result.verdicts.get("parity") == "pass" and result.ret == 0, result.text
+
+
+@pytest.mark.parametrize(("today", "is_compared"), [("<<<<<<< HEAD", True), (TWO, False)])
+def test_an_edit_to_a_lock_file_that_could_not_be_read_is_not_compared(repo, today, is_compared):
+    repo.write("uv.lock", "<<<<<<< HEAD")
+    commit = repo.commit()
+    repo.write("uv.lock", today)
+    old = PackageCache().of_commit(Revisions(repo.path), commit, Environment("", {}, "3"), Settings(), quiet)
+    assert (old.gap is None) == is_compared

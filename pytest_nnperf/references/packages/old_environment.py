@@ -105,6 +105,10 @@ class PackageCache:
             installed = some_of([f"{each.name} {used.packages[each.name]}" for each in unmet])
             fix = f"Install the versions that the project pins today, since this environment has {installed}."
             old = old.combined(Reproduction(lacking=unmet, fix=fix))
+        for path, file in then.files.items():
+            if file.is_main and not file.is_readable and revisions.text(commit, path) != revisions.text(None, path):
+                fix = f"Its old versions are unknown. Repair {path} in a pull request of its own."
+                old = old.combined(Reproduction(lacking=(Change(path, "unreadable", "edited"),), fix=fix))
         return old.combined(self._variables(revisions, commit))
 
     def of_toolchain(

@@ -39,6 +39,7 @@ class PinFile:
     is_complete: bool
     versions: dict[str, set[str]] = field(default_factory=dict)
     indexes: list[Index] = field(default_factory=list)
+    is_readable: bool = True
 
 
 class Pins:
@@ -84,7 +85,7 @@ class Pins:
                     file.versions.setdefault(package_key(entry.name), set()).add(entry.version)
         except (ValueError, LookupError, AttributeError, TypeError) as error:
             _log.info("%s at %s pins nothing, as it cannot be read: %r", path, self._commit or "present", error)
-            return PinFile(is_main, is_complete=False)
+            return PinFile(is_main, is_complete=False, is_readable=False)
         return file
 
     @property
