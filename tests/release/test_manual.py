@@ -216,3 +216,8 @@ def test_links_lead_somewhere(page):
 
     links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8"))
     assert [link for link in links if is_broken(*link)] == []
+
+
+def test_each_path_in_the_internals_exists():
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs" / "internals.md").read_text("utf-8"))
+    assert [path for path in paths if not ((ROOT / path).exists() or any(ROOT.glob(f"pytest_nnperf/**/{path}")))] == []
