@@ -8,7 +8,7 @@ from pytest_nnperf.core.metrics import COUNTS
 from pytest_nnperf.core.progress import quiet
 from pytest_nnperf.core.settings import Settings
 from pytest_nnperf.gate import measuring, run, validation
-from pytest_nnperf.gate.checks import memory
+from pytest_nnperf.gate.checks import process
 from pytest_nnperf.measure import starts
 from pytest_nnperf.references.from_baseline import BaselineSlot
 from pytest_nnperf.references.reference_cache import ReferenceCache
@@ -37,7 +37,7 @@ def _timing_starts():
         return call
 
     with (
-        mock.patch.object(memory, "start_both", timed(memory.start_both)),
+        mock.patch.object(process, "start_both", timed(process.start_both)),
         mock.patch.object(measuring, "start_alone", timed(measuring.start_alone)),
     ):
         yield spent

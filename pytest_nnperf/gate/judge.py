@@ -9,7 +9,7 @@ from ..core.checks import FAIL, MISSING, PASS, Check, Comparison, OpChange
 from ..core.metrics import COUNTS, METRICS, Rule
 from ..core.results import Result
 from ..core.units import format_bytes, format_seconds, plural, some_of
-from .checks import budgets, counts, drift, finite, latency, memory, parity, service
+from .checks import budgets, counts, drift, finite, latency, parity, process, service
 from .checks.allowances import allow
 from .diff.changes import op_diff
 from .evidence import Evidence
@@ -73,7 +73,7 @@ def _measured_checks(situation: Situation, plan: Plan, evidence: Evidence) -> It
         yield from latency.replayed_checks(situation, plan, evidence.replay)
     if drifted := drift.check(situation, plan, evidence.replay, evidence.undisturbed_s):
         yield drifted
-    yield from memory.checks(plan.paired, situation.old.factors, evidence)
+    yield from process.checks(plan.paired, situation.old.factors, evidence)
     if plan.checks_finite and evidence.outputs is not None:
         yield finite.check(_recorded_finite(situation, evidence), {each.name: each.finite for each in evidence.outputs})
     if plan.parity is Parity.SAME_OUTPUTS:

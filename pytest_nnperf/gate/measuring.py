@@ -16,7 +16,7 @@ from ..measure.timing import FEWEST_RUNS, Samples
 from ..measure.worker import start_worker
 from ..subjects.base import Side, Start
 from ..subjects.call.subject import CallSubject, HostedCall
-from .checks import budgets, drift, latency, memory, parity
+from .checks import budgets, drift, latency, parity, process
 from .diff.changes import blames_unedited
 from .evidence import Evidence
 from .plan import Drift, Latency, Parity, Plan, Situation
@@ -38,7 +38,7 @@ def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progre
     if plan.reuses_profiling_session and not new.subject.program.origin:
         return replace(evidence, new=profiling.profile_and_time(new, progress))
     if old and (plan.checks_finite or set(plan.paired) & set(PROCESS_METRICS)):
-        evidence = memory.measure(plan.paired, situation.old.factors, evidence, old, new, progress)
+        evidence = process.measure(plan.paired, situation.old.factors, evidence, old, new, progress)
     if old and set(plan.paired) - set(PROCESS_METRICS):
         replay = latency.measure(plan, old, new, progress)
         evidence = replace(
@@ -127,7 +127,7 @@ def _with_own_times(situation: Situation, plan: Plan, evidence: Evidence, new: S
 def _resident_bytes(situation: Situation, plan: Plan, evidence: Evidence, new: Side) -> int | None:
     """As production has it. A graph's starts keep no freed memory, so a large model is started once more."""
     compared = (
-        memory.best("peak_rss_bytes", evidence.starts) if "peak_rss_bytes" in plan.paired and evidence.starts else None
+        process.best("peak_rss_bytes", evidence.starts) if "peak_rss_bytes" in plan.paired and evidence.starts else None
     )
     if compared and (new.lone_run or compared[1] < METRICS["peak_rss_bytes"].floor):
         return int(compared[1])

@@ -27,7 +27,7 @@ from ..references.twin import NoTwinError
 from ..subjects.base import Side
 from ..subjects.runners import RunnerError
 from . import statistics
-from .checks import memory
+from .checks import process
 from .evidence import Evidence
 
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 40
@@ -82,7 +82,7 @@ def validate_twin(model: Side, profile: Profile | None, cache: ReferenceCache, p
         content = twin.make(subject)
         with subject.device.exclusive():
             drawn = model._replace(subject=cache.open(content, model, subject.settings, subject.settings.twin))
-            starts = memory.start_until(drawn, model, until(lambda x: not _factors(x), memory.ATTEMPTS), progress)
+            starts = process.start_until(drawn, model, until(lambda x: not _factors(x), process.ATTEMPTS), progress)
             _check_work(model, drawn, starts[0])
             is_complete = subject.settings.twin == "exact" or _check_speed(model, drawn, profile, progress)
     except NoTwinError as error:
@@ -106,7 +106,7 @@ def _unrepeatable(model: Side) -> tuple[str, ...]:
 def _factors(starts: Sequence[Starts]) -> tuple[tuple[str, float], ...]:
     factors = []
     for name in ("startup", "peak_rss_bytes"):
-        twins, real = memory.best(name, starts) or (1, 1)
+        twins, real = process.best(name, starts) or (1, 1)
         if min(twins, real) > 0 and abs(real - twins) > _NOTABLE_SHARE * max(
             TOLERANCES[name] * twins, METRICS[name].floor
         ):

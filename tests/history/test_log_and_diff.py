@@ -162,9 +162,9 @@ def test_diff_allows_for_how_each_twin_differs_from_its_model(graph, cli, monkey
     start, wider = graph.git("rev-parse", "HEAD"), accept(graph, 128)
     slower = rewrite_baseline(graph, twin_factors={"startup": 4})
     faster = rewrite_baseline(graph, twin_factors={"startup": 0.25})
-    monkeypatch.setattr("pytest_nnperf.gate.checks.memory.best", lambda metric, starts: (1.0, 1.0))
+    monkeypatch.setattr("pytest_nnperf.gate.checks.process.best", lambda metric, starts: (1.0, 1.0))
     assert failures(cli, wider, slower) == set()
-    monkeypatch.setattr("pytest_nnperf.gate.checks.memory.best", lambda metric, starts: (1.0, 3.0))
+    monkeypatch.setattr("pytest_nnperf.gate.checks.process.best", lambda metric, starts: (1.0, 3.0))
     assert {"mean_latency", "startup"} <= failures(cli, start, wider)
     assert "startup" not in failures(cli, start, faster)
 
