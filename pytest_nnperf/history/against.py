@@ -111,7 +111,9 @@ class MergeBase:
         return replace(reference, old=old.with_changed_files(files))
 
     def _itself(self, side: Side) -> Reference:
-        unchanged = f"Nothing that the test uses has changed since {self.revision}, so there was no replay."
+        unchanged = (
+            f"Nothing that the test uses has changed since {self.revision}, so there was no replay of that commit."
+        )
         shared = ignored_files.shared_note(self._ignored.shared)
         old = OldSide(side, is_same_model=True, unchanged=unchanged, outputs=OldOutputs.SAME, notes=shared)
         return self._finished(Reference(side.counts, old, side.subject.settings, has_same_graph=True), self._packages)
@@ -179,7 +181,7 @@ class MergeBase:
         elif self.base.is_new or not needs_old_test:
             yield list(map(self._itself, self.new.parts))
         if needs_old_test and not self.base.is_new and (references := self._as_it_was()):
-            note = f"The old side ran the test as it was at {self.revision}."
+            note = f"The test's own code has changed, so it was compared with the test as it was at {self.revision}."
             if runs_on_old_code:
                 references = [replace(reference, inputs=InputMatch.NONE) for reference in references]
             yield [replace(reference, notes=(note,)) for reference in references]

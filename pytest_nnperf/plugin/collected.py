@@ -34,7 +34,7 @@ class Collected:
         self._files: set[str] = set()
         self._uncollected: set[str] = set()
         """Files, classes and functions that were skipped or that failed, so that their tests are unknown."""
-        self._partial = False
+        self._partial, self.deselected = False, list[str]()
         self._defined: set[str] = set()
         """Every test, class and file found, selected or not. An entry ends in "::" if its members were collected."""
 
@@ -62,6 +62,7 @@ class Collected:
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
         self._partial |= bool(items)
+        self.deselected += [item.nodeid for item in items] if self._enabled else []
 
     def pytest_sessionfinish(self) -> None:
         if hasattr(self._config, "workeroutput") and self._enabled:

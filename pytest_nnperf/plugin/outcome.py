@@ -73,6 +73,7 @@ class Payload(NamedTuple):
     baselines_used: tuple[str | None, ...] = ()
     entries: tuple[PackedEntry, ...] = ()
     unreached: tuple[str, ...] = ()
+    ignored_the_fixture: bool = False
 
 
 @dataclass
@@ -178,7 +179,9 @@ class TestState:
         if report.when == "teardown" and (self.was_called or self.error or self.item.config.stash[MODE].asked):
             test, entries = identify(self.item), tuple(map(self._packed, self.entries))
             unreached = self.item.config.stash.get(MEASURED, {}).get(test, MeasuredTest({})).unreached
-            payload = Payload(test, self.error, tuple(self.baselines_used), entries, unreached)
+            takes_fixture = "nnperf" in getattr(getattr(self.item, "_fixtureinfo", None), "argnames", ())
+            is_idle = takes_fixture and not self.was_called
+            payload = Payload(test, self.error, tuple(self.baselines_used), entries, unreached, is_idle)
             setattr(report, PAYLOAD, json.dumps(to_plain(payload)))
 
     def _packed(self, entry: Measurement) -> PackedEntry:

@@ -150,6 +150,8 @@ class RunLog:
             self._write_baselines(attempts)
             self._warn_of_unpinned_versions(attempts)
         self._warn_of_gaps()
+        if mode.timed and self._records and (idle := [x.test for x in _passed(attempts) if x.ignored_the_fixture]):
+            self._warn(f"These tests take the nnperf fixture and never call it: {some_of(idle)}.")
         if mode.timed and mode.settings.against and not mode.update:
             self._find_removed(mode.settings.against, attempts)
         if mode.timed or mode.prune:
@@ -210,8 +212,9 @@ class RunLog:
                 self._warn(message)
         revisions = {record.base.revision for record in self._records if record.base}
         patterns = (pattern for revision in revisions or [None] for pattern in self._mode.accepting_patterns(revision))
+        known = [*(record.nodeid for record in self._records if record.base), *self._collected.deselected]
         for pattern in set(patterns) if self._records else ():
-            if not any(record.base and matches([pattern], record.nodeid) for record in self._records):
+            if not any(matches([pattern], nodeid) for nodeid in known):
                 self._warn(f"The pattern {pattern!r} matches no test that was compared with a merge base.")
         if self._mode.asks_to_fail_on_accepted and not (self._mode.settings.against or revisions):
             self._warn("--nnperf-fail-on=accepted does nothing without a revision. Add --nnperf-against=origin/main.")

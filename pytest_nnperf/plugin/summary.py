@@ -38,6 +38,8 @@ def model_line(record: Record, *, updating: bool, verbose: bool) -> str:
         replayed = (check for check in comparison.checks if check.is_speed and check.interval)
         moved = ", ".join(f"{'accepted ' * (x.verdict == FAIL)}{check_name(x)} {change_text(x)}" for x in replayed)
         moved = "" if comparison.is_sweep and not verbose else moved  # The line about the update has each size.
+    if record.base and record.base.is_new and moved == "unchanged":
+        moved = "new"
     if record.accepted and not record.failed:
         moved = "accepted a regression"
     if "--nnperf-update" in record.accept and not record.failed and is_worth_locking_in(comparison):

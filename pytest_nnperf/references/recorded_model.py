@@ -14,7 +14,7 @@ from ..subjects.base import Identity, Side
 from .baseline.document import Baseline
 from .reference import CAUSE, Gap, OldOutputs, OldSide, Reference
 
-UNCHANGED = "The model, its inputs and its settings are unchanged, so there was no replay."
+UNCHANGED = "The model, its inputs and its settings are unchanged, so there was no replay of the old model."
 
 
 def recorded_settings(baseline: Baseline, today: Settings) -> Settings:

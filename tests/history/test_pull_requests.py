@@ -214,3 +214,14 @@ def test_a_test_has_changed_only_if_something_that_it_reaches_has(old, new, diff
 def test_a_new_version_number_is_no_change_to_the_tests():
     config = b"[project]\nversion = '1'\n[tool.nnperf]\nthreads = 2"
     assert [differs_in_settings(config, config.replace(each, b"3")) for each in (b"1", b"2")] == [False, True]
+
+
+def test_a_run_says_which_tests_are_new_or_idle_and_a_deselected_test_keeps_its_pattern(branch):
+    source = "def test_new(nnperf): nnperf(sum, ([1, 2],))\ndef test_idle(nnperf): pass\n"
+    branch.write("test_more.py", source)
+    words = branch.check(AGAINST, "-k", "new or idle", "--nnperf-accept=test_model").words
+    assert "(new)" in words and "never call it: test_more.py::test_idle." in words and "matches no test" not in words
+
+
+def test_a_missing_remote_suggests_the_local_branch(branch):
+    assert "no remote 'origin'. Did you mean 'main'?" in branch.check("--nnperf-against=origin/main").words

@@ -143,7 +143,7 @@ def test_a_wrong_path_a_folder_and_a_wrong_object(external):
         analyze(external.with_name("modle.onnx"))
     with pytest.raises(NnperfError, match="is a folder. Pass the model file in it, '.*/model.onnx'.$"):
         analyze(external.parent)
-    with pytest.raises(NnperfError, match="A dict is not a model"):
+    with pytest.raises(NnperfError, match="type dict is not a model"):
         analyze({})
 
 

@@ -205,7 +205,7 @@ class _Rounds:
             is_hidden |= lone.mean_log_ratio > max(mean + _HIDDEN, mean_limit)
             return is_hidden or (typical > limit and lone.log_ratio < min(typical - _INVENTED, limit))
 
-        why = "long runs of each side by itself gave another ratio than short ones side by side"
+        why = "alternating short batches gave a different ratio from long runs of each side alone"
         is_contradicted = differs(Round(*ratios_of_long_runs(runs[0], runs[1], replay.clock)))
         return self._second_opinion(replay.method._replace(in_turn=why), differs) if is_contradicted else None
 
@@ -300,7 +300,7 @@ def _which_clock(replay: Replay) -> str:
     if abs(new_s - old_s) <= max(notable_s, abs(cpu_change_s)):  # Otherwise the figures would point to a wrong cause.
         return remarks.CPU_CLOCK if max(old_s, new_s) <= notable_s else remarks.WALL_CLOCK
     return (
-        f"Wall time decided, less any wait for a core. The time that the call spends asleep, in I/O or on other "
+        f"Wall time was compared, less any wait for a core. The time that the call spends asleep, in I/O or on other "
         f"threads went from {format_seconds(max(old_s, 0))} to {format_seconds(max(new_s, 0))}."
     )
 

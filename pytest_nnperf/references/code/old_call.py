@@ -19,7 +19,7 @@ from .private_paths import HIDDEN
 from .revisions import Revisions
 
 _log = logging.getLogger(__name__)
-_UNCHANGED = "Nothing of the project that the test uses has changed, so there was no replay."
+_UNCHANGED = "No file that the test uses has changed, so there was no replay of the old code."
 _CANNOT_RUN = "the old code cannot be run"
 _NOT_COMMITTED = Gap(
     _CANNOT_RUN,

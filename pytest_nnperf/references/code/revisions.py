@@ -69,6 +69,8 @@ class Revisions(ScratchFiles):
         if branch and remote in repository.remotes():  # A single-branch clone has no other, however deep it is.
             command = f"git fetch {'--unshallow ' * repository.is_shallow}{remote} {branch}:refs/remotes/{revision}"
             fix = f"Check its name, or fetch it with `{command}`. {FETCH_IN_CI}"
+        elif branch and repository.resolve(branch):
+            fix = f"This repository has no remote {remote!r}. Did you mean {branch!r}?"
         else:
             fix = FETCH if repository.is_shallow else "Check its name, or fetch it."
         raise NnperfError(f"{purpose}: git knows no revision {revision!r}. {fix}")

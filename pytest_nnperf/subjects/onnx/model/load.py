@@ -216,10 +216,9 @@ def open_model(source: Any, examples: Sequence[Any], settings: Settings, root: P
     elif isinstance(source, ModelProto):
         model = _from_proto(source, source.graph.name or "model")
     else:
-        kind = type(source).__name__
-        article = "An" if kind[0].lower() in "aeiou" else "A"
         raise NnperfError(
-            f"{article} {kind} is not a model. Pass a path, bytes, an onnx.ModelProto, "
-            "an InferenceSession, a torch module or exported program, a TensorFlow or Keras model, or a function."
+            f"A value of type {type(source).__name__} is not a model. Pass a path, bytes, an onnx.ModelProto, an "
+            "InferenceSession, a torch module or exported program, or a TensorFlow or Keras model. Pass a function "
+            "uncalled, with its arguments after it: nnperf(function, (x,))."
         )
     return model.with_outputs(settings.outputs), inputs
