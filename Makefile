@@ -21,7 +21,7 @@ demo: .venv-demo/ready
 test: test-frameworks test-suite lint test-examples test-webgpu test-openvino test-oldest-genai
 
 # The models are unchanged, so their times are only reported, and one run of each is enough.
-# The packages here may be newer than the recorded ones, and a new file anywhere in this repository replays the pipeline.
+# The packages here may be newer than the recorded ones, and a new file in examples/ or in the plugin replays the pipeline.
 test-examples: $(VENV)/ready
 	$(VENV)/bin/pytest examples --nnperf --nnperf-device=cpu --nnperf-fail-on=stale --nnperf-allow-unmeasured=true --nnperf-runs=1 --nnperf-warmup=1
 	$(VENV)/bin/pytest examples/pipeline --nnperf --nnperf-max-time=1s --nnperf-fail-on=stale --nnperf-allow-unmeasured=true

@@ -168,3 +168,12 @@ def test_a_baseline_cannot_have_a_file_outside_the_project_read(repo):
     repo.project.record()
     repo.project.edit_baseline(lambda data: data["code"]["files"].update({"/dev/zero": "0"}))
     assert repo.check().verdicts["parity"] == "missing"
+
+
+def test_a_process_that_an_installed_plugin_starts_for_itself_causes_no_replay(repo, packages, sessions):
+    packages.install("someplugin", "1.0", "import os\ndef pytest_configure(): os.system('exit')")
+    repo.project.configure("")
+    repo.record("-p", "someplugin")
+    repo.write("added.csv", "1")
+    sessions.clear()
+    assert "(unchanged)" in repo.check("-p", "someplugin").words and "old" not in sessions

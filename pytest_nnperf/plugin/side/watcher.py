@@ -20,6 +20,7 @@ import socket
 import sys
 import tempfile
 import threading
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -268,7 +269,12 @@ class UsageWatcher:
         self._usage.has_native_code |= owner_of(_caller()) is Owner.PROJECT
 
     def _on_process(self, *arguments: Any) -> None:
-        self._usage.has_children |= not _is_runner(_caller())
+        """A plugin may start one for itself as pytest starts, as pytest-benchmark starts git."""
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+        is_for_tests = self._stack[-1] != SESSION or any(
+            os.path.isabs(x) and owner_of(x) is Owner.PROJECT for x in files
+        )
+        self._usage.has_children |= is_for_tests and not _is_runner(_caller())
 
     def _on_connection(self, connection: socket.socket, address: Any) -> None:
         self._usage.has_connection |= _endpoint(address) not in {own for own, _ in _sockets()}
