@@ -24,7 +24,7 @@ test: test-frameworks test-suite lint test-examples test-webgpu test-openvino te
 # The packages here may be newer than the recorded ones, and a new file in examples/ or in the plugin replays the pipeline.
 test-examples: $(VENV)/ready
 	$(VENV)/bin/pytest examples --nnperf --nnperf-device=cpu --nnperf-fail-on=stale --nnperf-allow-unmeasured=true --nnperf-runs=1 --nnperf-warmup=1
-	$(VENV)/bin/pytest examples/pipeline --nnperf --nnperf-max-time=1s --nnperf-fail-on=stale --nnperf-allow-unmeasured=true
+	$(VENV)/bin/pytest examples/pipeline --nnperf --nnperf-time-budget=1s --nnperf-fail-on=stale --nnperf-allow-unmeasured=true
 
 test-suite: $(VENV)/ready
 	$(VENV)/bin/pytest -n 2 --dist=worksteal -rs -m "not frameworks"

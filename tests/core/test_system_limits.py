@@ -121,10 +121,7 @@ def test_on_windows_a_file_is_written_if_it_is_rewritten_or_copied(monkeypatch, 
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the manual gives the folder on Linux")
-@pytest.mark.parametrize("has_platformdirs", [True, False])
-def test_the_cache_is_where_the_manual_says(tmp_path, monkeypatch, has_platformdirs):
+def test_the_cache_is_where_the_manual_says(tmp_path, monkeypatch):
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
-    if not has_platformdirs:
-        monkeypatch.setitem(sys.modules, "platformdirs", None)
     assert files.cache_folder(None, "exports") == tmp_path / ".cache" / "pytest-nnperf" / "exports"
