@@ -13,9 +13,8 @@ from tests import needs
 
 ROOT = Path(__file__).parents[2]
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")]
-SCRIPTS = sorted(
-    x.stem for x in (ROOT / "benchmarks").glob("*.py") if f"-m benchmarks.{x.stem}" in x.read_text("utf-8")
-)
+SOURCES = {path.stem: path.read_text("utf-8") for path in sorted((ROOT / "benchmarks").glob("*.py"))}
+SCRIPTS = [name for name, source in SOURCES.items() if f"-m benchmarks.{name}" in source]
 
 
 def run(script, *arguments):
