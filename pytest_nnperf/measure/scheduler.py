@@ -34,7 +34,7 @@ SLOWEST_TEST_S = 600.0
 """How long a test may take to reach its call, before that is taken for a hang."""
 _PATIENCE, _LEAST_PATIENCE_S = 5, 20.0
 """Beside another side it gets this many times the longest so far, since it may wait for that side's lock."""
-_MAX_IDLE_SESSIONS = 4
+_MAX_IDLE_SESSIONS, _MAX_PASSES_WAITED = 4, 4
 
 
 @dataclass(eq=False)
@@ -42,6 +42,8 @@ class _Waiting:
     origins: Sequence[Origin]
     visit: Visit
     job: Any
+    since: int
+    """The number of passes before it began to wait."""
 
     @property
     def specs(self) -> tuple[SideSpec, ...]:
@@ -107,7 +109,7 @@ class Scheduler:
     @contextlib.contextmanager
     def visit(self, origins: Sequence[Origin], visit: Visit) -> Iterator[list[SideSession]]:
         """The session of each origin, paused at its call. Raises RunnerError if one does not get there."""
-        self._waiting.append(_Waiting(origins, visit, getcurrent()))
+        self._waiting.append(_Waiting(origins, visit, getcurrent(), self._passes))
         if isinstance(sessions := self._suspend(), Exception):
             raise sessions
         try:
@@ -130,19 +132,26 @@ class Scheduler:
             self._run_pass(self._next_company())
 
     def _next_company(self) -> list[_Waiting]:
-        """Pairs come last, and the largest of those last of all, so that every other test catches up with it.
+        """Pairs come last, and the largest of those last of all, so that other tests catch up with it, for a while.
 
         New sessions are slow to start, so those that need them wait until nothing is left for the present ones.
         """
         waiting = [each for each in self._waiting if each.visit.after_generation < self.generation]
         if not waiting:
-            self.close()
-            self.generation, self._hash_seed = self.generation + 1, random.SystemRandom().randrange(1, 1 << 32)
+            self._start_generation(reseeds=True)
             waiting = self._waiting
         sizes = Counter(each.company for each in waiting)
         first = min(waiting, key=lambda each: (len(each.origins), sizes[each.company] * (-1) ** len(each.origins)))
-        company = first.company
+        largest = sizes.most_common(1)[0][0]
+        is_overdue = any(x.company == largest and self._passes - x.since >= _MAX_PASSES_WAITED for x in waiting)
+        company = largest if is_overdue else first.company
         return [each for each in waiting if each.company == company]
+
+    def _start_generation(self, *, reseeds: bool) -> None:
+        """Sides that run one after the other must still hash alike, so their sessions keep the seed."""
+        self.close()
+        self.generation += 1
+        self._hash_seed = random.SystemRandom().randrange(1, 1 << 32) if reseeds else self._hash_seed
 
     def _session(self, spec: SideSpec, copy: int) -> SideSession:
         taken = {each.name for each in self._sessions.values()}
@@ -179,8 +188,10 @@ class Scheduler:
                 opening_s = self._serve_test(sessions, by_tests[tests], opening_s)
             for session in sessions:
                 session.finish_pass()
-        is_used_up = visit.has_own_process or any(each.is_broken for each in sessions)
-        self._close(lambda session: session in sessions and (is_used_up or not session.can_run_again))
+        if visit.has_own_process or any(each.is_broken for each in sessions):
+            self._close(sessions.__contains__)
+        elif not all(each.can_run_again for each in sessions):  # They do not fork, so no two rounds share a process.
+            self._start_generation(reseeds=len(sessions) > 1)
         self._close(list(self._sessions.values())[:-_MAX_IDLE_SESSIONS].__contains__)
         _log.debug(
             "Pass %d of %d sides over %d tests took %.2f s.",

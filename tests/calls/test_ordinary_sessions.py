@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+from pytest_nnperf.measure.paired import PairSampler
 from pytest_nnperf.references.code import landlock
 from tests.conftest import ONLY_OUR_PLUGIN, checks
 from tests.repos import ANSWER, TEST_OF_ANSWER, WORK
@@ -263,3 +264,20 @@ def _command_line(pid):
             return file.read()
     except OSError:
         return b""
+
+
+def test_sessions_that_cannot_fork_give_independent_rounds(repo, monkeypatch):
+    generations, run = [], PairSampler.run
+
+    def noting(*arguments):
+        replay = run(*arguments)
+        generations.extend(each.generation for each in replay.rounds)
+        return replay
+
+    monkeypatch.setattr(PairSampler, "run", noting)
+    repo.of_work()
+    repo.write("lib.py", "KEPT = open(__file__)\n" + WORK.format(1))
+    repo.commit()
+    repo.write("lib.py", "KEPT = open(__file__)\nUNUSED = 1\n" + WORK.format(1))
+    assert repo.check("--nnperf-against=HEAD").verdicts["latency"] == "pass"
+    assert len(set(generations)) == len(generations) == 3
