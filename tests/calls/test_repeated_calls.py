@@ -5,6 +5,7 @@ import functools
 import importlib
 import io
 import itertools
+import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,8 @@ import numpy as np
 import pytest
 
 from pytest_nnperf import NnperfError, analyze, profile
-from pytest_nnperf.subjects.call import completion
+from pytest_nnperf.subjects.call import completion, repeatability
+from pytest_nnperf.subjects.call.invocation import Invocation
 from tests import models, needs
 
 
@@ -189,3 +191,12 @@ def test_coroutines_share_one_event_loop_so_a_queue_and_its_consumer_last():
     assert profile(ask, runs=3).timing.count == profile(ask, runs=3).timing.count == 3
     analyze(stop)
     assert len(loops) == 1
+
+
+def test_a_short_call_with_a_slow_start_is_timed_however_slow_the_clock_is_to_read(monkeypatch):
+    def timed(call):
+        return (24e-6, call()) if call.function is time.perf_counter else (8e-6, None)
+
+    monkeypatch.setattr(repeatability, "_timed", timed)
+    first = repeatability.FirstCall(1.1e-3, analyze(bool), False, None, False)
+    assert repeatability._evidence_without_ops(Invocation(time.perf_counter, (), {}), first) is None

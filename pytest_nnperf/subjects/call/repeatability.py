@@ -24,8 +24,8 @@ _SUSPICIOUS_RATIO, _MIN_FIRST_CALL_S = 30, 200e-6
 """A call is looked into if its first run took this many times as long as the later ones, and at least this long."""
 _MAX_LOOKUP_S = 200e-6
 """A later run that takes longer does more than look its result up."""
-_EMPTY_CALLS, _MIN_LOST_S = 4, 1e-3
-"""A run that takes less than so many calls of an empty function does nothing. It is refused if the first took 1 ms."""
+_NOTHING_S, _MIN_LOST_S = 5e-6, 1e-3
+"""A run that takes so little more than an empty function does nothing. It is refused if the first took 1 ms."""
 _LATER_RUNS = 5
 _SHARED_INTEGERS = range(-5, 257)
 _MAX_FINGERPRINTED = 10_000
@@ -99,7 +99,7 @@ def _evidence_without_ops(call: Invocation, first: FirstCall) -> str | None:
     if first.changed_inputs and (result is None or result is results[-2] or fingerprint(result) != first.result):
         return f"it changes its input; {timings}"
     empty_s = min(_timed(Invocation(lambda: None, (), {}))[0] for _ in range(_LATER_RUNS))
-    does_nothing = later_s < _EMPTY_CALLS * empty_s and (result is results[-2] or is_scalar(result))
+    does_nothing = later_s < empty_s + _NOTHING_S and (result is results[-2] or is_scalar(result))
     return timings if does_nothing and first.seconds > _MIN_LOST_S and not first.has_set_up else None
 
 
