@@ -177,3 +177,13 @@ def test_a_process_that_an_installed_plugin_starts_for_itself_causes_no_replay(r
     repo.write("added.csv", "1")
     sessions.clear()
     assert "(unchanged)" in repo.check("-p", "someplugin").words and "old" not in sessions
+
+
+def test_a_module_is_no_data_of_a_package_that_formats_the_stack_on_import(repo, packages, sessions):
+    packages.install("somelib", "1.0", "import traceback\ntraceback.format_stack()")
+    repo.project.configure("")
+    repo.write("lib.py", "import somelib\n" + ANSWER.format(1))
+    repo.record()
+    repo.write("lib.py", "import somelib  # A comment.\n" + ANSWER.format(1))
+    sessions.clear()
+    assert "(unchanged)" in repo.check().words and "old" not in sessions

@@ -252,8 +252,9 @@ class UsageWatcher:
                 self._usage.looked_for.update((stem, f"{stem}.py"))
 
     def on_open(self, path: str, flags: int) -> None:
-        usage = self._usage
-        if owner_of(path) is Owner.PROJECT and not _is_runner(_caller()):
+        """A package may format the stack as it is imported, as torch does. That makes no data of its importer."""
+        usage, is_importer = self._usage, path in self._stack and self._stack[-1] in self._packages
+        if owner_of(path) is Owner.PROJECT and not is_importer and not _is_runner(_caller()):
             if flags & (os.O_TRUNC | os.O_EXCL) and path not in usage.opened:
                 usage.created.add(path)
             if flags & (os.O_WRONLY | os.O_RDWR):
