@@ -2,10 +2,11 @@
 
     python -m benchmarks.suite_time FOLDER mixed       # 60 calls, beside pytest-benchmark's run of each side
     python -m benchmarks.suite_time FOLDER growth      # 600 calls beside 60, in time and in memory
-    python -m benchmarks.suite_time FOLDER small --peer CHECKOUT
+    python -m benchmarks.suite_time FOLDER single --peer CHECKOUT
+    python -m benchmarks.suite_time FOLDER shared --peer CHECKOUT
 
 Each edit is to code that every test uses, so nothing is skipped. In `mixed` and `growth`, it also makes one call in
-fifteen twice as slow. `small` gates one torch test, and then 8 tests of a model that takes 5 s to set up, against
+fifteen twice as slow. `single` gates one torch test, and `shared` 8 tests of a model that takes 5 s to set up, against
 baselines. Memory is the peak of the sum of all processes' proportional set sizes.
 """
 
@@ -125,23 +126,28 @@ def growth(folder, _):
     print(f"Time grew {many_s / few_s:.1f}x, and memory {many_bytes / few_bytes:.1f}x, to {many_bytes >> 20} MiB.")
 
 
-def small(folder, peer):
-    for count, setup_s in ((1, 0), (8, 5)):
-        seconds, source = [], MODEL.format(setup_s=setup_s)
-        for checkout in (None, peer):
-            new_repository(
-                repo := folder / "small", {"library": source, "test_it": TESTS_OF_A_MODEL.format(count=count)}
-            )
-            run(repo, "--nnperf-update", checkout=checkout)
-            commit(repo, {})
-            commit(repo, {"library": source.replace("return torch.relu(x)", "y = torch.relu(x)\n    return y")})
-            seconds.append(run(repo, "--nnperf", checkout=checkout)[0])
-        ours_s, peer_s = seconds
-        print(f"{count} with {setup_s} s of set-up: {ours_s:.1f} s, {ours_s / peer_s:.2f} of {peer_s:.1f} s.")
+def beside_checkout(folder, peer, count, setup_s):
+    seconds, source, repo = [], MODEL.format(setup_s=setup_s), folder / "small"
+    for checkout in (None, peer):
+        new_repository(repo, {"library": source, "test_it": TESTS_OF_A_MODEL.format(count=count)})
+        run(repo, "--nnperf-update", checkout=checkout)
+        commit(repo, {})
+        commit(repo, {"library": source.replace("return torch.relu(x)", "y = torch.relu(x)\n    return y")})
+        seconds.append(run(repo, "--nnperf", checkout=checkout)[0])
+    ours_s, peer_s = seconds
+    print(f"{count} with {setup_s} s of set-up: {ours_s:.1f} s, {ours_s / peer_s:.2f} of {peer_s:.1f} s.")
+
+
+def single(folder, peer):
+    beside_checkout(folder, peer, 1, 0)
+
+
+def shared(folder, peer):
+    beside_checkout(folder, peer, 8, 5)
 
 
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (mixed, growth, small)}
+    parts = {each.__name__: each for each in (mixed, growth, single, shared)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("part", choices=parts)
