@@ -42,6 +42,8 @@ _CROWDED_WAIT_SHARE = 0.25
 """A round is crowded if its threads wait for a core for this share of it. It then times the scheduler."""
 _CROWDING_FACTOR = 4
 """A crowded round's ratio is divided by this. Identical code has given 5 there, which must stay below 2."""
+_HAND_OVER_S, _HAND_OVER_FACTOR = 1e-3, 2
+"""The same for a shorter call that hands work to another thread. Identical code has differed by 3 there."""
 _MAX_THROTTLED_ROUNDS = 8
 _RETURN_FREED_WEIGHTS = TuneAllocator(mapped_from_bytes=8 << 20)
 """Weights that were freed after packing can add half a model's size."""
@@ -64,7 +66,7 @@ class Round(NamedTuple):
     mean_log_ratio: float = 0.0
     is_crowded: bool = False
     noise_allowance: float = 0.0
-    """How much of `log_ratio` may be due to other programs. Only the wall clock has any."""
+    """How much of `log_ratio` may be due to other programs. One thread's CPU time has none."""
     tail_log_ratio: float = 0.0
     cpu_log_ratio: float = 0.0
     """These two are for a service, whose `log_ratio` is that of its time per request at the load that it is under."""
@@ -264,11 +266,14 @@ class SerialSampler(PairSampler):
         call_s = timing.warm_up(side.subject, runner, samples, budget_s)
         return _OpenSide(runner, samples, call_s or runner.run(1)[0].span_s)  # With no warm-up, one call sizes batches.
 
+    def _has_helpers(self) -> bool:
+        """Whether other threads or processes do a notable part of the work."""
+        runs = (run for long_run in self._long_runs for run in long_run.samples)
+        in_long_runs = any(run.helpers_s > timing.NOTABLE_SHARE * run.cpu_s for run in runs)
+        return in_long_runs or self.replay.old.has_helpers or self.replay.new.has_helpers
+
     def _share_a_core(self, workers: Sequence[Worker], stack: contextlib.ExitStack) -> None:
-        """Both sides get the same core, unless other threads share the work."""
-        runs = (run for each in self._long_runs for run in each.samples)
-        has_helpers = any(run.helpers_s > timing.NOTABLE_SHARE * run.cpu_s for run in runs)
-        if self._clock is Clock.CPU and not (has_helpers or self.replay.old.has_helpers or self.replay.new.has_helpers):
+        if self._clock is Clock.CPU and not self._has_helpers():
             share_a_core(workers, self._core, stack)
 
     def _pacing(self, call_s: tuple[float, ...], opening_s: float, number: int) -> Pacing:
@@ -344,6 +349,8 @@ class SerialSampler(PairSampler):
         noise_allowance = math.log(_CROWDING_FACTOR) if is_crowded else 0.0
         if self._clock is Clock.WALL:  # Waiting only adds time, so each side's fastest call is its least disturbed.
             noise_allowance += max(typical - math.log(_fastest_s(all_new) / _fastest_s(all_old)), 0.0)
+        elif self._has_helpers() and min(map(self._typical_s, (all_old, all_new))) < _HAND_OVER_S:
+            noise_allowance += math.log(_HAND_OVER_FACTOR)
         faults = tuple(_mean(runs, lambda run: run.page_faults) for runs in (all_old, all_new))
         _log.debug(
             "%s, round %d: old %.4g s, new %.4g s, ratio %.4f, mean ratio %.4f; %d pairs on the %s clock%s; "

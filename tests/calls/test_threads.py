@@ -7,11 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pytest_nnperf import NnperfError, analyze, profile
+from pytest_nnperf import NnperfError, Op, analyze, profile
 from pytest_nnperf.core.metrics import Budget
 from pytest_nnperf.core.settings import Settings
 from pytest_nnperf.gate.checks.counts import against_budgets
+from pytest_nnperf.subjects.call.invocation import Invocation
 from pytest_nnperf.subjects.call.other_threads import OtherThreads
+from pytest_nnperf.subjects.call.recorder import Recorder
+from pytest_nnperf.subjects.call.recording import Recording
 from tests import needs
 
 needs.packages("torch")
@@ -88,3 +91,11 @@ def test_an_error_in_our_bookkeeping_is_not_told_as_the_ops(monkeypatch):
     monkeypatch.setattr("pytest_nnperf.subjects.frameworks.torch.dispatch._attributes", None)
     with pytest.raises(NnperfError, match="^pytest-nnperf itself raised TypeError"):
         analyze(lambda: X @ W)
+
+
+def test_a_thread_that_the_call_leaves_running_cannot_change_its_recording(tmp_path, monkeypatch):
+    recordings, snapshot = [], Recording.snapshot
+    monkeypatch.setattr(Recording, "snapshot", lambda self: recordings.append(self) or snapshot(self))
+    kept = Recorder(Settings(), tmp_path).record(Invocation(bool, (), {}))
+    recordings[0].run_op("torch", Op("late", "add"), bool)
+    assert kept.events == [] != recordings[0].events

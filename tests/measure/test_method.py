@@ -3,14 +3,21 @@
 import itertools
 import os
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from pytest_nnperf import compare, profile
 from pytest_nnperf.core import clocks
+from pytest_nnperf.core.settings import Settings
+from pytest_nnperf.gate import statistics
 from pytest_nnperf.measure import rounds, worker
+from pytest_nnperf.measure.paired import SerialSampler
+from pytest_nnperf.measure.starts import open_group
 from pytest_nnperf.subjects.onnx.runtime.session import Session
+from pytest_nnperf.subjects.runners import Sample
+from pytest_nnperf.subjects.subject_arguments import SubjectArguments
 from tests import models, needs
 
 WEIGHT_BOUND = models.mlp((1024, 1024), batch=1)
@@ -235,3 +242,16 @@ def test_a_first_run_that_uses_up_the_time_never_stands_for_the_profile(clock, m
     clock.kernel_us = lambda spec, op_type: 5000 if next(runs) == 0 else 50
     (op,) = profile(models.make([models.node("Relu", ["x"], ["y"])], {"x": [4]}), device="cpu").ops
     assert (op.first_time_s, op.time_s) == pytest.approx((5e-3, 5e-5))
+
+
+@pytest.mark.parametrize(("helpers_s", "is_plain"), [(0.0, True), (1e-5, False)])
+def test_a_short_call_that_hands_work_to_a_thread_needs_more_to_fail_at_once(monkeypatch, helpers_s, is_plain):
+    def batches(sampler, number):
+        sampler.replay.new.has_helpers = bool(helpers_s)
+        pair = [Sample(2e-5, 2e-5, 0.0, helpers_s)], [Sample(5e-5, 5e-5, 0.0, helpers_s)]
+        return [pair], False
+
+    monkeypatch.setattr(SerialSampler, "_batches", batches)
+    with open_group(SubjectArguments(bool), Settings(), Path()) as group:
+        taken = SerialSampler(group.main, group.main).sample(0)
+    assert statistics.is_large_slowdown([taken.log_ratio - taken.noise_allowance] * 2, 0.05) == is_plain

@@ -207,6 +207,7 @@ class Recorder:
             del result
             while recording.finalizers:
                 recording.finalizers.pop()()
+        recording = recording.snapshot()
         recording.made_lasting_state |= imported != frameworks.imported_modules()
         recording.state_bytes += self._state_bytes(recording)
         return recording

@@ -103,6 +103,12 @@ class Recording:
     def trains(self) -> bool:
         return any(event.site.phase for event in self.events)
 
+    def snapshot(self) -> Recording:
+        """A copy that stays as it is. A thread that the call has left running may still add to this one."""
+        events = list(self.events)
+        buffers = [buffer for buffer in list(self.buffers) if buffer.born < len(events)]
+        return replace(self, events=events, buffers=buffers, weights=dict(self.weights))
+
     def places(self) -> tuple[StackFrame, ...]:
         """The stack, from the call down."""
         places = []
