@@ -4,6 +4,7 @@ import onnxruntime
 import pytest
 
 from pytest_nnperf import NnperfError, analyze, compare, profile
+from pytest_nnperf.subjects.call.line_timer import LineChooser, LineTimer
 from tests import models, needs
 from tests.repos import TWO_ROUNDS
 
@@ -209,3 +210,19 @@ def test_torch_is_not_asked_to_wait_for_a_device_that_only_onnxruntime_used(monk
     session = onnxruntime.InferenceSession(models.mlp().SerializeToString(), providers=["CPUExecutionProvider"])
     monkeypatch.setattr("pytest_nnperf.subjects.frameworks.onnx_sessions.OnnxRuntime.device_of", lambda *_: "openvino")
     assert profile(lambda: session.run(None, {"x": torch.ones(4, 32).numpy()}), runs=1).timing.device == "openvino"
+
+
+def test_the_line_timer_is_not_compiled_with_the_call_that_it_traces():
+    class Step(torch.nn.Module):
+        def forward(self, x):
+            return x + 1
+
+    compiled, x = torch.compile(Step(), backend="eager", fullgraph=True), torch.ones(4)
+    torch.compiler.reset()
+    compiled(x)
+    with LineTimer(LineChooser()) as timer:
+        timer.start()
+        compiled(x)
+        timer.stop()
+    seen = [reference() for reference in torch._dynamo.convert_frame.input_codes.seen]
+    assert [code.co_name for code in seen if code and code.co_filename.endswith("line_timer.py")] == []

@@ -6,6 +6,7 @@ importing the same packages again. Otherwise the session makes one pass, and end
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import gc
 import importlib
@@ -25,6 +26,7 @@ from ...core.errors import NnperfError
 from ...measure import system
 from ...measure.protocol import PassEnd, PassStart, RunTests, StartSession, TestEnd
 from ...measure.server import Server
+from ...subjects.frameworks.torch.hooks import keep_uncompiled
 from ...subjects.runners import NO_SUCH_CALL, NO_SUCH_TEST, Sample
 from ..fixture_interface import Fixture
 from ..flags import SIDE
@@ -113,6 +115,8 @@ class SidePlugin:
                 _seed(spec.name)
             elif spec.name == "onnxruntime.capi._pybind_state":
                 self.trees.note_sessions()
+            elif spec.name == "torch._dynamo":
+                keep_uncompiled(self.audit, builtins.__import__)
             elif spec.name == "jax":  # What the test compiles before its call counts too.
                 importlib.import_module("pytest_nnperf.subjects.frameworks.jax.framework").Jax().compilations()
             return module

@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 
 from ...core.clocks import wall_ns
 from ...core.results import Frame
+from ..frameworks.torch.hooks import keep_uncompiled
 from ..paths import portable_path
 from .sources import Owner, owner_of
 from .stopwatch import Stopwatch
@@ -188,6 +189,7 @@ class LineTimer:
 
     def __enter__(self) -> LineTimer:
         """Another trace function, such as a debugger's, is set again afterwards."""
+        keep_uncompiled(self._on_event, self._on_collection)
         self._exits.callback(sys.settrace, sys.gettrace())
         gc.callbacks.append(self._on_collection)
         self._exits.callback(gc.callbacks.remove, self._on_collection)
