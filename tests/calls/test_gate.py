@@ -30,7 +30,7 @@ def pipeline(tokenize="", answer="", top=""):
 
 @pytest.mark.parametrize(
     ("edit", "clock"),
-    [("time.sleep(0.02)", "Wall time decided"), ("sum(range(10**6))", "")],
+    [("time.sleep(0.02)", "Wall time was compared"), ("sum(range(10**6))", "")],
     ids=["asleep", "in Python"],
 )
 def test_a_slower_function_fails_and_is_named_until_it_is_accepted(repo, edit, clock):
