@@ -43,7 +43,7 @@ _CROWDED_WAIT_SHARE = 0.25
 _CROWDING_FACTOR = 4
 """A crowded round's ratio is divided by this. Identical code has given 5 there, which must stay below 2."""
 _HAND_OVER_S, _HAND_OVER_FACTOR = 1e-3, 2
-"""The same for a shorter call that hands work to another thread. Identical code has differed by 3 there."""
+"""A call under 1 ms that hands work to another thread has its ratio halved, as identical code has given 3 there."""
 _MAX_THROTTLED_ROUNDS = 8
 _RETURN_FREED_WEIGHTS = TuneAllocator(mapped_from_bytes=8 << 20)
 """Weights that were freed after packing can add half a model's size."""
@@ -268,8 +268,7 @@ class SerialSampler(PairSampler):
 
     def _has_helpers(self) -> bool:
         """Whether other threads or processes do a notable part of the work."""
-        runs = (run for long_run in self._long_runs for run in long_run.samples)
-        in_long_runs = any(run.helpers_s > timing.NOTABLE_SHARE * run.cpu_s for run in runs)
+        in_long_runs = any(timing.has_helpers(run) for long_run in self._long_runs for run in long_run.samples)
         return in_long_runs or self.replay.old.has_helpers or self.replay.new.has_helpers
 
     def _share_a_core(self, workers: Sequence[Worker], stack: contextlib.ExitStack) -> None:

@@ -17,7 +17,7 @@ from ..core.timings import quantile
 from ..subjects.base import Side
 from ..subjects.runners import PROFILER_WARMUP_RUNS, Runner, Sample
 from .rounds import StoppingRule, now_s, run_rounds, until
-from .timing import NOTABLE_SHARE, Clock, Samples, calls_in, clock_for, time_transfers
+from .timing import NOTABLE_SHARE, Clock, Samples, calls_in, clock_for, has_helpers, time_transfers
 from .worker import Worker, share_a_core, start_worker, start_workers, together
 
 
@@ -91,7 +91,7 @@ def _profile_once(sides: Sequence[Side], progress: Progress) -> list[Result]:
         policies = [side.policy for side in sides]
         if sides[1:] and all(policy.runs_python for policy in policies) and clock_for(*policies) is Clock.CPU:
             firsts = [runner.run(1)[0] for runner in runners]
-            if all(run.helpers_s <= NOTABLE_SHARE * run.cpu_s for run in firsts):
+            if not any(map(has_helpers, firsts)):
                 share_a_core(workers, random.choice(usable_cores()), stack)
         effort = _ALONE if len(sides) == 1 else _COMPARED if len(set(workers)) == 1 else _COMPARED_IN_TWO_WORKERS
         traces = _traces(sides, runners, effort, progress)

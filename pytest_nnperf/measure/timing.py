@@ -48,6 +48,11 @@ class Clock(Enum):
         return sample.own_s if self is Clock.CPU else sample.wall_s
 
 
+def has_helpers(sample: Sample) -> bool:
+    """Whether other threads or processes did a notable part of its work."""
+    return sample.helpers_s > NOTABLE_SHARE * sample.cpu_s
+
+
 def clock_for(*policies: MeasurementPolicy) -> Clock:
     """The CPU clock where it applies. It ignores other processes, but misses further threads and accelerators."""
     return Clock.CPU if all(each.on_one_thread for each in policies) and has_fine_cpu_clock() else Clock.WALL
@@ -157,7 +162,7 @@ def warm_up(subject: Subject, runner: Runner, samples: Samples, budget_s: float)
     while not _is_warm(subject, [run.wall_s for run in runs], budget_s):
         runs += runner.run(1)
     samples.warmup_runs = len(runs)
-    samples.has_helpers |= runs[-1].helpers_s > NOTABLE_SHARE * runs[-1].cpu_s
+    samples.has_helpers |= has_helpers(runs[-1])
     return samples.clock.read(best := min(runs, key=samples.clock.read)) * max(best.calls, runs[-1].calls)
 
 
