@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -22,6 +23,8 @@ from .evidence import Evidence
 from .plan import Drift, Latency, Parity, Plan, Situation
 
 _MAX_PROFILES = 4
+_LARGE_CHANGE = math.log(1.25)
+"""A call's time must change by this much for one short profile to show the cause."""
 
 
 def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progress: Progress) -> Evidence:
@@ -61,10 +64,12 @@ def _for_profiling(side: Side, situation: Situation) -> Side:
     return side._replace(trace=None)
 
 
-def _profile(sides: list[Side], progress: Progress, *, in_turn: bool = False) -> list[Result]:
+def _profile(
+    sides: list[Side], progress: Progress, *, in_turn: bool = False, is_large_change: bool = False
+) -> list[Result]:
     """A service's ops are timed on its median request, one call at a time. Both sides' lines are sampled under load."""
     if not sides[0].counts.service:
-        return profiling.profile(sides, progress, in_turn=in_turn)
+        return profiling.profile(sides, progress, in_turn=in_turn, is_large_change=is_large_change)
     results = profiling.profile(
         [x._replace(counts=replace(x.counts, timing=None)) for x in sides], progress, in_turn=in_turn
     )
@@ -92,9 +97,17 @@ def _with_both_profiles(
         of_new, of_old = best(profiles)
         return all(check.verdict == PASS for check in checks) or not blames_unedited(of_old, of_new, checks)
 
-    most = _MAX_PROFILES if not new.policy.runs_python else 2 if new.counts.macs else 1
+    ratio = next((check.ratio for check in checks if check.metric == "latency"), None) or 1.0
+    is_large = new.policy.runs_python and abs(math.log(ratio)) > _LARGE_CHANGE
+    most = _MAX_PROFILES if not new.policy.runs_python else 2 if new.counts.macs and not is_large else 1
     rule = until(is_clear, 1 if plan.is_under_load else most, 2)
-    profiled = best(run_rounds(lambda _: _profile(sides, progress, in_turn=in_turn), rule, situation.settings.max_time))
+    profiled = best(
+        run_rounds(
+            lambda _: _profile(sides, progress, in_turn=in_turn, is_large_change=is_large),
+            rule,
+            situation.settings.max_time,
+        )
+    )
     return replace(evidence, new=profiled[0], old=profiled[1])
 
 

@@ -33,6 +33,7 @@ _ALONE = _Effort(fewest_runs=3, most_runs=20, target_s=0.05, most_events=6000)
 _BRIEF = _Effort(fewest_runs=1, most_runs=1, target_s=0.0, most_events=6000)
 _COMPARED = _Effort(fewest_runs=4, most_runs=40, target_s=0.3, most_events=24_000)
 _COMPARED_IN_TWO_WORKERS = _Effort(fewest_runs=8, most_runs=40, target_s=0.2, most_events=24_000)
+_OF_A_LARGE_CHANGE = _Effort(fewest_runs=3, most_runs=40, target_s=0.02, most_events=24_000)
 _SINGLE_SESSION = _Effort(fewest_runs=1, most_runs=10, target_s=0.05, most_events=6000)
 _MAX_ASKED_RUNS = 100
 _MAX_EVENTS = 300_000
@@ -57,13 +58,17 @@ def _most_runs(sides: Sequence[Side], effort: _Effort) -> int:
     return max(min(wanted, _MAX_EVENTS // events - PROFILER_WARMUP_RUNS), 1)
 
 
-def profile(sides: Sequence[Side], progress: Progress, *, in_turn: bool = False) -> list[Result]:
-    """Each side's counts, with times on its ops. Sides that are open together alternate, so noise hits them alike."""
+def profile(
+    sides: Sequence[Side], progress: Progress, *, in_turn: bool = False, is_large_change: bool = False
+) -> list[Result]:
+    """Each side's counts, with times on its ops. Sides that are open together alternate, so noise hits them alike.
+
+    A large change stands out from the noise of a few runs.
+    """
     if len(sides) == 1 and sides[0].trace:
         return [_with_op_times(sides[0], _Trace(sides[0].trace, []))]
-    if in_turn:
-        return [result for side in sides for result in _profile_together([side], progress)]
-    return _profile_together(sides, progress)
+    groups = [[side] for side in sides] if in_turn else [sides]
+    return [result for group in groups for result in _profile_together(group, progress, is_large_change)]
 
 
 def brief_trace(side: Side, worker: Worker) -> Path:
@@ -72,15 +77,14 @@ def brief_trace(side: Side, worker: Worker) -> Path:
     return _traces([side], [runner], _BRIEF, quiet, done=PROFILER_WARMUP_RUNS * side.subject.device.is_cpu)[0].path
 
 
-def _profile_together(sides: Sequence[Side], progress: Progress) -> list[Result]:
+def _profile_together(sides: Sequence[Side], progress: Progress, is_large_change: bool) -> list[Result]:
     """On a busy machine the ops can add up to more than their run. They are then profiled again."""
     rule: StoppingRule[list[Result]] = until(lambda tries: not any(_TOO_LONG in x.notes for x in tries[-1]), _TRIES)
-    return run_rounds(lambda _: _profile_once(sides, progress), rule, sides[0].subject.settings.max_time * _TIME_SHARE)[
-        -1
-    ]
+    limit_s = sides[0].subject.settings.max_time * _TIME_SHARE
+    return run_rounds(lambda _: _profile_once(sides, progress, is_large_change), rule, limit_s)[-1]
 
 
-def _profile_once(sides: Sequence[Side], progress: Progress) -> list[Result]:
+def _profile_once(sides: Sequence[Side], progress: Progress, is_large_change: bool) -> list[Result]:
     with contextlib.ExitStack() as stack:
         workers = start_workers([side.subject.program for side in sides], stack)
         jobs = [
@@ -94,7 +98,7 @@ def _profile_once(sides: Sequence[Side], progress: Progress) -> list[Result]:
             if not any(map(has_helpers, firsts)):
                 share_a_core(workers, random.choice(usable_cores()), stack)
         effort = _ALONE if len(sides) == 1 else _COMPARED if len(set(workers)) == 1 else _COMPARED_IN_TWO_WORKERS
-        traces = _traces(sides, runners, effort, progress)
+        traces = _traces(sides, runners, _OF_A_LARGE_CHANGE if is_large_change else effort, progress)
     return list(map(_with_op_times, sides, traces))
 
 

@@ -13,8 +13,8 @@ import pytest
 
 from pytest_nnperf import NnperfError, profile
 from pytest_nnperf.core import clocks
-from pytest_nnperf.subjects.call import line_timer
-from pytest_nnperf.subjects.call.profiler import without_tracing
+from pytest_nnperf.subjects.call import line_timer, profiler
+from pytest_nnperf.subjects.call.tracing import ProfiledCall
 
 MATRIX, ROWS, ITEMS = np.ones((300, 300)), np.arange(100_000) % 300, list(range(100_000))
 
@@ -117,8 +117,13 @@ def test_profiles_have_a_fine_clock_where_the_systems_is_coarse(monkeypatch):
 
 
 def test_the_cost_of_tracing_comes_off_the_many_short_steps():
-    times = without_tracing({"loop": 10.0, "operator": 3.0}, {"loop": 10.0, "operator": 0.0}, total_s=4.0)
+    times = profiler.without_tracing({"loop": 10.0, "operator": 3.0}, {"loop": 10.0, "operator": 0.0}, total_s=4.0)
     assert times == {"loop": pytest.approx(1.0), "operator": 3.0}
+
+
+def test_a_short_line_that_stalls_once_keeps_its_usual_time():
+    runs = [ProfiledCall(100.0, {"loop": 90.0, "short": stall}) for stall in (1.0, 1.0, 9.0, 1.0, 1.0)]
+    assert profiler._host_times(runs, None, profiler._USUAL_SHARE) == {"loop": 90.0, "short": 1.0}
 
 
 @pytest.mark.parametrize("raises", [False, True])

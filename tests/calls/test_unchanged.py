@@ -179,6 +179,16 @@ def test_a_process_that_an_installed_plugin_starts_for_itself_causes_no_replay(r
     assert "(unchanged)" in repo.check("-p", "someplugin").words and "old" not in sessions
 
 
+def test_a_test_does_not_depend_on_another_that_was_first_to_import_such_a_package(repo, packages):
+    packages.install("somelib", "1.0", "import traceback\ntraceback.format_stack()")
+    repo.project.configure("")
+    repo.write("test_earlier.py", "import somelib\ndef test_it(nnperf): nnperf(lambda: 1)")
+    repo.write("lib.py", "import somelib\n" + ANSWER.format(1))
+    repo.record()
+    baselines = [path for path in repo.project.path.rglob("baselines/*/*.json") if "earlier" not in path.parent.name]
+    assert baselines and not any("test_earlier" in path.read_text() for path in baselines)
+
+
 def test_a_module_is_no_data_of_a_package_that_formats_the_stack_on_import(repo, packages, sessions):
     packages.install("somelib", "1.0", "import traceback\ntraceback.format_stack()")
     repo.project.configure("")

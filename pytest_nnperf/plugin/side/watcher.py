@@ -234,7 +234,7 @@ class UsageWatcher:
     def _noting_lookups(self, real: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(real)
         def noting(path: Any, *arguments: Any, **options: Any) -> Any:
-            if (found := absolute(path)) and owner_of(found) is Owner.PROJECT and not _is_runner(_caller()):
+            if (found := absolute(path)) and self._may_be_data(found) and not _is_runner(_caller()):
                 self._usage.looked_for.add(found)
             return real(path, *arguments, **options)
 
@@ -251,10 +251,13 @@ class UsageWatcher:
                 stem = os.path.join(os.path.abspath(folder), name.rpartition(".")[2])
                 self._usage.looked_for.update((stem, f"{stem}.py"))
 
-    def on_open(self, path: str, flags: int) -> None:
+    def _may_be_data(self, path: str) -> bool:
         """A package may format the stack as it is imported, as torch does. That makes no data of its importer."""
-        usage, is_importer = self._usage, path in self._stack and self._stack[-1] in self._packages
-        if owner_of(path) is Owner.PROJECT and not is_importer and not _is_runner(_caller()):
+        return owner_of(path) is Owner.PROJECT and not (path in self._stack and self._stack[-1] in self._packages)
+
+    def on_open(self, path: str, flags: int) -> None:
+        usage = self._usage
+        if self._may_be_data(path) and not _is_runner(_caller()):
             if flags & (os.O_TRUNC | os.O_EXCL) and path not in usage.opened:
                 usage.created.add(path)
             if flags & (os.O_WRONLY | os.O_RDWR):

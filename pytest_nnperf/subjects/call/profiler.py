@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 import statistics
 from collections import Counter, defaultdict
@@ -18,6 +19,8 @@ _MIN_SHARE = 0.002
 """The fraction of a call's time that a line needs to get a row of its own."""
 _TYPICAL = 1.1
 """A run is typical if it took at most this many times the median."""
+_USUAL_SHARE = 0.8
+"""Even in a typical run one short line may stall, so a row's usual time leaves out its slowest fifth."""
 _EVENTS_AROUND_AN_OP = 2
 """The profiler also records the views and the composite ops that lead to an op, and their cost falls on its line."""
 _MAX_COST_OF_AN_EVENT_S, _MIN_KEPT = 3e-6, 0.25
@@ -53,18 +56,17 @@ def _target(name: str, trace: Trace, counted: Mapping[str, Op]) -> Op:
     return counted.get(name) or Op.extra_row("unattributed", f"(unattributed {seen.op_type})", seen.op_type)
 
 
-def _mean(tables: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    means = defaultdict[str, float](float)
-    for table in tables:
-        for name, value in table.items():
-            means[name] += value / len(tables)
-    return dict(means)
+def _mean(tables: Sequence[Mapping[str, float]], share: float = 1.0) -> dict[str, float]:
+    """For each name, the mean of that share of its values which is lowest."""
+    names, kept = dict.fromkeys(name for table in tables for name in table), math.ceil(share * len(tables))
+    return {name: sum(sorted(table.get(name, 0) for table in tables)[:kept]) / kept for name in names}
 
 
-def _host_times(runs: Sequence[ProfiledCall], plain_s: float | None) -> dict[str, float]:
+def _host_times(runs: Sequence[ProfiledCall], plain_s: float | None, share: float = 1.0) -> dict[str, float]:
     """The mean time of each op, session and line over these runs. `plain_s` is the call's time with no profiler."""
-    times = _mean([run.host_s for run in runs]) or {OTHER_PYTHON: statistics.fmean(run.total_s for run in runs)}
-    return without_tracing(times, _mean([run.tracing_s for run in runs]), plain_s or 0.0)
+    times = _mean([run.host_s for run in runs], share)
+    times = times if any(times.values()) else {OTHER_PYTHON: statistics.fmean(run.total_s for run in runs)}
+    return without_tracing(times, _mean([run.tracing_s for run in runs], share), plain_s or 0.0)
 
 
 class _Rows:
@@ -128,15 +130,15 @@ def with_op_times(counts: Result, path: Path) -> Result:
     device_times = [run.device_s for run in runs if run.device_s is not None]
     events = {**{name: _EVENTS_AROUND_AN_OP * count for name, count in trace.ops_by_line.items()}, **runs[-1].events}
 
-    def host_times(chosen: Sequence[ProfiledCall], plain_s: float | None) -> defaultdict[str, float]:
-        times = _host_times(chosen, plain_s)
+    def host_times(chosen: Sequence[ProfiledCall], plain_s: float | None, share: float) -> defaultdict[str, float]:
+        times = _host_times(chosen, plain_s, share)
         if device_times:
             times.pop(WAITING_ROW, None)  # The kernels account for it.
         return rows.spread(without_overhead(times, events, plain_s) if plain_s and not device_times else times)
 
-    usual = host_times(typical, timing.undisturbed_s if timing else None)
-    mean = host_times(runs, statistics.fmean(timing.steady_samples_s) if timing else None)
-    first, kernels = host_times(trace.batches[0][:1], None), _kernel_times(rows, typical)
+    usual = host_times(typical, timing.undisturbed_s if timing else None, _USUAL_SHARE)
+    mean = host_times(runs, statistics.fmean(timing.steady_samples_s) if timing else None, 1)
+    first, kernels = host_times(trace.batches[0][:1], None, 1), _kernel_times(rows, typical)
     faults, collector_ns = _mean([run.page_faults for run in typical]), _mean([run.collector_ns for run in typical])
     steps = [list(rows.spans(batch[-1].placed)) for batch in batches]
     starts = {row: each.start_s for row, each in reversed(steps[-1])}
