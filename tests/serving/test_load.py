@@ -1,6 +1,7 @@
 """Putting a subject under load. Requests sleep, so that the figures do not depend on the machine's speed."""
 
 import asyncio
+import sys
 import threading
 import time
 from http import HTTPStatus
@@ -12,6 +13,7 @@ import pytest
 from pytest_nnperf import NnperfError, serve
 from pytest_nnperf.measure.load import Traffic
 from pytest_nnperf.subjects.onnx.subject import OnnxSubject
+from pytest_nnperf.subjects.serving import sampler
 from pytest_nnperf.subjects.serving.clients import Clients
 from tests import models
 
@@ -53,6 +55,37 @@ def test_so_many_requests_are_in_flight_as_there_are_clients(kind):
     result = serve(blocking if kind == "threads" else awaiting, [0.01, 0.03], clients=3, **QUICK)
     assert max(peaks) == 3 and (len(threads) == 1) == (kind == "tasks")
     assert 50 < result.requests_per_s < 160 and result.timing.min_s >= 0.01
+
+
+ITEMS = list(range(200_000))
+
+
+def searching(number):
+    is_there = -1 in ITEMS
+    return str(is_there)
+
+
+async def searching_in_a_task(number):
+    return searching(number)
+
+
+def searching_on_a_new_thread(number):
+    (thread := threading.Thread(target=searching, args=[number])).start()
+    thread.join()
+
+
+@pytest.mark.parametrize("send", [searching, searching_in_a_task, searching_on_a_new_thread])
+def test_an_operators_time_under_load_goes_to_its_own_line(send):
+    loop = asyncio.new_event_loop()
+    clients, traces = (
+        Clients(send, 2, loop if send is searching_in_a_task else None),
+        (sys.gettrace(), threading.gettrace()),
+    )
+    clients.window([0, 0], None, 10)
+    lines = sampler.profile(clients, [0] * 100, None, 10).lines
+    clients.close(), loop.close()
+    assert max(lines, key=lambda line: line.running_s).frame.text == "is_there = -1 in ITEMS"
+    assert (sys.gettrace(), threading.gettrace()) == traces
 
 
 def test_latency_counts_from_when_a_request_was_due():

@@ -93,3 +93,11 @@ def test_a_tail_needs_a_hundred_requests():
 )
 def test_a_failure_says_which_requests_got_slower(latency, words):
     assert service._which_requests(replay(side(), side(latency)), SIZES).startswith(words)
+
+
+def test_a_settled_failure_ends_the_rounds_although_the_tail_is_undecided():
+    noisy = replay(side(), side(elapsed_s=1.5))
+    noisy.rounds = [each._replace(tail_log_ratio=0.3 + (-1) ** at) for at, each in enumerate(noisy.rounds)]
+    found = service.decisions(PAIRED, noisy)
+    assert (found["latency"].verdict, found["tail_latency"].verdict) == ("fail", "inconclusive")
+    assert all(each.is_settled for each in found.values())

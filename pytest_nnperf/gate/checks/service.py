@@ -33,10 +33,10 @@ def _sides(replay: Replay) -> tuple[LoadSamples, LoadSamples]:
 def _decide(replay: Replay, metric: str, tolerance: float) -> Decision:
     """These are noisier than throughput, so they get more rounds only if they look too high."""
     if metric == "latency":
-        return statistics.decide_latency(replay.log_ratios, replay.lowest_log_ratios, tolerance)
+        return statistics.decide_latency(replay.log_ratios, replay.lowest_log_ratios, tolerance, is_costly=True)
     figure = attrgetter("tail_log_ratio" if metric == "tail_latency" else "cpu_log_ratio")
     ratios, lowest = replay.independent(figure), replay.independent(lambda each: figure(each) - each.noise_allowance)
-    decision = statistics.decide_latency(ratios, lowest, tolerance)
+    decision = statistics.decide_latency(ratios, lowest, tolerance, is_costly=True)
     old, new = (getattr(side, _FIGURES[metric]) for side in _sides(replay))
     is_small = abs(new - old) < METRICS[metric].floor
     # A round with few requests may lack the slow ones, which all rounds together show.
@@ -54,6 +54,9 @@ def decisions(paired: Mapping[str, float], replay: Replay) -> dict[str, Decision
         if _why_no_pass(name, replay, paired[name]) and len(replay.rounds) >= statistics.MIN_ROUNDS:
             # More rounds could give only a failure.
             found[name] = each._replace(is_settled=each.is_settled or each.estimate.ratio <= 1 + paired[name])
+    if any(each.verdict == FAIL and each.is_settled for each in found.values()):  # More rounds would change nothing.
+        has_rounds = len(replay.rounds) >= statistics.MIN_ROUNDS
+        return {name: each._replace(is_settled=each.is_settled or has_rounds) for name, each in found.items()}
     return found
 
 

@@ -68,7 +68,7 @@ def stack_of(frame: FrameType | None, until: FrameType | None = None) -> Iterato
         frame = frame.f_back
 
 
-def _file_of(frame: FrameType) -> str:
+def file_of(frame: FrameType) -> str:
     file = frame.f_globals.get("__file__")  # Reading `f_code` is slow, since it raises an audit event.
     return file if type(file) is str else frame.f_code.co_filename
 
@@ -106,7 +106,7 @@ class LineChooser:
 
     def in_stack(self, innermost: FrameType) -> Line | None:
         """The line to blame among the frames that this package has called."""
-        frames = itertools.takewhile(lambda x: owner_of(_file_of(x)) is not Owner.PLUGIN, stack_of(innermost))
+        frames = itertools.takewhile(lambda x: owner_of(file_of(x)) is not Owner.PLUGIN, stack_of(innermost))
         return self.choose(line_in(frame.f_code, frame.f_lineno) for frame in frames)
 
 
@@ -241,14 +241,14 @@ class LineTimer:
             return None
         steps += self._started_ns, now_ns, site
         if now_ns - self._ended_ns > _LONG_STEP_NS:
-            if event == "call" and _is_for_waiting(_file_of(frame)):  # It woke before the sampler did.
+            if event == "call" and _is_for_waiting(file_of(frame)):  # It woke before the sampler did.
                 steps[-1] = self._on_other_threads(site)
             self._lap(now_ns, steps[-1])
         else:
             self._ended_ns = now_ns
         traced: Any = None
         if event == "call":
-            rank = self._rank(_file_of(frame))
+            rank = self._rank(file_of(frame))
             if rank and rank >= site.rank and self._is_traced(code := frame.f_code):
                 resumes = code.co_flags & _RESUMABLE
                 self.call.entries[id(code)] += not resumes
@@ -286,7 +286,7 @@ class LineTimer:
     def _below(self, site: Site, innermost: FrameType) -> Site:
         """The site of a stack that `site` has called, as tracing would have found it."""
         for frame in reversed(list(stack_of(innermost, self._base))):
-            rank = self._chooser.rank(_file_of(frame))
+            rank = self._chooser.rank(file_of(frame))
             if rank and rank >= site.rank and self._is_traced(frame.f_code):
                 site = site.callee(frame.f_code, frame.f_lineno or 0, rank)
         return site
@@ -294,7 +294,7 @@ class LineTimer:
     def _on_other_threads(self, waiting: Site) -> Site:
         """The site of a thread that runs while the call waits, or else `waiting`. Several take turns."""
         frames = (frame for thread, frame in sys._current_frames().items() if thread != self._thread)
-        sites = [self._below(waiting, frame) for frame in frames if not _is_for_waiting(_file_of(frame))]
+        sites = [self._below(waiting, frame) for frame in frames if not _is_for_waiting(file_of(frame))]
         sites = [site for site in sites if site is not waiting]
         sites = [site for site in sites if site.rank == 2] or sites or [waiting]
         self._turn += 1
@@ -303,7 +303,7 @@ class LineTimer:
     def _sample(self) -> None:
         """Ends a step if tracing has stopped, or if the call waits for other threads."""
         current, steps, frame = self._site, self.call.steps, sys._current_frames()[self._thread]
-        is_waiting = _is_for_waiting(_file_of(frame))
+        is_waiting = _is_for_waiting(file_of(frame))
         if current is None or current is self._waiting or (self._is_tracing and not is_waiting):
             return
         site = self._below(self._root, frame)

@@ -138,8 +138,15 @@ class Clients:
         self._send, self._count, self._loop = send, count, loop
         self._threads = ThreadPoolExecutor(count, CLIENT)
         self.tasks: list[asyncio.Task[None]] = []
+        self.before_sending: Callable[[], object] = bool
+        """Each thread that sends calls it at the start of a window."""
+
+    def _send_all(self, queue: _Queue) -> None:
+        self.before_sending()
+        queue.send_all(self._send)
 
     async def _await_all(self, queue: _Queue) -> None:
+        self.before_sending()
         self.tasks = [asyncio.ensure_future(queue.await_all(self._send)) for _ in range(self._count)]
         await asyncio.gather(*self.tasks)
 
@@ -150,7 +157,7 @@ class Clients:
         if self._loop:
             self._loop.run_until_complete(self._await_all(queue))
         else:
-            list(self._threads.map(queue.send_all, [self._send] * self._count))
+            list(self._threads.map(self._send_all, [queue] * self._count))
         elapsed_s, cpu_s, idle_s = queue.now_s(), _cpu_s() - cpu_s, _idle_s() - idle_s
         waited_s = sum(now[1] - before.get(each, (0, 0))[1] for each, now in scheduled_by_thread().items())
         if queue.failure:
