@@ -48,6 +48,15 @@ def test_a_slower_function_fails_and_is_named_until_it_is_accepted(repo, edit, c
     assert repo.check().ret == 0
 
 
+def test_a_test_that_passes_gets_no_note_on_its_time_asleep(repo):
+    repo.project.configure(ONLY.format("latency = '900%', peak_rss_bytes = 'off', mean_latency = 'off'"))
+    repo.write("lib.py", pipeline("time.sleep(0.002)"))
+    repo.record()
+    repo.write("lib.py", pipeline("time.sleep(0.004)"))
+    result = repo.check()
+    assert result.verdicts["latency"] == "pass" and "spends asleep" not in result.words
+
+
 def test_an_update_after_a_harmless_edit_keeps_the_old_side_where_it_is(repo):
     repo.project.configure(ONLY.format("latency = '900%', peak_rss_bytes = 'off', mean_latency = 'off'"))
     repo.write("lib.py", pipeline())

@@ -267,7 +267,7 @@ def replayed_checks(situation: Situation, plan: Plan, replay: Replay) -> list[Ch
                 "however wide the interval is."
             )
         if not checks:
-            notes += _remarks(replay)
+            notes += _remarks(replay, has_moved=verdict != PASS)
         interval = (found.low, found.high) if math.isfinite(found.high) else None
         old = current / found.ratio  # Derived, so that the row agrees with itself.
         checks.append(
@@ -290,14 +290,14 @@ def _advice(replay: Replay, max_time: float, tolerance: float, *, is_under_load:
     )
 
 
-def _which_clock(replay: Replay) -> str:
+def _which_clock(replay: Replay, *, has_moved: bool) -> str:
     if replay.clock is Clock.WALL:
         return remarks.WALL_CLOCK
     runs = (replay.old.runs, replay.new.runs)
     old_s, new_s = (fmean(run.own_s - run.cpu_s for run in side) for side in runs)
     notable_s = NOTABLE_SHARE * fmean(run.cpu_s for run in replay.new.runs)
     cpu_change_s = fmean(run.cpu_s for run in replay.new.runs) - fmean(run.cpu_s for run in replay.old.runs)
-    if abs(new_s - old_s) <= max(notable_s, abs(cpu_change_s)):  # Otherwise the figures would point to a wrong cause.
+    if not has_moved or abs(new_s - old_s) <= max(notable_s, abs(cpu_change_s)):  # The figures would explain nothing.
         return remarks.CPU_CLOCK if max(old_s, new_s) <= notable_s else remarks.WALL_CLOCK
     return (
         f"Wall time was compared, less any wait for a core. The time that the call spends asleep, in I/O or on other "
@@ -305,7 +305,7 @@ def _which_clock(replay: Replay) -> str:
     )
 
 
-def _remarks(replay: Replay) -> Iterator[str]:
+def _remarks(replay: Replay, *, has_moved: bool) -> Iterator[str]:
     if replay.method.on_one_thread:
         yield (
             f"The machine was too busy to time {replay.new.threads} threads, so both sides were compared on one. "
@@ -325,7 +325,7 @@ def _remarks(replay: Replay) -> Iterator[str]:
     if replay.throttled_rounds and not replay.disturbance:
         yield f"The device lowered its clock in {plural(replay.throttled_rounds, 'round')}, which do not count."
     if replay.measures_waiting:
-        yield _which_clock(replay)
+        yield _which_clock(replay, has_moved=has_moved)
     if replay.old.runtime != replay.new.runtime:
         yield f"{describe_runtime(replay.old.runtime)} ran the old side, and {replay.new.runtime} the new."
 
