@@ -47,7 +47,7 @@ _HAND_OVER_S, _HAND_OVER_FACTOR = 1e-3, 2
 _MAX_THROTTLED_ROUNDS = 8
 _RETURN_FREED_WEIGHTS = TuneAllocator(mapped_from_bytes=8 << 20)
 """Weights that were freed after packing can add half a model's size."""
-_KEEP_FREED_MEMORY = TuneAllocator(32 << 20, (2 << 30) - 1)
+_KEEP_FREED_MEMORY = TuneAllocator(kept_bytes=(2 << 30) - 1, max_mapped_blocks=0)
 
 
 class Method(NamedTuple):
@@ -148,7 +148,11 @@ class PairSampler(contextlib.ExitStack):
         """Their workers. The sessions of a test's call are of a new generation, if the stopping rule asks for one."""
         replay = self.replay
         last = replay.rounds[-1].generation if replay.rounds and replay.wants_new_processes else None
-        visit = Visit(is_only_test=replay.method.is_only_test, after_generation=-1 if last is None else last)
+        visit = Visit(
+            is_only_test=replay.method.is_only_test,
+            after_generation=-1 if last is None else last,
+            tunes_allocator=replay.method.keeps_freed_memory,
+        )
         workers = start_workers([side.subject.program for side in sides], stack, visit, **options)
         self._generation = max((each.generation for each in workers if each.generation is not None), default=None)
         return workers

@@ -19,10 +19,11 @@ class EnterFolder(NamedTuple):
 
 
 class TuneAllocator(NamedTuple):
-    """Has glibc map each block of this size or more by itself, and keep so much freed memory. None changes nothing."""
+    """glibc's `M_MMAP_THRESHOLD`, `M_TRIM_THRESHOLD` and `M_MMAP_MAX`. None changes nothing."""
 
     mapped_from_bytes: int | None = None
     kept_bytes: int | None = None
+    max_mapped_blocks: int | None = None
 
 
 class OpenRunner(NamedTuple):

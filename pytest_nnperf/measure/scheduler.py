@@ -59,7 +59,7 @@ class _Waiting:
     def company(self) -> Hashable:
         """Visits with equal values can share a pass."""
         is_alone = self.visit.is_only_test or self.visit.has_own_process
-        return self.specs, self.visit.watches, self.tests if is_alone else None
+        return self.specs, self.visit.watches, self.visit.tunes_allocator, self.tests if is_alone else None
 
     def error(self, side: int, problem: str, failure: Failure, code: str = "") -> RunnerError:
         label = self.origins[side].label

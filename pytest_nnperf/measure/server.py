@@ -27,7 +27,7 @@ from . import protocol, system
 from .protocol import EnterFolder, OpenRunner, Refusal, Reply, TuneAllocator, UseRunner
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _EXTENDED_LIMITS, _KILL_ON_JOB_CLOSE = 9, 0x2000
 MESSAGE_BYTES = 256
 
@@ -40,7 +40,7 @@ def _enter_folder(folder: str, environment: dict[str, str] | None) -> None:
 
 
 def _tune_allocator(*values: int | None) -> None:
-    for option, value in zip((_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD), values):  # noqa: B905
+    for option, value in zip((_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD, _M_MMAP_MAX), values):  # noqa: B905
         if value is not None and sys.platform == "linux":
             with contextlib.suppress(AttributeError):  # Only glibc has it.
                 ctypes.CDLL(None).mallopt(option, value)

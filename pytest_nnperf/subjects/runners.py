@@ -180,6 +180,8 @@ class Visit(NamedTuple):
     """Whether the session must be started for it, and collect no other file."""
     after_generation: int = -1
     """The session must be of a later generation than this. See `Scheduler.generation`."""
+    tunes_allocator: bool = False
+    """That lasts for the rest of the pass, where it would hide other tests' page faults."""
 
 
 @dataclass(frozen=True)

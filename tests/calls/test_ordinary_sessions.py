@@ -6,10 +6,12 @@ import socket
 import subprocess
 import sys
 import time
+from collections import defaultdict
 
 import pytest
 
-from pytest_nnperf.measure.paired import PairSampler
+from pytest_nnperf.gate.checks import latency
+from pytest_nnperf.measure.paired import PairSampler, SerialSampler
 from pytest_nnperf.references.code import landlock
 from tests.conftest import ONLY_OUR_PLUGIN, checks
 from tests.repos import ANSWER, TEST_OF_ANSWER, WORK
@@ -281,3 +283,25 @@ def test_sessions_that_cannot_fork_give_independent_rounds(repo, monkeypatch):
     repo.write("lib.py", "KEPT = open(__file__)\nUNUSED = 1\n" + WORK.format(1))
     assert repo.check("--nnperf-against=HEAD").verdicts["latency"] == "pass"
     assert len(set(generations)) == len(generations) == 3
+
+
+def test_rounds_that_keep_freed_memory_share_no_process_with_ordinary_rounds(repo, monkeypatch):
+    opened, open_side = defaultdict(set), SerialSampler._open
+
+    def noting(sampler, at, worker):
+        opened[worker.pid].add(sampler.replay.method.keeps_freed_memory)
+        return open_side(sampler, at, worker)
+
+    def is_scattered(plan, replay):
+        return plan.paired["latency"] > 5 and not replay.method.keeps_freed_memory
+
+    test = "def test_{}(nnperf): nnperf(lib.work, tolerance={{'latency': '{}%', 'mean_latency': 'off'}})\n"
+    repo.project.test("import lib\n" + test.format("scattered", 900) + test.format("steady", 400))
+    repo.write("lib.py", "def work(): return sum(range(1000))")
+    repo.record()
+    repo.write("lib.py", "def work(): return sum(range(1, 1000))")
+    monkeypatch.setattr(SerialSampler, "_open", noting)
+    monkeypatch.setattr(latency, "_is_scattered_by_faults", is_scattered)
+    result = repo.check()
+    assert result.ret == 0 and "further rounds that kept freed memory" in result.words
+    assert {frozenset(each) for each in opened.values()} == {frozenset([True]), frozenset([False])}

@@ -12,7 +12,7 @@ from ...core import remarks
 from ...core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check
 from ...core.progress import Progress
 from ...core.results import describe_runtime
-from ...core.units import format_change, format_seconds, plural
+from ...core.units import format_seconds, plural
 from ...measure.load import LoadSampler
 from ...measure.paired import Method, Replay, Round, SerialSampler, ratios_of_long_runs
 from ...measure.rounds import Status, off_the_clock
@@ -81,8 +81,6 @@ def _decide_typical(replay: Replay, tolerance: float) -> Decision:
     )
     if is_plain and _has_steady_processes(replay, _PLAIN_CHANGE / 2):
         return Decision(FAIL, decision.estimate, True)
-    if replay.settling:
-        return _decide_typical(replay.settling, tolerance)._replace(estimate=decision.estimate)
     return decision
 
 
@@ -102,6 +100,8 @@ def decisions(plan: Plan, replay: Replay) -> dict[str, Decision]:
         return service.decisions(plan.paired, replay)
     deciders = {"latency": _decide_typical, "mean_latency": _decide_mean}
     found = {name: decide(replay, plan.paired[name]) for name, decide in deciders.items() if name in plan.paired}
+    if replay.settling:  # Those rounds lack page faults, so they lift no failure.
+        return decisions(plan, replay.settling) | {name: each for name, each in found.items() if each.verdict == FAIL}
     typical, mean = found.get("latency"), found.get("mean_latency")
     if typical and mean and typical.verdict == FAIL and typical.is_settled:  # The test fails whatever the mean does.
         verdict = statistics.verdict_if_exact(mean.estimate.ratio, plan.paired["mean_latency"])
@@ -320,8 +320,7 @@ def _remarks(replay: Replay, *, has_moved: bool) -> Iterator[str]:
     if replay.method.is_only_test:
         yield "It was slower after the tests before it, and so was judged by itself."
     if replay.settling:
-        change = format_change(statistics.estimate(replay.settling.log_ratios).ratio)
-        yield f"Page faults scattered the rounds, so further rounds that kept freed memory decided. They gave {change}."
+        yield "Page faults scattered the rounds, so the ratio is from further rounds that kept freed memory."
     if replay.throttled_rounds and not replay.disturbance:
         yield f"The device lowered its clock in {plural(replay.throttled_rounds, 'round')}, which do not count."
     if replay.measures_waiting:
