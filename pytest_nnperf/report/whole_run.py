@@ -81,13 +81,16 @@ def by_cause(records: Iterable[Record]) -> list[list[Record]]:
     return list(map(_largest_first, sets.values()))
 
 
+def _change_row(record: Record) -> Row:
+    """Its change in speed, unless it failed for something else."""
+    check, failures = _speed(record), record.comparison.failures
+    if check and (check in failures or not (record.failed and failures)):
+        return {"name": record.title, "change": change_text(check), "verdict": verdict_word(check)}
+    return {"name": record.title, "change": moved_text(record.comparison, failures[:2])}
+
+
 def _changes_table(name: str, title: str, records: Sequence[Record], limit: int | None) -> Table:
-    rows = [
-        {"name": record.title, "change": change_text(check), "verdict": verdict_word(check)}
-        if (check := _speed(record))
-        else {"name": record.title}
-        for record in records
-    ]
+    rows = list(map(_change_row, records))
     columns = [Column("name", "test"), Column("change", "change", numeric=True), Column("verdict", "")]
     return Table(name, title, columns, rows).first(limit)
 

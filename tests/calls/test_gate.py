@@ -190,3 +190,13 @@ def test_startup_sees_a_new_import_of_an_installed_package(repo, packages):
         "heavy", "1.0", "import time\nend = time.thread_time() + 0.7\nwhile time.thread_time() < end: pass"
     )
     assert repo.check().verdicts["startup"] == "fail"
+
+
+def test_a_test_that_fails_for_the_same_cause_is_listed_with_the_check_that_failed(repo):
+    repo.project.configure(ONLY.format("latency = '900%', peak_rss_bytes = 'off', mean_latency = 'off'"))
+    repo.project.test("import lib\ndef test_one(nnperf): nnperf(lib.work)\ndef test_two(nnperf): nnperf(lib.work)")
+    repo.write("lib.py", "import numpy\ndef work(): return numpy.zeros(3)")
+    repo.record()
+    repo.write("lib.py", "import numpy\ndef work(): return numpy.zeros(3) + numpy.nan")
+    listing = repo.check().words.partition("failed for the same cause")[2].partition("The command above")[0]
+    assert "finite fail" in listing and " ok" not in listing
