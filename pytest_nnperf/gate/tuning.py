@@ -110,7 +110,7 @@ def race(candidates: Sequence[Candidate], p99_s: float | None, max_time: float, 
             candidate.was_dropped = _is_clear_loser(candidate, leader, p99_s)
         running[:] = [each for each in measured if not each.was_dropped]
         is_precise = all(each.items_per_s.high < _PRECISE * each.items_per_s.low for each in running)
-        is_decided = len(rounds) >= statistics.MIN_ROUNDS and (len(running) < 2 or is_precise)
+        is_decided = len(rounds) >= _MIN_ROUNDS and (len(running) < 2 or is_precise)
         if not running or is_decided or len(rounds) >= _MAX_ROUNDS:
             return Status.SETTLED
         return Status.OPEN if len(rounds) >= _MIN_ROUNDS else Status.UNCONFIRMED

@@ -86,7 +86,10 @@ def test_the_race_drops_losers_early_and_ranks_within_the_limit(monkeypatch):
     candidates = [tuning.Candidate({"figures": each}, None, 1) for each in figures]
     tuning.race(candidates, 0.01, 60, lambda message: None)
     assert [each.label["figures"][0] for each in tuning.ranked(candidates, 0.01)] == [1000, 901, 100, 5000]
-    assert len(candidates[0].rounds) == 1 and len(candidates[3].rounds) == 3 < len(candidates[1].rounds)
+    assert len(candidates[0].rounds) == 1 and len(candidates[3].rounds) == 3 == len(candidates[1].rounds)
+    near_tie = [tuning.Candidate({"figures": (rate, 0.005)}, None, 1) for rate in (1000, 1001)]
+    tuning.race(near_tie, 0.01, 60, lambda message: None)
+    assert all(len(each.rounds) > 3 for each in near_tie)
 
 
 @pytest.mark.slow
