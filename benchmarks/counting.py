@@ -23,6 +23,7 @@ from benchmarks import corpus
 from examples import networks
 
 REPEATS = 7
+NODES = (5_000, 15_000, 50_000)
 
 
 def peak_megabytes():
@@ -97,7 +98,7 @@ def growth(folder):
     print(
         "\n| Nodes | Count | Align, after two edits | Align, after two edits in every 500 nodes |\n" + "|---" * 4 + "|"
     )
-    for nodes in (5_000, 15_000, 50_000):
+    for nodes in NODES:
         onnx.save(chain(nodes), folder / "chain.onnx")
         cell, old = timed(analyze, folder / "chain.onnx")
         cells = [f"{nodes:,}", cell]

@@ -28,6 +28,7 @@ from pytest_nnperf.references.baseline import document
 from . import calls, corpus, load, project, workloads
 
 COMMITS = 64
+REVISIONS = (125, 250, 500, 1000)
 NNPERF = [sys.executable, "-m", "pytest_nnperf"]
 
 
@@ -91,7 +92,7 @@ def log(folder):
     path.parent.mkdir(parents=True)
     settings = document.CountingSettings("input", ())
     print(f"{len(counts.ops)} ops.\n| Revisions | Time | For each |\n|---|---|---|")
-    for revision in range(1, 1001):
+    for revision in range(1, REVISIONS[-1] + 1):
         ops = list(counts.ops)
         index = draw.choice([index for index, op in enumerate(ops) if op.macs])
         ops[index] = replace(ops[index], macs=ops[index].macs + 1000)
@@ -104,7 +105,7 @@ def log(folder):
         )
         path.write_bytes(document.dump(baseline))
         calls.commit(repo, {})
-        if revision in (125, 250, 500, 1000):
+        if revision in REVISIONS:
             seconds = statistics.median(timed_log(repo, revision) for _ in range(3))
             print(f"| {revision} | {seconds:.1f} s | {seconds / revision * 1e3:.1f} ms |", flush=True)
 

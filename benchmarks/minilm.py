@@ -1,4 +1,4 @@
-"""The gate on the published all-MiniLM-L6-v2: record it, pass it ten times, widen two blocks and print the failure.
+"""The gate on the published all-MiniLM-L6-v2: widen two blocks on a branch, and print the README's failure.
 
 python -m benchmarks.minilm [FOLDER]
 """
@@ -16,6 +16,7 @@ import onnx
 from onnx import numpy_helper
 
 from benchmarks import corpus
+from benchmarks.calls import commit, git
 
 TEST = f"""
 def test_minilm(nnperf):
@@ -43,11 +44,11 @@ def main(folder):
 
     (folder / "test_models.py").write_text(TEST)
     shutil.copyfile(corpus.minilm(), folder / "minilm.onnx")
-    pytest("--nnperf-update").check_returncode()
-    print("Baseline:", sum(path.stat().st_size for path in folder.glob("baselines/*/*")), "bytes")
-    print("Passes:", sum(pytest("--nnperf").returncode == 0 for _ in range(10)), "of 10")
+    git(folder, "init", "--initial-branch=main")
+    commit(folder, {})
+    git(folder, "checkout", "-b", "wider")
     onnx.save(widened(onnx.load(corpus.minilm())), folder / "minilm.onnx")
-    print(pytest("--nnperf", "--nnperf-report=report.html").stdout)
+    print(pytest("--nnperf-against=main", "--nnperf-report=report.html").stdout)
 
 
 if __name__ == "__main__":

@@ -95,18 +95,18 @@ def build(folder, name, threads):
     return change, latency
 
 
-def prepare(folder):
+def prepare(folder, models):
     path = folder / "truth.json"
     truth = json.loads(path.read_text()) if path.exists() else {}
     cases = [(name, 1) for name in large.NAMES] + [(name, 2) for name in THREADED]
+    cases = [(name, threads) for name, threads in cases if name in models]
     for name, threads in cases:
         if f"{name}-{threads}" not in truth:
             truth[f"{name}-{threads}"] = build(folder, name, threads)
             path.write_text(json.dumps(truth))
-    if not (folder / "baselines").exists():
-        (folder / "pytest.ini").write_text("[pytest]\n")
-        (folder / "test_gate.py").write_text(TEST.format(cases=cases))
-        subprocess.run([*project.PYTEST, "--nnperf-update"], cwd=folder, env=project.ENVIRONMENT, check=True)
+    (folder / "pytest.ini").write_text("[pytest]\n")
+    (folder / "test_gate.py").write_text(TEST.format(cases=cases))
+    subprocess.run([*project.PYTEST, "--nnperf-update"], cwd=folder, env=project.ENVIRONMENT, check=True)
     return truth
 
 
@@ -165,7 +165,7 @@ def report(trials, truth):
     print(
         f"\n| Model | Latency | True size of the edit | {heading} | Quiet: median time to pass |\n" + "|---" * 7 + "|"
     )
-    for name in large.NAMES:
+    for name in (name for name in large.NAMES if f"{name}-1" in truth):
         change, latency = truth[f"{name}-1"]
         seconds = median_s(pick("unchanged", model=name, condition="quiet"))
         print(
@@ -175,7 +175,8 @@ def report(trials, truth):
     for condition in ("quiet", "two burners"):
         single = share(pick("unchanged", 2, condition=condition), lambda each: each["on_one_thread"])
         print(f"| {condition} | {' | '.join(cells(threads=2, condition=condition))} | {single} |")
-    print("\nTrue size of the edits with two threads:", ", ".join(f"{truth[f'{name}-2'][0]:+.1%}" for name in THREADED))
+    sizes = (f"{change:+.1%}" for key, (change, _) in truth.items() if key.endswith("-2"))
+    print("\nTrue size of the edits with two threads:", ", ".join(sizes))
     same = pick("unchanged", None)
     print("The other checks failed in", share(same, lambda each: "fail" in each["new_checks"].values()), end="")
     print(", and did not simply pass in", share(same, lambda each: bool(each["new_checks"])))
@@ -198,7 +199,7 @@ def main():
     arguments = parser.parse_args()
     folder, deadline = arguments.folder.resolve(), time.monotonic() + 60 * arguments.minutes
     folder.mkdir(exist_ok=True)
-    truth, log, profiles = prepare(folder), folder / "trials.jsonl", {}
+    truth, log, profiles = prepare(folder, arguments.models.split(",")), folder / "trials.jsonl", {}
     log.touch()
     done = max((json.loads(line)["turn"] + 1 for line in log.read_text().splitlines()), default=0)
     for turn in range(done, done + arguments.passes):

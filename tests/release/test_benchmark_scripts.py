@@ -1,4 +1,4 @@
-"""Each script in benchmarks/ still runs. Its figures mean nothing here, so only the shape of its output is checked."""
+"""Each script in benchmarks/ still runs. Tiny models stand in for the real ones, so its figures mean nothing here."""
 
 import importlib
 import math
@@ -7,9 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 
-from tests import needs
+from examples import networks
+from tests import decoders, models, needs
+from tests.serving.test_gate import APP
 
 ROOT = Path(__file__).parents[2]
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")]
@@ -76,3 +80,120 @@ def test_a_trial_of_verdicts_runs(project):
     project.save(workloads.mlp(1))
     trial = gating.trial(project.path / "model.onnx", project.path, "test_it.py::test_model", {"latency": "5%"})
     assert math.isfinite(trial["ratio"]) and trial["rounds"]
+
+
+@pytest.fixture
+def main_of(monkeypatch, capsys):
+    """Runs a script's `main` in this process, where its sizes can be patched, and returns what it printed."""
+
+    def run_main(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script.__name__, *map(str, arguments)])
+        script.main()
+        return capsys.readouterr().out
+
+    return run_main
+
+
+@pytest.mark.frameworks
+def test_pull_requests_runs(tmp_path, monkeypatch, main_of):
+    needs.packages("transformers", "huggingface_hub")
+    from benchmarks import pull_requests, truth
+
+    monkeypatch.setattr(truth, "TIMING_S", 0.01), monkeypatch.setattr(truth, "MAX_ROUNDS", truth.ROUNDS)
+    model = networks.transformer([64], 32)
+    onnx.save(model, tmp_path / "minilm.published.onnx")
+    np.savez(tmp_path / "minilm.npz", x=np.ones((1, 8, 32), "f4"))
+    assert "Right: 1 of 1" in main_of(pull_requests, tmp_path, "--only=minilm-nan")
+
+
+def test_weight_bound_runs(tmp_path, monkeypatch, main_of):
+    from benchmarks import large, weight_bound
+
+    monkeypatch.setitem(large.STACKS, "stack8", (128, 2))
+    measure = weight_bound.true_change
+    monkeypatch.setattr(weight_bound, "true_change", lambda *arguments: (0.1, measure(*arguments[:3], 1)[1]))
+    output = main_of(weight_bound, tmp_path, "--models=stack8", "--conditions=quiet", "--passes=1")
+    assert "| stack8 | " in output and (tmp_path / "trials.jsonl").read_text()
+
+
+def test_history_runs(monkeypatch, main_of, tmp_path):
+    from benchmarks import corpus, history, workloads
+
+    onnx.save(workloads.convnet(0), tmp_path / "convnet.onnx")
+    monkeypatch.setattr(corpus, "exported", lambda *arguments: tmp_path / "convnet.onnx")
+    monkeypatch.setattr(workloads, "calibrate", lambda *arguments: 4000)
+    monkeypatch.setattr(workloads, "true_change", lambda *arguments, **options: (9.0, 1e-3))
+    monkeypatch.setattr(history, "COMMITS", 1), monkeypatch.setattr(history, "REVISIONS", (3,))
+    assert "| quiet | 1 | yes |" in main_of(history, "bisect", "--tries=1", "--conditions=quiet")
+    assert "| 3 | " in main_of(history, "log")
+
+
+def test_service_runs(tmp_path, monkeypatch, capsys):
+    needs.packages("huggingface_hub")
+    from benchmarks import calls, service
+
+    app = APP.format("if True:  # edit")
+    test = "import app\ndef test_fastapi(nnperf): nnperf.serve(app.answer, [1], clients=8, max_time=2)"
+    monkeypatch.setattr(service, "APP", app)
+    monkeypatch.setattr(service, "REGRESSIONS", {"a lock": service.REGRESSIONS["a lock"]})
+    (repo := tmp_path / "repo").mkdir()
+    calls.git(repo, "init"), calls.commit(repo, {"app": app, "test_service": test})
+    calls.pytest_in(repo, "--nnperf-update"), calls.commit(repo, {})
+    service.regressions(repo, None)
+    assert "| a lock | throughput" in capsys.readouterr().out and service.plain_load(str, [1], 2, 10)[0] > 0
+
+
+def test_generation_runs(tmp_path, monkeypatch, capsys):
+    needs.packages("onnxruntime_genai")
+    from benchmarks import generation
+
+    (
+        monkeypatch.setattr(generation, "NEW", 2),
+        monkeypatch.setattr(generation, "FAULTS", {generation.unshared_buffer: 4}),
+    )
+    generation.faults(decoders.genai_folder(tmp_path / "base"), tmp_path, ["unshared_buffer"])
+    assert "| unshared_buffer | 4 | " in capsys.readouterr().out
+
+
+def test_upgrade_runs(tmp_path, monkeypatch, capsys):
+    from benchmarks import upgrade
+
+    monkeypatch.setattr(upgrade, "environment", lambda folder, pin: sys.executable)
+    (
+        monkeypatch.setattr(upgrade, "TURNS", 1),
+        monkeypatch.setattr(upgrade, "TRUTH", upgrade.TRUTH.replace("+ 1:", "+ 0.2:")),
+    )
+    upgrade.run_case(tmp_path, "sort", upgrade.SORT, "call", "old", "new")
+    assert "| sort | old to new | " in capsys.readouterr().out
+
+
+def test_counting_runs(tmp_path, monkeypatch, capsys):
+    from benchmarks import counting
+
+    monkeypatch.setattr(counting, "NODES", (400,))
+    counting.growth(tmp_path)
+    assert "| 400 | " in capsys.readouterr().out
+
+
+def test_minilm_runs(tmp_path, monkeypatch, capsys):
+    from benchmarks import corpus, minilm
+
+    onnx.save(models.mlp(), tmp_path / "small.onnx")
+    monkeypatch.setattr(corpus, "minilm", lambda: tmp_path / "small.onnx")
+    monkeypatch.setattr(minilm, "TEST", "def test_minilm(nnperf): nnperf('minilm.onnx')")
+    (folder := tmp_path / "project").mkdir()
+    minilm.main(folder)
+    assert "1 passed" in capsys.readouterr().out and (folder / "report.html").exists()
+
+
+@pytest.mark.frameworks
+def test_the_scripts_on_architectures_run(monkeypatch, main_of, exporter):
+    needs.packages("transformers")
+    from benchmarks import architectures, every_architecture, without_hardware
+
+    monkeypatch.setattr(every_architecture.torch, "set_num_threads", bool)
+    monkeypatch.setattr(every_architecture.transformers.logging, "set_verbosity", bool)
+    monkeypatch.setattr(without_hardware, "LAYERS", 1)
+    assert every_architecture.outcome(("AutoModelForCausalLM", "gpt2"))[0] == "equal"
+    assert "| LSTM | 188,743,680 | 188,743,680 |" in main_of(architectures, "LSTM")
+    assert "closed form" in main_of(without_hardware, "meta")
