@@ -193,7 +193,8 @@ def _explained(comparison: Comparison, shown: Sequence[OpChange]) -> str:
     if _ALL_RANGE[1] < share <= _MAX_SHOWN_SHARE:
         return f"That is {share:.0%} of the change in {_NOUNS[field]}."
     if share > _MAX_SHOWN_SHARE:
-        return f"That is more than the whole change in {_NOUNS[field]}, since other rows moved the other way."
+        why = "ops are timed in separate runs" if field.endswith("time_s") else "other rows moved the other way"
+        return f"That is more than the whole change in {_NOUNS[field]}, since {why}."
     return f"That explains {amount} of the change in {_NOUNS[field]}."
 
 
