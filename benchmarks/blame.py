@@ -3,7 +3,7 @@
     python -m benchmarks.blame FOLDER [--condition "two burners"] [--only NAME] [--cost]
 
 With --cost, it gives the time of the whole run beside that of a run that makes no profile of a failure.
-Each is the median of three.
+Each is the quickest of three, since noise adds rounds to a verdict.
 Each edit has its own test in one project. 20 are in numpy or plain Python, and 10 of those are in calls under 50 us.
 """
 
@@ -12,7 +12,6 @@ import re
 import shutil
 import time
 from pathlib import Path
-from statistics import median
 
 from pytest_nnperf.report import whole_run
 from pytest_nnperf.report.headline import lead
@@ -167,7 +166,7 @@ def main():
             for turn in range(COST_RUNS):
                 bare.append(timed(folder, "-p", "unexplained", f"--nnperf-report={folder}.json"))
                 explained += [timed(folder, f"--nnperf-report={folder}.json")] if turn else []
-            explained_s, bare_s = median(explained), median(bare)
+            explained_s, bare_s = min(explained), min(bare)
             print(f"The run took {explained_s:.1f} s, {explained_s / bare_s:.2f} of {bare_s:.1f} s with no profiles.\n")
     records, named = {each.nodeid: each for each in whole_run.read([folder / "report.json"]).records}, 0
     print("| Edit | Names the changed line first | First sentence |\n|---|---|---|")
