@@ -2,8 +2,7 @@
 
     python -m benchmarks.blame FOLDER [--condition "two burners"] [--only NAME] [--cost]
 
-With --cost, it gives the time of the whole run beside that of a run that makes no profile of a failure.
-Each is the quickest of three, since noise adds rounds to a verdict.
+With --cost, every verdict is reached before any is explained, and all the time after that counts as explaining.
 Each edit has its own test in one project. 20 are in numpy or plain Python, and 10 of those are in calls under 50 us.
 """
 
@@ -115,18 +114,27 @@ EDITS = {
     "added_norm": (TORCH, "    return best", "    torch.linalg.svdvals(x)\n    return best"),
 }
 
-COST_RUNS = 3
-UNEXPLAINED = """
+VERDICTS_FIRST = """
+import pathlib, time
+from greenlet import getcurrent
 from pytest_nnperf.gate import measuring
-assert measuring._has_a_change_to_explain
-measuring._has_a_change_to_explain = lambda *arguments: False
+from pytest_nnperf.measure.scheduler import Scheduler
+explaining, explain, choose = set(), measuring._with_both_profiles, Scheduler._next_company
+def noting(*arguments):
+    explaining.add(getcurrent())
+    return explain(*arguments)
+def undecided_first(scheduler):
+    waiting, mark = scheduler._waiting, pathlib.Path("decided_at")
+    undecided = [each for each in waiting if each.job not in explaining]
+    if not (undecided or mark.exists()):
+        mark.write_text(str(time.time()))
+    scheduler._waiting = undecided or waiting
+    try:
+        return choose(scheduler)
+    finally:
+        scheduler._waiting = waiting
+measuring._with_both_profiles, Scheduler._next_company = noting, undecided_first
 """
-
-
-def timed(folder, *arguments):
-    started = time.perf_counter()
-    pytest_in(folder, "--nnperf", *arguments)
-    return time.perf_counter() - started
 
 
 def prepared(folder, edits):
@@ -134,8 +142,8 @@ def prepared(folder, edits):
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     (folder / "pytest.ini").write_text("[pytest]\npythonpath = .\n")
-    (folder / "unexplained.py").write_text(UNEXPLAINED)
-    (folder / ".gitignore").write_text("__pycache__\n.pytest_cache\nreport.json\n")
+    (folder / "verdicts_first.py").write_text(VERDICTS_FIRST)
+    (folder / ".gitignore").write_text("__pycache__\n.pytest_cache\nreport.json\ndecided_at\n")
     for name, (source, _, _) in edits.items():
         (folder / f"app_{name}.py").write_text(source)
         (folder / f"test_{name}.py").write_text(f"from app_{name} import work\ndef test_it(nnperf): nnperf(work)\n")
@@ -160,14 +168,11 @@ def main():
     folder = arguments.folder.resolve() / "blame"
     places = prepared(folder, {name: EDITS[name] for name in arguments.only or EDITS})
     with load.under(arguments.condition):
-        explained_s = timed(folder, "--nnperf-report=report.json")
-        if arguments.cost:
-            explained, bare = [explained_s], []
-            for turn in range(COST_RUNS):
-                bare.append(timed(folder, "-p", "unexplained", f"--nnperf-report={folder}.json"))
-                explained += [timed(folder, f"--nnperf-report={folder}.json")] if turn else []
-            explained_s, bare_s = min(explained), min(bare)
-            print(f"The run took {explained_s:.1f} s, {explained_s / bare_s:.2f} of {bare_s:.1f} s with no profiles.\n")
+        started = time.time()
+        pytest_in(folder, "--nnperf", "--nnperf-report=report.json", *["-p", "verdicts_first"] * arguments.cost)
+    if arguments.cost:
+        ended, decided = time.time(), float((folder / "decided_at").read_text())
+        print(f"The verdicts took {decided - started:.1f} s, and explaining them {ended - decided:.1f} s more.\n")
     records, named = {each.nodeid: each for each in whole_run.read([folder / "report.json"]).records}, 0
     print("| Edit | Names the changed line first | First sentence |\n|---|---|---|")
     for name, place in places.items():
