@@ -22,7 +22,7 @@ from .line_timer import WAITING, Line, LineChooser, LineTimer, Site, TracedCall
 from .recorder import Recorder
 from .recording import Activity, Kernel, OpSpan
 
-_BATCH_S, _MAX_BATCH_CALLS = 0.005, 40
+_BATCH_S, _MAX_BATCH_CALLS = 0.003, 25
 """A batch holds several short calls, since the first runs with cold caches."""
 _BATCH_OPS, _ENOUGH_CALLS = 100, 20
 """Reading an op's events takes far longer than a small op does, so a batch of so many ops and calls ends early."""
