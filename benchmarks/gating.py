@@ -10,6 +10,7 @@ from pytest_nnperf.core.settings import Settings
 from pytest_nnperf.gate import measuring, run, validation
 from pytest_nnperf.gate.checks import process
 from pytest_nnperf.measure import starts
+from pytest_nnperf.references import from_baseline
 from pytest_nnperf.references.from_baseline import BaselineSlot
 from pytest_nnperf.references.reference_cache import ReferenceCache
 from pytest_nnperf.subjects.subject_arguments import SubjectArguments
@@ -50,7 +51,7 @@ def trial(model, folder, test, tolerance, **settings):
         starts.open_group(SubjectArguments(model), _settings(tolerance, **settings), folder) as group,
         contextlib.closing(ReferenceCache()) as cache,
     ):
-        references = run.baseline_of(group, BaselineSlot(folder, folder / "baselines", test, None), cache)
+        references = from_baseline.find(BaselineSlot(folder, folder / "baselines", test, None), group, cache)
         with _timing_starts() as starts_s:
             (finding,) = run.check_group(group, references).parts
     comparison, replay = finding.comparison, finding.evidence.replay

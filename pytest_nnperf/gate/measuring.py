@@ -16,7 +16,7 @@ from ..measure.starts import interference, start_alone, with_lone_run
 from ..measure.timing import FEWEST_RUNS, Samples
 from ..measure.worker import start_worker
 from ..subjects.base import Side, Start
-from ..subjects.call.subject import CallSubject, HostedCall
+from ..subjects.call.interface import Call, HostedCall
 from .checks import budgets, drift, latency, parity, process
 from .diff.changes import blames_unedited
 from .evidence import Evidence
@@ -30,7 +30,7 @@ _LARGE_CHANGE = math.log(1.25)
 def gather(situation: Situation, plan: Plan, new: Side, old: Side | None, progress: Progress) -> Evidence:
     evidence = Evidence(new.counts, situation.reference.counts)
     for side in filter(None, (new, old)) if situation.timed else ():
-        if isinstance(side.subject, CallSubject):  # A session has checked its own.
+        if isinstance(side.subject, Call):
             side.subject.check_repeatable()
     if old and situation.timed and (plan.paired or plan.checks_finite):
         new, old = with_lone_run(new), with_lone_run(old)

@@ -11,13 +11,9 @@ from typing import NamedTuple
 from ..core.checks import Comparison
 from ..core.metrics import COUNTS, Budget
 from ..core.progress import Progress, quiet
-from ..measure import processes
 from ..measure.machine import machine_key
 from ..measure.worker import start_worker
-from ..references import from_baseline
-from ..references.from_baseline import BaselineSlot
 from ..references.reference import Reference
-from ..references.reference_cache import ReferenceCache
 from ..subjects.base import Side, SubjectGroup
 from ..subjects.runners import Failure, RunnerError
 from . import parts
@@ -83,11 +79,6 @@ def check_group(
 
 def _of_part(progress: Progress, part: str, message: str) -> None:
     progress(f"{part}: {message}" if part else message)
-
-
-def baseline_of(new: SubjectGroup, slot: BaselineSlot, cache: ReferenceCache) -> list[Reference]:
-    processes.get_ready(new.main.subject.program)
-    return from_baseline.find(slot, new, cache)
 
 
 def _measure(situation: Situation, planned: Plan, new: Side | None, progress: Progress) -> Evidence:

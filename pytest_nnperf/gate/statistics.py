@@ -10,6 +10,8 @@ from typing import NamedTuple
 from ..core.checks import FAIL, IMPROVED, INCONCLUSIVE, PASS, Verdict
 
 MIN_ROUNDS, MAX_ROUNDS, CONFIRMING_ROUNDS = 5, 100, 3
+PASSING_ROUNDS = 3
+"""The fewest rounds of any pass."""
 _ROUNDS_FOR_A_GAIN, _ROUNDS_FOR_A_COSTLY_GAIN = 20, 6
 """The rounds that a pass gets to show an improvement, if its ratio is below `1 - tolerance`."""
 _ROUNDS_IN_NOISE, _CLEAR_DEVIATIONS = 16, 4
@@ -133,6 +135,12 @@ def is_large_slowdown(log_ratios: Sequence[float], tolerance: float) -> bool:
     return large >= 2 and 3 * large >= 2 * len(log_ratios)
 
 
+def passing(found: Estimate, tolerance: float) -> Decision:
+    """A pass. It takes three rounds if the interval is within half the tolerance, four within all of it, or five."""
+    exceeded = sum(found.high > 1 + limit for limit in (tolerance / 2, tolerance))
+    return Decision(PASS, found, found.rounds >= PASSING_ROUNDS + exceeded)
+
+
 def decide_latency(
     log_ratios: Sequence[float], lowest_log_ratios: Sequence[float], tolerance: float, *, is_costly: bool = False
 ) -> Decision:
@@ -167,6 +175,8 @@ def decide(
         wanted = _ROUNDS_IN_NOISE if is_noisy else 0 if is_costly else MIN_ROUNDS + CONFIRMING_ROUNDS
     elif verdict == PASS and found.ratio < 1 - tolerance:
         wanted = _ROUNDS_FOR_A_COSTLY_GAIN if is_costly else _ROUNDS_FOR_A_GAIN
+    elif verdict == PASS:
+        return passing(found, tolerance)
     else:
-        wanted = MAX_ROUNDS if verdict != PASS else CONFIRMING_ROUNDS + 1 if is_costly else MIN_ROUNDS
+        wanted = MAX_ROUNDS
     return Decision(verdict, found, found.rounds >= wanted)

@@ -7,6 +7,7 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from ..core.metrics import TOLERANCES
 from ..core.progress import Progress
 from ..measure.load import LoadSamples, OpenService, Traffic
 from ..measure.rounds import Status, run_rounds
@@ -20,7 +21,9 @@ _WINDOW_S = 0.25
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 20
 _HOPELESS = 2.0
 """A candidate whose best round is this many times worse than the leader's worst is dropped at once."""
-_CLEARLY_OVER, _PRECISE = 1.25, 1.04
+_CLEARLY_OVER = 1.25
+_TIE = 1 + TOLERANCES["latency"]
+"""The race ends once no candidate can be this many times as fast as the leader."""
 
 
 @dataclass
@@ -49,6 +52,10 @@ class Candidate:
     @property
     def items_per_s(self) -> Estimate:
         return statistics.estimate(list(map(math.log, self.rates)))
+
+    def ratio_to(self, other: Candidate) -> Estimate:
+        """Its rate over another's. Pairing their rounds cancels changes in the machine's speed."""
+        return statistics.estimate([math.log(own / its) for own, its in zip(self.rates, other.rates, strict=True)])
 
     def meets(self, p99_s: float | None) -> bool:
         return bool(self.rounds) and not self.left_out and (p99_s is None or self.samples.tail_s <= p99_s)
@@ -86,10 +93,7 @@ def _is_clear_loser(candidate: Candidate, leader: Candidate | None, p99_s: float
         return False
     if _HOPELESS * max(candidate.rates) < min(leader.rates):
         return True
-    behind = statistics.estimate(
-        [math.log(own / best) for own, best in zip(candidate.rates, leader.rates, strict=True)]
-    )
-    return count >= _MIN_ROUNDS and behind.high < 1
+    return count >= _MIN_ROUNDS and candidate.ratio_to(leader).high < 1
 
 
 def race(candidates: Sequence[Candidate], p99_s: float | None, max_time: float, progress: Progress) -> None:
@@ -109,8 +113,8 @@ def race(candidates: Sequence[Candidate], p99_s: float | None, max_time: float, 
         for candidate in measured:
             candidate.was_dropped = _is_clear_loser(candidate, leader, p99_s)
         running[:] = [each for each in measured if not each.was_dropped]
-        is_precise = all(each.items_per_s.high < _PRECISE * each.items_per_s.low for each in running)
-        is_decided = len(rounds) >= _MIN_ROUNDS and (len(running) < 2 or is_precise)
+        is_tied = leader and all(each.ratio_to(leader).high < _TIE for each in running)
+        is_decided = len(rounds) >= _MIN_ROUNDS and (len(running) < 2 or is_tied)
         if not running or is_decided or len(rounds) >= _MAX_ROUNDS:
             return Status.SETTLED
         return Status.OPEN if len(rounds) >= _MIN_ROUNDS else Status.UNCONFIRMED

@@ -30,7 +30,7 @@ from . import statistics
 from .checks import process
 from .evidence import Evidence
 
-_MIN_ROUNDS, _MAX_ROUNDS = 3, 40
+_MAX_ROUNDS = 40
 _NOTABLE_SHARE = 1 / 3
 """A twin's start-up or memory is corrected only if it is off by this share of the check's tolerance and floor."""
 
@@ -137,7 +137,7 @@ def _check_speed(model: Side, drawn: Side, profile: Profile | None, progress: Pr
     def is_as_fast(estimate: statistics.Estimate) -> bool:
         """Each round opens both sides anew, so an interval within half the tolerance needs fewer of them."""
         is_early = estimate.rounds < statistics.MIN_ROUNDS
-        if is_early and (estimate.rounds < _MIN_ROUNDS or model.policy.calls_differ):
+        if is_early and (estimate.rounds < statistics.PASSING_ROUNDS or model.policy.calls_differ):
             return False
         return max(1 - estimate.low, estimate.high - 1) <= (tolerance / 2 if is_early else tolerance)
 

@@ -21,7 +21,7 @@ from ..core import clocks
 from ..core.cores import usable_cores
 from ..core.progress import Progress
 from ..subjects.base import Side
-from ..subjects.call.subject import Call
+from ..subjects.call.interface import Call
 from ..subjects.runners import Runner, Sample, Visit
 from . import timing
 from .pacing import Batch, Pacing

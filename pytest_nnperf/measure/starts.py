@@ -15,7 +15,7 @@ from ..core.clocks import has_fine_cpu_clock
 from ..core.scratch import explaining_a_full_disk
 from ..core.settings import Settings
 from ..subjects.base import DeviceMemory, Leak, Side, Start, SubjectGroup
-from ..subjects.call.subject import Call, HostedCall
+from ..subjects.call.interface import Call, HostedCall
 from ..subjects.loading.loaders import load
 from ..subjects.runners import Runner, Visit
 from ..subjects.subject_arguments import Loader, SubjectArguments

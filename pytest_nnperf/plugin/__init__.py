@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 import pytest
 
 from ..core.errors import NnperfError
+from ..core.garbage import collector_paused
 from . import flags, markers
 from .collected import Collected
 from .outcome import MEASURED, STATE, TestState
@@ -102,7 +103,8 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, Any, Any]:
     runs_tests = not any(config.getoption(name, False) for name in ("collectonly", "setuponly", "setupplan"))
     runs_tests &= not session.testsfailed or config.getoption("continue_on_collection_errors")
     if items and runs_tests and config.stash[flags.MODE].timed and not config.pluginmanager.has_plugin(flags.SIDE):
-        from . import in_advance
+        with collector_paused():  # Importing makes no garbage, and would set off several full collections.
+            from . import in_advance
 
         config.stash[MEASURED] = in_advance.measure_once(config, items)
     return (yield)

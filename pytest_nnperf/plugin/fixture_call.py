@@ -14,9 +14,10 @@ from ..core.files import relative_to
 from ..core.progress import Progress
 from ..core.settings import Settings
 from ..gate import update
-from ..gate.run import Finding, GroupFindings, baseline_of, check_group
+from ..gate.run import Finding, GroupFindings, check_group
 from ..gate.validation import TwinValidation, validate
 from ..history import acceptance
+from ..measure import processes
 from ..references import from_baseline
 from ..references.baseline import storage
 from ..references.baseline.document import Baseline
@@ -63,6 +64,7 @@ class FixtureCall:
         """`old` is its `reference=`, and `usage` what the test used in its session."""
         if not self._mode.timed:
             return self._entry(self._check(new, None).comparison)
+        processes.get_ready(new.main.subject.program)
         own = self._by_reference(new, old) if old else None
         if self._settings.against and not self._mode.update:
             return self._by_merge_base(self._settings.against, new, usage, own)
@@ -95,7 +97,7 @@ class FixtureCall:
         return self._mode.update_command(f"{file}::{self._slot.test.partition('::')[2]}")
 
     def _by_baseline(self, new: SubjectGroup, slot: BaselineSlot) -> Measurement:
-        findings = self._check(new, baseline_of(new, slot, self._mode.cache))
+        findings = self._check(new, from_baseline.find(slot, new, self._mode.cache))
         references = [each.situation.reference for each in findings.parts]
         moved_from = next(filter(None, (reference.file.moved_from for reference in references)), None)
         entry = self._entry(findings.comparison, moved_from or slot.shown)

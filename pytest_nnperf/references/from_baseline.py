@@ -17,7 +17,7 @@ from ..core.results import Result
 from ..core.units import some_of
 from ..measure.worker import start_worker
 from ..subjects.base import Side, SubjectGroup
-from ..subjects.call.subject import HostedCall
+from ..subjects.call.interface import HostedCall
 from ..subjects.runners import Origin, RunnerError
 from . import at_commit, moves, recorded_model
 from .baseline import naming, storage

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 from dataclasses import dataclass, replace
 
 from ..core.errors import NnperfError
@@ -15,6 +16,8 @@ from .baseline.document import Baseline
 from .reference import CAUSE, Gap, OldOutputs, OldSide, Reference
 
 UNCHANGED = "The model, its inputs and its settings are unchanged, so there was no replay of the old model."
+_OF_NO_ARRAYS = "8e1a4"
+"""The `inputs_digest` of most baselines, whose inputs are all generated. Computing it takes 50 ms."""
 
 
 def recorded_settings(baseline: Baseline, today: Settings) -> Settings:
@@ -66,6 +69,8 @@ class TwinSide(OldSide):
 
 def inputs_digest(identity: Identity) -> str | None:
     """The digest of the input arrays as a baseline holds it. They may be as short as a few token ids."""
+    if identity.inputs_sha256 == hashlib.sha256().hexdigest():
+        return _OF_NO_ARRAYS
     return identity.inputs_sha256 and slow_digest(identity.inputs_sha256, "inputs")
 
 

@@ -11,7 +11,7 @@ from ..core.checks import ChangedFile
 from ..core.results import Result
 from ..core.settings import Settings
 from ..subjects.base import Side, SubjectGroup
-from ..subjects.call.subject import Call
+from ..subjects.call.interface import Call
 from .baseline.document import Baseline
 
 CAUSE = "\0"

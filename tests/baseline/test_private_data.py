@@ -6,12 +6,15 @@ import json
 import numpy as np
 import pytest
 
-from pytest_nnperf.core.files import digest
+from pytest_nnperf.core.files import digest, slow_digest
 from pytest_nnperf.core.key_names import named_like, without_private_numbers
 from pytest_nnperf.core.results import TensorInfo
+from pytest_nnperf.references import recorded_model
 from pytest_nnperf.references.baseline.document import Code
 from pytest_nnperf.references.code import private_paths
 from pytest_nnperf.references.code.tree import Tree
+from pytest_nnperf.subjects.base import Identity
+from pytest_nnperf.subjects.onnx.model.digests import arrays_digest
 from tests.conftest import checks
 
 WORDS = private_paths.words_in([b"open('data/pin'); size = 20_000"])
@@ -89,3 +92,9 @@ def test_a_recorded_call_keeps_its_secrets_and_fails_when_they_change(repo):
     assert "records/account-overdue has changed" in checks(repo.check())["latency"]["unmeasured"]
     repo.write("records/account-overdue", "48214")
     assert json.dumps(checks(repo.check())["inputs"]["current"]) == '"arg0=48214"'
+
+
+@pytest.mark.parametrize("arrays", [[], [np.arange(3)]])
+def test_the_stored_digest_of_inputs_is_the_slow_one_with_or_without_arrays(arrays):
+    plain = arrays_digest(arrays)
+    assert recorded_model.inputs_digest(Identity("", inputs_sha256=plain)) == slow_digest(plain, "inputs")

@@ -50,6 +50,24 @@ def test_a_slowdown_that_fresh_rounds_do_not_repeat_is_no_failure():
     assert decide(itertools.chain([1.3] * 5, itertools.repeat(1.0))).verdict == "pass"
 
 
+@pytest.mark.parametrize(("spread", "rounds"), [(0.005, 3), (0.02, 4), (0.035, 6)])
+def test_a_narrower_interval_passes_in_fewer_rounds(spread, rounds):
+    decision = decide(itertools.chain([1.0, 1 + spread, 1 - spread, 1 + spread], itertools.repeat(1.0)))
+    assert (decision.verdict, decision.estimate.rounds) == ("pass", rounds)
+
+
+@pytest.mark.parametrize("spread", [0.01, 0.03, 0.06])
+def test_an_early_pass_lets_hardly_any_slowdown_through(spread):
+    decisions = [decide(noisy(1.1, seed, spread, ruined=0), rounds=4) for seed in range(1000)]
+    assert sum(each.is_settled and each.verdict == "pass" for each in decisions) <= 3
+
+
+def test_a_noisy_figure_needs_five_rounds_to_pass_on_its_estimate_alone():
+    narrow, wide = [0.0, 0.01, -0.01], [0.0, 0.2, -0.2]
+    settled = [statistics.passing(estimate(x), 0.25).is_settled for x in (narrow, wide, [*wide, 0.3, -0.3])]
+    assert settled == [True, False, True]
+
+
 def test_a_change_at_the_tolerance_is_inconclusive():
     verdict, found, _ = decide(itertools.cycle([1.03, 1.07]))
     assert (verdict, found.rounds) == ("inconclusive", MAX_ROUNDS)

@@ -12,7 +12,7 @@ import pytest
 
 from pytest_nnperf import NnperfError, profile
 from pytest_nnperf.subjects.call import frameworks
-from pytest_nnperf.subjects.call.subject import CallDevice
+from pytest_nnperf.subjects.call.interface import CallDevice
 from pytest_nnperf.subjects.devices import accelerator, cuda
 from tests import models
 from tests.conftest import checks

@@ -39,6 +39,18 @@ def test_a_run_that_does_not_use_the_plugin_imports_nothing_heavy(project):
     assert "= nnperf =" not in result.text
 
 
+def test_an_unchanged_graph_imports_nothing_that_only_calls_services_or_diffs_need(project):
+    project.test("""
+        import sys
+        def test_model(nnperf):
+            nnperf("model.onnx")
+            slow = {"asyncio", "unittest.mock", "urllib.request", "packaging.requirements", "rapidfuzz"}
+            assert not slow & set(sys.modules)
+    """)
+    for flag in ("--nnperf-update", "--nnperf"):
+        project.run(flag, in_subprocess=True).assert_outcomes(passed=1)
+
+
 @contextlib.contextmanager
 def local_workers(folder):
     yield ["-n2"]

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from pytest_nnperf.core.progress import quiet
+from pytest_nnperf.gate import tuning
 from pytest_nnperf.gate.checks import service
 from pytest_nnperf.measure import load
 from pytest_nnperf.measure.paired import Replay, Round
@@ -101,3 +103,19 @@ def test_a_settled_failure_ends_the_rounds_although_the_tail_is_undecided():
     found = service.decisions(PAIRED, noisy)
     assert (found["latency"].verdict, found["tail_latency"].verdict) == ("fail", "inconclusive")
     assert all(each.is_settled for each in found.values())
+
+
+@pytest.mark.parametrize(
+    ("other", "rounds", "is_dropped"),
+    [([1.0, 1.01, 0.99], 3, False), ([1.3, 1.31, 1.29], 3, True), ([0.8, 1.25], 20, False)],
+    ids=["tied", "slower", "unclear"],
+)
+def test_tuning_ends_once_no_candidate_can_beat_the_leader(monkeypatch, other, rounds, is_dropped):
+    def measure(candidate):
+        number, own = len(candidate.rounds), candidate.label["seconds"]
+        candidate.rounds.append(side(elapsed_s=own[number % len(own)] * (1 + number % 3 / 4)))  # The machine drifts.
+
+    monkeypatch.setattr(tuning, "_measure", measure)
+    candidates = [tuning.Candidate({"seconds": seconds}, None, 1) for seconds in ([1.0], other)]
+    tuning.race(candidates, None, 60, quiet)
+    assert (len(candidates[0].rounds), candidates[1].was_dropped) == (rounds, is_dropped)

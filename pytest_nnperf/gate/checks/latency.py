@@ -23,13 +23,13 @@ from ...subjects.runners import OUT_OF_MEMORY, RunnerError
 from .. import statistics
 from ..evidence import Evidence
 from ..plan import Drift, Latency, Plan, Situation
-from ..statistics import Decision
+from ..statistics import PASSING_ROUNDS, Decision
 from . import drift, service
 
 _log = logging.getLogger(__name__)
 _CALLS_FOR_A_VERDICT = 60
 _CROWDED_ROUNDS, _ROUNDS_FOR_A_LARGE_SLOWDOWN = 2, 3
-_QUICK_PASS_ROUNDS, _MAX_FORKED_ROUNDS = 3, 10
+_MAX_FORKED_ROUNDS = 10
 _FORKS_FOR_A_MEAN, _QUICK_OPENING_S = 3, 0.5
 """Where forks are quick to open, a pair of sessions gets so many rounds of a small change, whose mean scatters less."""
 _PLAIN_CHANGE = math.log(1.35)
@@ -72,7 +72,7 @@ def _is_at_the_tolerance(replay: Replay, tolerance: float) -> bool:
 
 def _decide_typical(replay: Replay, tolerance: float) -> Decision:
     pooled = statistics.estimate([each.log_ratio for each in replay.rounds])
-    if pooled.rounds >= _QUICK_PASS_ROUNDS and pooled.high <= 1 + tolerance and _may_pass_on_forks(replay, tolerance):
+    if pooled.rounds >= PASSING_ROUNDS and pooled.high <= 1 + tolerance and _may_pass_on_forks(replay, tolerance):
         return Decision(PASS, pooled, True)
     is_costly, lowest = replay.rounds[0].generation is not None, replay.lowest_log_ratios
     decision = statistics.decide_latency(replay.log_ratios, lowest, tolerance, is_costly=is_costly)
@@ -90,9 +90,10 @@ def _decide_mean(replay: Replay, tolerance: float) -> Decision:
     decision = statistics.decide(ratios, tolerance, has_rare_calls=replay.varies, is_costly=is_costly)
     if decision.verdict == IMPROVED or decision.estimate.ratio > 1 + tolerance:
         return decision
-    return Decision(
-        PASS, decision.estimate, len(replay.rounds) >= (_QUICK_PASS_ROUNDS if is_costly else statistics.MIN_ROUNDS)
-    )
+    if not replay.varies:
+        return statistics.passing(decision.estimate, tolerance)
+    wanted = PASSING_ROUNDS if is_costly else statistics.MIN_ROUNDS  # Sessions have had long runs for rare calls.
+    return Decision(PASS, decision.estimate, len(replay.rounds) >= wanted)
 
 
 def decisions(plan: Plan, replay: Replay) -> dict[str, Decision]:

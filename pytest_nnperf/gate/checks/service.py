@@ -45,7 +45,7 @@ def _decide(replay: Replay, metric: str, tolerance: float) -> Decision:
         return decision._replace(verdict=INCONCLUSIVE, is_settled=False) if decision.verdict == PASS else decision
     if metric == "tail_latency" and len(replay.new.runs) < TAIL_REQUESTS:
         return Decision(INCONCLUSIVE, decision.estimate, False)
-    return Decision(PASS, decision.estimate, len(ratios) >= statistics.MIN_ROUNDS)
+    return statistics.passing(decision.estimate, tolerance)
 
 
 def decisions(paired: Mapping[str, float], replay: Replay) -> dict[str, Decision]:

@@ -29,6 +29,8 @@ def either(pair: Pair) -> Op:
 
 def common_subsequence(old: Sequence[int], new: Sequence[int]) -> list[Match]:
     """Pairs of positions with equal keys, in order. The subsequence is a longest one unless the lists are very long."""
+    if old == new:
+        return [(at, at) for at in range(len(old))]
     from rapidfuzz.distance import LCSseq, Levenshtein
 
     # LCSseq keeps a bit for each pair of keys. Levenshtein needs only linear memory, but may find fewer matches.

@@ -14,8 +14,9 @@ from ...core.settings import Settings
 from ...measure.starts import open_group
 from ...references.code import capture
 from ...subjects.call import subject  # noqa: F401  Loading it here spares each pass that import.
+from ...subjects.call.interface import CallSpec
 from ...subjects.call.recorder import Recorder
-from ...subjects.call.runner import CallRunner, CallSpec
+from ...subjects.call.runner import CallRunner
 from ...subjects.loading import loaders
 from ...subjects.runners import Sample
 from ...subjects.subject_arguments import SubjectArguments

@@ -17,7 +17,7 @@ from ...measure.session import SideSession
 from ...measure.starts import start_in
 from ...measure.worker import start_worker
 from ...subjects.base import Restore, Restoring, Side, Start, SubjectGroup
-from ...subjects.call.subject import Call, CallSubject
+from ...subjects.call.interface import Call
 from ...subjects.grouping import Grouping
 from ...subjects.runners import Origin, Visit
 from ...subjects.usage import Usage
@@ -76,7 +76,7 @@ def save(group: SubjectGroup, folder: Path, tree: Path, *, counts_twice: bool) -
     for subject, case, counts, label, steps, *_ in group.parts:
         part = _SavedPart(subject.save(case, folder, tree), subject.settings, counts, label, steps)
         try:
-            if isinstance(subject, CallSubject) and not subject.untimeable:
+            if isinstance(subject, Call) and not subject.untimeable:
                 subject.check_repeatable()
         except NnperfError as error:
             unrepeatable = str(error)

@@ -253,6 +253,7 @@ class Repository:
         """Writes the commit's files as a checkout would, through an index of our own. LFS files stay pointers."""
         options = ["core.sparseCheckout=false", "core.splitIndex=false", "core.fsmonitor=false"]
         options += ["filter.lfs.smudge=", "filter.lfs.process=", "filter.lfs.required=false", _NO_HOOKS]
+        options += ["checkout.workers=0", "checkout.thresholdForParallelism=2"]  # A large model is slow to unpack.
         configured = [word for option in options for word in ("-c", option)]
         for command in (["read-tree", commit], ["checkout-index", "--all", f"--prefix={folder.as_posix()}/"]):
             git(self.top, *configured, *command, variables={"GIT_INDEX_FILE": str(index)})

@@ -9,7 +9,7 @@ from ...core.progress import Progress
 from ...core.results import Result
 from ...core.units import some_of
 from ...subjects.base import Side
-from ...subjects.call.subject import HostedCall
+from ...subjects.call.interface import HostedCall
 from ..baseline.storage import StoredBaseline
 from ..recorded_model import recorded_settings, same_model
 from ..reference import CAUSE, Gap, OldOutputs, OldSide

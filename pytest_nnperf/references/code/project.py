@@ -8,14 +8,13 @@ import importlib.metadata
 import importlib.util
 import json
 import os
-import urllib.parse
-import urllib.request
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
+from urllib.parse import urlparse
 
 from ...core.files import CACHES, is_environment, walk
 from ...subjects.call.sources import Owner, owner_of, place_of
@@ -57,6 +56,17 @@ def is_of_a_baseline(*versions: Path) -> bool:
         with contextlib.suppress(OSError), path.open("rb") as file:
             return path.suffix == ".twin" or (path.suffix == ".json" and b'"graph_sha256"' in file.read(1 << 20))
     return False
+
+
+def installed_from(distribution: importlib.metadata.Distribution, *, only_editable: bool = False) -> Path | None:
+    """The local folder or file that a distribution was installed from, if it was."""
+    origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+    url = urlparse(origin.get("url", ""))
+    if url.scheme != "file" or (only_editable and not origin.get("dir_info", {}).get("editable")):
+        return None
+    from urllib.request import url2pathname
+
+    return Path(os.path.realpath(url2pathname(url.path)))
 
 
 @dataclass(frozen=True)
@@ -141,8 +151,7 @@ class Project:
     def _installed_from_here(self) -> set[str]:
         names = set()
         for distribution in importlib.metadata.distributions():
-            url = urllib.parse.urlparse(json.loads(distribution.read_text("direct_url.json") or "{}").get("url", ""))
-            if url.scheme == "file" and self.relative(urllib.request.url2pathname(url.path)) is not None:
+            if (source := installed_from(distribution)) and self.relative(source) is not None:
                 names |= {file.parts[0].removesuffix(".py") for file in distribution.files or ()}
         return names
 

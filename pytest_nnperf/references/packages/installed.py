@@ -12,21 +12,18 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import urllib.parse
-import urllib.request
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from importlib import metadata
-from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from ...core.errors import NnperfError, brief
 from ...core.files import digest, walk
 from ..baseline.document import Environment
+from ..code.project import installed_from
 from ..reproduction import NOT_INSTALLED, Change
 
 _BUILDS = ("gpu", "cuda", "directml", "openvino", "qnn", "webgpu", "rocm", "migraphx")
@@ -81,20 +78,13 @@ def _files(distribution: metadata.Distribution) -> list[str]:
     return (distribution.read_text("top_level.txt") or "").split()
 
 
-def _editable_source(distribution: metadata.Distribution) -> Path | None:
-    origin = json.loads(distribution.read_text("direct_url.json") or "{}")
-    if not origin.get("dir_info", {}).get("editable"):
-        return None
-    return Path(os.path.realpath(urllib.request.url2pathname(urllib.parse.urlparse(origin["url"]).path)))
-
-
 def _version(distribution: metadata.Distribution) -> str:
     """Its version, with its source in brackets if that is no index. Such a version alone does not identify it."""
     if (distribution.read_text("INSTALLER") or "").strip() == "conda":
         return f"{distribution.version} (conda)"
     if not distribution.read_text("direct_url.json"):
         return distribution.version
-    if source := _editable_source(distribution):
+    if source := installed_from(distribution, only_editable=True):
         contents = [digest(source / path) for path in sorted(walk(source)) if path.endswith(".py")]
     else:
         lines = (distribution.read_text("RECORD") or "").splitlines()
@@ -170,7 +160,7 @@ class Installed:
             owners |= {
                 f"{folder}{os.sep}{path}": each for folder in sites for path in files if ".dist-info" not in path
             }
-            if source := _editable_source(each):
+            if source := installed_from(each, only_editable=True):
                 owners[str(source)] = each
         return owners
 
@@ -185,6 +175,8 @@ class Installed:
         return {package_key(_name(each)) for each in set(filter(None, map(owner, files)))}
 
     def _requirements(self, name: str) -> Iterator[str]:
+        from packaging.requirements import InvalidRequirement, Requirement
+
         for text in (found.requires if (found := self._find(name)) else None) or ():
             try:
                 requirement = Requirement(text)

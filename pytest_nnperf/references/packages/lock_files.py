@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import tomli
-from packaging.requirements import InvalidRequirement, Requirement
 
 from ...core.files import short_digest
 
@@ -84,6 +83,8 @@ def _pdm_lock(text: str) -> Entries:
 
 
 def _requirement(text: str) -> Entries:
+    from packaging.requirements import InvalidRequirement, Requirement
+
     with contextlib.suppress(InvalidRequirement):  # A path names no package.
         requirement = Requirement(text)
         exact = [each.version for each in requirement.specifier if each.operator in ("==", "===")]

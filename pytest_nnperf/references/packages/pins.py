@@ -11,8 +11,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from packaging.markers import Marker
-
 from ..code.revisions import Revisions
 from ..reproduction import NOT_INSTALLED, Change
 from . import lock_files
@@ -25,6 +23,8 @@ _EXTRA_OR_GROUP = re.compile(r"""extra *[=!]= *["'][^"']*["']|["'][^"']*["'] +(n
 
 def _applies(marker: str) -> bool:
     """Nothing says which extras and groups were installed, so each clause on one counts as true."""
+    from packaging.markers import Marker
+
     with contextlib.suppress(ValueError, KeyError):
         return not marker or Marker(_EXTRA_OR_GROUP.sub("os_name != ''", marker)).evaluate()
     return True

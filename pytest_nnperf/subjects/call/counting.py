@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...core import remarks
 from ...core.errors import NnperfError
 from ...core.results import UNWATCHED, Op, Result, TensorInfo
 from ...core.units import format_count
-from ..base import Untimeable
 from ..frameworks.interface import UnknownCompilerError
 from . import frameworks, values
 from .completion import has_looked_for_a_loop
+from .interface import CallFacts
 from .invocation import Invocation
 from .recorder import Recorder
 from .recording import Activity, Recording
@@ -30,22 +30,6 @@ _LAZY = {
     "tinygrad": "result.numpy()",
 }
 """How to finish the work of libraries, and of torch devices, that we cannot wait for."""
-
-
-class CallFacts(NamedTuple):
-    """What counting a call has shown."""
-
-    counts: Result
-    devices: dict[str, tuple[str, ...]]
-    """For each framework that ran an op, the devices that it used."""
-    runtime: str
-    untimeable: Untimeable | None
-    trains: bool
-
-    @property
-    def device(self) -> str:
-        """The first accelerator that it used, or else "cpu"."""
-        return next((name for names in self.devices.values() for name in names if name != "cpu"), "cpu")
 
 
 def _devices_without_ops(call: Invocation, *, has_cpu_ops: bool) -> dict[str, tuple[str, ...]]:

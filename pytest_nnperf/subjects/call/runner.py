@@ -6,11 +6,11 @@ import contextlib
 import math
 import pickle
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from ...core.metrics import METRICS
 from ..base import DeviceMemory, Leak, LongRun
 from ..runners import Output, Sample
 from . import frameworks, leaks, repeatability, values
+from .interface import CallSpec, LongRunLimits
 from .invocation import Invocation, wait_for
 from .recorder import Recorder
 from .stopwatch import ProcessStopwatch
@@ -33,35 +34,6 @@ _CALLS_FOR_A_RARE_ONE, _FEWEST_CALLS = 40, 3
 """A long run goes on beyond its usual time until it can have met one slow call in twenty."""
 _BUSY_FACTOR = 4
 """On a busy machine, it may last this many times its limit."""
-
-
-class LongRunLimits(NamedTuple):
-    calls: int | None
-    """If set, it makes exactly so many calls, unless that takes over `longest_s`."""
-    usual_s: float
-    for_rare_calls_s: float
-    longest_s: float
-    """Also the time that garbage gets in which to pile up."""
-
-
-@dataclass(frozen=True)
-class CallSpec:
-    """How to run a call."""
-
-    runtime: str
-    """Empty in another interpreter, which finds its own."""
-    device: str
-    threads: int
-    devices: Mapping[str, Sequence[str]]
-    """See `CallFacts.devices`."""
-    seed: int = 0
-    trace_file: str | None = None
-    """Where to write the profile. None if the call is only timed."""
-    inputs_file: str | None = None
-    """Arguments that both sides share when their outputs are compared."""
-    timed_modules: Sequence[str] = ()
-    """Top-level modules of libraries whose functions are profiled as the project's are."""
-    trains: bool = False
 
 
 def _compilations() -> int:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import itertools
 import os
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...core import clocks
+
+if TYPE_CHECKING:  # Importing it takes as long as a small model takes to open.
+    import asyncio
 
 CLIENT = "nnperf-client"
 """The start of the names of the clients' threads."""
@@ -120,6 +122,8 @@ class _Queue:
             self.answers.append(Answer(number, due_s, start_s, self.now_s()))
 
     async def await_all(self, send: Callable[[int], Awaitable[object]]) -> None:
+        import asyncio
+
         while request := self.take():
             number, due_s = request
             await asyncio.sleep(max(due_s - self.now_s(), 0))  # Even at 0, the other clients get their turn.
@@ -146,6 +150,8 @@ class Clients:
         queue.send_all(self._send)
 
     async def _await_all(self, queue: _Queue) -> None:
+        import asyncio
+
         self.before_sending()
         self.tasks = [asyncio.ensure_future(queue.await_all(self._send)) for _ in range(self._count)]
         await asyncio.gather(*self.tasks)

@@ -6,14 +6,16 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...core.errors import NnperfError
 from ...core.metrics import SERVICE_METRICS
 from ...core.results import THREAD_POOL, WAITING, Op, Result, Service, TensorInfo
 from ...core.settings import Settings
 from ..grouping import Grouping
-from .sampler import LoadProfile
+
+if TYPE_CHECKING:
+    from .sampler import LoadProfile
 
 _MAX_COUNTED = 256
 _OP_TOTALS = ("macs", "elementwise_flops", "output_bytes", "host_syncs", "collective_bytes")

@@ -285,11 +285,15 @@ class Session:
 
     def serve(self, count: int, is_profiled: bool, *window: Any) -> Any:
         """Puts the session under the load of `count` clients. See `Clients.window`."""
-        from ...serving import clients, sampler
+        from ...serving.clients import Clients
 
         if count not in self._clients:
-            self._clients[count] = clients.Clients(lambda number: self._requests[number](), count)
-        return sampler.profile(self._clients[count], *window) if is_profiled else self._clients[count].window(*window)
+            self._clients[count] = Clients(lambda number: self._requests[number](), count)
+        if not is_profiled:
+            return self._clients[count].window(*window)
+        from ...serving import sampler
+
+        return sampler.profile(self._clients[count], *window)
 
     def outputs(self) -> list[tuple[str, list[int] | None, bool]]:
         """Runs once. Returns each output's name and shape, and whether its values are finite."""
