@@ -204,6 +204,12 @@ def _mean(runs: Sequence[Sample], figure: Callable[[Sample], float]) -> float:
     return sum(figure(run) * run.calls for run in runs) / sum(run.calls for run in runs)
 
 
+def _hands_over(runs: Sequence[Sample]) -> bool:
+    """Whether a short call has at most one other thread at a time work for it, as a call of JAX does."""
+    typical = sorted(runs)[len(runs) // 2]
+    return timing.has_helpers(typical) and typical.helpers_s < typical.wall_s < _HAND_OVER_S
+
+
 def ratios_of_long_runs(old: Sequence[Sample], new: Sequence[Sample], clock: Clock) -> tuple[float, float]:
     """The log-ratios of the typical time in their last quarters, where late work shows, and of their means."""
     late = (statistics.median(map(clock.read, runs[3 * len(runs) // 4 :])) for runs in (old, new))
@@ -276,8 +282,10 @@ class SerialSampler(PairSampler):
         return in_long_runs or self.replay.old.has_helpers or self.replay.new.has_helpers
 
     def _share_a_core(self, workers: Sequence[Worker], stack: contextlib.ExitStack) -> None:
-        if self._clock is Clock.CPU and not self._has_helpers():
-            share_a_core(workers, self._core, stack)
+        """A hand-over takes half the time if both threads happen to share a core. On an idle machine they do not."""
+        hands_over = len(self._long_runs) == 2 and all(_hands_over(run.samples) for run in self._long_runs)
+        if self._clock is Clock.CPU and (hands_over or not self._has_helpers()):
+            share_a_core(workers, self._core, stack, is_reserved=hands_over)
 
     def _pacing(self, call_s: tuple[float, ...], opening_s: float, number: int) -> Pacing:
         varies = tuple(side.policy.calls_differ for side in self.sides)

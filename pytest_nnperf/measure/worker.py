@@ -296,17 +296,22 @@ def start_workers(
     return workers
 
 
-def share_a_core(workers: Sequence[Worker], core: int, stack: contextlib.ExitStack) -> None:
-    """Keeps their main threads on one core until the stack closes, since two cores differ by more than most edits."""
+def share_a_core(
+    workers: Sequence[Worker], core: int, stack: contextlib.ExitStack, *, is_reserved: bool = False
+) -> None:
+    """Keeps their main threads on one core until the stack closes, since two cores differ by more than most edits.
 
-    def confine(cores: Collection[int]) -> None:
-        for worker in workers:
-            if worker.pid and hasattr(os, "sched_setaffinity"):
+    With `is_reserved`, their other threads are kept off that core.
+    """
+
+    def confine(main: Collection[int], others: Collection[int]) -> None:
+        for pid in (worker.pid for worker in workers if worker.pid and hasattr(os, "sched_setaffinity")):
+            for thread in system.threads(pid) if is_reserved else [pid]:
                 with contextlib.suppress(OSError):
-                    os.sched_setaffinity(worker.pid, cores)
+                    os.sched_setaffinity(thread, main if thread == pid else others)
 
-    confine([core])
-    stack.callback(confine, usable_cores())
+    confine([core], set(usable_cores()) - {core})
+    stack.callback(confine, usable_cores(), usable_cores())
 
 
 def together(
