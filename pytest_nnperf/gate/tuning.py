@@ -75,7 +75,7 @@ def _measure(candidate: Candidate) -> None:
     try:
         with side.subject.device.exclusive(), start_worker(side.subject.program) as worker:
             opened = OpenService(side, worker, traffic, samples, len(candidate.rounds))
-            count = max(math.ceil(_WINDOW_S / opened.request_s), 4 * traffic.service.clients)
+            count = traffic.requests_for(opened.request_s, 1, _WINDOW_S, fewest=1)
             samples.add(opened.window(traffic.window(count, opened.request_s)))
     except RunnerError as error:
         candidate.left_out = str(error).splitlines()[0]
