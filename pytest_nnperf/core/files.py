@@ -19,6 +19,7 @@ CACHES = frozenset(
      ".hypothesis", ".coverage")
 )  # fmt: skip
 ABSENT = "absent"
+LFS_POINTER_START = b"version https://git-lfs"
 _CACHE_MARK = ".nnperf-cache"
 _CHUNK_BYTES, _SLOW_TO_DIGEST_BYTES = 1 << 20, 16 << 20
 

@@ -14,6 +14,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
+from .files import LFS_POINTER_START
+
 T = TypeVar("T")
 Reader = Callable[[Any], Any]
 """A function that validates plain data against one annotation and returns the typed value."""
@@ -144,7 +146,7 @@ def parse_json(content: bytes) -> Any:
             raise ValueError("it is empty") from None
         if any(line.startswith((b"<<<<<<<", b">>>>>>>", b"=======")) for line in content.splitlines()):
             raise ValueError("it has merge-conflict markers") from None
-        if content.startswith(b"version https://git-lfs"):
+        if content.startswith(LFS_POINTER_START):
             raise ValueError("it is a Git LFS pointer; run `git lfs pull`") from None
         raise ValueError(f"it is truncated or is not valid JSON ({error})") from None
     level = [data]

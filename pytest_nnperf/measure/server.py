@@ -181,7 +181,7 @@ def _serve_forks(program: Any) -> None:
     """Runs the fork server. A message with two descriptors asks for a worker, and one with a process id ends it."""
     control, children = socket.socket(fileno=0), set()
     try:
-        while len(os.listdir("/proc/self/task")) == 1:
+        while len(system.threads(os.getpid())) == 1:
             message, descriptors, _, _ = socket.recv_fds(control, MESSAGE_BYTES, 2)
             if not message:
                 break

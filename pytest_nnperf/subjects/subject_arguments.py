@@ -20,6 +20,7 @@ from .base import Case, Side, Subject
 from .runners import StartWorker
 
 MAX_SIZES, MAX_REQUESTS, MAX_CLIENTS = 256, 100_000, 1024
+TENSORFLOW_PACKAGES = frozenset(("tensorflow", "keras", "tf_keras"))
 
 
 class Loader(contextlib.ExitStack):
@@ -32,6 +33,11 @@ class Loader(contextlib.ExitStack):
     def counted(self, subject: Subject, case: Case) -> Side:
         self.callback(subject.close)
         return Side(subject, case, subject.count(case, self.start_worker))
+
+
+def packages_of(source: object) -> set[str]:
+    """The packages that an object's classes come from. This avoids importing a framework to ask it."""
+    return {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
 
 
 def is_integer(value: object) -> bool:

@@ -208,7 +208,7 @@ class SidePlugin:
         if sys.platform != "linux":
             return False
         files = [file for number, file in system.open_files().items() if number not in self._own_files]
-        is_quiet = len(os.listdir("/proc/self/task")) == 1 and not system.descendants(os.getpid())
+        is_quiet = len(system.threads(os.getpid())) == 1 and not system.descendants(os.getpid())
         return is_quiet and set(files) <= {os.devnull, "/dev/urandom"}
 
     @pytest.hookimpl(tryfirst=True)

@@ -17,7 +17,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from ...core.errors import NnperfError
-from ...core.files import write_atomically
+from ...core.files import LFS_POINTER_START, write_atomically
 from ...core.results import TensorInfo
 from ...core.serial import from_plain, parse_json
 from ...core.units import format_bytes, title_of
@@ -64,7 +64,7 @@ def read(path: Path, folder: Path) -> Baseline | None:
 def _checked(content: bytes | None, sha256: str) -> bytes:
     if content is None:
         raise ValueError("it was not committed")
-    if content.startswith(b"version https://git-lfs"):
+    if content.startswith(LFS_POINTER_START):
         raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
     if hashlib.sha256(content).hexdigest() != sha256:
         raise ValueError("it does not match the baseline's checksum")

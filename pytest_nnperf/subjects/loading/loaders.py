@@ -14,13 +14,12 @@ from ...core.errors import NnperfError
 from ...core.results import Result
 from ...core.settings import Settings
 from ..base import Side, SubjectGroup
-from ..subject_arguments import Loader, SubjectArguments, label_of
+from ..subject_arguments import TENSORFLOW_PACKAGES, Loader, SubjectArguments, label_of, packages_of
 from . import sweeping
 
 if TYPE_CHECKING:
     from ..call.invocation import Invocation
 
-_CONVERTED_PACKAGES = frozenset(("tensorflow", "keras", "tf_keras"))
 _OF_GRAPHS = ("optimization", "provider_options", "session_options", "outputs", "twin")
 
 
@@ -35,13 +34,12 @@ def _is_module(source: Any) -> bool:
 
 
 def is_call(given: SubjectArguments, settings: Settings) -> bool:
-    source = given.source
-    packages = {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
+    source, packages = given.source, packages_of(given.source)
     if "keras" in packages and sys.modules["keras"].backend.backend() != "tensorflow":
         return callable(source)
     if _is_module(source):
         return settings.runtime == "torch" or given.lengths is not None
-    return callable(source) and packages.isdisjoint(_CONVERTED_PACKAGES)
+    return callable(source) and packages.isdisjoint(TENSORFLOW_PACKAGES)
 
 
 def invocation_of(given: SubjectArguments, part: str, root: Path) -> Invocation:

@@ -19,7 +19,18 @@ from ...core.settings import Settings
 from ..base import Identity, Restore, Restoring, Subject
 from ..paths import find_file
 from ..policy import MeasurementPolicy
-from ..runners import OURS, Failure, Interpreter, Program, Recipe, Runner, RunnerError, RunnerHost, StartWorker
+from ..runners import (
+    OURS,
+    SLOWEST_COMPILATION_S,
+    Failure,
+    Interpreter,
+    Program,
+    Recipe,
+    Runner,
+    RunnerError,
+    RunnerHost,
+    StartWorker,
+)
 from .counting import sizes
 from .counting.control import Observed
 from .counting.count import count, revisions
@@ -39,7 +50,6 @@ from .runtime.providers import import_onnxruntime
 _SLOWEST_LOADING_BYTES_PER_S = 10e6
 _SLOWEST_LOADING_NODES_PER_S = 200
 _SLOWEST_ACCELERATOR_START_S = 120.0
-_SLOWEST_COMPILATION_S = 3600.0
 _PROBE_RUNS = _DRAWS = 8
 _CHECK_THE_INPUTS = "Check the inputs' shapes and values. If they were generated, pass real ones with inputs=."
 _NOISE = re.compile(
@@ -246,7 +256,7 @@ class OnnxSubject(Subject):
 
     def start_s(self) -> float:
         if self.device.compiles:
-            return _SLOWEST_COMPILATION_S
+            return SLOWEST_COMPILATION_S
         loading_s = sum(each.nbytes for each in self.model.stored.values()) / _SLOWEST_LOADING_BYTES_PER_S
         loading_s += len(self.model.nodes) / _SLOWEST_LOADING_NODES_PER_S
         return loading_s if self.device.is_cpu else loading_s + _SLOWEST_ACCELERATOR_START_S

@@ -23,6 +23,7 @@ from ....core.errors import as_internal_error
 from ....core.results import Op
 from ...call import other_threads
 from ...call.recording import Buffer, CallSite, Event, Recording
+from ..interface import Framework
 from .jaxprs import BRANCHING, Allocation, EquationSite, JaxprWalker, Operand, depends_on_values, traced_frames
 from .weights import Weights
 
@@ -164,7 +165,7 @@ def _counts_a_known_case() -> bool:
 
 
 @contextlib.contextmanager
-def watching(recording: Recording, function: Any, arguments: Mapping[str, Any], *, is_tested: bool) -> Iterator[None]:
+def watching(recording: Recording, function: Any, arguments: Mapping[str, Any], framework: Framework) -> Iterator[None]:
     before = weakref.WeakValueDictionary({id(each): each for each in _live_arrays()})
     weights, run_compiled = Weights(function, arguments, before), jax.stages.Compiled.__call__
     trace = _RecordingTrace(recording, weights)
@@ -192,9 +193,10 @@ def watching(recording: Recording, function: Any, arguments: Mapping[str, Any], 
         _add_uncounted(recording, CallSite(()), "OtherThread", _ON_ANOTHER_THREAD, next(iter(made), None))
     if own:
         recording.finalizers.append(lambda: weights.add_to(recording))
-    if own and not (is_tested or _counts_a_known_case()):
+    if own and not (framework.is_tested() or _counts_a_known_case()):
         reason = f"JAX {jax.__version__} is not supported"
         for at, event in own:
             op = replace(event.op, macs=None, elementwise_flops=None, uncounted=reason)
             recording.events[at] = event._replace(op=op)
-        recording.notes.append(f"JAX's ops are uncounted: {reason}. Upgrade pytest-nnperf, or use an older JAX.")
+        fix = f"Use JAX {' or '.join(framework.tested_releases)}. For a newer one, upgrade pytest-nnperf."
+        recording.notes.append(f"JAX's ops are uncounted: {reason}. {fix}")

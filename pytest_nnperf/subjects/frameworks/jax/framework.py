@@ -55,7 +55,7 @@ class Jax(Framework):
     def watching(self, recording: Recording, call: Watched) -> AbstractContextManager[None]:
         from . import dispatch
 
-        return dispatch.watching(recording, call.function, call.arguments, is_tested=self.is_tested())
+        return dispatch.watching(recording, call.function, call.arguments, self)
 
     def _arrays(self, value: Any) -> list[Any]:
         return [each for each in self.module.tree.leaves(value) if isinstance(each, self.module.Array)]

@@ -26,6 +26,7 @@ from onnx import (
 )
 
 from ....core.errors import NnperfError
+from ....core.files import LFS_POINTER_START
 from ....core.garbage import collector_paused
 from . import dtypes
 from .graph import ABSENT, STANDARD, FileRegion, Graph, Model, Node, StoredTensor, TensorSource
@@ -34,7 +35,6 @@ from .skim import DEFERRED, MAX_NESTING
 
 MAX_NODES = 500_000
 _GRAPH, _TENSOR, _EXTERNAL = AttributeProto.GRAPH, AttributeProto.TENSOR, TensorProto.EXTERNAL  # Slow to look up.
-_LFS_POINTER = b"version https://git-lfs"
 _LITERALS = {"float": dtypes.FLOAT, "int": dtypes.INT64, "string": dtypes.STRING}
 
 
@@ -54,7 +54,7 @@ def _locate_external(tensor: TensorProto, folder: Path | None) -> FileRegion:
         raise MissingWeightsError(f"The external data {location!r} is outside the model's folder. Save it inside.")
     try:
         with (folder / location).open("rb") as file:
-            is_pointer = file.read(len(_LFS_POINTER)) == _LFS_POINTER
+            is_pointer = file.read(len(LFS_POINTER_START)) == LFS_POINTER_START
             offset = file.seek(int(entry.get("offset") or 0))
             end = file.seek(0, os.SEEK_END)
     except (OSError, ValueError):

@@ -20,9 +20,11 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from ....core.errors import NnperfError, brief
+from ....core.files import LFS_POINTER_START
 from ....core.settings import Settings
 from ....core.units import some_of
 from ...paths import find_file, holds_saved_model
+from ...subject_arguments import TENSORFLOW_PACKAGES, packages_of
 from .build import build
 from .graph import Model
 from .skim import TruncatedError, skim_file, skim_proto
@@ -31,7 +33,7 @@ _IR_VERSION_KEY = 8
 """The first byte of an ONNX file."""
 _EXPORT_HINT = "Load it into its model and pass that, or export it to ONNX."
 _SIGNATURES = (
-    (0, b"version https://git-lfs", "is a Git LFS pointer. Run `git lfs pull`, or set `lfs: true` in CI."),
+    (0, LFS_POINTER_START, "is a Git LFS pointer. Run `git lfs pull`, or set `lfs: true` in CI."),
     (0, b"PK\x03\x04", f"is a zip archive such as a PyTorch checkpoint, not an ONNX model. {_EXPORT_HINT}"),
     *((0, bytes([0x80, n]), f"is a pickled checkpoint, not an ONNX model. {_EXPORT_HINT}") for n in range(2, 6)),
     (0, b"\x89HDF", f"is an HDF5 checkpoint, not an ONNX model. {_EXPORT_HINT}"),
@@ -139,11 +141,6 @@ def _from_proto(proto: ModelProto, name: str) -> Model:
     return build(skeleton, name, sources)
 
 
-def _packages(source: object) -> set[str]:
-    """The packages that an object's classes come from. This avoids importing a framework to ask it."""
-    return {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
-
-
 def _require(extra: str, converter: str) -> None:
     for package in (extra, converter):
         if importlib.util.find_spec(package) is None:
@@ -154,7 +151,7 @@ def _require(extra: str, converter: str) -> None:
 
 def _is_tensorflow(source: object) -> bool:
     if not isinstance(source, Path):
-        return bool(_packages(source) & {"tensorflow", "keras", "tf_keras"})
+        return bool(packages_of(source) & TENSORFLOW_PACKAGES)
     if source.is_dir():
         return holds_saved_model(source)
     if source.suffix == ".pb":  # ONNX files are sometimes named so too. A GraphDef starts with its first node.
@@ -164,7 +161,7 @@ def _is_tensorflow(source: object) -> bool:
 
 
 def _is_torch(source: object) -> bool:
-    return "torch" in _packages(source) or (isinstance(source, str | os.PathLike) and Path(source).suffix == ".pt2")
+    return "torch" in packages_of(source) or (isinstance(source, str | os.PathLike) and Path(source).suffix == ".pt2")
 
 
 def as_graph_inputs(source: Any, inputs: Any, root: Path) -> Any:
