@@ -332,6 +332,7 @@ def test_what_an_untested_release_has_renamed_is_unknown(monkeypatch, request, m
     monkeypatch.setattr(module, name, renamed)
     result = analyze(jax.jit(layer), (X, W))
     assert (result.macs, result.uncounted, result.graph_breaks) == expected
+    assert any("JAX 9.0.0 is not supported. Use JAX 0.10 or" in note for note in result.notes) == bool(result.uncounted)
 
 
 def attention(x, q, k, v, up, down, xp):
