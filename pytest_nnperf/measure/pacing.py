@@ -24,6 +24,8 @@ _USUAL = _BatchSize(timed_s=1e-3, max_timed=100, refill_s=2e-3, max_dropped=4, s
 _MEMORY_BOUND = _BatchSize(timed_s=3e-3, max_timed=8, refill_s=6e-3, max_dropped=12, slow_call_s=5e-3)
 """The shared cache keeps the other side's weights until ours have been read many times."""
 
+_OUTLASTS_REFILLING_S = 0.1
+"""Refilling another core's caches has taken 2 ms, which is a negligible part of a call this long."""
 _SIMILAR_RATIO = 4
 _QUICK_PAIRS, _QUICK_PAIR_S = 4, 20e-3
 _MAX_PAIRS = 8
@@ -76,6 +78,11 @@ class Pacing:
         if self.varies[side] and is_affordable and not self.has_long_runs:
             calls = max(calls, _VARYING_BATCH_CALLS)
         return Batch(calls, dropped)
+
+    @property
+    def drops_a_pair(self) -> bool:
+        """Whether a round starts with an untimed pair. One side has just moved to a core whose caches lack its data."""
+        return not self.batch(0).dropped and max(self.call_s) < _OUTLASTS_REFILLING_S
 
     def has_enough(self, pairs: int, spent_s: float) -> bool:
         """Whether the round may end. One that was slow to open gets more pairs, and each side leads equally often."""

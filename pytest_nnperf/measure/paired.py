@@ -305,8 +305,10 @@ class SerialSampler(PairSampler):
                 self._share_a_core(workers, stack)
                 self.replay.opening_s = min(self.replay.opening_s, now_s() - started)
                 pace = self._pacing((old.call_s, new.call_s), now_s() - started, number)
-            started, waited_s, pairs = now_s(), self._waited_s(workers), _Pairs()
             old_leads = number % 4 in (0, 3)  # Each order of batches meets each order of opening.
+            for side in (old, new)[:: -1 if old_leads else 1] if pace.drops_a_pair else ():
+                side.runner.run(1)  # In every pair, the leader has just run.
+            started, waited_s, pairs = now_s(), self._waited_s(workers), _Pairs()
             while not pace.has_enough(len(pairs), now_s() - started):
                 if old_leads:
                     old_runs, new_runs = old.batch(pace.batch(0)), new.batch(pace.batch(1))

@@ -12,7 +12,7 @@ from pytest_nnperf import compare, profile
 from pytest_nnperf.core import clocks
 from pytest_nnperf.core.settings import Settings
 from pytest_nnperf.gate import statistics
-from pytest_nnperf.measure import rounds, worker
+from pytest_nnperf.measure import paired, rounds, worker
 from pytest_nnperf.measure.paired import SerialSampler
 from pytest_nnperf.measure.starts import open_group
 from pytest_nnperf.subjects.onnx.runtime.session import Session
@@ -172,6 +172,14 @@ def test_a_call_that_finds_the_other_sides_weights_in_the_cache_is_not_timed(pai
 
     monkeypatch.setattr(Session, "run", run)
     assert latency(*pair, tolerance={"startup": "off"}).ratio == pytest.approx(1.1)
+
+
+def test_the_first_call_on_another_core_is_not_timed(pair, clock, monkeypatch):
+    moves = []
+    monkeypatch.setattr(paired, "share_a_core", lambda *arguments, **options: moves.append(15e-3))
+    clock.seconds = lambda spec: 15e-3 + (moves.pop() if moves and is_new(spec) else 0)
+    comparison = compare(*pair, device="cpu")
+    assert comparison.passed and comparison.result.timing.max_s == pytest.approx(15e-3)
 
 
 @pytest.mark.parametrize(("slowdown", "verdict"), [(1.0, "pass"), (1.2, "fail")])
