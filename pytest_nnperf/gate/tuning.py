@@ -113,7 +113,7 @@ def race(candidates: Sequence[Candidate], p99_s: float | None, max_time: float, 
         for candidate in measured:
             candidate.was_dropped = _is_clear_loser(candidate, leader, p99_s)
         running[:] = [each for each in measured if not each.was_dropped]
-        is_tied = leader and all(each.ratio_to(leader).high < _TIE for each in running)
+        is_tied = leader and all(candidate.ratio_to(leader).high < _TIE for candidate in running)
         is_decided = len(rounds) >= _MIN_ROUNDS and (len(running) < 2 or is_tied)
         if not running or is_decided or len(rounds) >= _MAX_ROUNDS:
             return Status.SETTLED
