@@ -20,6 +20,8 @@ _LARGE_RATIO, _LARGEST_PROCESS_EFFECT = 2.0, 1.5
 """Identical code has differed between two processes by a factor of 1.5, and never by 2."""
 _AGREEING_ROUNDS = math.log(1.15)
 _TRIM = 0.2
+_TRIMMED_MARGIN = 1.5
+"""One ruined round defeats a plain t-test. A trimmed one is tried too, with this margin for being a second test."""
 _SIGN_TEST_P = 1e-4
 _T_975 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 _T_999 = (318.3, 22.33, 10.21, 7.173, 5.893, 5.208, 4.785, 4.501)
@@ -50,6 +52,10 @@ class Decision(NamedTuple):
 
 def _t_975(degrees: int) -> float:
     return _T_975[degrees - 1] if degrees <= len(_T_975) else 1.96 + 2.7 / degrees
+
+
+def _degrees(rounds: int, trim: float) -> int:
+    return rounds - 2 * int(trim * rounds) - 1
 
 
 def estimate(log_ratios: Sequence[float], trim: float = _TRIM) -> Estimate:
@@ -85,9 +91,11 @@ def _is_significant(log_ratios: Sequence[float]) -> bool:
     In heavy noise the tolerance gives no margin, and a 95% interval checked after every round gives false positives.
     """
     count = len(log_ratios)
-    t = _T_999[min(count - 1, len(_T_999)) - 1]
-    if abs(statistics.fmean(log_ratios)) > t * statistics.stdev(log_ratios) / math.sqrt(count):
-        return True
+    for trim, margin in ((0.0, 1.0), (_TRIM, _TRIMMED_MARGIN)):
+        interval, degrees = estimate(log_ratios, trim), _degrees(count, trim)
+        error = math.log(interval.high / interval.ratio) / _t_975(degrees)
+        if abs(math.log(interval.ratio)) > margin * _T_999[min(degrees, len(_T_999)) - 1] * error:
+            return True
     minority = min(sum(each <= 0 for each in log_ratios), sum(each >= 0 for each in log_ratios))
     return bool(sum(math.comb(count, fewer) for fewer in range(minority + 1)) < _SIGN_TEST_P * 2**count)
 
@@ -161,7 +169,7 @@ def decide(
     With `is_costly`, no round is taken only to make the ratio more precise.
     """
     trim = 0 if has_rare_calls else _TRIM
-    found, degrees = estimate(log_ratios, trim), len(log_ratios) - 2 * int(trim * len(log_ratios)) - 1
+    found, degrees = estimate(log_ratios, trim), _degrees(len(log_ratios), trim)
     verdict = _interval_verdict(found.low, found.high, tolerance)
     if verdict in (FAIL, IMPROVED):
         is_clear = has_rare_calls or _clears_the_tolerance(found, degrees, tolerance)

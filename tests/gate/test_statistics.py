@@ -68,6 +68,10 @@ def test_a_noisy_figure_needs_five_rounds_to_pass_on_its_estimate_alone():
     assert settled == [True, False, True]
 
 
+def test_one_ruined_round_does_not_keep_a_clear_slowdown_undecided():
+    assert decide([0.6, *[1.21, 1.22, 1.2] * 3]).verdict == "fail"
+
+
 def test_a_change_at_the_tolerance_is_inconclusive():
     verdict, found, _ = decide(itertools.cycle([1.03, 1.07]))
     assert (verdict, found.rounds) == ("inconclusive", MAX_ROUNDS)
