@@ -100,6 +100,15 @@ def _is_significant(log_ratios: Sequence[float]) -> bool:
     return bool(sum(math.comb(count, fewer) for fewer in range(minority + 1)) < _SIGN_TEST_P * 2**count)
 
 
+def is_steady(differences: Sequence[float]) -> bool:
+    """Whether five or more differ from zero by a t-test (p < 0.001). None is trimmed, since each is evidence."""
+    count = len(differences)
+    if count < MIN_ROUNDS:
+        return False
+    error = statistics.stdev(differences) / math.sqrt(count)
+    return abs(statistics.fmean(differences)) > _T_999[min(count - 1, len(_T_999)) - 1] * error
+
+
 def _clears_the_tolerance(found: Estimate, degrees: int, tolerance: float) -> bool:
     """Whether an interval that is widened for looking after every round still lies beyond the tolerance."""
     t = _T_9975[degrees - 1] if degrees <= len(_T_9975) else 2.807 + 7.7 / degrees

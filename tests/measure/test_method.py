@@ -263,3 +263,36 @@ def test_a_short_call_that_hands_work_to_a_thread_needs_more_to_fail_at_once(mon
     with open_group(SubjectArguments(bool), Settings(), Path()) as group:
         taken = SerialSampler(group.main, group.main).sample(0)
     assert statistics.is_large_slowdown([taken.log_ratio - taken.noise_allowance] * 2, 0.05) == is_plain
+
+
+@pytest.mark.parametrize(
+    ("old_faults", "new_faults", "new_work", "max_time", "verdict"),
+    [
+        ("0011", "1100", 1, 30, "pass"),
+        ("0011", "1100", 1, 1e-3, "inconclusive"),
+        ("00001111", "11110000", 1, 30, "pass"),
+        ("11110000", "00001111", 1, 30, "pass"),
+        ("0", "1", 1, 1e-3, "fail"),
+        ("1", "0", 1, 30, "improved"),
+        ("01", "1", 1, 30, "fail"),
+        ("0011", "1100", 4, 30, "fail"),
+    ],
+)
+def test_page_faults_that_differ_by_chance_between_processes_are_no_change(
+    pair, monkeypatch, old_faults, new_faults, new_work, max_time, verdict
+):
+    """Each digit is one process. In those marked 1, glibc returns freed memory, which triples a call's time."""
+    real = SerialSampler._batches
+
+    def batches(sampler, number):
+        real(sampler, number)
+        sampler._generation, replay, sides = number, sampler.replay, []
+        for samples, pattern, work in ((replay.old, old_faults, 1), (replay.new, new_faults, new_work)):
+            faults = 8000 * int(pattern[number % len(pattern)]) * (not replay.method.keeps_freed_memory)
+            seconds = 8e-3 * work + 2e-6 * faults
+            samples.runs[number:] = [Sample(seconds, seconds, page_faults=faults)]
+            sides.append(samples.runs[-1:])
+        return [tuple(sides)], False
+
+    monkeypatch.setattr(SerialSampler, "_batches", batches)
+    assert latency(*pair, max_time=max_time).verdict == verdict

@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from statistics import fmean, stdev
+from statistics import fmean, median, stdev
 
 from ...core import remarks
 from ...core.checks import FAIL, IMPROVED, INCONCLUSIVE, MISSING, PASS, Check
@@ -34,8 +34,8 @@ _FORKS_FOR_A_MEAN, _QUICK_OPENING_S = 3, 0.5
 """Where forks are quick to open, a pair of sessions gets so many rounds of a small change, whose mean scatters less."""
 _PLAIN_CHANGE = math.log(1.35)
 """Two pairs of steady sessions that agree on this much beyond the tolerance are enough for a failure."""
-_PAGE_FAULT_S = 0.5e-6
-"""About the least that a page fault takes, with clearing its page."""
+_PAGE_FAULT_S, _SLOW_PAGE_FAULT_S = 0.5e-6, 2.5e-6
+"""About the least that a page fault takes, with clearing its page, and what it can take in a virtual machine."""
 _ROUNDS_BEFORE_KEEPING_MEMORY, _SMALL_CHANGE = 4, math.log(1.3)
 _HIDDEN, _INVENTED, _ROUNDS_TO_OVERRULE = math.log(1.2), math.log(1.5), 3
 """Lone runs overrule the pairs if they are this much higher or lower, in so many further rounds."""
@@ -96,11 +96,32 @@ def _decide_mean(replay: Replay, tolerance: float) -> Decision:
     return Decision(PASS, decision.estimate, len(replay.rounds) >= wanted)
 
 
+def _unless_by_chance_faults(decision: Decision, replay: Replay) -> Decision:
+    """Withholds a change that page faults could mostly explain, until they have differed steadily between the sides.
+
+    The layout of a process's heap decides whether glibc returns freed memory after each call. Identical code has taken
+    three times as long in the processes where it does, so two pairs of them can agree by chance.
+    """
+    if decision.verdict not in (FAIL, IMPROVED):
+        return decision
+    further = replay.independent(lambda each: each.page_faults[1] - each.page_faults[0])
+    change_s = median(map(replay.clock.read, replay.new.runs)) * (1 - 1 / decision.estimate.ratio)
+    could_explain = change_s and fmean(further) * _SLOW_PAGE_FAULT_S / change_s > 1 / 2
+    if not could_explain or statistics.is_steady(further):
+        return decision
+    if decision.verdict == IMPROVED:
+        return Decision(PASS, decision.estimate, len(further) >= statistics.MIN_ROUNDS)
+    return Decision(INCONCLUSIVE, decision.estimate, False)
+
+
 def decisions(plan: Plan, replay: Replay) -> dict[str, Decision]:
     if plan.is_under_load:
         return service.decisions(plan.paired, replay)
-    deciders = {"latency": _decide_typical, "mean_latency": _decide_mean}
-    found = {name: decide(replay, plan.paired[name]) for name, decide in deciders.items() if name in plan.paired}
+    found = {
+        name: _unless_by_chance_faults(decide(replay, plan.paired[name]), replay)
+        for name, decide in (("latency", _decide_typical), ("mean_latency", _decide_mean))
+        if name in plan.paired
+    }
     if replay.settling:  # Those rounds lack page faults, so they lift no failure.
         return decisions(plan, replay.settling) | {name: each for name, each in found.items() if each.verdict == FAIL}
     typical, mean = found.get("latency"), found.get("mean_latency")
@@ -140,7 +161,7 @@ class _Rounds:
         return len(threads) == 1 and threads != {1} and clock_for(*(side.policy for side in self._single)) is Clock.CPU
 
     def _status(self, replay: Replay, rounds_left: int) -> Status:
-        """The stopping rule. A slowdown that one round finds large gets up to two more, even after the deadline."""
+        """The stopping rule. A slowdown that one round finds large gets those that confirm it, even after the deadline."""
         plan, found, last = self._plan, decisions(self._plan, replay), replay.rounds[-1]
         large = math.log(statistics.large_ratio(self._tolerance))
         forked = sum(each.generation == last.generation for each in replay.rounds)
@@ -158,6 +179,8 @@ class _Rounds:
         self._is_too_crowded = is_crowded and self._can_use_one_thread()
         is_overloaded, lowest = service.is_overloaded(replay), replay.lowest_log_ratios
         is_unconfirmed = sum(each > large for each in lowest) == 1 and len(lowest) < _ROUNDS_FOR_A_LARGE_SLOWDOWN
+        if min(lowest) > large and len(lowest) < statistics.MIN_ROUNDS:
+            is_unconfirmed |= "latency" in found and found["latency"].verdict == INCONCLUSIVE
         if is_unconfirmed or (is_overloaded and len(replay.rounds) < 2):
             return Status.UNCONFIRMED
         open_ones = [
