@@ -161,7 +161,7 @@ class _Rounds:
         return len(threads) == 1 and threads != {1} and clock_for(*(side.policy for side in self._single)) is Clock.CPU
 
     def _status(self, replay: Replay, rounds_left: int) -> Status:
-        """The stopping rule. A slowdown that one round finds large gets those that confirm it, even after the deadline."""
+        """The stopping rule. A large slowdown gets the rounds that confirm it, even after the deadline."""
         plan, found, last = self._plan, decisions(self._plan, replay), replay.rounds[-1]
         large = math.log(statistics.large_ratio(self._tolerance))
         forked = sum(each.generation == last.generation for each in replay.rounds)
